@@ -1,0 +1,18 @@
+"""The contract for training hooks, as data. Importing it does not import torch."""
+
+from spec.model import Calling, Default, Hook, Level, LoggingOptions, Owner, Parameter, RemovedHook, Site
+from spec.registry import REGISTRY, Registry
+
+__all__ = [
+    "REGISTRY",
+    "Calling",
+    "Default",
+    "Hook",
+    "Level",
+    "LoggingOptions",
+    "Owner",
+    "Parameter",
+    "Registry",
+    "RemovedHook",
+    "Site",
+]

@@ -1,0 +1,125 @@
+"""One record for each strategy and precision hook that a step or a checkpoint goes through."""
+
+from typing import Any
+
+from spec.hooks import BATCH, CHECKPOINT, LOADER_IDX, LOSS, OPTIMIZER, hook
+from spec.model import Default, Hook, Level, Owner, Parameter, Stage
+
+CLOSURE = Parameter(name="closure", annotation="Callable[[], Any]")
+MODEL = Parameter(name="model")
+PATH = Parameter(name="path", annotation="Path")
+OPTIMIZER_IF_AUTOMATIC = Parameter(name="optimizer", annotation="Optimizer | None")
+
+
+def _inner(owner: Owner, name: str, doc: str, *parameters: Parameter, **facts: Any) -> Hook:
+    return hook(name, (owner,), doc, *parameters, **{"default": Default.BUILT_IN, "level": Level.SHOULD, **facts})
+
+
+def _strategy(name: str, doc: str, *parameters: Parameter, **facts: Any) -> Hook:
+    return _inner(Owner.STRATEGY, name, doc, *parameters, **facts)
+
+
+def _precision(name: str, doc: str, *parameters: Parameter, **facts: Any) -> Hook:
+    return _inner(Owner.PRECISION, name, doc, *parameters, **facts)
+
+
+def _step(stage: Stage, step: str, context: str) -> tuple[Hook, Hook]:
+    return (
+        _strategy(step, f"Run the module's `{step}`.", forwards_extras=True, returns="Any", stage=stage),
+        _precision(
+            context,
+            f"Return the context manager that `{step}` runs under.",
+            returns="AbstractContextManager[Any]",
+            stage=stage,
+        ),
+    )
+
+
+COMPONENT_HOOKS = (
+    _precision("convert_input", "Return the batch with its floats in the training dtype.", BATCH, returns="Any"),
+    _strategy(
+        "batch_to_device",
+        "Move a batch through `transfer_batch_to_device` and `on_after_batch_transfer`.",
+        BATCH,
+        Parameter(name="device", annotation="torch.device"),
+        LOADER_IDX,
+        returns="Any",
+    ),
+    *_step("train", "training_step", "train_step_context"),
+    *_step("validation", "validation_step", "val_step_context"),
+    *_step("test", "test_step", "test_step_context"),
+    *_step("predict", "predict_step", "predict_step_context"),
+    _strategy("post_training_step", "The training step has returned.", default=Default.NOTHING, stage="train"),
+    _strategy(
+        "backward",
+        "Run the backward pass through the precision's three hooks.",
+        LOSS,
+        OPTIMIZER_IF_AUTOMATIC,
+        forwards_extras=True,
+        stage="train",
+    ),
+    _strategy("pre_backward", "The backward pass is about to begin.", LOSS, default=Default.NOTHING, stage="train"),
+    _strategy("post_backward", "The backward pass is complete.", LOSS, default=Default.NOTHING, stage="train"),
+    _precision(
+        "pre_backward",
+        "Announce the backward pass, and return the loss to differentiate.",
+        LOSS,
+        MODEL,
+        returns="Tensor",
+        stage="train",
+    ),
+    _precision(
+        "backward",
+        "Run the module's `backward`.",
+        LOSS,
+        MODEL,
+        OPTIMIZER_IF_AUTOMATIC,
+        forwards_extras=True,
+        stage="train",
+    ),
+    _precision("post_backward", "Announce that the backward pass has run.", LOSS, MODEL, stage="train"),
+    _strategy(
+        "optimizer_step",
+        "Step an optimizer through the precision.",
+        OPTIMIZER,
+        CLOSURE,
+        forwards_extras=True,
+        returns="Any",
+        stage="train",
+    ),
+    _precision(
+        "optimizer_step",
+        "Run the closure, `on_before_optimizer_step` and clipping, and update the weights.",
+        OPTIMIZER,
+        MODEL,
+        CLOSURE,
+        forwards_extras=True,
+        returns="Any",
+        stage="train",
+    ),
+    _precision(
+        "clip_gradients",
+        "Clip the optimizer's gradients; a `clip_val` of 0 means no clipping.",
+        OPTIMIZER,
+        Parameter(name="clip_val", annotation="float"),
+        Parameter(name="gradient_clip_algorithm", annotation="str"),
+        stage="train",
+    ),
+    _strategy("lightning_module_state_dict", "Return the module's weights for a checkpoint.", returns="dict[str, Any]"),
+    _strategy("optimizer_state", "Return an optimizer's state for a checkpoint.", OPTIMIZER, returns="dict[str, Any]"),
+    _strategy("save_checkpoint", "Write a checkpoint.", CHECKPOINT, PATH),
+    _strategy(
+        "load_checkpoint",
+        "Read a checkpoint.",
+        PATH,
+        Parameter(name="weights_only", annotation="bool | None"),
+        returns="dict[str, Any]",
+    ),
+    _strategy(
+        "load_model_state_dict",
+        "Give the module the checkpoint's weights.",
+        CHECKPOINT,
+        Parameter(name="strict", annotation="bool"),
+    ),
+    _strategy("load_optimizer_state_dict", "Give the optimizers the checkpoint's state.", CHECKPOINT, stage="train"),
+)
