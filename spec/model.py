@@ -179,4 +179,6 @@ class RemovedHook(Record):
     name: Name
     owners: tuple[Owner, ...] = Field(min_length=1)
     replacement: str = Field(description="What to use, as the end of the sentence 'Use ...'.")
-    refused: bool = Field(default=False, description="Defining it is an error, because results would be lost.")
+    refused_in: Stage | None = Field(
+        default=None, description="Defining it is an error in a run with this stage, because results would be lost."
+    )

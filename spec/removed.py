@@ -1,7 +1,7 @@
 """The hooks of Lightning 1.x that 2.x never calls, and what replaces each."""
 
 from spec.hooks import CALLBACK, DATA_SOURCES, LISTENERS, MODULE
-from spec.model import Owner, RemovedHook
+from spec.model import Owner, RemovedHook, Stage
 
 _IGNORED = (
     ("training_step_end", MODULE, "`training_step` or `on_train_batch_end`"),
@@ -31,16 +31,21 @@ _IGNORED = (
     ("log_grad_norm", MODULE, "`on_before_optimizer_step`"),
     ("tbptt_split_batch", MODULE, "manual optimization, splitting the batch in `training_step`"),
 )
-_REFUSED = (
-    ("training_epoch_end", "on_train_epoch_end"),
-    ("validation_epoch_end", "on_validation_epoch_end"),
-    ("test_epoch_end", "on_test_epoch_end"),
+_REFUSED: tuple[tuple[str, Stage], ...] = (
+    ("training_epoch_end", "train"),
+    ("validation_epoch_end", "validation"),
+    ("test_epoch_end", "test"),
 )
 
 REMOVED_HOOKS = (
     *(
-        RemovedHook(name=name, owners=MODULE, replacement=f"`{new}`, keeping step outputs on the module", refused=True)
-        for name, new in _REFUSED
+        RemovedHook(
+            name=name,
+            owners=MODULE,
+            replacement=f"`on_{stage}_epoch_end`, keeping step outputs on the module",
+            refused_in=stage,
+        )
+        for name, stage in _REFUSED
     ),
     *(RemovedHook(name=name, owners=owners, replacement=replacement) for name, owners, replacement in _IGNORED),
 )

@@ -80,7 +80,8 @@ def _section(registry: Registry, hook: Hook) -> str:
 
 def render_reference(registry: Registry) -> str:
     removed = [
-        f"| `{hook.name}` | {', '.join(hook.owners)} | {hook.replacement} | {'error' if hook.refused else 'warning'} |"
+        f"| `{hook.name}` | {', '.join(hook.owners)} | {hook.replacement} | "
+        + ("error |" if hook.refused_in else "warning |")
         for hook in registry.removed
     ]
     return "\n".join(

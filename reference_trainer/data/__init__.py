@@ -1,0 +1,1 @@
+"""From a user's loaders to batches on the device."""

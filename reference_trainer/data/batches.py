@@ -1,0 +1,79 @@
+"""Walks the nested containers that batches come in."""
+
+import copy
+import dataclasses
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def map_members(container: Any, change: Callable[..., Any], *args: Any) -> Any:
+    """A copy of `container`, of its type, with `change` applied to each member. Other values pass as they are."""
+    kind = type(container)
+    if kind is list or kind is tuple:
+        return kind([change(member, *args) for member in container])
+    if isinstance(container, Mapping):
+        members = {key: change(member, *args) for key, member in container.items()}
+        if kind is dict:
+            return members
+        if not isinstance(container, MutableMapping):
+            return kind(members)
+        duplicate = copy.copy(container)
+        for key, member in members.items():
+            duplicate[key] = member
+        return duplicate
+    if isinstance(container, list | tuple | deque | set):
+        changed = [change(member, *args) for member in container]
+        return kind(*changed) if hasattr(container, "_fields") else kind(changed)
+    if _is_dataclass_instance(container):
+        record = copy.copy(container)
+        for name, member in _fields(container):
+            object.__setattr__(record, name, change(member, *args))  # Frozen ones too.
+        return record
+    return container
+
+
+def move_to_device(batch: Any, device: torch.device) -> Any:
+    """The batch with everything that has a `.to()` moved to `device`."""
+    if isinstance(batch, Tensor):
+        # A copy to the CPU has to block, or its result could be read before it has arrived.
+        return batch.to(device, non_blocking=device.type == "cuda")
+    if callable(getattr(batch, "to", None)):
+        moved = batch.to(device)
+        return batch if moved is None else moved
+    return map_members(batch, move_to_device, device)
+
+
+def cast_floats(batch: Any, dtype: torch.dtype) -> Any:
+    if isinstance(batch, Tensor):
+        return batch.to(dtype) if batch.is_floating_point() else batch
+    return map_members(batch, cast_floats, dtype)
+
+
+def batch_sizes(batch: Any) -> Iterator[int]:
+    """The leading dimension of each tensor in the batch."""
+    if isinstance(batch, Tensor):
+        yield batch.size(0) if batch.ndim else 1
+        return
+    members: Any = ()
+    if isinstance(batch, Mapping):
+        members = batch.values()
+    elif _is_dataclass_instance(batch):
+        members = [member for _, member in _fields(batch)]
+    elif isinstance(batch, list | tuple | deque):
+        members = batch
+    for member in members:
+        yield from batch_sizes(member)
+
+
+def _is_dataclass_instance(candidate: Any) -> bool:
+    return dataclasses.is_dataclass(candidate) and not isinstance(candidate, type)
+
+
+def _fields(record: Any) -> list[tuple[str, Any]]:
+    return [
+        (each.name, getattr(record, each.name)) for each in dataclasses.fields(record) if hasattr(record, each.name)
+    ]

@@ -1,0 +1,187 @@
+"""The only door through which a hook is called.
+
+All the thinking happens in `Dispatcher.bind`. What is left for each step is one callable for each hook: a shared
+no-op, the single implementation, or a loop over a tuple.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from reference_trainer.callbacks import Callback
+from reference_trainer.datamodule import DataModule
+from reference_trainer.errors import MisconfigurationException
+from reference_trainer.module import Module
+from reference_trainer.signatures import fit_signature
+from reference_trainer.strategies import Precision, Strategy
+from spec import Calling, Default, Hook, Owner, Site
+from spec.interfaces import HookCalls
+
+if TYPE_CHECKING:
+    from reference_trainer.trainer import Trainer
+
+HookCall = Callable[..., Any]
+
+_BASE_CLASSES = {
+    Owner.MODULE: Module,
+    Owner.DATAMODULE: DataModule,
+    Owner.CALLBACK: Callback,
+    Owner.STRATEGY: Strategy,
+    Owner.PRECISION: Precision,
+}
+
+
+def _do_nothing(*args: Any) -> None:
+    return None
+
+
+def _pass_through(value: Any, *args: Any) -> Any:
+    return value
+
+
+_IDLE_DEFAULTS: dict[Default, HookCall] = {Default.NOTHING: _do_nothing, Default.PASS_THROUGH: _pass_through}
+
+
+class Host(NamedTuple):
+    """An object that implements hooks."""
+
+    owner: Owner
+    instance: Any
+    name: str
+
+    def overrides(self, hook: Hook) -> bool:
+        """Whether the object, by its class or by assignment, has anything but the default for this hook."""
+        method = getattr(self.instance, hook.name, None)
+        default = getattr(_BASE_CLASSES[self.owner], hook.name, None)
+        return method is not None and getattr(method, "__func__", method) is not default
+
+
+class Dispatcher(HookCalls):
+    """The hooks of one `fit`, `validate`, `test` or `predict` call, as attributes named after their records."""
+
+    def __init__(self, trainer: Trainer, module: Module, datamodule: DataModule | None, stages: Collection[str]):
+        self.running: Hook | None = None
+        """The innermost hook that is running. Its record rules `self.log`."""
+        self._trainer = trainer
+        self._module = module
+        self._datamodule = datamodule
+        self._stages = stages
+        self._hosts: list[Host] = []
+        self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
+        self._left_out: list[tuple[Host, Hook, str]] = []
+
+    def bind(self) -> None:
+        """Resolve every hook of the registry against the objects as they are now."""
+        self.release()
+        self._hosts = list(self._find_hosts())
+        self._left_out = []
+        for hook in self._trainer.registry.hooks:
+            # A `test_step` with a signature of its own is no reason to refuse `fit`.
+            if hook.stage is None or hook.stage in self._stages:
+                self._bind_hook(hook)
+
+    def release(self) -> None:
+        """Take back the calls that `bind` put on the module."""
+        self._module._unroute_calls()
+
+    def each(self, key: str, owner: Owner) -> list[tuple[Any, HookCall]]:
+        """Each object of one kind, with its own call of a hook whose owners are called separately."""
+        return [(host.instance, call) for host, call in self._separate[key] if host.owner is owner]
+
+    def hosts(self, *owners: Owner) -> list[Host]:
+        return [host for owner in owners for host in self._hosts if host.owner is owner]
+
+    def is_overridden(self, key: str) -> bool:
+        hook = self._trainer.registry.hook(key)
+        return any(host.overrides(hook) for host in self.hosts(*hook.owners))
+
+    def leaving_out(self, parameter: str, stage: str) -> list[str]:
+        """The implementations of a stage's hooks that cannot receive `parameter`."""
+        found = self._left_out
+        return [f"{host.name}.{hook.name}" for host, hook, name in found if (name, hook.stage) == (parameter, stage)]
+
+    def _find_hosts(self) -> Iterator[Host]:
+        trainer = self._trainer
+        instances = [
+            (Owner.MODULE, self._module),
+            (Owner.DATAMODULE, self._datamodule),
+            *((Owner.CALLBACK, callback) for callback in trainer.callbacks),
+            (Owner.STRATEGY, trainer.strategy),
+            (Owner.PRECISION, trainer.precision_plugin),
+        ]
+        seen: Counter[tuple[Owner, str]] = Counter()
+        for owner, instance in instances:
+            if instance is not None:
+                name = type(instance).__name__
+                seen[owner, name] += 1
+                yield Host(owner, instance, name if seen[owner, name] == 1 else f"{name}#{seen[owner, name]}")
+
+    def _bind_hook(self, hook: Hook) -> None:
+        hosts = self.hosts(*hook.owners)
+        if hook.calling is Calling.PROVIDER:
+            hosts = [host for host in hosts if host.overrides(hook)][:1] or hosts[-1:]
+        calls = [(host, self._bind_one(host, hook)) for host in hosts]
+        if hook.calling is Calling.EACH:
+            self._separate[hook.key] = calls
+        combined = _combine([(host, call) for host, call in calls if call is not _do_nothing])
+        setattr(self, hook.attribute, combined)
+        if hook.user_called:
+            self._module._route_call(hook.name, combined)
+
+    def _bind_one(self, host: Host, hook: Hook) -> HookCall:
+        if not host.overrides(hook) and hook.default in _IDLE_DEFAULTS:
+            call = _IDLE_DEFAULTS[hook.default]
+        else:
+            call = self._as_running(hook, self._implementation(host, hook))
+        if hook.profiled:
+            return self._trainer.profiler.timed(f"[{host.owner.label}]{host.name}.{hook.name}", call)
+        return call
+
+    def _implementation(self, host: Host, hook: Hook) -> HookCall:
+        method: HookCall = getattr(host.instance, hook.name)
+        if not callable(method):
+            raise MisconfigurationException(
+                f"`{host.name}.{hook.name}` is of type {type(method).__name__}, but `{hook.name}` is a hook and must "
+                "be a method. Rename the attribute."
+            )
+        if host.overrides(hook):
+            fit = fit_signature(method, Site(host.owner, hook), host.name)
+            self._left_out += [(host, hook, parameter) for parameter in fit.left_out]
+            if not hook.user_called:  # Those get whatever arguments the module's own code passes.
+                method = fit.adapt(method)
+        if host.owner is Owner.CALLBACK and hook.callback_context:
+            return partial(method, self._trainer, self._module)
+        return method
+
+    def _as_running(self, hook: Hook, method: HookCall) -> HookCall:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outer = self.running
+            self.running = hook
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self.running = outer
+
+        return call
+
+
+def _combine(calls: list[tuple[Host, HookCall]]) -> HookCall:
+    if not calls:
+        return _do_nothing
+    if len(calls) == 1 and calls[0][0].owner is not Owner.CALLBACK:
+        return calls[0][1]
+    steps = tuple((call, host.owner is Owner.MODULE) for host, call in calls)
+
+    def broadcast(*args: Any) -> Any:
+        result = None
+        for call, gives_result in steps:
+            if gives_result:
+                result = call(*args)
+            else:
+                call(*args)
+        return result
+
+    return broadcast

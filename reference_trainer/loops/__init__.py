@@ -1,0 +1,1 @@
+"""The loops. Start with `fit.py`."""

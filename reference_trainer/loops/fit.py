@@ -1,0 +1,236 @@
+"""The loop of `Trainer.fit`."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from reference_trainer.data.combined import END
+from reference_trainer.data.feed import StepIterator
+from reference_trainer.errors import EndOfData
+from reference_trainer.loops.evaluation import EvaluationLoop
+from reference_trainer.loops.optimization import AutomaticOptimization, ManualOptimization
+from reference_trainer.loops.schedulers import step_schedulers
+from reference_trainer.metrics.store import Collection
+from reference_trainer.randomness import isolated_randomness
+from reference_trainer.states import RunningStage
+
+if TYPE_CHECKING:
+    from reference_trainer.run import Run
+
+
+class FitLoop:
+    def __init__(self, run: Run) -> None:
+        self.run = run
+        self.trainer = trainer = run.trainer
+        self.hooks = run.hooks
+        self.progress = trainer._progress
+        self.data = run.training_data
+        self.logged = Collection(training=True, self_fed=self.data.self_fed)
+        self.optimization = (AutomaticOptimization if run.module.automatic_optimization else ManualOptimization)(run)
+        self.validation = EvaluationLoop(run, "validation") if trainer.enable_validation else None
+
+    def fit(self, *, resumed: bool) -> None:
+        trainer, progress = self.trainer, self.progress
+        if resumed:
+            self._step_epoch_plateau(progress.epoch)
+        else:
+            progress.rewind()
+        if not (resumed and (progress.epoch_started or progress.batches or trainer.max_steps != -1)):
+            self._sanity_check()
+        trainer.state.stage = RunningStage.TRAINING
+        if trainer.limit_train_batches == 0:
+            return
+        self.data.load()
+        if self._finished():
+            return
+        self.data.start()
+        if self.validation and self._epoch_has_validation():
+            self.validation.load()
+
+        trainer._metrics.switch_to(self.logged)
+        try:
+            with torch.enable_grad():
+                self.hooks.on_train_start()
+                while not self._finished():
+                    self._epoch()
+                self.hooks.on_train_end()
+        finally:
+            self.data.stop()
+
+    def _sanity_check(self) -> None:
+        if self.validation is None or not self.trainer.num_sanity_val_steps:
+            return
+        self.trainer.state.stage = RunningStage.SANITY_CHECKING
+        with isolated_randomness(self.run.device):
+            self.hooks.on_sanity_check_start()
+            self.validation.evaluate()
+            self.hooks.on_sanity_check_end()
+        self.trainer._metrics.clear()
+
+    def _epoch(self) -> None:
+        trainer, progress, data = self.trainer, self.progress, self.data
+        if progress.next_epoch is not None:
+            progress.rewind()
+        if data.fetcher is None:
+            data.load()
+        if not progress.epoch_started:
+            progress.epoch_started = True
+            self.hooks.on_train_epoch_start()
+        if data.fetcher is None:
+            data.start()
+        data.catch_up()
+        self._follow_up()
+
+        if self.logged.self_fed:
+            self._self_fed_batches()
+        else:
+            self._fetched_batches()
+        data.stop()
+
+        progress.close_epoch()
+        trainer._metrics.end_epoch()
+        self.hooks.on_train_epoch_end()
+        self._step_epoch_plateau(progress.epoch + 1)
+        if trainer.loggers:
+            self.run.send_to_loggers(self.logged.epoch_row(), default_step=progress.logger_step - 1)
+        trainer._metrics.reset_epoch()
+        progress.epoch += 1
+
+    def _fetched_batches(self) -> None:
+        hooks, progress, fetcher = self.hooks, self.progress, self.data.fetcher
+        assert fetcher is not None
+        while not (progress.last_batch or self._must_stop()):
+            batch = fetcher._next_or_end()
+            if batch is END:
+                self._end_unforeseen()
+                return
+            progress.last_batch = fetcher.done
+            batch = self.logged.batch = self.run.transfer(batch, 0)
+            batch_idx, closes_window, outputs = progress.batches, self._closes_window(), None
+            if batch is None:
+                warnings.warn("The training loader gave `None`, which is skipped.", stacklevel=1)
+            elif hooks.on_train_batch_start(batch, batch_idx) == -1:
+                progress.last_batch = True
+                self._count_batch(batch_idx + 1, closes_window=True)
+                progress.validation_pending = progress.window_pending = False
+                return
+            else:
+                outputs = self.optimization.run_batch(hooks.strategy_training_step, batch, batch_idx, closes_window)
+            self._count_batch(batch_idx + 1, closes_window)
+            self._end_batch(outputs, batch, batch_idx, closes_window)
+
+    def _self_fed_batches(self) -> None:
+        hooks, progress, data = self.hooks, self.progress, self.data
+        assert data.fetcher is not None
+        batches = StepIterator(data.fetcher, data.count, 0, indexed=self.trainer.indexed_dataloader_iter)
+
+        def step(iterator: StepIterator, batch_idx: int) -> Any:
+            return iterator.feed(hooks.strategy_training_step, batch_idx)
+
+        while not (progress.last_batch or self._must_stop()):
+            self.logged.batch = batches
+            batch_idx, closes_window = batches.fetched, self._closes_window()
+            hooks.on_train_batch_start(batches.latest, batch_idx)
+            try:
+                outputs = self.optimization.run_batch(step, batches, batch_idx, closes_window)
+            except EndOfData:
+                self._end_unforeseen()
+                return
+            self._count_batch(batches.fetched, closes_window)
+            self._end_batch(outputs, batches.latest, batch_idx, closes_window)
+            if batches.ended or progress.batches >= data.count:
+                self._end_unforeseen()
+
+    def _closes_window(self) -> bool:
+        return self.progress.last_batch or (self.progress.batches + 1) % self.trainer.accumulate_grad_batches == 0
+
+    def _count_batch(self, pulled: int, closes_window: bool) -> None:
+        """From here on, a checkpoint resumes after this batch."""
+        progress = self.progress
+        progress.batches += 1
+        progress.total_batches += 1
+        progress.pulled = pulled
+        progress.validation_pending, progress.window_pending = True, closes_window
+        if closes_window:
+            step_schedulers(self.run, "step", progress.batches, plateau=False)
+        if progress.last_batch:
+            step_schedulers(self.run, "epoch", progress.epoch + 1, plateau=False)
+
+    def _end_batch(self, outputs: Any, batch: Any, batch_idx: int, closes_window: bool) -> None:
+        trainer, progress = self.trainer, self.progress
+        self.hooks.on_train_batch_end(outputs, batch, batch_idx)
+        row_due = (progress.logger_step + 1) % trainer.log_every_n_steps == 0 or trainer.should_stop
+        if row_due and closes_window and trainer.loggers:
+            self.run.send_to_loggers(self.logged.take_step_row(), default_step=progress.logger_step)
+        self._follow_up()
+
+    def _follow_up(self) -> None:
+        """What a batch is owed after its own hooks. A checkpoint saved in between leaves it to the resumed run."""
+        progress = self.progress
+        if progress.validation_pending:
+            self._validate_if_due(progress.window_pending)
+        if progress.window_pending:
+            progress.window_pending = False
+            step_schedulers(self.run, "step", progress.batches, plateau=True)
+            progress.logger_step += 1
+
+    def _step_epoch_plateau(self, epochs_done: int) -> None:
+        if self.progress.plateau_pending:
+            self.progress.plateau_pending = False
+            step_schedulers(self.run, "epoch", epochs_done, plateau=True)
+
+    def _end_unforeseen(self) -> None:
+        """Nobody knew that the previous batch was the last, so do now what a last batch is owed."""
+        trainer, progress = self.trainer, self.progress
+        self.data.require_batches()
+        already_validated = self._validation_due()
+        progress.last_batch = True
+        if progress.batches % trainer.accumulate_grad_batches:
+            self.optimization.apply_pending(progress.batches - 1)
+            step_schedulers(self.run, "step", progress.batches, plateau=False)
+            progress.logger_step += 1
+        step_schedulers(self.run, "epoch", progress.epoch + 1, plateau=False)
+        if not already_validated:
+            self._validate_if_due(closes_window=True)
+
+    def _validate_if_due(self, closes_window: bool) -> None:
+        due = self._validation_due()
+        self.progress.validation_pending = False
+        if due and self.validation is not None:
+            self.trainer.state.stage = RunningStage.VALIDATING
+            if closes_window:
+                self.hooks.on_validation_model_zero_grad()
+            self.validation.evaluate()
+            self.trainer.state.stage = RunningStage.TRAINING
+
+    def _validation_due(self) -> bool:
+        trainer, progress = self.trainer, self.progress
+        if self.validation is None or not self._epoch_has_validation():
+            return False
+        if self._stop_granted():
+            return True
+        if self.data.validation_interval == math.inf:
+            return progress.last_batch
+        elapsed = progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batches
+        return elapsed > 0 and elapsed % self.data.validation_interval == 0
+
+    def _epoch_has_validation(self) -> bool:
+        return (self.progress.epoch + 1) % (self.trainer.check_val_every_n_epoch or 1) == 0
+
+    def _stop_granted(self) -> bool:
+        trainer, progress = self.trainer, self.progress
+        return (
+            trainer.should_stop
+            and progress.epoch >= (trainer.min_epochs or 0)
+            and progress.global_step >= (trainer.min_steps or 0)
+        )
+
+    def _must_stop(self) -> bool:
+        return 0 <= self.trainer.max_steps <= self.progress.global_step or self._stop_granted()
+
+    def _finished(self) -> bool:
+        return 0 <= self.trainer.max_epochs <= self.progress.epoch or self._must_stop()

@@ -1,0 +1,113 @@
+"""What happens to one training batch: the step and, if optimization is automatic, the update."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from reference_trainer.errors import MisconfigurationException
+from reference_trainer.optimizers import TrackedOptimizer
+
+if TYPE_CHECKING:
+    from reference_trainer.run import Run
+
+Outputs = dict[str, Any]
+
+
+class ManualOptimization:
+    """The module does the work itself."""
+
+    def __init__(self, run: Run) -> None:
+        self._hooks = run.hooks
+
+    def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
+        """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""
+        result = step(source, batch_idx)
+        self._hooks.strategy_post_training_step()
+        outputs = _as_outputs(result)
+        if isinstance(outputs.get("loss"), Tensor):
+            outputs["loss"] = outputs["loss"].detach()
+        return outputs
+
+    def apply_pending(self, batch_idx: int) -> None:
+        """Nothing is accumulated on the module's behalf."""
+
+
+class AutomaticOptimization:
+    """Clears gradients, runs the backward pass and steps the one optimizer, with accumulation."""
+
+    def __init__(self, run: Run) -> None:
+        self._trainer = run.trainer
+        self._hooks = run.hooks
+        self._progress = run.trainer._progress
+        self._optimizer = run.trainer.optimizers[0]
+        self._tracked = TrackedOptimizer(self._optimizer, run.trainer)
+
+    def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
+        """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""
+        hooks, progress, optimizer = self._hooks, self._progress, self._optimizer
+        window = self._trainer.accumulate_grad_batches
+        outputs: Outputs | None = None
+
+        def closure() -> Tensor | None:
+            nonlocal outputs
+            if not torch.is_grad_enabled():  # Some optimizers run their closure under `no_grad`.
+                with torch.enable_grad():
+                    return closure()
+            result = step(source, batch_idx)
+            hooks.strategy_post_training_step()
+            outputs = _as_outputs(result)
+            loss = None if result is None else _loss(outputs, window)
+            if progress.batches % window == 0:
+                hooks.on_before_zero_grad(optimizer)
+                hooks.optimizer_zero_grad(progress.epoch, batch_idx, optimizer)
+            if loss is None:
+                warnings.warn("`training_step` returned `None`, so its batch has no backward pass.", stacklevel=1)
+                return None
+            hooks.strategy_backward(loss, optimizer)
+            detached = outputs["loss"] = loss.detach()
+            return detached
+
+        if closes_window:
+            hooks.optimizer_step(progress.epoch, batch_idx, self._tracked, closure)
+        else:
+            closure()
+        if outputs is None:
+            raise MisconfigurationException(
+                "`optimizer_step` never ran `optimizer_closure`, so the training step did not run. "
+                "Call `optimizer.step(closure=optimizer_closure)`, or the closure itself."
+            )
+        progress.global_step += closes_window
+        return outputs
+
+    def apply_pending(self, batch_idx: int) -> None:
+        """Step on the gradients of a window that the data ended in the middle of."""
+        self._hooks.optimizer_step(self._progress.epoch, batch_idx, self._tracked, lambda: None)
+        self._progress.global_step += 1
+
+
+def _as_outputs(result: Any) -> Outputs:
+    if isinstance(result, Tensor):
+        return {"loss": result}
+    if result is None:
+        return {}
+    if isinstance(result, Mapping):
+        return dict(result)
+    raise MisconfigurationException(
+        f"`training_step` returned a {type(result).__name__}. "
+        "Return the loss tensor, a dict with a `loss` key, or `None`."
+    )
+
+
+def _loss(outputs: Outputs, window: int) -> Tensor:
+    loss = outputs.get("loss")
+    if not isinstance(loss, Tensor):
+        raise MisconfigurationException(
+            f"`training_step` returned a dict whose `loss` is {'missing' if loss is None else 'not a tensor'}. "
+            'Return `{"loss": <tensor>, ...}`, or `None` to skip the batch.'
+        )
+    return loss if window == 1 else loss / window

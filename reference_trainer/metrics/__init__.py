@@ -1,0 +1,1 @@
+"""From `self.log` to `callback_metrics` and the loggers."""

@@ -1,0 +1,152 @@
+"""Collects the series of each loop, and publishes them when somebody looks."""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+from torch import Tensor
+
+from reference_trainer.data.batches import batch_sizes
+from reference_trainer.errors import MisconfigurationException
+from reference_trainer.metrics.series import Options, Series, is_metric_object
+from spec import Hook
+
+
+class Collection:
+    """What one training epoch, or one evaluation run, has logged. The loop keeps the public fields current."""
+
+    def __init__(self, *, training: bool, self_fed: bool = False) -> None:
+        self.training = training
+        self.self_fed = self_fed
+        self.batch: Any = None
+        self.dataloader_idx: int | None = None
+        """Set only where there are several loaders."""
+        self.epoch_over = False
+        self.series: dict[tuple[str, str, int | None], Series] = {}
+        self.unsent: dict[Series, None] = {}
+        """The step series with a value that no logger has had yet, in order."""
+
+    def batch_size(self, name: str) -> int:
+        if self.batch is None:
+            return 1
+        sizes = batch_sizes(self.batch)
+        size = next(sizes, None)
+        if size is None:
+            raise MisconfigurationException(
+                f"`self.log({name!r})` weights its mean by batch size, but this batch holds no tensor to tell that "
+                "from. Pass `batch_size=`."
+            )
+        if any(other != size for other in sizes):
+            message = f"`self.log({name!r})` takes the batch size from the first of tensors that differ in length."
+            warnings.warn(f"{message} Pass `batch_size=`.", stacklevel=4)
+        return size
+
+    def take_step_row(self) -> dict[str, Tensor]:
+        values = {series.step_name: series.step_value() for series in self.unsent if series.to_logger}
+        self.unsent.clear()
+        return {name: value for name, value in values.items() if value is not None}
+
+    def epoch_row(self, dataloader_idx: int | None = None) -> dict[str, Tensor]:
+        """The epoch values for the loggers, optionally without those of the other loaders."""
+        return {
+            series.epoch_name: series.epoch_value()
+            for series in self.series.values()
+            if series.on_epoch and series.to_logger
+            if dataloader_idx is None or series.dataloader_idx in (None, dataloader_idx)
+        }
+
+
+class MetricStore:
+    """A trainer's metrics. Tensors are made when a reader asks, not when a step logs."""
+
+    def __init__(self) -> None:
+        self.collection = Collection(training=False)
+        self.callback: dict[str, Tensor] = {}
+        self.logged: dict[str, Tensor] = {}
+        self.progress_bar: dict[str, Tensor] = {}
+        self._unpublished: dict[Series, None] = {}
+
+    def log(
+        self, hook: Hook | None, name: str, value: Any, options: Options, per_loader: bool, batch_size: int | None
+    ) -> None:
+        if hook is None:
+            raise MisconfigurationException(f"`self.log({name!r})` works only inside a hook that the trainer called.")
+        collection = self.collection
+        key = (hook.name, name, collection.dataloader_idx if per_loader else None)
+        series = collection.series.get(key)
+        if series is None or hook.logging is None:
+            series = Series(hook, name, options, key[2])
+        elif series.options != options and not _same_meaning(series, Series(hook, name, options, key[2])):
+            raise MisconfigurationException(
+                f"`self.log({name!r})` was called twice in `{hook.name}` with different options. "
+                "Use the same options, or another name."
+            )
+        if batch_size is None:
+            if collection.self_fed and collection.batch is not None:
+                raise MisconfigurationException(
+                    f"`self.log({name!r})` cannot tell the batch size of a step that takes `dataloader_iter`. "
+                    "Pass `batch_size=`."
+                )
+            batch_size = collection.batch_size(name) if series.is_weighted and not is_metric_object(value) else 1
+        series.add(value, batch_size)
+        collection.series[key] = series  # Only now, so that a refused value leaves nothing behind.
+        self._unpublished[series] = None
+        if series.on_step:
+            collection.unsent[series] = None
+
+    def publish(self) -> MetricStore:
+        """Bring `callback`, `logged` and `progress_bar` up to date."""
+        collection = self.collection
+        for series in self._unpublished:
+            if series.on_epoch and collection.epoch_over:
+                self._publish(series, series.epoch_name, series.epoch_value(), to_callbacks=True)
+            elif series.on_step and (value := series.step_value()) is not None:
+                self._publish(series, series.step_name, value, to_callbacks=collection.training)
+        self._unpublished.clear()
+        return self
+
+    def _publish(self, series: Series, name: str, value: Tensor, *, to_callbacks: bool) -> None:
+        if to_callbacks:
+            self.callback[series.name] = self.callback[name] = value
+        if series.to_logger:
+            self.logged[name] = value
+        if series.prog_bar:
+            self.progress_bar[name] = value
+
+    def switch_to(self, collection: Collection) -> Collection:
+        """Log into `collection` from now on, and return the one that was in use."""
+        self.publish()
+        previous, self.collection = self.collection, collection
+        return previous
+
+    def end_epoch(self) -> None:
+        """Make the epoch values visible, ahead of the hooks that announce the end."""
+        self.publish()
+        collection = self.collection
+        collection.epoch_over, collection.batch, collection.dataloader_idx = True, None, None
+        self._unpublished = {series: None for series in collection.series.values() if series.on_epoch}
+
+    def reset_epoch(self) -> None:
+        self.publish()
+        collection = self.collection
+        for series in collection.series.values():
+            if series.metric is not None:
+                series.metric.reset()
+        collection.series.clear()
+        collection.unsent.clear()
+        collection.epoch_over = False
+
+    def clear(self) -> None:
+        for values in (self.callback, self.logged, self.progress_bar, self._unpublished):
+            values.clear()
+
+
+def _same_meaning(one: Series, other: Series) -> bool:
+    """Options can differ in spelling alone, as `on_step=None` does from the hook's default."""
+    return (one.on_step, one.on_epoch, one.options[:2], one.options[4:]) == (
+        other.on_step,
+        other.on_epoch,
+        other.options[:2],
+        other.options[4:],
+    )

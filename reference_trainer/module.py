@@ -1,0 +1,229 @@
+"""The base class of models: the default hooks, and what hooks use to reach the trainer."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, Self
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from reference_trainer.data.batches import move_to_device
+from reference_trainer.errors import MisconfigurationException
+from reference_trainer.optimizers import TrackedOptimizer, unwrap
+from spec.interfaces import ModuleHooks
+
+if TYPE_CHECKING:
+    from reference_trainer.loggers import Logger
+    from reference_trainer.trainer import Trainer
+
+
+class Module(ModuleHooks, torch.nn.Module):
+    """A `torch.nn.Module` with hooks. Override at least `training_step` and `configure_optimizers`."""
+
+    automatic_optimization: bool = True
+    """Set this to `False` to run the backward pass and step the optimizers in `training_step` yourself."""
+    strict_loading: bool = True
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._trainer: Trainer | None = None
+        self._routed: dict[str, Any] = {}
+        self._toggled: list[Tensor] = []
+        self._placement = (torch.device("cpu"), torch.get_default_dtype())
+
+    @property
+    def trainer(self) -> Trainer:
+        if self._trainer is None:
+            raise RuntimeError(f"{type(self).__name__} is not attached to a `Trainer` yet.")
+        return self._trainer
+
+    @trainer.setter
+    def trainer(self, trainer: Trainer | None) -> None:
+        for module in self.modules():
+            if isinstance(module, Module):
+                module._trainer = trainer
+
+    @property
+    def current_epoch(self) -> int:
+        return self._trainer.current_epoch if self._trainer else 0
+
+    @property
+    def global_step(self) -> int:
+        return self._trainer.global_step if self._trainer else 0
+
+    @property
+    def logger(self) -> Logger | None:
+        return self._trainer.logger if self._trainer else None
+
+    @property
+    def loggers(self) -> list[Logger]:
+        return self._trainer.loggers if self._trainer else []
+
+    @property
+    def device(self) -> torch.device:
+        return self._placement[0]
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._placement[1]
+
+    def log(
+        self,
+        name: str,
+        value: Any,
+        prog_bar: bool = False,
+        logger: bool | None = None,
+        on_step: bool | None = None,
+        on_epoch: bool | None = None,
+        reduce_fx: str | Callable[..., Any] = "mean",
+        enable_graph: bool = False,
+        sync_dist: bool = False,
+        sync_dist_group: Any = None,
+        add_dataloader_idx: bool = True,
+        batch_size: int | None = None,
+        metric_attribute: str | None = None,
+        rank_zero_only: bool = False,
+    ) -> None:
+        """Record a number, a one-element tensor or a torchmetrics object.
+
+        The running hook's record says whether this is allowed, and what `on_step` and `on_epoch` default to.
+        The arguments that concern several processes change nothing on one.
+        """
+        if self._trainer is None:
+            warnings.warn(f"`self.log({name!r})` is ignored: the module is not attached to a `Trainer`.", stacklevel=2)
+            return
+        options = (prog_bar, logger is not False, on_step, on_epoch, reduce_fx, enable_graph)
+        self._trainer._metrics.log(self._trainer.hooks.running, name, value, options, add_dataloader_idx, batch_size)
+
+    def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **options: Any) -> None:
+        """`log` each item, all with the same options."""
+        for name, value in dictionary.items():
+            self.log(name, value, *args, **options)
+
+    def optimizers(self, use_pl_optimizer: bool = True) -> Any:
+        """The optimizer, or a list if there are several. Their steps count in `global_step` and run the hooks."""
+        trainer = self.trainer
+        found = [TrackedOptimizer(each, trainer) if use_pl_optimizer else each for each in trainer.optimizers]
+        return found[0] if len(found) == 1 else found
+
+    def lr_schedulers(self) -> Any:
+        """The scheduler, a list if there are several, or `None`."""
+        found = [config.scheduler for config in self.trainer.lr_scheduler_configs]
+        return found[0] if len(found) == 1 else found or None
+
+    def manual_backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        """Run the backward pass, with its hooks, under manual optimization."""
+        if self.automatic_optimization:
+            raise MisconfigurationException(
+                "`manual_backward` needs manual optimization. Set `self.automatic_optimization = False` in `__init__`."
+            )
+        self.trainer.hooks.strategy_backward(loss, None, *args, **kwargs)
+
+    def toggle_optimizer(self, optimizer: Optimizer) -> None:
+        """Freeze the parameters that only the other optimizers train, until `untoggle_optimizer`."""
+        own = {parameter for group in optimizer.param_groups for parameter in group["params"]}
+        for group in (group for other in self.trainer.optimizers for group in other.param_groups):
+            for parameter in group["params"]:
+                if parameter.requires_grad and parameter not in own:
+                    parameter.requires_grad = False
+                    self._toggled.append(parameter)
+
+    def untoggle_optimizer(self, optimizer: Optimizer) -> None:
+        while self._toggled:
+            self._toggled.pop().requires_grad = True
+
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        return move_to_device(batch, device)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        return self(kwargs["batch"] if "batch" in kwargs else args[0])
+
+    def optimizer_step(
+        self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Callable[[], Any] | None = None
+    ) -> None:
+        optimizer.step(closure=optimizer_closure)
+
+    def optimizer_zero_grad(self, epoch: int, batch_idx: int, optimizer: Optimizer) -> None:
+        optimizer.zero_grad()
+
+    def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
+        loss.backward(*args, **kwargs)
+
+    def configure_gradient_clipping(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
+
+    def clip_gradients(
+        self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
+    ) -> None:
+        trainer = self.trainer
+        value = _agree("gradient_clip_val", gradient_clip_val, trainer.gradient_clip_val)
+        algorithm = _agree("gradient_clip_algorithm", gradient_clip_algorithm, trainer.gradient_clip_algorithm)
+        trainer.hooks.precision_clip_gradients(unwrap(optimizer), value or 0.0, algorithm or "norm")
+
+    def lr_scheduler_step(self, scheduler: Any, metric: Any) -> None:
+        if metric is None:
+            scheduler.step()
+        else:
+            scheduler.step(metric)
+
+    def on_validation_model_zero_grad(self) -> None:
+        self.zero_grad()
+
+    def on_validation_model_eval(self) -> None:
+        self.eval()
+
+    def on_test_model_eval(self) -> None:
+        self.eval()
+
+    def on_predict_model_eval(self) -> None:
+        self.eval()
+
+    def on_validation_model_train(self) -> None:
+        self.trainer._run.restore_modes()
+
+    def on_test_model_train(self) -> None:
+        self.trainer._run.restore_modes()
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # Every move and cast goes through here, also a parent's, and also for a module without parameters.
+        sample = fn(torch.empty(0, device=self.device, dtype=self.dtype))
+        self._placement = (sample.device, sample.dtype)
+        torch.nn.Module._apply(self, fn, recurse)
+        return self
+
+    def _route_call(self, name: str, call: Callable[..., Any]) -> None:
+        """Make `self.<name>(...)` in the module's own code go through dispatch, whoever overrides the method."""
+        self._routed[name] = vars(self).get(name)
+        vars(self)[name] = call
+
+    def _unroute_calls(self) -> None:
+        _unroute(vars(self))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = {**torch.nn.Module.__getstate__(self), "_trainer": None}
+        _unroute(state)
+        return state
+
+
+def _unroute(attributes: dict[str, Any]) -> None:
+    for name, assigned in attributes["_routed"].items():
+        if assigned is None:
+            del attributes[name]
+        else:
+            attributes[name] = assigned
+    attributes["_routed"] = {}
+
+
+def _agree(name: str, passed: Any, on_trainer: Any) -> Any:
+    if passed is None:
+        return on_trainer
+    if on_trainer is not None and passed != on_trainer:
+        raise MisconfigurationException(
+            f"`clip_gradients({name}={passed!r})` contradicts `Trainer({name}={on_trainer!r})`. Set only one of them."
+        )
+    return passed

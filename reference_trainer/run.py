@@ -1,0 +1,193 @@
+"""One call of `fit`, `validate`, `test` or `predict`: what surrounds its loop, and what the loops share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from reference_trainer import checkpoint as checkpoints
+from reference_trainer.arguments import read_callbacks
+from reference_trainer.data.feed import as_loader
+from reference_trainer.dispatch import Dispatcher
+from reference_trainer.loops.training_data import TrainingData
+from reference_trainer.metrics.store import Collection
+from reference_trainer.optimizers import read_configuration
+from reference_trainer.preflight import check_run
+from reference_trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
+from reference_trainer.strategies.strategy import lost_batch
+from spec.model import Stage
+
+if TYPE_CHECKING:
+    from reference_trainer.datamodule import DataModule
+    from reference_trainer.module import Module
+    from reference_trainer.trainer import Trainer
+
+_Result = TypeVar("_Result")
+
+_STAGES: dict[TrainerFn, tuple[Stage, ...]] = {
+    TrainerFn.FITTING: ("train", "validation"),
+    TrainerFn.VALIDATING: ("validation",),
+    TrainerFn.TESTING: ("test",),
+    TrainerFn.PREDICTING: ("predict",),
+}
+
+
+class Run:
+    def __init__(
+        self, trainer: Trainer, fn: TrainerFn, module: Module, datamodule: DataModule | None, **loaders: Any
+    ) -> None:
+        """`loaders` are what the caller passed, as `train=`, `val=`, `test=` or `predict=`."""
+        self.trainer = trainer
+        self.fn = fn
+        self.stages = _STAGES[fn]
+        self.module = module
+        self.datamodule = datamodule
+        self.device = trainer.strategy.root_device
+        self.hooks = Dispatcher(trainer, module, datamodule, self.stages)
+        self.given_loaders = {f"{name}_dataloader": given for name, given in loaders.items() if given is not None}
+        self.training_data = TrainingData(self)
+        self._modes: list[tuple[torch.nn.Module, bool]] = []
+
+    def attach(self) -> None:
+        """Point the trainer, its components and the user's objects at this run."""
+        trainer = self.trainer
+        trainer._run, trainer.hooks = self, self.hooks
+        trainer.strategy.connect(self.module, self.hooks)
+        self.module.trainer = trainer
+        if self.datamodule is not None:
+            self.datamodule.trainer = trainer
+        for callback in trainer.callbacks:
+            callback._attached_to = self.module
+        self.hooks.bind()
+
+    def execute(self, loop: Callable[[], _Result], ckpt_path: Path | None, weights_only: bool | None) -> _Result:
+        """Prepare, call `loop`, and clean up however it ends."""
+        trainer = self.trainer
+        stage = RunningStage.TRAINING if self.fn is TrainerFn.FITTING else RunningStage(self.fn)
+        state = trainer.state = TrainerState(TrainerStatus.RUNNING, self.fn, stage)
+        trainer._metrics.clear()
+        trainer._metrics.switch_to(Collection(training=False))
+        # Each of these runs, last first, even if one before it fails.
+        with ExitStack() as cleanup:
+            cleanup.callback(trainer.profiler._report, self.fn, trainer.default_root_dir)
+            cleanup.enter_context(trainer.profiler.profile(f"[Trainer].{self.fn}"))
+            cleanup.callback(self._finish, state)
+            if trainer._detect_anomaly:
+                cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
+            self.attach()
+            try:
+                self._configure_callbacks()
+                check_run(self)
+                self.hooks.prepare_data()
+                cleanup.callback(self._teardown)
+                self._prepare(ckpt_path, weights_only)
+                result = loop()
+                trainer.strategy.teardown()
+                if self.fn is TrainerFn.FITTING:
+                    self.hooks.on_fit_end()
+            except BaseException as error:
+                state.status = TrainerStatus.INTERRUPTED
+                self.restore_modes()
+                self.hooks.on_exception(error)
+                raise
+        return result
+
+    def _configure_callbacks(self) -> None:
+        extra = read_callbacks(self.hooks.configure_callbacks(), "What `configure_callbacks` returns")
+        if extra:
+            kept = [old for old in self.trainer.callbacks if not any(isinstance(new, type(old)) for new in extra)]
+            self.trainer.callbacks = [*kept, *extra]
+            self.attach()
+
+    def _prepare(self, ckpt_path: Path | None, weights_only: bool | None) -> None:
+        trainer, hooks, fitting = self.trainer, self.hooks, self.fn is TrainerFn.FITTING
+        hooks.setup(self.fn)
+        hooks.configure_sharded_model()
+        hooks.configure_model()
+        self.attach()  # Those hooks may have added submodules or callbacks, or assigned other hooks.
+
+        checkpoint = None
+        if ckpt_path is not None:
+            checkpoint = hooks.strategy_load_checkpoint(ckpt_path, weights_only)
+            if fitting:
+                checkpoints.require_training_state(checkpoint, ckpt_path)
+            checkpoints.restore_user_state(self, checkpoint)
+        trainer.strategy.setup()
+        if fitting:
+            trainer.optimizers, trainer.lr_scheduler_configs = read_configuration(
+                hooks.configure_optimizers(),
+                automatic=self.module.automatic_optimization,
+                steps_custom_schedulers=hooks.is_overridden("lr_scheduler_step"),
+            )
+            hooks.on_fit_start()
+        if checkpoint is not None:
+            checkpoints.restore_precision(self, checkpoint)
+            if fitting:
+                checkpoints.restore_training_state(self, checkpoint)
+
+    def _teardown(self) -> None:
+        self.hooks.teardown(self.fn)
+
+    def _finish(self, state: TrainerState) -> None:
+        self.hooks.release()
+        if state.status is TrainerStatus.RUNNING:
+            state.status = TrainerStatus.FINISHED
+        state.stage = None
+        for logger in self.trainer.loggers:
+            with self.trainer.profiler.profile(f"[Logger]{type(logger).__name__}.finalize"):
+                logger.finalize("success" if state.finished else "failed")
+
+    def has_loader(self, name: str) -> bool:
+        key = f"{name}_dataloader"
+        return key in self.given_loaders or self.hooks.is_overridden(key)
+
+    def request_loader(self, name: str, mode: str) -> Any:
+        """What the caller passed, else what the loader hook returns, as one iterable. Collections use `mode`."""
+        key = f"{name}_dataloader"
+        if key in self.given_loaders:
+            given, source = self.given_loaders[key], f"The call of `Trainer.{self.fn}`"
+        else:
+            given, source = getattr(self.hooks, key)(), f"`{key}`"
+        self.trainer._loaders[name] = given
+        return as_loader(given, source, mode)
+
+    def reload_due(self, loaded_at: int | None) -> bool:
+        every = self.trainer.reload_dataloaders_every_n_epochs
+        return every > 0 and (loaded_at is None or self.trainer.current_epoch - loaded_at >= every)
+
+    def transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        hooks = self.hooks
+        changed = hooks.on_before_batch_transfer(hooks.precision_convert_input(batch), dataloader_idx)
+        if changed is None and batch is not None:
+            raise lost_batch("on_before_batch_transfer")
+        return hooks.strategy_batch_to_device(changed, self.device, dataloader_idx)
+
+    def remember_modes(self) -> None:
+        self._modes = [(module, module.training) for module in self.module.modules()]
+
+    def restore_modes(self) -> None:
+        for module, training in self._modes:
+            module.training = training
+
+    def forget_modes(self) -> None:
+        self._modes = []
+
+    def send_to_loggers(self, values: Mapping[str, Any], *, step: int | None = None, default_step: int = 0) -> None:
+        """Send one row. Without `step`, it goes at a metric named `step`, else at `default_step` with the epoch."""
+        if not values:
+            return
+        trainer = self.trainer
+        row = {name: float(value) for name, value in values.items()}
+        if step is None and "step" in row:
+            step = int(row.pop("step"))
+        elif step is None:
+            step = default_step
+            row.setdefault("epoch", trainer.current_epoch)
+        for logger in trainer.loggers:
+            name = f"[Logger]{type(logger).__name__}"
+            trainer.profiler.timed(f"{name}.log_metrics", logger.log_metrics)(metrics=dict(row), step=step)
+            trainer.profiler.timed(f"{name}.save", logger.save)()

@@ -1,0 +1,112 @@
+"""Where the module lives, and how steps and checkpoints reach it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from reference_trainer.checkpoint_files import read_checkpoint, write_checkpoint
+from reference_trainer.errors import MisconfigurationException
+from spec.interfaces import StrategyHooks
+
+if TYPE_CHECKING:
+    from reference_trainer.accelerators import Accelerator
+    from reference_trainer.dispatch import Dispatcher
+    from reference_trainer.module import Module
+    from reference_trainer.strategies.precision import Precision
+
+
+class Strategy(StrategyHooks):
+    """What every strategy does. The trainer gives it its accelerator, its device and its precision."""
+
+    accelerator: Accelerator
+    root_device: torch.device
+    precision_plugin: Precision
+    lightning_module: Module
+    hooks: Dispatcher
+
+    def connect(self, module: Module, hooks: Dispatcher) -> None:
+        self.lightning_module = module
+        self.hooks = hooks
+        self.precision_plugin.connect(hooks, self.root_device)
+
+    def setup(self) -> None:
+        """Put the module on the device, in the run's dtype."""
+        self.accelerator.setup_device(self.root_device)
+        self.precision_plugin.convert_module(self.lightning_module)
+        self.lightning_module.to(self.root_device)
+
+    def teardown(self) -> None:
+        """Give the device's memory back."""
+        self.lightning_module.cpu()
+
+    def batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
+        moved = self.hooks.transfer_batch_to_device(batch, device, dataloader_idx)
+        if moved is None and batch is not None:
+            raise lost_batch("transfer_batch_to_device")
+        changed = self.hooks.on_after_batch_transfer(moved, dataloader_idx)
+        if changed is None and moved is not None:
+            raise lost_batch("on_after_batch_transfer")
+        return changed
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.hooks.precision_train_step_context():
+            return self.hooks.training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.hooks.precision_val_step_context():
+            return self.hooks.validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.hooks.precision_test_step_context():
+            return self.hooks.test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with self.hooks.precision_predict_step_context():
+            return self.hooks.predict_step(*args, **kwargs)
+
+    def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
+        hooks, module = self.hooks, self.lightning_module
+        hooks.strategy_pre_backward(loss)
+        loss = hooks.precision_pre_backward(loss, module)
+        hooks.precision_backward(loss, module, optimizer, *args, **kwargs)
+        hooks.precision_post_backward(loss, module)
+        hooks.strategy_post_backward(loss)
+
+    def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
+        return self.hooks.precision_optimizer_step(optimizer, self.lightning_module, closure, *args, **kwargs)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        return self.lightning_module.state_dict()
+
+    def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
+        return optimizer.state_dict()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path) -> None:
+        write_checkpoint(checkpoint, path)
+
+    def load_checkpoint(self, path: Path, weights_only: bool | None) -> dict[str, Any]:
+        return read_checkpoint(path, weights_only=weights_only is not False)
+
+    def load_model_state_dict(self, checkpoint: dict[str, Any], strict: bool) -> None:
+        self.lightning_module.load_state_dict(checkpoint["state_dict"], strict=strict)
+
+    def load_optimizer_state_dict(self, checkpoint: dict[str, Any]) -> None:
+        optimizers = self.lightning_module.trainer.optimizers
+        for optimizer, state in zip(optimizers, checkpoint["optimizer_states"], strict=True):
+            optimizer.load_state_dict(state)
+
+
+class SingleDeviceStrategy(Strategy):
+    """One process on one device: what `strategy="auto"` uses."""
+
+
+def lost_batch(hook_name: str) -> MisconfigurationException:
+    return MisconfigurationException(
+        f"`{hook_name}` returned `None`, which would drop the batch. End it with `return batch`."
+    )

@@ -1,0 +1,292 @@
+"""The trainer: its settings and its entry points."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+import warnings
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+from reference_trainer import arguments, checkpoint
+from reference_trainer.accelerators import Accelerator
+from reference_trainer.arguments import batch_amount, whole_number, whole_number_or_none
+from reference_trainer.callbacks import Callback
+from reference_trainer.data.fetcher import DataFetcher
+from reference_trainer.datamodule import DataModule
+from reference_trainer.dispatch import Dispatcher
+from reference_trainer.errors import MisconfigurationException
+from reference_trainer.loggers import Logger
+from reference_trainer.loops.evaluation import EvaluationLoop
+from reference_trainer.loops.fit import FitLoop
+from reference_trainer.metrics.store import MetricStore
+from reference_trainer.module import Module
+from reference_trainer.optimizers import SchedulerConfig
+from reference_trainer.profilers import Profiler
+from reference_trainer.progress import Progress
+from reference_trainer.run import Run
+from reference_trainer.states import TrainerFn, TrainerState, TrainerStatus
+from reference_trainer.strategies import Precision, Strategy
+from reference_trainer.trainer_view import TrainerView
+from spec import REGISTRY, Registry
+
+_PathLike = str | os.PathLike[str]
+_Result = TypeVar("_Result")
+
+
+class Trainer(TrainerView):
+    """Trains and evaluates a `Module`. Arguments that Lightning's `Trainer` has mean the same here.
+
+    Args:
+        prefetch_batches: How many batches to look ahead. By default 0 for a sized loader, and 1 for an unsized one.
+        indexed_dataloader_iter: Make `dataloader_iter` give `(batch, batch_idx, dataloader_idx)`, not bare batches.
+        registry: The contract to dispatch from.
+        unsupported: Lightning's remaining arguments. A value that asks for a missing feature is refused by name.
+    """
+
+    hooks: Dispatcher
+
+    def __init__(
+        self,
+        *,
+        accelerator: str | Accelerator = "auto",
+        strategy: str | Strategy = "auto",
+        devices: int | str | list[int] = "auto",
+        precision: int | str | None = None,
+        plugins: Precision | list[Precision] | None = None,
+        logger: Logger | Iterable[Logger] | bool | None = None,
+        callbacks: Callback | Iterable[Callback] | None = None,
+        profiler: Profiler | str | None = None,
+        fast_dev_run: int | bool = False,
+        max_epochs: int | None = None,
+        min_epochs: int | None = None,
+        max_steps: int = -1,
+        min_steps: int | None = None,
+        limit_train_batches: int | float | None = None,
+        limit_val_batches: int | float | None = None,
+        limit_test_batches: int | float | None = None,
+        limit_predict_batches: int | float | None = None,
+        val_check_interval: int | float | None = None,
+        check_val_every_n_epoch: int | None = 1,
+        num_sanity_val_steps: int | None = None,
+        log_every_n_steps: int | None = None,
+        accumulate_grad_batches: int = 1,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+        reload_dataloaders_every_n_epochs: int = 0,
+        inference_mode: bool = True,
+        deterministic: bool | str | None = None,
+        benchmark: bool | None = None,
+        detect_anomaly: bool = False,
+        default_root_dir: _PathLike | None = None,
+        prefetch_batches: int | None = None,
+        indexed_dataloader_iter: bool = False,
+        registry: Registry = REGISTRY,
+        **unsupported: Any,
+    ) -> None:
+        arguments.check_unsupported(unsupported, inspect.signature(Trainer).parameters)
+        self.fast_dev_run = fast_dev_run
+        if fast_dev_run is not False and (batches := whole_number("fast_dev_run", _as_count(fast_dev_run), 0)):
+            limit_train_batches = limit_val_batches = limit_test_batches = limit_predict_batches = batches
+            max_epochs, max_steps, num_sanity_val_steps, logger = 1, batches, 0, False
+            val_check_interval, check_val_every_n_epoch = 1.0, 1
+
+        self.max_steps = whole_number("max_steps", max_steps, -1)
+        self._epochs_assumed = max_epochs is None and max_steps == -1
+        if max_epochs is None:
+            max_epochs = 1000 if self._epochs_assumed else -1
+        self.max_epochs = whole_number("max_epochs", max_epochs, -1)
+        self.min_epochs = whole_number_or_none("min_epochs", min_epochs, 0)
+        self.min_steps = whole_number_or_none("min_steps", min_steps, 0)
+        self.limit_train_batches = batch_amount("limit_train_batches", limit_train_batches)
+        self.limit_val_batches = batch_amount("limit_val_batches", limit_val_batches)
+        self.limit_test_batches = batch_amount("limit_test_batches", limit_test_batches)
+        self.limit_predict_batches = batch_amount("limit_predict_batches", limit_predict_batches)
+        self.check_val_every_n_epoch = whole_number_or_none("check_val_every_n_epoch", check_val_every_n_epoch, 1)
+        self.val_check_interval = arguments.validation_interval(val_check_interval, check_val_every_n_epoch)
+        sanity_steps = whole_number_or_none("num_sanity_val_steps", num_sanity_val_steps, -1)
+        self.num_sanity_val_steps = 2 if sanity_steps is None else math.inf if sanity_steps == -1 else sanity_steps
+        self.log_every_n_steps = whole_number_or_none("log_every_n_steps", log_every_n_steps, 1) or 50
+        self.accumulate_grad_batches = whole_number("accumulate_grad_batches", accumulate_grad_batches, 1)
+        self.gradient_clip_val, self.gradient_clip_algorithm = arguments.clipping(
+            gradient_clip_val, gradient_clip_algorithm
+        )
+        self.reload_dataloaders_every_n_epochs = whole_number(
+            "reload_dataloaders_every_n_epochs", reload_dataloaders_every_n_epochs, 0
+        )
+        self.prefetch_batches = whole_number_or_none("prefetch_batches", prefetch_batches, 0)
+        self.indexed_dataloader_iter = indexed_dataloader_iter
+        self.inference_mode = inference_mode
+        self._detect_anomaly = detect_anomaly
+        self.default_root_dir = os.path.normpath(os.path.expanduser(default_root_dir or os.getcwd()))
+
+        if not isinstance(registry, Registry):
+            raise arguments.bad_argument("registry", registry, "a `spec.Registry`")
+        self.registry = registry
+        self.strategy = arguments.build_strategy(strategy, accelerator, devices, precision, plugins)
+        self.callbacks = arguments.read_callbacks(callbacks, "`Trainer(callbacks=...)`")
+        self.loggers = arguments.read_loggers(logger)
+        self.profiler = arguments.read_profiler(profiler)
+        _choose_algorithms(deterministic, benchmark)
+
+        self.state = TrainerState()
+        self.should_stop = False
+        """Set this to end `fit` after the current batch, once `min_epochs` and `min_steps` are met."""
+        self.optimizers: list[Any] = []
+        self.lr_scheduler_configs: list[SchedulerConfig] = []
+        self.data_fetcher: DataFetcher | None = None
+        self._progress = Progress()
+        self._metrics = MetricStore()
+        self._loaders = {}
+        self._batch_counts = {}
+
+    def fit(
+        self,
+        model: Module,
+        train_dataloaders: Any = None,
+        val_dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        ckpt_path: _PathLike | None = None,
+        weights_only: bool | None = None,
+    ) -> None:
+        """Train, with validation if there is a loader for it. With `ckpt_path`, go on from that checkpoint."""
+        if isinstance(train_dataloaders, DataModule) and datamodule is None:
+            train_dataloaders, datamodule = None, train_dataloaders
+        run = self._new_run(TrainerFn.FITTING, model, datamodule, train=train_dataloaders, val=val_dataloaders)
+        if self._epochs_assumed:
+            warnings.warn("Neither `max_epochs` nor `max_steps` is set, so `fit` runs 1000 epochs.", stacklevel=2)
+        self.should_stop = False
+        self._execute(run, lambda: FitLoop(run).fit(resumed=ckpt_path is not None), ckpt_path, weights_only)
+
+    def validate(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        ckpt_path: _PathLike | None = None,
+        verbose: bool = True,
+        datamodule: DataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """Run validation once, and return each loader's epoch metrics. `verbose` prints them too."""
+        run = self._new_evaluation(TrainerFn.VALIDATING, model, datamodule, "val", dataloaders)
+        return self._evaluate(run, ckpt_path, weights_only, verbose)
+
+    def test(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        ckpt_path: _PathLike | None = None,
+        verbose: bool = True,
+        datamodule: DataModule | None = None,
+        weights_only: bool | None = None,
+    ) -> list[dict[str, float]]:
+        """Run the test once, and return each loader's epoch metrics. `verbose` prints them too."""
+        run = self._new_evaluation(TrainerFn.TESTING, model, datamodule, "test", dataloaders)
+        return self._evaluate(run, ckpt_path, weights_only, verbose)
+
+    def predict(
+        self,
+        model: Module | None = None,
+        dataloaders: Any = None,
+        datamodule: DataModule | None = None,
+        return_predictions: bool | None = None,
+        ckpt_path: _PathLike | None = None,
+        weights_only: bool | None = None,
+    ) -> list[Any] | None:
+        """Return the result of `predict_step` for each batch; with several loaders, a list of them for each."""
+        run = self._new_evaluation(TrainerFn.PREDICTING, model, datamodule, "predict", dataloaders)
+
+        def predict() -> list[Any] | None:
+            loop = EvaluationLoop(run, "predict")
+            loop.predictions = None if return_predictions is False else []
+            loop.evaluate()
+            return loop.predictions[0] if loop.predictions and len(loop.predictions) == 1 else loop.predictions or None
+
+        return self._execute(run, predict, ckpt_path, weights_only)
+
+    def save_checkpoint(self, filepath: _PathLike, weights_only: bool | None = None) -> None:
+        """Save everything that `fit(ckpt_path=...)` needs or, with `weights_only`, just the module."""
+        if self.state.fn is None:
+            raise MisconfigurationException(
+                "There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first."
+            )
+        with self.profiler.profile("[Trainer].save_checkpoint"):
+            contents = checkpoint.gather(self._run, weights_only=bool(weights_only))
+            self.hooks.strategy_save_checkpoint(contents, Path(filepath).expanduser())
+
+    @property
+    def estimated_stepping_batches(self) -> float:
+        """How many optimizer steps `fit` will take, for schedulers that need to know. It may load the training data."""
+        if self.max_epochs == -1:
+            return math.inf if self.max_steps == -1 else self.max_steps
+        if (
+            self.state.fn is TrainerFn.FITTING
+            and self.state.status is TrainerStatus.RUNNING
+            and self.limit_train_batches != 0
+        ):
+            self._run.training_data.load_once()
+        if self.num_training_batches == math.inf:
+            return self.max_steps
+        steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs, 1)
+        return steps if self.max_steps == -1 else min(steps, self.max_steps)
+
+    def _new_evaluation(self, fn: TrainerFn, model: Any, datamodule: Any, name: str, loaders: Any) -> Run:
+        if isinstance(loaders, DataModule) and datamodule is None:
+            loaders, datamodule = None, loaders
+        if model is None and (model := self.lightning_module) is None:
+            raise MisconfigurationException(f"This trainer has run no module yet. Pass one: `trainer.{fn}(model)`.")
+        return self._new_run(fn, model, datamodule, **{name: loaders})
+
+    def _new_run(self, fn: TrainerFn, model: Any, datamodule: Any, **loaders: Any) -> Run:
+        if self.state.status is TrainerStatus.RUNNING:
+            raise MisconfigurationException(
+                f"`Trainer.{fn}` was called from inside this trainer's `{self.state.fn}`. Call it afterwards."
+            )
+        for given, kind in ((model, Module), (datamodule, DataModule)):
+            if not isinstance(given, kind) and (given is not None or kind is Module):
+                raise TypeError(
+                    f"`Trainer.{fn}` needs a `reference_trainer.{kind.__name__}`, not {type(given).__name__}. "
+                    "If its base class is Lightning's, change the import."
+                )
+        if datamodule is not None and any(given is not None for given in loaders.values()):
+            raise MisconfigurationException(f"`Trainer.{fn}` got both loaders and a datamodule. Pass only one of them.")
+        return Run(self, fn, model, datamodule, **loaders)
+
+    def _execute(
+        self, run: Run, loop: Callable[[], _Result], ckpt_path: _PathLike | None, weights_only: bool | None
+    ) -> _Result:
+        path = None if ckpt_path is None else Path(ckpt_path).expanduser()
+        if path is not None and not path.is_file():
+            raise FileNotFoundError(f"There is no checkpoint file at {path}. Give `ckpt_path` the path of one.")
+        return run.execute(loop, path, weights_only)
+
+    def _evaluate(
+        self, run: Run, ckpt_path: _PathLike | None, weights_only: bool | None, verbose: bool
+    ) -> list[dict[str, float]]:
+        results = self._execute(run, lambda: EvaluationLoop(run, run.stages[0]).evaluate(), ckpt_path, weights_only)
+        values = {name: value for result in results for name, value in result.items()}
+        if verbose and values:
+            width = max(map(len, values))
+            print(
+                f"Results of {run.fn}", *(f"  {name:<{width}}  {values[name]:.6g}" for name in sorted(values)), sep="\n"
+            )
+        return results
+
+
+def _as_count(fast_dev_run: int | bool) -> int:
+    return 1 if fast_dev_run is True else fast_dev_run
+
+
+def _choose_algorithms(deterministic: bool | str | None, benchmark: bool | None) -> None:
+    if deterministic not in (None, True, False, "warn"):
+        raise arguments.bad_argument("deterministic", deterministic, '`True`, `False`, "warn" or `None`')
+    if deterministic is not None:
+        torch.use_deterministic_algorithms(bool(deterministic), warn_only=deterministic == "warn")
+    if deterministic:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"  # Without it, cuBLAS refuses to be deterministic.
+    if benchmark is not None or deterministic:
+        torch.backends.cudnn.benchmark = bool(benchmark)
