@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Callable, Iterable, Mapping
 from numbers import Integral, Real
 from typing import Any
@@ -93,6 +94,12 @@ def clipping(value: Any, algorithm: Any) -> tuple[float | None, str | None]:
     if algorithm is not None and str(algorithm).lower() not in ("norm", "value"):
         raise bad_argument("gradient_clip_algorithm", algorithm, '"norm" or "value"')
     return None if value is None else float(value), algorithm and algorithm.lower()
+
+
+def root_folder(given: Any) -> str:
+    if given is not None and not isinstance(given, str | os.PathLike):
+        raise bad_argument("default_root_dir", given, "the path of a folder")
+    return os.path.normpath(os.path.expanduser(given or os.getcwd()))
 
 
 def _as_list(given: Any) -> list[Any]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reference_trainer.checkpoint_files import FORMAT, FORMAT_KEY
+from reference_trainer.data.loader_state import LoaderState
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.progress import Progress
 from spec import Owner
@@ -28,6 +29,8 @@ def gather(run: Run, *, weights_only: bool) -> Checkpoint:
     }
     if not weights_only:
         checkpoint["progress"] = trainer._progress.resume_point()
+        if loader_state := trainer._loader_state.snapshot():
+            checkpoint["train_loader_state"] = loader_state
         # A plateau scheduler that is still due a step when the run resumes needs the value that it monitors.
         checkpoint["callback_metrics"] = dict(trainer.callback_metrics)
         checkpoint["callbacks"] = _states(run, Owner.CALLBACK)
@@ -87,6 +90,7 @@ def restore_training_state(run: Run, checkpoint: Checkpoint) -> None:
     for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
         config.scheduler.load_state_dict(state)
     trainer._progress = progress
+    trainer._loader_state = LoaderState(progress, checkpoint.get("train_loader_state"))
     trainer.callback_metrics.update(checkpoint["callback_metrics"])
 
 

@@ -29,6 +29,8 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 
 def read_checkpoint(path: Path, *, weights_only: bool) -> dict[str, Any]:
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no checkpoint file at {path}. Give `ckpt_path` the path of one.")
     with path.open("rb") as file:
         try:
             checkpoint = torch.load(file, map_location="cpu", weights_only=weights_only)

@@ -91,6 +91,20 @@ class Dispatcher(HookCalls):
         """Each object of one kind, with its own call of a hook whose owners are called separately."""
         return [(host.instance, call) for host, call in self._separate[key] if host.owner is owner]
 
+    def call_all(self, key: str, *args: Any) -> list[Exception]:
+        """Call every owner of a hook, even after one of them fails, and return the failures."""
+        failures = []
+        for _, call in self._separate.get(key, ()):
+            try:
+                call(*args)
+            except Exception as failure:
+                failures.append(failure)
+        return failures
+
+    def as_part_of_running(self, function: HookCall) -> HookCall:
+        """`function`, counted as part of the hook that is running now, whichever hook ends up calling it."""
+        return function if self.running is None else self._as_running(self.running, function)
+
     def hosts(self, *owners: Owner) -> list[Host]:
         return [host for owner in owners for host in self._hosts if host.owner is owner]
 
@@ -124,8 +138,7 @@ class Dispatcher(HookCalls):
         if hook.calling is Calling.PROVIDER:
             hosts = [host for host in hosts if host.overrides(hook)][:1] or hosts[-1:]
         calls = [(host, self._bind_one(host, hook)) for host in hosts]
-        if hook.calling is Calling.EACH:
-            self._separate[hook.key] = calls
+        self._separate[hook.key] = calls
         combined = _combine([(host, call) for host, call in calls if call is not _do_nothing])
         setattr(self, hook.attribute, combined)
         if hook.user_called:
@@ -134,6 +147,8 @@ class Dispatcher(HookCalls):
     def _bind_one(self, host: Host, hook: Hook) -> HookCall:
         if not host.overrides(hook) and hook.default in _IDLE_DEFAULTS:
             call = _IDLE_DEFAULTS[hook.default]
+        elif not host.overrides(hook) and host.owner.is_component:
+            call = self._implementation(host, hook)  # It logs nothing, and the hooks that it calls set their context.
         else:
             call = self._as_running(hook, self._implementation(host, hook))
         if hook.profiled:
@@ -142,6 +157,8 @@ class Dispatcher(HookCalls):
 
     def _implementation(self, host: Host, hook: Hook) -> HookCall:
         method: HookCall = getattr(host.instance, hook.name)
+        if method is None:  # Assigning `None` takes an override away.
+            method = partial(getattr(_BASE_CLASSES[host.owner], hook.name), host.instance)
         if not callable(method):
             raise MisconfigurationException(
                 f"`{host.name}.{hook.name}` is of type {type(method).__name__}, but `{hook.name}` is a hook and must "

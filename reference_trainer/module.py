@@ -132,6 +132,9 @@ class Module(ModuleHooks, torch.nn.Module):
                     self._toggled.append(parameter)
 
     def untoggle_optimizer(self, optimizer: Optimizer) -> None:
+        self._untoggle()
+
+    def _untoggle(self) -> None:
         while self._toggled:
             self._toggled.pop().requires_grad = True
 
@@ -150,7 +153,19 @@ class Module(ModuleHooks, torch.nn.Module):
         optimizer.zero_grad()
 
     def backward(self, loss: Tensor, *args: Any, **kwargs: Any) -> None:
-        loss.backward(*args, **kwargs)
+        try:
+            loss.backward(*args, **kwargs)
+        except RuntimeError as error:
+            if not loss.requires_grad:
+                raise MisconfigurationException(
+                    "The loss from `training_step` has no gradient. Compute it from the parameters, without "
+                    "`detach` or `no_grad`, or return `None` to skip the batch."
+                ) from error
+            if loss.numel() != 1 and not args and "gradient" not in kwargs:
+                raise MisconfigurationException(
+                    f"The loss from `training_step` has the shape {tuple(loss.shape)}. Reduce it, as with `.mean()`."
+                ) from error
+            raise
 
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None

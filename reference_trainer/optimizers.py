@@ -37,7 +37,9 @@ class TrackedOptimizer:
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         trainer = self._trainer
-        result = trainer.hooks.strategy_optimizer_step(self.optimizer, closure or _no_loss, **kwargs)
+        # A closure is the caller's code, so it may log as the caller may.
+        closure = _no_loss if closure is None else trainer.hooks.as_part_of_running(closure)
+        result = trainer.hooks.strategy_optimizer_step(self.optimizer, closure, **kwargs)
         if not trainer._run.module.automatic_optimization:
             trainer._progress.global_step += 1
         return result
@@ -95,7 +97,7 @@ def read_configuration(
     optimizers, schedulers = _split(returned)
     if not optimizers or not all(map(_is_optimizer, optimizers)):
         raise _refusal(
-            f"returned {returned!r:.200}. Return an optimizer, a list of optimizers, `([optimizers], [schedulers])`, "
+            f"returned {_outline(returned)}. Return an optimizer, a list of them, `([optimizers], [schedulers])`, "
             'one or more dicts like `{"optimizer": ..., "lr_scheduler": ...}`, or `None`'
         )
     if automatic and len(optimizers) > 1:
@@ -113,6 +115,15 @@ def read_configuration(
 
 def _refusal(problem: str) -> MisconfigurationException:
     return MisconfigurationException(f"`configure_optimizers` {problem}.")
+
+
+def _outline(value: Any) -> str:
+    """The value's shape and types. An optimizer's own `repr` runs to a dozen lines."""
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{key!r}: {_outline(member)}" for key, member in value.items()) + "}"
+    if isinstance(value, list | tuple):
+        return "[" + ", ".join(map(_outline, value)) + "]"
+    return repr(value) if isinstance(value, type) else type(value).__name__
 
 
 def _is_optimizer(candidate: Any) -> bool:

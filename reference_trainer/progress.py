@@ -1,6 +1,6 @@
 """How far training has come."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 
@@ -19,6 +19,8 @@ class Progress:
     """Batches that those steps used. It differs from `batches` when the step takes `dataloader_iter`."""
     epoch_started: bool = False
     last_batch: bool = False
+    last_batch_pending: bool = False
+    """The last batch has been fetched, but not trained on yet."""
     validation_pending: bool = False
     """The latest batch may still be due a validation."""
     window_pending: bool = False
@@ -27,6 +29,8 @@ class Progress:
     """An epoch is complete, but its plateau schedulers have not been stepped yet."""
     next_epoch: int | None = None
     """Set once an epoch's end is announced: the one after it, or the same one if a limit cut it short."""
+    loaded_at: dict[str, int] = field(default_factory=dict)
+    """The epoch from which the next reload of the `train` and of the `val` loaders is counted."""
 
     def close_epoch(self) -> None:
         self.epoch_started, self.plateau_pending = False, self.last_batch
@@ -35,12 +39,15 @@ class Progress:
     def rewind(self) -> None:
         """Go to the beginning of an epoch."""
         self.batches = self.pulled = 0
-        self.epoch_started = self.last_batch = self.validation_pending = self.window_pending = False
+        self.epoch_started = self.last_batch = self.last_batch_pending = False
+        self.validation_pending = self.window_pending = False
         self.next_epoch = None
 
     def resume_point(self) -> dict[str, Any]:
         """The counters from which a resumed run does what an uninterrupted one would do next."""
         point = replace(self, next_epoch=None)
+        if self.last_batch_pending:
+            point.last_batch = point.last_batch_pending = False
         if self.next_epoch is not None:
             point.epoch = self.next_epoch
             if self.last_batch:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,6 +13,7 @@ import torch
 
 from reference_trainer import checkpoint as checkpoints
 from reference_trainer.arguments import read_callbacks
+from reference_trainer.callbacks import Callback
 from reference_trainer.data.feed import as_loader
 from reference_trainer.dispatch import Dispatcher
 from reference_trainer.loops.training_data import TrainingData
@@ -51,6 +54,7 @@ class Run:
         self.given_loaders = {f"{name}_dataloader": given for name, given in loaders.items() if given is not None}
         self.training_data = TrainingData(self)
         self._modes: list[tuple[torch.nn.Module, bool]] = []
+        self._teardown_owed = False
 
     def attach(self) -> None:
         """Point the trainer, its components and the user's objects at this run."""
@@ -64,42 +68,65 @@ class Run:
             callback._attached_to = self.module
         self.hooks.bind()
 
-    def execute(self, loop: Callable[[], _Result], ckpt_path: Path | None, weights_only: bool | None) -> _Result:
+    def reclaim(self) -> None:
+        """Take the module back from another trainer that one of this run's hooks lent it to."""
+        self.attach()
+        self.trainer.strategy.setup()
+
+    def execute(
+        self, loop: Callable[[], _Result], ckpt_path: str | os.PathLike[str] | None, weights_only: bool | None
+    ) -> _Result:
         """Prepare, call `loop`, and clean up however it ends."""
         trainer = self.trainer
         stage = RunningStage.TRAINING if self.fn is TrainerFn.FITTING else RunningStage(self.fn)
         state = trainer.state = TrainerState(TrainerStatus.RUNNING, self.fn, stage)
         trainer._metrics.clear()
         trainer._metrics.switch_to(Collection(training=False))
+        lender = self.module._trainer
         # Each of these runs, last first, even if one before it fails.
         with ExitStack() as cleanup:
             cleanup.callback(trainer.profiler._report, self.fn, trainer.default_root_dir)
             cleanup.enter_context(trainer.profiler.profile(f"[Trainer].{self.fn}"))
+            if lender and lender is not trainer and lender.state.status is TrainerStatus.RUNNING:
+                cleanup.callback(lender._run.reclaim)
             cleanup.callback(self._finish, state)
             if trainer._detect_anomaly:
                 cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
-            self.attach()
             try:
+                self.attach()
                 self._configure_callbacks()
                 check_run(self)
                 self.hooks.prepare_data()
-                cleanup.callback(self._teardown)
-                self._prepare(ckpt_path, weights_only)
+                self._teardown_owed = True
+                self._prepare(None if ckpt_path is None else Path(ckpt_path).expanduser(), weights_only)
                 result = loop()
                 trainer.strategy.teardown()
                 if self.fn is TrainerFn.FITTING:
                     self.hooks.on_fit_end()
+                if failures := self._teardown():
+                    raise _noting(failures[0], failures[1:])
             except BaseException as error:
                 state.status = TrainerStatus.INTERRUPTED
-                self.restore_modes()
-                self.hooks.on_exception(error)
+                _noting(error, self._recover(error))
                 raise
         return result
+
+    def _recover(self, error: BaseException) -> list[Exception]:
+        """Tell every owner, and leave the module fit for another run. Returns what failed on the way."""
+        self.restore_modes()
+        self.module._untoggle()
+        failures = self.hooks.call_all("on_exception", error)
+        try:
+            self.trainer.strategy.teardown()
+        except Exception as failure:  # A device that has failed may not give the weights back.
+            failures.append(failure)
+        return failures + self._teardown()
 
     def _configure_callbacks(self) -> None:
         extra = read_callbacks(self.hooks.configure_callbacks(), "What `configure_callbacks` returns")
         if extra:
-            kept = [old for old in self.trainer.callbacks if not any(isinstance(new, type(old)) for new in extra)]
+            replaced = {kind for new in extra for kind in type(new).__mro__} - {Callback}
+            kept = [old for old in self.trainer.callbacks if type(old) not in replaced and old not in extra]
             self.trainer.callbacks = [*kept, *extra]
             self.attach()
 
@@ -129,11 +156,14 @@ class Run:
             if fitting:
                 checkpoints.restore_training_state(self, checkpoint)
 
-    def _teardown(self) -> None:
-        self.hooks.teardown(self.fn)
+    def _teardown(self) -> list[Exception]:
+        owed, self._teardown_owed = self._teardown_owed, False
+        return self.hooks.call_all("teardown", self.fn) if owed else []
 
     def _finish(self, state: TrainerState) -> None:
         self.hooks.release()
+        if self.trainer.data_fetcher is not None:
+            self.trainer.data_fetcher._release()
         if state.status is TrainerStatus.RUNNING:
             state.status = TrainerStatus.FINISHED
         state.stage = None
@@ -155,8 +185,8 @@ class Run:
         self.trainer._loaders[name] = given
         return as_loader(given, source, mode)
 
-    def reload_due(self, loaded_at: int | None) -> bool:
-        every = self.trainer.reload_dataloaders_every_n_epochs
+    def reload_due(self, name: str) -> bool:
+        every, loaded_at = self.trainer.reload_dataloaders_every_n_epochs, self.trainer._progress.loaded_at.get(name)
         return every > 0 and (loaded_at is None or self.trainer.current_epoch - loaded_at >= every)
 
     def transfer(self, batch: Any, dataloader_idx: int) -> Any:
@@ -191,3 +221,11 @@ class Run:
             name = f"[Logger]{type(logger).__name__}"
             trainer.profiler.timed(f"{name}.log_metrics", logger.log_metrics)(metrics=dict(row), step=step)
             trainer.profiler.timed(f"{name}.save", logger.save)()
+
+
+def _noting(error: BaseException, later: list[Exception]) -> BaseException:
+    """The first error is the cause, so it is the one to raise. Those from cleaning up go in its notes."""
+    for failure in later:
+        if failure is not error:
+            error.add_note("Cleaning up failed too:\n" + "".join(traceback.format_exception(failure, chain=False)))
+    return error

@@ -40,7 +40,9 @@ class Fit:
 def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fit:
     """Match `method` to the hook's parameters, or raise an error that gives the signature to write."""
     declared = site.hook.parameters_for(site.owner)
-    signature = _signature(method)
+    signature = _signature(method, follow_wrapped=False)
+    if any(each.kind in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD) for each in signature.parameters.values()):
+        signature = _signature(method)  # A decorator that hands everything on takes what it wraps.
     written = list(signature.parameters.values())
     slots = [each for each in written if each.kind in (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)]
     keywords = {each.name: each for each in written if each.kind is _Kind.KEYWORD_ONLY}
@@ -83,11 +85,11 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
 
 
 def takes_dataloader_iter(step: Callable[..., Any]) -> bool:
-    return next(iter(_signature(step).parameters), None) == "dataloader_iter"
+    return callable(step) and next(iter(_signature(step).parameters), None) == "dataloader_iter"
 
 
-def _signature(method: Callable[..., Any]) -> inspect.Signature:
+def _signature(method: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
     try:
-        return inspect.signature(method)
+        return inspect.signature(method, follow_wrapped=follow_wrapped)
     except ValueError:  # Some built-ins publish no signature.
         return inspect.signature(lambda *args, **kwargs: None)

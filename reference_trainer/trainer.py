@@ -6,9 +6,9 @@ import inspect
 import math
 import os
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 
@@ -17,6 +17,7 @@ from reference_trainer.accelerators import Accelerator
 from reference_trainer.arguments import batch_amount, whole_number, whole_number_or_none
 from reference_trainer.callbacks import Callback
 from reference_trainer.data.fetcher import DataFetcher
+from reference_trainer.data.loader_state import LoaderState
 from reference_trainer.datamodule import DataModule
 from reference_trainer.dispatch import Dispatcher
 from reference_trainer.errors import MisconfigurationException
@@ -35,7 +36,6 @@ from reference_trainer.trainer_view import TrainerView
 from spec import REGISTRY, Registry
 
 _PathLike = str | os.PathLike[str]
-_Result = TypeVar("_Result")
 
 
 class Trainer(TrainerView):
@@ -122,7 +122,7 @@ class Trainer(TrainerView):
         self.indexed_dataloader_iter = indexed_dataloader_iter
         self.inference_mode = inference_mode
         self._detect_anomaly = detect_anomaly
-        self.default_root_dir = os.path.normpath(os.path.expanduser(default_root_dir or os.getcwd()))
+        self.default_root_dir = arguments.root_folder(default_root_dir)
 
         if not isinstance(registry, Registry):
             raise arguments.bad_argument("registry", registry, "a `spec.Registry`")
@@ -140,6 +140,7 @@ class Trainer(TrainerView):
         self.lr_scheduler_configs: list[SchedulerConfig] = []
         self.data_fetcher: DataFetcher | None = None
         self._progress = Progress()
+        self._loader_state = LoaderState(self._progress)
         self._metrics = MetricStore()
         self._loaders = {}
         self._batch_counts = {}
@@ -160,7 +161,9 @@ class Trainer(TrainerView):
         if self._epochs_assumed:
             warnings.warn("Neither `max_epochs` nor `max_steps` is set, so `fit` runs 1000 epochs.", stacklevel=2)
         self.should_stop = False
-        self._execute(run, lambda: FitLoop(run).fit(resumed=ckpt_path is not None), ckpt_path, weights_only)
+        self._progress.loaded_at.clear()
+        self._loader_state = LoaderState(self._progress)
+        run.execute(lambda: FitLoop(run).fit(resumed=ckpt_path is not None), ckpt_path, weights_only)
 
     def validate(
         self,
@@ -206,7 +209,7 @@ class Trainer(TrainerView):
             loop.evaluate()
             return loop.predictions[0] if loop.predictions and len(loop.predictions) == 1 else loop.predictions or None
 
-        return self._execute(run, predict, ckpt_path, weights_only)
+        return run.execute(predict, ckpt_path, weights_only)
 
     def save_checkpoint(self, filepath: _PathLike, weights_only: bool | None = None) -> None:
         """Save everything that `fit(ckpt_path=...)` needs or, with `weights_only`, just the module."""
@@ -256,18 +259,10 @@ class Trainer(TrainerView):
             raise MisconfigurationException(f"`Trainer.{fn}` got both loaders and a datamodule. Pass only one of them.")
         return Run(self, fn, model, datamodule, **loaders)
 
-    def _execute(
-        self, run: Run, loop: Callable[[], _Result], ckpt_path: _PathLike | None, weights_only: bool | None
-    ) -> _Result:
-        path = None if ckpt_path is None else Path(ckpt_path).expanduser()
-        if path is not None and not path.is_file():
-            raise FileNotFoundError(f"There is no checkpoint file at {path}. Give `ckpt_path` the path of one.")
-        return run.execute(loop, path, weights_only)
-
     def _evaluate(
         self, run: Run, ckpt_path: _PathLike | None, weights_only: bool | None, verbose: bool
     ) -> list[dict[str, float]]:
-        results = self._execute(run, lambda: EvaluationLoop(run, run.stages[0]).evaluate(), ckpt_path, weights_only)
+        results = run.execute(lambda: EvaluationLoop(run, run.stages[0]).evaluate(), ckpt_path, weights_only)
         values = {name: value for result in results for name, value in result.items()}
         if verbose and values:
             width = max(map(len, values))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
 from typing import Any, Final
 
 from reference_trainer.data.batches import map_members
@@ -92,7 +94,7 @@ class CombinedPass:
 
     def __init__(self, combined: CombinedLoader) -> None:
         self._combined = combined
-        self._ended: set[int] = set()
+        self.ended: set[int] = set()
         # In sequence, a loader starts its workers only when its turn comes.
         starting = combined.flattened[:1] if combined.mode == "sequential" else combined.flattened
         self.iterators = [iter(loader) for loader in starting]
@@ -108,6 +110,28 @@ class CombinedPass:
         batches = [self._next_from(index) for index in range(len(self.iterators))]
         return _fill(self._combined._shape, batches)
 
+    def fast_forward(self, count: int, already_there: Collection[int]) -> None:
+        """Pass over `count` batches of each loader but those."""
+        for index in range(len(self.iterators)):
+            with suppress(StopIteration):
+                for _ in range(0 if index in already_there else count):
+                    self._next_from(index)
+
+    def mark_ended(self, indices: Iterable[int]) -> None:
+        """Take over which loaders had run out in the pass that this one continues."""
+        for index in set(indices).intersection(range(len(self.iterators))):
+            self.ended.add(index)
+            if self._combined.mode != "max_size_cycle":
+                self.iterators[index] = iter(())
+
+    def restart_if_spent(self, indices: Iterable[int]) -> None:
+        for index in sorted(indices):
+            first = next(self.iterators[index], END)
+            spent = first is END
+            self.iterators[index] = (
+                iter(self._combined.flattened[index]) if spent else chain([first], self.iterators[index])
+            )
+
     def _next_in_sequence(self) -> Any:
         while (batch := next(self.iterators[-1], END)) is END:
             if len(self.iterators) == len(self._combined.flattened):
@@ -119,8 +143,8 @@ class CombinedPass:
         batch = next(self.iterators[index], END)
         if batch is not END:
             return batch
-        self._ended.add(index)
-        if self._combined.mode == "min_size" or len(self._ended) == len(self.iterators):
+        self.ended.add(index)
+        if self._combined.mode == "min_size" or len(self.ended) == len(self.iterators):
             raise StopIteration
         if self._combined.mode == "max_size":
             return None
@@ -128,7 +152,7 @@ class CombinedPass:
         batch = next(self.iterators[index], END)
         if batch is not END:
             return batch
-        if all(next(later, END) is END for later in self.iterators[index + 1 :]) and self._ended >= set(range(index)):
+        if all(next(later, END) is END for later in self.iterators[index + 1 :]) and self.ended >= set(range(index)):
             raise StopIteration  # The others end here too, so nothing had to be cycled.
         raise MisconfigurationException(
             f"Loader {index} of this `CombinedLoader` is empty or spent, so `max_size_cycle` cannot start it again. "

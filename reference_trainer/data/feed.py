@@ -62,7 +62,7 @@ class Feed:
             for sampler in {id(each): each for each in samplers if hasattr(each, "set_epoch")}.values():
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
 
-    def start(self, count: float, start_row: str, next_row: str) -> DataFetcher:
+    def start(self, count: float, start_row: str, next_row: str, pull: Callable[..., Any] = next) -> DataFetcher:
         """Begin a pass of `count` batches, profiled under the two row names, and make it `trainer.data_fetcher`."""
         trainer = self._trainer
         if self._self_fed:
@@ -75,7 +75,7 @@ class Feed:
         fetcher.setup(self.loader)
         fetcher._limit = math.inf if self._self_fed else count  # `StepIterator` applies the limit, between steps.
         fetcher._start = trainer.profiler.timed(start_row, fetcher._start)
-        fetcher._pull = trainer.profiler.timed(next_row, fetcher._pull)
+        fetcher._pull = trainer.profiler.timed(next_row, pull)
         return iter(fetcher)
 
 

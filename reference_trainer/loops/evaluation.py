@@ -49,13 +49,13 @@ class EvaluationLoop:
         self._self_fed = takes_dataloader_iter(getattr(run.module, f"{stage}_step"))
         self._short_name = "val" if stage == "validation" else stage
         self._feeds: list[Feed] | None = None
-        self._loaded_at: int | None = None
         self._logger_steps: Counter[int] = Counter()
 
     def load(self) -> list[Feed]:
         """Get the loaders if they are missing or due a reload."""
         trainer = self.trainer
-        if self._feeds is None or (not trainer.sanity_checking and self.run.reload_due(self._loaded_at)):
+        reload_due = self.run.fn is TrainerFn.FITTING and self.run.reload_due(self._short_name)
+        if self._feeds is None or (reload_due and not trainer.sanity_checking):
             given = self.run.request_loader(self._short_name, "sequential")
             in_sequence = isinstance(given, CombinedLoader) and given.mode == "sequential"
             loaders = given.flattened if in_sequence else [given]
@@ -68,7 +68,8 @@ class EvaluationLoop:
             self._feeds = [Feed(trainer, loader, limit_name, self_fed=self._self_fed) for loader in loaders]
             # Loaders that only the sanity check wanted do not put off the first reload.
             too_early = trainer.sanity_checking and (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1)
-            self._loaded_at = None if too_early else trainer.current_epoch
+            if reload_due and not too_early:
+                trainer._progress.loaded_at[self._short_name] = trainer.current_epoch
             trainer._batch_counts[self._short_name] = [feed.count() for feed in self._feeds]
         return self._feeds
 
@@ -89,8 +90,12 @@ class EvaluationLoop:
             if not any(counts):
                 return []
             outer_fetcher = trainer.data_fetcher
-            outer_metrics = trainer._metrics.switch_to(Collection(training=False, self_fed=self._self_fed))
-            results = self._evaluate(feeds, counts)
+            logged = Collection(training=False, self_fed=self._self_fed)
+            outer_metrics = trainer._metrics.switch_to(logged)
+            try:
+                results = self._evaluate(feeds, counts)
+            finally:
+                logged.reset()  # After a failure too, or torchmetrics objects would carry it into the next run.
             trainer._metrics.switch_to(outer_metrics)
             if in_fit:
                 trainer.data_fetcher = outer_fetcher
@@ -110,6 +115,8 @@ class EvaluationLoop:
                 self._run_loader(fetcher, count, index, (index,) if len(feeds) > 1 else ())
             finally:
                 fetcher._release()
+        if self.run.fn is TrainerFn.FITTING and not trainer.sanity_checking:
+            trainer._progress.validation_pending = False  # From here on, a checkpoint resumes after this validation.
         metrics.end_epoch()
         hooks.epoch_end()
 

@@ -37,6 +37,8 @@ class FitLoop:
         trainer, progress = self.trainer, self.progress
         if resumed:
             self._step_epoch_plateau(progress.epoch)
+            if trainer.reload_dataloaders_every_n_epochs:
+                self.data.forget()  # A loader got for `estimated_stepping_batches` is the one for epoch 0.
         else:
             progress.rewind()
         if not (resumed and (progress.epoch_started or progress.batches or trainer.max_steps != -1)):
@@ -47,12 +49,11 @@ class FitLoop:
         self.data.load()
         if self._finished():
             return
-        self.data.start()
-        if self.validation and self._epoch_has_validation():
-            self.validation.load()
-
-        trainer._metrics.switch_to(self.logged)
         try:
+            self.data.start()
+            if self.validation and self._epoch_has_validation():
+                self.validation.load()
+            trainer._metrics.switch_to(self.logged)
             with torch.enable_grad():
                 self.hooks.on_train_start()
                 while not self._finished():
@@ -60,16 +61,19 @@ class FitLoop:
                 self.hooks.on_train_end()
         finally:
             self.data.stop()
+            self.logged.reset()
 
     def _sanity_check(self) -> None:
         if self.validation is None or not self.trainer.num_sanity_val_steps:
             return
         self.trainer.state.stage = RunningStage.SANITY_CHECKING
+        restored = dict(self.trainer.callback_metrics)
         with isolated_randomness(self.run.device):
             self.hooks.on_sanity_check_start()
             self.validation.evaluate()
             self.hooks.on_sanity_check_end()
         self.trainer._metrics.clear()
+        self.trainer.callback_metrics.update(restored)
 
     def _epoch(self) -> None:
         trainer, progress, data = self.trainer, self.progress, self.data
@@ -77,7 +81,7 @@ class FitLoop:
             progress.rewind()
         if data.fetcher is None:
             data.load()
-        if not progress.epoch_started:
+        if not (progress.epoch_started and progress.batches):
             progress.epoch_started = True
             self.hooks.on_train_epoch_start()
         if data.fetcher is None:
@@ -108,7 +112,7 @@ class FitLoop:
             if batch is END:
                 self._end_unforeseen()
                 return
-            progress.last_batch = fetcher.done
+            progress.last_batch = progress.last_batch_pending = fetcher.done
             batch = self.logged.batch = self.run.transfer(batch, 0)
             batch_idx, closes_window, outputs = progress.batches, self._closes_window(), None
             if batch is None:
@@ -131,19 +135,20 @@ class FitLoop:
         def step(iterator: StepIterator, batch_idx: int) -> Any:
             return iterator.feed(hooks.strategy_training_step, batch_idx)
 
-        while not (progress.last_batch or self._must_stop()):
+        while not (progress.last_batch or batches.ended or progress.batches >= data.count):
+            if self._must_stop():
+                return
             self.logged.batch = batches
             batch_idx, closes_window = batches.fetched, self._closes_window()
             hooks.on_train_batch_start(batches.latest, batch_idx)
             try:
                 outputs = self.optimization.run_batch(step, batches, batch_idx, closes_window)
             except EndOfData:
-                self._end_unforeseen()
-                return
+                break
             self._count_batch(batches.fetched, closes_window)
             self._end_batch(outputs, batches.latest, batch_idx, closes_window)
-            if batches.ended or progress.batches >= data.count:
-                self._end_unforeseen()
+        if not progress.last_batch:
+            self._end_unforeseen()
 
     def _closes_window(self) -> bool:
         return self.progress.last_batch or (self.progress.batches + 1) % self.trainer.accumulate_grad_batches == 0
@@ -153,7 +158,7 @@ class FitLoop:
         progress = self.progress
         progress.batches += 1
         progress.total_batches += 1
-        progress.pulled = pulled
+        progress.pulled, progress.last_batch_pending = pulled, False
         progress.validation_pending, progress.window_pending = True, closes_window
         if closes_window:
             step_schedulers(self.run, "step", progress.batches, plateau=False)
@@ -172,7 +177,7 @@ class FitLoop:
         """What a batch is owed after its own hooks. A checkpoint saved in between leaves it to the resumed run."""
         progress = self.progress
         if progress.validation_pending:
-            self._validate_if_due(progress.window_pending)
+            self._validate_if_due()
         if progress.window_pending:
             progress.window_pending = False
             step_schedulers(self.run, "step", progress.batches, plateau=True)
@@ -187,25 +192,24 @@ class FitLoop:
         """Nobody knew that the previous batch was the last, so do now what a last batch is owed."""
         trainer, progress = self.trainer, self.progress
         self.data.require_batches()
-        already_validated = self._validation_due()
+        progress.validation_pending = not (progress.batches and self._validation_due())
         progress.last_batch = True
         if progress.batches % trainer.accumulate_grad_batches:
             self.optimization.apply_pending(progress.batches - 1)
             step_schedulers(self.run, "step", progress.batches, plateau=False)
-            progress.logger_step += 1
+            progress.window_pending = True
         step_schedulers(self.run, "epoch", progress.epoch + 1, plateau=False)
-        if not already_validated:
-            self._validate_if_due(closes_window=True)
+        self._follow_up()
 
-    def _validate_if_due(self, closes_window: bool) -> None:
-        due = self._validation_due()
-        self.progress.validation_pending = False
-        if due and self.validation is not None:
+    def _validate_if_due(self) -> None:
+        progress = self.progress
+        if self.validation is not None and self._validation_due():
             self.trainer.state.stage = RunningStage.VALIDATING
-            if closes_window:
+            if progress.window_pending or progress.last_batch:
                 self.hooks.on_validation_model_zero_grad()
             self.validation.evaluate()
             self.trainer.state.stage = RunningStage.TRAINING
+        progress.validation_pending = False
 
     def _validation_due(self) -> bool:
         trainer, progress = self.trainer, self.progress
@@ -215,7 +219,11 @@ class FitLoop:
             return True
         if self.data.validation_interval == math.inf:
             return progress.last_batch
-        elapsed = progress.total_batches if trainer.check_val_every_n_epoch is None else progress.batches
+        elapsed: float = progress.batches
+        if trainer.check_val_every_n_epoch is None:
+            elapsed = progress.total_batches
+        elif progress.last_batch and self.data.sized:
+            elapsed = self.data.count  # A loader that ends before its length still gets the validation due there.
         return elapsed > 0 and elapsed % self.data.validation_interval == 0
 
     def _epoch_has_validation(self) -> bool:

@@ -6,9 +6,10 @@ import math
 import warnings
 from typing import TYPE_CHECKING
 
-from reference_trainer.data.combined import END, CombinedLoader
+from reference_trainer.data.combined import END, CombinedLoader, CombinedPass, length_of
 from reference_trainer.data.feed import Feed
 from reference_trainer.data.fetcher import DataFetcher
+from reference_trainer.data.loader_state import is_stateful
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.signatures import takes_dataloader_iter
 
@@ -23,10 +24,10 @@ class TrainingData:
         self.count: float = math.inf
         self.validation_interval: float = math.inf
         """In batches; infinite for once, at the end of the epoch."""
+        self.sized = False
         self._run = run
         self._trainer = run.trainer
         self._feed: Feed | None = None
-        self._loaded_at: int | None = None
 
     @property
     def self_fed(self) -> bool:
@@ -36,17 +37,26 @@ class TrainingData:
         if self._feed is None:
             self.load()
 
+    def forget(self) -> None:
+        """Make the next `load` ask for the loader again."""
+        self._feed = None
+
     def load(self) -> None:
         """Get the loader if it is missing or due a reload, and plan this epoch."""
         trainer = self._trainer
-        if self._feed is None or self._run.reload_due(self._loaded_at):
+        reload_due = self._run.reload_due("train")
+        if self._feed is None or reload_due:
             loader = self._run.request_loader("train", "max_size_cycle")
             if isinstance(loader, CombinedLoader) and loader.mode == "sequential":
                 raise MisconfigurationException(
                     'Training does not support `CombinedLoader(mode="sequential")`. Use another mode.'
                 )
+            if is_stateful(loader) and not isinstance(loader, CombinedLoader):
+                loader = CombinedLoader(loader)  # Gives the same batches, and state is then handled in one way.
+            self.sized = length_of(loader) is not None
             self._feed = Feed(trainer, loader, "limit_train_batches", self_fed=self.self_fed)
-            self._loaded_at = trainer.current_epoch
+        if reload_due:
+            trainer._progress.loaded_at["train"] = trainer.current_epoch
         self._feed.set_epoch(trainer.current_epoch)
         self.count = self._feed.count()
         trainer._batch_counts["train"] = [self.count]
@@ -56,8 +66,11 @@ class TrainingData:
 
     def start(self) -> None:
         assert self._feed is not None
+        state = self._trainer._loader_state
+        state.begin_pass(self._feed.loader)
+        row = "[TrainingEpochLoop].train_dataloader"
         self.fetcher = self._feed.start(
-            self.count, "[TrainingEpochLoop].train_dataloader_iter", "[TrainingEpochLoop].train_dataloader_next"
+            self.count, f"{row}_iter", f"{row}_next", state.pull if state.stateful else next
         )
 
     def catch_up(self) -> None:
@@ -70,12 +83,23 @@ class TrainingData:
             fetcher._horizon = progress.batches - into_window + steps_left * trainer.accumulate_grad_batches
         if progress.last_batch or not progress.pulled:
             return
-        lost = f" The gradients of the last {into_window} were not saved." if into_window else ""
-        warnings.warn(
-            f"Resuming inside an epoch skips the loader's first {progress.pulled} batches. If the loader shuffles, "
-            f"they are not the ones that were trained on.{lost}",
-            stacklevel=1,
-        )
+        if into_window:
+            warnings.warn(
+                f"Resuming inside an accumulation window loses the gradients of its first {into_window} batches.",
+                stacklevel=1,
+            )
+        restored = trainer._loader_state.restored or ()
+        if len(restored) < len(fetcher.loader_iters):
+            warnings.warn(
+                f"Resuming inside an epoch skips the loader's first {progress.pulled} batches. If the loader "
+                "shuffles, they are not the ones that were trained on. Give it `state_dict` and `load_state_dict`.",
+                stacklevel=1,
+            )
+        if restored:
+            assert isinstance(fetcher._iterator, CombinedPass)
+            trainer._loader_state.catch_up(fetcher._iterator)
+            fetcher.fetched = progress.pulled
+            return
         for _ in range(progress.pulled):
             if fetcher._next_or_end() is END:
                 break

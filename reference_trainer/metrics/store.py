@@ -42,6 +42,14 @@ class Collection:
             warnings.warn(f"{message} Pass `batch_size=`.", stacklevel=4)
         return size
 
+    def reset(self) -> None:
+        for series in self.series.values():
+            if series.metric is not None:
+                series.metric.reset()
+        self.series.clear()
+        self.unsent.clear()
+        self.epoch_over = False
+
     def take_step_row(self) -> dict[str, Tensor]:
         values = {series.step_name: series.step_value() for series in self.unsent if series.to_logger}
         self.unsent.clear()
@@ -129,13 +137,7 @@ class MetricStore:
 
     def reset_epoch(self) -> None:
         self.publish()
-        collection = self.collection
-        for series in collection.series.values():
-            if series.metric is not None:
-                series.metric.reset()
-        collection.series.clear()
-        collection.unsent.clear()
-        collection.epoch_over = False
+        self.collection.reset()
 
     def clear(self) -> None:
         for values in (self.callback, self.logged, self.progress_bar, self._unpublished):

@@ -10,7 +10,6 @@ import reference_trainer
 from tests import programs
 
 
-
 class Observer:
     """Builds traced objects for one library. Each trace entry is a hook with the state that it saw."""
 
