@@ -31,6 +31,7 @@ def gather(run: Run, *, weights_only: bool) -> Checkpoint:
         checkpoint["progress"] = trainer._progress.resume_point()
         if loader_state := trainer._loader_state.snapshot():
             checkpoint["train_loader_state"] = loader_state
+        checkpoint["epoch_sums"] = run.training_log.partial_sums() if checkpoint["progress"]["batches"] else []
         # A plateau scheduler that is still due a step when the run resumes needs the value that it monitors.
         checkpoint["callback_metrics"] = dict(trainer.callback_metrics)
         checkpoint["callbacks"] = _states(run, Owner.CALLBACK)
@@ -91,6 +92,7 @@ def restore_training_state(run: Run, checkpoint: Checkpoint) -> None:
         config.scheduler.load_state_dict(state)
     trainer._progress = progress
     trainer._loader_state = LoaderState(progress, checkpoint.get("train_loader_state"))
+    run.training_log.carry_over(checkpoint["epoch_sums"], trainer.registry)
     trainer.callback_metrics.update(checkpoint["callback_metrics"])
 
 

@@ -53,6 +53,7 @@ class Run:
         self.hooks = Dispatcher(trainer, module, datamodule, self.stages)
         self.given_loaders = {f"{name}_dataloader": given for name, given in loaders.items() if given is not None}
         self.training_data = TrainingData(self)
+        self.training_log = Collection(training=True)
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._teardown_owed = False
 

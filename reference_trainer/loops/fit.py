@@ -14,7 +14,6 @@ from reference_trainer.errors import EndOfData
 from reference_trainer.loops.evaluation import EvaluationLoop
 from reference_trainer.loops.optimization import AutomaticOptimization, ManualOptimization
 from reference_trainer.loops.schedulers import step_schedulers
-from reference_trainer.metrics.store import Collection
 from reference_trainer.randomness import isolated_randomness
 from reference_trainer.states import RunningStage
 
@@ -29,7 +28,8 @@ class FitLoop:
         self.hooks = run.hooks
         self.progress = trainer._progress
         self.data = run.training_data
-        self.logged = Collection(training=True, self_fed=self.data.self_fed)
+        self.logged = run.training_log
+        self.logged.self_fed = self.data.self_fed
         self.optimization = (AutomaticOptimization if run.module.automatic_optimization else ManualOptimization)(run)
         self.validation = EvaluationLoop(run, "validation") if trainer.enable_validation else None
 

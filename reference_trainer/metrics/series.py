@@ -23,6 +23,7 @@ class Series:
     """Checks its options against the hook's record once, and then only adds values up."""
 
     def __init__(self, hook: Hook, name: str, options: Options, dataloader_idx: int | None) -> None:
+        self.hook = hook
         self.options = options
         self.dataloader_idx = dataloader_idx
         self.prog_bar, self.to_logger, on_step, on_epoch, reduce_fx, self._enable_graph = options
@@ -32,6 +33,9 @@ class Series:
         self._reduction = "mean" if reduction == "avg" else reduction
         if self._reduction not in _REDUCTIONS:
             raise MisconfigurationException(f"{self._call} has `reduce_fx={reduce_fx!r}`. Use one of {_REDUCTIONS}.")
+        self.meaning: Options = (*options[:2], self.on_step, self.on_epoch, self._reduction, self._enable_graph)
+        """The options in one spelling: `on_step=None`, for one, means the hook's default."""
+        self.carried_over = False
         self.is_weighted = self.on_epoch and self._reduction == "mean"
 
         suffix = "" if dataloader_idx is None else f"/dataloader_idx_{dataloader_idx}"
@@ -105,6 +109,13 @@ class Series:
 
     def _as_tensor(self, value: Any) -> Tensor:
         return value if isinstance(value, Tensor) else torch.tensor(value, dtype=self._stored_dtype())
+
+    def sums(self) -> tuple[float, int]:
+        """What the epoch has added up so far, for `carry_over`."""
+        return float(self._total), self._weight
+
+    def carry_over(self, total: float, weight: int) -> None:
+        self._total, self._weight, self.carried_over = total, weight, True
 
     def step_value(self) -> Tensor | None:
         return None if self._latest is None else self._as_tensor(self._latest)

@@ -10,7 +10,7 @@ from torch import Tensor
 from reference_trainer.data.batches import batch_sizes
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.metrics.series import Options, Series, is_metric_object
-from spec import Hook
+from spec import Hook, Registry
 
 
 class Collection:
@@ -50,6 +50,21 @@ class Collection:
         self.unsent.clear()
         self.epoch_over = False
 
+    def partial_sums(self) -> list[dict[str, Any]]:
+        """What the batches of an unfinished epoch have added up. Metric objects keep their own state."""
+        return [
+            {"hook": series.hook.key, "name": name, "options": series.meaning, "sums": series.sums()}
+            for (_, name, _), series in self.series.items()
+            if series.on_epoch and series.metric is None
+            if series.hook.logging is not None and True in series.hook.logging.allowed_on_step
+        ]
+
+    def carry_over(self, partial_sums: list[dict[str, Any]], registry: Registry) -> None:
+        for saved in partial_sums:
+            hook = registry.hook(saved["hook"])
+            series = self.series[hook.name, saved["name"], None] = Series(hook, saved["name"], saved["options"], None)
+            series.carry_over(*saved["sums"])
+
     def take_step_row(self) -> dict[str, Tensor]:
         values = {series.step_name: series.step_value() for series in self.unsent if series.to_logger}
         self.unsent.clear()
@@ -85,11 +100,8 @@ class MetricStore:
         series = collection.series.get(key)
         if series is None or hook.logging is None:
             series = Series(hook, name, options, key[2])
-        elif series.options != options and not _same_meaning(series, Series(hook, name, options, key[2])):
-            raise MisconfigurationException(
-                f"`self.log({name!r})` was called twice in `{hook.name}` with different options. "
-                "Use the same options, or another name."
-            )
+        elif series.options != options:
+            series = _reconcile(series, Series(hook, name, options, key[2]))
         if batch_size is None:
             if collection.self_fed and collection.batch is not None:
                 raise MisconfigurationException(
@@ -144,11 +156,14 @@ class MetricStore:
             values.clear()
 
 
-def _same_meaning(one: Series, other: Series) -> bool:
-    """Options can differ in spelling alone, as `on_step=None` does from the hook's default."""
-    return (one.on_step, one.on_epoch, one.options[:2], one.options[4:]) == (
-        other.on_step,
-        other.on_epoch,
-        other.options[:2],
-        other.options[4:],
+def _reconcile(known: Series, asked: Series) -> Series:
+    """The series to add to, when a name is logged again with options that are spelt differently."""
+    if known.meaning == asked.meaning:
+        known.options = asked.options
+        return known
+    if known.carried_over:  # The code has changed since the checkpoint was saved.
+        return asked
+    raise MisconfigurationException(
+        f"`self.log({known.name!r})` was called twice in `{known.hook.name}` with different options. "
+        "Use the same options, or another name."
     )
