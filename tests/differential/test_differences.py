@@ -1,0 +1,323 @@
+"""Where the reference trainer differs from Lightning on purpose: each program's outcome on both."""
+
+import signal
+
+import pytest
+import pytorch_lightning
+import torch
+
+import reference_trainer
+from tests.programs import regression, trainer, with_hooks
+from tests.trainer.helpers import Sized, Unsized, batch, number_of
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+REFUSED = "MisconfigurationException"
+CASES = []
+
+
+def differs(*, ours, lightning):
+    """Registers a program. An outcome is what it returns, or the name of what it raises."""
+
+    def register(program):
+        CASES.append(pytest.param(program, ours, lightning, id=program.__name__))
+        return program
+
+    return register
+
+
+def module(library, **methods):
+    return with_hooks(regression(library), **methods)()
+
+
+def callback(library, **methods):
+    return with_hooks(library.Callback, **methods)()
+
+
+def steps(library, train=None, val=None, flags=None, **methods):
+    fitted = trainer(library, **(flags or {}))
+    fitted.fit(module(library, **methods), Sized(4) if train is None else train, val)
+    return fitted.global_step
+
+
+def raising(kind):
+    def hook(self, *args):
+        raise kind
+
+    return hook
+
+
+def pulling(self, dataloader_iter):
+    pulled = next(dataloader_iter)
+    return self.loss(pulled[0] if len(pulled) == 3 else pulled)
+
+
+@differs(ours=(True, True), lightning=(False, False))
+def teardown_and_train_mode_after_a_failed_validation(library):
+    torn_down = []
+    model = module(library, validation_step=raising(KeyError), teardown=lambda self, stage: torn_down.append(stage))
+    with pytest.raises(KeyError):
+        trainer(library).fit(model, Sized(1), Sized(1))
+    return bool(torn_down), model.training
+
+
+@differs(ours="StopIteration", lightning=0)
+def stop_iteration_from_a_hook(library):
+    return steps(library, on_train_batch_start=raising(StopIteration))
+
+
+@differs(ours="KeyboardInterrupt", lightning="SystemExit")
+def keyboard_interrupt(library):
+    handler = signal.getsignal(signal.SIGINT)
+    try:
+        return steps(library, on_train_start=raising(KeyboardInterrupt))
+    finally:
+        signal.signal(signal.SIGINT, handler)  # Lightning leaves Ctrl-C ignored.
+
+
+@differs(ours="KeyError", lightning="ValueError")
+def a_second_error_in_on_exception(library):
+    listener = callback(library, on_exception=raising(ValueError))
+    return steps(library, flags={"callbacks": [listener]}, on_train_start=raising(KeyError))
+
+
+@differs(ours=(REFUSED, 0), lightning=("TypeError", 4))
+def a_wrong_signature_and_the_steps_before_its_error(library):
+    fitted = trainer(library)
+    model = module(library, on_train_end=lambda self, extra: None)
+    return outcome(lambda _: fitted.fit(model, Sized(4)), library), fitted.global_step
+
+
+@differs(ours=[0], lightning="RuntimeError")
+def dataloader_idx_without_a_default_for_one_loader(library):
+    model = module(library, predict_step=lambda self, batch, batch_idx, dataloader_idx: dataloader_idx)
+    return trainer(library).predict(model, Sized(1))
+
+
+@differs(ours=3, lightning=2)
+def a_list_of_three_batches_of_two_samples(library):
+    return steps(library, [batch(number) for number in range(3)], training_step=lambda self, batch: None)
+
+
+@differs(ours=REFUSED, lightning=0)
+def an_empty_training_loader(library):
+    return steps(library, Sized(0))
+
+
+@differs(ours=REFUSED, lightning=2)
+def a_spent_generator(library):
+    return steps(library, iter(Unsized(2)), flags={"max_epochs": 2})
+
+
+@differs(ours=REFUSED, lightning=[])
+def cycling_an_empty_loader(library):
+    source = library if library is reference_trainer else library.utilities
+    return [each for each in source.CombinedLoader([[], range(3)], "max_size_cycle")]  # noqa: C416 (avoids `len`)
+
+
+@differs(ours=(True, 2), lightning=(False, 1))
+def validation_and_the_open_window_when_a_loader_overstates_its_length(library):
+    fitted = trainer(library, accumulate_grad_batches=2)
+    fitted.fit(module(library), Sized(3, claims=4), Sized(1))
+    return "val_loss" in fitted.callback_metrics, fitted.global_step
+
+
+@differs(ours=2, lightning=3)
+def pulls_from_an_unsized_loader_under_a_step_limit(library):
+    loader = Unsized(9)
+    steps(library, loader, flags={"max_steps": 2})
+    return loader.pulled
+
+
+@differs(ours=False, lightning=True)
+def validation_when_a_step_limit_falls_on_an_unsized_loaders_last_batch(library):
+    fitted = trainer(library, max_steps=2)
+    fitted.fit(module(library), Unsized(2), Sized(1))
+    return "val_loss" in fitted.callback_metrics
+
+
+@differs(ours=1, lightning=2)
+def calls_of_iter_on_a_plain_iterable(library):
+    loader = Sized(2)
+    steps(library, loader)
+    return loader.passes
+
+
+@differs(ours=[0, 1], lightning=[])
+def set_epoch_on_a_batch_sampler(library):
+    told = []
+    sampler = with_hooks(torch.utils.data.BatchSampler, set_epoch=lambda self, epoch: told.append(epoch))
+    dataset = torch.utils.data.TensorDataset(*batch(0))
+    loader = torch.utils.data.DataLoader(dataset, batch_sampler=sampler(range(2), 2, False))
+    steps(library, loader, flags={"max_epochs": 2})
+    return told
+
+
+@differs(ours=REFUSED, lightning=0)
+def a_transfer_hook_that_returns_none(library):
+    return steps(library, on_after_batch_transfer=lambda self, batch, dataloader_idx: None)
+
+
+@differs(ours=2, lightning=3)
+def the_length_of_what_dataloader_iter_gives(library):
+    seen = []
+    steps(library, training_step=lambda self, dataloader_iter: seen.append(next(dataloader_iter)))
+    return len(seen[0])
+
+
+@differs(ours=4, lightning="TypeError")
+def batch_idx_beside_dataloader_iter(library):
+    return steps(library, training_step=lambda self, dataloader_iter, batch_idx: pulling(self, dataloader_iter))
+
+
+@differs(ours=REFUSED, lightning=4)
+def a_batch_hook_beside_dataloader_iter(library):
+    return steps(library, training_step=pulling, on_train_batch_end=lambda self, *args: None)
+
+
+@differs(ours=REFUSED, lightning=4)
+def truncated_bptt_steps(library):
+    return steps(library, truncated_bptt_steps=2)
+
+
+@differs(ours=4, lightning=REFUSED)
+def logging_in_the_validation_batch_hooks_as_the_loader_count_changes(library):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.log("value", 1.0, add_dataloader_idx=False)
+
+    return steps(
+        library,
+        Sized(2),
+        flags={"max_epochs": 2, "reload_dataloaders_every_n_epochs": 1},
+        validation_step=validation_step,
+        val_dataloader=lambda self: [Sized(1)] * (self.current_epoch + 1),
+    )
+
+
+def resumed_after_two_steps(library, new_loader):
+    def save(self, trainer, *args):
+        if trainer.global_step == 2:
+            trainer.save_checkpoint("saved.ckpt")
+
+    seen = []
+    steps(library, new_loader(), flags={"callbacks": [callback(library, on_train_batch_end=save)]})
+    model = module(library, on_train_batch_start=lambda self, batch, batch_idx: seen.append(number_of(batch)))
+    trainer(library).fit(model, new_loader(), ckpt_path="saved.ckpt")
+    return seen
+
+
+@differs(ours=[2, 3], lightning=[0, 1])
+def the_batches_after_resuming_inside_an_epoch(library):
+    return resumed_after_two_steps(library, lambda: Sized(4))
+
+
+@differs(ours=[(0, 2), (0, 3), (1, 0)], lightning=[(1, 2), (1, 3), (2, 0)])
+def the_positions_after_resuming_a_fit_that_a_step_limit_ended(library):
+    first, seen = trainer(library, max_steps=2), []
+    first.fit(module(library), Sized(4))
+    first.save_checkpoint("saved.ckpt")
+    model = module(library, on_train_batch_start=lambda self, batch, index: seen.append((self.current_epoch, index)))
+    trainer(library, max_steps=5).fit(model, Sized(4), ckpt_path="saved.ckpt")
+    return seen
+
+
+@differs(ours=[4, 6], lightning=[4, 7])
+def the_epochs_that_reload_after_a_resume(library):
+    loaded = []
+    model = module(library, train_dataloader=lambda self: loaded.append(self.current_epoch) or Sized(1))
+    first = trainer(library, max_epochs=4, reload_dataloaders_every_n_epochs=3)
+    first.fit(model)
+    first.save_checkpoint("saved.ckpt")
+    loaded.clear()
+    trainer(library, max_epochs=8, reload_dataloaders_every_n_epochs=3).fit(model, ckpt_path="saved.ckpt")
+    return loaded
+
+
+@differs(ours=[2, 3], lightning=[3])
+def the_batches_of_an_unsized_loader_with_state_after_a_resume(library):
+    class Stream:
+        position = 0
+
+        def __iter__(self):
+            while self.position < 4:
+                self.position += 1
+                yield batch(self.position - 1)
+
+        def state_dict(self):
+            return {"position": self.position}
+
+        def load_state_dict(self, state):
+            self.position = state["position"]
+
+    return resumed_after_two_steps(library, Stream)
+
+
+@differs(ours=1.5, lightning=2.5)
+def an_epoch_mean_after_resuming_inside_the_epoch(library):
+    def on_train_batch_start(self, batch, batch_idx):
+        self.log("index", float(batch_idx), on_step=False, on_epoch=True)
+
+    saver = callback(
+        library, on_train_batch_end=lambda self, trainer, *args: trainer.save_checkpoint(f"{args[-1]}.ckpt")
+    )
+    steps(library, flags={"callbacks": [saver]}, on_train_batch_start=on_train_batch_start)
+    resumed = trainer(library)
+    resumed.fit(module(library, on_train_batch_start=on_train_batch_start), Sized(4), ckpt_path="1.ckpt")
+    return resumed.callback_metrics["index"].item()
+
+
+@differs(ours=REFUSED, lightning=1)
+def resuming_from_lightnings_checkpoint(library):
+    first, second = trainer(pytorch_lightning), trainer(library)
+    first.fit(module(pytorch_lightning), Sized(1))
+    first.save_checkpoint("saved.ckpt")
+    second.fit(module(library), Sized(1), ckpt_path="saved.ckpt")
+    return second.global_step
+
+
+@differs(ours=REFUSED, lightning=[{"value": 1.0}])
+def logging_without_a_batch_size_in_an_evaluation_step_that_takes_dataloader_iter(library):
+    def validation_step(self, dataloader_iter):
+        next(dataloader_iter)
+        self.log("value", 1.0)
+
+    return trainer(library).validate(module(library, validation_step=validation_step), Sized(2), verbose=False)
+
+
+@differs(ours=REFUSED, lightning="RuntimeError")
+def a_loss_without_a_gradient(library):
+    return steps(library, training_step=lambda self, batch: self.loss(batch).detach())
+
+
+@differs(ours=REFUSED, lightning="ValueError")
+def logging_text(library):
+    return steps(library, on_train_start=lambda self: self.log("value", "text"))
+
+
+@differs(ours=REFUSED, lightning=4)
+def an_entry_point_inside_another(library):
+    return steps(library, on_fit_end=lambda self: self.trainer.test(self, Sized(1), verbose=False))
+
+
+@differs(ours="TypeError", lightning=0)
+def a_compiled_module(library):
+    fitted = trainer(library, max_epochs=0)
+    fitted.fit(torch.compile(module(library), backend="eager"), Sized(1))
+    return fitted.global_step
+
+
+@differs(ours=(0, 0), lightning=(1, 3))
+def default_loggers_and_callbacks(library):
+    bare = library.Trainer(accelerator="cpu")
+    return len(bare.loggers), len(bare.callbacks)
+
+
+def outcome(program, library):
+    try:
+        return program(library)
+    except BaseException as error:
+        return type(error).__name__
+
+
+@pytest.mark.parametrize(("program", "ours", "lightning"), CASES)
+def test_a_deliberate_difference(program, ours, lightning):
+    assert (outcome(program, reference_trainer), outcome(program, pytorch_lightning)) == (ours, lightning)
