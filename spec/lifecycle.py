@@ -143,7 +143,7 @@ TRAINING_EPOCH = sequence(
         when(Condition.VALIDATION_DUE, when(Condition.WINDOW_CLOSES, "on_validation_model_zero_grad"), VALIDATION),
         PLATEAU_SCHEDULERS,
     ),
-    "on_train_epoch_end",
+    when(Condition.EPOCH_END_ANNOUNCED, "on_train_epoch_end"),
     PLATEAU_SCHEDULERS,
 )
 

@@ -20,6 +20,7 @@ class Condition(StrEnum):
     LOADER_NEEDED = "the loader is not loaded yet, or is due a reload"
     TRAINING_LEFT = "there is training left to do"
     EPOCH_IS_NEW = "the epoch is not being resumed"
+    EPOCH_END_ANNOUNCED = "the epoch is complete, or the trainer also ends one that a step limit cuts short"
     AUTOMATIC = "optimization is automatic"
     MANUAL = "optimization is manual"
     WINDOW_OPENS = "the batch opens an accumulation window"

@@ -1,0 +1,130 @@
+"""The contract between the suite and a trainer.
+
+The suite owns the model, the data, the hook bodies and the evidence. An adapter grafts the bodies on the trainer's
+own classes, translates settings, and hands back the trainer's own profile. It reports no counts, order or verdicts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import TYPE_CHECKING, Any, Literal, Protocol
+
+from pydantic import Field, field_validator
+
+from spec import REGISTRY
+from spec.model import Record
+
+if TYPE_CHECKING:
+    from conformance.kit import Kit
+    from conformance.scenario import Scenario
+
+
+class AdapterError(Exception):
+    """The adapter cannot be loaded or misbehaves. The message says what to do."""
+
+
+class Feature(StrEnum):
+    """Something that a scenario needs, beyond training on one loader for some epochs."""
+
+    VALIDATION = "validation in fit"
+    SANITY_CHECK = "a sanity check"
+    VALIDATE = "a validate entry point"
+    TEST = "a test entry point"
+    PREDICT = "a predict entry point"
+    SEVERAL_LOADERS = "several evaluation loaders"
+    COMBINED_LOADERS = "combined training loaders"
+    LOADER_HOOKS = "loaders from hooks"
+    DATAMODULE = "a datamodule"
+    RELOADS = "loader reloads"
+    LOADER_STATE = "loader state in checkpoints"
+    DATALOADER_ITER = "steps that take dataloader_iter"
+    BATCH_LIMITS = "batch limits"
+    STEP_LIMIT = "a step limit"
+    STOP_REQUESTS = "stop requests"
+    VALIDATION_SCHEDULE = "validation intervals"
+    ACCUMULATION = "gradient accumulation"
+    CLIPPING = "gradient clipping"
+    SCHEDULERS = "learning-rate schedulers"
+    MANUAL_OPTIMIZATION = "manual optimization"
+    SKIPPED_STEPS = "steps that return None"
+    SHORT_SIGNATURES = "steps that leave out batch_idx"
+    COUNTERS = "epoch and step counters"
+    LOGGING = "logging from hooks"
+    LOGGERS = "loggers"
+    CHECKPOINTS = "checkpoints"
+    COMPONENTS = "replaceable strategy and precision"
+    PROFILER = "a profiler"
+
+
+class Capabilities(Record):
+    """What a trainer has, and which way it goes where sound trainers differ. Checks hold it to this."""
+
+    name: str = Field(min_length=1)
+    version: str
+    hooks: frozenset[str]
+    """Each hook that the trainer has, as `<owner>.<hook>`."""
+    features: frozenset[Feature] = frozenset()
+    profile_detail: Literal["spans", "totals"] = "totals"
+    """`spans` if the adapter tells the kit when each of the profiler's spans starts and stops."""
+    sized_lookahead: int = Field(default=0, ge=0)
+    unsized_lookahead: int = Field(default=0, ge=0)
+    transfers_before_batch_start: bool = True
+    ends_epoch_at_step_limit: bool = True
+    bridges: tuple[str, ...] = ()
+    """What the adapter does to run this release on today's Python and torch."""
+
+    @field_validator("hooks")
+    @classmethod
+    def _hooks_are_declared(cls, hooks: frozenset[str]) -> frozenset[str]:
+        if unknown := sorted(hooks - set(map(str, REGISTRY.sites()))):
+            raise ValueError(f"{unknown} are not in the registry; write each as `<owner>.<hook>`")
+        if "module.training_step" not in hooks:
+            raise ValueError("every trainer has `module.training_step`; add it")
+        return hooks
+
+
+class ProfileRow(Record):
+    """One row of the trainer's profile, and what it claims to measure."""
+
+    name: str
+    subjects: tuple[str, ...] = ()
+    """Each is `<owner>.<hook>`, or `fetch.` and then `train`, `val`, `test` or `predict`."""
+    calls: int
+    total_time: float
+
+
+class Profile(Record):
+    rows: tuple[ProfileRow, ...]
+
+
+class Controls(Protocol):
+    """What hook bodies ask of the running trainer. Each is used only in scenarios that need its feature."""
+
+    def counters(self) -> tuple[int, int]:
+        """The trainer's own current epoch and global step."""
+
+    def log(self, name: str, value: float, **options: Any) -> None: ...
+
+    def metrics(self) -> Mapping[str, Any]:
+        """The logged values that callbacks can read."""
+
+    def optimize(self, loss: Any, clip_norm: float | None) -> None:
+        """Under manual optimization: clear gradients, run the backward pass, clip if asked, and step."""
+
+    def combine(self, loaders: Iterable[Any], mode: str) -> Any: ...
+
+    def request_stop(self) -> None: ...
+
+    def save_checkpoint(self) -> None:
+        """Save to `kit.checkpoint_path`."""
+
+    def estimated_steps(self) -> float: ...
+
+
+class Adapter(Protocol):
+    def describe(self) -> Capabilities:
+        """Static data about the trainer."""
+
+    def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
+        """Make each of `kit.calls()` through `kit.attempt`. Return the profile if `scenario.profiled`."""

@@ -1,0 +1,121 @@
+"""The adapter for Lightning, from 1.5.0 on. It looks at what a release has, never at its version number."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import inspect
+import logging
+from collections.abc import Iterable
+from contextlib import suppress
+from typing import Any
+
+from conformance.adapter import AdapterError, Capabilities, Feature, Profile
+from conformance.adapters.lightning_bridges import Bridges
+from conformance.adapters.lightning_like import Classes, LightningLikeAdapter
+from conformance.kit import Kit
+from conformance.scenario import Scenario
+from spec import REGISTRY, Owner
+
+# The earliest releases name rows after the hook alone, or in words of their own.
+_PLAIN_ROWS = {
+    "fetch_next_train_batch": ("fetch.train",),
+    "fetch_next_validate_batch": ("fetch.val",),
+    "fetch_next_sanity_check_batch": ("fetch.val",),
+    "fetch_next_test_batch": ("fetch.test",),
+    "zero_grad": ("module.optimizer_zero_grad",),
+    "optimizer_step_with_closure_0": ("strategy.optimizer_step",),
+}
+
+
+class LightningAdapter(LightningLikeAdapter):
+    packages: tuple[str, ...] = ("lightning.pytorch", "pytorch_lightning")
+
+    def __init__(self) -> None:
+        self._package = next(filter(_is_installed, self.packages), "")
+        if not self._package:
+            raise AdapterError(
+                "Lightning is not installed here. Run `pip install pytorch-lightning`; "
+                "under tox, add `-x testenv:conformance.deps+=pytorch-lightning` before the `--`."
+            )
+        self._library = importlib.import_module(self._package)
+        logging.getLogger(self._package).setLevel(logging.ERROR)
+        owners = {
+            Owner.MODULE: self._library.LightningModule,
+            Owner.DATAMODULE: self._library.LightningDataModule,
+            Owner.CALLBACK: self._library.Callback,
+        }
+        if strategy := self._find("strategies:SingleDeviceStrategy"):
+            owners[Owner.STRATEGY] = strategy
+            owners[Owner.PRECISION] = self._find("plugins:Precision", "plugins:PrecisionPlugin")
+        self.classes = Classes(
+            trainer=self._library.Trainer,
+            owners=owners,
+            combined_loader=self._find("utilities:CombinedLoader", "trainer.supporters:CombinedLoader"),
+            profiler=self._find("profilers:SimpleProfiler", "profiler:SimpleProfiler"),
+            logger=self._find("loggers:Logger", "loggers:LightningLoggerBase"),
+        )
+        self._bridges = Bridges(self._library)
+
+    def describe(self) -> Capabilities:
+        present = {
+            Feature.COMPONENTS: Owner.STRATEGY in self.classes.owners,
+            Feature.LOADER_STATE: hasattr(self.classes.combined_loader, "_load_state_dicts"),
+            Feature.SHORT_SIGNATURES: hasattr(self._find("loops:_EvaluationLoop"), "_build_step_args_from_hook_kwargs"),
+        }
+        return Capabilities(
+            name="lightning" if self._package == "lightning.pytorch" else "pytorch-lightning",
+            version=self._library.__version__,
+            hooks=self.classes.hooks(),
+            features=frozenset(feature for feature in Feature if present.get(feature, True)),
+            profile_detail="spans",
+            unsized_lookahead=1,
+            bridges=self._bridges.descriptions(),
+        )
+
+    def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
+        with self._bridges.applied(kit.checkpoint_path):
+            return super().run(scenario, kit)
+
+    def build(self, kit: Kit, owner: Owner, index: int = 0) -> Any:
+        probe = kit.graft(owner, self.classes.owners[owner], index)
+        if owner is Owner.CALLBACK and "callback_state" in inspect.signature(probe.on_load_checkpoint).parameters:  # type: ignore[attr-defined]
+            probe = _with_returned_state(probe)
+        return probe("cpu") if owner is Owner.STRATEGY else probe()
+
+    def profile_rows(self, profiler: Any) -> Iterable[tuple[str, int, float]]:
+        return [(name, len(durations), sum(durations)) for name, durations in profiler.recorded_durations.items()]
+
+    def subjects(self, row_name: str) -> tuple[str, ...]:
+        same_name = [
+            str(site) for site in REGISTRY.sites() if site.hook.name == row_name and not site.owner.is_component
+        ]
+        return super().subjects(row_name) or _PLAIN_ROWS.get(row_name, tuple(same_name))
+
+    def _find(self, *places: str) -> Any:
+        """The first of `module:name` that this release has."""
+        for module, _, name in (place.partition(":") for place in places):
+            with suppress(ImportError, AttributeError):
+                return getattr(importlib.import_module(f"{self._package}.{module}"), name)
+        return None
+
+
+class PyTorchLightningAdapter(LightningAdapter):
+    packages = ("pytorch_lightning",)
+
+
+def _is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ModuleNotFoundError:
+        return False
+
+
+def _with_returned_state(probe: Any) -> type:
+    """Some releases call a callback's `on_load_checkpoint` only if its `on_save_checkpoint` returned state."""
+
+    def on_save_checkpoint(self: Any, trainer: Any, pl_module: Any, checkpoint: Any) -> Any:
+        probe.on_save_checkpoint(self, trainer, pl_module, checkpoint)
+        return None if hasattr(probe, "state_dict") else {"saved": True}
+
+    return type(probe.__name__, (probe,), {"on_save_checkpoint": on_save_checkpoint})

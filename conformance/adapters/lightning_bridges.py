@@ -1,0 +1,44 @@
+"""What it takes to run old Lightning releases on today's Python and torch. Nothing here changes their logic."""
+
+import importlib
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from unittest.mock import patch
+
+import torch
+
+
+class Bridges:
+    def __init__(self, library: ModuleType) -> None:
+        self._states = importlib.import_module(f"{library.__name__}.trainer.states")
+        # Such a release builds attribute names, and profiler rows, by formatting a stage.
+        self._formats_enums_by_value = hasattr(library.LightningDataModule, "_track_data_hook_calls")
+        self._loads_objects = "weights_only" not in inspect.signature(library.Trainer.fit).parameters
+
+    def descriptions(self) -> tuple[str, ...]:
+        bridges = {
+            "String enums format as their values, as they did before Python 3.11.": self._formats_enums_by_value,
+            "The suite's own checkpoint is loaded with weights_only=False, as before torch 2.6.": self._loads_objects,
+        }
+        return tuple(description for description, needed in bridges.items() if needed)
+
+    @contextmanager
+    def applied(self, own_checkpoint: Path) -> Iterator[None]:
+        real_load = torch.load
+
+        def load(source: Any, *args: Any, **kwargs: Any) -> Any:
+            if Path(getattr(source, "path", None) or getattr(source, "name", "")) == own_checkpoint:
+                kwargs["weights_only"] = False
+            return real_load(source, *args, **kwargs)
+
+        with ExitStack() as patches:
+            if self._formats_enums_by_value:
+                for enum in (self._states.TrainerFn, self._states.RunningStage):
+                    patches.enter_context(patch.object(enum, "__format__", str.__format__))
+            if self._loads_objects:
+                patches.enter_context(patch.object(torch, "load", load))
+            yield

@@ -1,0 +1,164 @@
+"""The adapter for any trainer with Lightning's API. A subclass says where that API's classes are."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from conformance.adapter import Capabilities, Profile, ProfileRow
+from conformance.kit import Kit
+from conformance.scenario import Call, Scenario
+from spec import REGISTRY, Owner
+
+# The trainer may add callbacks of its own, whose rows say nothing about the suite's.
+_HOOK_ROW = re.compile(r"\[(?:Lightning)?(Module|DataModule|Callback(?=\]Probe)|Strategy|Precision)\].*\.(\w+)")
+_FETCH_ROW = re.compile(r"\[\w+Loop\]\.(train|val|sanity|test|predict)_(?:\w+_)?next")
+_QUIET = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+@dataclass
+class Classes:
+    """The trainer's own classes. `owners` leaves out a component that cannot be replaced."""
+
+    trainer: Any
+    owners: dict[Owner, type]
+    combined_loader: Any
+    profiler: type
+    logger: type
+
+    def hooks(self) -> frozenset[str]:
+        return frozenset(str(site) for site in REGISTRY.sites() if hasattr(self.owners.get(site.owner), site.hook.name))
+
+
+class LightningLikeAdapter:
+    classes: Classes
+
+    def describe(self) -> Capabilities:
+        raise NotImplementedError
+
+    def profile_rows(self, profiler: Any) -> Iterable[tuple[str, int, float]]:
+        """The name, the calls and the total time of each row that the profiler holds."""
+        raise NotImplementedError
+
+    def subjects(self, row_name: str) -> tuple[str, ...]:
+        if hook_row := _HOOK_ROW.fullmatch(row_name):
+            return (f"{hook_row[1].lower()}.{hook_row[2]}",)
+        if fetch_row := _FETCH_ROW.fullmatch(row_name):
+            return (f"fetch.{fetch_row[1].replace('sanity', 'val')}",)
+        return ()
+
+    def build(self, kit: Kit, owner: Owner, index: int = 0) -> Any:
+        """A new instance of the trainer's class for `owner`, with the suite's hooks."""
+        return kit.graft(owner, self.classes.owners[owner], index)()
+
+    def trainer_arguments(self, kit: Kit, call: Call) -> dict[str, Any]:
+        scenario = kit.scenario
+        arguments = {
+            **_QUIET,
+            **call.settings.as_arguments(),
+            "accelerator": "cpu",
+            "default_root_dir": str(kit.folder),
+            "callbacks": [self.build(kit, Owner.CALLBACK, index) for index in range(scenario.callbacks)],
+            "logger": scenario.logger and _forwarding_logger(self.classes.logger, kit),
+        }
+        if scenario.components:
+            arguments |= {"strategy": self.build(kit, Owner.STRATEGY), "plugins": [self.build(kit, Owner.PRECISION)]}
+        return arguments
+
+    def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
+        controls = kit.controls = _Controls(self.classes, kit)
+        profiler = _watched_profiler(self.classes.profiler, kit) if scenario.profiled else None
+        for call in kit.calls():
+            if call.new_module:
+                controls.module = self.build(kit, Owner.MODULE)
+                controls.module.network = kit.network
+                controls.module.automatic_optimization = not scenario.manual
+            arguments = {**self.trainer_arguments(kit, call), "profiler": profiler} if call.new_trainer else None
+            datamodule = self.build(kit, Owner.DATAMODULE) if scenario.provider == "datamodule" else None
+            kit.attempt(partial(controls.make_call, call, arguments, datamodule))
+        if profiler is None:
+            return None
+        return Profile(
+            rows=tuple(
+                ProfileRow(name=name, subjects=self.subjects(name), calls=calls, total_time=total_time)
+                for name, calls, total_time in self.profile_rows(profiler)
+            )
+        )
+
+
+class _Controls:
+    trainer: Any = None
+    module: Any = None
+
+    def __init__(self, classes: Classes, kit: Kit) -> None:
+        self._classes = classes
+        self._kit = kit
+
+    def make_call(self, call: Call, trainer_arguments: dict[str, Any] | None, datamodule: Any) -> Any:
+        kit = self._kit
+        if trainer_arguments is not None:
+            self.trainer = self._classes.trainer(**trainer_arguments)
+        if call.entry_point == "save_checkpoint":
+            return self.save_checkpoint()
+        stages = {"fit": ("train", "val"), "validate": ("val",)}.get(call.entry_point, (call.entry_point,))
+        entry_point: Callable[..., Any] = getattr(self.trainer, call.entry_point)
+        checkpoint = str(kit.checkpoint_path) if call.resume else None
+        return entry_point(self.module, *map(kit.loaders, stages), datamodule=datamodule, ckpt_path=checkpoint)
+
+    def counters(self) -> tuple[int, int]:
+        return self.trainer.current_epoch, self.trainer.global_step
+
+    def log(self, name: str, value: float, **options: Any) -> None:
+        self.module.log(name, value, **options)
+
+    def metrics(self) -> Mapping[str, Any]:
+        return dict(self.trainer.callback_metrics) if self.trainer else {}
+
+    def optimize(self, loss: Any, clip_norm: float | None) -> None:
+        optimizer = self.module.optimizers()
+        optimizer.zero_grad()
+        self.module.manual_backward(loss)
+        if clip_norm:
+            self.module.clip_gradients(optimizer, gradient_clip_val=clip_norm, gradient_clip_algorithm="norm")
+        optimizer.step()
+
+    def combine(self, loaders: Iterable[Any], mode: str) -> Any:
+        return self._classes.combined_loader(list(loaders), mode)
+
+    def request_stop(self) -> None:
+        self.trainer.should_stop = True
+
+    def save_checkpoint(self) -> None:
+        self.trainer.save_checkpoint(str(self._kit.checkpoint_path))
+
+    def estimated_steps(self) -> float:
+        return float(self.trainer.estimated_stepping_batches)
+
+
+def _watched_profiler(base: Any, kit: Kit) -> Any:
+    class Watched(base):  # type: ignore[misc]
+        def start(self, action_name: str) -> None:
+            super().start(action_name)
+            kit.span_started(action_name)
+
+        def stop(self, action_name: str) -> None:
+            kit.span_stopped(action_name)
+            super().stop(action_name)
+
+    return Watched()
+
+
+def _forwarding_logger(base: Any, kit: Kit) -> Any:
+    class Forwarding(base):  # type: ignore[misc]
+        name, version, experiment = "conformance", 0, None
+
+        def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+            kit.logger_received(metrics, step)
+
+        def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+            """The suite's module has none."""
+
+    return Forwarding()

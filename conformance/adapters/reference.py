@@ -1,0 +1,44 @@
+"""The adapter for this project's own trainer."""
+
+from collections.abc import Iterable
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+import reference_trainer
+from conformance.adapter import Capabilities, Feature
+from conformance.adapters.lightning_like import Classes, LightningLikeAdapter
+from spec import Owner
+
+
+class ReferenceAdapter(LightningLikeAdapter):
+    def __init__(self) -> None:
+        self.classes = Classes(
+            trainer=reference_trainer.Trainer,
+            owners={
+                Owner.MODULE: reference_trainer.Module,
+                Owner.DATAMODULE: reference_trainer.DataModule,
+                Owner.CALLBACK: reference_trainer.Callback,
+                Owner.STRATEGY: reference_trainer.strategies.SingleDeviceStrategy,
+                Owner.PRECISION: reference_trainer.strategies.Precision,
+            },
+            combined_loader=reference_trainer.CombinedLoader,
+            profiler=reference_trainer.profilers.SimpleProfiler,
+            logger=reference_trainer.loggers.Logger,
+        )
+
+    def describe(self) -> Capabilities:
+        try:
+            installed = version("trainer-hookspec")
+        except PackageNotFoundError:
+            installed = "(not installed)"
+        return Capabilities(
+            name="reference",
+            version=installed,
+            hooks=self.classes.hooks(),
+            features=frozenset(Feature),
+            profile_detail="spans",
+            unsized_lookahead=1,
+        )
+
+    def profile_rows(self, profiler: Any) -> Iterable[tuple[str, int, float]]:
+        return [(row.name, row.calls, row.total_time) for row in profiler.rows()]

@@ -1,0 +1,64 @@
+"""Describes the checks: for `list`, for `explain`, and as a page of the manual."""
+
+import difflib
+from collections import defaultdict
+from contextlib import suppress
+
+from conformance.adapter import Capabilities, Feature
+from conformance.checks import all_checks
+from conformance.files import UsageError
+from conformance.judge import Check, Judge
+from conformance.ledger import Ledger
+from conformance.scenario import Scenario
+from spec import REGISTRY
+from spec.generate.reference_page import NOTICE
+
+
+class _Curious:
+    """Stands in for a trainer, to learn which scenario a check asks for first."""
+
+    capabilities = Capabilities(
+        name="any", version="", hooks=frozenset(map(str, REGISTRY.sites())), features=frozenset(Feature)
+    )
+    asked: Scenario | None = None
+
+    def run(self, scenario: Scenario) -> Ledger:
+        self.asked = scenario
+        raise _Asked
+
+
+class _Asked(BaseException):
+    """Ends a check at its first request, past anything that the check catches."""
+
+
+def listing() -> str:
+    width = max(map(len, all_checks()))
+    return "\n".join(
+        f"{check.id:<{width}}  {check.level:<6}  {check.reason}" for _, check in sorted(all_checks().items())
+    )
+
+
+def explanation(check_id: str) -> str:
+    check = all_checks().get(check_id)
+    if check is None:
+        close = difflib.get_close_matches(check_id, all_checks(), n=3)
+        hint = f"Did you mean {' or '.join(close)}?" if close else "The `list` command shows the ids."
+        raise UsageError(f"There is no check {check_id!r}. {hint}")
+    trainer = _Curious()
+    with suppress(_Asked):
+        check.judge(Judge(trainer))
+    return f"{check.id} ({check.level})\n{check.reason}\nIts first scenario is {trainer.asked}"
+
+
+def render_catalogue() -> str:
+    groups: dict[str, dict[tuple[str, str], list[Check]]] = defaultdict(lambda: defaultdict(list))
+    for check in all_checks().values():
+        groups[check.id.partition("/")[0]][check.level, check.reason].append(check)
+    lines = [NOTICE, "# Check catalogue", "", f"There are {len(all_checks())} checks. An id is `<family>/<name>`."]
+    for family, by_reason in groups.items():
+        lines += ["", f"## {family}", "", "| Level | What has to hold, and why | Names |", "|---|---|---|"]
+        for (level, reason), checks in by_reason.items():
+            names = ", ".join(f"`{check.id.partition('/')[2]}`" for check in checks)
+            folded = f"<details><summary>{len(checks)} checks</summary>{names}</details>" if len(checks) > 6 else names
+            lines.append(f"| {level} | {reason} | {folded} |")
+    return "\n".join(lines) + "\n"

@@ -1,0 +1,144 @@
+"""Training does to the weights what a calculation by hand does."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from conformance import arithmetic
+from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.ledger import Kind
+from conformance.plan import plan
+from conformance.scenario import Loader, Scenario
+from conformance.scenarios import MATRIX, SIZED, VAL, fit, scenario
+from spec import Level
+
+_Vector = list[float]
+_FROM_MATRIX = (
+    "sized",
+    "unsized",
+    "accumulation",
+    "unsized_accumulation",
+    "accumulation_step_limit",
+    "validation",
+    "sanity_check",
+    "manual",
+    "skipped_step",
+    "dataloader_iter",
+    "combined_cycled",
+    "limit_below",
+)
+_WEIGHTS = (
+    *(MATRIX[name] for name in _FROM_MATRIX),
+    scenario("accumulation_at_limit", fit(Loader(5), accumulate_grad_batches=2, limit_train_batches=3)),
+    scenario("validation_in_window", fit(Loader(6), val=(VAL,), accumulate_grad_batches=3, val_check_interval=2)),
+    scenario("clip_norm", fit(SIZED, gradient_clip_val=0.5, gradient_clip_algorithm="norm")),
+    scenario("clip_value", fit(SIZED, gradient_clip_val=0.5, gradient_clip_algorithm="value")),
+    scenario("clip_accumulated", fit(Loader(5), gradient_clip_val=0.5, accumulate_grad_batches=2)),
+    scenario("manual_clip", fit(SIZED), manual=True, manual_clip_norm=0.5),
+)
+_SCHEDULES = (
+    scenario("each_step", fit(SIZED), scheduler="step"),
+    scenario("each_epoch", fit(SIZED, max_epochs=3), scheduler="epoch"),
+    scenario("each_epoch_unsized", fit(Loader(3, sized=False), max_epochs=3), scheduler="epoch"),
+    scenario("each_epoch_limit", fit(Loader(4), max_epochs=3, limit_train_batches=2), scheduler="epoch"),
+    scenario("each_epoch_validated", fit(Loader(4), val=(VAL,), val_check_interval=2), scheduler="epoch"),
+    scenario("each_window", fit(Loader(5), accumulate_grad_batches=2), scheduler="step"),
+    scenario("every_other_step", fit(Loader(4)), scheduler="step", scheduler_frequency=2),
+    scenario("every_other_epoch", fit(VAL, max_epochs=5), scheduler="epoch", scheduler_frequency=2),
+)
+
+
+def checks() -> Iterator[Check]:
+    for each in _WEIGHTS:
+        reason = "The weights at every step equal a hand calculation, or gradients are lost, stale or misscaled."
+        yield Check(f"effects/weights.{each.name}", Level.MUST, reason, partial(_weights, each))
+    for each in _SCHEDULES:
+        reason = "The learning rate at every step is the one that the scheduler's interval and frequency give."
+        yield Check(f"effects/schedule.{each.name}", Level.MUST, reason, partial(_schedule, each))
+    for name in ("sized", "accumulation", "manual", "validation_interval", "skipped_step"):
+        reason = "The epoch and the global step count epochs and optimizer steps, which limits and loggers go by."
+        yield Check(f"effects/counters.{name}", Level.MUST, reason, partial(_counters, MATRIX[name]))
+    for name in ("sized", "validation_interval", "sanity_check", "validate_sized", "test_sized", "predict_sized"):
+        reason = "Training steps run in train mode with gradients, and the others in eval mode without."
+        yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(_modes, MATRIX[name]))
+    for name in ("predict_sized", "predict_unsized", "predict_several_limit"):
+        reason = "`predict` returns every step's result, in order, or predictions do not line up with inputs."
+        yield Check(
+            f"effects/predictions.{name.removeprefix('predict_')}", Level.MUST, reason, partial(_predictions, name)
+        )
+
+
+def _clipped(gradient: _Vector, each: Scenario) -> _Vector:
+    settings = each.calls[0].settings
+    limit = settings.gradient_clip_val or each.manual_clip_norm
+    if not limit:
+        return gradient
+    if settings.gradient_clip_algorithm == "value":
+        return [max(-limit, min(limit, part)) for part in gradient]
+    return [part * min(1.0, limit / math.hypot(*gradient)) for part in gradient]
+
+
+def _by_hand(each: Scenario) -> list[_Vector]:
+    """SGD with momentum: the weights before each training step, and at the end."""
+    weights, velocity, gradient = list(arithmetic.INITIAL_WEIGHTS), [0.0, 0.0], [0.0, 0.0]
+    history = []
+    for step in plan(each).of("train"):
+        history.append(weights)
+        if step.batches[0].number == each.skipped_batch:
+            continue
+        for inputs, target in (arithmetic.example(batch.number) for batch in step.batches):
+            error = sum(weight * value for weight, value in zip(weights, inputs, strict=True)) - target
+            scale = 2 * error / each.calls[0].settings.accumulate_grad_batches
+            gradient = [part + scale * value for part, value in zip(gradient, inputs, strict=True)]
+        if step.updates:
+            velocity = [
+                arithmetic.MOMENTUM * old + new for old, new in zip(velocity, _clipped(gradient, each), strict=True)
+            ]
+            weights = [old - arithmetic.LEARNING_RATE * move for old, move in zip(weights, velocity, strict=True)]
+            gradient = [0.0, 0.0]
+    return [*history, weights]
+
+
+def _weights(each: Scenario, judge: Judge) -> None:
+    ledger, expected = judge.run(each), _by_hand(each)
+    seen = [*(step["weights"] for step in ledger.select(Kind.STEP, "train")), ledger.outcomes[0].weights]
+    # The trainer works in float32, so weights that agree to 1e-4 count as the same.
+    for index, (ours, theirs) in enumerate(zip(expected, seen, strict=False)):
+        if math.dist(ours, theirs) < 1e-4:
+            seen[index] = ours
+    rounded = ([tuple(round(part, 5) for part in vector) for vector in both] for both in (expected, seen))
+    expect_sequence("the weights before each step, and at the end,", next(rounded), next(rounded), ledger)
+
+
+def _schedule(each: Scenario, judge: Judge) -> None:
+    ledger, rate, expected = judge.run(each), arithmetic.LEARNING_RATE, []
+    for step in plan(each).of("train"):
+        expected.append(rate)
+        due, elapsed = (step.updates, step.batch_idx) if each.scheduler == "step" else (step.ends_epoch, step.epoch)
+        if due and (elapsed + 1) % each.scheduler_frequency == 0:
+            rate *= arithmetic.DECAY
+    seen = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")]
+    expect_sequence("the learning rates", expected, seen, ledger)
+
+
+def _counters(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(replace(each, uses_counters=True))
+    expected = [(step.epoch, step.global_step) for step in plan(each).of("train")]
+    seen = [tuple(step["counters"]) for step in ledger.select(Kind.STEP, "train")]
+    expect_sequence("(epoch, global step) at each step", expected, seen, ledger)
+
+
+def _modes(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    expect(ledger.select(Kind.STEP), "steps", "none", ledger)
+    for step in ledger.select(Kind.STEP):
+        wanted, modes = step.name == "train", (step["modes"]["training"], step["modes"]["grad"])
+        seen = f"training={modes[0]}, grad={modes[1]}"
+        expect(modes == (wanted, wanted), f"training={wanted}, grad={wanted} in a {step.name} step", seen, ledger)
+
+
+def _predictions(name: str, judge: Judge) -> None:
+    ledger = judge.run(MATRIX[name])
+    expected = [step.batches[0] for step in plan(ledger.scenario).steps]
+    expect_sequence("predictions for", expected, ledger.outcomes[0].returned, ledger)

@@ -1,0 +1,156 @@
+"""A fault in a hook ends the run, reaches the caller, and leaves things in order."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from conformance.checks.coverage import USER_SITES, runs_of
+from conformance.judge import Check, Failure, Judge, Unsupported, expect, expect_sequence
+from conformance.ledger import Kind, Ledger
+from conformance.plan import plan
+from conformance.scenario import Moment
+from conformance.scenarios import COVERAGE, MATRIX, SIZED, again, evaluate, scenario
+from spec import Level, Site
+
+_FAULTY_SITES = [site for site in USER_SITES if not site.hook.event_driven]
+_Problem = Callable[[Judge, Ledger], str | None]
+"""Says what is wrong after a fault, if anything."""
+
+
+def checks() -> Iterator[Check]:
+    for site in _FAULTY_SITES:
+        reason = "An exception from a hook ends the run and reaches the caller unchanged, or a failure is hidden."
+        yield Check(f"errors/{site}", site.hook.level, reason, partial(_propagates, site))
+    for name, level, reason, problem, options in _AFTER_ANY_FAULT:
+        yield Check(f"errors/{name}", level, reason, partial(_every_hook, problem, options))
+    reason = "An exception while fetching reaches the caller, or a broken dataset looks like a short one."
+    for name in ("sized", "unsized", "test_sized", "test_unsized"):
+        yield Check(f"errors/dataset.{name}", Level.MUST, reason, partial(_dataset, name))
+    reason = "After a failed call the trainer works again, and nothing of the failed call is left in it."
+    yield Check("errors/reusable", Level.SHOULD, reason, _reusable)
+
+
+def _with_fault(judge: Judge, site: Site, fault: Any = "error", profiled: bool = False) -> Ledger:
+    """A run in which the hook raises, the first time that it is called."""
+    sound = runs_of(judge, site)[0]
+    index, calls = sound.entries(site)[0].call, sound.scenario.calls
+    faulty = replace(calls[index], fault_at=Moment(str(site)), fault=fault)
+    ledger = judge.run(replace(sound.scenario, calls=(*calls[:index], faulty), profiled=profiled))
+    expect(ledger.select(Kind.FAULT), f"{site} to run", "it never did", ledger)
+    return ledger
+
+
+def _propagates(site: Site, judge: Judge) -> None:
+    _expect_raised(_with_fault(judge, site))
+
+
+def _expect_raised(ledger: Ledger) -> None:
+    fault, outcome = ledger.select(Kind.FAULT)[0], ledger.outcomes[ledger.call]
+    expect(outcome.raised_the_fault, f"the exception from {fault.name}", outcome.error or "a normal return", ledger)
+    later = sum(step.at > fault.at for step in ledger.select(Kind.STEP))
+    expect(not later, f"no step after the fault in {fault.name}", f"{later} steps", ledger)
+
+
+def _dataset(name: str, judge: Judge) -> None:
+    sound = MATRIX[name]
+    call = sound.calls[0]
+    broken: dict[str, Any] = {
+        stage: tuple(replace(each, fails_at=1) for each in call.loaders(stage)) for stage in ("train", "test")
+    }
+    ledger = judge.attempt(replace(sound, calls=(replace(call, **broken),)))
+    error = ledger.outcomes[0].error or "a normal return"
+    expect("planted in the dataset" in error, "the exception from the dataset", error, ledger)
+
+
+def _every_hook(problem: _Problem, options: dict[str, Any], judge: Judge) -> None:
+    """One verdict for all hooks: a trainer that gets this wrong has one cause, not one for each hook."""
+    judged, problems = 0, []
+    for site in _FAULTY_SITES:
+        try:
+            runs_of(judge, site)
+        except (Unsupported, Failure):
+            continue  # The hook's own checks report that.
+        ledger = _with_fault(judge, site, **options)
+        judged += 1
+        if found := problem(judge, ledger):
+            problems.append((site, found, ledger))
+    if not judged:
+        raise Failure("a hook to plant a fault in", "none ran", COVERAGE["train"])
+    if problems:
+        site, found, ledger = problems[0]
+        seen = f"it does not for {len(problems)} of {judged} hooks; after a fault in {site}, {found}"
+        raise Failure("this to hold after a fault in any hook", seen, ledger.scenario)
+
+
+def _is_in_a_run(ledger: Ledger) -> bool:
+    """A failed `save_checkpoint` between runs has no run to end, and teardown is the end already."""
+    in_teardown = ledger.select(Kind.FAULT)[0].name.endswith(".teardown")
+    return ledger.scenario.calls[-1].entry_point != "save_checkpoint" and not in_teardown
+
+
+def _once(site: str, judge: Judge, ledger: Ledger) -> str | None:
+    judge.require(site)
+    count = len(ledger.entries(site, ledger.call))
+    return f"{site} ran {count} times" if count != 1 and _is_in_a_run(ledger) else None
+
+
+def _teardown(judge: Judge, ledger: Ledger) -> str | None:
+    return (
+        _once("module.teardown", judge, ledger)
+        if ledger.entries("module.setup", ledger.call) or not judge.has("module.setup")
+        else None
+    )
+
+
+def _swallowed(judge: Judge, ledger: Ledger) -> str | None:
+    return None if ledger.outcomes[ledger.call].error else "the call returned normally"
+
+
+def _modes(judge: Judge, ledger: Ledger) -> str | None:
+    off = [name for name in ("training", "grad") if not ledger.outcomes[ledger.call].modes[name]]
+    return f"{' and '.join(off)} mode stayed off" if off else None
+
+
+def _open_spans(judge: Judge, ledger: Ledger) -> str | None:
+    if judge.capabilities.profile_detail != "spans":
+        raise Unsupported("The trainer's profiler gives totals, not spans.")
+    spans = list(ledger.spans())
+    return next((f"{name} stayed open" for name, _, stop in spans if stop is None), None)
+
+
+_AFTER_ANY_FAULT: tuple[tuple[str, Level, str, _Problem, dict[str, Any]], ...] = (
+    (
+        "stop_iteration",
+        Level.MUST,
+        "A `StopIteration` from a hook is an error, or a bug in the hook silently ends the epoch.",
+        _swallowed,
+        {"fault": "StopIteration"},
+    ),
+    (
+        "on_exception",
+        Level.MUST,
+        "Callbacks hear of a fault exactly once, which is their chance to save or report.",
+        partial(_once, "callback.on_exception"),
+        {},
+    ),
+    ("teardown", Level.SHOULD, "What was set up is torn down after a fault, or resources leak.", _teardown, {}),
+    ("modes", Level.SHOULD, "A fault does not leave the module in eval mode, or it then trains wrongly.", _modes, {}),
+    (
+        "spans",
+        Level.SHOULD,
+        "A fault leaves no profiler span open, or the next run's profile is wrong.",
+        _open_spans,
+        {"profiled": True},
+    ),
+)
+
+
+def _reusable(judge: Judge) -> None:
+    sound = evaluate("test", SIZED)
+    calls = (replace(sound, fault_at=Moment("module.test_step", 2)), replace(again(sound), despite_error=True))
+    ledger = judge.run(scenario("after_a_fault", *calls))
+    expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook never ran", ledger)
+    expected = [(step.batch_idx, step.batches) for step in plan(ledger.scenario, sound).steps]
+    seen = [(step["batch_idx"], step["batches"]) for step in ledger.select(Kind.STEP, call=1)]
+    expect_sequence("the next call's steps", expected, seen, ledger)

@@ -1,0 +1,174 @@
+"""The right batches reach the steps, and no others are taken from a loader."""
+
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.ledger import Kind, Ledger
+from conformance.plan import plan
+from conformance.scenario import Loader, Scenario
+from conformance.scenarios import MATRIX, SIZED, VAL, evaluate, fit, scenario
+from spec import Level
+
+_NOTHING_TO_TRAIN_ON = (
+    scenario("empty", fit(Loader(0))),
+    scenario("empty_unsized", fit(Loader(0, sized=False))),
+    scenario("spent_stream", fit(Loader(3, sized=False, stream=True))),
+)
+_SAMPLED = Loader(3, epoch_sampler=True)
+_SET_EPOCH = {
+    "train": ("train", scenario("train_sampler", fit(_SAMPLED, max_epochs=3))),
+    "val": ("val", scenario("val_sampler", fit(SIZED, val=(_SAMPLED,), max_epochs=3))),
+    "combined": ("train", scenario("combined_samplers", fit(_SAMPLED, _SAMPLED, max_epochs=3), combine="min_size")),
+}
+# Errors that say nothing about the data: the trainer tripped over it.
+_UNCLEAR_ERRORS = (
+    "AssertionError",
+    "AttributeError",
+    "IndexError",
+    "KeyError",
+    "StopIteration",
+    "TypeError",
+    "UnboundLocalError",
+    "ZeroDivisionError",
+)
+
+
+def checks() -> Iterator[Check]:
+    for name, each in MATRIX.items():
+        reason = "Steps get exactly the batches that the loaders and flags call for, in order, or data is lost."
+        yield Check(f"fetch/identity.{name}", Level.MUST, reason, partial(expect_planned_batches, each))
+        # Workers pull in another process, and a cycled loader has passes of its own.
+        if each.combine != "max_size_cycle":
+            reason = "A loader is started once for each pass, since each start forks workers and draws a seed."
+            yield Check(f"fetch/starts.{name}", Level.MUST, reason, partial(_starts, each))
+        if not (each.combine or any(loader.workers for loader in each.calls[0].train)):
+            reason = "No more is pulled than is used, plus the declared lookahead, since a stream loses the rest."
+            yield Check(f"fetch/count.{name}", Level.MUST, reason, partial(_count, each))
+    for kind in ("sized", "unsized"):
+        reason = "The trainer looks ahead by what its adapter declares, which bounds memory and what a stop loses."
+        yield Check(f"fetch/lookahead.{kind}", Level.MUST, reason, partial(_lookahead, kind))
+    for each in _NOTHING_TO_TRAIN_ON:
+        reason = "With nothing to train on, the trainer finishes or says why not, and invents no batch."
+        yield Check(f"fetch/nothing.{each.name}", Level.MUST, reason, partial(_nothing, each))
+    reason = "An empty loader among cycled ones is skipped or refused, or the others' data is silently dropped."
+    yield Check("fetch/nothing.among_cycled", Level.MUST, reason, _empty_among_cycled)
+    reason = "An empty evaluation loader does not cost the others their batches or their index."
+    among = scenario("empty_among_several", evaluate("test", VAL, Loader(0, sized=False), SIZED))
+    yield Check("fetch/nothing.among_several", Level.MUST, reason, partial(_nothing, among))
+    for name, (stage, each) in _SET_EPOCH.items():
+        reason = "A sampler is told the epoch before its first batch is drawn, or every epoch has the same order."
+        level = Level.MUST if stage == "train" else Level.SHOULD
+        yield Check(f"fetch/set_epoch.{name}", level, reason, partial(_set_epoch, stage, each))
+    for every in (0, 1, 2):
+        for stage in ("train", "val"):
+            reason = "Loaders are rebuilt in just the epochs that the reload setting names, or data goes stale."
+            yield Check(f"fetch/reload.{stage}.every_{every}", Level.MUST, reason, partial(_reload, stage, every))
+    reason = "A reloaded loader is started once, since each start forks workers and draws a seed."
+    yield Check("fetch/starts.reload", Level.MUST, reason, partial(_starts, _reloading(1)))
+
+
+def stepped_batches(ledger: Ledger, call: int | None = None) -> list[object]:
+    return [batch for step in ledger.select(Kind.STEP, call=call) for batch in step["batches"]]
+
+
+def expect_planned_batches(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    planned = [batch for step in plan(each).steps for batch in step.batches]
+    expect_sequence("steps on", planned, stepped_batches(ledger), ledger)
+
+
+def _starts(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    starts = Counter((event.name, event["loader"]) for event in ledger.select(Kind.ITER))
+    # Passes are counted as they were seen, so that a missed validation is not reported here as well.
+    batches = [batch for step in ledger.select(Kind.STEP) for batch in step["batches"]]
+    expect(batches, "steps", "none", ledger)
+    planned = Counter((trip.stage, trip.position) for trip in plan(each).passes)
+    for stage, loader in dict.fromkeys(batch[:2] for batch in batches):
+        seen, passes = starts[stage, loader], planned[stage, loader]
+        expect(0 < seen <= passes, f"{passes} `iter()` calls on {stage} loader {loader}", seen, ledger)
+
+
+def _count(each: Scenario, judge: Judge) -> None:
+    ledger, capabilities = judge.run(each), judge.capabilities
+    pulled = Counter(event["batch"][:2] for event in ledger.select(Kind.PULL))
+    expect(pulled, "batches to be pulled", "none", ledger)
+    allowed: Counter[tuple[str, int]] = Counter()
+    for trip in plan(each).passes:
+        lookahead = capabilities.sized_lookahead if trip.loader.sized else capabilities.unsized_lookahead
+        allowed[trip.stage, trip.position] += min(trip.used + lookahead, trip.loader.batches)
+    for (stage, loader), count in pulled.items():
+        most = allowed[stage, loader]
+        expect(count <= most, f"at most {most} batches pulled from {stage} loader {loader}", count, ledger)
+
+
+def _lookahead(kind: str, judge: Judge) -> None:
+    ledger = judge.run(scenario(f"long_{kind}", fit(Loader(8, sized=kind == "sized"), max_epochs=1)))
+    declared = getattr(judge.capabilities, f"{kind}_lookahead")
+    pulls = ledger.select(Kind.PULL)
+    pulled = [sum(pull.at < step.at for pull in pulls) for step in ledger.select(Kind.STEP)]
+    expect_sequence("batches pulled by each step", [min(8, step + declared) for step in range(1, 9)], pulled, ledger)
+
+
+def _expect_clear(error: str, ledger: Ledger) -> None:
+    is_clear = not error.startswith(_UNCLEAR_ERRORS) and error.partition(":")[2].strip()
+    expect(is_clear, "a clean finish, or an error about the data", error, ledger)
+
+
+def _nothing(each: Scenario, judge: Judge) -> None:
+    ledger = judge.attempt(each)
+    call, error = each.calls[0], ledger.outcomes[0].error
+    expect(ledger.events or error, "the trainer to start", "no hook ran, and no loader was touched", ledger)
+    stage = "train" if call.train else "test"
+    available = [(stage, index, n) for index, loader in enumerate(call.loaders(stage)) for n in range(loader.batches)]
+    stepped = stepped_batches(ledger)
+    if error:
+        _expect_clear(error, ledger)
+        available = available[: len(stepped)]
+    steps = len(ledger.select(Kind.STEP))
+    expect(
+        stepped == available and steps == len(stepped),
+        f"steps on just the {len(available)} batches there are",
+        stepped,
+        ledger,
+    )
+
+
+def _empty_among_cycled(judge: Judge) -> None:
+    ledger = judge.attempt(
+        scenario("empty_among_cycled", fit(Loader(0), SIZED, max_epochs=1), combine="max_size_cycle")
+    )
+    if error := ledger.outcomes[0].error:
+        _expect_clear(error, ledger)
+    else:
+        steps = len(ledger.select(Kind.STEP))
+        expect(steps == SIZED.batches, f"{SIZED.batches} steps, or an error", f"{steps} steps and no error", ledger)
+
+
+def _set_epoch(stage: str, each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    for loader in range(len(each.calls[0].loaders(stage))):
+        told, at_first_pulls = None, []
+        for event in ledger.events:
+            if (event.kind, event.name) == (Kind.SET_EPOCH, stage) and event["loader"] == loader:
+                told = event["epoch"]
+            elif event.kind is Kind.PULL and event["batch"] == (stage, loader, 0):
+                at_first_pulls.append(told)
+        expect_sequence(f"the sampler of {stage} loader {loader} to be at epochs", [0, 1, 2], at_first_pulls, ledger)
+
+
+def _reloading(every: int) -> Scenario:
+    call = fit(VAL, val=(Loader(1),), max_epochs=5, reload_dataloaders_every_n_epochs=every)
+    return scenario(f"reload_every_{every}", call, provider="module", uses_counters=True)
+
+
+def _reload(stage: str, every: int, judge: Judge) -> None:
+    each = _reloading(every)
+    ledger = judge.run(each)
+    made_at = [step.epoch - step.epoch % every if every else 0 for step in plan(each).of(stage)]
+    seen = [epoch for step in ledger.select(Kind.STEP, stage) for epoch in step["made_at"]]
+    expect_sequence(f"{stage} batches from loaders built in the epochs", made_at, seen, ledger)
+    built = len(ledger.entries(f"module.{stage}_dataloader"))
+    expect(built == len(set(made_at)), f"{len(set(made_at))} calls of {stage}_dataloader", built, ledger)

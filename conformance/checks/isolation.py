@@ -1,0 +1,92 @@
+"""Nothing leaks from one call, or one stage, into the next."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from conformance import arithmetic
+from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.ledger import Kind, Ledger
+from conformance.plan import plan
+from conformance.scenario import Call, Loader
+from conformance.scenarios import ENTRY_POINTS, MATRIX, SIZED, VAL, again, evaluate, fit, scenario
+from spec import Level
+
+_FIT = fit(SIZED, val=(VAL,))
+_SEQUELS = {
+    "fit_on_a_new_trainer": (_FIT, replace(_FIT, new_module=False)),
+    "fit_after_validate": (replace(evaluate("val", Loader(4)), settings=_FIT.settings), again(_FIT)),
+    "fit_after_test": (replace(evaluate("test", Loader(4)), settings=_FIT.settings), again(_FIT)),
+    **{f"{name}_after_fit": (_FIT, again(evaluate(stage, Loader(4)))) for stage, name in ENTRY_POINTS.items()},
+    **{
+        f"{name}_twice": (evaluate(stage, VAL), again(evaluate(stage, SIZED, Loader(1))))
+        for stage, name in ENTRY_POINTS.items()
+    },
+}
+
+
+def checks() -> Iterator[Check]:
+    for name, calls in _SEQUELS.items():
+        reason = "A call uses its own loaders from their first batch, whatever the trainer or module did before."
+        yield Check(f"isolation/sequel.{name}", Level.MUST, reason, partial(_sequel, name, calls))
+    for stage, name in ENTRY_POINTS.items():
+        reason = "Evaluation leaves the weights, the training mode and the grad mode as it found them."
+        level = Level.SHOULD if stage == "predict" else Level.MUST
+        yield Check(f"isolation/state.{name}", level, reason, partial(_state, f"{name}_sized"))
+    reason = "A stop request ends one `fit` only, or the next one silently does nothing."
+    yield Check("isolation/stop_request", Level.MUST, reason, _stop_request)
+    reason = "A call's epoch metrics hold its own steps only, or a second evaluation is averaged with the first."
+    yield Check("isolation/metrics", Level.MUST, reason, _metrics)
+    reason = "A submodule that was put in eval mode stays there through validation, or a frozen part starts to train."
+    yield Check("isolation/frozen_part", Level.SHOULD, reason, _frozen_part)
+    reason = "The sanity check leaves the random generator as it was, or turning it off changes the training run."
+    yield Check("isolation/sanity_check_randomness", Level.SHOULD, reason, _sanity_randomness)
+
+
+def _sequel(name: str, calls: tuple[Call, Call], judge: Judge) -> None:
+    ledger = judge.run(scenario(name, *calls))
+    expected = [(step.batch_idx, step.batches) for step in plan(ledger.scenario, calls[1]).steps]
+    seen = [(step["batch_idx"], step["batches"]) for step in ledger.select(Kind.STEP, call=1)]
+    expect_sequence("the second call's steps", expected, seen, ledger)
+
+
+def _state(name: str, judge: Judge) -> None:
+    ledger = judge.run(replace(MATRIX[name], keeps_defaults=True))
+    expect(ledger.select(Kind.STEP), "steps", "none", ledger)
+    outcome = ledger.outcomes[0]
+    expect_sequence("the weights", arithmetic.INITIAL_WEIGHTS, outcome.weights, ledger)
+    expect(all(outcome.modes.values()), "training mode and grad mode on afterwards", outcome.modes, ledger)
+
+
+def _stop_request(judge: Judge) -> None:
+    stopping = MATRIX["stop_request"].calls[0]
+    ledger = judge.run(scenario("fit_after_a_stop", stopping, again(replace(stopping, stop_at=None))))
+    steps = len(ledger.select(Kind.STEP, "train", 1))
+    expect(steps >= SIZED.batches, "the second fit to train for an epoch or more", f"{steps} steps", ledger)
+
+
+def _metrics(judge: Judge) -> None:
+    ledger = judge.run(scenario("test_twice", evaluate("test", VAL), again(evaluate("test", VAL)), logs="values"))
+    sums = [event["values"].get("test_sum") for event in ledger.select(Kind.METRICS)]
+    expect_sequence("the two calls' sums", [1.0 + 2.0, 3.0 + 4.0], sums, ledger)
+
+
+def _training_steps(ledger: Ledger, key: str, call: int = 0) -> list[object]:
+    values = [step[key] for step in ledger.select(Kind.STEP, "train", call)]
+    expect(values, "training steps", "none", ledger)
+    return values
+
+
+def _frozen_part(judge: Judge) -> None:
+    ledger = judge.run(replace(MATRIX["validation"], frozen_part=True, keeps_defaults=True))
+    thawed = [step["modes"]["frozen part training"] for step in ledger.select(Kind.STEP, "train")]
+    expect_sequence(
+        "the part's training mode at each step", [False] * len(plan(ledger.scenario).of("train")), thawed, ledger
+    )
+
+
+def _sanity_randomness(judge: Judge) -> None:
+    with_check = fit(SIZED, val=(VAL,), num_sanity_val_steps=2)
+    ledger = judge.run(scenario("with_and_without_sanity_check", _FIT, with_check))
+    draws = [_training_steps(ledger, "random_draw", call) for call in (0, 1)]
+    expect_sequence("the training steps to draw", draws[0], draws[1], ledger)

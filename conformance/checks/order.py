@@ -1,0 +1,116 @@
+"""Hooks run in the lifecycle's order, in pairs, and as often as the flags say."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from conformance.checks.coverage import USER_SITES
+from conformance.checks.grammar import END_OF_CALL, Matcher, facts_of, lifecycle_of
+from conformance.judge import Check, Failure, Judge, expect, expect_sequence
+from conformance.ledger import Kind, Ledger
+from conformance.plan import plan
+from conformance.report.model import Traces
+from conformance.scenario import SPEC_STAGE, STAGES, Scenario
+from conformance.scenarios import COVERAGE, MATRIX, SIZED, VAL, evaluate, fit, scenario
+from spec import REGISTRY, Calling, Level, Owner, Site
+
+_COMPLETE = {name: each for name, each in COVERAGE.items() if not any(each.moments())}
+_WHOLE = {**_COMPLETE, **{name: MATRIX[name] for name in ("accumulation", "manual", "skipped_step", "test_several")}}
+_SITES = {str(site): site for site in REGISTRY.sites()}
+
+
+def checks() -> Iterator[Check]:
+    for name, each in {**MATRIX, "full_fit": COVERAGE["full_fit"], "checkpoint": COVERAGE["checkpoint"]}.items():
+        reason = "Start hooks, steps and end hooks come in order and in pairs, which hooks that keep state rely on."
+        yield Check(f"order/core.{name}", Level.MUST, reason, partial(_core, each))
+    for name, each in MATRIX.items():
+        reason = "Each hook, backward pass and optimizer step happens as often as the flags call for."
+        yield Check(f"order/counts.{name}", Level.MUST, reason, partial(_counts, each))
+    for name, each in _WHOLE.items():
+        reason = "Every hook has the place, the nesting and the order among owners that the lifecycle gives it."
+        yield Check(f"order/lifecycle.{name}", Level.SHOULD, reason, partial(_whole, each))
+    calls = {"fit": fit(SIZED, val=(VAL,)), **{stage: evaluate(stage, VAL) for stage in ("test", "predict")}}
+    for name, call in calls.items():
+        reason = "Every callback gets every hook, in the order given, since later ones build on earlier ones."
+        several = scenario(f"callbacks_{name}", call, callbacks=3)
+        yield Check(f"order/callbacks.{name}", Level.MUST, reason, partial(_callbacks, several))
+
+
+def _match(judge: Judge, ledger: Ledger, wanted: Callable[[Site], bool], *, nested: bool) -> int:
+    """Hold each call's trace of the wanted hooks to the lifecycle, and return how many entries that was."""
+
+    def judged(site: Site) -> bool:
+        return judge.has(site) and not site.hook.event_driven and wanted(site)
+
+    each, ends_epoch, entries = ledger.scenario, judge.capabilities.ends_epoch_at_step_limit, 0
+    kinds = (Kind.ENTER, Kind.EXIT) if nested else (Kind.ENTER,)
+    for index, call in enumerate(each.calls):
+        events = [event for event in ledger.events if event.call == index and event.kind in kinds]
+        trace = [f"{'end of ' * (e.kind is Kind.EXIT)}{e.name}" for e in events if judged(_SITES[e.name])]
+        entries += len(trace)
+        matcher = Matcher(each, facts_of(each, call, ends_epoch_at_step_limit=ends_epoch), judged, nested=nested)
+        if mismatch := matcher.mismatch(lifecycle_of(call), trace):
+            at, allowed = mismatch
+            choices, after = " or ".join(allowed), trace[at - 1] if at else f"the start of {call.entry_point}"
+            traces = Traces(expected=(*trace[:at], choices), observed=tuple(trace), first_difference=at)
+            raise Failure(f"{choices} after {after}", [*trace, END_OF_CALL][at], each, traces=traces)
+    return entries
+
+
+def _is_core(owner: Owner, site: Site) -> bool:
+    """The steps and the notifications: what a module shares with callbacks, apart from checkpoints."""
+    hook = site.hook
+    notifies = Owner.CALLBACK in hook.owners and hook.calling is Calling.BROADCAST
+    return site.owner is owner and (notifies or hook.via_strategy)
+
+
+def _core(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    owners = (Owner.MODULE, Owner.CALLBACK, Owner.DATAMODULE)
+    entries = sum(_match(judge, ledger, partial(_is_core, owner), nested=False) for owner in owners)
+    expect(entries and ledger.select(Kind.STEP), "steps", "none", ledger)
+
+
+def _whole(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    expect(_match(judge, ledger, lambda site: True, nested=True) and ledger.select(Kind.STEP), "steps", "none", ledger)
+
+
+def _planned_counts(each: Scenario, judge: Judge) -> dict[str, int]:
+    planned, call = plan(each), each.calls[0]
+    counts: dict[str, int] = {}
+    for stage in STAGES:
+        name, steps, runs = SPEC_STAGE[stage], len(planned.of(stage)), planned.runs[stage]
+        counts |= {f"on_{name}_batch_start": steps, f"on_{name}_batch_end": steps}
+        counts |= {f"on_{name}_epoch_start": runs, f"on_{name}_epoch_end": runs}
+        counts |= {f"on_{name}_start": runs, f"on_{name}_end": runs}
+    counts |= dict.fromkeys(("on_train_start", "on_train_end", "on_fit_start", "on_fit_end"), int(bool(call.train)))
+    counts["on_train_epoch_end"] -= planned.cut_by_step_limit and not judge.capabilities.ends_epoch_at_step_limit
+    training = planned.of("train")
+    backward = sum(step.batches[0].number != each.skipped_batch for step in training)
+    updates = sum(step.updates for step in training)
+    counts |= dict.fromkeys(("backward passes", "backward", "on_before_backward", "on_after_backward"), backward)
+    counts |= dict.fromkeys(("weight updates", "on_before_optimizer_step"), updates)
+    automatic = ("optimizer_step", "optimizer_zero_grad", "on_before_zero_grad", "configure_gradient_clipping")
+    return counts | dict.fromkeys(automatic, 0 if each.manual else updates) | {"setup": 1, "teardown": 1}
+
+
+def _counts(each: Scenario, judge: Judge) -> None:
+    ledger, planned = judge.run(each), _planned_counts(each, judge)
+    expect(ledger.select(Kind.STEP), "steps", "none", ledger)
+    sites = [site for site in USER_SITES if site.hook.name in planned and judge.has(site) and each.defines(site)]
+    pairs = [(str(site), planned[site.hook.name], len(ledger.entries(site))) for site in sites]
+    for name, kind in (("backward passes", Kind.BACKWARD), ("weight updates", Kind.UPDATE)):
+        pairs.append((name, planned[name], len(ledger.select(kind))))
+    for name, expected, seen in pairs:
+        expect(expected == seen, f"{name} {expected} times", f"{seen} times", ledger)
+
+
+def _callbacks(each: Scenario, judge: Judge) -> None:
+    sites = [str(site) for site in REGISTRY.sites(Owner.CALLBACK)]
+    judge.require(next(filter(judge.has, sites), sites[0]))
+    ledger = judge.run(each)
+    seen = [(entry.name, entry["host"]) for entry in ledger.select(Kind.ENTER) if entry.name in sites]
+    expected = [(name, host) for name, first in seen if first == 0 for host in range(each.callbacks)]
+    expect(expected, "the first callback's hooks to run", "none did", ledger)
+    named = ([f"{name} on callback {host}" for name, host in both] for both in (expected, seen))
+    expect_sequence("the calls", next(named), next(named), ledger)

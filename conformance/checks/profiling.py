@@ -1,0 +1,142 @@
+"""Time that no row accounts for is time that nobody can find."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from conformance.adapter import ProfileRow
+from conformance.checks.coverage import USER_SITES, runs_of
+from conformance.judge import Check, Judge, Unsupported, expect
+from conformance.ledger import Kind, Ledger
+from conformance.scenario import Scenario
+from conformance.scenarios import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, again, evaluate, fit, scenario
+from spec import REGISTRY, Level, Owner, Site
+
+_FETCHES = {
+    "train": ("train", "sized"),
+    "train.unsized": ("train", "unsized"),
+    "train.limit": ("train", "limit_below"),
+    "train.dataloader_iter": ("train", "dataloader_iter"),
+    "val": ("val", "validation"),
+    "val.sanity_check": ("val", "sanity_check"),
+    "val.several": ("val", "several_validation_loaders"),
+    "val.validate": ("val", "validate_sized"),
+    "val.unsized": ("val", "validate_unsized"),
+    **{stage: (stage, f"{stage}_sized") for stage in ("test", "predict")},
+    **{
+        f"{stage}.{kind}": (stage, f"{stage}_{kind}")
+        for stage in ("test", "predict")
+        for kind in ("unsized", "several")
+    },
+}
+_VARIED = {
+    **{name: MATRIX[name] for name in ("unsized", "accumulation", "step_limit", "manual", "skipped_step")},
+    **{name: MATRIX[name] for name in ("stop_request", "dataloader_iter", "test_several", "predict_unsized")},
+    "full_fit": COVERAGE["full_fit"],
+    "several_callbacks": scenario("several_callbacks", fit(SIZED), callbacks=3),
+    "every_entry_point": scenario(
+        "every_entry_point", fit(SIZED), *(again(evaluate(stage, SIZED)) for stage in ENTRY_POINTS)
+    ),
+}
+
+
+def checks() -> Iterator[Check]:
+    for site in REGISTRY.sites():
+        if site.hook.profiled:
+            reason = "A hook has a profiler row that counts and encloses each of its calls, or its time is hidden."
+            if site.owner.is_component:
+                reason = "A strategy's or precision's hook has a profiler row, which splits a step's time further."
+            yield Check(f"profiling/{site}", site.hook.level_for(site.owner), reason, partial(_hook, site))
+    reason = "A backward pass that the module starts itself is profiled too, or it is counted as the step's own time."
+    yield Check("profiling/module.backward.manual", Level.MUST, reason, _manual_backward)
+    for name, (stage, scenario_name) in _FETCHES.items():
+        reason = "Every fetch happens inside a span of its stage's fetch row, or a slow loader goes unnoticed."
+        yield Check(f"profiling/fetch.{name}", Level.MUST, reason, partial(_fetches, stage, MATRIX[scenario_name]))
+    for name, varied in _VARIED.items():
+        reason = "A hook that has a row is counted and enclosed by it whatever the flags, or the profile misleads."
+        yield Check(f"profiling/counts.{name}", Level.MUST, reason, partial(_counts, varied))
+        reason = "Every span that starts also stops, inside the span around it, or times are wrong."
+        yield Check(f"profiling/balance.{name}", Level.MUST, reason, partial(_balance, varied))
+
+
+def _rows(ledger: Ledger, subject: str) -> list[ProfileRow]:
+    assert ledger.profile is not None
+    return [row for row in ledger.profile.rows if subject in row.subjects]
+
+
+def _hook_rows(ledger: Ledger, site: Site) -> list[ProfileRow]:
+    own = _rows(ledger, str(site))
+    return own or (_rows(ledger, f"{Owner.STRATEGY}.{site.hook.name}") if site.hook.via_strategy else [])
+
+
+def _outside(ledger: Ledger, rows: list[ProfileRow], intervals: list[tuple[int, int]]) -> int:
+    """How many of the intervals no span of these rows encloses."""
+    names = {row.name for row in rows}
+    spans = [(start, stop) for name, start, stop in ledger.spans() if name in names and stop is not None]
+    return sum(not any(start < first and last < stop for start, stop in spans) for first, last in intervals)
+
+
+def _expect_covered(judge: Judge, ledger: Ledger, site: Site) -> None:
+    entries, rows = ledger.entries(site), _hook_rows(ledger, site)
+    expect(entries, f"{site} to run", "it never did", ledger)
+    expect(rows, f"a profiler row for {site}, which ran {len(entries)} times", "no such row", ledger)
+    calls = sum(row.calls for row in rows)
+    # A row without an owner's name may time all the callbacks at once.
+    shared = len(rows) == 1 and site.owner is Owner.CALLBACK and calls * ledger.scenario.callbacks == len(entries)
+    expect(calls == len(entries) or shared, f"{len(entries)} calls of {site} in the profile", calls, ledger)
+    if judge.capabilities.profile_detail == "spans":
+        outside = _outside(ledger, rows, [(entry.at, entry["exit"]) for entry in entries])
+        expect(not outside, f"each call of {site} inside a span of its row", f"{outside} outside", ledger)
+    else:
+        inside, recorded = sum(entry["seconds"] for entry in entries), sum(row.total_time for row in rows)
+        expect(recorded >= inside, f"the row of {site} to include a delay planted in it", "less time than that", ledger)
+
+
+def _hook(site: Site, judge: Judge) -> None:
+    for ledger in runs_of(judge, site, profiled=True):
+        _expect_covered(judge, ledger, site)
+
+
+def _manual_backward(judge: Judge) -> None:
+    site = Site(Owner.MODULE, REGISTRY.hook("backward"))
+    judge.require(site)
+    _expect_covered(judge, judge.run(replace(MATRIX["manual"], profiled=True)), site)
+
+
+def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
+    ledger = judge.run(replace(unprofiled, profiled=True))
+    pulls, rows = ledger.select(Kind.PULL, stage), _rows(ledger, f"fetch.{stage}")
+    expect(pulls, f"the {stage} loader to be used", "no batch was pulled", ledger)
+    expect(rows, f"a profiler row for the {len(pulls)} {stage} fetches", "no row for that stage", ledger)
+    if judge.capabilities.profile_detail == "spans":
+        outside = _outside(ledger, rows, [(pull.at, pull.at) for pull in pulls])
+        expect(not outside, f"all {len(pulls)} {stage} fetches inside a span", f"{outside} outside", ledger)
+    else:
+        inside, recorded = sum(pull["seconds"] for pull in pulls), sum(row.total_time for row in rows)
+        expect(recorded >= inside, "the fetch row to include a delay planted in the dataset", "less time", ledger)
+    # Finding that a loader has ended takes a fetch too.
+    calls, passes = sum(row.calls for row in rows), len(ledger.select(Kind.ITER, stage))
+    expect(len(pulls) <= calls <= len(pulls) + passes, f"{len(pulls)} {stage} fetches in the profile", calls, ledger)
+
+
+def _counts(unprofiled: Scenario, judge: Judge) -> None:
+    ledger = judge.run(replace(unprofiled, profiled=True))
+    with_rows = [site for site in USER_SITES if ledger.entries(site) and _hook_rows(ledger, site)]
+    expect(with_rows, "profiler rows for the hooks that ran", "none", ledger)
+    for site in with_rows:
+        _expect_covered(judge, ledger, site)
+
+
+def _balance(unprofiled: Scenario, judge: Judge) -> None:
+    ledger = judge.run(replace(unprofiled, profiled=True))
+    if judge.capabilities.profile_detail != "spans":
+        raise Unsupported("The trainer's profiler gives totals, not spans.")
+    expect(ledger.select(Kind.SPAN_START), "spans", "none", ledger)
+    started: list[str] = []
+    for event in ledger.events:
+        if event.kind is Kind.SPAN_START:
+            started.append(event.name)
+        elif event.kind is Kind.SPAN_STOP:
+            innermost = started.pop() if started else "no span"
+            expect(innermost == event.name, f"{innermost} to stop next", f"{event.name} stopped", ledger)
+    expect(not started, "no span left open", ", ".join(started), ledger)

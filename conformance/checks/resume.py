@@ -1,0 +1,147 @@
+"""A resumed run does what the uninterrupted run did after the checkpoint."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.ledger import Event, Kind, Ledger
+from conformance.scenario import Call, Loader, Moment, Scenario
+from conformance.scenarios import SAVE, fit, scenario
+from spec import Level
+
+_PLAIN, _STATEFUL, _VAL = Loader(4), Loader(4, stateful=True), (Loader(1),)
+_BATCH_END, _EPOCH_END = "callback.on_train_batch_end", "callback.on_train_epoch_end"
+
+
+def _interrupted(name: str, call: Call, site: str, nth: int, **options: Any) -> Scenario:
+    """The first call runs to its end, saving on the way, so it is also the run to compare with."""
+    calls = (replace(call, save_at=Moment(site, nth)), replace(call, resume=True))
+    return scenario(f"resume_{name}", *calls, **{"scheduler": "step", "uses_counters": True, **options})
+
+
+def _continued(name: str, whole: Call, **first_settings: Any) -> Scenario:
+    first = replace(whole, settings=replace(whole.settings, **first_settings))
+    calls = (whole, first, SAVE, replace(whole, resume=True))
+    return scenario(f"resume_{name}", *calls, scheduler="epoch", uses_counters=True)
+
+
+_THREE_EPOCHS = fit(_PLAIN, val=_VAL, max_epochs=3)
+_EVERY_OTHER_BATCH = fit(_PLAIN, val=_VAL, val_check_interval=2)
+_RELOADING = fit(Loader(2), max_epochs=5, reload_dataloaders_every_n_epochs=3)
+_AT_EPOCH_END = ("steps", "validation", "batches", "weights", "starts")
+
+# Each position, with the aspects that a trainer has to get right there.
+_POSITIONS: tuple[tuple[Scenario, tuple[str, ...]], ...] = (
+    (_continued("after_fit", _THREE_EPOCHS, max_epochs=1), _AT_EPOCH_END),
+    (_interrupted("epoch_end", _THREE_EPOCHS, _EPOCH_END, 1), _AT_EPOCH_END),
+    (_interrupted("epoch_scheduler", _THREE_EPOCHS, _EPOCH_END, 1, scheduler="epoch"), ("weights",)),
+    (_interrupted("accumulation", fit(Loader(3), accumulate_grad_batches=2), _EPOCH_END, 1), ("steps", "weights")),
+    (
+        _interrupted("validation_end", _THREE_EPOCHS, "callback.on_validation_end", 1),
+        ("steps", "validation", "weights"),
+    ),
+    (_interrupted("last_batch", fit(_PLAIN), _BATCH_END, 4), ("steps", "weights")),
+    (_interrupted("mid_epoch", fit(_PLAIN), _BATCH_END, 2), ("steps", "data_position")),
+    (_interrupted("second_epoch", fit(_PLAIN, max_epochs=3), _BATCH_END, 5), ("steps",)),
+    (_interrupted("step_limit", fit(_PLAIN, max_steps=6), _BATCH_END, 2), ("steps",)),
+    (_interrupted("before_validation", _EVERY_OTHER_BATCH, _BATCH_END, 2), ("steps", "pending_validation")),
+    (_interrupted("after_validation", _EVERY_OTHER_BATCH, "callback.on_validation_end", 1), ("steps", "validation")),
+    (_interrupted("stateful_loader", fit(_STATEFUL), _BATCH_END, 2), ("batches", "weights")),
+    (
+        _interrupted("estimated_steps", fit(_STATEFUL), _BATCH_END, 2, provider="module", reads_estimated_steps=True),
+        ("batches",),
+    ),
+    (_interrupted("reload", _RELOADING, _EPOCH_END, 3, provider="module"), ("loaders",)),
+)
+
+
+def _counters(step: Event) -> str:
+    return f"epoch {step['counters'][0]} batch {step['batch_idx']} at step {step['counters'][1]}"
+
+
+def _tail(ledger: Ledger, stage: str) -> tuple[list[Event], list[Event]]:
+    """A stage's steps after the save in the uninterrupted run, and in the resumed one."""
+    saves = ledger.select(Kind.SAVE)
+    expect(saves, "the hook that saves to run", "it never did", ledger)
+    calls, save = ledger.scenario.calls, saves[0]
+    saving_call = save.call - (calls[save.call].entry_point == "save_checkpoint")
+    before = sum(step.at < save.at for step in ledger.select(Kind.STEP, stage, saving_call))
+    tail = ledger.select(Kind.STEP, stage, 0)[before:]
+    expect(tail, f"{stage} steps after the save", "none", ledger)
+    return tail, ledger.select(Kind.STEP, stage, len(calls) - 1)
+
+
+def _same(what: str, stage: str, view: Callable[[Event], Any], ledger: Ledger) -> None:
+    uninterrupted, resumed = _tail(ledger, stage)
+    expect_sequence(what, list(map(view, uninterrupted)), list(map(view, resumed)), ledger)
+
+
+def _weights(ledger: Ledger) -> None:
+    _same(
+        "(learning rate, weights) at each step", "train", lambda step: (step["learning_rate"], step["weights"]), ledger
+    )
+    final = [ledger.outcomes[index].weights for index in (0, len(ledger.scenario.calls) - 1)]
+    expect_sequence("the final weights", final[0], final[1], ledger)
+
+
+def _starts(ledger: Ledger) -> None:
+    epochs = len({step["counters"][0] for step in _tail(ledger, "train")[0]})
+    starts = len(ledger.select(Kind.ITER, "train", len(ledger.scenario.calls) - 1))
+    expect(starts == epochs, f"{epochs} `iter()` calls on the training loader after resuming", starts, ledger)
+
+
+_BATCHES = partial(_same, "steps on", "train", lambda step: step["batches"][0])
+_VALIDATION = partial(_same, "validation at the steps", "val", lambda step: step["counters"][1])
+_ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
+    "steps": (
+        Level.MUST,
+        "A resumed run goes on at the next batch with the same counters, or steps are repeated or lost.",
+        partial(_same, "the training steps", "train", _counters),
+    ),
+    "validation": (
+        Level.MUST,
+        "A resumed run validates where the uninterrupted one would, or monitors see extra or missing results.",
+        _VALIDATION,
+    ),
+    "pending_validation": (
+        Level.SHOULD,
+        "A validation that was due when the checkpoint was saved runs on resuming, or monitors miss a result.",
+        _VALIDATION,
+    ),
+    "batches": (
+        Level.MUST,
+        "A resumed run trains on the batches that were still to come, or data is repeated and skipped.",
+        _BATCHES,
+    ),
+    "data_position": (
+        Level.SHOULD,
+        "Inside an epoch, even a loader without state goes on from its position, or data is repeated and skipped.",
+        _BATCHES,
+    ),
+    "weights": (
+        Level.MUST,
+        "Weights, optimizer state and schedules carry over, so a resumed run ends where the uninterrupted one does.",
+        _weights,
+    ),
+    "starts": (Level.MUST, "Resuming starts the loader once for each epoch, since each start forks workers.", _starts),
+    "loaders": (
+        Level.MUST,
+        "A reload that is due when the run resumes takes place, or an epoch trains on stale data.",
+        partial(_same, "batches from loaders built in the epochs", "train", lambda step: step["made_at"][0]),
+    ),
+}
+
+
+def _judge(aspect: Callable[[Ledger], None], each: Scenario, judge: Judge) -> None:
+    aspect(judge.run(each))
+
+
+def checks() -> Iterator[Check]:
+    for each, aspects in _POSITIONS:
+        for name in aspects:
+            level, reason, aspect = _ASPECTS[name]
+            yield Check(
+                f"resume/{name}.{each.name.removeprefix('resume_')}", level, reason, partial(_judge, aspect, each)
+            )

@@ -1,0 +1,144 @@
+"""The command line: `python -m conformance` and `hook-conformance`."""
+
+import argparse
+import io
+import math
+import os
+import sys
+from pathlib import Path
+
+from conformance import catalogue
+from conformance.adapter import AdapterError
+from conformance.checks import all_checks
+from conformance.files import UsageError, check_writable, write_text
+from conformance.known_failures import KnownFailures
+from conformance.pytest_run import RunOptions, run_checks
+from conformance.report import terminal
+from conformance.report.diff import compare
+from conformance.report.junit import render_junit
+from conformance.report.model import read_report
+from conformance.report.page import render_page
+from conformance.targets import locate
+
+_INTERRUPTED = 130
+
+
+def _workers(text: str) -> str:
+    if text not in ("auto", "logical") and not (text.isdecimal() and int(text) <= 256):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 256, or auto")
+    return text
+
+
+def _seconds(text: str) -> float:
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not 0 < seconds <= 86_400:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds above 0 and up to 86400")
+    return seconds
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="hook-conformance", description="Judge a trainer against the hook contract.")
+    commands = parser.add_subparsers(required=True, metavar="{run,diff,list,explain}")
+
+    epilog = "Exit status: 0 no must check failed; 1 some did; 2 wrong usage or a broken adapter."
+    run = commands.add_parser("run", help="judge a trainer", epilog=epilog)
+    run.set_defaults(command=_run)
+    targets = (
+        "reference (the default), lightning, pytorch-lightning, an entry point, package.module:Class or file.py:Class"
+    )
+    run.add_argument("--trainer", default="reference", metavar="TARGET", help=targets)
+    for name, what in (("json", "JSON"), ("html", "one HTML page"), ("junitxml", "JUnit XML")):
+        run.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"write the report as {what}")
+    run.add_argument("--known-failures", type=Path, metavar="FILE", help="a TOML file of failures to expect")
+    run.add_argument("--update-known-failures", action="store_true", help="make that file list what fails now")
+    run.add_argument("--strict", action="store_true", help="fail on should checks too")
+    run.add_argument("--timeout", type=_seconds, default=30.0, metavar="SECONDS", help="for one scenario (default: 30)")
+    run.add_argument("-k", default="", metavar="EXPRESSION", help="only the checks whose ids match, as in pytest")
+    run.add_argument("-n", type=_workers, default="0", metavar="WORKERS", help="worker processes, as in pytest-xdist")
+    run.add_argument("-x", action="store_true", help="stop at the first check that fails the run")
+    run.add_argument("-v", action="count", default=0, help="print each check's result")
+
+    diff = commands.add_parser("diff", help="show what changes between two JSON reports; exit 1 on a regression")
+    diff.set_defaults(command=_diff)
+    diff.add_argument("old", type=Path, metavar="OLD.json")
+    diff.add_argument("new", type=Path, metavar="NEW.json")
+
+    commands.add_parser("list", help="print every check's id, level and reason").set_defaults(command=_list)
+    explain = commands.add_parser("explain", help="describe one check")
+    explain.set_defaults(command=_explain)
+    explain.add_argument("id", metavar="ID")
+    return parser
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    locate(arguments.trainer)
+    updating = arguments.update_known_failures
+    if updating and not arguments.known_failures:
+        raise UsageError("--update-known-failures needs the file to write. Add --known-failures FILE.")
+    reports = [path for path in (arguments.json, arguments.html, arguments.junitxml) if path]
+    named = [path.resolve() for path in (*reports, arguments.known_failures) if path]
+    if len(set(named)) < len(named):
+        raise UsageError("Two options name the same file, and one would overwrite the other. Give each its own.")
+    for path in (*reports, *[arguments.known_failures] * updating):
+        check_writable(path)
+    known = arguments.known_failures and KnownFailures(arguments.known_failures, all_checks(), may_be_missing=updating)
+
+    options = RunOptions(
+        target=arguments.trainer,
+        timeout=arguments.timeout,
+        strict=arguments.strict,
+        excused=known.excused() if known else frozenset(),
+        keyword=arguments.k,
+        workers=arguments.n,
+        exit_first=arguments.x,
+    )
+    report, interrupted = run_checks(options, terminal.Progress(verbose=bool(arguments.v)))
+    if known:
+        if updating:
+            known.update(report)
+        report = known.apply(report)
+    if arguments.json:
+        write_text(arguments.json, report.model_dump_json(indent=1, exclude_none=True) + "\n")
+    if arguments.html:
+        write_text(arguments.html, render_page(report))
+    if arguments.junitxml:
+        write_text(arguments.junitxml, render_junit(report, strict=arguments.strict))
+    print(terminal.summary(report, arguments.trainer, strict=arguments.strict))
+    return _INTERRUPTED if interrupted else report.exit_status(strict=arguments.strict)
+
+
+def _diff(arguments: argparse.Namespace) -> int:
+    text, regressed = compare(read_report(arguments.old), read_report(arguments.new))
+    print(text)
+    return int(regressed)
+
+
+def _list(arguments: argparse.Namespace) -> int:
+    print(catalogue.listing())
+    return 0
+
+
+def _explain(arguments: argparse.Namespace) -> int:
+    print(catalogue.explanation(arguments.id))
+    return 0
+
+
+def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A trainer's message may not fit the console's encoding.
+    arguments = _parser().parse_args(argv)
+    try:
+        status: int = arguments.command(arguments)
+        sys.stdout.flush()
+    except (UsageError, AdapterError) as error:
+        print(f"error: {terminal.plain(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except BrokenPipeError:  # As in `list | head`.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    return status

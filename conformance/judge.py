@@ -1,0 +1,131 @@
+"""Gives checks their evidence, and turns what they conclude into results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from conformance.adapter import AdapterError, Capabilities
+from conformance.ledger import Ledger
+from conformance.report.model import Detail, Result, Status, Traces
+from conformance.sandbox import TrainerDied
+from conformance.scenario import Scenario
+from spec import Level
+
+_CONTEXT = 3
+
+
+@dataclass(frozen=True)
+class Check:
+    id: str
+    level: Level
+    reason: str
+    """One sentence: what has to hold, and why a user cares."""
+    judge: Callable[[Judge], None]
+    """Returns for a pass; raises `Failure` or `Unsupported` otherwise."""
+
+
+class Unsupported(Exception):
+    """The trainer lacks what the check is about."""
+
+
+class Failure(Exception):
+    def __init__(
+        self, expected: str, seen: str, scenario: Scenario, *, traces: Traces | None = None, cause: str | None = None
+    ) -> None:
+        """`cause` groups failures in the summary. By default that is the check's reason."""
+        super().__init__(f"Expected {expected}. Seen: {seen}. Scenario {scenario}")
+        self.traces = traces
+        self.cause = cause
+
+
+def expect(holds: object, expected: str, seen: object, ledger: Ledger) -> None:
+    if not holds:
+        raise Failure(expected, str(seen), ledger.scenario)
+
+
+def expect_sequence(what: str, expected: Sequence[Any], observed: Sequence[Any], ledger: Ledger) -> None:
+    """Fail at the first difference. An empty expectation is the check's own mistake, since it could not fail."""
+    if not expected:
+        raise ValueError(f"The check expects no {what} in {ledger.scenario.name}.")
+    if list(expected) == list(observed):
+        return
+    shared = min(len(expected), len(observed))
+    at = next((index for index in range(shared) if expected[index] != observed[index]), shared)
+
+    def excerpt(items: Sequence[Any]) -> str:
+        start, stop = max(0, at - _CONTEXT), at + _CONTEXT + 1
+        parts = ["..."] * (start > 0) + [str(item) for item in items[start:stop]] + ["..."] * (stop < len(items))
+        return f"[{', '.join(parts)}] ({len(items)} in all)"
+
+    traces = Traces(expected=tuple(map(str, expected)), observed=tuple(map(str, observed)), first_difference=at)
+    raise Failure(f"{what} {excerpt(expected)}", excerpt(observed), ledger.scenario, traces=traces)
+
+
+class ScenarioSource(Protocol):
+    capabilities: Capabilities
+
+    def run(self, scenario: Scenario) -> Ledger: ...
+
+
+class Judge:
+    """Runs each scenario at most once."""
+
+    def __init__(self, source: ScenarioSource) -> None:
+        self.capabilities = source.capabilities
+        self._source = source
+        self._evidence: dict[tuple[str, Scenario], Ledger | AdapterError | TrainerDied] = {}
+
+    def verdict(self, check: Check) -> tuple[Result, Detail | None]:
+        status, message, detail = Status.PASS, "", None
+        try:
+            check.judge(self)
+        except Unsupported as lack:
+            status, message = Status.UNSUPPORTED, str(lack)
+        except Failure as failure:
+            status, message = Status.FAIL, str(failure)
+            detail = Detail(cause=failure.cause or check.reason, traces=failure.traces)
+        except AdapterError as error:
+            status, message, detail = Status.ERROR, str(error), Detail(cause=str(error))
+        return Result(id=check.id, level=check.level, status=status, message=message), detail
+
+    def has(self, site: object) -> bool:
+        return str(site) in self.capabilities.hooks
+
+    def require(self, *sites: object) -> None:
+        if missing := [str(site) for site in sites if not self.has(site)]:
+            raise Unsupported(f"The trainer does not have {missing[0]}.")
+
+    def lacks(self, scenario: Scenario) -> list[str]:
+        hooks = [moment.site for moment in scenario.moments() if not self.has(moment.site)]
+        return sorted(scenario.needs() - self.capabilities.features) + hooks
+
+    def attempt(self, scenario: Scenario) -> Ledger:
+        """The scenario's evidence, whether or not the trainer raised."""
+        if missing := self.lacks(scenario):
+            raise Unsupported(f"The trainer does not have {' or '.join(missing)}.")
+        key = (scenario.name, scenario)
+        if key not in self._evidence:
+            try:
+                self._evidence[key] = self._source.run(scenario)
+            except (AdapterError, TrainerDied) as error:
+                self._evidence[key] = error
+        evidence = self._evidence[key]
+        if isinstance(evidence, TrainerDied):
+            raise Failure("the trainer to finish", str(evidence), scenario, cause=f"The trainer was lost: {evidence}.")
+        if isinstance(evidence, AdapterError):
+            raise evidence
+        return evidence
+
+    def run(self, scenario: Scenario) -> Ledger:
+        """The evidence of a scenario in which the trainer has no excuse to raise, but for a planted fault."""
+        ledger = self.attempt(scenario)
+        for index, outcome in ledger.outcomes.items():
+            if outcome.error and not scenario.calls[index].fault_at:
+                expected, cause = (
+                    f"{scenario.calls[index].entry_point} to finish",
+                    f"The trainer raised {outcome.error}",
+                )
+                raise Failure(expected, outcome.error.rstrip("."), scenario, cause=cause)
+        return ledger

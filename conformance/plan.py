@@ -1,0 +1,122 @@
+"""What a call has to do, worked out from its flags and loaders alone."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from conformance.ledger import BatchId
+from conformance.scenario import Call, Loader, Scenario
+
+
+@dataclass(frozen=True)
+class PlannedStep:
+    stage: str
+    batch_idx: int
+    batches: tuple[BatchId, ...]
+    epoch: int
+    global_step: int
+    updates: bool = False
+    ends_epoch: bool = False
+    sanity: bool = False
+
+
+@dataclass
+class Pass:
+    """One trip over one loader."""
+
+    stage: str
+    position: int
+    loader: Loader
+    used: int = 0
+
+
+@dataclass
+class Plan:
+    steps: list[PlannedStep] = field(default_factory=list)
+    passes: list[Pass] = field(default_factory=list)
+    runs: Counter[str] = field(default_factory=Counter)
+    """Training epochs, and evaluation runs of each stage."""
+    cut_by_step_limit: bool = False
+
+    def of(self, stage: str) -> list[PlannedStep]:
+        return [step for step in self.steps if step.stage == stage]
+
+
+def plan(scenario: Scenario, call: Call | None = None) -> Plan:
+    """The plan of a call on a new trainer: by default, the scenario's first."""
+    return _Planner(scenario, call or scenario.calls[0]).build()
+
+
+def _limited(length: int, limit: float) -> int:
+    return min(length, limit) if isinstance(limit, int) else int(length * limit)
+
+
+class _Planner:
+    def __init__(self, scenario: Scenario, call: Call) -> None:
+        self.scenario = scenario
+        self.call = call
+        self.settings = call.settings
+        self.plan = Plan()
+        self.epoch = self.global_step = 0
+
+    def build(self) -> Plan:
+        if self.call.entry_point != "fit":
+            for stage in ("val", "test", "predict"):
+                self._evaluate(stage)
+            return self.plan
+        if self.settings.num_sanity_val_steps:
+            self._evaluate("val", sanity=True)
+        while self.epoch < self.settings.max_epochs and not self._stopped():
+            self._train_epoch()
+            self.epoch += 1
+        return self.plan
+
+    def _stopped(self) -> bool:
+        stop_at = self.call.stop_at
+        requested = stop_at is not None and len(self.plan.of("train")) >= stop_at.nth
+        granted = requested and self.epoch >= (self.settings.min_epochs or 0)
+        return granted or self.global_step == self.settings.max_steps
+
+    def _next_batch(self, trip: Pass) -> BatchId:
+        """Advance a pass. A stream goes on from its earlier passes, and a cycled loader starts again."""
+        same = [each for each in self.plan.passes if (each.stage, each.position) == (trip.stage, trip.position)]
+        index = sum(each.used for each in same) if trip.loader.stream else trip.used % trip.loader.batches
+        trip.used += 1
+        return BatchId(trip.stage, trip.position, index)
+
+    def _train_epoch(self) -> None:
+        settings = self.settings
+        trips = [Pass("train", position, loader) for position, loader in enumerate(self.call.train)]
+        self.plan.passes += trips
+        self.plan.runs["train"] += 1
+        choose = min if self.scenario.combine == "min_size" else max
+        count = _limited(choose(loader.batches for loader in self.call.train), settings.limit_train_batches)
+        interval = settings.val_check_interval
+        interval = interval if isinstance(interval, int) else max(1, int(count * interval))
+        for batch_idx in range(count):
+            if self._stopped():
+                self.plan.cut_by_step_limit = self.global_step == settings.max_steps
+                return
+            last = batch_idx == count - 1
+            updates = last or (batch_idx + 1) % settings.accumulate_grad_batches == 0
+            batches = tuple(map(self._next_batch, trips))
+            self.plan.steps.append(
+                PlannedStep("train", batch_idx, batches, self.epoch, self.global_step, updates, last)
+            )
+            self.global_step += updates
+            if (batch_idx + 1) % interval == 0 and (self.epoch + 1) % settings.check_val_every_n_epoch == 0:
+                self._evaluate("val")
+
+    def _evaluate(self, stage: str, *, sanity: bool = False) -> None:
+        loaders = self.call.loaders(stage)
+        self.plan.runs[stage] += bool(loaders)
+        for position, loader in enumerate(loaders):
+            trip = Pass(stage, position, loader)
+            self.plan.passes.append(trip)
+            count = _limited(loader.batches, self.settings.limit(stage))
+            for batch_idx in range(min(count, self.settings.num_sanity_val_steps) if sanity else count):
+                batches = (self._next_batch(trip),)
+                self.plan.steps.append(
+                    PlannedStep(stage, batch_idx, batches, self.epoch, self.global_step, sanity=sanity)
+                )

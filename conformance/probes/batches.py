@@ -1,0 +1,71 @@
+"""Batches that carry their identity, and their history, in tensor values."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from conformance.ledger import BatchId, Kind, Ledger
+from conformance.scenario import STAGES
+
+_STAGE, _LOADER, _NUMBER, _MADE_AT, _TRAIL = _COLUMNS = range(5)
+
+
+def make_sample(batch_id: BatchId, made_at: int) -> dict[str, Tensor]:
+    """`made_at` is the epoch in which the sample's loader was built."""
+    return {"id": torch.tensor([STAGES.index(batch_id.stage), batch_id.loader, batch_id.number, made_at, 0])}
+
+
+def _is_tag(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.dtype is torch.int64 and value.shape == (1, len(_COLUMNS))
+
+
+def tags(batch: Any) -> Iterator[Tensor]:
+    """The identifying tensors in a batch, however the trainer has wrapped them."""
+    if _is_tag(batch):
+        yield batch
+    elif isinstance(batch, Mapping | list | tuple):
+        for member in batch.values() if isinstance(batch, Mapping) else batch:
+            yield from tags(member)
+
+
+def identify(batch: Any) -> tuple[BatchId, ...]:
+    rows = [tag[0].tolist() for tag in tags(batch)]
+    return tuple(BatchId(STAGES[row[_STAGE]], row[_LOADER], row[_NUMBER]) for row in rows)
+
+
+def made_at(batch: Any) -> list[int]:
+    return [int(tag[0, _MADE_AT]) for tag in tags(batch)]
+
+
+def trails(batch: Any) -> list[str]:
+    """For each part of the batch, the stamps on it, oldest first."""
+    return [str(int(tag[0, _TRAIL]) or "") for tag in tags(batch)]
+
+
+def stamped(batch: Any, digit: int) -> Any:
+    """A stamped copy. The original is unchanged, so a trainer that drops a hook's result loses the stamp."""
+    if _is_tag(batch):
+        copy = batch.clone()
+        copy[0, _TRAIL] = copy[0, _TRAIL] % 10**12 * 10 + digit
+        return copy
+    if isinstance(batch, Mapping):
+        return {key: stamped(member, digit) for key, member in batch.items()}
+    if isinstance(batch, list | tuple):
+        return type(batch)(stamped(member, digit) for member in batch)
+    return batch
+
+
+class MoveWatcher(TorchFunctionMode):
+    """Writes each `.to()` of a batch to the ledger."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.to and _is_tag(args[0]):
+            self._ledger.add(Kind.MOVE, batches=identify(args[0]))
+        return func(*args, **(kwargs or {}))

@@ -1,0 +1,179 @@
+"""What the suite's hooks do: write to the ledger, carry out the scenario, and otherwise behave as a user's would."""
+
+from __future__ import annotations
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from conformance import arithmetic
+from conformance.adapter import Feature
+from conformance.ledger import Kind
+from conformance.probes import batches, log_calls
+from conformance.scenario import STAGE_OF, TRANSFER_HOOKS, Moment
+from spec import Calling, Default, Owner, Site
+
+if TYPE_CHECKING:
+    from conformance.kit import Kit
+
+_CHECKPOINT_MARK = "conformance_mark"
+
+
+class PlantedFault(Exception):
+    """What a hook raises when a scenario asks it to fail."""
+
+
+@dataclass
+class Invocation:
+    site: Site
+    host: int
+    """Which of several callbacks this is."""
+    arguments: dict[str, Any]
+    default: Callable[[], Any]
+    """Runs the trainer's own implementation."""
+
+
+class Bodies:
+    def __init__(self, kit: Kit) -> None:
+        self.kit = kit
+        self.scenario = kit.scenario
+        self.ledger = kit._ledger
+        self.fault: BaseException | None = None
+        self._runs: Counter[tuple[int, str]] = Counter()
+        self._optimizer: torch.optim.Optimizer | None = None
+        self._scheduler: Any = None
+        self._loss: float | None = None
+
+    def run(self, invocation: Invocation) -> Any:
+        site, name = invocation.site, str(invocation.site)
+        declared = [] if site.owner.is_component else [each.name for each in site.hook.parameters]
+        seen = {
+            each: self._observe(each, invocation.arguments[each]) for each in declared if each in invocation.arguments
+        }
+        entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen)
+        started = time.perf_counter()
+        try:
+            self.ledger.pause()
+            self._act(name)
+            log_calls.try_every_option(self.kit, site)
+            result = self._behave(invocation)
+            log_calls.try_every_option(self.kit, site)  # Again: the hooks that ran inside must not change the rules.
+            return result
+        finally:
+            entry.data["seconds"] = time.perf_counter() - started
+            entry.data["exit"] = self.ledger.add(Kind.EXIT, name).at
+
+    def _observe(self, parameter: str, value: Any) -> Any:
+        """An argument as plain data. Where only the suite can tell whether it is right, that answer."""
+        match parameter:
+            case "batch" | "outputs":
+                return batches.identify(value)
+            case "optimizer":
+                return (
+                    self._optimizer is not None and getattr(value, "param_groups", None) is self._optimizer.param_groups
+                )
+            case "scheduler":
+                return value is self._scheduler
+            case "loss":
+                return isinstance(value, torch.Tensor) and value.item() == self._loss
+            case "exception":
+                return value is self.fault
+            case "device":
+                return value == self.kit.network.weight.device
+            case "checkpoint":
+                return isinstance(value, Mapping) and (not self.kit._call.resume or _CHECKPOINT_MARK in value)
+            case "optimizer_closure":
+                return callable(value)
+            case "state_dict":
+                return value.get("saved_by") if isinstance(value, Mapping) else None
+        value = getattr(value, "value", value)  # Some trainers pass enums for strings.
+        return value if isinstance(value, int | float | str | None) else type(value).__name__
+
+    def _act(self, name: str) -> None:
+        call, controls = self.kit._call, self.kit.controls
+        self._runs[self.ledger.call, name] += 1
+        now = Moment(name, self._runs[self.ledger.call, name])
+        if now == call.stop_at:
+            controls.request_stop()
+        if now == call.save_at:
+            self.ledger.add(Kind.SAVE)
+            controls.save_checkpoint()
+        if now == call.fault_at:
+            self.ledger.add(Kind.FAULT, name)
+            self.fault = (StopIteration if call.fault == "StopIteration" else PlantedFault)(f"planted in {name}")
+            raise self.fault
+
+    def _behave(self, invocation: Invocation) -> Any:
+        owner, hook = invocation.site
+        if hook.name == "state_dict":
+            return {"saved_by": f"{owner}{invocation.host}"}
+        if owner.is_component:
+            return invocation.default()
+        if hook.name in TRANSFER_HOOKS:
+            return self._transfer(invocation)
+        if hook.calling is Calling.PROVIDER and hook.default is Default.REQUIRED:
+            return self.kit._build_loaders(STAGE_OF[str(hook.stage)])
+        if hook.via_strategy and hook.name.endswith("_step"):
+            return self._step(STAGE_OF[str(hook.stage)], invocation.arguments)
+        if hook.name == "configure_optimizers":
+            return self._configure_optimizers()
+        if owner is Owner.MODULE and hook.name == "on_save_checkpoint":
+            invocation.arguments["checkpoint"][_CHECKPOINT_MARK] = True
+        return invocation.default()
+
+    def _transfer(self, invocation: Invocation) -> Any:
+        """Stamp the batch with the hook's place among the three, from 1."""
+        digit = TRANSFER_HOOKS.index(invocation.site.hook.name) + 1
+        batch = batches.stamped(invocation.default(), digit)
+        return tuple(batch.values()) if self.scenario.transfer == "reshape" and isinstance(batch, dict) else batch
+
+    def _configure_optimizers(self) -> Any:
+        scenario = self.scenario
+        if scenario.reads_estimated_steps:
+            self.kit.controls.estimated_steps()
+        optimizer = self._optimizer = self.kit.network.build_optimizer()
+        if scenario.scheduler is None:
+            return optimizer
+        self._scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, arithmetic.DECAY)
+        settings = {
+            "scheduler": self._scheduler,
+            "interval": scenario.scheduler,
+            "frequency": scenario.scheduler_frequency,
+        }
+        return {"optimizer": optimizer, "lr_scheduler": settings}
+
+    def _step(self, stage: str, arguments: dict[str, Any]) -> Any:
+        kit, scenario = self.kit, self.scenario
+        batch = next(arguments["dataloader_iter"]) if "dataloader_iter" in arguments else arguments["batch"]
+        identity = batches.identify(batch)
+        step = self.ledger.add(
+            Kind.STEP,
+            stage,
+            batches=identity,
+            trails=batches.trails(batch),
+            made_at=batches.made_at(batch),
+            container=type(batch).__name__,
+            batch_idx=arguments.get("batch_idx"),
+            counters=kit.controls.counters() if Feature.COUNTERS in kit._capabilities.features else None,
+            weights=kit.network.weight.tolist(),
+            learning_rate=self._optimizer and self._optimizer.param_groups[0]["lr"],
+            modes=kit.network.modes(),
+            random_draw=torch.rand(()).item(),
+        )
+        log_calls.log_values(kit, step)
+        loss = kit.network(identity)
+        self._loss = loss.item()
+        # Trainers move predictions to the CPU, which must not be taken for a second move of the batch.
+        outputs = {} if scenario.transfer == "default" else {"id": next(batches.tags(batch), None)}
+        if stage != "train":
+            return outputs
+        if identity and identity[0].number == scenario.skipped_batch:
+            return None
+        if scenario.manual:
+            kit.controls.optimize(loss, scenario.manual_clip_norm)
+            return outputs
+        return {"loss": loss, **outputs}

@@ -1,0 +1,61 @@
+"""Turns hook bodies into methods of a trainer's own classes."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from conformance.probes.bodies import Bodies, Invocation
+from spec import REGISTRY, Owner, Site
+
+_Parameter = inspect.Parameter
+
+
+def graft(bodies: Bodies, owner: Owner, base: type, host: int) -> type:
+    """A subclass of `base` with a body for each hook that `base` has and the scenario defines."""
+    methods = {
+        site.hook.name: _method(bodies, site, getattr(base, site.hook.name), host)
+        for site in REGISTRY.sites(owner)
+        if hasattr(base, site.hook.name) and bodies.scenario.defines(site)
+    }
+    return type(f"Probe{owner.label}{host or ''}", (base,), methods)
+
+
+def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int) -> Callable[..., Any]:
+    is_step = site.owner is Owner.MODULE and any(each.omittable and not each.optional for each in site.hook.parameters)
+    # Any other hook keeps the trainer's own signature, which in some releases has more parameters than the spec's.
+    signature = _step_signature(site, bodies.scenario.steps) if is_step else inspect.signature(inherited)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        bound = signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+
+        def default() -> Any:
+            return inherited(*args, **kwargs)
+
+        return bodies.run(Invocation(site, host, dict(bound.arguments), default))
+
+    method.__name__ = site.hook.name
+    method.__signature__ = signature  # type: ignore[attr-defined]
+    return _decorated(method) if is_step and bodies.scenario.steps == "decorated" else method
+
+
+def _step_signature(site: Site, style: str) -> inspect.Signature:
+    parameters = [_Parameter("self", _Parameter.POSITIONAL_OR_KEYWORD)]
+    for each in site.hook.parameters:
+        if style == "dataloader_iter" and site.hook.stage == "train":
+            return inspect.Signature([*parameters, _Parameter("dataloader_iter", _Parameter.POSITIONAL_OR_KEYWORD)])
+        if not (each.omittable and style == "shortened"):
+            default = each.default if each.optional else _Parameter.empty
+            parameters.append(_Parameter(each.name, _Parameter.POSITIONAL_OR_KEYWORD, default=default))
+    return inspect.Signature(parameters)
+
+
+def _decorated(method: Callable[..., Any]) -> Callable[..., Any]:
+    """`method` as an ordinary decorator leaves it: taking anything, with the real signature behind `__wrapped__`."""
+
+    @functools.wraps(method, updated=())
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return method(*args, **kwargs)
+
+    return wrapper

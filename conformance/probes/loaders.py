@@ -1,0 +1,89 @@
+"""Real `DataLoader`s that write each `iter()`, and each sample taken from their dataset, to the ledger."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+
+from conformance.ledger import BatchId, Kind, Ledger
+from conformance.probes.batches import make_sample
+from conformance.scenario import Loader
+
+
+class _Samples:
+    def __init__(self, ledger: Ledger, loader: Loader, stage: str, position: int, made_at: int) -> None:
+        self.ledger = ledger
+        self.loader = loader
+        self.stage = stage
+        self.position = position
+        self.made_at = made_at
+
+    def pull(self, number: int) -> Any:
+        batch_id = BatchId(self.stage, self.position, number)
+        if number == self.loader.fails_at:
+            raise OSError("planted in the dataset")
+        self.ledger.add(Kind.PULL, self.stage, batch=batch_id, seconds=self.ledger.planted_delay)
+        self.ledger.pause()
+        return make_sample(batch_id, self.made_at)
+
+    def note(self, kind: Kind, **data: Any) -> None:
+        self.ledger.add(kind, self.stage, loader=self.position, **data)
+
+
+class _Indexed(_Samples, Dataset[Any]):
+    def __len__(self) -> int:
+        return self.loader.batches
+
+    def __getitem__(self, number: int) -> Any:
+        return self.pull(number)
+
+
+class _Unsized(_Samples, IterableDataset[Any]):
+    upcoming = 0
+    resuming = False
+
+    def __iter__(self) -> Iterator[Any]:
+        if not (self.loader.stream or self.resuming):
+            self.upcoming = 0
+        while self.upcoming < self.loader.batches:
+            self.resuming = False
+            self.upcoming += 1
+            yield self.pull(self.upcoming - 1)
+        self.resuming = False
+
+
+class _Sized(_Unsized):
+    def __len__(self) -> int:
+        return self.loader.claims or self.loader.batches
+
+
+class _EpochSampler(SequentialSampler):
+    def set_epoch(self, epoch: int) -> None:
+        assert isinstance(self.data_source, _Samples)
+        self.data_source.note(Kind.SET_EPOCH, epoch=epoch)
+
+
+class _WatchedLoader(DataLoader[Any]):
+    dataset: Any
+
+    def __iter__(self) -> Any:
+        self.dataset.note(Kind.ITER)
+        return super().__iter__()
+
+
+class _StatefulLoader(_WatchedLoader):
+    def state_dict(self) -> dict[str, int]:
+        return {"upcoming": self.dataset.upcoming % self.dataset.loader.batches}
+
+    def load_state_dict(self, state: dict[str, int]) -> None:
+        self.dataset.upcoming, self.dataset.resuming = state["upcoming"], True
+
+
+def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made_at: int) -> DataLoader[Any]:
+    is_iterable_style = loader.claims or loader.stream or loader.stateful
+    kind = _Unsized if not loader.sized else _Sized if is_iterable_style else _Indexed
+    dataset: Any = kind(ledger, loader, stage, position, made_at)
+    sampler = _EpochSampler(dataset) if loader.epoch_sampler else None
+    return (_StatefulLoader if loader.stateful else _WatchedLoader)(
+        dataset, sampler=sampler, num_workers=loader.workers
+    )

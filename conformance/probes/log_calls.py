@@ -1,0 +1,46 @@
+"""The calls of `self.log` that scenarios make."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from conformance.ledger import Event, Kind
+from spec import Site
+
+if TYPE_CHECKING:
+    from conformance.kit import Kit
+
+# Both false is left out: that logs nothing anywhere.
+_OPTIONS = [
+    (step, epoch) for step in (None, True, False) for epoch in (None, True, False) if (step, epoch) != (False, False)
+]
+
+
+def try_every_option(kit: Kit, site: Site) -> None:
+    if kit.scenario.logs != "every option" or site.owner.is_component:
+        return
+    for on_step, on_epoch in _OPTIONS:
+        metric = f"{site}:{on_step}:{on_epoch}"
+        given = {name: value for name, value in (("on_step", on_step), ("on_epoch", on_epoch)) if value is not None}
+        try:
+            kit.controls.log(metric, 1.0, batch_size=1, **given)
+        except Exception:  # A trainer may refuse with any error.
+            accepted = False
+        else:
+            accepted = True
+        kit._ledger.add(Kind.LOG, str(site), metric=metric, on_step=on_step, on_epoch=on_epoch, accepted=accepted)
+
+
+def log_values(kit: Kit, step: Event) -> None:
+    """Each step logs its own place in the scenario, from 1, weighted by its batch's number, from 1."""
+    if not step["batches"] or step.name == "predict":
+        return
+    batch, value = step["batches"][0], float(len(kit._ledger.select(Kind.STEP)))
+    weight = batch.number + 1
+    if kit.scenario.logs == "values":
+        kit.controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True, batch_size=weight)
+        kit.controls.log(f"{step.name}_sum", value, on_step=False, on_epoch=True, batch_size=1, reduce_fx="sum")
+        if step.name == "train":
+            kit.controls.log("train_now", value, on_step=True, on_epoch=False, batch_size=weight)
+    elif kit.scenario.logs == "one name for each loader":
+        kit.controls.log(f"loader_{batch.loader}", value, batch_size=weight, add_dataloader_idx=False)

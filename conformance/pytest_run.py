@@ -1,0 +1,117 @@
+"""Runs the checks under pytest, and gathers their results from however many workers ran them."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from pydantic import BaseModel
+
+from conformance.checks import all_checks
+from conformance.files import UsageError
+from conformance.report.model import Detail, Report, Result, Status, TrainerName
+from conformance.sandbox import Sandbox
+from spec import REGISTRY
+
+RESULT_PROPERTY = "conformance_result"
+SOURCE = pytest.StashKey[Sandbox]()
+_HERE = Path(__file__).parent
+
+Progress = Callable[[Result, int, int], None]
+"""Is told each result, how many there are so far, and how many there will be."""
+
+
+class RunOptions(BaseModel):
+    target: str
+    timeout: float
+    strict: bool = False
+    excused: frozenset[str] = frozenset()
+    keyword: str = ""
+    workers: str = "0"
+    exit_first: bool = False
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    """This module is also a pytest plugin, so that xdist hands the options on to its workers."""
+    parser.addoption("--conformance-options")
+
+
+class _Collector:
+    def __init__(self, sandbox: Sandbox, progress: Progress) -> None:
+        self.results: dict[str, Result] = {}
+        self.details: dict[str, Detail] = {}
+        self.selected = 0
+        self.interrupted = False
+        self._sandbox = sandbox
+        self._progress = progress
+
+    def pytest_configure(self, config: pytest.Config) -> None:
+        config.stash[SOURCE] = self._sandbox  # Without workers, the child that described the trainer also runs it.
+
+    def pytest_collection_finish(self, session: pytest.Session) -> None:
+        self.selected = len(session.items)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_xdist_node_collection_finished(self, ids: list[str]) -> None:
+        self.selected = len(ids)
+
+    def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.interrupted = excinfo.type is KeyboardInterrupt  # xdist stops for `-x` with a subclass.
+
+    def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
+        check = all_checks()[report.nodeid.partition("[")[2].removesuffix("]")]
+        sent = dict(report.user_properties).get(RESULT_PROPERTY)
+        if check.id in self.results or not (sent or report.failed):
+            return
+        if isinstance(sent, list):
+            result = Result.model_validate_json(sent[0])
+            detail = sent[1] and Detail.model_validate_json(sent[1])
+        else:
+            crash = getattr(report.longrepr, "reprcrash", None)
+            message = f"The check could not be carried out: {crash.message if crash else report.longrepr}"
+            result, detail = (
+                Result(id=check.id, level=check.level, status=Status.ERROR, message=message),
+                Detail(cause=message),
+            )
+        self.results[check.id] = result
+        if detail:
+            self.details[check.id] = detail
+        self._progress(result, len(self.results), self.selected)
+
+
+def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
+    """The report, and whether Ctrl-C cut the run short."""
+    sandbox = Sandbox(options.target, options.timeout)
+    collector = _Collector(sandbox, progress)
+    arguments = [
+        *(str(_HERE / "suite.py"), "-c", str(_HERE / "pytest.ini"), "--noconftest", "--assert=plain"),
+        *("-p", "xdist.plugin", "-p", __name__, "-p", "no:terminal", "-p", "no:cacheprovider", "-p", "no:faulthandler"),
+        *("-n", options.workers, f"-k={options.keyword}", f"--conformance-options={options.model_dump_json()}"),
+        *(["-x"] if options.exit_first else []),
+    ]
+    isolation = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
+    try:
+        with patch.dict(os.environ, isolation):
+            status = pytest.main(arguments, plugins=[collector])
+    finally:
+        sandbox.close()
+    if not collector.results and not collector.interrupted:
+        problem = "matches no check" if status == pytest.ExitCode.NO_TESTS_COLLECTED else "could not be used"
+        raise UsageError(
+            f"-k {options.keyword!r} {problem}. Join parts of ids with and, or, not; `list` shows the ids."
+            if options.keyword
+            else f"pytest ended with status {status} before any check ran."
+        )
+    capabilities = sandbox.capabilities
+    report = Report(
+        spec=REGISTRY.version,
+        trainer=TrainerName(name=capabilities.name, version=capabilities.version),
+        complete=len(collector.results) == len(all_checks()) and not collector.interrupted,
+        results=tuple(result for _, result in sorted(collector.results.items())),
+        bridges=capabilities.bridges,
+        details=dict(sorted(collector.details.items())),
+    )
+    return report, collector.interrupted

@@ -1,0 +1,44 @@
+"""The report as JUnit XML, for CI systems. Only what fails the run is a failure there."""
+
+import re
+from collections import Counter
+from xml.etree import ElementTree
+
+from conformance.report.model import Report, Result, Status
+from spec import Level
+
+_NOT_XML = re.compile("[^\t\n\r\x20-\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
+
+
+def _outcome(result: Result, strict: bool) -> str | None:
+    if result.status is Status.FAIL:
+        return "failure" if strict or result.level is Level.MUST else "skipped"
+    return {Status.PASS: None, Status.ERROR: "error"}.get(result.status, "skipped")
+
+
+def render_junit(report: Report, *, strict: bool) -> str:
+    cases = [(each.family, each.id, _outcome(each, strict), each.status.value, each.message) for each in report.results]
+    for number, problem in enumerate(report.known_failure_problems, start=1):
+        cases.append(("known-failures", f"known-failures/{number}", "failure", "outdated", problem))
+    counts = Counter(outcome for _, _, outcome, _, _ in cases)
+    totals = {
+        "tests": len(cases),
+        "failures": counts["failure"],
+        "errors": counts["error"],
+        "skipped": counts["skipped"],
+    }
+
+    root = ElementTree.Element("testsuites")
+    suite = ElementTree.SubElement(
+        root, "testsuite", {key: str(total) for key, total in totals.items()}, name=str(report.trainer)
+    )
+    for family, name, outcome, status, message in cases:
+        case = ElementTree.SubElement(suite, "testcase", classname=family, name=name)
+        if outcome:
+            ElementTree.SubElement(case, outcome, type=status, message=message).text = message
+    ElementTree.indent(root)
+    return (
+        '<?xml version="1.0" encoding="utf-8"?>\n'
+        + _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode"))
+        + "\n"
+    )

@@ -1,0 +1,97 @@
+"""The report, which is also the JSON format."""
+
+from __future__ import annotations
+
+from collections import Counter
+from enum import StrEnum
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from conformance.files import UsageError, read_text
+from spec import Level
+
+
+class _Model(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Status(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    KNOWN = "known"
+    UNSUPPORTED = "unsupported"
+    ERROR = "error"
+
+
+class Result(_Model):
+    id: str
+    level: Level
+    status: Status
+    message: str
+
+    @property
+    def family(self) -> str:
+        return self.id.partition("/")[0]
+
+    @property
+    def failed(self) -> bool:
+        """Whether the check failed, excused or not."""
+        return self.status in (Status.FAIL, Status.KNOWN)
+
+
+class Traces(_Model):
+    expected: tuple[str, ...]
+    observed: tuple[str, ...]
+    first_difference: int
+
+
+class Detail(_Model):
+    """More about a result that is not a pass."""
+
+    cause: str
+    traces: Traces | None = None
+
+
+class TrainerName(_Model):
+    name: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}"
+
+
+class Report(_Model):
+    format: Literal[1] = 1
+    spec: str
+    trainer: TrainerName
+    complete: bool
+    results: tuple[Result, ...]
+    bridges: tuple[str, ...] = ()
+    details: dict[str, Detail] = {}
+    known_failure_problems: tuple[str, ...] = ()
+
+    def count(self) -> Counter[Status]:
+        return Counter(result.status for result in self.results)
+
+    def exit_status(self, *, strict: bool) -> int:
+        if self.count()[Status.ERROR]:
+            return 2
+        failed = [each for each in self.results if each.status is Status.FAIL and (strict or each.level is Level.MUST)]
+        return int(bool(failed or self.known_failure_problems))
+
+
+def read_report(path: Path) -> Report:
+    try:
+        return Report.model_validate_json(read_text(path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["loc"] == ("format",):
+            raise UsageError(
+                f"{path} has report format {first['input']}. Upgrade trainer-hookspec to read it."
+            ) from None
+        place = ".".join(map(str, first["loc"]))
+        raise UsageError(
+            f"{path} is not a report from `run --json`: {place}{': ' * bool(place)}{first['msg']}"
+        ) from None

@@ -1,0 +1,119 @@
+"""Progress while the checks run, and a verdict that fits one screen."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+import sys
+import textwrap
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from conformance.report.model import Report, Result, Status
+from spec import Level
+
+_WIDTH = 100
+_CAUSES_EXPLAINED = 3
+_CAUSES_LISTED = 10
+_PROBLEMS_SHOWN = 5
+
+
+def plain(text: str) -> str:
+    """Text from a trainer or a file, without the control characters that could drive a terminal."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+
+
+class Progress:
+    """One line for each check if verbose; otherwise a counter in a terminal, and a line for each tenth in a log."""
+
+    def __init__(self, *, verbose: bool) -> None:
+        self._verbose = verbose
+        self._stream = sys.stdout
+
+    def __call__(self, result: Result, done: int, total: int) -> None:
+        if self._verbose:
+            text = f"{result.status:<11} {result.id}{'  ' * bool(result.message)}{plain(result.message)}\n"
+        elif self._stream.isatty() and os.environ.get("TERM") != "dumb":
+            text = f"\r{done}/{total} checks" + ("\r\033[K" if done == total else "")
+        else:
+            text = f"{done}/{total} checks\n" if total >= 100 and done * 10 // total > (done - 1) * 10 // total else ""
+        print(text, end="", file=self._stream, flush=True)
+
+
+def _wrapped(text: str, indent: str, lines: int | None = None) -> list[str]:
+    options = {"initial_indent": indent, "subsequent_indent": indent, "placeholder": " ..."}
+    return textwrap.wrap(plain(text), _WIDTH, max_lines=lines, break_long_words=False, **options)  # type: ignore[arg-type]
+
+
+def _table(report: Report) -> Iterator[str]:
+    families: dict[str, Counter[Status]] = defaultdict(Counter)
+    for result in report.results:
+        families[result.family][result.status] += 1
+    yield f"{'':<11}" + "".join(f"{status:>{len(status) + 3}}" for status in Status) + f"{'judged':>13}"
+    for name, counts in (*families.items(), ("all", report.count())):
+        judged = f"{counts.total() - counts[Status.UNSUPPORTED] - counts[Status.ERROR]}/{counts.total()}"
+        yield (
+            f"{name:<11}"
+            + "".join(f"{counts[status] or '.':>{len(status) + 3}}" for status in Status)
+            + f"{judged:>13}"
+        )
+
+
+def _groups(report: Report) -> list[tuple[str, list[Result]]]:
+    """Errors, then `must` failures, then `should` ones; the largest group first."""
+    groups: dict[tuple[bool, bool, str], list[Result]] = defaultdict(list)
+    for result in report.results:
+        if result.status in (Status.FAIL, Status.ERROR):
+            groups[result.status is Status.FAIL, result.level is Level.SHOULD, report.details[result.id].cause].append(
+                result
+            )
+    ordered = sorted(groups.items(), key=lambda group: (*group[0][:2], -len(group[1])))
+    return [(cause, results) for (*_, cause), results in ordered]
+
+
+def _causes(groups: list[tuple[str, list[Result]]]) -> Iterator[str]:
+    few = sum(len(results) for _, results in groups) <= _CAUSES_EXPLAINED
+    for place, (cause, results) in enumerate(groups[:_CAUSES_LISTED]):
+        first = results[0]
+        label = "ERROR" if first.status is Status.ERROR else first.level.upper()
+        yield from _wrapped(
+            f"{label} {', '.join(result.id for result in results[:4])}"
+            + (f" and {len(results) - 4} more" if len(results) > 4 else ""),
+            "",
+            2,
+        )
+        if few:
+            yield from (line for result in results for line in _wrapped(result.message, "    "))
+        elif place < _CAUSES_EXPLAINED:
+            yield from _wrapped(cause if first.status is Status.ERROR else first.message, "    ", 3)
+    if rest := groups[_CAUSES_LISTED:]:
+        hidden = sum(len(results) for _, results in rest)
+        yield f"... and {hidden} more checks, with {len(rest)} causes. -v or --html shows them all."
+
+
+def summary(report: Report, target: str, *, strict: bool) -> str:
+    groups, counts = _groups(report), report.count()
+    lines = [
+        f"{plain(str(report.trainer))}, against spec {report.spec}",
+        *(f"Bridged: {plain(each)}" for each in report.bridges),
+    ]
+    lines += _table(report)
+    if groups:
+        lines += ["", *_causes(groups)]
+        program = "hook-conformance" if sys.argv[0].endswith("hook-conformance") else "python -m conformance"
+        program = "tox -e conformance --" if os.environ.get("TOX_ENV_NAME") == "conformance" else f"{program} run"
+        lines += [f"Rerun one: {program} {shlex.join(['--trainer', target, '-v', '-k', groups[0][1][0].id])}"]
+    problems = report.known_failure_problems
+    lines += [line for problem in problems[:_PROBLEMS_SHOWN] for line in _wrapped(problem, "")]
+    if len(problems) > _PROBLEMS_SHOWN:
+        lines += [f"... and {len(problems) - _PROBLEMS_SHOWN} more such entries. --update-known-failures mends them."]
+    must = sum(result.status is Status.FAIL and result.level is Level.MUST for result in report.results)
+    verdict = ("PASSED", "FAILED", "ERROR")[report.exit_status(strict=strict)]
+    tally = f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed" + (
+        f" ({must} must)" if counts[Status.FAIL] else ""
+    )
+    tally += "".join(
+        f", {counts[each]} {each}" for each in (Status.KNOWN, Status.UNSUPPORTED, Status.ERROR) if counts[each]
+    )
+    return "\n".join([*lines, "", f"{verdict}{'' if report.complete else ' (not all checks ran)'}: {tally}"])

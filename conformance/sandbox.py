@@ -1,0 +1,127 @@
+"""Runs scenarios in a child process, so that a trainer that hangs or dies takes only its scenario with it."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import signal
+import threading
+from contextlib import suppress
+from multiprocessing.connection import Connection, wait
+from typing import Any
+
+import psutil
+
+from conformance.adapter import AdapterError, Capabilities
+from conformance.ledger import Ledger
+from conformance.scenario import Scenario
+from conformance.targets import load_adapter
+
+_IMPORT_TIMEOUT = 300.0
+
+
+class TrainerDied(Exception):
+    """The child hung or ended. The message says which."""
+
+
+class Sandbox:
+    """One child serves scenario after scenario, and is replaced when it is lost."""
+
+    def __init__(self, target: str, timeout: float) -> None:
+        self._target = target
+        self._timeout = timeout
+        self._child: Any = None
+        self.capabilities = self._start()
+
+    def run(self, scenario: Scenario) -> Ledger:
+        if self._child is None:
+            self._start()
+        self._connection.send(scenario)
+        ledger: Ledger = self._receive(self._timeout)
+        return ledger
+
+    def close(self) -> None:
+        if self._child is None:
+            return
+        with suppress(psutil.NoSuchProcess):
+            for loader_worker in psutil.Process(self._child.pid).children(recursive=True):
+                loader_worker.kill()
+        self._child.kill()
+        self._child.join()
+        self._connection.close()
+        self._child = None
+
+    def _start(self) -> Capabilities:
+        context: Any = multiprocessing.get_context("spawn")
+        if "forkserver" in multiprocessing.get_all_start_methods():
+            context = multiprocessing.get_context("forkserver")
+            context.set_forkserver_preload(["torch", "torch._dynamo"])  # A replacement then skips the slow imports.
+        self._connection, far_end = context.Pipe()
+        self._child = context.Process(target=_serve, args=(self._target, far_end))
+        self._child.start()
+        far_end.close()
+        try:
+            capabilities: Capabilities = self._receive(_IMPORT_TIMEOUT)
+        except TrainerDied as death:
+            raise AdapterError(f"While the adapter was loading, {death}. Check that it imports on its own.") from None
+        except BaseException:
+            self.close()
+            raise
+        return capabilities
+
+    def _receive(self, timeout: float) -> Any:
+        child = self._child
+        ready = wait([self._connection, child.sentinel], timeout)
+        if self._connection in ready:
+            with suppress(EOFError, OSError):
+                reply = self._connection.recv()
+                if isinstance(reply, AdapterError):
+                    raise reply
+                return reply
+        if ready:
+            child.join(5)
+        self.close()
+        raise TrainerDied(
+            f"its process ended with exit code {child.exitcode}"
+            if ready
+            else f"it was still running after {timeout:g} s"
+        )
+
+
+def _serve(target: str, connection: Connection) -> None:
+    from conformance.runner import Runner, blaming_the_adapter  # Only the child imports torch.
+
+    _detach()
+    try:
+        with blaming_the_adapter(f"Loading {target}"):
+            runner = Runner(load_adapter(target))
+    except AdapterError as error:
+        connection.send(AdapterError(str(error)))
+        return
+    connection.send(runner.capabilities)
+    while True:
+        scenario = connection.recv()
+        try:
+            connection.send(runner.run(scenario))
+        except AdapterError as error:
+            connection.send(AdapterError(str(error)))
+
+
+def _detach() -> None:
+    """Keep the trainer's output and Ctrl-C out of the parent's way, and never outlive the parent."""
+    import torch
+
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    multiprocessing.set_start_method(None, force=True)  # Loader workers start as they would in a user's script.
+    nowhere = os.open(os.devnull, os.O_WRONLY)
+    os.dup2(nowhere, 1)
+    os.dup2(nowhere, 2)
+
+    def follow_parent() -> None:
+        parent = multiprocessing.parent_process()
+        assert parent is not None
+        parent.join()
+        os._exit(1)
+
+    threading.Thread(target=follow_parent, daemon=True).start()

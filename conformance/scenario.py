@@ -1,0 +1,211 @@
+"""A scenario: what to ask of a trainer, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal
+
+from conformance.adapter import Feature
+from spec import REGISTRY, Calling, Default, Owner, Site
+
+STAGES = ("train", "val", "test", "predict")
+SPEC_STAGE = {"train": "train", "val": "validation", "test": "test", "predict": "predict"}
+TRANSFER_HOOKS = [hook.name for hook in REGISTRY.hooks if hook.calling is Calling.PROVIDER and hook.parameters]
+STAGE_OF = {spec_stage: stage for stage, spec_stage in SPEC_STAGE.items()}
+
+
+@dataclass(frozen=True)
+class Loader:
+    batches: int
+    sized: bool = True
+    claims: int | None = None
+    """The length that it reports, where that is not the truth."""
+    stream: bool = False
+    """Each pass goes on from where the last one stopped."""
+    stateful: bool = False
+    """It has `state_dict` and `load_state_dict`."""
+    epoch_sampler: bool = False
+    """Its sampler has `set_epoch`."""
+    workers: int = 0
+    fails_at: int | None = None
+    """The number of a batch whose dataset raises."""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """A trainer's settings, with the names and meanings of Lightning's arguments."""
+
+    max_epochs: int = 1
+    max_steps: int = -1
+    min_epochs: int | None = None
+    limit_train_batches: int | float = 1.0
+    limit_val_batches: int | float = 1.0
+    limit_test_batches: int | float = 1.0
+    limit_predict_batches: int | float = 1.0
+    val_check_interval: int | float = 1.0
+    check_val_every_n_epoch: int = 1
+    num_sanity_val_steps: int = 0
+    accumulate_grad_batches: int = 1
+    gradient_clip_val: float | None = None
+    gradient_clip_algorithm: str | None = None
+    reload_dataloaders_every_n_epochs: int = 0
+    log_every_n_steps: int = 1
+
+    def as_arguments(self) -> dict[str, Any]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+    def limit(self, stage: str) -> int | float:
+        limit: int | float = getattr(self, f"limit_{stage}_batches")
+        return limit
+
+
+@dataclass(frozen=True)
+class Moment:
+    """The `nth` time, from 1, that a hook runs in a call."""
+
+    site: str
+    nth: int = 1
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of an entry point. `save_checkpoint` saves to the kit's path, and `resume` loads from it."""
+
+    entry_point: Literal["fit", "validate", "test", "predict", "save_checkpoint"]
+    settings: Settings = Settings()
+    train: tuple[Loader, ...] = ()
+    val: tuple[Loader, ...] = ()
+    test: tuple[Loader, ...] = ()
+    predict: tuple[Loader, ...] = ()
+    new_trainer: bool = True
+    """Build a trainer from `settings`, with new callbacks. Otherwise the previous call's is used."""
+    new_module: bool = True
+    resume: bool = False
+    stop_at: Moment | None = None
+    save_at: Moment | None = None
+    fault_at: Moment | None = None
+    fault: Literal["error", "StopIteration"] = "error"
+    despite_error: bool = False
+    """Make this call even if an earlier one raised."""
+
+    def loaders(self, stage: str) -> tuple[Loader, ...]:
+        loaders: tuple[Loader, ...] = getattr(self, stage)
+        return loaders
+
+
+@dataclass(frozen=True)
+class Scenario:
+    name: str = field(compare=False)
+    calls: tuple[Call, ...]
+    provider: Literal["argument", "module", "datamodule"] = "argument"
+    """Where loaders come from."""
+    combine: str | None = None
+    callbacks: int = 1
+    profiled: bool = False
+    components: bool = False
+    """Graft hook bodies on the strategy and the precision too."""
+    logger: bool = False
+    logs: Literal["every option", "values", "one name for each loader"] | None = None
+    manual: bool = False
+    manual_clip_norm: float | None = None
+    scheduler: Literal["step", "epoch"] | None = None
+    scheduler_frequency: int = 1
+    steps: Literal["full", "shortened", "decorated", "dataloader_iter"] = "full"
+    skipped_batch: int | None = None
+    """The training step returns `None` for the batch with this index."""
+    transfer: Literal["stamp", "reshape", "default"] = "stamp"
+    deprecated_hooks: bool = False
+    reads_estimated_steps: bool = False
+    keeps_defaults: bool = False
+    """Leave the hooks that have a built-in default alone, since overriding one can change what a trainer does."""
+    frozen_part: bool = False
+    """One submodule starts in eval mode."""
+    uses_counters: bool = False
+
+    def __str__(self) -> str:
+        options = _changes(self, "name", "calls")
+        calls = "; then ".join(f"{call.entry_point}({_changes(call, 'entry_point')})" for call in self.calls)
+        return f"{self.name}: {calls}" + (f", with {options}" if options else "")
+
+    def defines(self, site: Site) -> bool:
+        """Whether the suite gives this hook a body here."""
+        owner, hook = site
+        if owner.is_component:
+            return self.components
+        if owner is Owner.DATAMODULE and self.provider != "datamodule":
+            return False
+        if hook.replaced_by or hook.name in _REPLACEMENTS:
+            return bool(hook.replaced_by) == self.deprecated_hooks
+        if self.keeps_defaults and hook.default is Default.BUILT_IN and not hook.via_strategy:
+            return False
+        if hook.refuses_dataloader_iter and self.steps == "dataloader_iter":
+            return False
+        if hook.calling is Calling.PROVIDER and hook.default is Default.REQUIRED:
+            return owner == self.provider and any(call.loaders(STAGE_OF[str(hook.stage)]) for call in self.calls)
+        return not (hook.calling is Calling.PROVIDER and self.transfer == "default")
+
+    def needs(self) -> set[Feature]:
+        needs = {
+            Feature.LOADER_HOOKS: self.provider != "argument",
+            Feature.DATAMODULE: self.provider == "datamodule",
+            Feature.COMBINED_LOADERS: self.combine,
+            Feature.PROFILER: self.profiled,
+            Feature.COMPONENTS: self.components,
+            Feature.LOGGERS: self.logger,
+            Feature.LOGGING: self.logs,
+            Feature.MANUAL_OPTIMIZATION: self.manual,
+            Feature.SCHEDULERS: self.scheduler,
+            Feature.SHORT_SIGNATURES: self.steps == "shortened",
+            Feature.DATALOADER_ITER: self.steps == "dataloader_iter",
+            Feature.SKIPPED_STEPS: self.skipped_batch is not None,
+            Feature.COUNTERS: self.uses_counters,
+        }
+        return {feature for feature, needed in needs.items() if needed}.union(*map(_needs_of, self.calls))
+
+    def moments(self) -> Iterator[Moment]:
+        for call in self.calls:
+            yield from filter(None, (call.stop_at, call.save_at, call.fault_at))
+
+
+_REPLACEMENTS = {hook.replaced_by for hook in REGISTRY.hooks}
+
+
+def _needs_of(call: Call) -> set[Feature]:
+    settings = call.settings
+    needs = {
+        Feature.VALIDATION: call.entry_point == "fit" and call.val,
+        Feature.VALIDATE: call.entry_point == "validate",
+        Feature.TEST: call.entry_point == "test",
+        Feature.PREDICT: call.entry_point == "predict",
+        Feature.CHECKPOINTS: call.entry_point == "save_checkpoint" or call.resume or call.save_at,
+        Feature.SEVERAL_LOADERS: max(len(call.val), len(call.test), len(call.predict)) > 1,
+        Feature.LOADER_STATE: any(loader.stateful for loader in call.train),
+        Feature.STOP_REQUESTS: call.stop_at,
+        Feature.SANITY_CHECK: settings.num_sanity_val_steps,
+        Feature.RELOADS: settings.reload_dataloaders_every_n_epochs,
+        Feature.BATCH_LIMITS: any(settings.limit(stage) != 1.0 for stage in STAGES),
+        Feature.STEP_LIMIT: settings.max_steps >= 0,
+        Feature.VALIDATION_SCHEDULE: (settings.val_check_interval, settings.check_val_every_n_epoch) != (1.0, 1),
+        Feature.ACCUMULATION: settings.accumulate_grad_batches > 1,
+        Feature.CLIPPING: settings.gradient_clip_val,
+    }
+    return {feature for feature, needed in needs.items() if needed}
+
+
+def _changes(record: Any, *leave_out: str) -> str:
+    """The fields that differ from their defaults, as text."""
+    parts = []
+    for each in fields(record):
+        value = getattr(record, each.name)
+        if each.name in leave_out or value == each.default:
+            continue
+        if isinstance(value, Settings):
+            parts.append(_changes(value))
+        elif isinstance(value, Moment):
+            parts.append(f"{each.name}={value.site} #{value.nth}")
+        elif isinstance(value, tuple):
+            parts.append(f"{each.name}=" + "+".join(f"[{_changes(loader)}]" for loader in value))
+        else:
+            parts.append(f"{each.name}={value}")
+    return ", ".join(parts)
