@@ -84,6 +84,7 @@ class Kit:
             error=None if error is None else self._describe(error),
             raised_the_fault=error is not None and error is self._bodies.fault,
             returned=identify(returned),
+            results=_as_results(returned),
             weights=self.network.weight.tolist(),
             modes=self.network.modes(),
         )
@@ -111,3 +112,10 @@ class Kit:
         """The error in one line that is the same from run to run."""
         text = " ".join(f"{type(error).__name__}: {error}".replace(str(self.folder), "<folder>").split())
         return re.sub(r"0x[0-9a-fA-F]{6,}", "0x...", text)[:300]
+
+
+def _as_results(returned: Any) -> list[dict[str, float]] | None:
+    try:
+        return [{str(name): float(value) for name, value in each.items()} for each in returned]
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        return None

@@ -41,6 +41,8 @@ class Kind(Enum):
     ROW = auto()
     """A logger received `metrics` at a `step`."""
     METRICS = auto()
+    ESTIMATE = auto()
+    """The trainer said how many optimizer `steps` it will take."""
     SAVE = auto()
     FAULT = auto()
 
@@ -65,6 +67,8 @@ class Outcome:
     error: str | None
     raised_the_fault: bool
     returned: Any
+    results: list[dict[str, float]] | None
+    """The metrics of each loader, if that is what the call returned."""
     weights: list[float]
     modes: dict[str, bool]
 

@@ -76,6 +76,7 @@ class _Planner:
         stop_at = self.call.stop_at
         requested = stop_at is not None and len(self.plan.of("train")) >= stop_at.nth
         granted = requested and self.epoch >= (self.settings.min_epochs or 0)
+        granted = granted and self.global_step >= (self.settings.min_steps or 0)
         return granted or self.global_step == self.settings.max_steps
 
     def _next_batch(self, trip: Pass) -> BatchId:
@@ -105,17 +106,20 @@ class _Planner:
                 PlannedStep("train", batch_idx, batches, self.epoch, self.global_step, updates, last)
             )
             self.global_step += updates
-            if (batch_idx + 1) % interval == 0 and (self.epoch + 1) % settings.check_val_every_n_epoch == 0:
+            elapsed = batch_idx + 1 if settings.check_val_every_n_epoch else len(self.plan.of("train"))
+            if elapsed % interval == 0 and (self.epoch + 1) % (settings.check_val_every_n_epoch or 1) == 0:
                 self._evaluate("val")
 
     def _evaluate(self, stage: str, *, sanity: bool = False) -> None:
-        loaders = self.call.loaders(stage)
+        loaders = self.call.loaders(stage) if self.settings.limit(stage) else ()
         self.plan.runs[stage] += bool(loaders)
         for position, loader in enumerate(loaders):
             trip = Pass(stage, position, loader)
             self.plan.passes.append(trip)
             count = _limited(loader.batches, self.settings.limit(stage))
-            for batch_idx in range(min(count, self.settings.num_sanity_val_steps) if sanity else count):
+            if sanity and self.settings.num_sanity_val_steps != -1:
+                count = min(count, self.settings.num_sanity_val_steps)
+            for batch_idx in range(count):
                 batches = (self._next_batch(trip),)
                 self.plan.steps.append(
                     PlannedStep(stage, batch_idx, batches, self.epoch, self.global_step, sanity=sanity)

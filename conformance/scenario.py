@@ -39,12 +39,13 @@ class Settings:
     max_epochs: int = 1
     max_steps: int = -1
     min_epochs: int | None = None
+    min_steps: int | None = None
     limit_train_batches: int | float = 1.0
     limit_val_batches: int | float = 1.0
     limit_test_batches: int | float = 1.0
     limit_predict_batches: int | float = 1.0
     val_check_interval: int | float = 1.0
-    check_val_every_n_epoch: int = 1
+    check_val_every_n_epoch: int | None = 1
     num_sanity_val_steps: int = 0
     accumulate_grad_batches: int = 1
     gradient_clip_val: float | None = None
@@ -53,7 +54,8 @@ class Settings:
     log_every_n_steps: int = 1
 
     def as_arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        defaults = asdict(Settings())
+        return {name: value for name, value in asdict(self).items() if (value, defaults[name]) != (None, None)}
 
     def limit(self, stage: str) -> int | float:
         limit: int | float = getattr(self, f"limit_{stage}_batches")
@@ -84,6 +86,8 @@ class Call:
     resume: bool = False
     stop_at: Moment | None = None
     save_at: Moment | None = None
+    end_epoch_at: Moment | None = None
+    """The hook returns -1."""
     fault_at: Moment | None = None
     fault: Literal["error", "StopIteration"] = "error"
     despite_error: bool = False
@@ -106,15 +110,20 @@ class Scenario:
     components: bool = False
     """Graft hook bodies on the strategy and the precision too."""
     logger: bool = False
-    logs: Literal["every option", "values", "one name for each loader"] | None = None
+    logs: Literal["every option", "values", "values in hooks", "no batch size", "one name for each loader"] | None = (
+        None
+    )
     manual: bool = False
     manual_clip_norm: float | None = None
     scheduler: Literal["step", "epoch"] | None = None
     scheduler_frequency: int = 1
+    monitor: str | None = None
+    """Make the scheduler one that decays each time this metric has risen."""
     steps: Literal["full", "shortened", "decorated", "dataloader_iter"] = "full"
     skipped_batch: int | None = None
     """The training step returns `None` for the batch with this index."""
-    transfer: Literal["stamp", "reshape", "default"] = "stamp"
+    transfer: Literal["stamp", "reshape", "default", "split"] = "stamp"
+    """With `split`, the datamodule has the middle transfer hook only."""
     deprecated_hooks: bool = False
     reads_estimated_steps: bool = False
     keeps_defaults: bool = False
@@ -135,6 +144,8 @@ class Scenario:
             return self.components
         if owner is Owner.DATAMODULE and self.provider != "datamodule":
             return False
+        if owner is Owner.DATAMODULE and self.transfer == "split" and hook.name in TRANSFER_HOOKS:
+            return hook.name == TRANSFER_HOOKS[1]
         if hook.replaced_by or hook.name in _REPLACEMENTS:
             return bool(hook.replaced_by) == self.deprecated_hooks
         if self.keeps_defaults and hook.default is Default.BUILT_IN and not hook.via_strategy:
@@ -146,6 +157,8 @@ class Scenario:
         return not (hook.calling is Calling.PROVIDER and self.transfer == "default")
 
     def needs(self) -> set[Feature]:
+        # Such a step has no `batch_idx`, which a trainer may insist on in evaluation.
+        evaluates_from_iterator = self.steps == "dataloader_iter" and not self.calls[0].train
         needs = {
             Feature.LOADER_HOOKS: self.provider != "argument",
             Feature.DATAMODULE: self.provider == "datamodule",
@@ -156,8 +169,10 @@ class Scenario:
             Feature.LOGGING: self.logs,
             Feature.MANUAL_OPTIMIZATION: self.manual,
             Feature.SCHEDULERS: self.scheduler,
-            Feature.SHORT_SIGNATURES: self.steps == "shortened",
+            Feature.SHORT_SIGNATURES: self.steps == "shortened" or evaluates_from_iterator,
             Feature.DATALOADER_ITER: self.steps == "dataloader_iter",
+            Feature.PLATEAU_SCHEDULERS: self.monitor,
+            Feature.STEP_ESTIMATE: self.reads_estimated_steps,
             Feature.SKIPPED_STEPS: self.skipped_batch is not None,
             Feature.COUNTERS: self.uses_counters,
         }
@@ -165,7 +180,7 @@ class Scenario:
 
     def moments(self) -> Iterator[Moment]:
         for call in self.calls:
-            yield from filter(None, (call.stop_at, call.save_at, call.fault_at))
+            yield from filter(None, (call.stop_at, call.save_at, call.end_epoch_at, call.fault_at))
 
 
 _REPLACEMENTS = {hook.replaced_by for hook in REGISTRY.hooks}
@@ -182,15 +197,24 @@ def _needs_of(call: Call) -> set[Feature]:
         Feature.SEVERAL_LOADERS: max(len(call.val), len(call.test), len(call.predict)) > 1,
         Feature.LOADER_STATE: any(loader.stateful for loader in call.train),
         Feature.STOP_REQUESTS: call.stop_at,
+        Feature.MINIMUM_STEPS: settings.min_steps,
+        Feature.EARLY_EPOCH_END: call.end_epoch_at,
         Feature.SANITY_CHECK: settings.num_sanity_val_steps,
         Feature.RELOADS: settings.reload_dataloaders_every_n_epochs,
-        Feature.BATCH_LIMITS: any(settings.limit(stage) != 1.0 for stage in STAGES),
+        Feature.BATCH_LIMITS: any(_differs(settings.limit(stage), 1.0) for stage in STAGES),
         Feature.STEP_LIMIT: settings.max_steps >= 0,
-        Feature.VALIDATION_SCHEDULE: (settings.val_check_interval, settings.check_val_every_n_epoch) != (1.0, 1),
+        Feature.VALIDATION_SCHEDULE: _differs(settings.val_check_interval, 1.0)
+        or settings.check_val_every_n_epoch != 1,
+        Feature.VALIDATION_ACROSS_EPOCHS: settings.check_val_every_n_epoch is None,
         Feature.ACCUMULATION: settings.accumulate_grad_batches > 1,
         Feature.CLIPPING: settings.gradient_clip_val,
     }
     return {feature for feature, needed in needs.items() if needed}
+
+
+def _differs(value: Any, default: Any) -> bool:
+    """As a limit or an interval, 1 is one batch and 1.0 is all of them."""
+    return value != default or type(value) is not type(default)
 
 
 def _changes(record: Any, *leave_out: str) -> str:
@@ -198,7 +222,7 @@ def _changes(record: Any, *leave_out: str) -> str:
     parts = []
     for each in fields(record):
         value = getattr(record, each.name)
-        if each.name in leave_out or value == each.default:
+        if each.name in leave_out or not _differs(value, each.default):
             continue
         if isinstance(value, Settings):
             parts.append(_changes(value))

@@ -97,6 +97,39 @@ MATRIX = _by_name(
     scenario("skipped_step", fit(SIZED), skipped_batch=1),
     scenario("dataloader_iter", fit(Loader(4)), steps="dataloader_iter"),
     scenario("datamodule", fit(SIZED, val=(VAL,)), provider="datamodule"),
+    scenario("datamodule_several", fit(VAL, val=(VAL, SIZED), num_sanity_val_steps=1), provider="datamodule"),
+    scenario("limit_one", fit(SIZED, val=(VAL,), limit_train_batches=1, limit_val_batches=1)),
+    scenario("unsized_one_batch", fit(Loader(1, sized=False), val=(Loader(1, sized=False),))),
+    scenario("validation_off", fit(SIZED, val=(VAL,), limit_val_batches=0)),
+    scenario("validation_every_batch", fit(VAL, val=(VAL,), val_check_interval=1)),
+    scenario("validation_stream", fit(VAL, val=(Loader(6, stream=True),), limit_val_batches=2)),
+    scenario("validation_workers", fit(VAL, val=(Loader(2, workers=1),), max_epochs=1)),
+    scenario("unsized_validation_interval", fit(Loader(5, sized=False), val=(VAL,), val_check_interval=2)),
+    scenario("validation_fraction_of_limit", fit(Loader(8), val=(VAL,), limit_train_batches=4, val_check_interval=0.5)),
+    scenario(
+        "validation_interval_every_other_epoch",
+        fit(Loader(4), val=(Loader(1),), max_epochs=3, val_check_interval=2, check_val_every_n_epoch=2),
+    ),
+    scenario(
+        "validation_across_epochs",
+        fit(SIZED, val=(Loader(1),), max_epochs=3, val_check_interval=4, check_val_every_n_epoch=None),
+    ),
+    scenario("accumulation_validation", fit(Loader(5), val=(VAL,), accumulate_grad_batches=2, val_check_interval=3)),
+    scenario("accumulation_above_length", fit(VAL, accumulate_grad_batches=3)),
+    scenario("step_limit_before_validation", fit(SIZED, val=(VAL,), max_steps=4)),
+    scenario("manual_step_limit", fit(SIZED, max_epochs=3, max_steps=4), manual=True),
+    scenario("sanity_check_several", fit(VAL, val=(SIZED, Loader(1), SIZED), num_sanity_val_steps=2)),
+    scenario("sanity_check_whole", fit(VAL, val=(Loader(4),), num_sanity_val_steps=-1, limit_val_batches=3)),
+    scenario("combined_limit", fit(SIZED, Loader(4), val=(VAL,), limit_train_batches=2), combine="min_size"),
+    scenario("combined_unsized", fit(Loader(2, sized=False), UNSIZED), combine="max_size_cycle"),
+    scenario("stop_before_min_steps", replace(_STOPPING, settings=Settings(max_epochs=4, min_steps=5))),
+    scenario(
+        "stop_before_min_epochs_validated",
+        replace(_STOPPING, val=(VAL,), settings=Settings(max_epochs=4, min_epochs=2)),
+    ),
+    scenario("dataloader_iter_limit", fit(Loader(4), limit_train_batches=2), steps="dataloader_iter"),
+    scenario("validate_dataloader_iter", evaluate("val", SIZED), steps="dataloader_iter"),
+    scenario("test_dataloader_iter", evaluate("test", Loader(4), limit_test_batches=2), steps="dataloader_iter"),
     *(
         scenario(f"{entry_point}_{variant}", evaluate(stage, *loaders, **{f"limit_{stage}_batches": limit}))
         for stage, entry_point in ENTRY_POINTS.items()
@@ -106,6 +139,8 @@ MATRIX = _by_name(
             ("limit", (Loader(4),), 2),
             ("several", (VAL, SIZED), 1.0),
             ("several_limit", (Loader(4), Loader(1), SIZED), 2),
+            ("several_fraction", (Loader(4), Loader(7)), 0.5),
+            ("several_unsized", (Loader(1, sized=False), Loader(5, sized=False), VAL), 3),
         )
     ),
 )

@@ -58,9 +58,12 @@ class LightningAdapter(LightningLikeAdapter):
         self._bridges = Bridges(self._library)
 
     def describe(self) -> Capabilities:
+        every_n_epochs = inspect.signature(self.classes.trainer.__init__).parameters["check_val_every_n_epoch"]
         present = {
+            Feature.VALIDATION_ACROSS_EPOCHS: every_n_epochs.annotation not in (int, "int"),
             Feature.COMPONENTS: Owner.STRATEGY in self.classes.owners,
             Feature.LOADER_STATE: hasattr(self.classes.combined_loader, "_load_state_dicts"),
+            Feature.STEP_ESTIMATE: hasattr(self.classes.trainer, "estimated_stepping_batches"),
             Feature.SHORT_SIGNATURES: hasattr(self._find("loops:_EvaluationLoop"), "_build_step_args_from_hook_kwargs"),
         }
         return Capabilities(

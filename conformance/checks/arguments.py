@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from conformance.checks.coverage import USER_SITES, runs_of
+from conformance.checks.effects import expect_weights_by_hand
 from conformance.checks.fetch import expect_planned_batches
 from conformance.judge import Check, Judge, Unsupported, expect, expect_sequence
 from conformance.ledger import Event, Kind, Ledger
@@ -27,6 +28,19 @@ _VARIED = (
     "predict_several",
     "test_several_limit",
     "datamodule",
+    "datamodule_several",
+    "sanity_check_several",
+    "accumulation",
+    "accumulation_validation",
+    "unsized_validation_interval",
+    "combined_cycled",
+    "workers",
+    "step_limit",
+    "stop_before_min_epochs",
+    "validate_several_unsized",
+    "test_several_unsized",
+    "predict_several_unsized",
+    "predict_several_limit",
 )
 _STEPS = {"fit": "validation", "train": "sized", "test": "test_sized", "predict": "predict_sized"}
 
@@ -43,6 +57,9 @@ def checks() -> Iterator[Check]:
         reason = "A step may leave out the parameters that it does not use, as much real code does."
         shortened = replace(MATRIX[matrix_name], steps="shortened")
         yield Check(f"arguments/shortened.{name}", Level.MUST, reason, partial(expect_planned_batches, shortened))
+    reason = "A step that leaves out `batch_idx` is still called for each batch, and its gradients still accumulate."
+    shortened = replace(MATRIX["accumulation"], steps="shortened")
+    yield Check("arguments/shortened.accumulation", Level.MUST, reason, partial(expect_weights_by_hand, shortened))
     for name, matrix_name in {**_STEPS, "several": "test_several"}.items():
         reason = "A step behind a `functools.wraps` decorator gets the same arguments as a bare one."
         decorated = replace(MATRIX[matrix_name], steps="decorated")
@@ -66,12 +83,22 @@ def _from_call(parameter: str, entry: Event, ledger: Ledger) -> Any:
     return values.get(parameter, True)  # For the others, the hook body recorded whether the object was the right one.
 
 
+def _reaching(site: Site, steps: list[PlannedStep], each: Scenario) -> list[PlannedStep]:
+    """The steps in which a hook runs: two of them run once in each accumulation window."""
+    if site.hook.name == "optimizer_step":
+        return [step for step in steps if step.updates]
+    if site.hook.name == "optimizer_zero_grad":
+        return [step for step in steps if step.batch_idx % each.calls[0].settings.accumulate_grad_batches == 0]
+    return steps
+
+
 def _expect_positions(site: Site, ledger: Ledger) -> None:
     entries = ledger.entries(site, call=0)
     for parameter in [name for name in _POSITIONAL if entries and name in entries[0]["arguments"]]:
         seen = [entry["arguments"][parameter] for entry in entries]
         if site.hook.stage is not None:
-            expected = [_from_step(parameter, step) for step in plan(ledger.scenario).of(STAGE_OF[site.hook.stage])]
+            steps = plan(ledger.scenario).of(STAGE_OF[site.hook.stage])
+            expected = [_from_step(parameter, step) for step in _reaching(site, steps, ledger.scenario)]
         elif parameter == "dataloader_idx":  # A transfer hook, whose batches its own family judges.
             expected = [batch.loader for entry in entries for batch in entry["arguments"]["batch"][:1]]
         else:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from conformance import arithmetic
 from conformance.judge import Check, Judge, expect, expect_sequence
@@ -27,6 +28,11 @@ _FROM_MATRIX = (
     "dataloader_iter",
     "combined_cycled",
     "limit_below",
+    "accumulation_validation",
+    "accumulation_above_length",
+    "manual_step_limit",
+    "step_limit",
+    "stop_before_min_steps",
 )
 _WEIGHTS = (
     *(MATRIX[name] for name in _FROM_MATRIX),
@@ -35,6 +41,9 @@ _WEIGHTS = (
     scenario("clip_norm", fit(SIZED, gradient_clip_val=0.5, gradient_clip_algorithm="norm")),
     scenario("clip_value", fit(SIZED, gradient_clip_val=0.5, gradient_clip_algorithm="value")),
     scenario("clip_accumulated", fit(Loader(5), gradient_clip_val=0.5, accumulate_grad_batches=2)),
+    scenario("skipped_in_window", fit(Loader(6), accumulate_grad_batches=3), skipped_batch=1),
+    scenario("skipped_opening_window", fit(Loader(6), accumulate_grad_batches=3), skipped_batch=3),
+    scenario("dataloader_iter_accumulation", fit(Loader(4), accumulate_grad_batches=2), steps="dataloader_iter"),
     scenario("manual_clip", fit(SIZED), manual=True, manual_clip_norm=0.5),
 )
 _SCHEDULES = (
@@ -46,23 +55,50 @@ _SCHEDULES = (
     scenario("each_window", fit(Loader(5), accumulate_grad_batches=2), scheduler="step"),
     scenario("every_other_step", fit(Loader(4)), scheduler="step", scheduler_frequency=2),
     scenario("every_other_epoch", fit(VAL, max_epochs=5), scheduler="epoch", scheduler_frequency=2),
+    scenario("each_step_validated", fit(Loader(4), val=(VAL,), val_check_interval=2), scheduler="step"),
+    scenario("each_epoch_accumulated", fit(SIZED, max_epochs=3, accumulate_grad_batches=2), scheduler="epoch"),
 )
+_RISING: dict[str, Any] = {"logs": "values", "scheduler": "epoch"}
+_PLATEAUS = (
+    scenario("plateau", fit(VAL, val=(VAL,), max_epochs=4, num_sanity_val_steps=1), monitor="val_mean", **_RISING),
+    scenario("plateau_in_training", fit(VAL, max_epochs=4), monitor="train_mean", **_RISING),
+    scenario(
+        "plateau_validated_twice",
+        fit(VAL, val=(VAL,), max_epochs=4, val_check_interval=1),
+        monitor="val_mean",
+        **_RISING,
+    ),
+)
+_ESTIMATES = ("sized", "limit_fraction", "accumulation", "step_limit", "accumulation_step_limit")
+_COUNTED = ("unsized_accumulation", "accumulation_validation", "sanity_check", "stop_before_min_epochs")
+_IN_MODES = ("several_validation_loaders", "manual", "accumulation_validation", "predict_several", "test_several")
 
 
 def checks() -> Iterator[Check]:
     for each in _WEIGHTS:
         reason = "The weights at every step equal a hand calculation, or gradients are lost, stale or misscaled."
-        yield Check(f"effects/weights.{each.name}", Level.MUST, reason, partial(_weights, each))
+        yield Check(f"effects/weights.{each.name}", Level.MUST, reason, partial(expect_weights_by_hand, each))
     for each in _SCHEDULES:
         reason = "The learning rate at every step is the one that the scheduler's interval and frequency give."
         yield Check(f"effects/schedule.{each.name}", Level.MUST, reason, partial(_schedule, each))
-    for name in ("sized", "accumulation", "manual", "validation_interval", "skipped_step"):
+    for each in _PLATEAUS:
+        reason = (
+            "A plateau scheduler steps once an epoch, on that epoch's own metric, or the rate falls at wrong times."
+        )
+        yield Check(f"effects/schedule.{each.name}", Level.MUST, reason, partial(_plateau, each))
+    for name in _ESTIMATES:
+        reason = "The estimated number of optimizer steps is the number taken, or a schedule built on it ends wrongly."
+        yield Check(f"effects/estimate.{name}", Level.MUST, reason, partial(_estimate, MATRIX[name]))
+    for name in ("sized", "accumulation", "manual", "validation_interval", "skipped_step", *_COUNTED):
         reason = "The epoch and the global step count epochs and optimizer steps, which limits and loggers go by."
         yield Check(f"effects/counters.{name}", Level.MUST, reason, partial(_counters, MATRIX[name]))
-    for name in ("sized", "validation_interval", "sanity_check", "validate_sized", "test_sized", "predict_sized"):
+    reason = "Epoch hooks and validation see the epoch that they belong to, or checkpoints and logs are misnumbered."
+    yield Check("effects/counters.in_hooks", Level.MUST, reason, _epoch_in_hooks)
+    stages = ("sized", "validation_interval", "sanity_check", "validate_sized", "test_sized", "predict_sized")
+    for name in (*stages, *_IN_MODES):
         reason = "Training steps run in train mode with gradients, and the others in eval mode without."
         yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(_modes, MATRIX[name]))
-    for name in ("predict_sized", "predict_unsized", "predict_several_limit"):
+    for name in ("predict_sized", "predict_unsized", "predict_several_limit", "predict_several_unsized"):
         reason = "`predict` returns every step's result, in order, or predictions do not line up with inputs."
         yield Check(
             f"effects/predictions.{name.removeprefix('predict_')}", Level.MUST, reason, partial(_predictions, name)
@@ -86,7 +122,7 @@ def _by_hand(each: Scenario) -> list[_Vector]:
     for step in plan(each).of("train"):
         history.append(weights)
         if step.batches[0].number == each.skipped_batch:
-            continue
+            continue  # No scenario skips the last batch of a longer window.
         for inputs, target in (arithmetic.example(batch.number) for batch in step.batches):
             error = sum(weight * value for weight, value in zip(weights, inputs, strict=True)) - target
             scale = 2 * error / each.calls[0].settings.accumulate_grad_batches
@@ -100,7 +136,7 @@ def _by_hand(each: Scenario) -> list[_Vector]:
     return [*history, weights]
 
 
-def _weights(each: Scenario, judge: Judge) -> None:
+def expect_weights_by_hand(each: Scenario, judge: Judge) -> None:
     ledger, expected = judge.run(each), _by_hand(each)
     seen = [*(step["weights"] for step in ledger.select(Kind.STEP, "train")), ledger.outcomes[0].weights]
     # The trainer works in float32, so weights that agree to 1e-4 count as the same.
@@ -122,11 +158,41 @@ def _schedule(each: Scenario, judge: Judge) -> None:
     expect_sequence("the learning rates", expected, seen, ledger)
 
 
+def _plateau(each: Scenario, judge: Judge) -> None:
+    """The metric rises in every epoch, so the first one sets the best value and each later one halves the rate."""
+    ledger = judge.run(each)
+    expected = [
+        arithmetic.LEARNING_RATE * arithmetic.DECAY ** max(0, step.epoch - 1) for step in plan(each).of("train")
+    ]
+    seen = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")]
+    expect_sequence("the learning rates", expected, seen, ledger)
+
+
+def _estimate(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(replace(each, reads_estimated_steps=True))
+    seen = [event["steps"] for event in ledger.select(Kind.ESTIMATE)]
+    expect_sequence("the estimate", [sum(step.updates for step in plan(each).steps)], seen, ledger)
+    expected = [step.batches for step in plan(each).steps]
+    expect_sequence(
+        "steps, after the estimate, on", expected, [step["batches"] for step in ledger.select(Kind.STEP)], ledger
+    )
+
+
 def _counters(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(each, uses_counters=True))
     expected = [(step.epoch, step.global_step) for step in plan(each).of("train")]
     seen = [tuple(step["counters"]) for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("(epoch, global step) at each step", expected, seen, ledger)
+
+
+def _epoch_in_hooks(judge: Judge) -> None:
+    ledger = judge.run(replace(MATRIX["validation"], uses_counters=True))
+    hooks = ("on_train_epoch_start", "on_validation_start", "on_validation_end", "on_train_epoch_end")
+    sites = [f"{owner}.{hook}" for owner in ("module", "callback") for hook in hooks]
+    for site in list(filter(judge.has, sites)) or sites:
+        judge.require(site)
+        seen = [entry["counters"][0] for entry in ledger.entries(site)]
+        expect_sequence(f"{site} to see the epochs", range(plan(ledger.scenario).runs["train"]), seen, ledger)
 
 
 def _modes(each: Scenario, judge: Judge) -> None:

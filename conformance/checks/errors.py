@@ -9,11 +9,30 @@ from conformance.checks.coverage import USER_SITES, runs_of
 from conformance.judge import Check, Failure, Judge, Unsupported, expect, expect_sequence
 from conformance.ledger import Kind, Ledger
 from conformance.plan import plan
-from conformance.scenario import Moment
+from conformance.scenario import Moment, Scenario
 from conformance.scenarios import COVERAGE, MATRIX, SIZED, again, evaluate, scenario
 from spec import Level, Site
 
 _FAULTY_SITES = [site for site in USER_SITES if not site.hook.event_driven]
+# The scenario, the stage whose last loader breaks, and the batch that it breaks at.
+_BROKEN_BATCHES = {
+    **{name: (name, "train", 1) for name in ("sized", "unsized", "combined_cycled", "dataloader_iter")},
+    **{name: (name, "test", 1) for name in ("test_sized", "test_unsized", "test_several")},
+    **{name: (name, "val", 1) for name in ("validation", "sanity_check")},
+    "predict_sized": ("predict_sized", "predict", 1),
+    "unsized_first": ("unsized", "train", 0),
+    "unsized_last": ("unsized", "train", 2),
+}
+_CORNERS = {
+    "last_batch": (MATRIX["unsized"], Moment("module.training_step", 6)),
+    "last_epoch_end": (MATRIX["sized"], Moment("module.on_train_epoch_end", 2)),
+    "sanity_check": (MATRIX["sanity_check"], Moment("module.validation_step")),
+    "second_loader": (MATRIX["several_validation_loaders"], Moment("module.validation_step", 3)),
+    "accumulation": (MATRIX["accumulation"], Moment("module.training_step", 3)),
+    "manual": (MATRIX["manual"], Moment("module.training_step", 2)),
+    "dataloader_iter": (MATRIX["dataloader_iter"], Moment("module.training_step", 2)),
+    "second_callback": (MATRIX["sized"], Moment("callback.on_train_batch_end", 2)),
+}
 _Problem = Callable[[Judge, Ledger], str | None]
 """Says what is wrong after a fault, if anything."""
 
@@ -25,8 +44,12 @@ def checks() -> Iterator[Check]:
     for name, level, reason, problem, options in _AFTER_ANY_FAULT:
         yield Check(f"errors/{name}", level, reason, partial(_every_hook, problem, options))
     reason = "An exception while fetching reaches the caller, or a broken dataset looks like a short one."
-    for name in ("sized", "unsized", "test_sized", "test_unsized"):
-        yield Check(f"errors/dataset.{name}", Level.MUST, reason, partial(_dataset, name))
+    for name, (matrix_name, stage, number) in _BROKEN_BATCHES.items():
+        yield Check(f"errors/dataset.{name}", Level.MUST, reason, partial(_dataset, matrix_name, stage, number))
+    for name, (each, moment) in _CORNERS.items():
+        reason = "A fault reaches the caller, and every callback once, wherever in a run it happens."
+        faulty = replace(each, calls=(replace(each.calls[0], fault_at=moment),), callbacks=2)
+        yield Check(f"errors/during.{name}", Level.MUST, reason, partial(_corner, faulty))
     reason = "After a failed call the trainer works again, and nothing of the failed call is left in it."
     yield Check("errors/reusable", Level.SHOULD, reason, _reusable)
 
@@ -52,12 +75,20 @@ def _expect_raised(ledger: Ledger) -> None:
     expect(not later, f"no step after the fault in {fault.name}", f"{later} steps", ledger)
 
 
-def _dataset(name: str, judge: Judge) -> None:
+def _corner(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook did not run that often", ledger)
+    _expect_raised(ledger)
+    if judge.has("callback.on_exception"):
+        told = [entry["host"] for entry in ledger.entries("callback.on_exception")]
+        expect_sequence("`on_exception` on the callbacks", range(each.callbacks), told, ledger)
+
+
+def _dataset(name: str, stage: str, number: int, judge: Judge) -> None:
     sound = MATRIX[name]
     call = sound.calls[0]
-    broken: dict[str, Any] = {
-        stage: tuple(replace(each, fails_at=1) for each in call.loaders(stage)) for stage in ("train", "test")
-    }
+    *others, last = call.loaders(stage)
+    broken: dict[str, Any] = {stage: (*others, replace(last, fails_at=number))}
     ledger = judge.attempt(replace(sound, calls=(replace(call, **broken),)))
     error = ledger.outcomes[0].error or "a normal return"
     expect("planted in the dataset" in error, "the exception from the dataset", error, ledger)
@@ -116,6 +147,8 @@ def _open_spans(judge: Judge, ledger: Ledger) -> str | None:
     if judge.capabilities.profile_detail != "spans":
         raise Unsupported("The trainer's profiler gives totals, not spans.")
     spans = list(ledger.spans())
+    if not spans and ledger.select(Kind.STEP):
+        return "the profiler had seen no span at all"
     return next((f"{name} stayed open" for name, _, stop in spans if stop is None), None)
 
 

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from conformance.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Kind, Ledger
@@ -20,7 +21,33 @@ _SAMPLED = Loader(3, epoch_sampler=True)
 _SET_EPOCH = {
     "train": ("train", scenario("train_sampler", fit(_SAMPLED, max_epochs=3))),
     "val": ("val", scenario("val_sampler", fit(SIZED, val=(_SAMPLED,), max_epochs=3))),
+    "val.several": ("val", scenario("val_samplers", fit(VAL, val=(_SAMPLED, _SAMPLED), max_epochs=3))),
+    "reload": (
+        "train",
+        scenario(
+            "reloaded_sampler", fit(_SAMPLED, max_epochs=3, reload_dataloaders_every_n_epochs=1), provider="module"
+        ),
+    ),
     "combined": ("train", scenario("combined_samplers", fit(_SAMPLED, _SAMPLED, max_epochs=3), combine="min_size")),
+}
+
+
+def _with_reloads(name: str, every: int, provider: str = "module", **settings: Any) -> Scenario:
+    call = fit(VAL, val=(Loader(1),), max_epochs=4, reload_dataloaders_every_n_epochs=every, **settings)
+    return scenario(f"reload_{name}", call, provider=provider, uses_counters=True)
+
+
+# The stage, the scenario, and the epoch in which each step's loader was built.
+_RELOADS = {
+    "train.datamodule": ("train", _with_reloads("datamodule", 2, "datamodule"), [0, 0, 0, 0, 2, 2, 2, 2]),
+    "val.datamodule": ("val", _with_reloads("datamodule", 2, "datamodule"), [0, 0, 2, 2]),
+    "val.interval": ("val", _with_reloads("interval", 2, val_check_interval=1), [0, 0, 0, 0, 2, 2, 2, 2]),
+    "val.every_other_epoch": ("val", _with_reloads("every_other_epoch", 1, check_val_every_n_epoch=2), [1, 3]),
+    "val.sanity_check": (
+        "val",
+        _with_reloads("sanity_check", 2, check_val_every_n_epoch=2, num_sanity_val_steps=1),
+        [0, 1, 3],
+    ),
 }
 # Errors that say nothing about the data: the trainer tripped over it.
 _UNCLEAR_ERRORS = (
@@ -43,7 +70,9 @@ def checks() -> Iterator[Check]:
         if each.combine != "max_size_cycle":
             reason = "A loader is started once for each pass, since each start forks workers and draws a seed."
             yield Check(f"fetch/starts.{name}", Level.MUST, reason, partial(_starts, each))
-        if not (each.combine or any(loader.workers for loader in each.calls[0].train)):
+        # A combination finds its end by pulling from its other loaders too.
+        ends_itself = each.combine and each.calls[0].settings.limit_train_batches == 1.0
+        if not (ends_itself or any(loader.workers for loader in each.calls[0].train + each.calls[0].val)):
             reason = "No more is pulled than is used, plus the declared lookahead, since a stream loses the rest."
             yield Check(f"fetch/count.{name}", Level.MUST, reason, partial(_count, each))
     for kind in ("sized", "unsized"):
@@ -65,6 +94,12 @@ def checks() -> Iterator[Check]:
         for stage in ("train", "val"):
             reason = "Loaders are rebuilt in just the epochs that the reload setting names, or data goes stale."
             yield Check(f"fetch/reload.{stage}.every_{every}", Level.MUST, reason, partial(_reload, stage, every))
+    reason = "Loaders are rebuilt in just the epochs that the reload setting names, or data goes stale."
+    for name, (stage, each, epochs) in _RELOADS.items():
+        yield Check(f"fetch/reload.{name}", Level.MUST, reason, partial(_reloaded_in, stage, each, epochs))
+    for stage in ("test", "predict"):
+        reason = "An evaluation loader's sampler is told the epoch too, or a distributed one may refuse to start."
+        yield Check(f"fetch/set_epoch.{stage}", Level.SHOULD, reason, partial(_told_the_epoch, stage))
     reason = "A reloaded loader is started once, since each start forks workers and draws a seed."
     yield Check("fetch/starts.reload", Level.MUST, reason, partial(_starts, _reloading(1)))
 
@@ -172,3 +207,18 @@ def _reload(stage: str, every: int, judge: Judge) -> None:
     expect_sequence(f"{stage} batches from loaders built in the epochs", made_at, seen, ledger)
     built = len(ledger.entries(f"module.{stage}_dataloader"))
     expect(built == len(set(made_at)), f"{len(set(made_at))} calls of {stage}_dataloader", built, ledger)
+
+
+def _reloaded_in(stage: str, each: Scenario, epochs: list[int], judge: Judge) -> None:
+    ledger = judge.run(each)
+    seen = [epoch for step in ledger.select(Kind.STEP, stage) for epoch in step["made_at"]]
+    expect_sequence(f"{stage} batches from loaders built in the epochs", epochs, seen, ledger)
+    built = len(ledger.entries(f"{each.provider}.{stage}_dataloader"))
+    expect(built == len(set(epochs)), f"{len(set(epochs))} calls of {stage}_dataloader", built, ledger)
+
+
+def _told_the_epoch(stage: str, judge: Judge) -> None:
+    ledger = judge.run(scenario(f"{stage}_sampler", evaluate(stage, _SAMPLED)))
+    kinds = [event.kind for event in ledger.events if event.kind in (Kind.SET_EPOCH, Kind.PULL)]
+    expect(Kind.PULL in kinds, "batches to be pulled", "none", ledger)
+    expect(kinds[0] is Kind.SET_EPOCH, "`set_epoch` before the first batch is drawn", "no such call", ledger)

@@ -8,7 +8,7 @@ from conformance import arithmetic
 from conformance.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Kind, Ledger
 from conformance.plan import plan
-from conformance.scenario import Call, Loader
+from conformance.scenario import Call, Loader, Moment
 from conformance.scenarios import ENTRY_POINTS, MATRIX, SIZED, VAL, again, evaluate, fit, scenario
 from spec import Level
 
@@ -29,6 +29,13 @@ def checks() -> Iterator[Check]:
     for name, calls in _SEQUELS.items():
         reason = "A call uses its own loaders from their first batch, whatever the trainer or module did before."
         yield Check(f"isolation/sequel.{name}", Level.MUST, reason, partial(_sequel, name, calls))
+    for provider in ("module", "datamodule"):
+        for name in ("validate_after_fit", "fit_after_validate", "test_twice"):
+            reason = "A call asks the loader hooks afresh, or it runs on the data of the call before."
+            sequel = partial(_sequel, name, _SEQUELS[name], provider=provider)
+            yield Check(f"isolation/sequel.{name}.{provider}", Level.MUST, reason, sequel)
+    reason = "What the sanity check logs is gone when training starts, or monitors act on an untrained model's score."
+    yield Check("isolation/sanity_check_metrics", Level.MUST, reason, _sanity_metrics)
     for stage, name in ENTRY_POINTS.items():
         reason = "Evaluation leaves the weights, the training mode and the grad mode as it found them."
         level = Level.SHOULD if stage == "predict" else Level.MUST
@@ -37,14 +44,18 @@ def checks() -> Iterator[Check]:
     yield Check("isolation/stop_request", Level.MUST, reason, _stop_request)
     reason = "A call's epoch metrics hold its own steps only, or a second evaluation is averaged with the first."
     yield Check("isolation/metrics", Level.MUST, reason, _metrics)
+    reason = "A failed call's values do not count towards the next call's metrics, or a retried evaluation is wrong."
+    yield Check("isolation/metrics.after_a_fault", Level.SHOULD, reason, _metrics_after_a_fault)
+    reason = "A second `fit` goes on from the weights that the first one left, or its training is thrown away."
+    yield Check("isolation/weights_kept", Level.MUST, reason, _weights_kept)
     reason = "A submodule that was put in eval mode stays there through validation, or a frozen part starts to train."
     yield Check("isolation/frozen_part", Level.SHOULD, reason, _frozen_part)
     reason = "The sanity check leaves the random generator as it was, or turning it off changes the training run."
     yield Check("isolation/sanity_check_randomness", Level.SHOULD, reason, _sanity_randomness)
 
 
-def _sequel(name: str, calls: tuple[Call, Call], judge: Judge) -> None:
-    ledger = judge.run(scenario(name, *calls))
+def _sequel(name: str, calls: tuple[Call, Call], judge: Judge, provider: str = "argument") -> None:
+    ledger = judge.run(scenario(name, *calls, provider=provider))
     expected = [(step.batch_idx, step.batches) for step in plan(ledger.scenario, calls[1]).steps]
     seen = [(step["batch_idx"], step["batches"]) for step in ledger.select(Kind.STEP, call=1)]
     expect_sequence("the second call's steps", expected, seen, ledger)
@@ -69,6 +80,27 @@ def _metrics(judge: Judge) -> None:
     ledger = judge.run(scenario("test_twice", evaluate("test", VAL), again(evaluate("test", VAL)), logs="values"))
     sums = [event["values"].get("test_sum") for event in ledger.select(Kind.METRICS)]
     expect_sequence("the two calls' sums", [1.0 + 2.0, 3.0 + 4.0], sums, ledger)
+
+
+def _metrics_after_a_fault(judge: Judge) -> None:
+    sound = evaluate("test", VAL)
+    calls = (replace(sound, fault_at=Moment("module.test_step", 2)), replace(again(sound), despite_error=True))
+    ledger = judge.run(scenario("test_after_a_fault", *calls, logs="values"))
+    sums = [event["values"].get("test_sum") for event in ledger.select(Kind.METRICS, call=1)]
+    expect_sequence("the second call's sum", [2.0 + 3.0], sums, ledger)
+
+
+def _weights_kept(judge: Judge) -> None:
+    ledger = judge.run(scenario("fit_on_a_new_trainer", *_SEQUELS["fit_on_a_new_trainer"]))
+    first, left = _training_steps(ledger, "weights", 1)[0], ledger.outcomes[0].weights
+    expect(first == left, f"the second fit to start from {left}", first, ledger)
+
+
+def _sanity_metrics(judge: Judge) -> None:
+    ledger = judge.run(replace(MATRIX["sanity_check"], logs="values", logger=True))
+    expect(ledger.select(Kind.STEP, "val"), "a sanity check", "no validation step", ledger)
+    left = _training_steps(ledger, "metrics")[0]
+    expect(not left, "no metrics at the first training step", left, ledger)
 
 
 def _training_steps(ledger: Ledger, key: str, call: int = 0) -> list[object]:

@@ -10,7 +10,8 @@ from conformance.checks.coverage import USER_SITES, runs_of
 from conformance.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Event, Kind, Ledger
 from conformance.plan import PlannedStep, plan
-from conformance.scenario import Loader, Scenario
+from conformance.probes.log_calls import LOGGING_HOOKS
+from conformance.scenario import SPEC_STAGE, Loader, Scenario
 from conformance.scenarios import MATRIX, SIZED, VAL, again, evaluate, fit, scenario
 from spec import Level, LoggingOptions, Site
 
@@ -19,6 +20,10 @@ _STEP_ROWS = {
     "every_other_step": scenario("every_other_step", fit(Loader(5), log_every_n_steps=2)),
     "accumulation": MATRIX["accumulation"],
     "validation_interval": MATRIX["validation_interval"],
+    **{name: MATRIX[name] for name in ("unsized", "manual", "sanity_check", "step_limit")},
+    "every_other_window": scenario(
+        "every_other_window", fit(Loader(5), accumulate_grad_batches=2, log_every_n_steps=2)
+    ),
 }
 _EPOCH_ROWS = {
     "train": ("train", "sized"),
@@ -32,6 +37,16 @@ _EPOCH_ROWS = {
     "validate": ("val", "validate_sized"),
     "test": ("test", "test_sized"),
     "test.several": ("test", "test_several"),
+    "train.unsized": ("train", "unsized"),
+    "train.manual": ("train", "manual"),
+    "train.stop_request": ("train", "stop_request"),
+    "validate.several": ("val", "validate_several"),
+}
+_MONITORED = {
+    "train": "on_train_epoch_end",
+    "val.interval": "on_validation_end",
+    "val.several": "on_validation_end",
+    "test": "on_test_end",
 }
 
 
@@ -46,6 +61,42 @@ def checks() -> Iterator[Check]:
         reason = "An epoch value reduces that epoch's steps alone, weighted by batch size, or the metric is wrong."
         each = _logged(MATRIX[matrix_name])
         yield Check(f"logging/epochs.{name}", Level.MUST, reason, partial(_epoch_rows, stage, each))
+    for name in ("train", "val", "val.several", "test"):
+        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+        reason = "A maximum or a minimum is taken over that epoch's values alone, or the metric is wrong."
+        yield Check(f"logging/extremes.{name}", Level.MUST, reason, partial(_extremes, stage, each))
+        reason = "A value logged for both step and epoch arrives under both names, or one of its curves is wrong."
+        yield Check(f"logging/forked.{name}", Level.MUST, reason, partial(_forked, stage, each))
+    for name in ("val", "val.several", "val.sanity_check", "test", "test.several"):
+        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+        reason = (
+            "Each evaluation step's value reaches the logger once, at a step of its own, or points overwrite others."
+        )
+        yield Check(f"logging/evaluation_steps.{name}", Level.MUST, reason, partial(_evaluation_rows, stage, each))
+    for name in ("train", "train.accumulation", "val", "val.interval"):
+        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+        reason = "An epoch value is logged at the step of the latest training value, or its curve is shifted."
+        yield Check(f"logging/epoch_steps.{name}", Level.SHOULD, reason, partial(_epoch_steps, stage, each))
+    for stage, name in (("train", "validation"), ("val", "validation"), ("test", "test_sized")):
+        reason = "What a batch or epoch hook logs is reduced over one epoch and then reset, or old values pile up."
+        each = replace(MATRIX[name], logs="values in hooks", logger=True)
+        yield Check(f"logging/hook_values.{stage}", Level.MUST, reason, partial(_hook_values, stage, each))
+    for name in ("validate.several", "test", "test.several"):
+        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+        reason = "`validate` and `test` return each loader's own metrics, or scores are put down to the wrong data."
+        yield Check(f"logging/returned.{name}", Level.MUST, reason, partial(_returned, stage, each))
+    for name in ("train", "train.validation_interval", "val.several", "test"):
+        stage, each = _EPOCH_ROWS[name][0], replace(MATRIX[_EPOCH_ROWS[name][1]], logs="no batch size", logger=True)
+        reason = "Without `batch_size=`, each value is weighted by its own batch's size, or uneven batches skew a mean."
+        yield Check(f"logging/batch_size.{name}", Level.MUST, reason, partial(_means, stage, each))
+    for name, hook in _MONITORED.items():
+        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+        reason = "Callbacks can read an epoch's values as it ends, or early stopping and checkpoints go by stale ones."
+        yield Check(
+            f"logging/monitored.{name}", Level.MUST, reason, partial(_monitored, f"callback.{hook}", stage, each)
+        )
+    reason = "A value logged with `logger=False` stays away from loggers, since it may be private or costly to send."
+    yield Check("logging/withheld", Level.MUST, reason, _withheld)
     reason = "Logging under names of one's own goes on working when the number of loaders changes."
     yield Check("logging/loader_count_changes", Level.MUST, reason, _loader_count_changes)
 
@@ -104,24 +155,108 @@ def _step_rows(each: Scenario, judge: Judge) -> None:
     expect_sequence("(step, value) at the logger", expected, _received(ledger, "train_now"), ledger)
 
 
-def _epoch_rows(stage: str, each: Scenario, judge: Judge) -> None:
-    ledger, loaders = judge.run(each), each.calls[0].loaders(stage)
+def _runs(stage: str, each: Scenario) -> Iterator[tuple[str, list[list[tuple[int, int]]]]]:
+    """For each loader, the suffix of its metrics, and the (value, batch size) pairs of each pass over it."""
+    loaders = each.calls[0].loaders(stage)
     for loader in range(len(loaders)):
         steps = [
             (value, step)
             for value, step in _numbered(each, stage)
             if step.batches[0].loader == loader and not step.sanity
         ]
-        means, sums = [], []
-        for _, run in groupby(steps, lambda pair: pair[1].epoch if stage == "train" else pair[1].global_step):
-            weighted = [(value, step.batches[0].number + 1) for value, step in run]
-            means.append(round(sum(value * size for value, size in weighted) / sum(size for _, size in weighted), 3))
-            sums.append(float(sum(value for value, _ in weighted)))
+        runs = groupby(steps, lambda pair: pair[1].epoch if stage == "train" else pair[1].global_step)
         suffix = f"/dataloader_idx_{loader}" if len(loaders) > 1 else ""
-        for name, expected in ((f"{stage}_mean{suffix}", means), (f"{stage}_sum{suffix}", sums)):
-            expect_sequence(
-                f"`{name}` at the logger", expected, [value for _, value in _received(ledger, name)], ledger
-            )
+        yield suffix, [[(value, step.batches[0].number + 1) for value, step in run] for _, run in runs]
+
+
+def _mean(run: list[tuple[int, int]]) -> float:
+    return round(sum(value * size for value, size in run) / sum(size for _, size in run), 3)
+
+
+def _expect_values(name: str, expected: list[Any], ledger: Ledger) -> None:
+    expect_sequence(f"`{name}` at the logger", expected, [value for _, value in _received(ledger, name)], ledger)
+
+
+def _means(stage: str, each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    for suffix, runs in _runs(stage, each):
+        _expect_values(f"{stage}_mean{suffix}", list(map(_mean, runs)), ledger)
+
+
+def _epoch_rows(stage: str, each: Scenario, judge: Judge) -> None:
+    _means(stage, each, judge)
+    ledger = judge.run(each)
+    for suffix, runs in _runs(stage, each):
+        _expect_values(f"{stage}_sum{suffix}", [float(sum(value for value, _ in run)) for run in runs], ledger)
+
+
+def _extremes(stage: str, each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    for suffix, runs in _runs(stage, each):
+        _expect_values(f"{stage}_min{suffix}", [float(run[0][0]) for run in runs], ledger)
+        _expect_values(f"{stage}_max{suffix}", [-float(run[0][0]) for run in runs], ledger)
+
+
+def _forked(stage: str, each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    for suffix, runs in _runs(stage, each):
+        _expect_values(f"{stage}_both_step{suffix}", [float(value) for run in runs for value, _ in run], ledger)
+        _expect_values(f"{stage}_both_epoch{suffix}", list(map(_mean, runs)), ledger)
+
+
+def _evaluation_rows(stage: str, each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    for suffix, runs in _runs(stage, each):
+        name = f"{stage}_now{suffix}"
+        _expect_values(name, [float(value) for run in runs for value, _ in run], ledger)
+        steps = [step for step, _ in _received(ledger, name)]
+        expect(None not in steps and steps == sorted(set(steps)), f"`{name}` at rising steps", steps, ledger)
+
+
+def _epoch_steps(stage: str, each: Scenario, judge: Judge) -> None:
+    ledger, latest, expected = judge.run(each), None, []
+    for row in ledger.select(Kind.ROW):
+        latest = row["step"] if "train_now" in row["metrics"] else latest
+        expected += [latest] * (f"{stage}_mean" in row["metrics"])
+    expect(expected and None not in expected, "step and epoch values at the logger", "not both", ledger)
+    seen = [step for step, _ in _received(ledger, f"{stage}_mean")]
+    expect_sequence(f"`{stage}_mean` at the steps", expected, seen, ledger)
+
+
+def _hook_values(stage: str, each: Scenario, judge: Judge) -> None:
+    ledger, planned = judge.run(each), plan(each)
+    sites = [site for site in USER_SITES if site.hook.name in LOGGING_HOOKS and site.hook.stage == SPEC_STAGE[stage]]
+    for site in list(filter(judge.has, sites)) or sites:
+        judge.require(site)
+        calls = len(planned.of(stage)) // planned.runs[stage] if "batch" in site.hook.name else 1
+        _expect_values(str(site), [run * calls + (calls + 1) / 2 for run in range(planned.runs[stage])], ledger)
+
+
+def _returned(stage: str, each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    expected = [{f"{stage}_mean{suffix}": _mean(runs[0])} for suffix, runs in _runs(stage, each)]
+    seen = [
+        {name: round(value, 3) for name, value in result.items() if name.startswith(f"{stage}_mean")}
+        for result in ledger.outcomes[0].results or ()
+    ]
+    expect_sequence("the results", expected, seen, ledger)
+
+
+def _monitored(site: str, stage: str, each: Scenario, judge: Judge) -> None:
+    judge.require(site)
+    ledger = judge.run(each)
+    for suffix, runs in _runs(stage, each):
+        name = f"{stage}_mean{suffix}"
+        seen = [round(entry["metrics"][name], 3) for entry in ledger.entries(site) if name in entry["metrics"]]
+        expect_sequence(f"{site} to read `{name}` as", list(map(_mean, runs)), seen, ledger)
+
+
+def _withheld(judge: Judge) -> None:
+    ledger = judge.run(_logged(MATRIX["validation"]))
+    names = {name for row in ledger.select(Kind.ROW) for name in row["metrics"]}
+    expect(names, "rows at the logger", "none", ledger)
+    leaked = sorted(name for name in names if "_private" in name)
+    expect(not leaked, "no such value at the logger", ", ".join(leaked), ledger)
 
 
 def _loader_count_changes(judge: Judge) -> None:

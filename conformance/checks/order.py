@@ -1,6 +1,7 @@
 """Hooks run in the lifecycle's order, in pairs, and as often as the flags say."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 from conformance.checks.coverage import USER_SITES
@@ -9,12 +10,19 @@ from conformance.judge import Check, Failure, Judge, expect, expect_sequence
 from conformance.ledger import Kind, Ledger
 from conformance.plan import plan
 from conformance.report.model import Traces
-from conformance.scenario import SPEC_STAGE, STAGES, Scenario
-from conformance.scenarios import COVERAGE, MATRIX, SIZED, VAL, evaluate, fit, scenario
+from conformance.scenario import SPEC_STAGE, STAGES, Call, Moment, Scenario
+from conformance.scenarios import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, UNSIZED, VAL, evaluate, fit, scenario
 from spec import REGISTRY, Calling, Level, Owner, Site
 
 _COMPLETE = {name: each for name, each in COVERAGE.items() if not any(each.moments())}
 _WHOLE = {**_COMPLETE, **{name: MATRIX[name] for name in ("accumulation", "manual", "skipped_step", "test_several")}}
+# The call, the hook that asks it to stop, and how many steps have run by then.
+_STOPS = {
+    "epoch_end": (fit(SIZED, val=(VAL,), max_epochs=3), Moment("callback.on_train_epoch_end", 2), 10),
+    "validation_end": (fit(SIZED, val=(VAL,)), Moment("callback.on_validation_end"), 5),
+    "mid_epoch_validation": (fit(SIZED, val=(VAL,), val_check_interval=2), Moment("callback.on_validation_end"), 4),
+    "batch_end": (fit(UNSIZED), Moment("callback.on_train_batch_end", 4), 4),
+}
 _SITES = {str(site): site for site in REGISTRY.sites()}
 
 
@@ -28,7 +36,19 @@ def checks() -> Iterator[Check]:
     for name, each in _WHOLE.items():
         reason = "Every hook has the place, the nesting and the order among owners that the lifecycle gives it."
         yield Check(f"order/lifecycle.{name}", Level.SHOULD, reason, partial(_whole, each))
-    calls = {"fit": fit(SIZED, val=(VAL,)), **{stage: evaluate(stage, VAL) for stage in ("test", "predict")}}
+    reason = "Returning -1 from `on_train_batch_start` ends that epoch alone, with its end hooks, or epochs are lost."
+    for name, nth in (("mid_epoch", 2), ("second_epoch", 4)):
+        yield Check(f"order/early_epoch_end.{name}", Level.MUST, reason, partial(_early_epoch_end, nth))
+    for name, (call, moment, steps) in _STOPS.items():
+        reason = (
+            "A stop request is heeded before the next step, and the end hooks still run, or early stopping is late."
+        )
+        yield Check(f"order/stop.{name}", Level.MUST, reason, partial(_stop, replace(call, stop_at=moment), steps))
+    calls = {
+        "fit": fit(SIZED, val=(VAL,)),
+        "sanity_check": fit(VAL, val=(VAL,), max_epochs=1, num_sanity_val_steps=1),
+        **{name: evaluate(stage, VAL) for stage, name in ENTRY_POINTS.items()},
+    }
     for name, call in calls.items():
         reason = "Every callback gets every hook, in the order given, since later ones build on earlier ones."
         several = scenario(f"callbacks_{name}", call, callbacks=3)
@@ -83,6 +103,10 @@ def _planned_counts(each: Scenario, judge: Judge) -> dict[str, int]:
         counts |= {f"on_{name}_batch_start": steps, f"on_{name}_batch_end": steps}
         counts |= {f"on_{name}_epoch_start": runs, f"on_{name}_epoch_end": runs}
         counts |= {f"on_{name}_start": runs, f"on_{name}_end": runs}
+        counts |= {f"on_{name}_model_eval": runs, f"on_{name}_model_train": runs}
+    sanity = int(any(step.sanity for step in planned.steps))
+    counts |= {"on_sanity_check_start": sanity, "on_sanity_check_end": sanity}
+    counts |= {"prepare_data": 1, "configure_optimizers": int(bool(call.train))}
     counts |= dict.fromkeys(("on_train_start", "on_train_end", "on_fit_start", "on_fit_end"), int(bool(call.train)))
     counts["on_train_epoch_end"] -= planned.cut_by_step_limit and not judge.capabilities.ends_epoch_at_step_limit
     training = planned.of("train")
@@ -103,6 +127,25 @@ def _counts(each: Scenario, judge: Judge) -> None:
         pairs.append((name, planned[name], len(ledger.select(kind))))
     for name, expected, seen in pairs:
         expect(expected == seen, f"{name} {expected} times", f"{seen} times", ledger)
+
+
+def _early_epoch_end(nth: int, judge: Judge) -> None:
+    whole = fit(SIZED, max_epochs=3)
+    each = scenario("early_epoch_end", replace(whole, end_epoch_at=Moment("module.on_train_batch_start", nth)))
+    ledger, steps = judge.run(each), plan(each, whole).steps
+    kept = [step for index, step in enumerate(steps, start=1) if index < nth or step.epoch != steps[nth - 1].epoch]
+    seen = [(step["batch_idx"], step["batches"]) for step in ledger.select(Kind.STEP)]
+    expect_sequence("the steps", [(step.batch_idx, step.batches) for step in kept], seen, ledger)
+    for site in filter(judge.has, ("module.on_train_epoch_end", "callback.on_train_epoch_end")):
+        ends = len(ledger.entries(site))
+        expect(ends == whole.settings.max_epochs, f"{site} after each epoch", f"{ends} times", ledger)
+
+
+def _stop(call: Call, steps: int, judge: Judge) -> None:
+    ledger = judge.run(scenario("stop_from_a_callback", call))
+    expected = [step.batches for step in plan(ledger.scenario, replace(call, stop_at=None)).steps[:steps]]
+    expect_sequence("steps on", expected, [step["batches"] for step in ledger.select(Kind.STEP)], ledger)
+    _core(ledger.scenario, judge)
 
 
 def _callbacks(each: Scenario, judge: Judge) -> None:

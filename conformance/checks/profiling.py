@@ -6,9 +6,9 @@ from functools import partial
 
 from conformance.adapter import ProfileRow
 from conformance.checks.coverage import USER_SITES, runs_of
-from conformance.judge import Check, Judge, Unsupported, expect
+from conformance.judge import Check, Failure, Judge, Unsupported, expect
 from conformance.ledger import Kind, Ledger
-from conformance.scenario import Scenario
+from conformance.scenario import STAGES, Moment, Scenario
 from conformance.scenarios import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, again, evaluate, fit, scenario
 from spec import REGISTRY, Level, Owner, Site
 
@@ -17,7 +17,14 @@ _FETCHES = {
     "train.unsized": ("train", "unsized"),
     "train.limit": ("train", "limit_below"),
     "train.dataloader_iter": ("train", "dataloader_iter"),
+    "train.validation_interval": ("train", "validation_interval"),
+    "train.accumulation": ("train", "accumulation"),
+    "train.combined": ("train", "combined_limit"),
+    "train.datamodule": ("train", "datamodule_several"),
     "val": ("val", "validation"),
+    "val.interval": ("val", "validation_interval"),
+    "val.datamodule": ("val", "datamodule_several"),
+    "val.dataloader_iter": ("val", "validate_dataloader_iter"),
     "val.sanity_check": ("val", "sanity_check"),
     "val.several": ("val", "several_validation_loaders"),
     "val.validate": ("val", "validate_sized"),
@@ -32,6 +39,14 @@ _FETCHES = {
 _VARIED = {
     **{name: MATRIX[name] for name in ("unsized", "accumulation", "step_limit", "manual", "skipped_step")},
     **{name: MATRIX[name] for name in ("stop_request", "dataloader_iter", "test_several", "predict_unsized")},
+    **{name: MATRIX[name] for name in ("validation_interval", "datamodule_several", "combined_limit")},
+    **{name: MATRIX[name] for name in ("predict_several", "validate_unsized", "limit_below")},
+    "reload": scenario("reload", fit(SIZED, val=(SIZED,), reload_dataloaders_every_n_epochs=1), provider="module"),
+    "resume": scenario(
+        "resume",
+        replace(fit(SIZED), save_at=Moment("callback.on_train_batch_end", 2)),
+        replace(fit(SIZED), resume=True),
+    ),
     "full_fit": COVERAGE["full_fit"],
     "several_callbacks": scenario("several_callbacks", fit(SIZED), callbacks=3),
     "every_entry_point": scenario(
@@ -49,6 +64,10 @@ def checks() -> Iterator[Check]:
             yield Check(f"profiling/{site}", site.hook.level_for(site.owner), reason, partial(_hook, site))
     reason = "A backward pass that the module starts itself is profiled too, or it is counted as the step's own time."
     yield Check("profiling/module.backward.manual", Level.MUST, reason, _manual_backward)
+    for name in ("validation", "test_sized", "predict_sized"):
+        reason = "The move to the device is profiled even where no hook is overridden, or a slow copy goes unnoticed."
+        check_id = f"profiling/default_transfer.{name.removesuffix('_sized')}"
+        yield Check(check_id, Level.MUST, reason, partial(_default_transfer, MATRIX[name]))
     for name, (stage, scenario_name) in _FETCHES.items():
         reason = "Every fetch happens inside a span of its stage's fetch row, or a slow loader goes unnoticed."
         yield Check(f"profiling/fetch.{name}", Level.MUST, reason, partial(_fetches, stage, MATRIX[scenario_name]))
@@ -57,6 +76,10 @@ def checks() -> Iterator[Check]:
         yield Check(f"profiling/counts.{name}", Level.MUST, reason, partial(_counts, varied))
         reason = "Every span that starts also stops, inside the span around it, or times are wrong."
         yield Check(f"profiling/balance.{name}", Level.MUST, reason, partial(_balance, varied))
+        reason = (
+            "A hook's or a fetch's span holds no step that is not part of it, or time is put down to the wrong row."
+        )
+        yield Check(f"profiling/tight.{name}", Level.MUST, reason, partial(_tight, varied))
 
 
 def _rows(ledger: Ledger, subject: str) -> list[ProfileRow]:
@@ -103,6 +126,18 @@ def _manual_backward(judge: Judge) -> None:
     _expect_covered(judge, judge.run(replace(MATRIX["manual"], profiled=True)), site)
 
 
+def _default_transfer(unprofiled: Scenario, judge: Judge) -> None:
+    judge.require("module.transfer_batch_to_device")
+    ledger = judge.run(replace(unprofiled, profiled=True, transfer="default"))
+    moves = ledger.select(Kind.MOVE)
+    expect(moves, "batches to be moved", "none was", ledger)
+    rows = _rows(ledger, "module.transfer_batch_to_device") + _rows(ledger, "strategy.batch_to_device")
+    expect(rows, "a profiler row for the transfer", "no such row", ledger)
+    if judge.capabilities.profile_detail == "spans":
+        outside = _outside(ledger, rows, [(move.at, move.at) for move in moves])
+        expect(not outside, f"all {len(moves)} moves inside a span", f"{outside} outside", ledger)
+
+
 def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(unprofiled, profiled=True))
     pulls, rows = ledger.select(Kind.PULL, stage), _rows(ledger, f"fetch.{stage}")
@@ -116,15 +151,41 @@ def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
         expect(recorded >= inside, "the fetch row to include a delay planted in the dataset", "less time", ledger)
     # Finding that a loader has ended takes a fetch too.
     calls, passes = sum(row.calls for row in rows), len(ledger.select(Kind.ITER, stage))
-    expect(len(pulls) <= calls <= len(pulls) + passes, f"{len(pulls)} {stage} fetches in the profile", calls, ledger)
+    fetches = len(pulls) // (len(unprofiled.calls[0].train) if unprofiled.combine else 1)
+    expect(fetches <= calls <= len(pulls) + passes, f"{fetches} {stage} fetches in the profile", calls, ledger)
 
 
 def _counts(unprofiled: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(unprofiled, profiled=True))
-    with_rows = [site for site in USER_SITES if ledger.entries(site) and _hook_rows(ledger, site)]
-    expect(with_rows, "profiler rows for the hooks that ran", "none", ledger)
-    for site in with_rows:
-        _expect_covered(judge, ledger, site)
+    ran = [site for site in USER_SITES if ledger.entries(site)]
+    expect(any(_hook_rows(ledger, site) for site in ran), "profiler rows for the hooks that ran", "none", ledger)
+    for site in ran:
+        has_own_check = unprofiled.manual and site.hook.name == "backward"
+        if _hook_rows(ledger, site) or (not has_own_check and _usually_has_a_row(judge, site)):
+            _expect_covered(judge, ledger, site)
+
+
+def _usually_has_a_row(judge: Judge, site: Site) -> bool:
+    """If not, the hook's own check reports that."""
+    try:
+        return all(_hook_rows(ledger, site) for ledger in runs_of(judge, site, profiled=True))
+    except (Failure, Unsupported):
+        return False
+
+
+def _tight(unprofiled: Scenario, judge: Judge) -> None:
+    ledger = judge.run(replace(unprofiled, profiled=True))
+    if judge.capabilities.profile_detail != "spans":
+        raise Unsupported("The trainer's profiler gives totals, not spans.")
+    steps, spans = ledger.select(Kind.STEP), list(ledger.spans())
+    expect(steps and spans, "steps and spans", f"{len(steps)} steps and {len(spans)} spans", ledger)
+    beside_steps = [str(site) for site in USER_SITES if not site.hook.name.endswith("_step")]
+    subjects = [*beside_steps, *(f"fetch.{stage}" for stage in STAGES)]
+    names = {row.name for subject in subjects for row in _rows(ledger, subject)}
+    for name, start, stop in spans:
+        if name in names and stop is not None:
+            inside = sum(start < step.at < stop for step in steps)
+            expect(not inside, f"no step inside a span of {name}", inside, ledger)
 
 
 def _balance(unprofiled: Scenario, judge: Judge) -> None:

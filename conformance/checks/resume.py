@@ -8,7 +8,7 @@ from typing import Any
 from conformance.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Event, Kind, Ledger
 from conformance.scenario import Call, Loader, Moment, Scenario
-from conformance.scenarios import SAVE, fit, scenario
+from conformance.scenarios import COVERAGE, ENTRY_POINTS, SAVE, evaluate, fit, scenario
 from spec import Level
 
 _PLAIN, _STATEFUL, _VAL = Loader(4), Loader(4, stateful=True), (Loader(1),)
@@ -54,6 +54,33 @@ _POSITIONS: tuple[tuple[Scenario, tuple[str, ...]], ...] = (
         ("batches",),
     ),
     (_interrupted("reload", _RELOADING, _EPOCH_END, 3, provider="module"), ("loaders",)),
+    (_interrupted("unsized", fit(Loader(3, sized=False), val=_VAL), _EPOCH_END, 1), _AT_EPOCH_END),
+    (_interrupted("manual", fit(_PLAIN), _EPOCH_END, 1, manual=True, scheduler=None), ("steps", "weights")),
+    (_interrupted("between_windows", fit(_STATEFUL, accumulate_grad_batches=2), _BATCH_END, 2), ("steps", "weights")),
+    (_interrupted("stateful_unsized", fit(Loader(4, sized=False, stateful=True)), _BATCH_END, 2), ("batches",)),
+    (_interrupted("stateful_combined", fit(_STATEFUL, _STATEFUL), _BATCH_END, 2, combine="min_size"), ("batches",)),
+    (_interrupted("stateful_second_epoch", fit(_STATEFUL, max_epochs=3), _BATCH_END, 6), ("batches",)),
+    (
+        _interrupted(
+            "every_other_epoch", fit(Loader(2), val=_VAL, max_epochs=4, check_val_every_n_epoch=2), _EPOCH_END, 1
+        ),
+        ("validation",),
+    ),
+    (_continued("sampler", fit(Loader(2, epoch_sampler=True), max_epochs=4), max_epochs=2), ("sampler", "epoch_hooks")),
+    (
+        replace(
+            _continued("plateau", fit(Loader(2), val=_VAL, max_epochs=5), max_epochs=2),
+            logs="values",
+            monitor="val_mean",
+        ),
+        ("weights",),
+    ),
+    (
+        replace(
+            _continued("logger", fit(Loader(3), accumulate_grad_batches=2), max_epochs=1), logs="values", logger=True
+        ),
+        ("logger_steps",),
+    ),
 )
 
 
@@ -92,7 +119,34 @@ def _starts(ledger: Ledger) -> None:
     expect(starts == epochs, f"{epochs} `iter()` calls on the training loader after resuming", starts, ledger)
 
 
-_BATCHES = partial(_same, "steps on", "train", lambda step: step["batches"][0])
+def _sampler(ledger: Ledger) -> None:
+    told, seen = None, []
+    for event in ledger.events:
+        if event.call == ledger.call and event.kind is Kind.SET_EPOCH:
+            told = event["epoch"]
+        elif event.call == ledger.call and event.kind is Kind.PULL:
+            seen.append(told)
+    expected = [step["counters"][0] for step in _tail(ledger, "train")[0]]
+    expect_sequence("batches drawn with the sampler at the epochs", expected, seen, ledger)
+
+
+def _epoch_hooks(ledger: Ledger) -> None:
+    epochs = len({step["counters"][0] for step in _tail(ledger, "train")[0]})
+    pair = ["callback.on_train_epoch_start", _EPOCH_END]
+    seen = [entry.name for entry in ledger.select(Kind.ENTER, call=ledger.call) if entry.name in pair]
+    expect_sequence("the epoch hooks", pair * epochs, seen, ledger)
+
+
+def _logger_steps(ledger: Ledger) -> None:
+    whole, first, resumed = (
+        [row["step"] for row in ledger.select(Kind.ROW, call=call) if "train_now" in row["metrics"]]
+        for call in (0, 1, ledger.call)
+    )
+    expect(whole, "rows at the logger", "none", ledger)
+    expect_sequence("rows at the steps", whole, first + resumed, ledger)
+
+
+_BATCHES = partial(_same, "steps on", "train", lambda step: "+".join(map(str, step["batches"])))
 _VALIDATION = partial(_same, "validation at the steps", "val", lambda step: step["counters"][1])
 _ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
     "steps": (
@@ -126,6 +180,21 @@ _ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
         _weights,
     ),
     "starts": (Level.MUST, "Resuming starts the loader once for each epoch, since each start forks workers.", _starts),
+    "sampler": (
+        Level.MUST,
+        "A resumed run tells the sampler its epoch, or it repeats the first one's order.",
+        _sampler,
+    ),
+    "epoch_hooks": (
+        Level.MUST,
+        "A resumed run starts and ends just the epochs that are left, or epoch hooks act twice or not at all.",
+        _epoch_hooks,
+    ),
+    "logger_steps": (
+        Level.MUST,
+        "A resumed run logs on from its step, or it overwrites its own curves.",
+        _logger_steps,
+    ),
     "loaders": (
         Level.MUST,
         "A reload that is due when the run resumes takes place, or an epoch trains on stale data.",
@@ -135,10 +204,42 @@ _ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
 
 
 def _judge(aspect: Callable[[Ledger], None], each: Scenario, judge: Judge) -> None:
+    if aspect is _epoch_hooks:
+        judge.require("callback.on_train_epoch_start", _EPOCH_END)
     aspect(judge.run(each))
 
 
+def _nothing_left(call: Call, judge: Judge) -> None:
+    ledger = judge.run(scenario("resume_finished", call, SAVE, replace(call, resume=True)))
+    expect(ledger.select(Kind.STEP, "train", 0), "the first fit to train", "no steps", ledger)
+    steps = len(ledger.select(Kind.STEP, "train", 2))
+    expect(not steps, "no training step after resuming", f"{steps} steps", ledger)
+
+
+def _evaluation(stage: str, judge: Judge) -> None:
+    calls = (fit(_PLAIN, max_epochs=1), SAVE, replace(evaluate(stage, Loader(2)), resume=True))
+    ledger = judge.run(scenario(f"{stage}_from_checkpoint", *calls))
+    expect(ledger.select(Kind.UPDATE), "the first fit to train", "no update", ledger)
+    seen = [step["weights"] for step in ledger.select(Kind.STEP, stage, 2)]
+    expect_sequence("steps with the saved weights", [ledger.outcomes[0].weights] * 2, seen, ledger)
+
+
+def _callback_states(judge: Judge) -> None:
+    judge.require("callback.state_dict", "callback.load_state_dict")
+    ledger = judge.run(replace(COVERAGE["checkpoint"], callbacks=3))
+    seen = [(entry["host"], entry["arguments"]["state_dict"]) for entry in ledger.entries("callback.load_state_dict")]
+    expect_sequence("(callback, whose state it got)", [(host, f"callback{host}") for host in range(3)], seen, ledger)
+
+
 def checks() -> Iterator[Check]:
+    for name, call in (("epochs", fit(_PLAIN)), ("steps", fit(_PLAIN, max_steps=6))):
+        reason = "Resuming a run that has reached its limit trains no further, or a restarted job changes its result."
+        yield Check(f"resume/finished.{name}", Level.MUST, reason, partial(_nothing_left, call))
+    for stage, name in ENTRY_POINTS.items():
+        reason = "Evaluation from a checkpoint uses its weights, or the scores are those of another model."
+        yield Check(f"resume/evaluation.{name}", Level.MUST, reason, partial(_evaluation, stage))
+    reason = "Each callback gets its own state back, or it goes on from another's or from none."
+    yield Check("resume/callback_states", Level.MUST, reason, _callback_states)
     for each, aspects in _POSITIONS:
         for name in aspects:
             level, reason, aspect = _ASPECTS[name]

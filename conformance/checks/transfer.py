@@ -12,6 +12,19 @@ from spec import Level
 
 _ONCE = {name: each for name, each in MATRIX.items() if each.steps != "dataloader_iter"}
 _STAGES = {"train": "sized", "val": "validation", "test": "test_sized", "predict": "predict_sized"}
+_CORNERS = (
+    "unsized_validation",
+    "accumulation_validation",
+    "sanity_check_several",
+    "datamodule_several",
+    "combined_cycled",
+    "manual",
+    "workers",
+    "step_limit",
+    "validate_several_unsized",
+    "test_several_unsized",
+    "predict_several_unsized",
+)
 
 
 def checks() -> Iterator[Check]:
@@ -29,6 +42,16 @@ def checks() -> Iterator[Check]:
         yield Check(f"transfer/point.{stage}", Level.MUST, reason, partial(_point, stage, MATRIX[name]))
         reason = "Without overrides, each batch is moved to the device once, since every move can be a copy."
         yield Check(f"transfer/default.{stage}", Level.MUST, reason, partial(_default, MATRIX[name]))
+        reason = "The hooks around a step get the transferred batch too, or they read it on the wrong device."
+        yield Check(f"transfer/around.{stage}", Level.SHOULD, reason, partial(_around, stage, MATRIX[name]))
+    for name in _CORNERS:
+        reason = "The transfer hooks run in order, and each one's result goes on, or the step gets the wrong data."
+        yield Check(f"transfer/results.{name}", Level.MUST, reason, partial(_results, None, MATRIX[name]))
+    for name in ("unsized_validation", "combined_cycled", "sanity_check_several", "predict_several"):
+        reason = "Without overrides, each batch is moved to the device once, since every move can be a copy."
+        yield Check(f"transfer/default.{name}", Level.MUST, reason, partial(_default, MATRIX[name]))
+    reason = "A datamodule takes over only the transfer hooks that it has, or the module's others are skipped."
+    yield Check("transfer/precedence.split", Level.MUST, reason, _split)
     reason = "A transfer hook may return another kind of container, and the batch still passes each hook once."
     yield Check("transfer/reshaped", Level.MUST, reason, _reshaped)
     reason = "A datamodule's transfer hooks take the place of the module's, or a batch is transformed twice."
@@ -65,29 +88,44 @@ def _flat(batches: list[tuple[object, ...]]) -> list[str]:
     return ["+".join(map(str, parts)) for parts in batches]
 
 
-def _results(stage: str, scenario: Scenario, judge: Judge) -> None:
+def _results(stage: str | None, scenario: Scenario, judge: Judge) -> None:
     names = [site.partition(".")[2] for site in _sites(judge, scenario)]
     ledger = judge.run(scenario)
     for step in _steps(ledger, stage):
-        passed = [TRANSFER_HOOKS[int(digit) - 1] for digit in "".join(step["trails"])]
-        expect_sequence(f"the {stage} step's batch to be the result of", names, passed, ledger)
+        for trail in step["trails"] or [""]:
+            passed = [TRANSFER_HOOKS[int(digit) - 1] for digit in trail]
+            expect_sequence(f"the {step.name} step's batch to be the result of", names, passed, ledger)
+
+
+def _around(stage: str, scenario: Scenario, judge: Judge) -> None:
+    _sites(judge, scenario)
+    moments = ("start", "end") if judge.capabilities.transfers_before_batch_start else ("end",)
+    sites = [f"{owner}.on_{SPEC_STAGE[stage]}_batch_{each}" for owner in ("module", "callback") for each in moments]
+    ledger = judge.run(scenario)
+    expected = [step["trails"] for step in _steps(ledger, stage)]
+    for site in list(filter(judge.has, sites)) or sites:
+        judge.require(site)
+        seen = [entry["trails"] for entry in ledger.entries(site)]
+        expect_sequence(f"{site} to get batches with the transfer stamps", expected, seen, ledger)
 
 
 def _point(stage: str, scenario: Scenario, judge: Judge) -> None:
     transfer, start = _sites(judge, scenario)[-1], f"module.on_{SPEC_STAGE[stage]}_batch_start"
     judge.require(start)
     ledger = judge.run(scenario)
-    batch = _steps(ledger, stage)[0]["batches"]
+    stepped = [step["batches"] for step in _steps(ledger, stage)]
     entries = [each for each in ledger.select(Kind.ENTER) if each.name in (transfer, start)]
-    seen = [each.name for each in entries if each["arguments"].get("batch") == batch][:2]
     expected = [transfer, start] if judge.capabilities.transfers_before_batch_start else [start, transfer]
-    expect_sequence("the first batch to meet", expected, seen, ledger)
+    for batch in dict.fromkeys(stepped):
+        seen = [each.name for each in entries if each["arguments"].get("batch") == batch]
+        expect_sequence(f"the batch {_flat([batch])[0]} to meet", expected * stepped.count(batch), seen, ledger)
 
 
 def _default(scenario: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(scenario, transfer="default"))
-    stepped = _flat([step["batches"] for step in _steps(ledger)])
-    moved = _flat([move["batches"] for move in ledger.select(Kind.MOVE)])
+    stepped = [batch for step in _steps(ledger) for batch in step["batches"]]
+    moved = [batch for move in ledger.select(Kind.MOVE) for batch in move["batches"]]
+    expect(stepped, "steps to get the suite's batches", "something else", ledger)
     expect_sequence("`.to()` on the batches", sorted(stepped), sorted(moved), ledger)
 
 
@@ -106,3 +144,13 @@ def _precedence(judge: Judge) -> None:
     sites, ledger = _sites(judge, scenario), judge.run(scenario)
     ran = {entry.name: None for entry in ledger.select(Kind.ENTER) if entry.name.partition(".")[2] in TRANSFER_HOOKS}
     expect_sequence("these transfer hooks to run:", sorted(sites), sorted(ran), ledger)
+
+
+def _split(judge: Judge) -> None:
+    expected = [
+        f"{owner}.{name}" for owner, name in zip(("module", "datamodule", "module"), TRANSFER_HOOKS, strict=True)
+    ]
+    judge.require(*expected)
+    ledger = judge.run(replace(MATRIX["datamodule"], transfer="split"))
+    ran = [entry.name for entry in ledger.select(Kind.ENTER) if entry.name.partition(".")[2] in TRANSFER_HOOKS]
+    expect_sequence("the transfer hooks", expected * len(_steps(ledger)), ran, ledger)

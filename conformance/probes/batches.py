@@ -18,8 +18,14 @@ def make_sample(batch_id: BatchId, made_at: int) -> dict[str, Tensor]:
     return {"id": torch.tensor([STAGES.index(batch_id.stage), batch_id.loader, batch_id.number, made_at, 0])}
 
 
+def collate_unevenly(samples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """A batch with as many rows as its number, from 1."""
+    tag = samples[0]["id"]
+    return {"id": tag.repeat(int(tag[_NUMBER]) + 1, 1)}
+
+
 def _is_tag(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.dtype is torch.int64 and value.shape == (1, len(_COLUMNS))
+    return isinstance(value, Tensor) and value.dtype is torch.int64 and value.shape[1:] == (len(_COLUMNS),)
 
 
 def tags(batch: Any) -> Iterator[Tensor]:

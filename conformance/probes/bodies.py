@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from conformance.kit import Kit
 
 _CHECKPOINT_MARK = "conformance_mark"
+_MONITORING_HOOKS = ("callback.on_train_epoch_end", "callback.on_validation_end", "callback.on_test_end")
 
 
 class PlantedFault(Exception):
@@ -54,15 +55,21 @@ class Bodies:
         seen = {
             each: self._observe(each, invocation.arguments[each]) for each in declared if each in invocation.arguments
         }
-        entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen)
+        trails = batches.trails(invocation.arguments.get("batch"))
+        entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen, trails=trails)
+        if self.scenario.uses_counters and site.hook.name.startswith("on_"):
+            entry.data["counters"] = self.kit.controls.counters()
+        if self.scenario.logs == "values" and name in _MONITORING_HOOKS:
+            entry.data["metrics"] = {key: float(value) for key, value in self.kit.controls.metrics().items()}
         started = time.perf_counter()
         try:
             self.ledger.pause()
-            self._act(name)
+            now = self._act(name)
+            log_calls.log_in_hook(self.kit, site, now.nth)
             log_calls.try_every_option(self.kit, site)
             result = self._behave(invocation)
             log_calls.try_every_option(self.kit, site)  # Again: the hooks that ran inside must not change the rules.
-            return result
+            return -1 if now == self.kit._call.end_epoch_at else result
         finally:
             entry.data["seconds"] = time.perf_counter() - started
             entry.data["exit"] = self.ledger.add(Kind.EXIT, name).at
@@ -80,6 +87,8 @@ class Bodies:
                 return value is self._scheduler
             case "loss":
                 return isinstance(value, torch.Tensor) and value.item() == self._loss
+            case "metric" if isinstance(value, torch.Tensor):
+                return value.item()
             case "exception":
                 return value is self.fault
             case "device":
@@ -93,7 +102,7 @@ class Bodies:
         value = getattr(value, "value", value)  # Some trainers pass enums for strings.
         return value if isinstance(value, int | float | str | None) else type(value).__name__
 
-    def _act(self, name: str) -> None:
+    def _act(self, name: str) -> Moment:
         call, controls = self.kit._call, self.kit.controls
         self._runs[self.ledger.call, name] += 1
         now = Moment(name, self._runs[self.ledger.call, name])
@@ -106,6 +115,7 @@ class Bodies:
             self.ledger.add(Kind.FAULT, name)
             self.fault = (StopIteration if call.fault == "StopIteration" else PlantedFault)(f"planted in {name}")
             raise self.fault
+        return now
 
     def _behave(self, invocation: Invocation) -> Any:
         owner, hook = invocation.site
@@ -134,15 +144,19 @@ class Bodies:
     def _configure_optimizers(self) -> Any:
         scenario = self.scenario
         if scenario.reads_estimated_steps:
-            self.kit.controls.estimated_steps()
+            self.ledger.add(Kind.ESTIMATE, steps=self.kit.controls.estimated_steps())
         optimizer = self._optimizer = self.kit.network.build_optimizer()
         if scenario.scheduler is None:
             return optimizer
-        self._scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, arithmetic.DECAY)
+        if scenario.monitor:
+            self._scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=arithmetic.DECAY, patience=0)
+        else:
+            self._scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, arithmetic.DECAY)
         settings = {
             "scheduler": self._scheduler,
             "interval": scenario.scheduler,
             "frequency": scenario.scheduler_frequency,
+            **({"monitor": scenario.monitor} if scenario.monitor else {}),
         }
         return {"optimizer": optimizer, "lr_scheduler": settings}
 
@@ -162,13 +176,14 @@ class Bodies:
             weights=kit.network.weight.tolist(),
             learning_rate=self._optimizer and self._optimizer.param_groups[0]["lr"],
             modes=kit.network.modes(),
+            metrics=sorted(kit.controls.metrics()) if scenario.logs == "values" else [],
             random_draw=torch.rand(()).item(),
         )
         log_calls.log_values(kit, step)
         loss = kit.network(identity)
         self._loss = loss.item()
         # Trainers move predictions to the CPU, which must not be taken for a second move of the batch.
-        outputs = {} if scenario.transfer == "default" else {"id": next(batches.tags(batch), None)}
+        outputs = {} if scenario.transfer == "default" else {"id": list(batches.tags(batch))}
         if stage != "train":
             return outputs
         if identity and identity[0].number == scenario.skipped_batch:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance.probes.bodies import Bodies, Invocation
+from conformance.scenario import Scenario
 from spec import REGISTRY, Owner, Site
 
 _Parameter = inspect.Parameter
@@ -24,7 +25,7 @@ def graft(bodies: Bodies, owner: Owner, base: type, host: int) -> type:
 def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int) -> Callable[..., Any]:
     is_step = site.owner is Owner.MODULE and any(each.omittable and not each.optional for each in site.hook.parameters)
     # Any other hook keeps the trainer's own signature, which in some releases has more parameters than the spec's.
-    signature = _step_signature(site, bodies.scenario.steps) if is_step else inspect.signature(inherited)
+    signature = _step_signature(_style(bodies.scenario, site), site) if is_step else inspect.signature(inherited)
 
     def method(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
@@ -40,10 +41,16 @@ def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int
     return _decorated(method) if is_step and bodies.scenario.steps == "decorated" else method
 
 
-def _step_signature(site: Site, style: str) -> inspect.Signature:
+def _style(scenario: Scenario, site: Site) -> str:
+    """Only the step of the entry point's own stage takes `dataloader_iter`."""
+    is_own = (site.hook.stage == "train") == bool(scenario.calls[0].train)
+    return "full" if scenario.steps == "dataloader_iter" and not is_own else scenario.steps
+
+
+def _step_signature(style: str, site: Site) -> inspect.Signature:
     parameters = [_Parameter("self", _Parameter.POSITIONAL_OR_KEYWORD)]
     for each in site.hook.parameters:
-        if style == "dataloader_iter" and site.hook.stage == "train":
+        if style == "dataloader_iter":
             return inspect.Signature([*parameters, _Parameter("dataloader_iter", _Parameter.POSITIONAL_OR_KEYWORD)])
         if not (each.omittable and style == "shortened"):
             default = each.default if each.optional else _Parameter.empty

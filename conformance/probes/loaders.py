@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
 
 from conformance.ledger import BatchId, Kind, Ledger
-from conformance.probes.batches import make_sample
+from conformance.probes.batches import collate_unevenly, make_sample
 from conformance.scenario import Loader
 
 
@@ -84,6 +84,7 @@ def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made
     kind = _Unsized if not loader.sized else _Sized if is_iterable_style else _Indexed
     dataset: Any = kind(ledger, loader, stage, position, made_at)
     sampler = _EpochSampler(dataset) if loader.epoch_sampler else None
+    collate = collate_unevenly if ledger.scenario.logs == "no batch size" else None
     return (_StatefulLoader if loader.stateful else _WatchedLoader)(
-        dataset, sampler=sampler, num_workers=loader.workers
+        dataset, sampler=sampler, num_workers=loader.workers, collate_fn=collate
     )

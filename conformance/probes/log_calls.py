@@ -10,6 +10,11 @@ from spec import Site
 if TYPE_CHECKING:
     from conformance.kit import Kit
 
+LOGGING_HOOKS = [
+    f"on_{stage}_{moment}"
+    for stage in ("train", "validation", "test")
+    for moment in ("epoch_start", "batch_start", "batch_end", "epoch_end")
+]
 # Both false is left out: that logs nothing anywhere.
 _OPTIONS = [
     (step, epoch) for step in (None, True, False) for epoch in (None, True, False) if (step, epoch) != (False, False)
@@ -31,6 +36,12 @@ def try_every_option(kit: Kit, site: Site) -> None:
         kit._ledger.add(Kind.LOG, str(site), metric=metric, on_step=on_step, on_epoch=on_epoch, accepted=accepted)
 
 
+def log_in_hook(kit: Kit, site: Site, nth: int) -> None:
+    """Each hook around a batch or an epoch logs how often it has run."""
+    if kit.scenario.logs == "values in hooks" and site.hook.name in LOGGING_HOOKS:
+        kit.controls.log(str(site), float(nth), on_step=False, on_epoch=True, batch_size=1)
+
+
 def log_values(kit: Kit, step: Event) -> None:
     """Each step logs its own place in the scenario, from 1, weighted by its batch's number, from 1."""
     if not step["batches"] or step.name == "predict":
@@ -40,7 +51,13 @@ def log_values(kit: Kit, step: Event) -> None:
     if kit.scenario.logs == "values":
         kit.controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True, batch_size=weight)
         kit.controls.log(f"{step.name}_sum", value, on_step=False, on_epoch=True, batch_size=1, reduce_fx="sum")
-        if step.name == "train":
-            kit.controls.log("train_now", value, on_step=True, on_epoch=False, batch_size=weight)
+        kit.controls.log(f"{step.name}_now", value, on_step=True, on_epoch=False, batch_size=weight)
+        kit.controls.log(f"{step.name}_both", value, on_step=True, on_epoch=True, batch_size=weight)
+        kit.controls.log(f"{step.name}_private", value, on_step=True, on_epoch=True, batch_size=1, logger=False)
+        # Negated, since a running extreme that starts from zero is right for one sign only.
+        kit.controls.log(f"{step.name}_max", -value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="max")
+        kit.controls.log(f"{step.name}_min", value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="min")
+    elif kit.scenario.logs == "no batch size":
+        kit.controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True)
     elif kit.scenario.logs == "one name for each loader":
         kit.controls.log(f"loader_{batch.loader}", value, batch_size=weight, add_dataloader_idx=False)
