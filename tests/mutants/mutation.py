@@ -1,0 +1,62 @@
+"""How a mutant is declared and judged."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+from unittest.mock import patch
+
+from conformance.checks import all_checks
+from conformance.judge import Judge
+from conformance.runner import Runner
+
+
+@dataclass(frozen=True)
+class Mutant:
+    adapter: type
+    owner: Any
+    attribute: str
+    fault: Callable[..., Any]
+    """Runs in place of the attribute, and gets the original ahead of its arguments."""
+    fails: list[str]
+    spares: list[str]
+
+    @property
+    def name(self):
+        return self.fault.__name__
+
+    def applied(self):
+        original = getattr(self.owner, self.attribute)
+        return patch.object(self.owner, self.attribute, lambda *args, **kwargs: self.fault(original, *args, **kwargs))
+
+
+class Mutants(list):
+    """The mutants of one trainer. Call it to decorate a fault; check ids are separated by spaces."""
+
+    def __init__(self, adapter):
+        self.adapter = adapter
+
+    def __call__(self, owner, attribute, *, fails, spares):
+        def register(fault):
+            self.append(Mutant(self.adapter, owner, attribute, fault, fails.split(), spares.split()))
+            return fault
+
+        return register
+
+
+def new_judge(adapter):
+    return Judge(Runner(adapter()))
+
+
+sound_judge = cache(new_judge)
+
+
+def verdicts(judge, ids):
+    return {each: judge.verdict(all_checks()[each])[0] for each in ids}
+
+
+def other_than(status, judge, ids):
+    """The checks that end otherwise, with their messages."""
+    assert ids
+    results = verdicts(judge, ids).values()
+    return {each.id: f"{each.status}: {each.message}" for each in results if each.status != status}

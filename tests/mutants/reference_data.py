@@ -1,0 +1,193 @@
+"""Reference trainers that profile, transfer or fetch wrongly."""
+
+from conformance.adapters.reference import ReferenceAdapter
+from reference_trainer.data.combined import END, CombinedLoader, CombinedPass
+from reference_trainer.data.feed import Feed, StepIterator
+from reference_trainer.data.fetcher import DataFetcher
+from reference_trainer.dispatch import Dispatcher
+from reference_trainer.loops.evaluation import EvaluationLoop
+from reference_trainer.loops.fit import FitLoop
+from reference_trainer.profilers import Profiler, SimpleProfiler
+from reference_trainer.run import Run
+from reference_trainer.strategies import Strategy
+from spec import Owner
+from tests.mutants.mutation import Mutants
+
+mutant = Mutants(ReferenceAdapter)
+
+
+@mutant(Profiler, "timed", fails="profiling/datamodule.setup", spares="profiling/module.setup")
+def datamodule_hooks_unprofiled(timed, profiler, name, function):
+    return function if name.startswith("[DataModule]") else timed(profiler, name, function)
+
+
+@mutant(Profiler, "timed", fails="profiling/module.on_train_batch_end", spares="profiling/module.on_train_batch_start")
+def span_stops_before_its_call(timed, profiler, name, function):
+    if not name.endswith(".on_train_batch_end"):
+        return timed(profiler, name, function)
+
+    def call(*args):
+        timed(profiler, name, lambda: None)()
+        return function(*args)
+
+    return call
+
+
+@mutant(SimpleProfiler, "stop", fails="profiling/module.training_step", spares="profiling/module.backward")
+def row_drops_its_first_call(stop, profiler, name):
+    is_first = name not in profiler.recorded_durations
+    stop(profiler, name)
+    if is_first and name.endswith(".training_step"):
+        profiler._tallies[name].calls = 0
+
+
+@mutant(Profiler, "timed", fails="profiling/counts.several_callbacks", spares="profiling/callback.on_train_start")
+def last_of_three_callbacks_unprofiled(timed, profiler, name, function):
+    return function if "Callback2." in name else timed(profiler, name, function)
+
+
+@mutant(Profiler, "timed", fails="profiling/fetch.test.several", spares="profiling/fetch.test")
+def second_loader_unprofiled(timed, profiler, name, function):
+    return function if "idx_1" in name else timed(profiler, name, function)
+
+
+@mutant(Profiler, "timed", fails="profiling/fetch.val.sanity_check", spares="profiling/fetch.val")
+def sanity_fetches_unprofiled(timed, profiler, name, function):
+    return function if ".sanity_" in name else timed(profiler, name, function)
+
+
+@mutant(Dispatcher, "_bind_one", fails="profiling/counts.accumulation", spares="profiling/module.on_after_backward")
+def hook_unprofiled_with_accumulation(bind, hooks, host, hook):
+    if hook.name == "on_after_backward" and hooks._trainer.accumulate_grad_batches > 1:
+        hook = hook.model_copy(update={"profiled": False})
+    return bind(hooks, host, hook)
+
+
+@mutant(FitLoop, "_end_unforeseen", fails="profiling/balance.dataloader_iter", spares="profiling/balance.manual")
+def span_left_open_at_the_end_of_data(end, loop):
+    loop.trainer.profiler.start("[TrainingEpochLoop].train_dataloader_next")
+    end(loop)
+
+
+@mutant(EvaluationLoop, "_run_loader", fails="profiling/tight.predict_several", spares="profiling/fetch.predict")
+def fetch_span_holds_the_steps(run_loader, loop, fetcher, count, index, which):
+    with loop.trainer.profiler.profile(f"[EvaluationEpochLoop].{loop._short_name}_dataloader_idx_{index}_next"):
+        run_loader(loop, fetcher, count, index, which)
+
+
+@mutant(FitLoop, "_end_batch", fails="transfer/once.sized transfer/default.train", spares="transfer/once.test_sized")
+def last_batch_transferred_twice(end_batch, loop, outputs, batch, *position):
+    end_batch(loop, outputs, batch, *position)
+    if loop.progress.last_batch:
+        loop.run.transfer(batch, 0)
+
+
+@mutant(Run, "transfer", fails="transfer/once.sanity_check", spares="transfer/once.validation")
+def sanity_batches_not_transferred(transfer, run, batch, index):
+    return batch if run.trainer.sanity_checking else transfer(run, batch, index)
+
+
+@mutant(Run, "transfer", fails="transfer/results.test_several_unsized", spares="transfer/results.test")
+def second_loader_loses_the_transferred_batch(transfer, run, batch, index):
+    moved = transfer(run, batch, index)
+    return batch if index else moved
+
+
+@mutant(Strategy, "batch_to_device", fails="transfer/results.train", spares="transfer/once.sized")
+def after_transfer_runs_before_the_move(_, strategy, batch, device, index):
+    return strategy.hooks.transfer_batch_to_device(strategy.hooks.on_after_batch_transfer(batch, index), device, index)
+
+
+@mutant(Dispatcher, "_bind_hook", fails="transfer/precedence.split", spares="transfer/precedence")
+def datamodule_takes_hooks_that_it_lacks(bind, hooks, hook):
+    bind(hooks, hook)
+    if hook.name == "on_after_batch_transfer":
+        for host in hooks.hosts(Owner.DATAMODULE):
+            hooks.on_after_batch_transfer = hooks._bind_one(host, hook)
+
+
+@mutant(Run, "transfer", fails="transfer/around.train", spares="transfer/results.train")
+def batch_end_gets_the_untransferred_batch(transfer, run, batch, index):
+    end = vars(run).setdefault("real_batch_end", run.hooks.on_train_batch_end)
+    run.hooks.on_train_batch_end = lambda outputs, _, batch_idx: end(outputs, batch, batch_idx)
+    return transfer(run, batch, index)
+
+
+@mutant(DataFetcher, "_release", fails="fetch/count.limit_below fetch/identity.stream", spares="fetch/count.sized")
+def one_more_pull_at_a_limit(release, fetcher):
+    if fetcher._iterator is not None:
+        next(fetcher._iterator, None)
+    release(fetcher)
+
+
+@mutant(Feed, "start", fails="fetch/starts.workers fetch/starts.validation_workers", spares="fetch/starts.sized")
+def worker_loaders_started_twice(start, feed, *args):
+    if getattr(feed.loader, "num_workers", 0):
+        iter(feed.loader)
+    return start(feed, *args)
+
+
+@mutant(DataFetcher, "_next_or_end", fails="fetch/identity.unsized", spares="fetch/identity.sized")
+def batch_in_hand_dropped_at_the_end(next_or_end, fetcher):
+    batch = next_or_end(fetcher)
+    return END if fetcher.prefetch_batches and fetcher.done else batch
+
+
+@mutant(Feed, "count", fails="fetch/identity.limit_one", spares="fetch/identity.limit_below")
+def limit_of_one_taken_for_all(count, feed):
+    return len(feed.loader) if getattr(feed._trainer, feed._limit_name) == 1 else count(feed)
+
+
+@mutant(Feed, "set_epoch", fails="fetch/set_epoch.combined", spares="fetch/set_epoch.train")
+def combined_samplers_not_told_the_epoch(set_epoch, feed, epoch):
+    if not isinstance(feed.loader, CombinedLoader):
+        set_epoch(feed, epoch)
+
+
+@mutant(Feed, "set_epoch", fails="fetch/set_epoch.predict", spares="fetch/set_epoch.test")
+def predict_sampler_not_told_the_epoch(set_epoch, feed, epoch):
+    if feed._limit_name != "limit_predict_batches":
+        set_epoch(feed, epoch)
+
+
+@mutant(Run, "reload_due", fails="fetch/reload.train.datamodule", spares="fetch/reload.train.every_2")
+def datamodule_never_reloaded(reload_due, run, name):
+    return run.datamodule is None and reload_due(run, name)
+
+
+@mutant(EvaluationLoop, "load", fails="fetch/reload.val.sanity_check", spares="fetch/reload.val.every_2")
+def sanity_check_puts_off_the_reload(load, loop):
+    feeds = load(loop)
+    if loop.trainer.sanity_checking:
+        loop.trainer._progress.loaded_at["val"] = 0
+    return feeds
+
+
+@mutant(CombinedPass, "_next_from", fails="fetch/identity.combined_cycled", spares="fetch/identity.combined_shortest")
+def cycled_loader_skips_its_first_batch(next_from, batches, index):
+    had_ended = index in batches.ended
+    batch = next_from(batches, index)
+    return next_from(batches, index) if index in batches.ended and not had_ended else batch
+
+
+@mutant(EvaluationLoop, "_evaluate", fails="fetch/identity.sanity_check_several", spares="fetch/identity.sanity_check")
+def sanity_limit_holds_for_the_first_loader_only(evaluate, loop, feeds, counts):
+    return evaluate(loop, feeds, [counts[0], *(feed.count() for feed in feeds[1:])])
+
+
+@mutant(EvaluationLoop, "_run_loader", fails="fetch/identity.test_dataloader_iter", spares="fetch/identity.test_limit")
+def evaluation_iterator_ignores_the_limit(run_loader, loop, fetcher, count, *which):
+    run_loader(loop, fetcher, count + loop._self_fed, *which)
+
+
+@mutant(StepIterator, "feed", fails="fetch/identity.dataloader_iter", spares="fetch/identity.sized")
+def trainer_pulls_ahead_of_a_self_fed_step(feed, batches, step, *position):
+    next(batches, None)
+    return feed(batches, step, *position)
+
+
+@mutant(
+    Dispatcher, "_bind_one", fails="profiling/default_transfer.test", spares="profiling/module.transfer_batch_to_device"
+)
+def only_overridden_hooks_profiled(bind, hooks, host, hook):
+    return bind(hooks, host, hook if host.overrides(hook) else hook.model_copy(update={"profiled": False}))

@@ -1,0 +1,181 @@
+"""Reference trainers that resume, fail, clean up or optimize wrongly."""
+
+from contextlib import nullcontext, suppress
+
+from conformance.adapters.reference import ReferenceAdapter
+from reference_trainer import Trainer, checkpoint
+from reference_trainer.data.combined import END
+from reference_trainer.data.feed import Feed, StepIterator
+from reference_trainer.data.fetcher import DataFetcher
+from reference_trainer.dispatch import Dispatcher
+from reference_trainer.errors import EndOfData
+from reference_trainer.loops import fit, optimization
+from reference_trainer.loops.evaluation import EvaluationLoop
+from reference_trainer.loops.fit import FitLoop
+from reference_trainer.metrics.store import MetricStore
+from reference_trainer.progress import Progress
+from reference_trainer.run import Run
+from reference_trainer.strategies import Strategy
+from spec import Owner
+from tests.mutants.mutation import Mutants
+
+mutant = Mutants(ReferenceAdapter)
+
+
+@mutant(Strategy, "load_optimizer_state_dict", fails="resume/weights.manual", spares="resume/steps.manual")
+def optimizer_state_not_restored(load, strategy, saved):
+    pass
+
+
+@mutant(Progress, "resume_point", fails="resume/steps.mid_epoch", spares="resume/steps.epoch_end")
+def resume_repeats_a_batch(resume_point, progress):
+    point = resume_point(progress)
+    return point | {name: max(0, point[name] - 1) for name in ("batches", "pulled")}
+
+
+@mutant(Progress, "resume_point", fails="resume/validation.after_validation", spares="resume/steps.after_validation")
+def resume_repeats_a_validation(resume_point, progress):
+    return resume_point(progress) | {"validation_pending": True}
+
+
+@mutant(Progress, "resume_point", fails="resume/logger_steps.logger", spares="resume/steps.after_fit")
+def logger_step_not_restored(resume_point, progress):
+    return resume_point(progress) | {"logger_step": 0}
+
+
+@mutant(Progress, "resume_point", fails="resume/weights.plateau", spares="resume/weights.after_fit")
+def plateau_scheduler_stepped_again_on_resume(resume_point, progress):
+    return resume_point(progress) | {"plateau_pending": True}
+
+
+@mutant(Feed, "set_epoch", fails="resume/sampler.sampler", spares="fetch/set_epoch.train")
+def sampler_counts_epochs_from_the_resume(set_epoch, feed, epoch):
+    set_epoch(feed, epoch - vars(feed).setdefault("first_epoch", epoch))
+
+
+@mutant(FitLoop, "_must_stop", fails="resume/finished.steps", spares="fetch/identity.step_limit")
+def step_limit_checked_only_after_a_step(must_stop, loop):
+    return loop.progress.global_step > vars(loop).setdefault("first_step", loop.progress.global_step) and must_stop(
+        loop
+    )
+
+
+@mutant(Strategy, "load_model_state_dict", fails="resume/evaluation.predict", spares="resume/evaluation.test")
+def predict_ignores_the_saved_weights(load, strategy, *args):
+    if strategy.lightning_module.trainer.state.fn != "predict":
+        load(strategy, *args)
+
+
+@mutant(checkpoint, "_state_key", fails="resume/callback_states", spares="arguments/callback.load_state_dict")
+def callbacks_share_one_state(state_key, instance):
+    return state_key(instance).rstrip("0123456789")
+
+
+@mutant(FitLoop, "_sanity_check", fails="errors/during.sanity_check", spares="errors/module.validation_step")
+def sanity_check_swallows_errors(sanity_check, loop):
+    with suppress(Exception):
+        sanity_check(loop)
+
+
+@mutant(DataFetcher, "_next_or_end", fails="errors/dataset.unsized errors/dataset.validation", spares="errors/reusable")
+def broken_dataset_taken_for_its_end(next_or_end, fetcher):
+    with suppress(OSError):
+        return next_or_end(fetcher)
+    return END
+
+
+@mutant(StepIterator, "feed", fails="errors/during.dataloader_iter", spares="errors/module.training_step")
+def any_error_ends_a_self_fed_epoch(feed, batches, *args):
+    try:
+        return feed(batches, *args)
+    except Exception:
+        raise EndOfData from None
+
+
+@mutant(Run, "transfer", fails="errors/module.on_after_batch_transfer", spares="errors/module.training_step")
+def transfer_errors_wrapped(transfer, run, *args):
+    try:
+        return transfer(run, *args)
+    except Exception as error:
+        raise RuntimeError("The batch could not be transferred.") from error
+
+
+@mutant(Dispatcher, "call_all", fails="errors/during.last_batch", spares="arguments/callback.on_exception")
+def only_the_first_callback_hears_of_a_fault(call_all, hooks, key, *args):
+    if key != "on_exception":
+        return call_all(hooks, key, *args)
+    hooks.each(key, Owner.CALLBACK)[0][1](*args)
+    return []
+
+
+@mutant(Run, "_recover", fails="errors/teardown", spares="errors/on_exception")
+def no_teardown_after_a_fault(recover, run, error):
+    run._teardown_owed = False
+    return recover(run, error)
+
+
+@mutant(Trainer, "__setattr__", fails="isolation/stop_request", spares="order/counts.stop_request")
+def stop_request_is_never_cleared(assign, trainer, name, value):
+    assign(trainer, name, value or vars(trainer).get(name, False) if name == "should_stop" else value)
+
+
+@mutant(Run, "request_loader", fails="isolation/sequel.test_twice.datamodule", spares="isolation/sequel.test_twice")
+def loader_hooks_asked_once_for_each_trainer(request, run, name, mode):
+    if not run.given_loaders and name in run.trainer._loaders:
+        return run.trainer._loaders[name]
+    return request(run, name, mode)
+
+
+@mutant(Run, "restore_modes", fails="isolation/frozen_part", spares="effects/modes.validation_interval")
+def validation_thaws_a_frozen_part(_, run):
+    run.module.train()
+
+
+@mutant(fit, "isolated_randomness", fails="isolation/sanity_check_randomness", spares="effects/weights.sanity_check")
+def sanity_check_uses_up_random_numbers(*_):
+    return nullcontext()
+
+
+@mutant(MetricStore, "clear", fails="isolation/sanity_check_metrics", spares="logging/epochs.val.sanity_check")
+def sanity_metrics_stay_visible(*_):
+    pass
+
+
+@mutant(optimization, "_loss", fails="effects/weights.accumulation", spares="effects/weights.sized")
+def accumulated_loss_not_scaled(loss, outputs, window):
+    return loss(outputs, 1)
+
+
+@mutant(EvaluationLoop, "evaluate", fails="effects/weights.validation_in_window", spares="effects/weights.validation")
+def validation_erases_accumulated_gradients(evaluate, loop):
+    loop.run.module.zero_grad()
+    return evaluate(loop)
+
+
+@mutant(FitLoop, "_closes_window", fails="effects/weights.accumulation_above_length", spares="effects/weights.sized")
+def unfinished_window_dropped(_, loop):
+    return (loop.progress.batches + 1) % loop.trainer.accumulate_grad_batches == 0
+
+
+@mutant(fit, "step_schedulers", fails="effects/schedule.every_other_epoch", spares="effects/schedule.each_epoch")
+def scheduler_frequency_off_by_one(step, run, interval, elapsed, *, plateau):
+    step(run, interval, elapsed - 1, plateau=plateau)
+
+
+@mutant(fit, "step_schedulers", fails="effects/schedule.plateau_in_training", spares="effects/schedule.each_epoch")
+def plateau_scheduler_stepped_twice(step, run, interval, elapsed, *, plateau):
+    for _ in range(1 + plateau):
+        step(run, interval, elapsed, plateau=plateau)
+
+
+@mutant(EvaluationLoop, "_start", fails="effects/modes.test_several", spares="effects/modes.test_sized")
+def second_loader_runs_in_train_mode(start, loop, feed, count, index):
+    if index:
+        loop.run.module.train()
+    return start(loop, feed, count, index)
+
+
+@mutant(Trainer, "predict", fails="effects/predictions.several_limit", spares="effects/predictions.sized")
+def predictions_of_earlier_loaders_lost(predict, *args, **kwargs):
+    predictions = predict(*args, **kwargs)
+    return predictions[-1] if isinstance(predictions[-1], list) else predictions

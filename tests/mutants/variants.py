@@ -1,0 +1,90 @@
+"""Reference trainers that go another way where sound trainers differ."""
+
+from conformance.adapters.reference import ReferenceAdapter
+from reference_trainer import Trainer
+from reference_trainer.run import Run
+
+
+class Idle(Trainer):
+    """Every entry point returns at once."""
+
+    def _do_nothing(self, *args, **kwargs):
+        return None
+
+    fit = validate = test = predict = save_checkpoint = _do_nothing
+
+
+class LooksTwoAhead(Trainer):
+    def __init__(self, **arguments):
+        super().__init__(**arguments, prefetch_batches=2)
+
+
+class _Rewired(Trainer):
+    """Changes a run's hooks each time that they are bound."""
+
+    def _new_run(self, *args, **loaders):
+        run = super()._new_run(*args, **loaders)
+        bind = run.hooks.bind
+
+        def bind_and_rewire():
+            bind()
+            self.rewire(run)
+
+        run.hooks.bind = bind_and_rewire
+        return run
+
+
+class NoEpochEndAtStepLimit(_Rewired):
+    def rewire(self, run):
+        if "train" in run.stages:
+            epoch_end = run.hooks.on_train_epoch_end
+
+            def unless_cut_short():
+                if self._progress.last_batch or self.global_step != self.max_steps:
+                    epoch_end()
+
+            run.hooks.on_train_epoch_end = unless_cut_short
+
+
+class TransfersAfterBatchStart(_Rewired):
+    """The loop hands on the fetched batch, and the transfer follows the batch start hooks."""
+
+    def rewire(self, run):
+        pending = {}
+
+        def postpone(batch, dataloader_idx):
+            pending.update(batch=batch, dataloader_idx=dataloader_idx)
+            return batch
+
+        def then_transfer(batch_start):
+            def call(*args):
+                result = batch_start(*args)
+                if pending and result != -1:
+                    pending["batch"] = Run.transfer(run, **pending)
+                return result
+
+            return call
+
+        def with_transferred(hook, place):
+            return lambda *args: hook(*args[:place], pending.get("batch", args[place]), *args[place + 1 :])
+
+        run.transfer, hooks = postpone, vars(run.hooks)
+        for stage in run.stages:
+            start, end = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
+            step = "strategy_training_step" if stage == "train" else f"strategy_{stage}_step"
+            hooks[start] = then_transfer(hooks[start])
+            hooks[step], hooks[end] = with_transferred(hooks[step], 0), with_transferred(hooks[end], 1)
+
+
+def adapter_for(trainer=Trainer, **declared):
+    """The reference adapter, for this trainer and with these changes to its capabilities."""
+
+    class Adapter(ReferenceAdapter):
+        def __init__(self):
+            super().__init__()
+            self.classes.trainer = trainer
+
+        def describe(self):
+            return super().describe().model_copy(update=declared)
+
+    return Adapter
