@@ -6,6 +6,7 @@ no-op, the single implementation, or a loop over a tuple.
 
 from __future__ import annotations
 
+import difflib
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from functools import partial
@@ -15,7 +16,7 @@ from reference_trainer.callbacks import Callback
 from reference_trainer.datamodule import DataModule
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.module import Module
-from reference_trainer.signatures import fit_signature
+from reference_trainer.signatures import fit_signature, in_declared_order
 from reference_trainer.strategies import Precision, Strategy
 from spec import Calling, Default, Hook, Owner, Site
 from spec.interfaces import HookCalls
@@ -32,6 +33,7 @@ _BASE_CLASSES = {
     Owner.STRATEGY: Strategy,
     Owner.PRECISION: Precision,
 }
+_OWN_HOOKS = HookCalls.__annotations__
 
 
 def _do_nothing(*args: Any) -> None:
@@ -72,6 +74,7 @@ class Dispatcher(HookCalls):
         self._hosts: list[Host] = []
         self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
         self._left_out: list[tuple[Host, Hook, str]] = []
+        self._custom: dict[str, tuple[Hook, HookCall]] = {}
 
     def bind(self) -> None:
         """Resolve every hook of the registry against the objects as they are now."""
@@ -100,6 +103,24 @@ class Dispatcher(HookCalls):
             except Exception as failure:
                 failures.append(failure)
         return failures
+
+    def call_custom(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name not in self._custom:
+            raise MisconfigurationException(self._why_not_callable(name))
+        hook, call = self._custom[name]
+        return call(*in_declared_order(hook, args, kwargs))
+
+    def _why_not_callable(self, name: str) -> str:
+        declared = {hook.key: hook for hook in self._trainer.registry.hooks}
+        if name not in declared:
+            close = difflib.get_close_matches(name, self._custom, n=1)
+            hint = (
+                f"Did you mean {close[0]!r}?" if close else "Add it, and pass the registry as `Trainer(registry=...)`."
+            )
+            return f"The trainer's registry has no hook {name!r}. {hint}"
+        if declared[name].attribute in _OWN_HOOKS:
+            return f"`{name}` is called by the trainer itself. `call_hook` is for hooks added to the registry."
+        return f"`{name}` belongs to the {declared[name].stage} stage, which this run does not have."
 
     def as_part_of_running(self, function: HookCall) -> HookCall:
         """`function`, counted as part of the hook that is running now, whichever hook ends up calling it."""
@@ -140,7 +161,10 @@ class Dispatcher(HookCalls):
         calls = [(host, self._bind_one(host, hook)) for host in hosts]
         self._separate[hook.key] = calls
         combined = _combine([(host, call) for host, call in calls if call is not _do_nothing])
-        setattr(self, hook.attribute, combined)
+        if hook.attribute in _OWN_HOOKS:
+            setattr(self, hook.attribute, combined)
+        else:
+            self._custom[hook.key] = (hook, combined)
         if hook.user_called:
             self._module._route_call(hook.name, combined)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from reference_trainer.errors import MisconfigurationException
-from spec import Site
+from spec import Hook, Site
 
 _Kind = inspect.Parameter
 
@@ -82,6 +82,24 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
     if unfilled and not takes_anything:
         raise refuse(f"requires `{unfilled[0]}`, which the trainer does not pass")
     return fit
+
+
+def in_declared_order(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The arguments of a call by name, as the positional ones that every bound hook takes."""
+    if not kwargs and len(args) == len(hook.parameters):
+        return args
+    signature = inspect.Signature(
+        [
+            _Kind(each.name, _Kind.POSITIONAL_OR_KEYWORD, default=each.default if each.optional else _Kind.empty)
+            for each in hook.parameters
+        ]
+    )
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise MisconfigurationException(f"`{hook.name}` is declared as `{hook.name}{signature}`: {error}.") from None
+    bound.apply_defaults()
+    return bound.args
 
 
 def takes_dataloader_iter(step: Callable[..., Any]) -> bool:

@@ -221,6 +221,14 @@ class Trainer(TrainerView):
             contents = checkpoint.gather(self._run, weights_only=bool(weights_only))
             self.hooks.strategy_save_checkpoint(contents, Path(filepath).expanduser())
 
+    def call_hook(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a hook that was added to the registry on each of its owners, and return the module's result."""
+        if self.state.fn is None:
+            raise MisconfigurationException(
+                f"`{name}` has no owners to call yet. Call it during `fit`, `validate`, `test` or `predict`."
+            )
+        return self.hooks.call_custom(name, args, kwargs)
+
     @property
     def estimated_stepping_batches(self) -> float:
         """How many optimizer steps `fit` will take, for schedulers that need to know. It may load the training data."""
