@@ -1,7 +1,10 @@
 import logging
+from pathlib import Path
 
 import pytest
 import torch
+
+ROOT = Path(__file__).parent.parent
 
 pytest.register_assert_rewrite("tests.differential.harness")
 torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""Everything that is derived from the registry. Run `python -m spec.generate`."""
+"""Everything that is derived from the registry."""
 
 import json
 from pathlib import Path
@@ -7,6 +7,7 @@ from typing import Any
 from spec.generate.interfaces import render_interfaces
 from spec.generate.lifecycle_page import render_lifecycle
 from spec.generate.reference_page import render_reference
+from spec.generate.schema import registry_schema
 from spec.registry import Registry
 
 
@@ -16,11 +17,10 @@ def _json(document: Any) -> str:
 
 def generated_files(registry: Registry) -> dict[Path, str]:
     """The text of each generated file, by its path from the project's root."""
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **Registry.model_json_schema()}
     return {
         Path("spec/interfaces.py"): render_interfaces(registry),
         Path("docs/reference/hooks.md"): render_reference(registry),
         Path("docs/reference/lifecycle.md"): render_lifecycle(registry),
         Path("docs/reference/registry.json"): _json(registry.model_dump(mode="json")),
-        Path("docs/reference/registry.schema.json"): _json(schema),
+        Path("docs/reference/registry.schema.json"): _json(registry_schema()),
     }
