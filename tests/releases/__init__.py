@@ -1,0 +1,1 @@
+"""Runs the suite on real Lightning releases, and keeps what it found."""

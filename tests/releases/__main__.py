@@ -1,0 +1,76 @@
+"""Judge one Lightning release, or compare releases with their committed results."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+from packaging.version import Version
+
+from conformance.report.model import read_report
+from tests.releases import recorded
+from tests.releases.install import import_path
+
+
+def judge(release, folder, arguments, **process_options):
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, import_path(release, folder)))}
+    command = [sys.executable, "-m", "conformance", "run", "--trainer", "pytorch-lightning", "-n", "2", *arguments]
+    return subprocess.run(command, env=environment, check=False, **process_options).returncode
+
+
+def differences(committed, found):
+    ids = {
+        check for results in (committed, found) for name in ("error", "fail", "unsupported") for check in results[name]
+    }
+    changes = [(check, recorded.status(committed, check), recorded.status(found, check)) for check in sorted(ids)]
+    changes += [(key, committed[key], found[key]) for key in ("checks", "bridges")]
+    return [f"  {name}: was {old}, is {new}" for name, old, new in changes if old != new]
+
+
+def compare(release, folder, record):
+    """Whether the release's results are the committed ones, with no `error`."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = Path(scratch, "report.json")
+        judge(release, folder, ["--json", path], stdout=subprocess.DEVNULL)
+        report = read_report(path) if path.exists() else None
+    if report is None or not report.complete or Version(report.trainer.version) != Version(release):
+        print(f"{release}: the suite did not get through this release", flush=True)
+        return False
+    found = recorded.condense(report)
+    if record:
+        recorded.write(release, found)
+    known = release in recorded.releases()
+    problems = differences(recorded.read(release), found) if known else ["  no committed results: add --record"]
+    problems += [f"  {check}: {report.details[check].cause}" for check in found["error"]]
+    tally = ", ".join(f"{count} {status}" for status, count in sorted(report.count().items()))
+    print(f"{release}: {tally}; {'NOT ' * bool(problems)}as committed", *problems, sep="\n", flush=True)
+    return not problems
+
+
+def release_number(text):
+    return str(Version(text))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m tests.releases", description=__doc__)
+    parser.add_argument("--folder", type=Path, default=Path(".tox/.releases"), help="where releases are installed")
+    commands = parser.add_subparsers(dest="command", required=True)
+    one = commands.add_parser("judge")
+    one.add_argument("release", type=release_number)
+    one.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to `python -m conformance run`")
+    matrix = commands.add_parser("matrix")
+    matrix.add_argument("releases", nargs="*", type=release_number)
+    matrix.add_argument("--record", action="store_true", help="rewrite the committed results")
+    arguments = parser.parse_args()
+
+    folder = arguments.folder.resolve()
+    if arguments.command == "judge":
+        return judge(arguments.release, folder, arguments.arguments)
+    outcomes = [compare(release, folder, arguments.record) for release in arguments.releases or recorded.releases()]
+    return int(not all(outcomes))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

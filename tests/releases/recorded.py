@@ -1,0 +1,31 @@
+"""The committed results: for each release, the ids of the checks that do not pass."""
+
+import json
+from pathlib import Path
+
+from packaging.version import Version
+
+FOLDER = Path(__file__).parent / "results"
+
+
+def releases():
+    return sorted((path.stem for path in FOLDER.glob("*.json")), key=Version)
+
+
+def read(release):
+    return json.loads((FOLDER / f"{release}.json").read_text(encoding="utf-8"))
+
+
+def write(release, results):
+    (FOLDER / f"{release}.json").write_text(json.dumps(results, indent=1) + "\n", encoding="utf-8")
+
+
+def condense(report):
+    results = {"format": 1, "checks": len(report.results), "bridges": list(report.bridges)}
+    for status in ("error", "fail", "unsupported"):
+        results[status] = [result.id for result in report.results if result.status == status]
+    return results
+
+
+def status(results, check_id):
+    return next((name for name in ("error", "fail", "unsupported") if check_id in results[name]), "pass")
