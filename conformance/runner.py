@@ -63,6 +63,16 @@ def blaming_the_adapter(activity: str) -> Iterator[None]:
         problems = "; ".join(f"`{'.'.join(map(str, each['loc']))}`: {each['msg']}" for each in error.errors()[:3])
         raise AdapterError(f"{activity} built an invalid `{error.title}`. Correct {problems}.") from error
     except (Exception, SystemExit) as error:
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if isinstance(error, SyntaxError) else f" at {frame.filename}:{frame.lineno}"
+        place = "" if isinstance(error, SyntaxError) else f" at {_place(error)}"
         raise AdapterError(f"{activity} raised {type(error).__name__}: {error}{place}. Fix the adapter.") from error
+
+
+def _place(error: BaseException) -> str:
+    """The innermost line under the working folder, which is the user's own, or else the innermost of all."""
+    frames = [(Path(each.filename), each.lineno) for each in traceback.extract_tb(error.__traceback__)]
+    own = [
+        (path.resolve().relative_to(Path.cwd()), line)
+        for path, line in frames
+        if path.resolve().is_relative_to(Path.cwd()) and "site-packages" not in path.parts
+    ]
+    return "{}:{}".format(*(own or frames)[-1])
