@@ -1,6 +1,17 @@
 """Judges any trainer against the hook contract. Run `python -m conformance --help`."""
 
-from conformance.adapter import Adapter, Capabilities, Controls, Feature, Profile, ProfileRow
+from conformance.adapter import Adapter, Capabilities, Controls, Feature, Profile, ProfileRow, Unsupported
 from conformance.scenario import Call, Scenario, Settings
 
-__all__ = ["Adapter", "Call", "Capabilities", "Controls", "Feature", "Profile", "ProfileRow", "Scenario", "Settings"]
+__all__ = [
+    "Adapter",
+    "Call",
+    "Capabilities",
+    "Controls",
+    "Feature",
+    "Profile",
+    "ProfileRow",
+    "Scenario",
+    "Settings",
+    "Unsupported",
+]

@@ -1,7 +1,7 @@
 """The contract between the suite and a trainer.
 
-The suite owns the model, the data, the hook bodies and the evidence. An adapter grafts the bodies on the trainer's
-own classes, translates settings, and hands back the trainer's own profile. It reports no counts, order or verdicts.
+The suite owns the model, the data, the hook bodies and the evidence. An adapter gives the bodies to the trainer,
+translates settings, and hands back the trainer's own profile. It reports no counts, order or verdicts.
 """
 
 from __future__ import annotations
@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from pydantic import Field, field_validator
 
-from spec import REGISTRY
 from spec.model import Record
 
 if TYPE_CHECKING:
@@ -22,6 +21,10 @@ if TYPE_CHECKING:
 
 class AdapterError(Exception):
     """The adapter cannot be loaded or misbehaves. The message says what to do."""
+
+
+class Unsupported(Exception):
+    """The trainer lacks what a check is about. An adapter raises it, with the reason, to decline a scenario."""
 
 
 class Feature(StrEnum):
@@ -39,21 +42,33 @@ class Feature(StrEnum):
     RELOADS = "loader reloads"
     LOADER_STATE = "loader state in checkpoints"
     DATALOADER_ITER = "steps that take dataloader_iter"
-    BATCH_LIMITS = "batch limits"
+    BATCH_LIMITS = "a limit on an epoch's batches"
+    EVALUATION_LIMITS = "a limit on an evaluation's batches"
+    FRACTIONS = "limits and intervals given as fractions"
     STEP_LIMIT = "a step limit"
     STOP_REQUESTS = "stop requests"
+    MINIMUM_EPOCHS = "a minimum number of epochs"
     MINIMUM_STEPS = "a minimum number of steps"
     EARLY_EPOCH_END = "a batch start hook that ends the epoch"
     STEP_ESTIMATE = "an estimate of the number of steps"
-    VALIDATION_SCHEDULE = "validation intervals"
+    VALIDATION_EVERY_N_EPOCHS = "validation every few epochs"
+    VALIDATION_WITHIN_EPOCHS = "validation intervals within an epoch"
     VALIDATION_ACROSS_EPOCHS = "validation intervals that span epochs"
     ACCUMULATION = "gradient accumulation"
-    CLIPPING = "gradient clipping"
-    SCHEDULERS = "learning-rate schedulers"
+    CLIPPING = "gradient clipping by norm"
+    CLIPPING_BY_VALUE = "gradient clipping by value"
+    EPOCH_SCHEDULERS = "schedulers that step each epoch"
+    STEP_SCHEDULERS = "schedulers that step with the optimizer"
+    SCHEDULER_FREQUENCY = "a frequency for schedulers"
     PLATEAU_SCHEDULERS = "schedulers that monitor a metric"
     MANUAL_OPTIMIZATION = "manual optimization"
     SKIPPED_STEPS = "steps that return None"
     SHORT_SIGNATURES = "steps that leave out batch_idx"
+    DECORATED_STEPS = "steps whose signature it reads"
+    RETURNED_PREDICTIONS = "a predict that returns its results"
+    SEVERAL_CALLBACKS = "several callbacks"
+    REPEATED_CALLS = "several calls on one trainer"
+    CUSTOM_HOOKS = "custom hooks called by name"
     COUNTERS = "epoch and step counters"
     LOGGING = "logging from hooks"
     LOGGERS = "loggers"
@@ -75,15 +90,25 @@ class Capabilities(Record):
     sized_lookahead: int = Field(default=0, ge=0)
     unsized_lookahead: int = Field(default=0, ge=0)
     transfers_before_batch_start: bool = True
+    transfers_lookahead: bool = False
+    """A batch is transferred as soon as it is fetched, ahead of the step before it."""
     ends_epoch_at_step_limit: bool = True
+    ends_epoch_at_stop: bool = True
+    validates_before_epoch_end: bool = True
+    restarts_limited_loader: bool = True
+    """Otherwise an epoch is a number of batches, and goes on from where the last one stopped."""
+    closes_window_at_epoch_end: bool = True
+    """Otherwise an accumulation window runs on into the next epoch."""
+    averages_short_window: bool = False
+    """An epoch's last accumulation window is divided by its own size, and not by the full one."""
+    overrides: tuple[str, ...] = ()
+    """Each part of the trainer that the adapter replaces or adds to, beyond what any of its users writes."""
     bridges: tuple[str, ...] = ()
     """What the adapter does to run this release on today's Python and torch."""
 
     @field_validator("hooks")
     @classmethod
-    def _hooks_are_declared(cls, hooks: frozenset[str]) -> frozenset[str]:
-        if unknown := sorted(hooks - set(map(str, REGISTRY.sites()))):
-            raise ValueError(f"{unknown} are not in the registry; write each as `<owner>.<hook>`")
+    def _has_a_step(cls, hooks: frozenset[str]) -> frozenset[str]:
         if "module.training_step" not in hooks:
             raise ValueError("every trainer has `module.training_step`; add it")
         return hooks
@@ -95,8 +120,10 @@ class ProfileRow(Record):
     name: str
     subjects: tuple[str, ...] = ()
     """Each is `<owner>.<hook>`, or `fetch.` and then `train`, `val`, `test` or `predict`."""
-    calls: int
-    total_time: float
+    calls: int | None = None
+    """`None` if the profiler keeps no counts."""
+    total_time: float = Field(ge=0)
+    """In seconds."""
 
 
 class Profile(Record):
@@ -104,7 +131,7 @@ class Profile(Record):
 
 
 class Controls(Protocol):
-    """What hook bodies ask of the running trainer. Each is used only in scenarios that need its feature."""
+    """What hook bodies ask of the running trainer. Each is needed only with its feature."""
 
     def counters(self) -> tuple[int, int]:
         """The trainer's own current epoch and global step."""
@@ -125,6 +152,9 @@ class Controls(Protocol):
         """Save to `kit.checkpoint_path`."""
 
     def estimated_steps(self) -> float: ...
+
+    def call_hook(self, name: str, *args: Any) -> Any:
+        """Have the trainer call a custom hook of `kit.registry`."""
 
 
 class Adapter(Protocol):

@@ -10,17 +10,18 @@ from conformance.files import UsageError
 from conformance.judge import Check, Judge
 from conformance.ledger import Ledger
 from conformance.scenario import Scenario
-from spec import REGISTRY
+from spec import REGISTRY, Registry
 from spec.generate.reference_page import NOTICE
 
 
 class _Curious:
     """Stands in for a trainer, to learn which scenario a check asks for first."""
 
-    capabilities = Capabilities(
-        name="any", version="", hooks=frozenset(map(str, REGISTRY.sites())), features=frozenset(Feature)
-    )
     asked: Scenario | None = None
+
+    def __init__(self, registry: Registry) -> None:
+        hooks = frozenset(map(str, registry.sites()))
+        self.capabilities = Capabilities(name="any", version="", hooks=hooks, features=frozenset(Feature))
 
     def run(self, scenario: Scenario) -> Ledger:
         self.asked = scenario
@@ -31,20 +32,20 @@ class _Asked(BaseException):
     """Ends a check at its first request, past anything that the check catches."""
 
 
-def listing() -> str:
-    width = max(map(len, all_checks()))
-    return "\n".join(
-        f"{check.id:<{width}}  {check.level:<6}  {check.reason}" for _, check in sorted(all_checks().items())
-    )
+def listing(registry: Registry = REGISTRY) -> str:
+    checks = all_checks(registry.custom_hooks())
+    width = max(map(len, checks))
+    return "\n".join(f"{check.id:<{width}}  {check.level:<6}  {check.reason}" for _, check in sorted(checks.items()))
 
 
-def explanation(check_id: str) -> str:
-    check = all_checks().get(check_id)
+def explanation(check_id: str, registry: Registry = REGISTRY) -> str:
+    checks = all_checks(registry.custom_hooks())
+    check = checks.get(check_id)
     if check is None:
-        close = difflib.get_close_matches(check_id, all_checks(), n=3)
+        close = difflib.get_close_matches(check_id, checks, n=3)
         hint = f"Did you mean {' or '.join(close)}?" if close else "The `list` command shows the ids."
         raise UsageError(f"There is no check {check_id!r}. {hint}")
-    trainer = _Curious()
+    trainer = _Curious(registry)
     with suppress(_Asked):
         check.judge(Judge(trainer))
     return f"{check.id} ({check.level})\n{check.reason}\nIts first scenario is {trainer.asked}"

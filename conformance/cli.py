@@ -12,13 +12,15 @@ from conformance.adapter import AdapterError
 from conformance.checks import all_checks
 from conformance.files import UsageError, check_writable, write_text
 from conformance.known_failures import KnownFailures
+from conformance.new_adapter import write_adapter
 from conformance.pytest_run import RunOptions, run_checks
 from conformance.report import terminal
 from conformance.report.diff import compare
 from conformance.report.junit import render_junit
 from conformance.report.model import read_report
 from conformance.report.page import render_page
-from conformance.targets import locate
+from conformance.targets import SHIPPED, locate
+from spec import REGISTRY, FileError, Registry, load_registry
 
 _INTERRUPTED = 130
 
@@ -41,14 +43,12 @@ def _seconds(text: str) -> float:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hook-conformance", description="Judge a trainer against the hook contract.")
-    commands = parser.add_subparsers(required=True, metavar="{run,diff,list,explain}")
+    commands = parser.add_subparsers(required=True, metavar="{run,diff,list,explain,new-adapter}")
 
     epilog = "Exit status: 0 no must check failed; 1 some did; 2 wrong usage or a broken adapter."
     run = commands.add_parser("run", help="judge a trainer", epilog=epilog)
     run.set_defaults(command=_run)
-    targets = (
-        "reference (the default), lightning, pytorch-lightning, an entry point, package.module:Class or file.py:Class"
-    )
+    targets = f"{', '.join(SHIPPED)}, an entry point, package.module:Class or file.py:Class (default: reference)"
     run.add_argument("--trainer", default="reference", metavar="TARGET", help=targets)
     for name, what in (("json", "JSON"), ("html", "one HTML page"), ("junitxml", "JUnit XML")):
         run.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"write the report as {what}")
@@ -66,11 +66,22 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("old", type=Path, metavar="OLD.json")
     diff.add_argument("new", type=Path, metavar="NEW.json")
 
-    commands.add_parser("list", help="print every check's id, level and reason").set_defaults(command=_list)
+    listing = commands.add_parser("list", help="print every check's id, level and reason")
+    listing.set_defaults(command=_list)
     explain = commands.add_parser("explain", help="describe one check")
     explain.set_defaults(command=_explain)
     explain.add_argument("id", metavar="ID")
+    for command in (run, listing, explain):
+        command.add_argument("--spec", type=Path, metavar="FILE", help="a TOML or JSON file of your own hooks")
+
+    new_adapter = commands.add_parser("new-adapter", help="write NAME_adapter.py, an adapter to start from")
+    new_adapter.set_defaults(command=_new_adapter)
+    new_adapter.add_argument("name", metavar="NAME")
     return parser
+
+
+def _registry(arguments: argparse.Namespace) -> Registry:
+    return load_registry(arguments.spec) if arguments.spec else REGISTRY
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -79,12 +90,14 @@ def _run(arguments: argparse.Namespace) -> int:
     if updating and not arguments.known_failures:
         raise UsageError("--update-known-failures needs the file to write. Add --known-failures FILE.")
     reports = [path for path in (arguments.json, arguments.html, arguments.junitxml) if path]
-    named = [path.resolve() for path in (*reports, arguments.known_failures) if path]
+    named = [path.resolve() for path in (*reports, arguments.known_failures, arguments.spec) if path]
     if len(set(named)) < len(named):
         raise UsageError("Two options name the same file, and one would overwrite the other. Give each its own.")
     for path in (*reports, *[arguments.known_failures] * updating):
         check_writable(path)
-    known = arguments.known_failures and KnownFailures(arguments.known_failures, all_checks(), may_be_missing=updating)
+    custom_hooks = _registry(arguments).custom_hooks()
+    check_ids = all_checks(custom_hooks)
+    known = arguments.known_failures and KnownFailures(arguments.known_failures, check_ids, may_be_missing=updating)
 
     options = RunOptions(
         target=arguments.trainer,
@@ -94,6 +107,7 @@ def _run(arguments: argparse.Namespace) -> int:
         keyword=arguments.k,
         workers=arguments.n,
         exit_first=arguments.x,
+        custom_hooks=custom_hooks,
     )
     report, interrupted = run_checks(options, terminal.Progress(verbose=bool(arguments.v)))
     if known:
@@ -106,7 +120,7 @@ def _run(arguments: argparse.Namespace) -> int:
         write_text(arguments.html, render_page(report))
     if arguments.junitxml:
         write_text(arguments.junitxml, render_junit(report, strict=arguments.strict))
-    print(terminal.summary(report, arguments.trainer, strict=arguments.strict))
+    print(terminal.summary(report, arguments.trainer, strict=arguments.strict, spec_file=arguments.spec))
     return _INTERRUPTED if interrupted else report.exit_status(strict=arguments.strict)
 
 
@@ -117,12 +131,19 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    print(catalogue.listing())
+    print(catalogue.listing(_registry(arguments)))
     return 0
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    print(catalogue.explanation(arguments.id))
+    print(catalogue.explanation(arguments.id, _registry(arguments)))
+    return 0
+
+
+def _new_adapter(arguments: argparse.Namespace) -> int:
+    target = write_adapter(arguments.name)
+    print(f"Wrote {target.partition(':')[0]}. Run it as it is, then put your trainer in place of the stand-in:")
+    print(f"  {terminal.run_command()} --trainer {target}")
     return 0
 
 
@@ -133,7 +154,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         status: int = arguments.command(arguments)
         sys.stdout.flush()
-    except (UsageError, AdapterError) as error:
+    except (UsageError, AdapterError, FileError) as error:
         print(f"error: {terminal.plain(str(error))}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

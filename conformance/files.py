@@ -1,10 +1,9 @@
 """Reads and writes the files that users name on the command line."""
 
-import codecs
 import os
 from pathlib import Path
 
-SIZE_LIMIT = 20 * 2**20
+from spec import files
 
 
 class UsageError(Exception):
@@ -12,21 +11,10 @@ class UsageError(Exception):
 
 
 def read_text(path: Path) -> str:
-    """The text of a file as editors and shells save it: UTF-8, UTF-16 with a BOM, or Windows-1252."""
     try:
-        with path.open("rb") as file:
-            raw = file.read(SIZE_LIMIT + 1)
-    except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
-    if len(raw) > SIZE_LIMIT:
-        raise UsageError(f"{path} is over the limit of {SIZE_LIMIT // 2**20} MiB.")
-    is_utf_16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    for encoding in ("utf-16",) if is_utf_16 else ("utf-8-sig", "cp1252"):
-        try:
-            return raw.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
-        except UnicodeDecodeError:
-            continue
-    raise UsageError(f"{path} is not text. Save it as UTF-8.")
+        return files.read_text(path)
+    except files.FileError as error:
+        raise UsageError(str(error)) from None
 
 
 def check_writable(path: Path) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from conformance.adapter import AdapterError, Capabilities
+from conformance.adapter import AdapterError, Capabilities, Feature, Unsupported
 from conformance.ledger import Ledger
 from conformance.report.model import Detail, Result, Status, Traces
 from conformance.sandbox import TrainerDied
@@ -24,10 +24,6 @@ class Check:
     """One sentence: what has to hold, and why a user cares."""
     judge: Callable[[Judge], None]
     """Returns for a pass; raises `Failure` or `Unsupported` otherwise."""
-
-
-class Unsupported(Exception):
-    """The trainer lacks what the check is about."""
 
 
 class Failure(Exception):
@@ -75,7 +71,7 @@ class Judge:
     def __init__(self, source: ScenarioSource) -> None:
         self.capabilities = source.capabilities
         self._source = source
-        self._evidence: dict[tuple[str, Scenario], Ledger | AdapterError | TrainerDied] = {}
+        self._evidence: dict[tuple[str, Scenario], Ledger | AdapterError | Unsupported | TrainerDied] = {}
 
     def verdict(self, check: Check) -> tuple[Result, Detail | None]:
         status, message, detail = Status.PASS, "", None
@@ -97,6 +93,10 @@ class Judge:
         if missing := [str(site) for site in sites if not self.has(site)]:
             raise Unsupported(f"The trainer does not have {missing[0]}.")
 
+    def require_feature(self, feature: Feature) -> None:
+        if feature not in self.capabilities.features:
+            raise Unsupported(f"The trainer does not have {feature}.")
+
     def lacks(self, scenario: Scenario) -> list[str]:
         hooks = [moment.site for moment in scenario.moments() if not self.has(moment.site)]
         return sorted(scenario.needs() - self.capabilities.features) + hooks
@@ -109,12 +109,12 @@ class Judge:
         if key not in self._evidence:
             try:
                 self._evidence[key] = self._source.run(scenario)
-            except (AdapterError, TrainerDied) as error:
+            except (AdapterError, Unsupported, TrainerDied) as error:
                 self._evidence[key] = error
         evidence = self._evidence[key]
         if isinstance(evidence, TrainerDied):
             raise Failure("the trainer to finish", str(evidence), scenario, cause=f"The trainer was lost: {evidence}.")
-        if isinstance(evidence, AdapterError):
+        if isinstance(evidence, AdapterError | Unsupported):
             raise evidence
         return evidence
 

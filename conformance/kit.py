@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from conformance.adapter import AdapterError, Capabilities, Controls
+from conformance.adapter import AdapterError, Capabilities, Controls, Unsupported
 from conformance.ledger import Kind, Ledger, Outcome
+from conformance.origin import Origins
 from conformance.probes.batches import MoveWatcher, identify
 from conformance.probes.bodies import Bodies
+from conformance.probes.functions import as_function, find_site
 from conformance.probes.grafting import graft
-from conformance.probes.loaders import build_loader
+from conformance.probes.loaders import build_loader, watching_other_loaders
 from conformance.probes.network import Network
-from conformance.scenario import Call, Scenario
-from spec import Owner
+from conformance.scenario import STAGES, Call, Scenario
+from spec import Owner, Registry
 
 _PLANTED_DELAY = 0.002
+_TYPOS = (AttributeError, KeyError, NameError, TypeError)
 
 
 class Kit:
@@ -28,19 +32,24 @@ class Kit:
 
     Attributes:
         network: The `torch.nn.Module` to train. It is a new one for each call with `new_module`.
-        controls: Set this before the first call, for the hook bodies to reach the trainer through.
+        controls: Set this to an object with the `Controls` methods that the declared features need.
+        registry: The registry, with any custom hooks.
         folder: An empty folder for whatever the trainer writes.
     """
 
-    controls: Controls
+    controls: Any = None
 
-    def __init__(self, scenario: Scenario, capabilities: Capabilities, folder: Path) -> None:
+    def __init__(
+        self, scenario: Scenario, capabilities: Capabilities, registry: Registry, origins: Origins, folder: Path
+    ) -> None:
         self.scenario = scenario
+        self.registry = registry
         self.folder = folder
         self.checkpoint_path = folder / "saved.ckpt"
-        self._capabilities = capabilities
-        needs_delay = scenario.profiled and capabilities.profile_detail == "totals"
-        self._ledger = Ledger(scenario, planted_delay=_PLANTED_DELAY if needs_delay else 0.0)
+        needs_delay = scenario.delayed or (scenario.profiled and capabilities.profile_detail == "totals")
+        self._ledger = Ledger(scenario, capabilities, planted_delay=_PLANTED_DELAY if needs_delay else 0.0)
+        self._origins = origins
+        self._controls = cast(Controls, _RequiredControls(self))
         self._call = scenario.calls[0]
         self._bodies = Bodies(self)
         self.network = Network(self._ledger)
@@ -64,22 +73,52 @@ class Kit:
         """A subclass of `base` whose hooks are the suite's. `index` tells several callbacks apart."""
         return graft(self._bodies, Owner(owner), base, index)
 
+    def hook(self, site: str, *, index: int = 0, default: Callable[..., Any] | None = None) -> Callable[..., Any]:
+        """The suite's body for `<owner>.<hook>`, as a function for the trainer to call.
+
+        It takes the hook's parameters, by position or by name; leave out those that the trainer does not give.
+        `default` is the trainer's own implementation, which it calls with the same arguments.
+        """
+        return as_function(self._bodies, find_site(self.registry, site), index, default)
+
+    def optimizer(self) -> torch.optim.Optimizer:
+        """A new optimizer for `network`, where the trainer has no `configure_optimizers` hook."""
+        configured = self._bodies.configure_optimizers()
+        return cast(torch.optim.Optimizer, configured["optimizer"] if isinstance(configured, dict) else configured)
+
+    def scheduler(self) -> Any:
+        """The scheduler of the latest `optimizer()`, or `None` unless `scenario.scheduler` is set."""
+        return self._bodies.scheduler
+
     def loaders(self, stage: str) -> Any:
         """The loader or loaders to pass for `train`, `val`, `test` or `predict`; `None` if there are none to pass."""
+        if stage not in STAGES:
+            raise AdapterError(f"There is no stage {stage!r}. Use one of {', '.join(STAGES)}.")
         return self._build_loaders(stage) if self.scenario.provider == "argument" else None
+
+    def dataset(self, stage: str) -> Any:
+        """The stage's dataset, for a trainer that builds its own loader. Batch it singly and in order."""
+        loader = self.loaders(stage)
+        if any(each.epoch_sampler for each in self._call.loaders(stage)):
+            raise Unsupported("The trainer builds its own loaders, so it takes no sampler.")
+        return None if loader is None else loader.dataset
 
     def attempt(self, trainer_call: Callable[[], Any]) -> None:
         """Run the current call. What it raises is held against the trainer; anything else, against the adapter."""
-        if not hasattr(self, "controls"):
-            raise AdapterError("`run` did not set `kit.controls`. Set it before the first `kit.attempt`.")
         returned, error = None, None
         try:
-            with MoveWatcher(self._ledger) if self.scenario.transfer == "default" else nullcontext():
+            with ExitStack() as watchers:
+                watchers.enter_context(watching_other_loaders())
+                if self.scenario.transfer == "default":
+                    watchers.enter_context(MoveWatcher(self._ledger))
                 returned = trainer_call()
         except (Exception, SystemExit) as raised:
+            if self._is_the_adapters(raised):
+                raise
             error = raised
         if self.scenario.logs:
-            self._ledger.add(Kind.METRICS, values={name: float(each) for name, each in self.controls.metrics().items()})
+            metrics = self._controls.metrics()
+            self._ledger.add(Kind.METRICS, values={name: float(each) for name, each in metrics.items()})
         self._ledger.outcomes[self._ledger.call] = Outcome(
             error=None if error is None else self._describe(error),
             raised_the_fault=error is not None and error is self._bodies.fault,
@@ -101,17 +140,39 @@ class Kit:
         self._ledger.add(Kind.ROW, metrics={name: float(value) for name, value in metrics.items()}, step=step)
 
     def _build_loaders(self, stage: str) -> Any:
-        made_at = self.controls.counters()[0] if self._call.settings.reload_dataloaders_every_n_epochs else 0
+        made_at = self._controls.counters()[0] if self._call.settings.reload_dataloaders_every_n_epochs else 0
         wanted = enumerate(self._call.loaders(stage))
         loaders = [build_loader(self._ledger, loader, stage, position, made_at) for position, loader in wanted]
         if stage == "train" and self.scenario.combine:
-            return self.controls.combine(loaders, self.scenario.combine)
+            return self._controls.combine(loaders, self.scenario.combine)
         return loaders[0] if len(loaders) == 1 else loaders or None
+
+    def _is_the_adapters(self, error: BaseException) -> bool:
+        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
+        is_typo = isinstance(error, _TYPOS) and self._origins.is_adapter(innermost)
+        return is_typo or isinstance(error, AdapterError | Unsupported)
 
     def _describe(self, error: BaseException) -> str:
         """The error in one line that is the same from run to run."""
         text = " ".join(f"{type(error).__name__}: {error}".replace(str(self.folder), "<folder>").split())
         return re.sub(r"0x[0-9a-fA-F]{6,}", "0x...", text)[:300]
+
+
+class _RequiredControls:
+    """`kit.controls`, where a missing method is the adapter's mistake and not the trainer's."""
+
+    def __init__(self, kit: Kit) -> None:
+        self._kit = kit
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):  # Copying and pickling ask for such names.
+            raise AttributeError(name)
+        if not hasattr(self._kit.controls, name):
+            raise AdapterError(
+                f"A feature that the adapter declares needs `kit.controls.{name}`. "
+                "Set `kit.controls` to an object with that method, or take the feature out of `features`."
+            )
+        return getattr(self._kit.controls, name)
 
 
 def _as_results(returned: Any) -> list[dict[str, float]] | None:

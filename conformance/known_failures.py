@@ -40,6 +40,11 @@ class KnownFailures:
     def excused(self) -> frozenset[str]:
         return frozenset().union(*(entry.checks for entry in self._entries))
 
+    def refuse_unknown_ids(self) -> None:
+        for number, entry in enumerate(self._entries, start=1):
+            if not entry.checks:
+                raise UsageError(f"{self._path}, entry {number} ({entry.pattern}): {self._problem(entry, {})}")
+
     def apply(self, report: Report) -> Report:
         """The report with listed failures marked `known`, and with what is wrong with the list."""
         reasons = {check: entry.reason for entry in reversed(self._entries) for check in entry.checks}
@@ -74,6 +79,8 @@ class KnownFailures:
         added = {
             each.id: report.details[each.id].cause for each in report.results if each.status is Status.FAIL
         } | added
+        if not self._entries:  # An inline `failure = []` would take new entries on one line.
+            self._document.pop("failure", None)
         tables: Any = self._document.setdefault("failure", tomlkit.aot())
         for index in reversed(outdated):
             del tables[index]

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
-from conformance.adapter import Profile
+from conformance.adapter import Capabilities, Profile
 from conformance.scenario import Scenario
 
 
@@ -43,6 +43,8 @@ class Kind(Enum):
     METRICS = auto()
     ESTIMATE = auto()
     """The trainer said how many optimizer `steps` it will take."""
+    CUSTOM_CALL = auto()
+    """A step had the trainer call a custom hook, which `returned` something."""
     SAVE = auto()
     FAULT = auto()
 
@@ -76,12 +78,13 @@ class Outcome:
 @dataclass
 class Ledger:
     scenario: Scenario
+    capabilities: Capabilities
     events: list[Event] = field(default_factory=list)
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     profile: Profile | None = None
     call: int = 0
     planted_delay: float = 0.0
-    """Seconds that each hook and each pull takes, to be found in a profile that has no spans."""
+    """Seconds that each hook and each pull takes, to be found in the profile."""
 
     def pause(self) -> None:
         if self.planted_delay:

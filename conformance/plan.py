@@ -1,12 +1,13 @@
-"""What a call has to do, worked out from its flags and loaders alone."""
+"""What a call has to do, worked out from its flags, its loaders and what the adapter declares."""
 
 from __future__ import annotations
 
 from collections import Counter
 from dataclasses import dataclass, field
 
-from conformance.ledger import BatchId
-from conformance.scenario import Call, Loader, Scenario
+from conformance.adapter import Capabilities
+from conformance.ledger import BatchId, Ledger
+from conformance.scenario import Call, Loader
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class PlannedStep:
     updates: bool = False
     ends_epoch: bool = False
     sanity: bool = False
+    window: int = 1
+    """What its loss is divided by."""
 
 
 @dataclass
@@ -37,15 +40,21 @@ class Plan:
     passes: list[Pass] = field(default_factory=list)
     runs: Counter[str] = field(default_factory=Counter)
     """Training epochs, and evaluation runs of each stage."""
-    cut_by_step_limit: bool = False
+    skips_epoch_end: bool = False
+    """The last epoch is cut short, and the trainer is one that does not announce its end."""
 
     def of(self, stage: str) -> list[PlannedStep]:
         return [step for step in self.steps if step.stage == stage]
 
 
-def plan(scenario: Scenario, call: Call | None = None) -> Plan:
-    """The plan of a call on a new trainer: by default, the scenario's first."""
-    return _Planner(scenario, call or scenario.calls[0]).build()
+def plan(ledger: Ledger, call: Call | None = None) -> Plan:
+    """The plan of a call on a new trainer: by default, the scenario's first. No event of the ledger is read."""
+    return _Planner(ledger, call or ledger.scenario.calls[0]).build()
+
+
+def validation_follows_epoch(call: Call, declared: Capabilities) -> bool:
+    interval = call.settings.val_check_interval
+    return not declared.validates_before_epoch_end and isinstance(interval, float) and interval == 1.0
 
 
 def _limited(length: int, limit: float) -> int:
@@ -53,8 +62,9 @@ def _limited(length: int, limit: float) -> int:
 
 
 class _Planner:
-    def __init__(self, scenario: Scenario, call: Call) -> None:
-        self.scenario = scenario
+    def __init__(self, ledger: Ledger, call: Call) -> None:
+        self.scenario = ledger.scenario
+        self.declared = ledger.capabilities
         self.call = call
         self.settings = call.settings
         self.plan = Plan()
@@ -82,7 +92,8 @@ class _Planner:
     def _next_batch(self, trip: Pass) -> BatchId:
         """Advance a pass. A stream goes on from its earlier passes, and a cycled loader starts again."""
         same = [each for each in self.plan.passes if (each.stage, each.position) == (trip.stage, trip.position)]
-        index = sum(each.used for each in same) if trip.loader.stream else trip.used % trip.loader.batches
+        goes_on = trip.loader.stream or (trip.stage == "train" and not self.declared.restarts_limited_loader)
+        index = (sum(each.used for each in same) if goes_on else trip.used) % trip.loader.batches
         trip.used += 1
         return BatchId(trip.stage, trip.position, index)
 
@@ -92,23 +103,42 @@ class _Planner:
         self.plan.passes += trips
         self.plan.runs["train"] += 1
         choose = min if self.scenario.combine == "min_size" else max
-        count = _limited(choose(loader.batches for loader in self.call.train), settings.limit_train_batches)
+        # An epoch that is a number of batches, and not a pass, is as long as the loader says.
+        is_pass = self.declared.restarts_limited_loader
+        lengths = [loader.batches if is_pass else loader.claims or loader.batches for loader in self.call.train]
+        count = _limited(choose(lengths), settings.limit_train_batches)
         interval = settings.val_check_interval
         interval = interval if isinstance(interval, int) else max(1, int(count * interval))
+        validates = (self.epoch + 1) % (settings.check_val_every_n_epoch or 1) == 0
         for batch_idx in range(count):
             if self._stopped():
-                self.plan.cut_by_step_limit = self.global_step == settings.max_steps
+                self._cut_short(validates)
                 return
-            last = batch_idx == count - 1
-            updates = last or (batch_idx + 1) % settings.accumulate_grad_batches == 0
             batches = tuple(map(self._next_batch, trips))
+            updates, window = self._window(batch_idx, count)
+            last = batch_idx == count - 1
             self.plan.steps.append(
-                PlannedStep("train", batch_idx, batches, self.epoch, self.global_step, updates, last)
+                PlannedStep("train", batch_idx, batches, self.epoch, self.global_step, updates, last, window=window)
             )
             self.global_step += updates
             elapsed = batch_idx + 1 if settings.check_val_every_n_epoch else len(self.plan.of("train"))
-            if elapsed % interval == 0 and (self.epoch + 1) % (settings.check_val_every_n_epoch or 1) == 0:
+            if elapsed % interval == 0 and validates:
                 self._evaluate("val")
+
+    def _window(self, batch_idx: int, count: int) -> tuple[bool, int]:
+        """Whether the batch closes its accumulation window, and what its loss is divided by."""
+        size = self.settings.accumulate_grad_batches
+        if not self.declared.closes_window_at_epoch_end:
+            return (len(self.plan.of("train")) + 1) % size == 0, size
+        actual = min(size, count - batch_idx // size * size)
+        return batch_idx % size == actual - 1, actual if self.declared.averages_short_window else size
+
+    def _cut_short(self, validates: bool) -> None:
+        at_limit = self.global_step == self.settings.max_steps
+        announced = self.declared.ends_epoch_at_step_limit if at_limit else self.declared.ends_epoch_at_stop
+        self.plan.skips_epoch_end = not announced
+        if announced and validates and validation_follows_epoch(self.call, self.declared):
+            self._evaluate("val")
 
     def _evaluate(self, stage: str, *, sanity: bool = False) -> None:
         loaders = self.call.loaders(stage) if self.settings.limit(stage) else ()

@@ -12,9 +12,10 @@ from pydantic import BaseModel
 
 from conformance.checks import all_checks
 from conformance.files import UsageError
+from conformance.judge import Check
 from conformance.report.model import Detail, Report, Result, Status, TrainerName
 from conformance.sandbox import Sandbox
-from spec import REGISTRY
+from spec import REGISTRY, Hook
 
 RESULT_PROPERTY = "conformance_result"
 SOURCE = pytest.StashKey[Sandbox]()
@@ -32,6 +33,14 @@ class RunOptions(BaseModel):
     keyword: str = ""
     workers: str = "0"
     exit_first: bool = False
+    custom_hooks: tuple[Hook, ...] = ()
+
+    @property
+    def checks(self) -> dict[str, Check]:
+        return all_checks(self.custom_hooks)
+
+    def start_sandbox(self) -> Sandbox:
+        return Sandbox(self.target, self.timeout, REGISTRY.extended(*self.custom_hooks))
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -40,7 +49,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 class _Collector:
-    def __init__(self, sandbox: Sandbox, progress: Progress) -> None:
+    def __init__(self, checks: dict[str, Check], sandbox: Sandbox, progress: Progress) -> None:
+        self._checks = checks
         self.results: dict[str, Result] = {}
         self.details: dict[str, Detail] = {}
         self.selected = 0
@@ -62,7 +72,7 @@ class _Collector:
         self.interrupted = excinfo.type is KeyboardInterrupt  # xdist stops for `-x` with a subclass.
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        check = all_checks()[report.nodeid.partition("[")[2].removesuffix("]")]
+        check = self._checks[report.nodeid.partition("[")[2].removesuffix("]")]
         sent = dict(report.user_properties).get(RESULT_PROPERTY)
         if check.id in self.results or not (sent or report.failed):
             return
@@ -84,8 +94,8 @@ class _Collector:
 
 def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
     """The report, and whether Ctrl-C cut the run short."""
-    sandbox = Sandbox(options.target, options.timeout)
-    collector = _Collector(sandbox, progress)
+    sandbox = options.start_sandbox()
+    collector = _Collector(options.checks, sandbox, progress)
     arguments = [
         *(str(_HERE / "suite.py"), "-c", str(_HERE / "pytest.ini"), "--noconftest", "--assert=plain"),
         *("-p", "xdist.plugin", "-p", __name__, "-p", "no:terminal", "-p", "no:cacheprovider", "-p", "no:faulthandler"),
@@ -109,8 +119,9 @@ def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
     report = Report(
         spec=REGISTRY.version,
         trainer=TrainerName(name=capabilities.name, version=capabilities.version),
-        complete=len(collector.results) == len(all_checks()) and not collector.interrupted,
+        complete=len(collector.results) == len(options.checks) and not collector.interrupted,
         results=tuple(result for _, result in sorted(collector.results.items())),
+        overrides=capabilities.overrides,
         bridges=capabilities.bridges,
         details=dict(sorted(collector.details.items())),
     )

@@ -3,48 +3,89 @@
 from __future__ import annotations
 
 import tempfile
+import time
 import traceback
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from pydantic import ValidationError
 
-from conformance.adapter import Adapter, AdapterError, Capabilities, Profile
+from conformance.adapter import Adapter, AdapterError, Capabilities, Feature, Profile, Unsupported
 from conformance.kit import Kit
 from conformance.ledger import Ledger
-from conformance.scenario import Scenario
+from conformance.origin import Origins
+from conformance.probes.functions import find_site
+from conformance.scenario import STAGES, Scenario
+from spec import REGISTRY, Registry, Site
+
+# A profiler may read a coarser clock, or count a span that nests in itself twice.
+_CLOCK_SLACK = 3
 
 
 class Runner:
-    def __init__(self, adapter: Adapter) -> None:
+    def __init__(self, adapter: Adapter, registry: Registry = REGISTRY) -> None:
         self._adapter = adapter
+        self._registry = registry
         with blaming_the_adapter("The adapter's `describe`"):
-            self.capabilities = adapter.describe()
-        if not isinstance(self.capabilities, Capabilities):
-            kind = type(self.capabilities).__name__
+            described = adapter.describe()
+        if not isinstance(described, Capabilities):
+            kind = type(described).__name__
             raise AdapterError(f"The adapter's `describe` returned a {kind}. Return a `conformance.Capabilities`.")
+        self._check_names("The adapter's `hooks`", described.hooks)
+        if Feature.CUSTOM_HOOKS in described.features:
+            custom = {str(Site(owner, hook)) for hook in registry.custom_hooks() for owner in hook.owners}
+            described = described.model_copy(update={"hooks": described.hooks | custom})
+        self.capabilities = described
 
     def run(self, scenario: Scenario) -> Ledger:
+        origins, started = Origins(type(self._adapter)), time.perf_counter()
         # Whatever grad mode a trainer leaves behind ends with its scenario.
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.enable_grad():
             warnings.simplefilter("ignore")
-            kit = Kit(scenario, self.capabilities, Path(folder))
-            with blaming_the_adapter("The adapter's `run`"):
-                profile = self._adapter.run(scenario, kit)
+            kit = Kit(scenario, self.capabilities, self._registry, origins, Path(folder))
+            try:
+                with blaming_the_adapter("The adapter's `run`"):
+                    profile = self._adapter.run(scenario, kit)
+            except Unsupported as reason:
+                if scenario.is_basic():
+                    raise AdapterError(
+                        f"The adapter declined plain training on one loader ({reason}). No trainer can waive that."
+                    ) from None
+                raise
+        origins.check()
         ledger = kit._ledger
         raised = any(outcome.error for outcome in ledger.outcomes.values())
         if len(ledger.outcomes) < len(scenario.calls) and not raised:
             raise AdapterError("The adapter's `run` left calls out. Make each of `kit.calls()` in `kit.attempt`.")
-        if scenario.profiled and not isinstance(profile, Profile):
+        if scenario.profiled:
+            ledger.profile = self._checked(profile, time.perf_counter() - started)
+        return ledger
+
+    def _checked(self, profile: object, seconds: float) -> Profile:
+        if not isinstance(profile, Profile):
             raise AdapterError(
                 "The adapter declares a profiler, but its `run` returned no profile. "
                 "Return a `conformance.Profile` when `scenario.profiled` is set."
             )
-        ledger.profile = profile
-        return ledger
+        subjects = {subject for row in profile.rows for subject in row.subjects}
+        self._check_names("A profile row's `subjects`", subjects - {f"fetch.{stage}" for stage in STAGES})
+        for row in profile.rows:
+            if row.subjects and row.total_time > seconds * _CLOCK_SLACK:
+                raise AdapterError(
+                    f"The `total_time` of the profile row {row.name!r} is longer than the whole run. "
+                    "Return what the trainer's profiler measured in this run, in seconds."
+                )
+        return profile
+
+    def _check_names(self, field: str, names: Set[str]) -> None:
+        for name in sorted(names - set(map(str, self._registry.sites()))):
+            try:
+                find_site(self._registry, name)
+            except AdapterError as error:
+                raise AdapterError(f"{field}: {error}") from None
 
 
 @contextmanager
@@ -52,7 +93,7 @@ def blaming_the_adapter(activity: str) -> Iterator[None]:
     """Turn anything raised in the block into a short `AdapterError` that says where, and what to do."""
     try:
         yield
-    except AdapterError:
+    except (AdapterError, Unsupported):
         raise
     except ModuleNotFoundError as error:
         raise AdapterError(

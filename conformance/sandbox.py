@@ -12,10 +12,11 @@ from typing import Any
 
 import psutil
 
-from conformance.adapter import AdapterError, Capabilities
+from conformance.adapter import AdapterError, Capabilities, Unsupported
 from conformance.ledger import Ledger
 from conformance.scenario import Scenario
 from conformance.targets import load_adapter
+from spec import REGISTRY, Registry
 
 _IMPORT_TIMEOUT = 300.0
 
@@ -27,8 +28,9 @@ class TrainerDied(Exception):
 class Sandbox:
     """One child serves scenario after scenario, and is replaced when it is lost."""
 
-    def __init__(self, target: str, timeout: float) -> None:
+    def __init__(self, target: str, timeout: float, registry: Registry = REGISTRY) -> None:
         self._target = target
+        self._registry = registry
         self._timeout = timeout
         self._child: Any = None
         self.capabilities = self._start()
@@ -57,7 +59,7 @@ class Sandbox:
             context = multiprocessing.get_context("forkserver")
             context.set_forkserver_preload(["torch", "torch._dynamo"])  # A replacement then skips the slow imports.
         self._connection, far_end = context.Pipe()
-        self._child = context.Process(target=_serve, args=(self._target, far_end))
+        self._child = context.Process(target=_serve, args=(self._target, self._registry, far_end))
         self._child.start()
         far_end.close()
         try:
@@ -75,7 +77,7 @@ class Sandbox:
         if self._connection in ready:
             with suppress(EOFError, OSError):
                 reply = self._connection.recv()
-                if isinstance(reply, AdapterError):
+                if isinstance(reply, AdapterError | Unsupported):
                     raise reply
                 return reply
         if ready:
@@ -88,14 +90,14 @@ class Sandbox:
         )
 
 
-def _serve(target: str, connection: Connection) -> None:
+def _serve(target: str, registry: Registry, connection: Connection) -> None:
     from conformance.runner import Runner, blaming_the_adapter  # Only the child imports torch.
 
     _detach()
     try:
         with blaming_the_adapter(f"Loading {target}"):
-            runner = Runner(load_adapter(target))
-    except AdapterError as error:
+            runner = Runner(load_adapter(target), registry)
+    except (AdapterError, Unsupported) as error:
         connection.send(AdapterError(str(error)))
         return
     connection.send(runner.capabilities)
@@ -105,6 +107,8 @@ def _serve(target: str, connection: Connection) -> None:
             connection.send(runner.run(scenario))
         except AdapterError as error:
             connection.send(AdapterError(str(error)))
+        except Unsupported as reason:
+            connection.send(Unsupported(str(reason)))
 
 
 def _detach() -> None:

@@ -7,12 +7,17 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from conformance.adapter import Feature
-from spec import REGISTRY, Calling, Default, Owner, Site
+from spec import REGISTRY, Calling, Default, Hook, Owner, Site
+from spec.registry import STANDARD_KEYS
 
 STAGES = ("train", "val", "test", "predict")
 SPEC_STAGE = {"train": "train", "val": "validation", "test": "test", "predict": "predict"}
 TRANSFER_HOOKS = [hook.name for hook in REGISTRY.hooks if hook.calling is Calling.PROVIDER and hook.parameters]
 STAGE_OF = {spec_stage: stage for stage, spec_stage in SPEC_STAGE.items()}
+
+
+def is_a_step(hook: Hook) -> bool:
+    return hook.via_strategy and hook.name.endswith("_step")
 
 
 @dataclass(frozen=True)
@@ -27,6 +32,8 @@ class Loader:
     """It has `state_dict` and `load_state_dict`."""
     epoch_sampler: bool = False
     """Its sampler has `set_epoch`."""
+    distributed: bool = False
+    """That sampler is torch's `DistributedSampler`."""
     workers: int = 0
     fails_at: int | None = None
     """The number of a batch whose dataset raises."""
@@ -60,6 +67,11 @@ class Settings:
     def limit(self, stage: str) -> int | float:
         limit: int | float = getattr(self, f"limit_{stage}_batches")
         return limit
+
+    def batch_limit(self, stage: str) -> int | None:
+        """The stage's limit as a number of batches, or `None`. Without `Feature.FRACTIONS`, it is one or the other."""
+        limit = self.limit(stage)
+        return limit if isinstance(limit, int) else None
 
 
 @dataclass(frozen=True)
@@ -131,6 +143,10 @@ class Scenario:
     frozen_part: bool = False
     """One submodule starts in eval mode."""
     uses_counters: bool = False
+    delayed: bool = False
+    """Each hook and each pull takes a moment, to be found in the profile."""
+    custom_hook: Hook | None = None
+    """The one hook from outside the standard registry that has bodies here."""
 
     def __str__(self) -> str:
         options = _changes(self, "name", "calls")
@@ -140,6 +156,8 @@ class Scenario:
     def defines(self, site: Site) -> bool:
         """Whether the suite gives this hook a body here."""
         owner, hook = site
+        if hook.key not in STANDARD_KEYS and hook != self.custom_hook:
+            return False
         if owner.is_component:
             return self.components
         if owner is Owner.DATAMODULE and self.provider != "datamodule":
@@ -168,7 +186,11 @@ class Scenario:
             Feature.LOGGERS: self.logger,
             Feature.LOGGING: self.logs,
             Feature.MANUAL_OPTIMIZATION: self.manual,
-            Feature.SCHEDULERS: self.scheduler,
+            Feature.EPOCH_SCHEDULERS: self.scheduler == "epoch",
+            Feature.STEP_SCHEDULERS: self.scheduler == "step",
+            Feature.SCHEDULER_FREQUENCY: self.scheduler_frequency > 1,
+            Feature.DECORATED_STEPS: self.steps == "decorated",
+            Feature.SEVERAL_CALLBACKS: self.callbacks > 1,
             Feature.SHORT_SIGNATURES: self.steps == "shortened" or evaluates_from_iterator,
             Feature.DATALOADER_ITER: self.steps == "dataloader_iter",
             Feature.PLATEAU_SCHEDULERS: self.monitor,
@@ -177,6 +199,11 @@ class Scenario:
             Feature.COUNTERS: self.uses_counters,
         }
         return {feature for feature, needed in needs.items() if needed}.union(*map(_needs_of, self.calls))
+
+    def is_basic(self) -> bool:
+        """Whether it only trains on one ordinary loader, which no adapter may decline."""
+        ordinary = all(loader == Loader(loader.batches) for call in self.calls for loader in call.train)
+        return ordinary and not self.needs() and self.custom_hook is None
 
     def moments(self) -> Iterator[Moment]:
         for call in self.calls:
@@ -188,6 +215,7 @@ _REPLACEMENTS = {hook.replaced_by for hook in REGISTRY.hooks}
 
 def _needs_of(call: Call) -> set[Feature]:
     settings = call.settings
+    amounts = (settings.val_check_interval, *map(settings.limit, STAGES))
     needs = {
         Feature.VALIDATION: call.entry_point == "fit" and call.val,
         Feature.VALIDATE: call.entry_point == "validate",
@@ -197,17 +225,22 @@ def _needs_of(call: Call) -> set[Feature]:
         Feature.SEVERAL_LOADERS: max(len(call.val), len(call.test), len(call.predict)) > 1,
         Feature.LOADER_STATE: any(loader.stateful for loader in call.train),
         Feature.STOP_REQUESTS: call.stop_at,
+        Feature.MINIMUM_EPOCHS: settings.min_epochs,
         Feature.MINIMUM_STEPS: settings.min_steps,
         Feature.EARLY_EPOCH_END: call.end_epoch_at,
         Feature.SANITY_CHECK: settings.num_sanity_val_steps,
         Feature.RELOADS: settings.reload_dataloaders_every_n_epochs,
-        Feature.BATCH_LIMITS: any(_differs(settings.limit(stage), 1.0) for stage in STAGES),
+        Feature.BATCH_LIMITS: _differs(settings.limit_train_batches, 1.0),
+        Feature.EVALUATION_LIMITS: any(_differs(settings.limit(stage), 1.0) for stage in STAGES[1:]),
+        Feature.FRACTIONS: any(isinstance(each, float) and each != 1.0 for each in amounts),
         Feature.STEP_LIMIT: settings.max_steps >= 0,
-        Feature.VALIDATION_SCHEDULE: _differs(settings.val_check_interval, 1.0)
-        or settings.check_val_every_n_epoch != 1,
+        Feature.VALIDATION_WITHIN_EPOCHS: _differs(settings.val_check_interval, 1.0),
+        Feature.VALIDATION_EVERY_N_EPOCHS: (settings.check_val_every_n_epoch or 1) > 1,
         Feature.VALIDATION_ACROSS_EPOCHS: settings.check_val_every_n_epoch is None,
         Feature.ACCUMULATION: settings.accumulate_grad_batches > 1,
-        Feature.CLIPPING: settings.gradient_clip_val,
+        Feature.CLIPPING: settings.gradient_clip_val and settings.gradient_clip_algorithm != "value",
+        Feature.CLIPPING_BY_VALUE: settings.gradient_clip_algorithm == "value",
+        Feature.REPEATED_CALLS: not call.new_trainer and call.entry_point != "save_checkpoint",
     }
     return {feature for feature, needed in needs.items() if needed}
 
@@ -228,6 +261,8 @@ def _changes(record: Any, *leave_out: str) -> str:
             parts.append(_changes(value))
         elif isinstance(value, Moment):
             parts.append(f"{each.name}={value.site} #{value.nth}")
+        elif isinstance(value, Hook):
+            parts.append(f"{each.name}={value.name}")
         elif isinstance(value, tuple):
             parts.append(f"{each.name}=" + "+".join(f"[{_changes(loader)}]" for loader in value))
         else:

@@ -5,23 +5,29 @@ from collections.abc import Callable, Iterator
 import pytest
 
 from conformance.adapter import AdapterError
-from conformance.checks import all_checks
 from conformance.judge import Check, Judge
 from conformance.pytest_run import RESULT_PROPERTY, SOURCE, RunOptions
-from conformance.report.model import Status
-from conformance.sandbox import Sandbox
-from spec import Level
+from conformance.testing import end_test
+
+
+def _options(config: pytest.Config) -> RunOptions:
+    return RunOptions.model_validate_json(config.getoption("conformance_options"))
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    checks = _options(metafunc.config).checks
+    metafunc.parametrize("check", checks.values(), ids=checks)
 
 
 @pytest.fixture(scope="session")
 def options(pytestconfig: pytest.Config) -> RunOptions:
-    return RunOptions.model_validate_json(pytestconfig.getoption("conformance_options"))
+    return _options(pytestconfig)
 
 
 @pytest.fixture(scope="session")
 def bench(pytestconfig: pytest.Config, options: RunOptions) -> Iterator[Judge]:
     try:
-        sandbox = pytestconfig.stash.get(SOURCE, None) or Sandbox(options.target, options.timeout)
+        sandbox = pytestconfig.stash.get(SOURCE, None) or options.start_sandbox()
     except AdapterError as error:
         pytest.fail(str(error), pytrace=False)
     yield Judge(sandbox)
@@ -29,16 +35,7 @@ def bench(pytestconfig: pytest.Config, options: RunOptions) -> Iterator[Judge]:
 
 
 # No word of this function's name, or of its file's, may be one that a user would give to `-k`.
-@pytest.mark.parametrize("check", all_checks().values(), ids=all_checks())
 def holds(check: Check, bench: Judge, options: RunOptions, record_property: Callable[[str, object], None]) -> None:
     result, detail = bench.verdict(check)
     record_property(RESULT_PROPERTY, [result.model_dump_json(), detail and detail.model_dump_json()])
-    if result.status is Status.UNSUPPORTED:
-        pytest.skip(result.message)
-    # Only what would fail the run counts for `-x`.
-    if result.status is Status.FAIL and (
-        check.id in options.excused or not (options.strict or check.level is Level.MUST)
-    ):
-        pytest.xfail(result.message)
-    if result.status is not Status.PASS:
-        pytest.fail(result.message, pytrace=False)
+    end_test(result, excused=check.id in options.excused, strict=options.strict)  # `-x` goes by this outcome.

@@ -13,16 +13,19 @@ from typing import Any
 from conformance.adapter import Adapter, AdapterError
 
 ENTRY_POINT_GROUP = "trainer_hookspec.adapters"
-_SHIPPED = {
+SHIPPED = {
     "reference": "conformance.adapters.reference:ReferenceAdapter",
     "lightning": "conformance.adapters.lightning:LightningAdapter",
     "pytorch-lightning": "conformance.adapters.lightning:PyTorchLightningAdapter",
+    "ignite": "conformance.adapters.ignite:IgniteAdapter",
+    "transformers": "conformance.adapters.transformers:TransformersAdapter",
+    "torchtnt": "conformance.adapters.torchtnt:TorchTNTAdapter",
 }
 
 
 def locate(target: str) -> tuple[str, str]:
     """The module or file, and the class in it. This imports nothing, so a typo is reported at once."""
-    known = {each.name: each.value for each in entry_points(group=ENTRY_POINT_GROUP)} | _SHIPPED
+    known = {each.name: each.value for each in entry_points(group=ENTRY_POINT_GROUP)} | SHIPPED
     where, _, name = known.get(target, target).rpartition(":")
     if not where or not name.isidentifier():
         close = difflib.get_close_matches(target, known, n=1)

@@ -1,5 +1,7 @@
 """The contract for training hooks, as data. Importing it does not import torch."""
 
+from spec.extension_file import load_registry
+from spec.files import FileError
 from spec.model import Calling, Default, Hook, Level, LoggingOptions, Owner, Parameter, RemovedHook, Site
 from spec.registry import REGISTRY, Registry
 
@@ -7,6 +9,7 @@ __all__ = [
     "REGISTRY",
     "Calling",
     "Default",
+    "FileError",
     "Hook",
     "Level",
     "LoggingOptions",
@@ -15,4 +18,5 @@ __all__ = [
     "Registry",
     "RemovedHook",
     "Site",
+    "load_registry",
 ]

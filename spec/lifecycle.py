@@ -144,6 +144,7 @@ TRAINING_EPOCH = sequence(
         PLATEAU_SCHEDULERS,
     ),
     when(Condition.EPOCH_END_ANNOUNCED, "on_train_epoch_end"),
+    when(Condition.VALIDATION_FOLLOWS, VALIDATION),
     PLATEAU_SCHEDULERS,
 )
 

@@ -11,9 +11,15 @@ from pydantic import Field, model_validator
 from spec.component_hooks import COMPONENT_HOOKS
 from spec.hooks import USER_HOOKS
 from spec.lifecycle import LIFECYCLE
-from spec.model import Hook, Owner, Record, RemovedHook, Site
+from spec.model import Calling, Default, Hook, Owner, Record, RemovedHook, Site
 from spec.removed import REMOVED_HOOKS
 from spec.tree import Sequence, calls
+
+CUSTOM_FIELDS = (
+    *("name", "doc", "owners", "parameters", "returns"),
+    *("calling", "default", "profiled", "logging", "level", "stage"),
+)
+_CONTEXT_PARAMETERS = ("self", "trainer", "pl_module")
 
 
 class Registry(Record):
@@ -78,5 +84,47 @@ class Registry(Record):
         new = Hook(**{**dict(old), **changes})
         return Registry(**{**dict(self), "hooks": tuple(new if hook is old else hook for hook in self.hooks)})
 
+    def extended(self, *hooks: Hook) -> Registry:
+        """A validated copy with more hooks. They have no place in the lifecycle: users' code calls them by name."""
+        for hook in hooks:
+            try:
+                self.check_custom(hook)
+            except ValueError as error:
+                raise ValueError(f"{hook.name} cannot be added. {error}.") from None
+        added = (hook.model_copy(update={"event_driven": True}) for hook in hooks)
+        return Registry(**{**dict(self), "hooks": (*self.hooks, *added)})
 
+    def custom_hooks(self) -> tuple[Hook, ...]:
+        """The hooks that the standard registry does not have."""
+        return tuple(hook for hook in self.hooks if hook.key not in STANDARD_KEYS)
+
+    def check_custom(self, hook: Hook) -> None:
+        """Raise a `ValueError` that names the field, if the hook could not be added."""
+        is_provider = hook.calling is Calling.PROVIDER
+        taken = {name for each in self.hooks for name in (each.name, each.attribute)}
+        fixed = [name for name in Hook.model_fields if name not in (*CUSTOM_FIELDS, "event_driven")]
+        changed = [name for name in fixed if getattr(hook, name) != Hook.model_fields[name].default]
+        types = "".join([hook.returns, *(each.annotation for each in hook.parameters)])
+        problems = {
+            "`name`: the registry has that hook already": hook.name in taken,
+            "`name`: that was a hook in Lightning 1.x; choose another": any(
+                hook.name == each.name for each in self.removed
+            ),
+            "`owners`: choose from module, datamodule and callback": any(each.is_component for each in hook.owners),
+            "`owners`: only a module or a datamodule can be a provider": is_provider and Owner.CALLBACK in hook.owners,
+            "`calling`: choose broadcast or provider": hook.calling is Calling.EACH,
+            "`default`: choose nothing, or pass_through for a provider": hook.default is not Default.NOTHING
+            and not (is_provider and hook.default is Default.PASS_THROUGH),
+            f"`parameters`: leave out {', '.join(_CONTEXT_PARAMETERS)}, which owners get anyway": any(
+                each.name in _CONTEXT_PARAMETERS for each in hook.parameters
+            ),
+            "`returns` or `annotation`: write a type on one line": len(f"{types} ".splitlines()) > 1,
+            "`logging`: nothing can be logged in the predict stage": hook.logging and hook.stage == "predict",
+            f"`{'`, `'.join(changed)}`: only the standard hooks can set that": changed,
+        }
+        if problem := next((problem for problem, found in problems.items() if found), None):
+            raise ValueError(problem)
+
+
+STANDARD_KEYS = frozenset(hook.key for hook in (*USER_HOOKS, *COMPONENT_HOOKS))
 REGISTRY = Registry(version="1.0", hooks=(*USER_HOOKS, *COMPONENT_HOOKS), removed=REMOVED_HOOKS, lifecycle=LIFECYCLE)

@@ -12,7 +12,7 @@ from typing import Any
 
 from conformance.adapter import AdapterError, Capabilities, Feature, Profile
 from conformance.adapters.lightning_bridges import Bridges
-from conformance.adapters.lightning_like import Classes, LightningLikeAdapter
+from conformance.adapters.lightning_like import OVERRIDES, Classes, LightningLikeAdapter
 from conformance.kit import Kit
 from conformance.scenario import Scenario
 from spec import REGISTRY, Owner
@@ -60,6 +60,7 @@ class LightningAdapter(LightningLikeAdapter):
     def describe(self) -> Capabilities:
         every_n_epochs = inspect.signature(self.classes.trainer.__init__).parameters["check_val_every_n_epoch"]
         present = {
+            Feature.CUSTOM_HOOKS: False,
             Feature.VALIDATION_ACROSS_EPOCHS: every_n_epochs.annotation not in (int, "int"),
             Feature.COMPONENTS: Owner.STRATEGY in self.classes.owners,
             Feature.LOADER_STATE: hasattr(self.classes.combined_loader, "_load_state_dicts"),
@@ -73,6 +74,7 @@ class LightningAdapter(LightningLikeAdapter):
             features=frozenset(feature for feature in Feature if present.get(feature, True)),
             profile_detail="spans",
             unsized_lookahead=1,
+            overrides=OVERRIDES,
             bridges=self._bridges.descriptions(),
         )
 

@@ -10,12 +10,13 @@ from typing import Any
 
 from conformance.adapter import Capabilities, Profile, ProfileRow
 from conformance.kit import Kit
-from conformance.scenario import Call, Scenario
+from conformance.scenario import STAGES, Call, Scenario
 from spec import REGISTRY, Owner
 
 # The trainer may add callbacks of its own, whose rows say nothing about the suite's.
 _HOOK_ROW = re.compile(r"\[(?:Lightning)?(Module|DataModule|Callback(?=\]Probe)|Strategy|Precision)\].*\.(\w+)")
 _FETCH_ROW = re.compile(r"\[\w+Loop\]\.(train|val|sanity|test|predict)_(?:\w+_)?next")
+OVERRIDES = ("the profiler's start and stop, to see its spans",)
 _QUIET = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -81,10 +82,14 @@ class LightningLikeAdapter:
             kit.attempt(partial(controls.make_call, call, arguments, datamodule))
         if profiler is None:
             return None
+        # A release can have rows for hooks that the registry does not declare.
+        known = {*map(str, kit.registry.sites()), *(f"fetch.{stage}" for stage in STAGES)}
         return Profile(
             rows=tuple(
-                ProfileRow(name=name, subjects=self.subjects(name), calls=calls, total_time=total_time)
-                for name, calls, total_time in self.profile_rows(profiler)
+                ProfileRow(
+                    name=name, subjects=tuple(known.intersection(self.subjects(name))), calls=calls, total_time=seconds
+                )
+                for name, calls, seconds in self.profile_rows(profiler)
             )
         )
 
@@ -136,6 +141,9 @@ class _Controls:
 
     def estimated_steps(self) -> float:
         return float(self.trainer.estimated_stepping_batches)
+
+    def call_hook(self, name: str, *args: Any) -> Any:
+        return self.trainer.call_hook(name, *args)
 
 
 def _watched_profiler(base: Any, kit: Kit) -> Any:

@@ -6,7 +6,9 @@ from typing import Any
 
 import reference_trainer
 from conformance.adapter import Capabilities, Feature
-from conformance.adapters.lightning_like import Classes, LightningLikeAdapter
+from conformance.adapters.lightning_like import OVERRIDES, Classes, LightningLikeAdapter
+from conformance.kit import Kit
+from conformance.scenario import Call
 from spec import Owner
 
 
@@ -38,7 +40,11 @@ class ReferenceAdapter(LightningLikeAdapter):
             features=frozenset(Feature),
             profile_detail="spans",
             unsized_lookahead=1,
+            overrides=OVERRIDES,
         )
+
+    def trainer_arguments(self, kit: Kit, call: Call) -> dict[str, Any]:
+        return {**super().trainer_arguments(kit, call), "registry": kit.registry}
 
     def profile_rows(self, profiler: Any) -> Iterable[tuple[str, int, float]]:
         return [(row.name, row.calls, row.total_time) for row in profiler.rows()]

@@ -2,16 +2,30 @@
 
 from functools import cache
 
-from conformance.checks import arguments, effects, errors, fetch, isolation, logs, order, profiling, resume, transfer
+from conformance.checks import (
+    arguments,
+    custom,
+    effects,
+    errors,
+    fetch,
+    isolation,
+    logs,
+    order,
+    profiling,
+    resume,
+    transfer,
+)
 from conformance.judge import Check
+from spec import Hook
 
 _FAMILIES = (profiling, transfer, fetch, order, arguments, logs, resume, errors, isolation, effects)
 
 
 @cache
-def all_checks() -> dict[str, Check]:
-    """The checks by id, family after family."""
+def all_checks(custom_hooks: tuple[Hook, ...] = ()) -> dict[str, Check]:
+    """The checks by id, family after family, and then those of each custom hook."""
     checks = [check for family in _FAMILIES for check in family.checks()]
+    checks += [check for hook in custom_hooks for check in custom.checks(hook)]
     by_id = {check.id: check for check in checks}
     assert len(by_id) == len(checks), "two checks share an id"
     return by_id

@@ -5,10 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from conformance.adapter import Unsupported
 from conformance.checks.coverage import USER_SITES, runs_of
 from conformance.checks.effects import expect_weights_by_hand
 from conformance.checks.fetch import expect_planned_batches
-from conformance.judge import Check, Judge, Unsupported, expect, expect_sequence
+from conformance.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Event, Kind, Ledger
 from conformance.plan import PlannedStep, plan
 from conformance.scenario import STAGE_OF, Scenario
@@ -97,7 +98,7 @@ def _expect_positions(site: Site, ledger: Ledger) -> None:
     for parameter in [name for name in _POSITIONAL if entries and name in entries[0]["arguments"]]:
         seen = [entry["arguments"][parameter] for entry in entries]
         if site.hook.stage is not None:
-            steps = plan(ledger.scenario).of(STAGE_OF[site.hook.stage])
+            steps = plan(ledger).of(STAGE_OF[site.hook.stage])
             expected = [_from_step(parameter, step) for step in _reaching(site, steps, ledger.scenario)]
         elif parameter == "dataloader_idx":  # A transfer hook, whose batches its own family judges.
             expected = [batch.loader for entry in entries for batch in entry["arguments"]["batch"][:1]]

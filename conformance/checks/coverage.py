@@ -4,39 +4,51 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
+from conformance.adapter import Unsupported
 from conformance.checks.grammar import reachable_sites
-from conformance.judge import Failure, Judge, Unsupported
+from conformance.judge import Failure, Judge
 from conformance.ledger import Ledger
-from conformance.scenario import Scenario
-from conformance.scenarios import COVERAGE
-from spec import REGISTRY, Owner, Site
+from conformance.scenario import STAGE_OF, Scenario
+from conformance.scenarios import COVERAGE, SIZED, evaluate, fit, scenario
+from spec import REGISTRY, Hook, Owner, Site
+from spec.registry import STANDARD_KEYS
 
 USER_SITES = [site for site in REGISTRY.sites() if not site.owner.is_component]
 
 
 @cache
-def _reachable(scenario: Scenario) -> frozenset[str]:
-    return frozenset(reachable_sites(scenario))
+def _reachable(run: Scenario) -> frozenset[str]:
+    return frozenset(reachable_sites(run))
 
 
-def _concerns(scenario: Scenario, site: Site) -> bool:
+def _concerns(run: Scenario, site: Site) -> bool:
     """Each hook is judged only where it has to be, so that a crash elsewhere does not fail it."""
-    if scenario.components != site.owner.is_component or scenario.deprecated_hooks != bool(site.hook.replaced_by):
+    if run.components != site.owner.is_component or run.deprecated_hooks != bool(site.hook.replaced_by):
         return False
-    if (scenario.provider == "datamodule") != (site.owner is Owner.DATAMODULE):
+    if (run.provider == "datamodule") != (site.owner is Owner.DATAMODULE):
         return False
-    if any(call.fault_at for call in scenario.calls):
+    if any(call.fault_at for call in run.calls):
         return site.hook.event_driven
-    if len(scenario.calls) > 1 and any(
-        str(site) in _reachable(each) for each in COVERAGE.values() if len(each.calls) == 1
-    ):
+    if len(run.calls) > 1 and any(str(site) in _reachable(each) for each in COVERAGE.values() if len(each.calls) == 1):
         return False
-    return str(site) in _reachable(scenario)
+    return str(site) in _reachable(run)
+
+
+def custom_scenario(hook: Hook, *, with_datamodule: bool) -> Scenario:
+    stage = STAGE_OF[hook.stage or "train"]
+    call = fit(SIZED) if stage == "train" else evaluate(stage, SIZED)
+    return scenario("custom_hook", call, custom_hook=hook, provider="datamodule" if with_datamodule else "argument")
+
+
+def _scenarios(site: Site) -> list[Scenario]:
+    if site.hook.key not in STANDARD_KEYS:
+        return [custom_scenario(site.hook, with_datamodule=site.owner is Owner.DATAMODULE)]
+    return [each for each in COVERAGE.values() if _concerns(each, site)]
 
 
 def runs_of(judge: Judge, site: Site, **options: Any) -> list[Ledger]:
     """The coverage scenarios, changed by `options`, in which the hook fired. It fails if there are none."""
-    wanted = [replace(each, **options) for each in COVERAGE.values() if _concerns(each, site)]
+    wanted = [replace(each, **options) for each in _scenarios(site)]
     possible = [each for each in wanted if not judge.lacks(each)]
     if not judge.has(site):
         for ledger in map(judge.attempt, possible[:1]):

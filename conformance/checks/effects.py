@@ -7,8 +7,9 @@ from functools import partial
 from typing import Any
 
 from conformance import arithmetic
+from conformance.adapter import Feature
 from conformance.judge import Check, Judge, expect, expect_sequence
-from conformance.ledger import Kind
+from conformance.ledger import Kind, Ledger
 from conformance.plan import plan
 from conformance.scenario import Loader, Scenario
 from conformance.scenarios import MATRIX, SIZED, VAL, fit, scenario
@@ -115,17 +116,18 @@ def _clipped(gradient: _Vector, each: Scenario) -> _Vector:
     return [part * min(1.0, limit / math.hypot(*gradient)) for part in gradient]
 
 
-def _by_hand(each: Scenario) -> list[_Vector]:
+def _by_hand(ledger: Ledger) -> list[_Vector]:
     """SGD with momentum: the weights before each training step, and at the end."""
+    each = ledger.scenario
     weights, velocity, gradient = list(arithmetic.INITIAL_WEIGHTS), [0.0, 0.0], [0.0, 0.0]
     history = []
-    for step in plan(each).of("train"):
+    for step in plan(ledger).of("train"):
         history.append(weights)
         if step.batches[0].number == each.skipped_batch:
             continue  # No scenario skips the last batch of a longer window.
         for inputs, target in (arithmetic.example(batch.number) for batch in step.batches):
             error = sum(weight * value for weight, value in zip(weights, inputs, strict=True)) - target
-            scale = 2 * error / each.calls[0].settings.accumulate_grad_batches
+            scale = 2 * error / step.window
             gradient = [part + scale * value for part, value in zip(gradient, inputs, strict=True)]
         if step.updates:
             velocity = [
@@ -137,7 +139,8 @@ def _by_hand(each: Scenario) -> list[_Vector]:
 
 
 def expect_weights_by_hand(each: Scenario, judge: Judge) -> None:
-    ledger, expected = judge.run(each), _by_hand(each)
+    ledger = judge.run(each)
+    expected = _by_hand(ledger)
     seen = [*(step["weights"] for step in ledger.select(Kind.STEP, "train")), ledger.outcomes[0].weights]
     # The trainer works in float32, so weights that agree to 1e-4 count as the same.
     for index, (ours, theirs) in enumerate(zip(expected, seen, strict=False)):
@@ -149,7 +152,7 @@ def expect_weights_by_hand(each: Scenario, judge: Judge) -> None:
 
 def _schedule(each: Scenario, judge: Judge) -> None:
     ledger, rate, expected = judge.run(each), arithmetic.LEARNING_RATE, []
-    for step in plan(each).of("train"):
+    for step in plan(ledger).of("train"):
         expected.append(rate)
         due, elapsed = (step.updates, step.batch_idx) if each.scheduler == "step" else (step.ends_epoch, step.epoch)
         if due and (elapsed + 1) % each.scheduler_frequency == 0:
@@ -162,7 +165,7 @@ def _plateau(each: Scenario, judge: Judge) -> None:
     """The metric rises in every epoch, so the first one sets the best value and each later one halves the rate."""
     ledger = judge.run(each)
     expected = [
-        arithmetic.LEARNING_RATE * arithmetic.DECAY ** max(0, step.epoch - 1) for step in plan(each).of("train")
+        arithmetic.LEARNING_RATE * arithmetic.DECAY ** max(0, step.epoch - 1) for step in plan(ledger).of("train")
     ]
     seen = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("the learning rates", expected, seen, ledger)
@@ -171,8 +174,8 @@ def _plateau(each: Scenario, judge: Judge) -> None:
 def _estimate(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(each, reads_estimated_steps=True))
     seen = [event["steps"] for event in ledger.select(Kind.ESTIMATE)]
-    expect_sequence("the estimate", [sum(step.updates for step in plan(each).steps)], seen, ledger)
-    expected = [step.batches for step in plan(each).steps]
+    expect_sequence("the estimate", [sum(step.updates for step in plan(ledger).steps)], seen, ledger)
+    expected = [step.batches for step in plan(ledger).steps]
     expect_sequence(
         "steps, after the estimate, on", expected, [step["batches"] for step in ledger.select(Kind.STEP)], ledger
     )
@@ -180,7 +183,7 @@ def _estimate(each: Scenario, judge: Judge) -> None:
 
 def _counters(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(each, uses_counters=True))
-    expected = [(step.epoch, step.global_step) for step in plan(each).of("train")]
+    expected = [(step.epoch, step.global_step) for step in plan(ledger).of("train")]
     seen = [tuple(step["counters"]) for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("(epoch, global step) at each step", expected, seen, ledger)
 
@@ -192,7 +195,7 @@ def _epoch_in_hooks(judge: Judge) -> None:
     for site in list(filter(judge.has, sites)) or sites:
         judge.require(site)
         seen = [entry["counters"][0] for entry in ledger.entries(site)]
-        expect_sequence(f"{site} to see the epochs", range(plan(ledger.scenario).runs["train"]), seen, ledger)
+        expect_sequence(f"{site} to see the epochs", range(plan(ledger).runs["train"]), seen, ledger)
 
 
 def _modes(each: Scenario, judge: Judge) -> None:
@@ -205,6 +208,7 @@ def _modes(each: Scenario, judge: Judge) -> None:
 
 
 def _predictions(name: str, judge: Judge) -> None:
+    judge.require_feature(Feature.RETURNED_PREDICTIONS)
     ledger = judge.run(MATRIX[name])
-    expected = [step.batches[0] for step in plan(ledger.scenario).steps]
+    expected = [step.batches[0] for step in plan(ledger).steps]
     expect_sequence("predictions for", expected, ledger.outcomes[0].returned, ledger)

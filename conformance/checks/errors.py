@@ -5,8 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from conformance.adapter import Feature, Unsupported
 from conformance.checks.coverage import USER_SITES, runs_of
-from conformance.judge import Check, Failure, Judge, Unsupported, expect, expect_sequence
+from conformance.checks.fetch import expect_steps
+from conformance.judge import Check, Failure, Judge, expect, expect_sequence
 from conformance.ledger import Kind, Ledger
 from conformance.plan import plan
 from conformance.scenario import Moment, Scenario
@@ -37,10 +39,13 @@ _Problem = Callable[[Judge, Ledger], str | None]
 """Says what is wrong after a fault, if anything."""
 
 
+def check_of(site: Site) -> Check:
+    reason = "An exception from a hook ends the run and reaches the caller unchanged, or a failure is hidden."
+    return Check(f"errors/{site}", site.hook.level, reason, partial(_propagates, site))
+
+
 def checks() -> Iterator[Check]:
-    for site in _FAULTY_SITES:
-        reason = "An exception from a hook ends the run and reaches the caller unchanged, or a failure is hidden."
-        yield Check(f"errors/{site}", site.hook.level, reason, partial(_propagates, site))
+    yield from map(check_of, _FAULTY_SITES)
     for name, level, reason, problem, options in _AFTER_ANY_FAULT:
         yield Check(f"errors/{name}", level, reason, partial(_every_hook, problem, options))
     reason = "An exception while fetching reaches the caller, or a broken dataset looks like a short one."
@@ -48,7 +53,7 @@ def checks() -> Iterator[Check]:
         yield Check(f"errors/dataset.{name}", Level.MUST, reason, partial(_dataset, matrix_name, stage, number))
     for name, (each, moment) in _CORNERS.items():
         reason = "A fault reaches the caller, and every callback once, wherever in a run it happens."
-        faulty = replace(each, calls=(replace(each.calls[0], fault_at=moment),), callbacks=2)
+        faulty = replace(each, calls=(replace(each.calls[0], fault_at=moment),))
         yield Check(f"errors/during.{name}", Level.MUST, reason, partial(_corner, faulty))
     reason = "After a failed call the trainer works again, and nothing of the failed call is left in it."
     yield Check("errors/reusable", Level.SHOULD, reason, _reusable)
@@ -76,6 +81,8 @@ def _expect_raised(ledger: Ledger) -> None:
 
 
 def _corner(each: Scenario, judge: Judge) -> None:
+    if Feature.SEVERAL_CALLBACKS in judge.capabilities.features:
+        each = replace(each, callbacks=2)
     ledger = judge.run(each)
     expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook did not run that often", ledger)
     _expect_raised(ledger)
@@ -184,6 +191,4 @@ def _reusable(judge: Judge) -> None:
     calls = (replace(sound, fault_at=Moment("module.test_step", 2)), replace(again(sound), despite_error=True))
     ledger = judge.run(scenario("after_a_fault", *calls))
     expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook never ran", ledger)
-    expected = [(step.batch_idx, step.batches) for step in plan(ledger.scenario, sound).steps]
-    seen = [(step["batch_idx"], step["batches"]) for step in ledger.select(Kind.STEP, call=1)]
-    expect_sequence("the next call's steps", expected, seen, ledger)
+    expect_steps("the next call's steps", plan(ledger, sound).steps, ledger, call=1)

@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from conformance.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Kind, Ledger
-from conformance.plan import plan
+from conformance.plan import PlannedStep, plan
 from conformance.scenario import Loader, Scenario
 from conformance.scenarios import MATRIX, SIZED, VAL, evaluate, fit, scenario
 from spec import Level
@@ -20,6 +21,7 @@ _NOTHING_TO_TRAIN_ON = (
 _SAMPLED = Loader(3, epoch_sampler=True)
 _SET_EPOCH = {
     "train": ("train", scenario("train_sampler", fit(_SAMPLED, max_epochs=3))),
+    "distributed": ("train", scenario("distributed_sampler", fit(replace(_SAMPLED, distributed=True), max_epochs=3))),
     "val": ("val", scenario("val_sampler", fit(SIZED, val=(_SAMPLED,), max_epochs=3))),
     "val.several": ("val", scenario("val_samplers", fit(VAL, val=(_SAMPLED, _SAMPLED), max_epochs=3))),
     "reload": (
@@ -110,8 +112,15 @@ def stepped_batches(ledger: Ledger, call: int | None = None) -> list[object]:
 
 def expect_planned_batches(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    planned = [batch for step in plan(each).steps for batch in step.batches]
+    planned = [batch for step in plan(ledger).steps for batch in step.batches]
     expect_sequence("steps on", planned, stepped_batches(ledger), ledger)
+
+
+def expect_steps(what: str, planned: list[PlannedStep], ledger: Ledger, call: int | None = None) -> None:
+    """Compare each step's batches and, where the trainer gives one, its `batch_idx`."""
+    seen = [(step["batch_idx"], step["batches"]) for step in ledger.select(Kind.STEP, call=call)]
+    indexed = any(batch_idx is not None for batch_idx, _ in seen)
+    expect_sequence(what, [(step.batch_idx if indexed else None, step.batches) for step in planned], seen, ledger)
 
 
 def _starts(each: Scenario, judge: Judge) -> None:
@@ -120,7 +129,9 @@ def _starts(each: Scenario, judge: Judge) -> None:
     # Passes are counted as they were seen, so that a missed validation is not reported here as well.
     batches = [batch for step in ledger.select(Kind.STEP) for batch in step["batches"]]
     expect(batches, "steps", "none", ledger)
-    planned = Counter((trip.stage, trip.position) for trip in plan(each).passes)
+    planned = Counter((trip.stage, trip.position) for trip in plan(ledger).passes)
+    if not ledger.capabilities.restarts_limited_loader:  # Then it starts the loader again wherever that ends.
+        planned["train", 0] = max(planned["train", 0], batches.count(("train", 0, 0)))
     for stage, loader in dict.fromkeys(batch[:2] for batch in batches):
         seen, passes = starts[stage, loader], planned[stage, loader]
         expect(0 < seen <= passes, f"{passes} `iter()` calls on {stage} loader {loader}", seen, ledger)
@@ -131,9 +142,9 @@ def _count(each: Scenario, judge: Judge) -> None:
     pulled = Counter(event["batch"][:2] for event in ledger.select(Kind.PULL))
     expect(pulled, "batches to be pulled", "none", ledger)
     allowed: Counter[tuple[str, int]] = Counter()
-    for trip in plan(each).passes:
+    for trip in plan(ledger).passes:
         lookahead = capabilities.sized_lookahead if trip.loader.sized else capabilities.unsized_lookahead
-        allowed[trip.stage, trip.position] += min(trip.used + lookahead, trip.loader.batches)
+        allowed[trip.stage, trip.position] += min(trip.used + lookahead, max(trip.used, trip.loader.batches))
     for (stage, loader), count in pulled.items():
         most = allowed[stage, loader]
         expect(count <= most, f"at most {most} batches pulled from {stage} loader {loader}", count, ledger)
@@ -202,7 +213,7 @@ def _reloading(every: int) -> Scenario:
 def _reload(stage: str, every: int, judge: Judge) -> None:
     each = _reloading(every)
     ledger = judge.run(each)
-    made_at = [step.epoch - step.epoch % every if every else 0 for step in plan(each).of(stage)]
+    made_at = [step.epoch - step.epoch % every if every else 0 for step in plan(ledger).of(stage)]
     seen = [epoch for step in ledger.select(Kind.STEP, stage) for epoch in step["made_at"]]
     expect_sequence(f"{stage} batches from loaders built in the epochs", made_at, seen, ledger)
     built = len(ledger.entries(f"module.{stage}_dataloader"))

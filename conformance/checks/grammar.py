@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 
+from conformance.adapter import Capabilities
+from conformance.plan import validation_follows_epoch
 from conformance.scenario import Call, Scenario
 from spec import REGISTRY, Calling, Site, tree
 from spec.tree import Condition, Node
@@ -13,9 +15,10 @@ Facts = dict[Condition, bool]
 """Conditions whose truth holds for a whole call. One that is absent may go either way, each time."""
 
 END_OF_CALL = "the end of the call"
+_USUAL = Capabilities(name="any", version="", hooks=frozenset({"module.training_step"}))
 
 
-def facts_of(scenario: Scenario, call: Call, *, ends_epoch_at_step_limit: bool = True) -> Facts:
+def facts_of(scenario: Scenario, call: Call, declared: Capabilities = _USUAL) -> Facts:
     facts = {
         Condition.RESUMING: call.resume,
         Condition.SANITY_CHECK: bool(call.val and call.settings.num_sanity_val_steps),
@@ -26,11 +29,15 @@ def facts_of(scenario: Scenario, call: Call, *, ends_epoch_at_step_limit: bool =
         Condition.FULL_CHECKPOINT: True,
         Condition.OVERRIDDEN: True,
     }
-    if not call.val:
+    follows = validation_follows_epoch(call, declared)
+    if not call.val or follows:
         facts[Condition.VALIDATION_DUE] = False
+    if not (call.val and follows):
+        facts[Condition.VALIDATION_FOLLOWS] = False
     if not call.resume:
         facts[Condition.EPOCH_IS_NEW] = True
-    if ends_epoch_at_step_limit or call.settings.max_steps < 0:
+    unannounced_limit = call.settings.max_steps >= 0 and not declared.ends_epoch_at_step_limit
+    if not (unannounced_limit or (call.stop_at and not declared.ends_epoch_at_stop)):
         facts[Condition.EPOCH_END_ANNOUNCED] = True
     if scenario.skipped_batch is None:
         facts[Condition.LOSS_RETURNED] = True

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from conformance import arithmetic
+from conformance.checks.fetch import expect_steps
 from conformance.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Kind, Ledger
 from conformance.plan import plan
@@ -36,10 +37,11 @@ def checks() -> Iterator[Check]:
             yield Check(f"isolation/sequel.{name}.{provider}", Level.MUST, reason, sequel)
     reason = "What the sanity check logs is gone when training starts, or monitors act on an untrained model's score."
     yield Check("isolation/sanity_check_metrics", Level.MUST, reason, _sanity_metrics)
-    for stage, name in ENTRY_POINTS.items():
-        reason = "Evaluation leaves the weights, the training mode and the grad mode as it found them."
-        level = Level.SHOULD if stage == "predict" else Level.MUST
-        yield Check(f"isolation/state.{name}", level, reason, partial(_state, f"{name}_sized"))
+    for name in ENTRY_POINTS.values():
+        reason = "Evaluation leaves the weights and the grad mode as it found them, or later training goes wrong."
+        yield Check(f"isolation/state.{name}", Level.MUST, reason, partial(_state, f"{name}_sized"))
+        reason = "Evaluation puts the module back in training mode, or the user's own code runs it without dropout."
+        yield Check(f"isolation/mode.{name}", Level.SHOULD, reason, partial(_mode, f"{name}_sized"))
     reason = "A stop request ends one `fit` only, or the next one silently does nothing."
     yield Check("isolation/stop_request", Level.MUST, reason, _stop_request)
     reason = "A call's epoch metrics hold its own steps only, or a second evaluation is averaged with the first."
@@ -56,9 +58,7 @@ def checks() -> Iterator[Check]:
 
 def _sequel(name: str, calls: tuple[Call, Call], judge: Judge, provider: str = "argument") -> None:
     ledger = judge.run(scenario(name, *calls, provider=provider))
-    expected = [(step.batch_idx, step.batches) for step in plan(ledger.scenario, calls[1]).steps]
-    seen = [(step["batch_idx"], step["batches"]) for step in ledger.select(Kind.STEP, call=1)]
-    expect_sequence("the second call's steps", expected, seen, ledger)
+    expect_steps("the second call's steps", plan(ledger, calls[1]).steps, ledger, call=1)
 
 
 def _state(name: str, judge: Judge) -> None:
@@ -66,7 +66,14 @@ def _state(name: str, judge: Judge) -> None:
     expect(ledger.select(Kind.STEP), "steps", "none", ledger)
     outcome = ledger.outcomes[0]
     expect_sequence("the weights", arithmetic.INITIAL_WEIGHTS, outcome.weights, ledger)
-    expect(all(outcome.modes.values()), "training mode and grad mode on afterwards", outcome.modes, ledger)
+    expect(outcome.modes["grad"], "grad mode on afterwards", "off", ledger)
+
+
+def _mode(name: str, judge: Judge) -> None:
+    ledger = judge.run(replace(MATRIX[name], keeps_defaults=True))
+    expect(ledger.select(Kind.STEP), "steps", "none", ledger)
+    modes = ledger.outcomes[0].modes
+    expect(modes["training"] and modes["frozen part training"], "training mode afterwards", modes, ledger)
 
 
 def _stop_request(judge: Judge) -> None:
@@ -112,9 +119,7 @@ def _training_steps(ledger: Ledger, key: str, call: int = 0) -> list[object]:
 def _frozen_part(judge: Judge) -> None:
     ledger = judge.run(replace(MATRIX["validation"], frozen_part=True, keeps_defaults=True))
     thawed = [step["modes"]["frozen part training"] for step in ledger.select(Kind.STEP, "train")]
-    expect_sequence(
-        "the part's training mode at each step", [False] * len(plan(ledger.scenario).of("train")), thawed, ledger
-    )
+    expect_sequence("the part's training mode at each step", [False] * len(plan(ledger).of("train")), thawed, ledger)
 
 
 def _sanity_randomness(judge: Judge) -> None:

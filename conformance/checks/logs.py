@@ -50,10 +50,13 @@ _MONITORED = {
 }
 
 
+def check_of(site: Site) -> Check:
+    reason = "`self.log` in a hook accepts and defaults to what its record says, or values vanish or are misnamed."
+    return Check(f"logging/{site}", site.hook.level, reason, partial(_options, site))
+
+
 def checks() -> Iterator[Check]:
-    for site in USER_SITES:
-        reason = "`self.log` in a hook accepts and defaults to what its record says, or values vanish or are misnamed."
-        yield Check(f"logging/{site}", site.hook.level, reason, partial(_options, site))
+    yield from map(check_of, USER_SITES)
     for name, each in _STEP_ROWS.items():
         reason = "A logger gets each step value once, at the step that it belongs to, or curves are shifted."
         yield Check(f"logging/steps.{name}", Level.MUST, reason, partial(_step_rows, _logged(each)))
@@ -139,29 +142,29 @@ def _received(ledger: Ledger, name: str) -> list[Any]:
     return [(row["step"], round(row["metrics"][name], 3)) for row in ledger.select(Kind.ROW) if name in row["metrics"]]
 
 
-def _numbered(each: Scenario, stage: str) -> list[tuple[int, PlannedStep]]:
+def _numbered(ledger: Ledger, stage: str) -> list[tuple[int, PlannedStep]]:
     """Each planned step of a stage, with the value that it logs."""
-    return [(value, step) for value, step in enumerate(plan(each).steps, start=1) if step.stage == stage]
+    return [(value, step) for value, step in enumerate(plan(ledger).steps, start=1) if step.stage == stage]
 
 
 def _step_rows(each: Scenario, judge: Judge) -> None:
     ledger, every = judge.run(each), each.calls[0].settings.log_every_n_steps
     due = [
         (value, step)
-        for value, step in _numbered(each, "train")
+        for value, step in _numbered(ledger, "train")
         if step.updates and (step.global_step + 1) % every == 0
     ]
     expected = [(step.global_step, float(value)) for value, step in due]
     expect_sequence("(step, value) at the logger", expected, _received(ledger, "train_now"), ledger)
 
 
-def _runs(stage: str, each: Scenario) -> Iterator[tuple[str, list[list[tuple[int, int]]]]]:
+def _runs(stage: str, ledger: Ledger) -> Iterator[tuple[str, list[list[tuple[int, int]]]]]:
     """For each loader, the suffix of its metrics, and the (value, batch size) pairs of each pass over it."""
-    loaders = each.calls[0].loaders(stage)
+    loaders = ledger.scenario.calls[0].loaders(stage)
     for loader in range(len(loaders)):
         steps = [
             (value, step)
-            for value, step in _numbered(each, stage)
+            for value, step in _numbered(ledger, stage)
             if step.batches[0].loader == loader and not step.sanity
         ]
         runs = groupby(steps, lambda pair: pair[1].epoch if stage == "train" else pair[1].global_step)
@@ -179,34 +182,34 @@ def _expect_values(name: str, expected: list[Any], ledger: Ledger) -> None:
 
 def _means(stage: str, each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    for suffix, runs in _runs(stage, each):
+    for suffix, runs in _runs(stage, ledger):
         _expect_values(f"{stage}_mean{suffix}", list(map(_mean, runs)), ledger)
 
 
 def _epoch_rows(stage: str, each: Scenario, judge: Judge) -> None:
     _means(stage, each, judge)
     ledger = judge.run(each)
-    for suffix, runs in _runs(stage, each):
+    for suffix, runs in _runs(stage, ledger):
         _expect_values(f"{stage}_sum{suffix}", [float(sum(value for value, _ in run)) for run in runs], ledger)
 
 
 def _extremes(stage: str, each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    for suffix, runs in _runs(stage, each):
+    for suffix, runs in _runs(stage, ledger):
         _expect_values(f"{stage}_min{suffix}", [float(run[0][0]) for run in runs], ledger)
         _expect_values(f"{stage}_max{suffix}", [-float(run[0][0]) for run in runs], ledger)
 
 
 def _forked(stage: str, each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    for suffix, runs in _runs(stage, each):
+    for suffix, runs in _runs(stage, ledger):
         _expect_values(f"{stage}_both_step{suffix}", [float(value) for run in runs for value, _ in run], ledger)
         _expect_values(f"{stage}_both_epoch{suffix}", list(map(_mean, runs)), ledger)
 
 
 def _evaluation_rows(stage: str, each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    for suffix, runs in _runs(stage, each):
+    for suffix, runs in _runs(stage, ledger):
         name = f"{stage}_now{suffix}"
         _expect_values(name, [float(value) for run in runs for value, _ in run], ledger)
         steps = [step for step, _ in _received(ledger, name)]
@@ -224,7 +227,8 @@ def _epoch_steps(stage: str, each: Scenario, judge: Judge) -> None:
 
 
 def _hook_values(stage: str, each: Scenario, judge: Judge) -> None:
-    ledger, planned = judge.run(each), plan(each)
+    ledger = judge.run(each)
+    planned = plan(ledger)
     sites = [site for site in USER_SITES if site.hook.name in LOGGING_HOOKS and site.hook.stage == SPEC_STAGE[stage]]
     for site in list(filter(judge.has, sites)) or sites:
         judge.require(site)
@@ -234,7 +238,7 @@ def _hook_values(stage: str, each: Scenario, judge: Judge) -> None:
 
 def _returned(stage: str, each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    expected = [{f"{stage}_mean{suffix}": _mean(runs[0])} for suffix, runs in _runs(stage, each)]
+    expected = [{f"{stage}_mean{suffix}": _mean(runs[0])} for suffix, runs in _runs(stage, ledger)]
     seen = [
         {name: round(value, 3) for name, value in result.items() if name.startswith(f"{stage}_mean")}
         for result in ledger.outcomes[0].results or ()
@@ -245,7 +249,7 @@ def _returned(stage: str, each: Scenario, judge: Judge) -> None:
 def _monitored(site: str, stage: str, each: Scenario, judge: Judge) -> None:
     judge.require(site)
     ledger = judge.run(each)
-    for suffix, runs in _runs(stage, each):
+    for suffix, runs in _runs(stage, ledger):
         name = f"{stage}_mean{suffix}"
         seen = [round(entry["metrics"][name], 3) for entry in ledger.entries(site) if name in entry["metrics"]]
         expect_sequence(f"{site} to read `{name}` as", list(map(_mean, runs)), seen, ledger)

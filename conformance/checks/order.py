@@ -5,12 +5,13 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.checks.coverage import USER_SITES
+from conformance.checks.fetch import expect_steps
 from conformance.checks.grammar import END_OF_CALL, Matcher, facts_of, lifecycle_of
 from conformance.judge import Check, Failure, Judge, expect, expect_sequence
 from conformance.ledger import Kind, Ledger
 from conformance.plan import plan
 from conformance.report.model import Traces
-from conformance.scenario import SPEC_STAGE, STAGES, Call, Moment, Scenario
+from conformance.scenario import SPEC_STAGE, STAGES, TRANSFER_HOOKS, Call, Moment, Scenario
 from conformance.scenarios import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, UNSIZED, VAL, evaluate, fit, scenario
 from spec import REGISTRY, Calling, Level, Owner, Site
 
@@ -61,13 +62,13 @@ def _match(judge: Judge, ledger: Ledger, wanted: Callable[[Site], bool], *, nest
     def judged(site: Site) -> bool:
         return judge.has(site) and not site.hook.event_driven and wanted(site)
 
-    each, ends_epoch, entries = ledger.scenario, judge.capabilities.ends_epoch_at_step_limit, 0
+    each, entries = ledger.scenario, 0
     kinds = (Kind.ENTER, Kind.EXIT) if nested else (Kind.ENTER,)
     for index, call in enumerate(each.calls):
         events = [event for event in ledger.events if event.call == index and event.kind in kinds]
         trace = [f"{'end of ' * (e.kind is Kind.EXIT)}{e.name}" for e in events if judged(_SITES[e.name])]
         entries += len(trace)
-        matcher = Matcher(each, facts_of(each, call, ends_epoch_at_step_limit=ends_epoch), judged, nested=nested)
+        matcher = Matcher(each, facts_of(each, call, judge.capabilities), judged, nested=nested)
         if mismatch := matcher.mismatch(lifecycle_of(call), trace):
             at, allowed = mismatch
             choices, after = " or ".join(allowed), trace[at - 1] if at else f"the start of {call.entry_point}"
@@ -92,11 +93,15 @@ def _core(each: Scenario, judge: Judge) -> None:
 
 def _whole(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    expect(_match(judge, ledger, lambda site: True, nested=True) and ledger.select(Kind.STEP), "steps", "none", ledger)
+    # A transfer that comes with the lookahead has no fixed place. The transfer family judges it.
+    unplaced = TRANSFER_HOOKS if judge.capabilities.transfers_lookahead else []
+    entries = _match(judge, ledger, lambda site: site.hook.name not in unplaced, nested=True)
+    expect(entries and ledger.select(Kind.STEP), "steps", "none", ledger)
 
 
-def _planned_counts(each: Scenario, judge: Judge) -> dict[str, int]:
-    planned, call = plan(each), each.calls[0]
+def _planned_counts(ledger: Ledger) -> dict[str, int]:
+    planned, each = plan(ledger), ledger.scenario
+    call = each.calls[0]
     counts: dict[str, int] = {}
     for stage in STAGES:
         name, steps, runs = SPEC_STAGE[stage], len(planned.of(stage)), planned.runs[stage]
@@ -108,7 +113,7 @@ def _planned_counts(each: Scenario, judge: Judge) -> dict[str, int]:
     counts |= {"on_sanity_check_start": sanity, "on_sanity_check_end": sanity}
     counts |= {"prepare_data": 1, "configure_optimizers": int(bool(call.train))}
     counts |= dict.fromkeys(("on_train_start", "on_train_end", "on_fit_start", "on_fit_end"), int(bool(call.train)))
-    counts["on_train_epoch_end"] -= planned.cut_by_step_limit and not judge.capabilities.ends_epoch_at_step_limit
+    counts["on_train_epoch_end"] -= planned.skips_epoch_end
     training = planned.of("train")
     backward = sum(step.batches[0].number != each.skipped_batch for step in training)
     updates = sum(step.updates for step in training)
@@ -119,7 +124,8 @@ def _planned_counts(each: Scenario, judge: Judge) -> dict[str, int]:
 
 
 def _counts(each: Scenario, judge: Judge) -> None:
-    ledger, planned = judge.run(each), _planned_counts(each, judge)
+    ledger = judge.run(each)
+    planned = _planned_counts(ledger)
     expect(ledger.select(Kind.STEP), "steps", "none", ledger)
     sites = [site for site in USER_SITES if site.hook.name in planned and judge.has(site) and each.defines(site)]
     pairs = [(str(site), planned[site.hook.name], len(ledger.entries(site))) for site in sites]
@@ -132,10 +138,10 @@ def _counts(each: Scenario, judge: Judge) -> None:
 def _early_epoch_end(nth: int, judge: Judge) -> None:
     whole = fit(SIZED, max_epochs=3)
     each = scenario("early_epoch_end", replace(whole, end_epoch_at=Moment("module.on_train_batch_start", nth)))
-    ledger, steps = judge.run(each), plan(each, whole).steps
+    ledger = judge.run(each)
+    steps = plan(ledger, whole).steps
     kept = [step for index, step in enumerate(steps, start=1) if index < nth or step.epoch != steps[nth - 1].epoch]
-    seen = [(step["batch_idx"], step["batches"]) for step in ledger.select(Kind.STEP)]
-    expect_sequence("the steps", [(step.batch_idx, step.batches) for step in kept], seen, ledger)
+    expect_steps("the steps", kept, ledger)
     for site in filter(judge.has, ("module.on_train_epoch_end", "callback.on_train_epoch_end")):
         ends = len(ledger.entries(site))
         expect(ends == whole.settings.max_epochs, f"{site} after each epoch", f"{ends} times", ledger)
@@ -143,8 +149,11 @@ def _early_epoch_end(nth: int, judge: Judge) -> None:
 
 def _stop(call: Call, steps: int, judge: Judge) -> None:
     ledger = judge.run(scenario("stop_from_a_callback", call))
-    expected = [step.batches for step in plan(ledger.scenario, replace(call, stop_at=None)).steps[:steps]]
-    expect_sequence("steps on", expected, [step["batches"] for step in ledger.select(Kind.STEP)], ledger)
+    expected = [step.batches for step in plan(ledger, replace(call, stop_at=None)).steps[:steps]]
+    seen = [step["batches"] for step in ledger.select(Kind.STEP)]
+    if not ledger.capabilities.validates_before_epoch_end:  # It may or may not run the validation that was to follow.
+        expected, seen = ([each for each in both if each[0].stage == "train"] for both in (expected, seen))
+    expect_sequence("steps on", expected, seen, ledger)
     _core(ledger.scenario, judge)
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from conformance.adapter import ProfileRow
+from conformance.adapter import ProfileRow, Unsupported
 from conformance.checks.coverage import USER_SITES, runs_of
-from conformance.judge import Check, Failure, Judge, Unsupported, expect
+from conformance.judge import Check, Failure, Judge, expect
 from conformance.ledger import Kind, Ledger
-from conformance.scenario import STAGES, Moment, Scenario
+from conformance.scenario import STAGES, Loader, Moment, Scenario
 from conformance.scenarios import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, again, evaluate, fit, scenario
 from spec import REGISTRY, Level, Owner, Site
 
@@ -55,13 +55,17 @@ _VARIED = {
 }
 
 
+def check_of(site: Site) -> Check:
+    reason = "A hook has a profiler row that counts and encloses each of its calls, or its time is hidden."
+    if site.owner.is_component:
+        reason = "A strategy's or precision's hook has a profiler row, which splits a step's time further."
+    return Check(f"profiling/{site}", site.hook.level_for(site.owner), reason, partial(_hook, site))
+
+
 def checks() -> Iterator[Check]:
-    for site in REGISTRY.sites():
-        if site.hook.profiled:
-            reason = "A hook has a profiler row that counts and encloses each of its calls, or its time is hidden."
-            if site.owner.is_component:
-                reason = "A strategy's or precision's hook has a profiler row, which splits a step's time further."
-            yield Check(f"profiling/{site}", site.hook.level_for(site.owner), reason, partial(_hook, site))
+    yield from (check_of(site) for site in REGISTRY.sites() if site.hook.profiled)
+    reason = "A delay planted in a hook shows in its row, or the profile does not measure what it names."
+    yield Check("profiling/planted_delay", Level.MUST, reason, _planted_delay)
     reason = "A backward pass that the module starts itself is profiled too, or it is counted as the step's own time."
     yield Check("profiling/module.backward.manual", Level.MUST, reason, _manual_backward)
     for name in ("validation", "test_sized", "predict_sized"):
@@ -103,16 +107,36 @@ def _expect_covered(judge: Judge, ledger: Ledger, site: Site) -> None:
     entries, rows = ledger.entries(site), _hook_rows(ledger, site)
     expect(entries, f"{site} to run", "it never did", ledger)
     expect(rows, f"a profiler row for {site}, which ran {len(entries)} times", "no such row", ledger)
-    calls = sum(row.calls for row in rows)
-    # A row without an owner's name may time all the callbacks at once.
-    shared = len(rows) == 1 and site.owner is Owner.CALLBACK and calls * ledger.scenario.callbacks == len(entries)
-    expect(calls == len(entries) or shared, f"{len(entries)} calls of {site} in the profile", calls, ledger)
+    if (calls := _calls(rows)) is not None:
+        # One row may time several hooks, or all the callbacks at once.
+        others = {subject for row in rows for subject in row.subjects if subject.partition(".")[2] != site.hook.name}
+        ran = len(entries) + sum(len(ledger.entries(subject)) for subject in others)
+        shared = len(rows) == 1 and site.owner is Owner.CALLBACK and calls * ledger.scenario.callbacks == ran
+        expect(calls == ran or shared, f"{ran} calls of {site} in the profile", calls, ledger)
     if judge.capabilities.profile_detail == "spans":
         outside = _outside(ledger, rows, [(entry.at, entry["exit"]) for entry in entries])
         expect(not outside, f"each call of {site} inside a span of its row", f"{outside} outside", ledger)
     else:
-        inside, recorded = sum(entry["seconds"] for entry in entries), sum(row.total_time for row in rows)
-        expect(recorded >= inside, f"the row of {site} to include a delay planted in it", "less time than that", ledger)
+        _expect_delay(ledger, site)
+
+
+def _calls(rows: list[ProfileRow]) -> int | None:
+    counts = [row.calls for row in rows if row.calls is not None]
+    return sum(counts) if len(counts) == len(rows) else None
+
+
+def _expect_delay(ledger: Ledger, site: Site) -> None:
+    inside = sum(entry["seconds"] for entry in ledger.entries(site))
+    recorded = sum(row.total_time for row in _hook_rows(ledger, site))
+    expect(recorded >= inside, f"the row of {site} to include a delay planted in it", "less time than that", ledger)
+
+
+def _planted_delay(judge: Judge) -> None:
+    ledger = judge.run(scenario("delayed", fit(Loader(2), max_epochs=1), profiled=True, delayed=True))
+    with_rows = [site for site in USER_SITES if ledger.entries(site) and _hook_rows(ledger, site)]
+    expect(with_rows, "profiler rows for the hooks that ran", "none", ledger)
+    for site in with_rows:
+        _expect_delay(ledger, site)
 
 
 def _hook(site: Site, judge: Judge) -> None:
@@ -150,9 +174,14 @@ def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
         inside, recorded = sum(pull["seconds"] for pull in pulls), sum(row.total_time for row in rows)
         expect(recorded >= inside, "the fetch row to include a delay planted in the dataset", "less time", ledger)
     # Finding that a loader has ended takes a fetch too.
-    calls, passes = sum(row.calls for row in rows), len(ledger.select(Kind.ITER, stage))
+    calls, passes = _calls(rows), len(ledger.select(Kind.ITER, stage))
     fetches = len(pulls) // (len(unprofiled.calls[0].train) if unprofiled.combine else 1)
-    expect(fetches <= calls <= len(pulls) + passes, f"{fetches} {stage} fetches in the profile", calls, ledger)
+    expect(
+        calls is None or fetches <= calls <= len(pulls) + passes,
+        f"{fetches} {stage} fetches in the profile",
+        calls,
+        ledger,
+    )
 
 
 def _counts(unprofiled: Scenario, judge: Judge) -> None:

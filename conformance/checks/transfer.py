@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from conformance.judge import Check, Judge, Unsupported, expect, expect_sequence
+from conformance.adapter import Unsupported
+from conformance.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Event, Kind, Ledger
 from conformance.scenario import SPEC_STAGE, TRANSFER_HOOKS, Scenario
 from conformance.scenarios import COVERAGE, MATRIX
@@ -81,7 +83,15 @@ def _once(scenario: Scenario, judge: Judge) -> None:
             expected, seen = (
                 [each for each in both if each and each[0].stage == stage] for both in (stepped, received)
             )
+            seen = _without_lookahead(seen, expected, ledger)
             expect_sequence(f"{site} to get the batches", _flat(expected), _flat(seen), ledger)
+
+
+def _without_lookahead(seen: list[Any], stepped: list[Any], ledger: Ledger) -> list[Any]:
+    """Leave out what a trainer that transfers as it fetches was still holding when the run ended."""
+    declared, held = ledger.capabilities, seen[len(stepped) :]
+    allowed = max(declared.sized_lookahead, declared.unsized_lookahead) * declared.transfers_lookahead
+    return seen[: len(stepped)] if len(held) <= allowed and stepped[-1] not in held else seen
 
 
 def _flat(batches: list[tuple[object, ...]]) -> list[str]:
@@ -103,21 +113,26 @@ def _around(stage: str, scenario: Scenario, judge: Judge) -> None:
     sites = [f"{owner}.on_{SPEC_STAGE[stage]}_batch_{each}" for owner in ("module", "callback") for each in moments]
     ledger = judge.run(scenario)
     expected = [step["trails"] for step in _steps(ledger, stage)]
-    for site in list(filter(judge.has, sites)) or sites:
-        judge.require(site)
+    given = [site for site in sites if any("batch" in entry["arguments"] for entry in ledger.entries(site))]
+    if not given and (any(map(ledger.entries, sites)) or not any(map(judge.has, sites))):
+        raise Unsupported("The trainer has no hook around a step that gets the batch.")
+    for site in given or filter(judge.has, sites):
         seen = [entry["trails"] for entry in ledger.entries(site)]
         expect_sequence(f"{site} to get batches with the transfer stamps", expected, seen, ledger)
 
 
 def _point(stage: str, scenario: Scenario, judge: Judge) -> None:
-    transfer, start = _sites(judge, scenario)[-1], f"module.on_{SPEC_STAGE[stage]}_batch_start"
+    starts = [f"{owner}.on_{SPEC_STAGE[stage]}_batch_start" for owner in ("module", "callback")]
+    transfer, start = _sites(judge, scenario)[-1], next(filter(judge.has, starts), starts[0])
     judge.require(start)
     ledger = judge.run(scenario)
     stepped = [step["batches"] for step in _steps(ledger, stage)]
     entries = [each for each in ledger.select(Kind.ENTER) if each.name in (transfer, start)]
     expected = [transfer, start] if judge.capabilities.transfers_before_batch_start else [start, transfer]
+    # A start hook that is not given the batch belongs to the step that follows it.
+    following = {each.at: next((s["batches"] for s in _steps(ledger) if s.at > each.at), None) for each in entries}
     for batch in dict.fromkeys(stepped):
-        seen = [each.name for each in entries if each["arguments"].get("batch") == batch]
+        seen = [each.name for each in entries if each["arguments"].get("batch", following[each.at]) == batch]
         expect_sequence(f"the batch {_flat([batch])[0]} to meet", expected * stepped.count(batch), seen, ledger)
 
 
@@ -125,6 +140,8 @@ def _default(scenario: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(scenario, transfer="default"))
     stepped = [batch for step in _steps(ledger) for batch in step["batches"]]
     moved = [batch for move in ledger.select(Kind.MOVE) for batch in move["batches"]]
+    if not moved:
+        judge.require("module.transfer_batch_to_device")
     expect(stepped, "steps to get the suite's batches", "something else", ledger)
     expect_sequence("`.to()` on the batches", sorted(stepped), sorted(moved), ledger)
 

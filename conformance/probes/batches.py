@@ -51,17 +51,26 @@ def trails(batch: Any) -> list[str]:
     return [str(int(tag[0, _TRAIL]) or "") for tag in tags(batch)]
 
 
+def changed(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
+    """A copy of the batch with `change` applied to each identifying tensor."""
+    if _is_tag(batch):
+        return change(batch)
+    if isinstance(batch, Mapping):
+        return {key: changed(member, change) for key, member in batch.items()}
+    if isinstance(batch, list | tuple):
+        return type(batch)(changed(member, change) for member in batch)
+    return batch
+
+
 def stamped(batch: Any, digit: int) -> Any:
     """A stamped copy. The original is unchanged, so a trainer that drops a hook's result loses the stamp."""
-    if _is_tag(batch):
-        copy = batch.clone()
+
+    def stamp(tag: Tensor) -> Tensor:
+        copy = tag.clone()
         copy[0, _TRAIL] = copy[0, _TRAIL] % 10**12 * 10 + digit
         return copy
-    if isinstance(batch, Mapping):
-        return {key: stamped(member, digit) for key, member in batch.items()}
-    if isinstance(batch, list | tuple):
-        return type(batch)(stamped(member, digit) for member in batch)
-    return batch
+
+    return changed(batch, stamp)
 
 
 class MoveWatcher(TorchFunctionMode):

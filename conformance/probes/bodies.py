@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from conformance import arithmetic
-from conformance.adapter import Feature
+from conformance.adapter import AdapterError, Feature
 from conformance.ledger import Kind
 from conformance.probes import batches, log_calls
-from conformance.scenario import STAGE_OF, TRANSFER_HOOKS, Moment
-from spec import Calling, Default, Owner, Site
+from conformance.probes.custom import custom_arguments
+from conformance.scenario import STAGE_OF, TRANSFER_HOOKS, Moment, is_a_step
+from spec import Calling, Default, Hook, Owner, Site
 
 if TYPE_CHECKING:
     from conformance.kit import Kit
@@ -38,6 +39,11 @@ class Invocation:
     """Runs the trainer's own implementation."""
 
 
+def idle_default(hook: Hook) -> Callable[..., Any]:
+    """What a hook does where the trainer has no implementation of its own."""
+    return lambda *values: values[0] if hook.default is Default.PASS_THROUGH else None
+
+
 class Bodies:
     def __init__(self, kit: Kit) -> None:
         self.kit = kit
@@ -46,21 +52,23 @@ class Bodies:
         self.fault: BaseException | None = None
         self._runs: Counter[tuple[int, str]] = Counter()
         self._optimizer: torch.optim.Optimizer | None = None
-        self._scheduler: Any = None
+        self.scheduler: Any = None
         self._loss: float | None = None
 
     def run(self, invocation: Invocation) -> Any:
         site, name = invocation.site, str(invocation.site)
+        self.kit._origins.note(site)
         declared = [] if site.owner.is_component else [each.name for each in site.hook.parameters]
-        seen = {
-            each: self._observe(each, invocation.arguments[each]) for each in declared if each in invocation.arguments
-        }
+        given = {each: invocation.arguments[each] for each in declared if each in invocation.arguments}
+        # A custom hook's parameters mean nothing to the suite, whatever their names.
+        is_custom = site.hook == self.scenario.custom_hook
+        seen = {each: _plain(value) if is_custom else self._observe(each, value) for each, value in given.items()}
         trails = batches.trails(invocation.arguments.get("batch"))
         entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen, trails=trails)
         if self.scenario.uses_counters and site.hook.name.startswith("on_"):
-            entry.data["counters"] = self.kit.controls.counters()
+            entry.data["counters"] = self.kit._controls.counters()
         if self.scenario.logs == "values" and name in _MONITORING_HOOKS:
-            entry.data["metrics"] = {key: float(value) for key, value in self.kit.controls.metrics().items()}
+            entry.data["metrics"] = {key: float(value) for key, value in self.kit._controls.metrics().items()}
         started = time.perf_counter()
         try:
             self.ledger.pause()
@@ -84,7 +92,7 @@ class Bodies:
                     self._optimizer is not None and getattr(value, "param_groups", None) is self._optimizer.param_groups
                 )
             case "scheduler":
-                return value is self._scheduler
+                return value is self.scheduler
             case "loss":
                 return isinstance(value, torch.Tensor) and value.item() == self._loss
             case "metric" if isinstance(value, torch.Tensor):
@@ -99,11 +107,10 @@ class Bodies:
                 return callable(value)
             case "state_dict":
                 return value.get("saved_by") if isinstance(value, Mapping) else None
-        value = getattr(value, "value", value)  # Some trainers pass enums for strings.
-        return value if isinstance(value, int | float | str | None) else type(value).__name__
+        return _plain(value)
 
     def _act(self, name: str) -> Moment:
-        call, controls = self.kit._call, self.kit.controls
+        call, controls = self.kit._call, self.kit._controls
         self._runs[self.ledger.call, name] += 1
         now = Moment(name, self._runs[self.ledger.call, name])
         if now == call.stop_at:
@@ -123,14 +130,16 @@ class Bodies:
             return {"saved_by": f"{owner}{invocation.host}"}
         if owner.is_component:
             return invocation.default()
+        if hook == self.scenario.custom_hook and Feature.CUSTOM_HOOKS in self.ledger.capabilities.features:
+            return f"the result of {invocation.site}"
         if hook.name in TRANSFER_HOOKS:
             return self._transfer(invocation)
         if hook.calling is Calling.PROVIDER and hook.default is Default.REQUIRED:
             return self.kit._build_loaders(STAGE_OF[str(hook.stage)])
-        if hook.via_strategy and hook.name.endswith("_step"):
+        if is_a_step(hook):
             return self._step(STAGE_OF[str(hook.stage)], invocation.arguments)
         if hook.name == "configure_optimizers":
-            return self._configure_optimizers()
+            return self.configure_optimizers()
         if owner is Owner.MODULE and hook.name == "on_save_checkpoint":
             invocation.arguments["checkpoint"][_CHECKPOINT_MARK] = True
         return invocation.default()
@@ -141,19 +150,19 @@ class Bodies:
         batch = batches.stamped(invocation.default(), digit)
         return tuple(batch.values()) if self.scenario.transfer == "reshape" and isinstance(batch, dict) else batch
 
-    def _configure_optimizers(self) -> Any:
+    def configure_optimizers(self) -> Any:
         scenario = self.scenario
         if scenario.reads_estimated_steps:
-            self.ledger.add(Kind.ESTIMATE, steps=self.kit.controls.estimated_steps())
+            self.ledger.add(Kind.ESTIMATE, steps=self.kit._controls.estimated_steps())
         optimizer = self._optimizer = self.kit.network.build_optimizer()
         if scenario.scheduler is None:
             return optimizer
         if scenario.monitor:
-            self._scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=arithmetic.DECAY, patience=0)
+            self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=arithmetic.DECAY, patience=0)
         else:
-            self._scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, arithmetic.DECAY)
+            self.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, arithmetic.DECAY)
         settings = {
-            "scheduler": self._scheduler,
+            "scheduler": self.scheduler,
             "interval": scenario.scheduler,
             "frequency": scenario.scheduler_frequency,
             **({"monitor": scenario.monitor} if scenario.monitor else {}),
@@ -162,6 +171,8 @@ class Bodies:
 
     def _step(self, stage: str, arguments: dict[str, Any]) -> Any:
         kit, scenario = self.kit, self.scenario
+        if not arguments.keys() & {"batch", "dataloader_iter"}:
+            raise AdapterError(f"The {stage} step got no `batch`. Pass it the trainer's batch first.")
         batch = next(arguments["dataloader_iter"]) if "dataloader_iter" in arguments else arguments["batch"]
         identity = batches.identify(batch)
         step = self.ledger.add(
@@ -172,23 +183,33 @@ class Bodies:
             made_at=batches.made_at(batch),
             container=type(batch).__name__,
             batch_idx=arguments.get("batch_idx"),
-            counters=kit.controls.counters() if Feature.COUNTERS in kit._capabilities.features else None,
+            counters=kit._controls.counters() if Feature.COUNTERS in self.ledger.capabilities.features else None,
             weights=kit.network.weight.tolist(),
             learning_rate=self._optimizer and self._optimizer.param_groups[0]["lr"],
             modes=kit.network.modes(),
-            metrics=sorted(kit.controls.metrics()) if scenario.logs == "values" else [],
+            metrics=sorted(kit._controls.metrics()) if scenario.logs == "values" else [],
             random_draw=torch.rand(()).item(),
         )
         log_calls.log_values(kit, step)
+        if scenario.custom_hook and Feature.CUSTOM_HOOKS in self.ledger.capabilities.features:
+            returned = kit._controls.call_hook(
+                scenario.custom_hook.name, *custom_arguments(scenario.custom_hook).values()
+            )
+            self.ledger.add(Kind.CUSTOM_CALL, returned=_plain(returned))
         loss = kit.network(identity)
         self._loss = loss.item()
         # Trainers move predictions to the CPU, which must not be taken for a second move of the batch.
         outputs = {} if scenario.transfer == "default" else {"id": list(batches.tags(batch))}
         if stage != "train":
-            return outputs
+            return outputs if stage == "predict" else {"loss": loss, **outputs}
         if identity and identity[0].number == scenario.skipped_batch:
             return None
         if scenario.manual:
-            kit.controls.optimize(loss, scenario.manual_clip_norm)
+            kit._controls.optimize(loss, scenario.manual_clip_norm)
             return outputs
         return {"loss": loss, **outputs}
+
+
+def _plain(value: Any) -> Any:
+    value = getattr(value, "value", value)  # Some trainers pass enums for strings.
+    return value if isinstance(value, int | float | str | None) else type(value).__name__

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance.probes.bodies import Bodies, Invocation
-from conformance.scenario import Scenario
+from conformance.scenario import Scenario, is_a_step
 from spec import REGISTRY, Owner, Site
 
 _Parameter = inspect.Parameter
@@ -19,11 +19,27 @@ def graft(bodies: Bodies, owner: Owner, base: type, host: int) -> type:
         for site in REGISTRY.sites(owner)
         if hasattr(base, site.hook.name) and bodies.scenario.defines(site)
     }
+    custom = bodies.scenario.custom_hook
+    if custom and owner in custom.owners:
+        site = Site(owner, custom)
+        methods[custom.name] = _method(bodies, site, getattr(base, custom.name, None) or _declared(site), host)
     return type(f"Probe{owner.label}{host or ''}", (base,), methods)
 
 
+def _declared(site: Site) -> Callable[..., Any]:
+    """Stands in for the base class's method, for a hook that only the registry knows."""
+
+    def nothing(*args: Any, **kwargs: Any) -> None:
+        return None
+
+    names = ["self", *(each.name for each in site.hook.parameters_for(site.owner))]
+    parameters = [_Parameter(name, _Parameter.POSITIONAL_OR_KEYWORD) for name in names]
+    nothing.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return nothing
+
+
 def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int) -> Callable[..., Any]:
-    is_step = site.owner is Owner.MODULE and any(each.omittable and not each.optional for each in site.hook.parameters)
+    is_step = site.owner is Owner.MODULE and is_a_step(site.hook)
     # Any other hook keeps the trainer's own signature, which in some releases has more parameters than the spec's.
     signature = _step_signature(_style(bodies.scenario, site), site) if is_step else inspect.signature(inherited)
 

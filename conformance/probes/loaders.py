@@ -1,9 +1,11 @@
 """Real `DataLoader`s that write each `iter()`, and each sample taken from their dataset, to the ledger."""
 
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from typing import Any
+from unittest.mock import patch
 
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SequentialSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
 from conformance.ledger import BatchId, Kind, Ledger
 from conformance.probes.batches import collate_unevenly, make_sample
@@ -63,6 +65,12 @@ class _EpochSampler(SequentialSampler):
         self.data_source.note(Kind.SET_EPOCH, epoch=epoch)
 
 
+class _DistributedSampler(DistributedSampler[int]):
+    def set_epoch(self, epoch: int) -> None:
+        assert isinstance(self.dataset, _Samples)
+        self.dataset.note(Kind.SET_EPOCH, epoch=epoch)
+
+
 class _WatchedLoader(DataLoader[Any]):
     dataset: Any
 
@@ -83,8 +91,22 @@ def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made
     is_iterable_style = loader.claims or loader.stream or loader.stateful
     kind = _Unsized if not loader.sized else _Sized if is_iterable_style else _Indexed
     dataset: Any = kind(ledger, loader, stage, position, made_at)
-    sampler = _EpochSampler(dataset) if loader.epoch_sampler else None
+    sampler: Any = _EpochSampler(dataset) if loader.epoch_sampler else None
+    if loader.distributed:
+        sampler = _DistributedSampler(dataset, num_replicas=1, rank=0, shuffle=False)
     collate = collate_unevenly if ledger.scenario.logs == "no batch size" else None
     return (_StatefulLoader if loader.stateful else _WatchedLoader)(
         dataset, sampler=sampler, num_workers=loader.workers, collate_fn=collate
     )
+
+
+def watching_other_loaders() -> AbstractContextManager[Any]:
+    """Also writes down each `iter()` of a `DataLoader` that the trainer built around one of the suite's datasets."""
+    start = DataLoader.__iter__
+
+    def watched(loader: DataLoader[Any]) -> Any:
+        if isinstance(loader.dataset, _Samples) and not isinstance(loader, _WatchedLoader):
+            loader.dataset.note(Kind.ITER)
+        return start(loader)
+
+    return patch.object(DataLoader, "__iter__", watched)

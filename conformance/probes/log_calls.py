@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from conformance.adapter import AdapterError
 from conformance.ledger import Event, Kind
 from spec import Site
 
@@ -28,7 +29,9 @@ def try_every_option(kit: Kit, site: Site) -> None:
         metric = f"{site}:{on_step}:{on_epoch}"
         given = {name: value for name, value in (("on_step", on_step), ("on_epoch", on_epoch)) if value is not None}
         try:
-            kit.controls.log(metric, 1.0, batch_size=1, **given)
+            kit._controls.log(metric, 1.0, batch_size=1, **given)
+        except AdapterError:
+            raise
         except Exception:  # A trainer may refuse with any error.
             accepted = False
         else:
@@ -39,7 +42,7 @@ def try_every_option(kit: Kit, site: Site) -> None:
 def log_in_hook(kit: Kit, site: Site, nth: int) -> None:
     """Each hook around a batch or an epoch logs how often it has run."""
     if kit.scenario.logs == "values in hooks" and site.hook.name in LOGGING_HOOKS:
-        kit.controls.log(str(site), float(nth), on_step=False, on_epoch=True, batch_size=1)
+        kit._controls.log(str(site), float(nth), on_step=False, on_epoch=True, batch_size=1)
 
 
 def log_values(kit: Kit, step: Event) -> None:
@@ -49,15 +52,15 @@ def log_values(kit: Kit, step: Event) -> None:
     batch, value = step["batches"][0], float(len(kit._ledger.select(Kind.STEP)))
     weight = batch.number + 1
     if kit.scenario.logs == "values":
-        kit.controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True, batch_size=weight)
-        kit.controls.log(f"{step.name}_sum", value, on_step=False, on_epoch=True, batch_size=1, reduce_fx="sum")
-        kit.controls.log(f"{step.name}_now", value, on_step=True, on_epoch=False, batch_size=weight)
-        kit.controls.log(f"{step.name}_both", value, on_step=True, on_epoch=True, batch_size=weight)
-        kit.controls.log(f"{step.name}_private", value, on_step=True, on_epoch=True, batch_size=1, logger=False)
+        kit._controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True, batch_size=weight)
+        kit._controls.log(f"{step.name}_sum", value, on_step=False, on_epoch=True, batch_size=1, reduce_fx="sum")
+        kit._controls.log(f"{step.name}_now", value, on_step=True, on_epoch=False, batch_size=weight)
+        kit._controls.log(f"{step.name}_both", value, on_step=True, on_epoch=True, batch_size=weight)
+        kit._controls.log(f"{step.name}_private", value, on_step=True, on_epoch=True, batch_size=1, logger=False)
         # Negated, since a running extreme that starts from zero is right for one sign only.
-        kit.controls.log(f"{step.name}_max", -value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="max")
-        kit.controls.log(f"{step.name}_min", value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="min")
+        kit._controls.log(f"{step.name}_max", -value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="max")
+        kit._controls.log(f"{step.name}_min", value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="min")
     elif kit.scenario.logs == "no batch size":
-        kit.controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True)
+        kit._controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True)
     elif kit.scenario.logs == "one name for each loader":
-        kit.controls.log(f"loader_{batch.loader}", value, batch_size=weight, add_dataloader_idx=False)
+        kit._controls.log(f"loader_{batch.loader}", value, batch_size=weight, add_dataloader_idx=False)

@@ -68,12 +68,22 @@ class Report(_Model):
     trainer: TrainerName
     complete: bool
     results: tuple[Result, ...]
+    overrides: tuple[str, ...] = ()
     bridges: tuple[str, ...] = ()
     details: dict[str, Detail] = {}
     known_failure_problems: tuple[str, ...] = ()
 
     def count(self) -> Counter[Status]:
         return Counter(result.status for result in self.results)
+
+    def extent(self) -> str:
+        """How much was judged, so that a trainer that supports little does not read as conformant."""
+        counts = self.count()
+        judged = counts.total() - counts[Status.UNSUPPORTED] - counts[Status.ERROR]
+        return f"{judged} of {counts.total()} checks judged{'' if self.complete else '; not all checks ran'}"
+
+    def adapter_notes(self) -> list[str]:
+        return [*(f"Overridden: {each}" for each in self.overrides), *(f"Bridged: {each}" for each in self.bridges)]
 
     def exit_status(self, *, strict: bool) -> int:
         if self.count()[Status.ERROR]:

@@ -25,10 +25,11 @@ def _cell(results: dict[str, Result], site: str) -> str:
 def _grid(report: Report) -> str:
     results = {result.id: result for result in report.results}
     rows = ["<tr><th>Hook</th>" + "".join(f"<th>{owner}</th>" for owner in Owner) + "</tr>"]
-    for name in dict.fromkeys(hook.name for hook in REGISTRY.hooks):
+    custom = (each.removeprefix("order/custom.") for each in results if each.startswith("order/custom."))
+    for name in dict.fromkeys([*(hook.name for hook in REGISTRY.hooks), *custom]):
         cells = "".join(_cell(results, f"{owner}.{name}") for owner in Owner)
         if "<a" in cells:
-            rows.append(f"<tr><th>{name}</th>{cells}</tr>")
+            rows.append(f"<tr><th>{escape(name)}</th>{cells}</tr>")
     return "\n".join(rows)
 
 
@@ -64,12 +65,11 @@ def render_page(report: Report) -> str:
     counts = report.count()
     order = (Status.ERROR, Status.FAIL, Status.KNOWN, Status.UNSUPPORTED, Status.PASS)
     results = sorted(report.results, key=lambda result: (order.index(result.status), result.level))
-    judged = counts.total() - counts[Status.UNSUPPORTED] - counts[Status.ERROR]
-    notes = [*(f"Bridged: {bridge}" for bridge in report.bridges), *report.known_failure_problems]
+    notes = [*report.adapter_notes(), *report.known_failure_problems]
     return Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
         trainer=escape(str(report.trainer)),
         spec=escape(report.spec),
-        judged=f"{judged} of {counts.total()} checks judged{'' if report.complete else '; not all checks ran'}",
+        judged=report.extent(),
         tally=" ".join(
             f'<span class="mark {status}">{counts[status]} {status}</span>' for status in Status if counts[status]
         ),

@@ -9,8 +9,10 @@ import sys
 import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 
 from conformance.report.model import Report, Result, Status
+from conformance.targets import SHIPPED
 from spec import Level
 
 _WIDTH = 100
@@ -92,18 +94,24 @@ def _causes(groups: list[tuple[str, list[Result]]]) -> Iterator[str]:
         yield f"... and {hidden} more checks, with {len(rest)} causes. -v or --html shows them all."
 
 
-def summary(report: Report, target: str, *, strict: bool) -> str:
+def run_command() -> str:
+    """How the user would type `run`, given how they started this program."""
+    if os.environ.get("TOX_ENV_NAME") in ("conformance", *SHIPPED):
+        return f"tox -e {os.environ['TOX_ENV_NAME']} --"
+    return "hook-conformance run" if sys.argv[0].endswith("hook-conformance") else "python -m conformance run"
+
+
+def summary(report: Report, target: str, *, strict: bool, spec_file: Path | None = None) -> str:
     groups, counts = _groups(report), report.count()
     lines = [
         f"{plain(str(report.trainer))}, against spec {report.spec}",
-        *(f"Bridged: {plain(each)}" for each in report.bridges),
+        *(line for note in report.adapter_notes() for line in _wrapped(note, "", 2)),
     ]
     lines += _table(report)
     if groups:
         lines += ["", *_causes(groups)]
-        program = "hook-conformance" if sys.argv[0].endswith("hook-conformance") else "python -m conformance"
-        program = "tox -e conformance --" if os.environ.get("TOX_ENV_NAME") == "conformance" else f"{program} run"
-        lines += [f"Rerun one: {program} {shlex.join(['--trainer', target, '-v', '-k', groups[0][1][0].id])}"]
+        chosen = ["--trainer", target, *(["--spec", str(spec_file)] if spec_file else [])]
+        lines += [f"Rerun one: {run_command()} {shlex.join([*chosen, '-v', '-k', groups[0][1][0].id])}"]
     problems = report.known_failure_problems
     lines += [line for problem in problems[:_PROBLEMS_SHOWN] for line in _wrapped(problem, "")]
     if len(problems) > _PROBLEMS_SHOWN:
@@ -116,4 +124,4 @@ def summary(report: Report, target: str, *, strict: bool) -> str:
     tally += "".join(
         f", {counts[each]} {each}" for each in (Status.KNOWN, Status.UNSUPPORTED, Status.ERROR) if counts[each]
     )
-    return "\n".join([*lines, "", f"{verdict}{'' if report.complete else ' (not all checks ran)'}: {tally}"])
+    return "\n".join([*lines, "", f"{verdict} ({report.extent()}): {tally}"])

@@ -15,12 +15,17 @@ def _json(document: Any) -> str:
     return json.dumps(document, indent=1) + "\n"
 
 
+def reference_files(registry: Registry) -> dict[str, str]:
+    """The text of each file of the hook reference, by its name."""
+    return {
+        "hooks.md": render_reference(registry),
+        "lifecycle.md": render_lifecycle(registry),
+        "registry.json": _json(registry.model_dump(mode="json")),
+        "registry.schema.json": _json(registry_schema()),
+    }
+
+
 def generated_files(registry: Registry) -> dict[Path, str]:
     """The text of each generated file, by its path from the project's root."""
-    return {
-        Path("spec/interfaces.py"): render_interfaces(registry),
-        Path("docs/reference/hooks.md"): render_reference(registry),
-        Path("docs/reference/lifecycle.md"): render_lifecycle(registry),
-        Path("docs/reference/registry.json"): _json(registry.model_dump(mode="json")),
-        Path("docs/reference/registry.schema.json"): _json(registry_schema()),
-    }
+    reference = {Path("docs/reference", name): text for name, text in reference_files(registry).items()}
+    return {Path("spec/interfaces.py"): render_interfaces(registry), **reference}

@@ -44,6 +44,8 @@ def _place(path: tuple[Node, ...]) -> str:
 
 
 def _when(registry: Registry, hook: Hook) -> str:
+    if hook in registry.custom_hooks():
+        return f"wherever it is called by name, in {f'a run with the {hook.stage} stage' if hook.stage else 'any run'}"
     entry_points: dict[str, dict[str, None]] = {}
     for tree in registry.lifecycle:
         for call, path in calls(tree):
@@ -75,7 +77,8 @@ def _section(registry: Registry, hook: Hook) -> str:
     if omittable := [f"`{parameter.name}`" for parameter in hook.parameters if parameter.omittable]:
         facts["May leave out"] = ", ".join(omittable)
     table = ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]
-    return "\n".join([f"### {hook.key}", "", hook.doc, "", "```python", *signatures, "```", "", *table, ""])
+    doc = hook.doc.replace("<", "&lt;")  # A user's own text must not become markup.
+    return "\n".join([f"### {hook.key}", "", doc, "", "```python", *signatures, "```", "", *table, ""])
 
 
 def render_reference(registry: Registry) -> str:

@@ -83,7 +83,7 @@ def errors_at_the_end_of_evaluation_swallowed(end, loop):
         end(loop)
 
 
-@mutant(_EvaluationLoop, "_on_evaluation_model_train", fails="isolation/state.test", spares="effects/modes.test_sized")
+@mutant(_EvaluationLoop, "_on_evaluation_model_train", fails="isolation/mode.test", spares="effects/modes.test_sized")
 def module_left_in_eval_mode(*_):
     pass
 

@@ -1,4 +1,4 @@
-"""Judge one Lightning release, or compare releases with their committed results."""
+"""Judge one Lightning release, or compare releases and other trainers with their committed results."""
 
 import argparse
 import os
@@ -15,8 +15,10 @@ from tests.releases.install import import_path
 
 
 def judge(release, folder, arguments, **process_options):
-    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, import_path(release, folder)))}
-    command = [sys.executable, "-m", "conformance", "run", "--trainer", "pytorch-lightning", "-n", "2", *arguments]
+    target, environment = release, dict(os.environ)
+    if release not in recorded.OTHER_TRAINERS:
+        target, environment["PYTHONPATH"] = "pytorch-lightning", os.pathsep.join(map(str, import_path(release, folder)))
+    command = [sys.executable, "-m", "conformance", "run", "--trainer", target, "-n", "2", *arguments]
     return subprocess.run(command, env=environment, check=False, **process_options).returncode
 
 
@@ -25,8 +27,12 @@ def differences(committed, found):
         check for results in (committed, found) for name in ("error", "fail", "unsupported") for check in results[name]
     }
     changes = [(check, recorded.status(committed, check), recorded.status(found, check)) for check in sorted(ids)]
-    changes += [(key, committed[key], found[key]) for key in ("checks", "bridges")]
+    changes += [(key, committed[key], found[key]) for key in ("version", "checks", "overrides", "bridges")]
     return [f"  {name}: was {old}, is {new}" for name, old, new in changes if old != new]
+
+
+def _is_about(report, release):
+    return release in recorded.OTHER_TRAINERS or Version(report.trainer.version) == Version(release)
 
 
 def compare(release, folder, record):
@@ -35,13 +41,13 @@ def compare(release, folder, record):
         path = Path(scratch, "report.json")
         judge(release, folder, ["--json", path], stdout=subprocess.DEVNULL)
         report = read_report(path) if path.exists() else None
-    if report is None or not report.complete or Version(report.trainer.version) != Version(release):
+    if report is None or not report.complete or not _is_about(report, release):
         print(f"{release}: the suite did not get through this release", flush=True)
         return False
     found = recorded.condense(report)
     if record:
         recorded.write(release, found)
-    known = release in recorded.releases()
+    known = release in (*recorded.releases(), *recorded.OTHER_TRAINERS)
     problems = differences(recorded.read(release), found) if known else ["  no committed results: add --record"]
     problems += [f"  {check}: {report.details[check].cause}" for check in found["error"]]
     tally = ", ".join(f"{count} {status}" for status, count in sorted(report.count().items()))
@@ -50,7 +56,7 @@ def compare(release, folder, record):
 
 
 def release_number(text):
-    return str(Version(text))
+    return text if text in recorded.OTHER_TRAINERS else str(Version(text))
 
 
 def main():

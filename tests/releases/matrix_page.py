@@ -14,15 +14,20 @@ def _table(header, rows):
     return [f"| {' | '.join(map(str, row))} |" for row in (header, ["---"] * len(header), *rows)]
 
 
-def _by_family(results):
+def _cell(results, family):
+    """How many of the family's checks fail, or a dot if none could be judged."""
+    ids = {check for check in all_checks() if check.startswith(f"{family}/")}
+    return "·" if ids <= set(results["unsupported"]) else len(ids.intersection(results["fail"])) or ""
+
+
+def _by_family(heading, results):
     families = list(dict.fromkeys(check.partition("/")[0] for check in all_checks()))
     rows = []
     for release, each in results.items():
-        failed = [check.partition("/")[0] for check in each["fail"]]
         must = sum(all_checks()[check].level == "must" for check in each["fail"] if check in all_checks())
         judged = each["checks"] - len(each["unsupported"]) - len(each["error"])
-        rows.append([release, judged, len(failed), must, *(failed.count(family) or "" for family in families)])
-    return _table(["Release", "Judged", "Failed", "Of those, must", *families], rows)
+        rows.append([release, judged, len(each["fail"]), must, *(_cell(each, family) for family in families)])
+    return _table([heading, "Judged", "Failed", "Of those, must", *families], rows)
 
 
 def _bridges(results):
@@ -37,6 +42,7 @@ def _bridges(results):
 
 def render_matrix():
     results = {release: recorded.read(release) for release in recorded.releases()}
+    others = {f"{name} {recorded.read(name)['version']}": recorded.read(name) for name in recorded.OTHER_TRAINERS}
     defects = [
         [
             defect.summary,
@@ -49,7 +55,7 @@ def render_matrix():
         NOTICE,
         "# Compatibility matrix",
         "",
-        f"The {len(all_checks())} checks, on unmodified `pytorch-lightning` releases,",
+        f"The {len(all_checks())} checks, on unmodified releases of each trainer,",
         "with torch 2.13.0 on CPU and Python 3.11.",
         "`tox -m matrix` repeats the runs; [tests/releases/results](../../tests/releases/results) has every id that",
         "does not pass. A release is held to today's contract, so a failure in an old one can be behaviour that was",
@@ -57,9 +63,13 @@ def render_matrix():
         "",
         "## Failed checks by family",
         "",
-        *_by_family(results),
+        "A dot marks a family in which the trainer has nothing to judge.",
         "",
-        "## Known defects",
+        *_by_family("pytorch-lightning", results),
+        "",
+        *_by_family("Other trainers", others),
+        "",
+        "## Known defects of Lightning",
         "",
         "✓ passes, **✗** fails, · the release lacks the feature. A check can fail for another cause in other releases.",
         "",

@@ -1,4 +1,4 @@
-"""The committed results: for each release, the ids of the checks that do not pass."""
+"""The committed results: for each Lightning release and each other trainer, the ids of the checks that do not pass."""
 
 import json
 from pathlib import Path
@@ -6,10 +6,11 @@ from pathlib import Path
 from packaging.version import Version
 
 FOLDER = Path(__file__).parent / "results"
+OTHER_TRAINERS = ("ignite", "transformers", "torchtnt")
 
 
 def releases():
-    return sorted((path.stem for path in FOLDER.glob("*.json")), key=Version)
+    return sorted((path.stem for path in FOLDER.glob("[0-9]*.json")), key=Version)
 
 
 def read(release):
@@ -21,7 +22,8 @@ def write(release, results):
 
 
 def condense(report):
-    results = {"format": 1, "checks": len(report.results), "bridges": list(report.bridges)}
+    results = {"format": 1, "version": report.trainer.version, "checks": len(report.results)}
+    results |= {"overrides": list(report.overrides), "bridges": list(report.bridges)}
     for status in ("error", "fail", "unsupported"):
         results[status] = [result.id for result in report.results if result.status == status]
     return results

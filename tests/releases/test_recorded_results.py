@@ -21,7 +21,7 @@ def test_a_defect_fails_on_its_bad_release_and_passes_where_it_is_absent(defect)
             assert recorded.status(recorded.read(defect.good), check) == "pass"
 
 
-@pytest.mark.parametrize("release", recorded.releases())
+@pytest.mark.parametrize("release", [*recorded.releases(), *recorded.OTHER_TRAINERS])
 def test_results_are_for_todays_checks_and_have_no_error(release):
     results = recorded.read(release)
     assert results["checks"] == len(all_checks())

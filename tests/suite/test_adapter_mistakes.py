@@ -30,7 +30,8 @@ def without_profile(self, scenario, kit):
     [
         (lambda self, scenario, kit: None, "left calls out"),
         (lambda self, scenario, kit: list(kit.calls()), "did not make its fit call"),
-        (lambda self, scenario, kit: kit.attempt(dict), "did not set `kit.controls`"),
+        (lambda self, scenario, kit: kit.hook("training_step"), "Did you mean 'module.training_step'"),
+        (lambda self, scenario, kit: kit.loaders("validation"), "Use one of train, val"),
         (lambda self, scenario, kit: sys.exit(0), "raised SystemExit"),
         (without_profile, "returned no profile"),
     ],

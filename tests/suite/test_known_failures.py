@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from conformance.files import SIZE_LIMIT, UsageError
+from conformance.files import UsageError
 from conformance.known_failures import KnownFailures
+from spec.files import SIZE_LIMIT
 from tests.suite.commands import report_of
 
 PATH = Path("known.toml")

@@ -81,5 +81,5 @@ def test_the_verdict_shows_how_much_was_judged_and_groups_by_cause():
     assert lines[3].split() == ["b", "1", ".", ".", "1", ".", "1/2"]
     assert [line for line in lines if line.startswith("MUST")] == ["MUST a/0, a/1, a/10, a/100 and 296 more"]
     assert lines[-3].endswith("--trainer 'my file.py:Mine' -v -k a/0")
-    assert lines[-1] == "FAILED: 1 passed, 300 failed (300 must), 1 unsupported"
+    assert lines[-1] == "FAILED (301 of 302 checks judged): 1 passed, 300 failed (300 must), 1 unsupported"
     assert "\x1b" not in "".join(lines)

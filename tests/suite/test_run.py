@@ -117,7 +117,7 @@ def test_a_users_pytest_settings_change_nothing():
     Path("conftest.py").write_text("raise RuntimeError('this is not for the suite')")
     Path("pytest.ini").write_text("[pytest]\naddopts = --no-such-option")
     run = conformance("run", "-k", "transfer/reshaped", env={**ENVIRONMENT, "PYTEST_ADDOPTS": "-k nothing"})
-    assert run.stdout.endswith("PASSED (not all checks ran): 1 passed, 0 failed\n")
+    assert run.stdout.endswith("PASSED (1 of 1 checks judged; not all checks ran): 1 passed, 0 failed\n")
 
 
 def test_a_broken_run_is_an_error_that_no_list_excuses():

@@ -1,0 +1,26 @@
+"""Writes an adapter to start from."""
+
+import re
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+
+from conformance.files import UsageError
+
+
+def write_adapter(name: str) -> str:
+    """Write `<name>_adapter.py` in the working folder, and return its target."""
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9_-]{0,63}", name):
+        raise UsageError(f"{name!r} cannot name an adapter. Use up to 64 letters, digits, - and _, a letter first.")
+    words = re.findall(r"[A-Za-z0-9]+", name)
+    path = Path(f"{'_'.join(words).lower()}_adapter.py")
+    class_name = "".join(word[0].upper() + word[1:] for word in words) + "Adapter"
+    template = Template(files(__package__).joinpath("new_adapter.template").read_text(encoding="utf-8"))
+    try:
+        with path.open("x", encoding="utf-8") as file:
+            file.write(template.substitute(name=name, file=path, adapter=class_name))
+    except FileExistsError:
+        raise UsageError(f"{path} exists already. Move it away, or choose another name.") from None
+    except OSError as error:
+        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    return f"{path}:{class_name}"

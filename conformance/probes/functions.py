@@ -1,0 +1,51 @@
+"""Turns hook bodies into plain functions, for trainers whose classes do not use the spec's names."""
+
+import difflib
+from collections.abc import Callable
+from typing import Any
+
+from conformance.adapter import AdapterError
+from conformance.probes import batches
+from conformance.probes.bodies import Bodies, Invocation, idle_default
+from spec import Registry, Site
+
+_MOVING_HOOK = "transfer_batch_to_device"
+
+
+def find_site(registry: Registry, name: str) -> Site:
+    sites = {str(site): site for site in registry.sites()}
+    if name not in sites:
+        close = [each for each in sites if each.endswith(f".{name}")] or difflib.get_close_matches(name, sites, n=1)
+        hint = f"Did you mean {close[0]!r}?" if close else "Write it as `<owner>.<hook>`."
+        raise AdapterError(f"{name!r} is not in the registry. {hint} A hook of your own needs `--spec FILE`.")
+    return sites[name]
+
+
+def as_function(bodies: Bodies, site: Site, host: int, default: Callable[..., Any] | None) -> Callable[..., Any]:
+    names = [parameter.name for parameter in site.hook.parameters]
+    fallback = _move if site.hook.name == _MOVING_HOOK else idle_default(site.hook)
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):
+            given = ", ".join([*(type(each).__name__ for each in args), *(f"{name}=..." for name in kwargs)])
+            raise AdapterError(
+                f"{site} takes any of ({', '.join(names)}), but got ({given}). "
+                "Wrap it in a function that picks those out of what the trainer passes."
+            )
+        arguments = dict(zip(names, args, strict=False)) | kwargs
+
+        def run_default() -> Any:
+            if default is not None:
+                return default(*args, **kwargs)
+            return fallback(*(arguments.get(name) for name in names))
+
+        if not bodies.scenario.defines(site):
+            return run_default()
+        return bodies.run(Invocation(site, host, arguments, run_default))
+
+    function.__name__ = function.__qualname__ = str(site)
+    return function
+
+
+def _move(batch: Any, *others: Any) -> Any:
+    return batches.changed(batch, lambda tag: tag.to("cpu"))

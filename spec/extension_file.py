@@ -1,0 +1,92 @@
+"""The TOML or JSON file in which users declare hooks of their own."""
+
+import difflib
+import json
+import os
+import tomllib
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from spec.files import FileError, read_text
+from spec.model import Hook
+from spec.registry import CUSTOM_FIELDS, REGISTRY, Registry
+
+FORMAT = 1
+HOOK_LIMIT = 500
+_SHAPE = "It takes `format` and `hook`, a list of entries: in TOML, write each under [[hook]]."
+
+
+def load_registry(path: str | os.PathLike[str]) -> Registry:
+    """The standard registry, extended by the hooks that a `.toml` or `.json` file declares.
+
+    Raises:
+        FileError: The file cannot be read or has a mistake. The message names the entry and the field.
+    """
+    registry, path = REGISTRY, Path(path)
+    hooks: dict[str, Hook] = {}
+    for number, entry in enumerate(_entries(path), start=1):
+        name = entry.get("name") if isinstance(entry, dict) else None
+        where = f"{path}, hook {number}" + (f" ({name})" if isinstance(name, str) else "")
+        try:
+            hook = _read_hook(entry)
+            if hook.name in hooks:
+                raise ValueError("`name`: an earlier entry has it too")
+            registry.check_custom(hook)
+        except ValidationError as error:
+            raise FileError(f"{where}: {_first_problem(error)}.") from None
+        except ValueError as error:
+            raise FileError(f"{where}: {error}.") from None
+        hooks[hook.name] = hook
+    return registry.extended(*hooks.values())
+
+
+def _entries(path: Path) -> list[Any]:
+    text = read_text(path)
+    language = "JSON" if path.suffix.lower() == ".json" or text.lstrip().startswith("{") else "TOML"
+    try:
+        document = json.loads(text, object_pairs_hook=_without_repeats) if language == "JSON" else tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FileError(f"{path} is not valid {language}: {error}") from None
+    if not isinstance(document, dict):
+        raise FileError(f"{path} is not a table of keys. {_SHAPE}")
+    if document.get("format", FORMAT) != FORMAT:
+        raise FileError(f"{path} has format {document['format']!r}, and this release reads format {FORMAT}.")
+    if unknown := sorted(document.keys() - {"format", "hook"}):
+        raise FileError(f"{path} has the unknown key {unknown[0]!r}. {_SHAPE}")
+    entries = document.get("hook")
+    if not (isinstance(entries, list) and entries):
+        raise FileError(f"{path} declares no hook. {_SHAPE}")
+    if len(entries) > HOOK_LIMIT:
+        raise FileError(f"{path} has {len(entries)} hooks, and the limit is {HOOK_LIMIT}.")
+    return entries
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """JSON parsers keep the last of two equal keys, which would lose an entry in silence."""
+    table: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in table:
+            raise ValueError(f"the key {key!r} is given twice")
+        table[key] = value
+    return table
+
+
+def _read_hook(entry: Any) -> Hook:
+    if not isinstance(entry, dict):
+        raise ValueError("an entry is a table with `name`, `doc` and `owners`")
+    if unknown := sorted(entry.keys() - set(CUSTOM_FIELDS)):
+        close = difflib.get_close_matches(unknown[0], CUSTOM_FIELDS, n=1)
+        hint = f"Use `{close[0]}`" if close else f"The fields are {', '.join(CUSTOM_FIELDS)}"
+        raise ValueError(f"`{unknown[0]}`: there is no such field. {hint}")
+    if isinstance(entry.get("parameters"), list):
+        entry["parameters"] = [{"name": each} if isinstance(each, str) else each for each in entry["parameters"]]
+    return Hook(**entry)
+
+
+def _first_problem(error: ValidationError) -> str:
+    problem = error.errors()[0]
+    field = ".".join(part for part in problem["loc"] if isinstance(part, str))
+    message = problem["msg"].removeprefix("Value error, ").replace("valid tuple", "list")
+    return f"`{field}`: {message}" if field else message

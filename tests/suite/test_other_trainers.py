@@ -1,0 +1,35 @@
+"""Ignite, Transformers and TorchTNT, as installed, get the verdicts that are committed for them."""
+
+import re
+from collections import Counter
+
+import pytest
+
+from conformance.checks import all_checks
+from conformance.judge import Judge
+from conformance.runner import Runner
+from conformance.targets import load_adapter
+from tests.conftest import ROOT
+from tests.releases import recorded
+
+
+@pytest.mark.parametrize("trainer", recorded.OTHER_TRAINERS)
+def test_verdicts_are_the_committed_ones_and_cover_the_main_families(trainer):
+    judge, committed = Judge(Runner(load_adapter(trainer))), recorded.read(trainer)
+    results = [judge.verdict(check)[0] for check in all_checks().values()]
+    assert {each.id: each.status for each in results} == {id: recorded.status(committed, id) for id in all_checks()}
+    passed = Counter(each.family for each in results if each.status == "pass")
+    assert passed.keys() >= {"fetch", "transfer", "order", "arguments", "errors", "effects"}
+    assert passed.total() >= 25
+    assert all(each.message for each in results if each.status == "unsupported")
+
+
+def test_a_trainer_without_a_profiler_is_unsupported_there_with_the_reason():
+    result = Judge(Runner(load_adapter("transformers"))).verdict(all_checks()["profiling/module.training_step"])[0]
+    assert (result.status, result.message) == ("unsupported", "The trainer does not have a profiler.")
+
+
+def test_no_check_names_a_trainer():
+    sources = [*(ROOT / "conformance/checks").glob("*.py"), ROOT / "conformance/plan.py"]
+    names = re.compile("lightning|ignite|transformers|torchtnt", re.IGNORECASE)
+    assert [path.name for path in sources if names.search(path.read_text())] == []
