@@ -158,6 +158,9 @@ class Scenario:
         owner, hook = site
         if hook.key not in STANDARD_KEYS and hook != self.custom_hook:
             return False
+        is_custom_provider = hook == self.custom_hook and hook.calling is Calling.PROVIDER
+        if is_custom_provider and self.provider == "datamodule" and owner is hook.owners[0] is Owner.MODULE:
+            return False  # It would hide the datamodule's.
         if owner.is_component:
             return self.components
         if owner is Owner.DATAMODULE and self.provider != "datamodule":

@@ -53,7 +53,7 @@ def _order(hook: Hook, judge: Judge) -> None:
 def _result(hook: Hook, judge: Judge) -> None:
     judge.require_feature(Feature.CUSTOM_HOOKS)
     giver = _called(hook)[0] if hook.calling is Calling.PROVIDER else Site(Owner.MODULE, hook)
-    ledger = judge.run(custom_scenario(hook, with_datamodule=Owner.DATAMODULE in hook.owners))
+    ledger = judge.run(custom_scenario(hook, with_datamodule=Site(Owner.DATAMODULE, hook) in _called(hook)))
     seen = [call["returned"] for call in ledger.select(Kind.CUSTOM_CALL)]
     expect(seen, "steps", "none", ledger)
     expect_sequence("the caller to get", [f"the result of {giver}"] * len(seen), seen, ledger)

@@ -47,7 +47,10 @@ def test_a_mistake_in_run(run, message):
     [
         (lambda self: {}, "returned a dict"),
         (lambda self: Capabilities(name="mine", version="1"), "`hooks`: Field required"),
-        (lambda self: Capabilities(name="mine", version="1", hooks={"training_step"}), "not in the registry"),
+        (
+            lambda self: Capabilities(name="mine", version="1", hooks={"module.training_step", "x"}),
+            "`hooks`: 'x' is not",
+        ),
         (lambda self: Capabilities(name="mine", version="1", hooks=set()), "every trainer has `module.training_step`"),
     ],
 )
