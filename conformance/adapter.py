@@ -74,6 +74,7 @@ class Feature(StrEnum):
     LOGGERS = "loggers"
     CHECKPOINTS = "checkpoints"
     COMPONENTS = "replaceable strategy and precision"
+    RANKS = "training on several ranks"
     PROFILER = "a profiler"
 
 

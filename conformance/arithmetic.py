@@ -10,3 +10,16 @@ DECAY = 0.5
 def example(number: int) -> tuple[tuple[float, float], float]:
     """The input and the target of a loader's batch. The loss is `(weights @ input - target) ** 2`."""
     return (1.0 + number / 4, 1.0 - number / 2), 2.0 - number % 3
+
+
+def gradient(weights: list[float], number: int) -> list[float]:
+    """The gradient of one batch's loss."""
+    inputs, target = example(number)
+    error = sum(weight * value for weight, value in zip(weights, inputs, strict=True)) - target
+    return [2 * error * value for value in inputs]
+
+
+def updated(weights: list[float], velocity: list[float], slope: list[float]) -> tuple[list[float], list[float]]:
+    """The weights and the velocity after one step of SGD with momentum."""
+    velocity = [MOMENTUM * old + new for old, new in zip(velocity, slope, strict=True)]
+    return [old - LEARNING_RATE * move for old, move in zip(weights, velocity, strict=True)], velocity

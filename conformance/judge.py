@@ -8,8 +8,8 @@ from typing import Any, Protocol
 
 from conformance.adapter import AdapterError, Capabilities, Feature, Unsupported
 from conformance.ledger import Ledger
+from conformance.ranks import TrainerDied
 from conformance.report.model import Detail, Result, Status, Traces
-from conformance.sandbox import TrainerDied
 from conformance.scenario import Scenario
 from spec import Level
 
@@ -121,7 +121,7 @@ class Judge:
     def run(self, scenario: Scenario) -> Ledger:
         """The evidence of a scenario in which the trainer has no excuse to raise, but for a planted fault."""
         ledger = self.attempt(scenario)
-        for index, outcome in ledger.outcomes.items():
+        for index, outcome in (each for rank in ledger.ranks() for each in rank.outcomes.items()):
             if outcome.error and not scenario.calls[index].fault_at:
                 expected, cause = (
                     f"{scenario.calls[index].entry_point} to finish",

@@ -82,9 +82,14 @@ class Ledger:
     events: list[Event] = field(default_factory=list)
     outcomes: dict[int, Outcome] = field(default_factory=dict)
     profile: Profile | None = None
+    peers: list[Ledger] = field(default_factory=list)
+    """The ledgers of the other ranks."""
     call: int = 0
     planted_delay: float = 0.0
     """Seconds that each hook and each pull takes, to be found in the profile."""
+
+    def ranks(self) -> list[Ledger]:
+        return [self, *self.peers]
 
     def pause(self) -> None:
         if self.planted_delay:

@@ -8,6 +8,7 @@ import traceback
 import warnings
 from collections.abc import Iterator, Set
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -18,6 +19,7 @@ from conformance.kit import Kit
 from conformance.ledger import Ledger
 from conformance.origin import Origins
 from conformance.probes.functions import find_site
+from conformance.ranks import run_on_ranks
 from conformance.scenario import STAGES, Scenario
 from spec import REGISTRY, Registry, Site
 
@@ -41,6 +43,9 @@ class Runner:
         self.capabilities = described
 
     def run(self, scenario: Scenario) -> Ledger:
+        return run_on_ranks(scenario.ranks, partial(self._run, scenario)) if scenario.ranks > 1 else self._run(scenario)
+
+    def _run(self, scenario: Scenario) -> Ledger:
         origins, started = Origins(type(self._adapter)), time.perf_counter()
         # Whatever grad mode a trainer leaves behind ends with its scenario.
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.enable_grad():

@@ -14,15 +14,12 @@ import psutil
 
 from conformance.adapter import AdapterError, Capabilities, Unsupported
 from conformance.ledger import Ledger
+from conformance.ranks import TrainerDied
 from conformance.scenario import Scenario
 from conformance.targets import load_adapter
 from spec import REGISTRY, Registry
 
 _IMPORT_TIMEOUT = 300.0
-
-
-class TrainerDied(Exception):
-    """The child hung or ended. The message says which."""
 
 
 class Sandbox:
@@ -33,11 +30,16 @@ class Sandbox:
         self._registry = registry
         self._timeout = timeout
         self._child: Any = None
+        self._has_trained = False
         self.capabilities = self._start()
 
     def run(self, scenario: Scenario) -> Ledger:
+        # Ranks are forks, which torch does not support once a backward pass has started a GPU's threads.
+        if scenario.ranks > 1 and self._has_trained:
+            self.close()
         if self._child is None:
             self._start()
+        self._has_trained = scenario.ranks == 1
         self._connection.send(scenario)
         ledger: Ledger = self._receive(self._timeout)
         return ledger
@@ -77,7 +79,7 @@ class Sandbox:
         if self._connection in ready:
             with suppress(EOFError, OSError):
                 reply = self._connection.recv()
-                if isinstance(reply, AdapterError | Unsupported):
+                if isinstance(reply, Exception):
                     raise reply
                 return reply
         if ready:
@@ -105,10 +107,8 @@ def _serve(target: str, registry: Registry, connection: Connection) -> None:
         scenario = connection.recv()
         try:
             connection.send(runner.run(scenario))
-        except AdapterError as error:
-            connection.send(AdapterError(str(error)))
-        except Unsupported as reason:
-            connection.send(Unsupported(str(reason)))
+        except (AdapterError, Unsupported, TrainerDied) as problem:
+            connection.send(problem)
 
 
 def _detach() -> None:

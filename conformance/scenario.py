@@ -118,6 +118,8 @@ class Scenario:
     """Where loaders come from."""
     combine: str | None = None
     callbacks: int = 1
+    ranks: int = 1
+    """With more than one, `run` is called in that many processes, set up as `torchrun` does."""
     profiled: bool = False
     components: bool = False
     """Graft hook bodies on the strategy and the precision too."""
@@ -184,6 +186,7 @@ class Scenario:
             Feature.LOADER_HOOKS: self.provider != "argument",
             Feature.DATAMODULE: self.provider == "datamodule",
             Feature.COMBINED_LOADERS: self.combine,
+            Feature.RANKS: self.ranks > 1,
             Feature.PROFILER: self.profiled,
             Feature.COMPONENTS: self.components,
             Feature.LOGGERS: self.logger,

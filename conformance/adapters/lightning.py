@@ -80,7 +80,8 @@ class LightningAdapter(LightningLikeAdapter):
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
         with self._bridges.applied(kit.checkpoint_path):
-            return super().run(scenario, kit)
+            profile = super().run(scenario, kit)
+        return profile and _without_shared_claims(profile)
 
     def build(self, kit: Kit, owner: Owner, index: int = 0) -> Any:
         probe = kit.graft(owner, self.classes.owners[owner], index)
@@ -107,6 +108,17 @@ class LightningAdapter(LightningLikeAdapter):
 
 class PyTorchLightningAdapter(LightningAdapter):
     packages = ("pytorch_lightning",)
+
+
+def _without_shared_claims(profile: Profile) -> Profile:
+    """A row that is named after a hook alone stands only for the owners that have no row of their own."""
+    owned = {subject for row in profile.rows if row.name.startswith("[") for subject in row.subjects}
+    return Profile(
+        rows=tuple(
+            row if row.name.startswith("[") else row.model_copy(update={"subjects": tuple(set(row.subjects) - owned)})
+            for row in profile.rows
+        )
+    )
 
 
 def _is_installed(package: str) -> bool:

@@ -38,7 +38,11 @@ class Bridges:
         with ExitStack() as patches:
             if self._formats_enums_by_value:
                 for enum in (self._states.TrainerFn, self._states.RunningStage):
-                    patches.enter_context(patch.object(enum, "__format__", str.__format__))
+                    patches.enter_context(patch.object(enum, "__format__", _format_value))
             if self._loads_objects:
                 patches.enter_context(patch.object(torch, "load", load))
             yield
+
+
+def _format_value(member: Any, specification: str) -> str:
+    return format(member.value, specification)

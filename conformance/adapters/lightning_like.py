@@ -65,6 +65,8 @@ class LightningLikeAdapter:
             "callbacks": [self.build(kit, Owner.CALLBACK, index) for index in range(scenario.callbacks)],
             "logger": scenario.logger and _forwarding_logger(self.classes.logger, kit),
         }
+        if scenario.ranks > 1:
+            arguments |= {"strategy": "ddp", "devices": scenario.ranks}
         if scenario.components:
             arguments |= {"strategy": self.build(kit, Owner.STRATEGY), "plugins": [self.build(kit, Owner.PRECISION)]}
         return arguments

@@ -37,7 +37,7 @@ class ReferenceAdapter(LightningLikeAdapter):
             name="reference",
             version=installed,
             hooks=self.classes.hooks(),
-            features=frozenset(Feature),
+            features=frozenset(Feature) - {Feature.RANKS},
             profile_detail="spans",
             unsized_lookahead=1,
             overrides=OVERRIDES,

@@ -12,13 +12,14 @@ from conformance.checks import (
     logs,
     order,
     profiling,
+    ranks,
     resume,
     transfer,
 )
 from conformance.judge import Check
 from spec import Hook
 
-_FAMILIES = (profiling, transfer, fetch, order, arguments, logs, resume, errors, isolation, effects)
+_FAMILIES = (profiling, transfer, fetch, order, arguments, logs, resume, errors, isolation, effects, ranks)
 
 
 @cache

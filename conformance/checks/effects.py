@@ -125,15 +125,11 @@ def _by_hand(ledger: Ledger) -> list[_Vector]:
         history.append(weights)
         if step.batches[0].number == each.skipped_batch:
             continue  # No scenario skips the last batch of a longer window.
-        for inputs, target in (arithmetic.example(batch.number) for batch in step.batches):
-            error = sum(weight * value for weight, value in zip(weights, inputs, strict=True)) - target
-            scale = 2 * error / step.window
-            gradient = [part + scale * value for part, value in zip(gradient, inputs, strict=True)]
+        for batch in step.batches:
+            parts = zip(gradient, arithmetic.gradient(weights, batch.number), strict=True)
+            gradient = [old + new / step.window for old, new in parts]
         if step.updates:
-            velocity = [
-                arithmetic.MOMENTUM * old + new for old, new in zip(velocity, _clipped(gradient, each), strict=True)
-            ]
-            weights = [old - arithmetic.LEARNING_RATE * move for old, move in zip(weights, velocity, strict=True)]
+            weights, velocity = arithmetic.updated(weights, velocity, _clipped(gradient, each))
             gradient = [0.0, 0.0]
     return [*history, weights]
 

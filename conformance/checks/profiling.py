@@ -185,11 +185,14 @@ def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
 
 
 def _counts(unprofiled: Scenario, judge: Judge) -> None:
-    ledger = judge.run(replace(unprofiled, profiled=True))
+    expect_counts(judge, judge.run(replace(unprofiled, profiled=True)))
+
+
+def expect_counts(judge: Judge, ledger: Ledger) -> None:
     ran = [site for site in USER_SITES if ledger.entries(site)]
     expect(any(_hook_rows(ledger, site) for site in ran), "profiler rows for the hooks that ran", "none", ledger)
     for site in ran:
-        has_own_check = unprofiled.manual and site.hook.name == "backward"
+        has_own_check = ledger.scenario.manual and site.hook.name == "backward"
         if _hook_rows(ledger, site) or (not has_own_check and _usually_has_a_row(judge, site)):
             _expect_covered(judge, ledger, site)
 

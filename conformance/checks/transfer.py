@@ -74,7 +74,12 @@ def _steps(ledger: Ledger, stage: str | None = None) -> list[Event]:
 
 
 def _once(scenario: Scenario, judge: Judge) -> None:
-    sites, ledger = _sites(judge, scenario), judge.run(scenario)
+    _sites(judge, scenario)
+    expect_transferred_once(judge, judge.run(scenario))
+
+
+def expect_transferred_once(judge: Judge, ledger: Ledger) -> None:
+    sites = _sites(judge, ledger.scenario)
     stepped = [step["batches"] for step in _steps(ledger)]
     for site in sites:
         # Stage by stage, because a trainer may transfer the next training batch before it validates.

@@ -20,7 +20,7 @@ def graft(bodies: Bodies, owner: Owner, base: type, host: int) -> type:
         if hasattr(base, site.hook.name) and bodies.scenario.defines(site)
     }
     custom = bodies.scenario.custom_hook
-    if custom and owner in custom.owners:
+    if custom and owner in custom.owners and bodies.scenario.defines(Site(owner, custom)):
         site = Site(owner, custom)
         methods[custom.name] = _method(bodies, site, getattr(base, custom.name, None) or _declared(site), host)
     return type(f"Probe{owner.label}{host or ''}", (base,), methods)

@@ -3,9 +3,10 @@
 from contextlib import suppress
 
 from pytorch_lightning.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, _TrainingEpochLoop
-from pytorch_lightning.strategies import Strategy
+from pytorch_lightning.strategies import DDPStrategy, Strategy
 from pytorch_lightning.trainer import call
 from pytorch_lightning.trainer.connectors.checkpoint_connector import _CheckpointConnector
+from pytorch_lightning.trainer.connectors.data_connector import _DataConnector
 from pytorch_lightning.trainer.connectors.logger_connector.result import _ResultCollection
 
 from conformance.adapters.lightning import PyTorchLightningAdapter
@@ -96,3 +97,30 @@ def module_left_in_eval_mode(*_):
 )
 def unfinished_window_dropped(*_):
     return False
+
+
+@mutant(
+    _DataConnector, "_requires_distributed_sampler", fails="fetch/ranks.train fetch/ranks.val", spares="effects/ranks"
+)
+def every_rank_gets_all_data(*_):
+    return False
+
+
+@mutant(DDPStrategy, "configure_ddp", fails="effects/ranks", spares="fetch/ranks.train")
+def gradients_not_averaged(configure, strategy):
+    configure(strategy)
+    strategy.model.require_backward_grad_sync = False
+
+
+@mutant(DDPStrategy, "batch_to_device", fails="transfer/ranks.fit transfer/ranks.test", spares="transfer/once.sized")
+def second_rank_transfers_twice(transfer, strategy, batch, *args, **kwargs):
+    return transfer(
+        strategy, transfer(strategy, batch, *args, **kwargs) if strategy.global_rank else batch, *args, **kwargs
+    )
+
+
+@mutant(call, "_call_lightning_module_hook", fails="profiling/ranks", spares="profiling/counts.unsized")
+def only_the_first_rank_is_profiled(call_hook, trainer, name, *args, **kwargs):
+    if trainer.global_rank and name == "on_train_batch_end":
+        return getattr(trainer.lightning_module, name)(*args)
+    return call_hook(trainer, name, *args, **kwargs)

@@ -4,6 +4,7 @@ from fnmatch import fnmatch
 
 import pytest
 
+from conformance import Feature
 from conformance.adapters.reference import ReferenceAdapter
 from conformance.checks import all_checks
 from conformance.kit import Kit
@@ -72,7 +73,7 @@ def test_a_hook_that_fires_without_being_declared_fails():
 
 
 def test_a_trainer_that_does_nothing_fails_every_check():
-    assert other_than("fail", new_judge(adapter_for(Idle)), list(all_checks())) == {}
+    assert other_than("fail", new_judge(adapter_for(Idle, features=frozenset(Feature))), list(all_checks())) == {}
 
 
 @pytest.fixture

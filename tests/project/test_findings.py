@@ -37,6 +37,7 @@ LAST_LINES = {
     "lightning/validation_skipped": "a limit of 5: expected 2 validations, seen 0",
     "lightning/accumulated_gradients_lost": "with dataloader_iter: expected the gradient 11.0, seen 10.0",
     "lightning/looked_ahead_batch_lost": "without a length: expected batches [2, 3], seen [3]",
+    "lightning/evaluation_padded": "two ranks: expected 3.0, seen 2.625",
     "ignite/exception_handler_twice": "expected 1 call of the handler, seen 2",
     "ignite/handlers_get_raw_batch": "expected a batch on meta, seen cpu",
     "ignite/modes_not_kept": "expected training=False, seen True",
