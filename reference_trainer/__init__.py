@@ -1,6 +1,8 @@
 """A trainer with Lightning's API that dispatches every hook from the registry in `spec`."""
 
-from reference_trainer import accelerators, callbacks, loggers, profilers, strategies
+import sys
+
+from reference_trainer import accelerators, callbacks, loggers, plugins, profilers, strategies, utilities
 from reference_trainer.callbacks import Callback
 from reference_trainer.data.combined import CombinedLoader
 from reference_trainer.data.fetcher import DataFetcher
@@ -12,6 +14,8 @@ from reference_trainer.trainer import Trainer
 
 LightningModule = Module
 LightningDataModule = DataModule
+pytorch = sys.modules[__name__]
+"""After `import lightning as L`, programs write `L.pytorch.callbacks`."""
 
 __all__ = [
     "Callback",
@@ -26,7 +30,9 @@ __all__ = [
     "accelerators",
     "callbacks",
     "loggers",
+    "plugins",
     "profilers",
     "seed_everything",
     "strategies",
+    "utilities",
 ]

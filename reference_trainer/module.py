@@ -3,36 +3,65 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from reference_trainer.data.batches import move_to_device
+from reference_trainer.data.batches import map_members, move_to_device
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.hyperparameters import HasHyperparameters
 from reference_trainer.optimizers import TrackedOptimizer, unwrap
 from spec.interfaces import ModuleHooks
 
 if TYPE_CHECKING:
     from reference_trainer.loggers import Logger
+    from reference_trainer.paths import PathLike
     from reference_trainer.trainer import Trainer
 
 
-class Module(ModuleHooks, torch.nn.Module):
+class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
     """A `torch.nn.Module` with hooks. Override at least `training_step` and `configure_optimizers`."""
 
     automatic_optimization: bool = True
     """Set this to `False` to run the backward pass and step the optimizers in `training_step` yourself."""
     strict_loading: bool = True
+    example_input_array: Any = None
+    """Arguments for `forward`, from which the model summary finds the layers' sizes."""
+    prepare_data_per_node: bool = True
+
+    CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
+    CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._trainer: Trainer | None = None
         self._routed: dict[str, Any] = {}
+        self._compiled: dict[str, Any] = {}
         self._toggled: list[Tensor] = []
         self._placement = (torch.device("cpu"), torch.get_default_dtype())
+
+    @classmethod
+    def load_from_checkpoint(
+        cls,
+        checkpoint_path: PathLike,
+        map_location: Any = None,
+        hparams_file: PathLike | None = None,
+        strict: bool | None = None,
+        weights_only: bool | None = None,
+        **kwargs: Any,
+    ) -> Self:
+        """A new module with a checkpoint's hyperparameters and weights. `kwargs` add to the former, or replace them.
+
+        Unless `weights_only` is `False`, a file that could run code while loading is refused.
+        """
+        from reference_trainer.checkpoints.rebuilding import rebuild  # It imports this file.
+
+        return rebuild(cls, checkpoint_path, map_location, hparams_file, strict, weights_only, kwargs)
 
     @property
     def trainer(self) -> Trainer:
@@ -55,6 +84,14 @@ class Module(ModuleHooks, torch.nn.Module):
         return self._trainer.global_step if self._trainer else 0
 
     @property
+    def global_rank(self) -> int:
+        return self._trainer.global_rank if self._trainer else 0
+
+    @property
+    def local_rank(self) -> int:
+        return self._trainer.local_rank if self._trainer else 0
+
+    @property
     def logger(self) -> Logger | None:
         return self._trainer.logger if self._trainer else None
 
@@ -69,6 +106,27 @@ class Module(ModuleHooks, torch.nn.Module):
     @property
     def dtype(self) -> torch.dtype:
         return self._placement[1]
+
+    @property
+    def on_gpu(self) -> bool:
+        return self.device.type == "cuda"
+
+    def freeze(self) -> None:
+        """Stop training every parameter, and go into eval mode."""
+        self.requires_grad_(False).eval()
+
+    def unfreeze(self) -> None:
+        self.requires_grad_(True).train()
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """`print`, without breaking up the progress bar."""
+        (self._trainer.print if self._trainer else print)(*args, **kwargs)
+
+    def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
+        """Every process's `data`: a tensor, a number, an array or any nesting of them, as tensors."""
+        if isinstance(data, Tensor | np.ndarray | int | float):
+            return self.trainer.strategy.all_gather(torch.as_tensor(data, device=self.device), group, sync_grads)
+        return map_members(data, self.all_gather, group, sync_grads)
 
     def log(
         self,
@@ -100,7 +158,9 @@ class Module(ModuleHooks, torch.nn.Module):
 
     def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **options: Any) -> None:
         """`log` each item, all with the same options."""
-        for name, value in dictionary.items():
+        # A `MetricCollection` would otherwise copy the state that its members share, on each step.
+        shares_state = hasattr(dictionary, "compute_groups")
+        for name, value in dictionary.items(**{"copy_state": False} if shares_state else {}):
             self.log(name, value, *args, **options)
 
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
@@ -133,6 +193,14 @@ class Module(ModuleHooks, torch.nn.Module):
 
     def untoggle_optimizer(self, optimizer: Optimizer) -> None:
         self._untoggle()
+
+    @contextmanager
+    def toggled_optimizer(self, optimizer: Optimizer) -> Iterator[None]:
+        self.toggle_optimizer(optimizer)
+        try:
+            yield
+        finally:
+            self.untoggle_optimizer(optimizer)
 
     def _untoggle(self) -> None:
         while self._toggled:
@@ -217,21 +285,34 @@ class Module(ModuleHooks, torch.nn.Module):
         vars(self)[name] = call
 
     def _unroute_calls(self) -> None:
-        _unroute(vars(self))
+        _take_back(vars(self), "_routed")
+
+    def _compile_calls(self, compiler: Callable[..., Any], names: list[str]) -> None:
+        """Until `_uncompile_calls`, run those methods as `torch.compile` would. `log` is not worth tracing."""
+        self._uncompile_calls()
+        calls = {name: compiler(getattr(self, name)) for name in names}
+        calls |= {name: torch.compiler.disable(getattr(self, name)) for name in ("log", "log_dict")}
+        self._compiled = {name: vars(self).get(name) for name in calls}
+        vars(self).update(calls)
+
+    def _uncompile_calls(self) -> None:
+        _take_back(vars(self), "_compiled")
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = {**torch.nn.Module.__getstate__(self), "_trainer": None}
-        _unroute(state)
+        _take_back(state, "_routed")
+        _take_back(state, "_compiled")
         return state
 
 
-def _unroute(attributes: dict[str, Any]) -> None:
-    for name, assigned in attributes["_routed"].items():
+def _take_back(attributes: dict[str, Any], record: str) -> None:
+    """Undo the assignments whose earlier values are in `attributes[record]`."""
+    for name, assigned in attributes[record].items():
         if assigned is None:
             del attributes[name]
         else:
             attributes[name] = assigned
-    attributes["_routed"] = {}
+    attributes[record] = {}
 
 
 def _agree(name: str, passed: Any, on_trainer: Any) -> Any:

@@ -2,26 +2,27 @@
 
 from __future__ import annotations
 
-import os
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from reference_trainer import checkpoint as checkpoints
-from reference_trainer.arguments import read_callbacks
 from reference_trainer.callbacks import Callback
+from reference_trainer.checkpoints import contents
+from reference_trainer.checkpoints.selection import select_checkpoint
 from reference_trainer.data.feed import as_loader
 from reference_trainer.dispatch import Dispatcher
+from reference_trainer.loggers.calls import call_logger, describe_run, open_loggers
 from reference_trainer.loops.training_data import TrainingData
 from reference_trainer.metrics.store import Collection
 from reference_trainer.optimizers import read_configuration
+from reference_trainer.paths import PathLike
 from reference_trainer.preflight import check_run
 from reference_trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer.strategies.strategy import lost_batch
+from reference_trainer.trainer.components import read_callbacks, savers_last
 from spec.model import Stage
 
 if TYPE_CHECKING:
@@ -41,9 +42,18 @@ _STAGES: dict[TrainerFn, tuple[Stage, ...]] = {
 
 class Run:
     def __init__(
-        self, trainer: Trainer, fn: TrainerFn, module: Module, datamodule: DataModule | None, **loaders: Any
+        self,
+        trainer: Trainer,
+        fn: TrainerFn,
+        module: Module,
+        datamodule: DataModule | None,
+        compiler: Callable[..., Any] | None,
+        **loaders: Any,
     ) -> None:
-        """`loaders` are what the caller passed, as `train=`, `val=`, `test=` or `predict=`."""
+        """`loaders` are what the caller passed, as `train=`, `val=`, `test=` or `predict=`.
+
+        `compiler` is what `torch.compile` had wrapped the module in.
+        """
         self.trainer = trainer
         self.fn = fn
         self.stages = _STAGES[fn]
@@ -54,6 +64,7 @@ class Run:
         self.given_loaders = {f"{name}_dataloader": given for name, given in loaders.items() if given is not None}
         self.training_data = TrainingData(self)
         self.training_log = Collection(training=True)
+        self._compiler = compiler
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._teardown_owed = False
 
@@ -64,7 +75,7 @@ class Run:
         trainer.strategy.connect(self.module, self.hooks)
         self.module.trainer = trainer
         if self.datamodule is not None:
-            self.datamodule.trainer = trainer
+            self.datamodule.trainer, trainer.datamodule = trainer, self.datamodule
         for callback in trainer.callbacks:
             callback._attached_to = self.module
         self.hooks.bind()
@@ -74,9 +85,7 @@ class Run:
         self.attach()
         self.trainer.strategy.setup()
 
-    def execute(
-        self, loop: Callable[[], _Result], ckpt_path: str | os.PathLike[str] | None, weights_only: bool | None
-    ) -> _Result:
+    def execute(self, loop: Callable[[], _Result], ckpt_path: PathLike | None, weights_only: bool | None) -> _Result:
         """Prepare, call `loop`, and clean up however it ends."""
         trainer = self.trainer
         stage = RunningStage.TRAINING if self.fn is TrainerFn.FITTING else RunningStage(self.fn)
@@ -99,7 +108,7 @@ class Run:
                 check_run(self)
                 self.hooks.prepare_data()
                 self._teardown_owed = True
-                self._prepare(None if ckpt_path is None else Path(ckpt_path).expanduser(), weights_only)
+                self._prepare(ckpt_path, weights_only)
                 result = loop()
                 trainer.strategy.teardown()
                 if self.fn is TrainerFn.FITTING:
@@ -128,22 +137,27 @@ class Run:
         if extra:
             replaced = {kind for new in extra for kind in type(new).__mro__} - {Callback}
             kept = [old for old in self.trainer.callbacks if type(old) not in replaced and old not in extra]
-            self.trainer.callbacks = [*kept, *extra]
+            self.trainer.callbacks = savers_last([*kept, *extra])
             self.attach()
 
-    def _prepare(self, ckpt_path: Path | None, weights_only: bool | None) -> None:
+    def _prepare(self, ckpt_path: PathLike | None, weights_only: bool | None) -> None:
         trainer, hooks, fitting = self.trainer, self.hooks, self.fn is TrainerFn.FITTING
+        open_loggers(trainer)
         hooks.setup(self.fn)
         hooks.configure_sharded_model()
         hooks.configure_model()
+        if self._compiler is not None:
+            steps = [hook.name for hook in trainer.registry.hooks if hook.via_strategy and hook.name.endswith("_step")]
+            self.module._compile_calls(self._compiler, ["forward", *filter(hooks.is_overridden, steps)])
         self.attach()  # Those hooks may have added submodules or callbacks, or assigned other hooks.
 
-        checkpoint = None
-        if ckpt_path is not None:
-            checkpoint = hooks.strategy_load_checkpoint(ckpt_path, weights_only)
+        checkpoint, path = None, select_checkpoint(trainer, ckpt_path)
+        trainer.ckpt_path = None if path is None else str(path)
+        if path is not None:
+            checkpoint = hooks.strategy_load_checkpoint(path, weights_only)
             if fitting:
-                checkpoints.require_training_state(checkpoint, ckpt_path)
-            checkpoints.restore_user_state(self, checkpoint)
+                contents.require_training_state(checkpoint, path)
+            contents.restore_user_state(self, checkpoint)
         trainer.strategy.setup()
         if fitting:
             trainer.optimizers, trainer.lr_scheduler_configs = read_configuration(
@@ -152,10 +166,11 @@ class Run:
                 steps_custom_schedulers=hooks.is_overridden("lr_scheduler_step"),
             )
             hooks.on_fit_start()
+        describe_run(self)
         if checkpoint is not None:
-            checkpoints.restore_precision(self, checkpoint)
+            contents.restore_precision(self, checkpoint)
             if fitting:
-                checkpoints.restore_training_state(self, checkpoint)
+                contents.restore_training_state(self, checkpoint)
 
     def _teardown(self) -> list[Exception]:
         owed, self._teardown_owed = self._teardown_owed, False
@@ -163,14 +178,15 @@ class Run:
 
     def _finish(self, state: TrainerState) -> None:
         self.hooks.release()
+        if self._compiler is not None:
+            self.module._uncompile_calls()
         if self.trainer.data_fetcher is not None:
             self.trainer.data_fetcher._release()
         if state.status is TrainerStatus.RUNNING:
             state.status = TrainerStatus.FINISHED
         state.stage = None
         for logger in self.trainer.loggers:
-            with self.trainer.profiler.profile(f"[Logger]{type(logger).__name__}.finalize"):
-                logger.finalize("success" if state.finished else "failed")
+            call_logger(self.trainer, logger, "finalize", "success" if state.finished else "failed")
 
     def has_loader(self, name: str) -> bool:
         key = f"{name}_dataloader"
@@ -219,9 +235,8 @@ class Run:
             step = default_step
             row.setdefault("epoch", trainer.current_epoch)
         for logger in trainer.loggers:
-            name = f"[Logger]{type(logger).__name__}"
-            trainer.profiler.timed(f"{name}.log_metrics", logger.log_metrics)(metrics=dict(row), step=step)
-            trainer.profiler.timed(f"{name}.save", logger.save)()
+            call_logger(trainer, logger, "log_metrics", metrics=dict(row), step=step)
+            call_logger(trainer, logger, "save")
 
 
 def _noting(error: BaseException, later: list[Exception]) -> BaseException:

@@ -15,19 +15,24 @@ class Callback(CallbackHooks):
     """Subclass this, override the hooks you need, and pass an instance to `Trainer(callbacks=...)`."""
 
     _attached_to: Module | None = None
+    _reads_epoch_metrics = False
+    """Whether its `on_train_epoch_end` comes after the module's, so that it sees what the module logs there."""
 
     @property
     def state_key(self) -> str:
         """Where a checkpoint keeps this callback's state. Two stateful callbacks need different keys."""
         return type(self).__qualname__
 
-    def log(self, name: str, value: Any, **options: Any) -> None:
-        """The same as `pl_module.log`."""
-        self._attached_module().log(name, value, **options)
+    def _generate_state_key(self, **settings: Any) -> str:
+        return f"{type(self).__qualname__}{settings!r}"
 
-    def log_dict(self, dictionary: Any, **options: Any) -> None:
+    def log(self, name: str, value: Any, *args: Any, **options: Any) -> None:
+        """The same as `pl_module.log`."""
+        self._attached_module().log(name, value, *args, **options)
+
+    def log_dict(self, dictionary: Any, *args: Any, **options: Any) -> None:
         """The same as `pl_module.log_dict`."""
-        self._attached_module().log_dict(dictionary, **options)
+        self._attached_module().log_dict(dictionary, *args, **options)
 
     def _attached_module(self) -> Module:
         if self._attached_to is None:
@@ -36,3 +41,9 @@ class Callback(CallbackHooks):
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_attached_to"}
+
+
+class Checkpoint(Callback):
+    """The base class of callbacks that save checkpoints. They run after the others, whose state they save."""
+
+    _reads_epoch_metrics = True

@@ -1,7 +1,18 @@
 """The base class of loggers."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import TYPE_CHECKING, Any, Self
+
+from reference_trainer.utilities.rank_zero import rank_zero_only
+
+if TYPE_CHECKING:
+    from reference_trainer.callbacks import ModelCheckpoint
+    from reference_trainer.module import Module
+
+rank_zero_experiment = rank_zero_only
+"""Decorates the `experiment` property of a logger."""
 
 
 class Logger(ABC):
@@ -15,6 +26,25 @@ class Logger(ABC):
     def version(self) -> int | str | None:
         return None
 
+    @property
+    def save_dir(self) -> str | None:
+        """Checkpoints go to `<save_dir>/<name>/version_<version>/checkpoints`, unless they are told otherwise."""
+        return None
+
+    @property
+    def root_dir(self) -> str | None:
+        """The folder of all versions, for a logger that writes files."""
+        return None
+
+    @property
+    def log_dir(self) -> str | None:
+        """The folder of this version, for a logger that writes files."""
+        return None
+
+    @property
+    def group_separator(self) -> str:
+        return "/"
+
     @abstractmethod
     def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
         """Take one row. The trainer passes both arguments by keyword."""
@@ -22,9 +52,48 @@ class Logger(ABC):
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:  # noqa: B027 (optional)
         """Take a run's hyperparameters."""
 
+    def log_graph(self, model: Module, input_array: Any = None) -> None:  # noqa: B027 (optional)
+        """Take the module, at the start of each entry point."""
+
+    def after_save_checkpoint(self, checkpoint_callback: ModelCheckpoint) -> None:  # noqa: B027 (optional)
+        """A `ModelCheckpoint` has written a file."""
+
     def save(self) -> None:  # noqa: B027 (optional)
         """Called after each row."""
 
     def finalize(self, status: str) -> None:
         """An entry point is over, with the status `success` or `failed`."""
         self.save()
+
+
+class _Sink:
+    """Accepts any call, attribute or item."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> None:
+        return None
+
+    def __getattr__(self, name: str) -> Self:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return self
+
+    def __getitem__(self, key: Any) -> Self:
+        return self
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        return None
+
+    __iter__ = None  # Or `__getitem__` would make it an endless sequence.
+
+
+class DummyLogger(Logger):
+    """Replaces the loggers under `fast_dev_run`, so that code which uses `self.logger` runs and writes nothing."""
+
+    name = version = ""
+    experiment = _Sink()
+
+    def log_metrics(self, metrics: dict[str, float], step: int | None = None) -> None:
+        """The row is dropped."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.experiment, name)  # The logger that it replaces may have methods of its own.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import time
 import warnings
+from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -16,6 +18,7 @@ from reference_trainer.loops.optimization import AutomaticOptimization, ManualOp
 from reference_trainer.loops.schedulers import step_schedulers
 from reference_trainer.randomness import isolated_randomness
 from reference_trainer.states import RunningStage
+from spec import Owner
 
 if TYPE_CHECKING:
     from reference_trainer.run import Run
@@ -32,6 +35,7 @@ class FitLoop:
         self.logged.self_fed = self.data.self_fed
         self.optimization = (AutomaticOptimization if run.module.automatic_optimization else ManualOptimization)(run)
         self.validation = EvaluationLoop(run, "validation") if trainer.enable_validation else None
+        self._validated_at = time.monotonic()
 
     def fit(self, *, resumed: bool) -> None:
         trainer, progress = self.trainer, self.progress
@@ -56,6 +60,7 @@ class FitLoop:
             trainer._metrics.switch_to(self.logged)
             with torch.enable_grad():
                 self.hooks.on_train_start()
+                self._validated_at = time.monotonic()
                 while not self._finished():
                     self._epoch()
                 self.hooks.on_train_end()
@@ -97,12 +102,20 @@ class FitLoop:
 
         progress.close_epoch()
         trainer._metrics.end_epoch()
-        self.hooks.on_train_epoch_end()
+        self._announce_epoch_end()
         self._step_epoch_plateau(progress.epoch + 1)
         if trainer.loggers:
             self.run.send_to_loggers(self.logged.epoch_row(), default_step=progress.logger_step - 1)
         trainer._metrics.reset_epoch()
         progress.epoch += 1
+
+    def _announce_epoch_end(self) -> None:
+        """Callbacks go before the module as in every hook, except those that watch what it logs in this one."""
+        callbacks, module = (self.hooks.each("on_train_epoch_end", owner) for owner in (Owner.CALLBACK, Owner.MODULE))
+        early = [(callback, call) for callback, call in callbacks if not callback._reads_epoch_metrics]
+        late = [(callback, call) for callback, call in callbacks if callback._reads_epoch_metrics]
+        for _, call in (*early, *module, *late):
+            call()
 
     def _fetched_batches(self) -> None:
         hooks, progress, fetcher = self.hooks, self.progress, self.data.fetcher
@@ -168,8 +181,7 @@ class FitLoop:
     def _end_batch(self, outputs: Any, batch: Any, batch_idx: int, closes_window: bool) -> None:
         trainer, progress = self.trainer, self.progress
         self.hooks.on_train_batch_end(outputs, batch, batch_idx)
-        row_due = (progress.logger_step + 1) % trainer.log_every_n_steps == 0 or trainer.should_stop
-        if row_due and closes_window and trainer.loggers:
+        if trainer.loggers and closes_window and trainer._step_row_due():
             self.run.send_to_loggers(self.logged.take_step_row(), default_step=progress.logger_step)
         self._follow_up()
 
@@ -209,6 +221,7 @@ class FitLoop:
                 self.hooks.on_validation_model_zero_grad()
             self.validation.evaluate()
             self.trainer.state.stage = RunningStage.TRAINING
+            self._validated_at = time.monotonic()
         progress.validation_pending = False
 
     def _validation_due(self) -> bool:
@@ -217,6 +230,8 @@ class FitLoop:
             return False
         if self._stop_granted():
             return True
+        if isinstance(trainer.val_check_interval, timedelta):
+            return time.monotonic() - self._validated_at >= trainer.val_check_interval.total_seconds()
         if self.data.validation_interval == math.inf:
             return progress.last_batch
         elapsed: float = progress.batches

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import warnings
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from reference_trainer.data.combined import END, CombinedLoader, CombinedPass, length_of
@@ -123,7 +124,9 @@ class TrainingData:
     def _validation_interval(self) -> float:
         trainer = self._trainer
         interval = trainer.val_check_interval
-        if not trainer.enable_validation or (isinstance(interval, float) and interval == 1):
+        if not trainer.enable_validation or isinstance(interval, timedelta):
+            return math.inf
+        if isinstance(interval, float) and interval == 1:
             return math.inf
         if isinstance(interval, int):
             if interval > self.count and trainer.check_val_every_n_epoch is not None:

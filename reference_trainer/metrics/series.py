@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from ctypes import c_double, c_float
 from numbers import Real
 from typing import Any
 
@@ -48,7 +49,7 @@ class Series:
         self._latest: Any = None
         self._total: Any = None
         self._weight = 0
-        self._dtype = torch.get_default_dtype()
+        self._dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
 
     def _resolve(self, hook: Hook, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]:
         rule = hook.logging
@@ -82,16 +83,19 @@ class Series:
         self._latest = value
         if not self.on_epoch:
             return
-        if self.is_weighted:
-            value = value * batch_size
-            self._weight += batch_size
-        if self._total is None:
-            self._total = value
-        elif self._reduction in ("mean", "sum"):
-            self._total = self._total + value
-        else:
+        if self._reduction in ("max", "min"):
             choose = torch.maximum if self._reduction == "max" else torch.minimum
-            self._total = choose(self._as_tensor(self._total), self._as_tensor(value))
+            self._total = value if self._total is None else choose(self._as_tensor(self._total), self._as_tensor(value))
+            return
+        weight = batch_size if self.is_weighted else 1
+        total = 0.0 if self._total is None else self._total
+        self._weight += weight
+        if type(value) is float and type(total) is float:
+            # Rounded as tensors would be, so that the CPU, a GPU and Lightning all reach the same number.
+            stored = c_double if self._dtype is torch.float64 else c_float
+            self._total = stored(total + stored(stored(value).value * weight).value).value
+        else:
+            self._total = total + value * weight
 
     def _scalar(self, value: Tensor) -> Any:
         if value.numel() != 1:
@@ -101,14 +105,11 @@ class Series:
         if value.dtype is torch.float64:
             self._dtype = torch.float64
         if value.is_cpu and not self._enable_graph:
-            return value.item()  # Python's arithmetic is far cheaper than torch's. On a device this would block.
-        return (value if self._enable_graph else value.detach()).reshape(()).to(self._stored_dtype(), copy=True)
-
-    def _stored_dtype(self) -> torch.dtype:
-        return torch.promote_types(self._dtype, torch.float32)
+            return float(value.item())  # Python's arithmetic is far cheaper than torch's. On a device this would block.
+        return (value if self._enable_graph else value.detach()).reshape(()).to(self._dtype, copy=True)
 
     def _as_tensor(self, value: Any) -> Tensor:
-        return value if isinstance(value, Tensor) else torch.tensor(value, dtype=self._stored_dtype())
+        return value if isinstance(value, Tensor) else torch.tensor(value, dtype=self._dtype)
 
     def sums(self) -> tuple[float, int]:
         """What the epoch has added up so far, for `carry_over`."""

@@ -1,6 +1,11 @@
 """The components between the loops and the module: where a step runs, and in which number format."""
 
 from reference_trainer.strategies.precision import MixedPrecision, Precision, TruePrecision
-from reference_trainer.strategies.strategy import SingleDeviceStrategy, Strategy
+from reference_trainer.strategies.strategy import DDPStrategy, SingleDeviceStrategy, Strategy
+from reference_trainer.unsupported import refusing
 
-__all__ = ["MixedPrecision", "Precision", "SingleDeviceStrategy", "Strategy", "TruePrecision"]
+__all__ = ["DDPStrategy", "MixedPrecision", "Precision", "SingleDeviceStrategy", "Strategy", "TruePrecision"]
+
+__getattr__ = refusing(
+    __name__, {"DeepSpeedStrategy FSDPStrategy ModelParallelStrategy XLAStrategy": 'Use `strategy="auto"`.'}
+)

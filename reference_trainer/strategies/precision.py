@@ -74,15 +74,17 @@ class Precision(PrecisionHooks):
         # Inside the closure, because LBFGS evaluates it several times, and each result has to be clipped.
         def closure_then_clip() -> Any:
             loss = closure()
-            self.hooks.on_before_optimizer_step(optimizer)
-            if model.automatic_optimization:
-                trainer = model.trainer
-                self.hooks.configure_gradient_clipping(
-                    optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm
-                )
+            self._before_update(optimizer, model)
             return loss
 
         return optimizer.step(closure=closure_then_clip, **kwargs)
+
+    def _before_update(self, optimizer: Optimizer, model: Any) -> None:
+        hooks = self.hooks
+        hooks.on_before_optimizer_step(optimizer)
+        if model.automatic_optimization:
+            trainer = model.trainer
+            hooks.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
 
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, gradient_clip_algorithm: str) -> None:
         if clip_val <= 0:
@@ -91,13 +93,12 @@ class Precision(PrecisionHooks):
             raise MisconfigurationException(
                 f'`gradient_clip_algorithm` must be "norm" or "value", not {gradient_clip_algorithm!r}.'
             )
-        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-        if any(parameter.grad is not None for parameter in parameters):
+        if parameters := _with_gradients(optimizer):
             CLIP_ALGORITHMS[gradient_clip_algorithm](parameters, clip_val)
 
 
 class TruePrecision(Precision):
-    """Weights, batches and tensors made in a step all have one dtype: `64-true` or `bf16-true`."""
+    """Weights, batches and tensors made in a step all have one dtype: `64-true`, `bf16-true` or `16-true`."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
@@ -114,13 +115,73 @@ class TruePrecision(Precision):
 
 
 class MixedPrecision(Precision):
-    """Steps run under torch's autocast: `bf16-mixed`."""
+    """Steps run under torch's autocast: `bf16-mixed`, or `16-mixed`, whose loss a `GradScaler` scales.
 
-    precision = "bf16-mixed"
+    Args:
+        device: The kind of device that the scaler is for.
+        scaler: One with settings of your own.
+    """
+
+    def __init__(
+        self, precision: str = "bf16-mixed", device: str = "cuda", scaler: torch.amp.GradScaler | None = None
+    ) -> None:
+        if precision not in ("16-mixed", "bf16-mixed"):
+            raise MisconfigurationException(f'`MixedPrecision` takes "16-mixed" or "bf16-mixed", not {precision!r}.')
+        if precision == "bf16-mixed" and scaler is not None:
+            raise MisconfigurationException("`bf16-mixed` has the range of float32, and takes no `scaler`.")
+        self.precision = precision
+        self.scaler = scaler or (torch.amp.GradScaler(device) if precision == "16-mixed" else None)
+        self._dtype = torch.float16 if precision == "16-mixed" else torch.bfloat16
+        self._unscaled: set[Optimizer] = set()
 
     def forward_context(self) -> AbstractContextManager[Any]:
         # A manual step may update the weights and use them again, and must not get a cached cast of the old ones.
-        return torch.autocast(self.device.type, torch.bfloat16, cache_enabled=False)
+        return torch.autocast(self.device.type, self._dtype, cache_enabled=False)
+
+    def pre_backward(self, loss: Tensor, model: Any) -> Tensor:
+        return super().pre_backward(loss if self.scaler is None else self.scaler.scale(loss), model)
+
+    def optimizer_step(
+        self, optimizer: Optimizer, model: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        if self.scaler is None:
+            return super().optimizer_step(optimizer, model, closure, *args, **kwargs)
+        if isinstance(optimizer, torch.optim.LBFGS):
+            raise MisconfigurationException('LBFGS cannot run with a scaled loss. Use "bf16-mixed" or "32-true".')
+        result = closure()
+        has_gradients = self._unscale(optimizer)
+        self._before_update(optimizer, model)
+        if has_gradients:
+            result = self.scaler.step(optimizer, **kwargs)
+            self._unscaled.discard(optimizer)
+            if not self._unscaled:  # An update makes the scaler forget which gradients it has unscaled.
+                self.scaler.update()
+        return result
+
+    def clip_gradients(self, optimizer: Optimizer, clip_val: float, gradient_clip_algorithm: str) -> None:
+        if clip_val > 0:
+            self._unscale(optimizer)  # Under manual optimization, clipping comes before `optimizer_step`.
+        super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
+
+    def _unscale(self, optimizer: Optimizer) -> bool:
+        """Give the gradients their true size, once for each step, and return whether there are any."""
+        if self.scaler is None or not _with_gradients(optimizer):
+            return False
+        if optimizer not in self._unscaled:
+            self.scaler.unscale_(optimizer)
+            self._unscaled.add(optimizer)
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {} if self.scaler is None else self.scaler.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self.scaler is not None:
+            self.scaler.load_state_dict(state_dict)
+
+
+def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
+    return [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
 
 
 class _DefaultDtype(AbstractContextManager[None]):

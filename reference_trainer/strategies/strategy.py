@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from reference_trainer.checkpoint_files import read_checkpoint, write_checkpoint
+from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
 from reference_trainer.errors import MisconfigurationException
 from spec.interfaces import StrategyHooks
 
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
     from reference_trainer.dispatch import Dispatcher
     from reference_trainer.module import Module
     from reference_trainer.strategies.precision import Precision
+
+_Value = TypeVar("_Value")
 
 
 class Strategy(StrategyHooks):
@@ -29,6 +33,10 @@ class Strategy(StrategyHooks):
     precision_plugin: Precision
     lightning_module: Module
     hooks: Dispatcher
+
+    global_rank = local_rank = node_rank = 0
+    world_size = 1
+    is_global_zero = True
 
     def connect(self, module: Module, hooks: Dispatcher) -> None:
         self.lightning_module = module
@@ -44,6 +52,18 @@ class Strategy(StrategyHooks):
     def teardown(self) -> None:
         """Give the device's memory back."""
         self.lightning_module.cpu()
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for the other processes, of which there are none."""
+
+    def broadcast(self, obj: _Value, src: int = 0) -> _Value:
+        return obj
+
+    def reduce(self, tensor: _Value, group: Any = None, reduce_op: Any = "mean") -> _Value:
+        return tensor
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return tensor
 
     def batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         moved = self.hooks.transfer_batch_to_device(batch, device, dataloader_idx)
@@ -104,6 +124,24 @@ class Strategy(StrategyHooks):
 
 class SingleDeviceStrategy(Strategy):
     """One process on one device: what `strategy="auto"` uses."""
+
+
+class DDPStrategy(Strategy):
+    """What `strategy="ddp"` uses. It runs on one device only, where there are no gradients to exchange.
+
+    Args:
+        settings: Those of torch's `DistributedDataParallel` and of its process group. They concern several processes.
+    """
+
+    def __init__(self, **settings: Any) -> None:
+        known = {*inspect.signature(DistributedDataParallel).parameters, "process_group_backend", "timeout"}
+        if unknown := sorted(settings.keys() - known):
+            raise MisconfigurationException(f"`DDPStrategy` does not support {unknown}. Leave them out.")
+        self.settings = settings
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        """The result has a leading dimension with one entry for each process."""
+        return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
 
 
 def lost_batch(hook_name: str) -> MisconfigurationException:

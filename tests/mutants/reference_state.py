@@ -3,7 +3,8 @@
 from contextlib import nullcontext, suppress
 
 from conformance.adapters.reference import ReferenceAdapter
-from reference_trainer import Trainer, checkpoint
+from reference_trainer import Trainer
+from reference_trainer.checkpoints import contents
 from reference_trainer.data.combined import END
 from reference_trainer.data.feed import Feed, StepIterator
 from reference_trainer.data.fetcher import DataFetcher
@@ -66,7 +67,7 @@ def predict_ignores_the_saved_weights(load, strategy, *args):
         load(strategy, *args)
 
 
-@mutant(checkpoint, "_state_key", fails="resume/callback_states", spares="arguments/callback.load_state_dict")
+@mutant(contents, "_state_key", fails="resume/callback_states", spares="arguments/callback.load_state_dict")
 def callbacks_share_one_state(state_key, instance):
     return state_key(instance).rstrip("0123456789")
 

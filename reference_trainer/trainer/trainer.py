@@ -12,14 +12,14 @@ from typing import Any
 
 import torch
 
-from reference_trainer import arguments, checkpoint
 from reference_trainer.accelerators import Accelerator
-from reference_trainer.arguments import batch_amount, whole_number, whole_number_or_none
 from reference_trainer.callbacks import Callback
+from reference_trainer.checkpoints import contents
 from reference_trainer.data.fetcher import DataFetcher
 from reference_trainer.data.loader_state import LoaderState
 from reference_trainer.datamodule import DataModule
 from reference_trainer.dispatch import Dispatcher
+from reference_trainer.durations import Duration
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.loggers import Logger
 from reference_trainer.loops.evaluation import EvaluationLoop
@@ -27,21 +27,23 @@ from reference_trainer.loops.fit import FitLoop
 from reference_trainer.metrics.store import MetricStore
 from reference_trainer.module import Module
 from reference_trainer.optimizers import SchedulerConfig
+from reference_trainer.paths import PathLike, local_path
 from reference_trainer.profilers import Profiler
 from reference_trainer.progress import Progress
 from reference_trainer.run import Run
 from reference_trainer.states import TrainerFn, TrainerState, TrainerStatus
 from reference_trainer.strategies import Precision, Strategy
-from reference_trainer.trainer_view import TrainerView
+from reference_trainer.trainer import arguments, components
+from reference_trainer.trainer.arguments import batch_amount, whole_number, whole_number_or_none
+from reference_trainer.trainer.view import TrainerView
 from spec import REGISTRY, Registry
-
-_PathLike = str | os.PathLike[str]
 
 
 class Trainer(TrainerView):
     """Trains and evaluates a `Module`. Arguments that Lightning's `Trainer` has mean the same here.
 
     Args:
+        sync_batchnorm, use_distributed_sampler: They concern several processes, and change nothing on one.
         prefetch_batches: How many batches to look ahead. By default 0 for a sized loader, and 1 for an unsized one.
         indexed_dataloader_iter: Make `dataloader_iter` give `(batch, batch_idx, dataloader_idx)`, not bare batches.
         registry: The contract to dispatch from.
@@ -56,6 +58,7 @@ class Trainer(TrainerView):
         accelerator: str | Accelerator = "auto",
         strategy: str | Strategy = "auto",
         devices: int | str | list[int] = "auto",
+        num_nodes: int = 1,
         precision: int | str | None = None,
         plugins: Precision | list[Precision] | None = None,
         logger: Logger | Iterable[Logger] | bool | None = None,
@@ -66,14 +69,19 @@ class Trainer(TrainerView):
         min_epochs: int | None = None,
         max_steps: int = -1,
         min_steps: int | None = None,
+        max_time: Duration | None = None,
         limit_train_batches: int | float | None = None,
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
         limit_predict_batches: int | float | None = None,
-        val_check_interval: int | float | None = None,
+        val_check_interval: int | float | Duration | None = None,
         check_val_every_n_epoch: int | None = 1,
         num_sanity_val_steps: int | None = None,
         log_every_n_steps: int | None = None,
+        enable_checkpointing: bool | None = None,
+        enable_progress_bar: bool | None = None,
+        enable_model_summary: bool | None = None,
+        enable_autolog_hparams: bool = True,
         accumulate_grad_batches: int = 1,
         gradient_clip_val: float | None = None,
         gradient_clip_algorithm: str | None = None,
@@ -82,7 +90,9 @@ class Trainer(TrainerView):
         deterministic: bool | str | None = None,
         benchmark: bool | None = None,
         detect_anomaly: bool = False,
-        default_root_dir: _PathLike | None = None,
+        sync_batchnorm: bool = False,
+        use_distributed_sampler: bool = True,
+        default_root_dir: PathLike | None = None,
         prefetch_batches: int | None = None,
         indexed_dataloader_iter: bool = False,
         registry: Registry = REGISTRY,
@@ -92,11 +102,11 @@ class Trainer(TrainerView):
         self.fast_dev_run = fast_dev_run
         if fast_dev_run is not False and (batches := whole_number("fast_dev_run", _as_count(fast_dev_run), 0)):
             limit_train_batches = limit_val_batches = limit_test_batches = limit_predict_batches = batches
-            max_epochs, max_steps, num_sanity_val_steps, logger = 1, batches, 0, False
+            max_epochs, max_steps, num_sanity_val_steps, max_time = 1, batches, 0, None
             val_check_interval, check_val_every_n_epoch = 1.0, 1
 
         self.max_steps = whole_number("max_steps", max_steps, -1)
-        self._epochs_assumed = max_epochs is None and max_steps == -1
+        self._epochs_assumed = max_epochs is None and max_steps == -1 and max_time is None
         if max_epochs is None:
             max_epochs = 1000 if self._epochs_assumed else -1
         self.max_epochs = whole_number("max_epochs", max_epochs, -1)
@@ -127,10 +137,19 @@ class Trainer(TrainerView):
         if not isinstance(registry, Registry):
             raise arguments.bad_argument("registry", registry, "a `spec.Registry`")
         self.registry = registry
-        self.strategy = arguments.build_strategy(strategy, accelerator, devices, precision, plugins)
-        self.callbacks = arguments.read_callbacks(callbacks, "`Trainer(callbacks=...)`")
-        self.loggers = arguments.read_loggers(logger)
-        self.profiler = arguments.read_profiler(profiler)
+        if num_nodes != 1:
+            raise arguments.bad_argument("num_nodes", num_nodes, "1: training runs in one process")
+        self.strategy = components.build_strategy(strategy, accelerator, devices, precision, plugins)
+        self.callbacks = components.with_built_ins(
+            components.read_callbacks(callbacks, "`Trainer(callbacks=...)`"),
+            None if max_time is None else arguments.duration("max_time", max_time),
+            enable_checkpointing,
+            enable_progress_bar,
+            enable_model_summary,
+        )
+        self.loggers = components.read_loggers(logger, self.default_root_dir, dry_run=bool(fast_dev_run))
+        self.enable_autolog_hparams = enable_autolog_hparams
+        self.profiler = components.read_profiler(profiler)
         _choose_algorithms(deterministic, benchmark)
 
         self.state = TrainerState()
@@ -139,6 +158,10 @@ class Trainer(TrainerView):
         self.optimizers: list[Any] = []
         self.lr_scheduler_configs: list[SchedulerConfig] = []
         self.data_fetcher: DataFetcher | None = None
+        self.datamodule: DataModule | None = None
+        """The latest that an entry point was given."""
+        self.ckpt_path: str | None = None
+        """The checkpoint that the latest entry point loaded."""
         self._progress = Progress()
         self._loader_state = LoaderState(self._progress)
         self._metrics = MetricStore()
@@ -151,10 +174,13 @@ class Trainer(TrainerView):
         train_dataloaders: Any = None,
         val_dataloaders: Any = None,
         datamodule: DataModule | None = None,
-        ckpt_path: _PathLike | None = None,
+        ckpt_path: PathLike | None = None,
         weights_only: bool | None = None,
     ) -> None:
-        """Train, with validation if there is a loader for it. With `ckpt_path`, go on from that checkpoint."""
+        """Train, with validation if there is a loader for it.
+
+        With `ckpt_path`, which is a path, `"last"` or `"best"`, go on from that checkpoint.
+        """
         if isinstance(train_dataloaders, DataModule) and datamodule is None:
             train_dataloaders, datamodule = None, train_dataloaders
         run = self._new_run(TrainerFn.FITTING, model, datamodule, train=train_dataloaders, val=val_dataloaders)
@@ -163,32 +189,34 @@ class Trainer(TrainerView):
         self.should_stop = False
         self._progress.loaded_at.clear()
         self._loader_state = LoaderState(self._progress)
-        run.execute(lambda: FitLoop(run).fit(resumed=ckpt_path is not None), ckpt_path, weights_only)
+        run.execute(lambda: FitLoop(run).fit(resumed=self.ckpt_path is not None), ckpt_path, weights_only)
 
     def validate(
         self,
         model: Module | None = None,
         dataloaders: Any = None,
-        ckpt_path: _PathLike | None = None,
+        ckpt_path: PathLike | None = None,
         verbose: bool = True,
         datamodule: DataModule | None = None,
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
         """Run validation once, and return each loader's epoch metrics. `verbose` prints them too."""
         run = self._new_evaluation(TrainerFn.VALIDATING, model, datamodule, "val", dataloaders)
+        ckpt_path = self._best_unless_given(model, ckpt_path)
         return self._evaluate(run, ckpt_path, weights_only, verbose)
 
     def test(
         self,
         model: Module | None = None,
         dataloaders: Any = None,
-        ckpt_path: _PathLike | None = None,
+        ckpt_path: PathLike | None = None,
         verbose: bool = True,
         datamodule: DataModule | None = None,
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
         """Run the test once, and return each loader's epoch metrics. `verbose` prints them too."""
         run = self._new_evaluation(TrainerFn.TESTING, model, datamodule, "test", dataloaders)
+        ckpt_path = self._best_unless_given(model, ckpt_path)
         return self._evaluate(run, ckpt_path, weights_only, verbose)
 
     def predict(
@@ -197,11 +225,12 @@ class Trainer(TrainerView):
         dataloaders: Any = None,
         datamodule: DataModule | None = None,
         return_predictions: bool | None = None,
-        ckpt_path: _PathLike | None = None,
+        ckpt_path: PathLike | None = None,
         weights_only: bool | None = None,
     ) -> list[Any] | None:
         """Return the result of `predict_step` for each batch; with several loaders, a list of them for each."""
         run = self._new_evaluation(TrainerFn.PREDICTING, model, datamodule, "predict", dataloaders)
+        ckpt_path = self._best_unless_given(model, ckpt_path)
 
         def predict() -> list[Any] | None:
             loop = EvaluationLoop(run, "predict")
@@ -211,15 +240,20 @@ class Trainer(TrainerView):
 
         return run.execute(predict, ckpt_path, weights_only)
 
-    def save_checkpoint(self, filepath: _PathLike, weights_only: bool | None = None) -> None:
+    def save_checkpoint(self, filepath: PathLike, weights_only: bool | None = None) -> None:
         """Save everything that `fit(ckpt_path=...)` needs or, with `weights_only`, just the module."""
         if self.state.fn is None:
             raise MisconfigurationException(
                 "There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first."
             )
         with self.profiler.profile("[Trainer].save_checkpoint"):
-            contents = checkpoint.gather(self._run, weights_only=bool(weights_only))
-            self.hooks.strategy_save_checkpoint(contents, Path(filepath).expanduser())
+            path = Path(local_path(filepath, "filepath"))
+            self.hooks.strategy_save_checkpoint(contents.gather(self._run, weights_only=bool(weights_only)), path)
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        """`print`, without breaking up the progress bar."""
+        bar = self.progress_bar_callback
+        (print if bar is None else bar.print)(*args, **kwargs)
 
     def call_hook(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a hook that was added to the registry on each of its owners, and return the module's result."""
@@ -245,6 +279,20 @@ class Trainer(TrainerView):
         steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs, 1)
         return steps if self.max_steps == -1 else min(steps, self.max_steps)
 
+    def _step_row_due(self) -> bool:
+        return (self._progress.logger_step + 1) % self.log_every_n_steps == 0 or self.should_stop
+
+    def _best_unless_given(self, model: Module | None, ckpt_path: PathLike | None) -> PathLike | None:
+        saver = self.checkpoint_callback
+        if model is not None or ckpt_path is not None or saver is None or not saver.best_model_path:
+            return ckpt_path
+        warnings.warn(
+            'With neither a module nor `ckpt_path`, the best checkpoint of `fit` is loaded. Pass `ckpt_path="best"` '
+            "to say so, or the module to use its weights as they are.",
+            stacklevel=3,
+        )
+        return "best"
+
     def _new_evaluation(self, fn: TrainerFn, model: Any, datamodule: Any, name: str, loaders: Any) -> Run:
         if isinstance(loaders, DataModule) and datamodule is None:
             loaders, datamodule = None, loaders
@@ -257,6 +305,9 @@ class Trainer(TrainerView):
             raise MisconfigurationException(
                 f"`Trainer.{fn}` was called from inside this trainer's `{self.state.fn}`. Call it afterwards."
             )
+        compiler = None
+        if isinstance(model, torch.nn.Module) and type(model).__name__ == "OptimizedModule":  # From `torch.compile`.
+            model, compiler = model._orig_mod, model.dynamo_ctx
         for given, kind in ((model, Module), (datamodule, DataModule)):
             if not isinstance(given, kind) and (given is not None or kind is Module):
                 raise TypeError(
@@ -265,10 +316,10 @@ class Trainer(TrainerView):
                 )
         if datamodule is not None and any(given is not None for given in loaders.values()):
             raise MisconfigurationException(f"`Trainer.{fn}` got both loaders and a datamodule. Pass only one of them.")
-        return Run(self, fn, model, datamodule, **loaders)
+        return Run(self, fn, model, datamodule, compiler, **loaders)
 
     def _evaluate(
-        self, run: Run, ckpt_path: _PathLike | None, weights_only: bool | None, verbose: bool
+        self, run: Run, ckpt_path: PathLike | None, weights_only: bool | None, verbose: bool
     ) -> list[dict[str, float]]:
         results = run.execute(lambda: EvaluationLoop(run, run.stages[0]).evaluate(), ckpt_path, weights_only)
         values = {name: value for result in results for name, value in result.items()}

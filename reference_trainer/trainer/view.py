@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from reference_trainer.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
 from reference_trainer.states import RunningStage, TrainerState, TrainerStatus
+from reference_trainer.unsupported import missing_attribute
 
 if TYPE_CHECKING:
     from reference_trainer.accelerators import Accelerator
-    from reference_trainer.datamodule import DataModule
     from reference_trainer.loggers import Logger
     from reference_trainer.metrics.store import MetricStore
     from reference_trainer.module import Module
@@ -21,11 +22,13 @@ if TYPE_CHECKING:
 
 
 class TrainerView:
-    """The read-only properties of `Trainer`, with Lightning's names."""
+    """The properties of `Trainer`, with Lightning's names."""
 
     state: TrainerState
     strategy: Strategy
     loggers: list[Logger]
+    callbacks: list[Callback]
+    default_root_dir: str
     limit_val_batches: int | float
     num_sanity_val_steps: float
     _run: Run
@@ -37,6 +40,12 @@ class TrainerView:
     global_rank = local_rank = node_rank = 0
     world_size = num_nodes = num_devices = 1
     is_global_zero = True
+
+    fit_loop = missing_attribute("fit_loop", "Use the trainer's own attributes, such as `max_epochs`.")
+    _accelerator_connector = missing_attribute("_accelerator_connector", "Use `strategy`.")
+    _checkpoint_connector = missing_attribute("_checkpoint_connector", "Use `save_checkpoint` and `ckpt_path`.")
+    _data_connector = missing_attribute("_data_connector", "Use `train_dataloader` and its like.")
+    _logger_connector = missing_attribute("_logger_connector", "Use `callback_metrics` and `loggers`.")
 
     @property
     def global_step(self) -> int:
@@ -67,6 +76,36 @@ class TrainerView:
     def logger(self) -> Logger | None:
         return self.loggers[0] if self.loggers else None
 
+    @logger.setter
+    def logger(self, logger: Logger | None) -> None:
+        self.loggers = [logger] if logger else []
+
+    @property
+    def log_dir(self) -> str:
+        """The first logger's folder, else `default_root_dir`."""
+        logger = self.logger
+        return (logger and (logger.log_dir or logger.save_dir)) or self.default_root_dir
+
+    @property
+    def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
+        return [each for each in self.callbacks if isinstance(each, ModelCheckpoint)]
+
+    @property
+    def checkpoint_callback(self) -> ModelCheckpoint | None:
+        return next(iter(self.checkpoint_callbacks), None)
+
+    @property
+    def early_stopping_callbacks(self) -> list[EarlyStopping]:
+        return [each for each in self.callbacks if isinstance(each, EarlyStopping)]
+
+    @property
+    def early_stopping_callback(self) -> EarlyStopping | None:
+        return next(iter(self.early_stopping_callbacks), None)
+
+    @property
+    def progress_bar_callback(self) -> ProgressBar | None:
+        return next((each for each in self.callbacks if isinstance(each, ProgressBar)), None)
+
     @property
     def lightning_module(self) -> Module | None:
         return self._run.module if self.state.fn else None
@@ -74,8 +113,8 @@ class TrainerView:
     model = lightning_module
 
     @property
-    def datamodule(self) -> DataModule | None:
-        return self._run.datamodule if self.state.fn else None
+    def device_ids(self) -> list[int]:
+        return [self.strategy.root_device.index or 0]
 
     @property
     def accelerator(self) -> Accelerator:
@@ -88,6 +127,11 @@ class TrainerView:
     @property
     def precision(self) -> str:
         return self.precision_plugin.precision
+
+    @property
+    def scaler(self) -> Any:
+        """The `GradScaler` of `16-mixed`, else `None`."""
+        return getattr(self.precision_plugin, "scaler", None)
 
     @property
     def interrupted(self) -> bool:

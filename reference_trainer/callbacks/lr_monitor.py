@@ -1,0 +1,88 @@
+"""Logs learning rates."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from reference_trainer.callbacks.callback import Callback
+from reference_trainer.errors import MisconfigurationException
+
+if TYPE_CHECKING:
+    from reference_trainer.module import Module
+    from reference_trainer.trainer import Trainer
+
+
+class LearningRateMonitor(Callback):
+    """Sends each parameter group's learning rate to the loggers and to `callback_metrics`.
+
+    The name is `lr-<optimizer class>`, or the `name` in the scheduler's dict. A second optimizer of a class adds `-1`.
+    A group adds `/<its name>` or, as one of several without a name, `/pg1`, `/pg2` and so on.
+
+    Args:
+        logging_interval: `"step"` or `"epoch"`. By default, each scheduler's own interval.
+    """
+
+    def __init__(
+        self, logging_interval: str | None = None, log_momentum: bool = False, log_weight_decay: bool = False
+    ) -> None:
+        if logging_interval not in (None, "step", "epoch"):
+            raise MisconfigurationException(
+                f'`logging_interval` must be "step", "epoch" or `None`, not {logging_interval!r}.'
+            )
+        self.logging_interval = logging_interval
+        self.log_momentum = log_momentum
+        self.log_weight_decay = log_weight_decay
+        self.lrs: dict[str, list[float]] = {}
+        """Every rate that was logged in this `fit`, by name."""
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if not trainer.loggers:
+            raise MisconfigurationException("`LearningRateMonitor` needs a logger, and this trainer has none.")
+        self.lrs = {name: [] for name, _, _ in _named_groups(trainer)}
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if self.logging_interval != "step":
+            self._log(trainer, "epoch")
+
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int) -> None:
+        if self.logging_interval != "epoch" and trainer._step_row_due():
+            self._log(trainer, "step")
+
+    def _log(self, trainer: Trainer, moment: str) -> None:
+        row = {}
+        for name, group, interval in _named_groups(trainer):
+            if self.logging_interval or interval in (None, moment):
+                row[name] = float(group["lr"])
+                self.lrs.setdefault(name, []).append(row[name])
+                if self.log_momentum:
+                    row[f"{name}-momentum"] = group["betas"][0] if "betas" in group else group.get("momentum", 0)
+                if self.log_weight_decay:
+                    row[f"{name}-weight_decay"] = group.get("weight_decay", 0)
+        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in row.items()})
+        trainer._run.send_to_loggers(row, step=trainer._progress.logger_step)
+
+
+def _named_groups(trainer: Trainer) -> list[tuple[str, dict[str, Any], str | None]]:
+    """Each parameter group, with its name and its scheduler's interval. Groups may be added during a run."""
+    configs = [each for each in trainer.lr_scheduler_configs if hasattr(each.scheduler, "optimizer")]
+    sources: list[tuple[Any, str | None, str | None]] = [
+        (each.scheduler.optimizer, each.name, each.interval) for each in configs
+    ]
+    sources += [(each, None, None) for each in trainer.optimizers if all(each is not seen for seen, _, _ in sources)]
+    found = []
+    earlier: Counter[type] = Counter()
+    for optimizer, name, interval in sources:
+        if name is None:
+            kind = type(optimizer)
+            name = f"lr-{kind.__name__}" + (f"-{earlier[kind]}" if earlier[kind] else "")
+            earlier[kind] += 1
+        groups = optimizer.param_groups
+        labels = [group.get("name", f"pg{number}" if len(groups) > 1 else "") for number, group in enumerate(groups, 1)]
+        if len(set(labels)) < len(labels):
+            raise MisconfigurationException(f"`LearningRateMonitor` cannot tell apart the parameter groups {labels}.")
+        for label, group in zip(labels, groups, strict=True):
+            found.append((f"{name}/{label}" if label else name, group, interval))
+    return found

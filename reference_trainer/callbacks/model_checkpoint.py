@@ -1,0 +1,323 @@
+"""Saves checkpoints during `fit`, and keeps the best."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+import time
+import warnings
+from collections.abc import Mapping
+from datetime import timedelta
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+import torch
+from torch import Tensor
+
+from reference_trainer.callbacks import monitoring
+from reference_trainer.callbacks.callback import Checkpoint
+from reference_trainer.callbacks.checkpoint_names import fill_template
+from reference_trainer.errors import MisconfigurationException
+from reference_trainer.loggers.calls import call_logger
+from reference_trainer.loggers.folder import version_folder
+from reference_trainer.paths import PathLike, local_path, replacing
+
+if TYPE_CHECKING:
+    from reference_trainer.module import Module
+    from reference_trainer.trainer import Trainer
+
+_RANKING = ("best_model_score", "best_k_models", "kth_best_model_path", "kth_value", "last_model_path")
+
+
+class ModelCheckpoint(Checkpoint):
+    """Keeps the `save_top_k` checkpoints with the best `monitor` or, without one, the latest.
+
+    Args:
+        dirpath: By default `checkpoints` in the first logger's folder, or in the trainer's `default_root_dir`.
+        filename: A template over `epoch`, `step` and logged names, as in `"{epoch}-{val_loss:.2f}"`.
+        save_last: Also keep the latest as `last.ckpt`. With `"link"`, that is a link to the latest file kept.
+        save_top_k: -1 keeps all, and 0 none.
+        save_on_exception: Also save when an exception ends `fit`.
+        auto_insert_metric_name: Write `epoch=3` for `{epoch}`, not just `3`.
+        every_n_train_steps, train_time_interval, every_n_epochs: When to save. Give at most one.
+        save_on_train_epoch_end: Save there, or after each validation. By default, the former unless validation has a
+            rhythm of its own.
+        enable_version_counter: Add `-v1`, `-v2` and so on to a name that is taken, instead of replacing the file.
+    """
+
+    CHECKPOINT_JOIN_CHAR = "-"
+    CHECKPOINT_EQUALS_CHAR = "="
+    CHECKPOINT_NAME_LAST = "last"
+    FILE_EXTENSION = ".ckpt"
+    STARTING_VERSION = 1
+
+    def __init__(
+        self,
+        dirpath: PathLike | None = None,
+        filename: str | None = None,
+        monitor: str | None = None,
+        verbose: bool = False,
+        save_last: bool | Literal["link"] | None = None,
+        save_top_k: int = 1,
+        save_on_exception: bool = False,
+        save_weights_only: bool = False,
+        mode: str = "min",
+        auto_insert_metric_name: bool = True,
+        every_n_train_steps: int | None = None,
+        train_time_interval: timedelta | None = None,
+        every_n_epochs: int | None = None,
+        save_on_train_epoch_end: bool | None = None,
+        enable_version_counter: bool = True,
+    ) -> None:
+        self.dirpath = os.path.realpath(local_path(dirpath, "dirpath")) if dirpath else None
+        self.filename = filename
+        self.monitor = monitor
+        self.verbose = verbose
+        self.save_last = save_last
+        self.save_top_k = save_top_k
+        self.save_on_exception = save_on_exception
+        self.save_weights_only = save_weights_only
+        self.mode = mode
+        self.auto_insert_metric_name = auto_insert_metric_name
+        untriggered = every_n_train_steps is None and train_time_interval is None and every_n_epochs is None
+        self.every_n_epochs = 1 if untriggered else every_n_epochs or 0
+        self._every_n_train_steps = every_n_train_steps or 0
+        self._train_time_interval = train_time_interval
+        self._save_on_train_epoch_end = save_on_train_epoch_end
+        self._enable_version_counter = enable_version_counter
+        self._check_settings()
+
+        self.best_model_path = self.kth_best_model_path = self.last_model_path = ""
+        self.best_model_score: Tensor | None = None
+        self.current_score: Tensor | None = None
+        self.best_k_models: dict[str, Tensor] = {}
+        self.kth_value = monitoring.worst_score(mode)
+        self._last_global_step_saved = 0
+        self._last_saved = ""
+        self._timer_started = 0.0
+        self._awaits_validation = False
+        self._has_validated = False
+
+    def _check_settings(self) -> None:
+        interval = self._train_time_interval
+        triggers = (self.every_n_epochs, self._every_n_train_steps, interval is not None)
+        if not isinstance(self.save_top_k, int) or self.save_top_k < -1:
+            problem = f"`save_top_k` must be a whole number from -1 up, not {self.save_top_k!r}"
+        elif self.monitor is None and self.save_top_k > 1:
+            problem = f"`save_top_k={self.save_top_k}` needs a `monitor` to rank by"
+        elif self.save_last not in (None, False, True, "link"):
+            problem = f'`save_last` must be `True`, `False` or "link", not {self.save_last!r}'
+        elif not all(isinstance(each, int) and each >= 0 for each in triggers):
+            problem = "`every_n_epochs` and `every_n_train_steps` must be whole numbers from 0 up"
+        elif interval is not None and not isinstance(interval, timedelta):
+            problem = f"`train_time_interval` must be a `timedelta`, not {interval!r}"
+        elif sum(map(bool, triggers)) > 1:
+            problem = "give only one of `every_n_epochs`, `every_n_train_steps` and `train_time_interval`"
+        else:
+            return
+        raise MisconfigurationException(f"`ModelCheckpoint`: {problem}.")
+
+    @property
+    def state_key(self) -> str:
+        return self._generate_state_key(
+            monitor=self.monitor,
+            mode=self.mode,
+            every_n_train_steps=self._every_n_train_steps,
+            every_n_epochs=self.every_n_epochs,
+            train_time_interval=self._train_time_interval,
+        )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            name: getattr(self, name) for name in ("monitor", "dirpath", "best_model_path", "current_score", *_RANKING)
+        }
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self.best_model_path = state_dict["best_model_path"]
+        if state_dict.get("dirpath") == self.dirpath:  # Files in another run's folder are not ours to rank or delete.
+            vars(self).update({name: state_dict[name] for name in _RANKING if name in state_dict})
+
+    def format_checkpoint_name(
+        self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None
+    ) -> str:
+        """The path for those metrics, from `filename` or this callback's own template."""
+        join = self.CHECKPOINT_JOIN_CHAR
+        equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
+        name = fill_template(filename or self.filename or join.join(("{epoch}", "{step}")), metrics, equals)
+        return os.path.join(self.dirpath or "", name + ("" if ver is None else f"{join}v{ver}") + self.FILE_EXTENSION)
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        if self.dirpath is not None:
+            return
+        folders = [trainer.default_root_dir]
+        if (logger := trainer.logger) is not None:
+            version = "" if logger.version is None else version_folder(logger.version)
+            folders = [logger.save_dir or trainer.default_root_dir, logger.name or "", version]
+        self.dirpath = os.path.join(*folders, "checkpoints")
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._timer_started = time.monotonic()
+        self._last_global_step_saved = trainer.global_step
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        if self._train_time_interval is not None:
+            due = time.monotonic() - self._timer_started >= self._train_time_interval.total_seconds()
+        else:
+            due = self._every_n_train_steps > 0 and trainer.global_step % self._every_n_train_steps == 0
+        if not (due and self._may_save(trainer)):
+            return
+        self._timer_started = time.monotonic()
+        if self.monitor is not None and trainer.enable_validation:
+            # The score would be missing, or about to be replaced.
+            is_stale = trainer.is_last_batch and not self._saves_at_epoch_end(trainer) and _epoch_validates(trainer)
+            self._awaits_validation = is_stale or self.monitor not in self._metrics(trainer)
+        if not self._awaits_validation:
+            self._save_ranked(trainer)
+        self._save_last(trainer)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if not monitoring.is_real_fit(trainer):
+            return
+        self._has_validated = True
+        if self._awaits_validation:
+            self._awaits_validation = False
+            self._save_ranked(trainer)
+            self._save_last(trainer)
+        elif not self._saves_at_epoch_end(trainer):
+            self._save_for_epoch(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if self._saves_at_epoch_end(trainer):
+            self._save_for_epoch(trainer)
+
+    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if not self._last_saved and monitoring.is_real_fit(trainer):
+            self._save_last(trainer)
+
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+        if self.save_on_exception and self._may_save(trainer):
+            self._save_checkpoint(trainer, self._free_path(trainer))
+            self._save_last(trainer)
+
+    def _may_save(self, trainer: Trainer) -> bool:
+        return monitoring.is_real_fit(trainer) and trainer.global_step != self._last_global_step_saved
+
+    def _saves_at_epoch_end(self, trainer: Trainer) -> bool:
+        if self._save_on_train_epoch_end is not None:
+            return self._save_on_train_epoch_end
+        never_validates = not trainer.enable_validation or not sum(trainer.num_val_batches or [1])
+        return never_validates or monitoring.validates_once_an_epoch(trainer)
+
+    def _save_for_epoch(self, trainer: Trainer) -> None:
+        if self._may_save(trainer):
+            if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+                self._save_ranked(trainer)
+            self._save_last(trainer)
+
+    def _save_ranked(self, trainer: Trainer) -> None:
+        if self.save_top_k == 0:
+            return
+        if self.monitor is None:
+            previous = self.best_model_path
+            path = self._free_path(trainer, reusable=previous)
+            self._replace(trainer, path, previous if self.save_top_k == 1 else "", best_model_path=path)
+        elif (score := self._score(trainer, self.monitor)) is not None:
+            is_full = 0 < self.save_top_k <= len(self.best_k_models)
+            worst = self._ranked(self.best_k_models)[1] if is_full else ""
+            is_kept = not is_full or monitoring.beats(self.mode, score, self.best_k_models[worst])
+            if is_kept:
+                self._save_among_best(trainer, score, worst)
+            if self.verbose:
+                outcome = f"saved as {self._last_saved}" if is_kept else f"not in the top {self.save_top_k}"
+                trainer.print(f"Step {trainer.global_step}: {self.monitor} is {score:.5g}, {outcome}.")
+
+    def _score(self, trainer: Trainer, monitor: str) -> Tensor | None:
+        score = monitoring.read_score(trainer, monitor)
+        if score is None and monitor in ("epoch", "step"):
+            return torch.tensor(self._metrics(trainer)[monitor])
+        if score is None and self._has_validated:
+            raise MisconfigurationException(monitoring.not_logged(self, monitor, trainer))
+        if score is None:
+            warnings.warn(monitoring.not_logged(self, monitor, trainer), stacklevel=1)
+        return monitoring.worst_score(self.mode) if score is not None and score.isnan() else score
+
+    def _ranked(self, scores: dict[str, Tensor]) -> tuple[str, str]:
+        """The best path and the worst. Among equals, each is the oldest."""
+        lowest, highest = (choose(scores, key=lambda path: float(scores[path])) for choose in (min, max))
+        return (lowest, highest) if self.mode == "min" else (highest, lowest)
+
+    def _save_among_best(self, trainer: Trainer, score: Tensor, displaced: str) -> None:
+        path = self._free_path(trainer, reusable=displaced)
+        scores = {kept: value for kept, value in self.best_k_models.items() if kept != displaced} | {path: score}
+        best, worst = self._ranked(scores)
+        state = {"best_k_models": scores, "best_model_path": best, "best_model_score": scores[best]}
+        if len(scores) == self.save_top_k or self.save_top_k == -1:
+            state |= {"kth_best_model_path": worst, "kth_value": scores[worst]}
+        self._replace(trainer, path, displaced, current_score=score, **state)
+
+    def _save_last(self, trainer: Trainer) -> None:
+        if not self.save_last:
+            return
+        previous = self.last_model_path
+        path = self._free_path(trainer, self.CHECKPOINT_NAME_LAST, reusable=previous)
+        if self.save_last == "link" and self._last_saved not in ("", previous):
+            with replacing(Path(path)) as link:
+                link.symlink_to(os.path.relpath(self._last_saved, link.parent))
+            self.last_model_path = path
+            self._remove_if_ours(trainer, previous, path)
+        else:
+            self._replace(trainer, path, previous, last_model_path=path)
+
+    def _replace(self, trainer: Trainer, path: str, displaced: str, **state: Any) -> None:
+        """Take on `state`, which the file has to hold, and save. `displaced` goes only once the new file is safe."""
+        before = {name: getattr(self, name) for name in state}
+        vars(self).update(state)
+        try:
+            self._save_checkpoint(trainer, path)
+        except BaseException:
+            vars(self).update(before)
+            raise
+        self._remove_if_ours(trainer, displaced, path)
+
+    def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        trainer.save_checkpoint(filepath, self.save_weights_only)
+        self._last_global_step_saved, self._last_saved = trainer.global_step, filepath
+        for logger in trainer.loggers:
+            call_logger(trainer, logger, "after_save_checkpoint", self)
+
+    def _remove_if_ours(self, trainer: Trainer, path: str, successor: str) -> None:
+        """Never the file that the run resumed from, nor one outside `dirpath`: a checkpoint can name any path."""
+        if not path or path == successor or not Path(path).parent.resolve().is_relative_to(self._folder().resolve()):
+            return
+        if trainer.ckpt_path is None or Path(path).resolve() != Path(trainer.ckpt_path).resolve():
+            self._remove_checkpoint(trainer, path)
+
+    def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
+        Path(filepath).unlink(missing_ok=True)
+
+    def _metrics(self, trainer: Trainer) -> dict[str, Any]:
+        metrics = {"epoch": trainer.current_epoch, "step": trainer.global_step, **trainer.callback_metrics}
+        return metrics | {name: int(metrics[name]) for name in ("epoch", "step")}
+
+    def _free_path(self, trainer: Trainer, template: str | None = None, reusable: str = "") -> str:
+        metrics = self._metrics(trainer)
+        versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
+        paths = (self.format_checkpoint_name(metrics, template, version) for version in versions)
+        return next(
+            path for path in paths if path == reusable or not self._enable_version_counter or not os.path.exists(path)
+        )
+
+    def _folder(self) -> Path:
+        return Path(self.dirpath or "")
+
+    def _last_files(self) -> list[Path]:
+        """Every `last.ckpt`, with or without a version, that this or an earlier run left in `dirpath`."""
+        parts = re.split(r"\{.*?\}", self.CHECKPOINT_NAME_LAST)
+        version = rf"({re.escape(self.CHECKPOINT_JOIN_CHAR)}v\d+)?"
+        pattern = ".*".join(map(re.escape, parts)) + version + re.escape(self.FILE_EXTENSION)
+        return [path for path in self._folder().glob("*") if re.fullmatch(pattern, path.name) and path.is_file()]
+
+
+def _epoch_validates(trainer: Trainer) -> bool:
+    return (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0

@@ -1,0 +1,201 @@
+"""The progress bar."""
+
+from __future__ import annotations
+
+import math
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from reference_trainer.callbacks.callback import Callback
+
+if TYPE_CHECKING:
+    from reference_trainer.callbacks.progress_line import Line
+    from reference_trainer.module import Module
+    from reference_trainer.trainer import Trainer
+
+
+class ProgressBar(Callback):
+    """The base class of progress bars. A trainer that is given one adds none of its own."""
+
+    _reads_epoch_metrics = True
+    is_enabled = True
+
+    @property
+    def trainer(self) -> Trainer:
+        return self._attached_module().trainer
+
+    @property
+    def total_train_batches(self) -> float:
+        """In this epoch, or as many of them as `max_steps` leaves. Infinite if that is unknown."""
+        trainer = self.trainer
+        if trainer.max_steps == -1 or not self._attached_module().automatic_optimization:
+            return trainer.num_training_batches
+        steps = trainer._progress.batches // trainer.accumulate_grad_batches + trainer.max_steps - trainer.global_step
+        return min(trainer.num_training_batches, steps * trainer.accumulate_grad_batches)
+
+    def enable(self) -> None:
+        self.is_enabled = True
+
+    def disable(self) -> None:
+        self.is_enabled = False
+
+    def get_metrics(self, trainer: Trainer, pl_module: Module) -> dict[str, Any]:
+        """What to show: the loggers' version, and what was logged with `prog_bar=True`."""
+        version = "_".join(dict.fromkeys(str(each.version) for each in trainer.loggers if each.version is not None))
+        return ({"v_num": version[-4:]} if version else {}) | trainer.progress_bar_metrics
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        print(*args, **kwargs)
+
+
+class TQDMProgressBar(ProgressBar):
+    """One line that is redrawn in a terminal or a notebook. A log file gets a plain line now and then.
+
+    Args:
+        refresh_rate: Redraw at most every so many batches; 0 turns the bar off.
+        process_position: How many lines further down to draw.
+        leave: Keep each epoch's line on the screen, not only the last.
+    """
+
+    def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
+        self.refresh_rate = refresh_rate
+        self.process_position = process_position
+        self.is_enabled = refresh_rate > 0
+        self._leave = leave
+        self._lines: list[Line] = []
+        """Training's, if it is under way, then an evaluation's. Only the last is on the screen."""
+        self._next_draw = 0.0
+
+    def init_train_tqdm(self) -> Line:
+        return self._new_line("Training")
+
+    def init_sanity_tqdm(self) -> Line:
+        return self._new_line("Sanity check")
+
+    def init_validation_tqdm(self) -> Line:
+        return self._new_line("Validation")
+
+    def init_test_tqdm(self) -> Line:
+        return self._new_line("Test")
+
+    def init_predict_tqdm(self) -> Line:
+        return self._new_line("Prediction")
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._lines = [self.init_train_tqdm()]
+        self._begin_epoch(trainer)  # An epoch that is resumed has no start hook.
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._begin_epoch(trainer)
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
+        self._advance()
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        if self._lines:
+            self._draw()
+            if self._leave:
+                self._close(keep=True)
+                self._lines = [self.init_train_tqdm()]
+
+    def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
+        self._close(keep=not self._leave)
+
+    def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if trainer.sanity_checking:
+            self._open(self.init_sanity_tqdm, trainer.num_sanity_val_batches)
+        else:
+            self._open(self.init_validation_tqdm, trainer.num_val_batches)
+
+    def on_test_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._open(self.init_test_tqdm, trainer.num_test_batches)
+
+    def on_predict_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._open(self.init_predict_tqdm, trainer.num_predict_batches)
+
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: Module, *args: Any, **kwargs: Any) -> None:
+        self._advance()
+
+    def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
+        keep = trainer.state.fn != "fit"
+        if keep and self._lines:
+            self._draw()
+        self._close(keep=keep)
+
+    on_test_batch_end = on_predict_batch_end = on_validation_batch_end
+    on_test_end = on_predict_end = on_validation_end
+
+    def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
+        while self._lines:
+            self._close(keep=len(self._lines) == 1)
+
+    def print(self, *args: Any, **kwargs: Any) -> None:
+        self._hide()
+        print(*args, **kwargs)
+        self._show()
+
+    def _new_line(self, description: str) -> Line:
+        from reference_trainer.callbacks.progress_line import Line  # Here, to keep tqdm out of the import time.
+
+        return Line(description, self.process_position, disable=not self.is_enabled)
+
+    def _begin_epoch(self, trainer: Trainer) -> None:
+        if self._lines:
+            self._lines[-1].set_description_str(f"Epoch {trainer.current_epoch}", refresh=False)
+            self._restart(self.total_train_batches, trainer._progress.batches)
+
+    def _open(self, new_line: Callable[[], Line], counts: list[float]) -> None:
+        self._hide()
+        self._lines.append(new_line())
+        self._restart(sum(counts), 0)
+
+    def _restart(self, total: float, done: int) -> None:
+        line = self._lines[-1]
+        line.total = None if total == math.inf else total
+        line.n = line.initial = done
+        line.start_t = time.time()
+        self._next_draw = time.monotonic() + getattr(line, "mininterval", math.inf)
+        self._show()
+
+    def _advance(self) -> None:
+        if self._lines:
+            line = self._lines[-1]
+            line.n += 1
+            if time.monotonic() >= self._next_draw and line.n % (self.refresh_rate or 1) == 0:
+                self._draw()
+
+    def _draw(self) -> None:
+        """The only place that reads metrics, which makes the host wait for the device."""
+        line = self._lines[-1]
+        if line.disable or not self.is_enabled:
+            return
+        if self.trainer.training:
+            line.set_postfix(self.get_metrics(self.trainer, self._attached_module()), refresh=False)
+        getattr(line, "report", line.refresh)()
+        self._next_draw = time.monotonic() + line.mininterval
+
+    def _hide(self) -> None:
+        if self._lines:
+            self._lines[-1].clear()
+
+    def _show(self) -> None:
+        if self._lines and self.is_enabled:
+            self._lines[-1].refresh()
+
+    def _close(self, *, keep: bool) -> None:
+        if self._lines:
+            line = self._lines.pop()
+            line.leave = keep
+            line.close()
+            self._show()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_lines": []}
+
+
+class RichProgressBar(TQDMProgressBar):
+    """The same bar, for programs that ask for Lightning's other one."""
+
+    def __init__(self, refresh_rate: int = 1, leave: bool = False) -> None:
+        super().__init__(refresh_rate, leave=leave)

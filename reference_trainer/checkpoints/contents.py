@@ -1,0 +1,156 @@
+"""Gathers a checkpoint from its owners, and hands one back to them."""
+
+from __future__ import annotations
+
+import copy
+import pickle
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from reference_trainer.checkpoints.files import FORMAT, FORMAT_KEY
+from reference_trainer.checkpoints.lightning_loops import LIGHTNING_VERSION, from_lightning, to_lightning
+from reference_trainer.data.loader_state import LoaderState
+from reference_trainer.errors import MisconfigurationException
+from reference_trainer.hyperparameters import HasHyperparameters
+from reference_trainer.progress import Progress
+from reference_trainer.states import TrainerFn
+from spec import Owner
+
+if TYPE_CHECKING:
+    from reference_trainer.dispatch import Dispatcher
+    from reference_trainer.run import Run
+
+Checkpoint = dict[str, Any]
+
+_OWN_LOOP = "hookspec"
+"""The key in `loops` for what this trainer needs in order to resume, and Lightning has no place for."""
+
+
+def gather(run: Run, *, weights_only: bool) -> Checkpoint:
+    trainer, hooks = run.trainer, run.hooks
+    progress = trainer._progress.resume_point()
+    checkpoint: Checkpoint = {
+        FORMAT_KEY: FORMAT,
+        "pytorch-lightning_version": LIGHTNING_VERSION,
+        "epoch": trainer.current_epoch,
+        "global_step": trainer.global_step,
+        "state_dict": hooks.strategy_lightning_module_state_dict(),
+        "loops": to_lightning(Progress(**progress), automatic=run.module.automatic_optimization),
+    }
+    if not weights_only:
+        checkpoint["loops"][_OWN_LOOP] = {
+            "progress": progress,
+            "train_loader_state": trainer._loader_state.snapshot(),
+            "epoch_sums": run.training_log.partial_sums() if progress["batches"] else [],
+            # A plateau scheduler that is still due a step when the run resumes needs the value that it monitors.
+            "callback_metrics": dict(trainer.callback_metrics),
+        }
+        checkpoint["callbacks"] = _states(run, Owner.CALLBACK)
+        checkpoint["optimizer_states"] = [hooks.strategy_optimizer_state(each) for each in trainer.optimizers]
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
+        checkpoint |= _states(run, Owner.PRECISION)
+        announce(hooks, "on_save_checkpoint", Owner.PRECISION, checkpoint)
+    checkpoint |= _hyperparameters(run.module) | _hyperparameters(run.datamodule) | _states(run, Owner.DATAMODULE)
+    if not weights_only:
+        announce(hooks, "on_save_checkpoint", Owner.CALLBACK, checkpoint)
+    announce(hooks, "on_save_checkpoint", Owner.MODULE, checkpoint)
+    return checkpoint
+
+
+def _hyperparameters(owner: HasHyperparameters | None) -> Checkpoint:
+    if owner is None or not owner.hparams:
+        return {}
+    saved = owner.hparams
+    if isinstance(saved, dict):
+        saved = {name: value for name, value in saved.items() if _can_be_saved(name, value)}
+    return {owner.CHECKPOINT_HYPER_PARAMS_NAME: owner._hparams_name, owner.CHECKPOINT_HYPER_PARAMS_KEY: saved}
+
+
+def _can_be_saved(name: str, value: Any) -> bool:
+    try:
+        pickle.dumps(value)
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
+        warnings.warn(f"The hyperparameter {name!r} is left out of checkpoints: {error}", stacklevel=1)
+        return False
+    return True
+
+
+def require_training_state(checkpoint: Checkpoint, path: Path) -> None:
+    if not {"loops", "optimizer_states"} <= checkpoint.keys():
+        cause = "was saved with `weights_only=True`" if "loops" in checkpoint else "comes from another trainer"
+        raise MisconfigurationException(
+            f"`fit` cannot resume from {path}, which {cause}. To train on from its weights, load them with "
+            "`load_from_checkpoint` and call `fit` without `ckpt_path`."
+        )
+
+
+def restore_user_state(run: Run, checkpoint: Checkpoint) -> None:
+    """The first half of loading, before the module moves to its device."""
+    announce(run.hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
+    run.hooks.strategy_load_model_state_dict(checkpoint, run.module.strict_loading)
+    load_states(run.hooks, Owner.DATAMODULE, checkpoint)
+    if "callbacks" in checkpoint:
+        unclaimed = checkpoint["callbacks"].keys() - {each.state_key for each in run.trainer.callbacks}
+        if unclaimed and run.fn is TrainerFn.FITTING:
+            warnings.warn(f"The checkpoint has state for callbacks that are absent: {sorted(unclaimed)}.", stacklevel=2)
+        announce(run.hooks, "on_load_checkpoint", Owner.CALLBACK, checkpoint)
+        load_states(run.hooks, Owner.CALLBACK, checkpoint["callbacks"])
+
+
+def restore_precision(run: Run, checkpoint: Checkpoint) -> None:
+    announce(run.hooks, "on_load_checkpoint", Owner.PRECISION, checkpoint)
+    load_states(run.hooks, Owner.PRECISION, checkpoint)
+
+
+def restore_training_state(run: Run, checkpoint: Checkpoint) -> None:
+    """The second half, once `fit` has optimizers to restore."""
+    trainer = run.trainer
+    for key, configured in (("optimizer_states", trainer.optimizers), ("lr_schedulers", trainer.lr_scheduler_configs)):
+        if len(checkpoint[key]) != len(configured):
+            raise MisconfigurationException(
+                f"The checkpoint has {len(checkpoint[key])} `{key}`, but `configure_optimizers` now gives "
+                f"{len(configured)}. Configure the same ones, or load only the weights."
+            )
+    own = checkpoint["loops"].get(_OWN_LOOP, {})
+    if own:
+        progress = Progress(**own["progress"])
+    else:
+        progress = from_lightning(
+            checkpoint, accumulation=trainer.accumulate_grad_batches, batch_limit=trainer.limit_train_batches
+        )
+    if progress.epoch > trainer.max_epochs >= 0:
+        raise MisconfigurationException(
+            f"The checkpoint has completed {progress.epoch} epochs, more than `max_epochs={trainer.max_epochs}`. "
+            "Raise `max_epochs`."
+        )
+    run.hooks.strategy_load_optimizer_state_dict(checkpoint)
+    for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
+        config.scheduler.load_state_dict(state)
+    trainer._progress = progress
+    trainer._loader_state = LoaderState(progress, own.get("train_loader_state"))
+    run.training_log.carry_over(own.get("epoch_sums", []), trainer.registry)
+    trainer.callback_metrics.update(own.get("callback_metrics", {}))
+
+
+def announce(hooks: Dispatcher, key: str, owner: Owner, checkpoint: Checkpoint) -> None:
+    for _, call in hooks.each(key, owner):
+        call(checkpoint)
+
+
+def _state_key(instance: Any) -> str:
+    return getattr(instance, "state_key", type(instance).__qualname__)
+
+
+def _states(run: Run, owner: Owner) -> Checkpoint:
+    states = {}
+    for instance, state_dict in run.hooks.each("state_dict", owner):
+        if state := state_dict():
+            states[_state_key(instance)] = state
+    return states
+
+
+def load_states(hooks: Dispatcher, owner: Owner, states: Checkpoint) -> None:
+    for instance, load_state_dict in hooks.each("load_state_dict", owner):
+        if state := states.get(_state_key(instance)):
+            load_state_dict(copy.deepcopy(state))

@@ -1,0 +1,96 @@
+"""Remembers the arguments that a module or a datamodule was built with."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import inspect
+from argparse import Namespace
+from collections.abc import Mapping, MutableMapping, Sequence
+from types import FrameType
+from typing import Any, ClassVar
+
+
+class AttributeDict(dict[str, Any]):
+    """A dict whose keys are also attributes."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in self:
+            raise AttributeError(f"There is no hyperparameter {name!r}, only {list(self)}.")
+        return self[name]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self[name] = value
+
+
+class HasHyperparameters:
+    CHECKPOINT_HYPER_PARAMS_KEY: ClassVar[str]
+    CHECKPOINT_HYPER_PARAMS_NAME: ClassVar[str]
+
+    # Class-level defaults, because subclasses often save their arguments before `super().__init__()`, or never call it.
+    _hparams_name: str | None = None
+    _log_hyperparams = False
+
+    @property
+    def hparams(self) -> Any:
+        """What `save_hyperparameters` saved, by key or by attribute. Changes to it go into checkpoints."""
+        return vars(self).setdefault("_hparams", AttributeDict())
+
+    @property
+    def hparams_initial(self) -> Any:
+        """A copy of `hparams` as it was saved. Loggers get this one."""
+        return copy.deepcopy(vars(self).get("_hparams_initial", AttributeDict()))
+
+    def save_hyperparameters(
+        self, *args: Any, ignore: Sequence[str] | str | None = None, frame: FrameType | None = None, logger: bool = True
+    ) -> None:
+        """Call this in `__init__` to keep its arguments in `hparams`, in checkpoints and in the loggers.
+
+        Args:
+            args: Nothing, for all the arguments; the names of some; or one dict or `Namespace` to keep instead.
+            ignore: Arguments to leave out, also where a base class has saved them.
+            frame: The frame of `__init__`, if it is not on the stack.
+            logger: Whether the loggers get them.
+        """
+        ignored = {ignore} if isinstance(ignore, str) else set(ignore or ())
+        given = _init_arguments(self, frame or inspect.currentframe())
+        if all(isinstance(each, str) for each in args):
+            if unknown := [name for name in args if name not in given]:
+                raise ValueError(f"`save_hyperparameters` got {unknown}, but `__init__` has only {list(given)}.")
+            values: Any = {name: given[name] for name in args or given}
+            self._hparams_name = "kwargs"
+        else:
+            values = vars(args[0]) if isinstance(args[0], Namespace) else args[0]
+            if len(args) > 1 or not isinstance(values, MutableMapping):
+                raise ValueError(
+                    f"`save_hyperparameters` got {args!r:.100}. Pass names of arguments, or one dict or `Namespace`."
+                )
+            self._hparams_name = next((name for name in given if _is_same(given[name], args[0])), self._hparams_name)
+
+        if isinstance(values, dict) and isinstance(self.hparams, dict):
+            self.hparams.update(values)
+        else:
+            vars(self)["_hparams"] = values  # A configuration library's own mapping keeps its features.
+        for name in ignored.intersection(self.hparams):
+            del self.hparams[name]
+        vars(self)["_hparams_initial"] = copy.deepcopy(self.hparams)
+        self._log_hyperparams = logger
+
+
+def _is_same(argument: Any, saved: Any) -> bool:
+    return argument is saved or (isinstance(argument, Mapping | Namespace) and argument == saved)
+
+
+def _init_arguments(owner: Any, frame: FrameType | None) -> dict[str, Any]:
+    """The arguments of each `__init__` that is building `owner`. A subclass's win, since loading calls that one."""
+    if dataclasses.is_dataclass(owner):
+        return {each.name: getattr(owner, each.name) for each in dataclasses.fields(owner) if each.init}
+    found: dict[str, Any] = {}
+    while frame is not None:
+        if frame.f_code.co_name == "__init__":
+            names, _, keywords, values = inspect.getargvalues(frame)
+            if names and values.get(names[0]) is owner:
+                found |= {name: values[name] for name in names[1:] if name in values}
+                found |= values.get(keywords or "", {})
+        frame = frame.f_back
+    return found

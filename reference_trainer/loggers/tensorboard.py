@@ -1,0 +1,121 @@
+"""Metrics as TensorBoard event files."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator, Mapping
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from reference_trainer.data.batches import move_to_device
+from reference_trainer.loggers.folder import FolderLogger
+from reference_trainer.loggers.hparams_file import plain
+from reference_trainer.paths import PathLike, as_file_name
+
+if TYPE_CHECKING:
+    from torch.utils.tensorboard import SummaryWriter
+
+    from reference_trainer.module import Module
+
+
+def tensorboard_is_installed() -> bool:
+    return find_spec("tensorboard") is not None
+
+
+class TensorBoardLogger(FolderLogger):
+    """Writes event files and `hparams.yaml` to `<save_dir>/<name>/version_<n>`. It needs the `tensorboard` package.
+
+    Args:
+        version: A number, or the folder's whole name.
+        log_graph: Also trace the module on its `example_input_array`.
+        default_hp_metric: Give hyperparameters the placeholder `hp_metric`, since TensorBoard shows none without one.
+        prefix: Goes before each metric's name, with a hyphen.
+        sub_dir: A folder inside the version's, for the files.
+        kwargs: For torch's `SummaryWriter`.
+    """
+
+    def __init__(
+        self,
+        save_dir: PathLike,
+        name: str | None = "lightning_logs",
+        version: int | str | None = None,
+        log_graph: bool = False,
+        default_hp_metric: bool = True,
+        prefix: str = "",
+        sub_dir: PathLike | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if not tensorboard_is_installed():
+            raise ModuleNotFoundError("`TensorBoardLogger` needs `pip install tensorboard`. `CSVLogger` needs nothing.")
+        super().__init__(save_dir, name, version, prefix)
+        self.sub_dir = None if sub_dir is None else os.fspath(sub_dir)
+        self._log_graph = log_graph
+        self._default_hp_metric = default_hp_metric
+        self._writer_options = kwargs
+        self._experiment: SummaryWriter | None = None
+
+    @property
+    def log_dir(self) -> str:
+        return os.path.join(super().log_dir, self.sub_dir) if self.sub_dir else super().log_dir
+
+    @property
+    def experiment(self) -> SummaryWriter:
+        """The `SummaryWriter`, for images, histograms and the like."""
+        if self._experiment is None:
+            from torch.utils.tensorboard import SummaryWriter  # Slow to import, and optional.
+
+            self._create_folder()
+            self._experiment = SummaryWriter(self.log_dir, **self._writer_options)
+        return self._experiment
+
+    def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
+        for name, value in self._prefixed(metrics).items():
+            if isinstance(value, Mapping):  # `add_scalars` makes a folder of each name.
+                parts = {as_file_name(str(part)): each for part, each in value.items()}
+                self.experiment.add_scalars(name.replace("\\", "_"), parts, step)
+            else:
+                self.experiment.add_scalar(name, value, step)
+
+    def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
+        """Also show them in the HParams tab, beside `metrics`: a dict, or one number for `hp_metric`."""
+        from torch.utils.tensorboard.summary import hparams
+
+        super().log_hyperparams(params)
+        if metrics is None:
+            metrics = {"hp_metric": -1} if self._default_hp_metric else {}
+        elif not isinstance(metrics, Mapping):
+            metrics = {"hp_metric": metrics}
+        if metrics:
+            self.log_metrics(metrics, step)
+            flat = dict(_flattened(plain(vars(params) if isinstance(params, Namespace) else params or {})))
+            for summary in hparams(flat, dict(metrics)):  # `add_hparams` would put them in a run of their own.
+                self.experiment._get_file_writer().add_summary(summary, step)
+
+    def log_graph(self, model: Module, input_array: Any = None) -> None:
+        example = model.example_input_array if input_array is None else input_array
+        if self._log_graph and example is None:
+            warnings.warn("`log_graph=True` needs the module to have an `example_input_array`.", stacklevel=2)
+        elif self._log_graph:
+            modes = [(layer, layer.training) for layer in model.modules()]
+            self.experiment.add_graph(model, move_to_device(example, model.device))
+            for layer, training in modes:
+                layer.training = training
+
+    def finalize(self, status: str) -> None:
+        if self._experiment is not None:
+            self._experiment.close()  # It opens a new file if it is used again.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_experiment": None}
+
+
+def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            yield from _flattened(value, f"{prefix}{name}/")
+        elif isinstance(value, list) and value and all(isinstance(member, Mapping) for member in value):
+            yield from _flattened(dict(enumerate(value)), f"{prefix}{name}/")
+        else:
+            yield f"{prefix}{name}", value if isinstance(value, int | float) else str(value)

@@ -1,0 +1,19 @@
+"""What `Trainer(plugins=...)` takes, at the path where Lightning keeps it."""
+
+from reference_trainer.strategies import MixedPrecision, Precision
+from reference_trainer.unsupported import refusing
+
+__all__ = ["MixedPrecision", "Precision"]
+
+__getattr__ = refusing(
+    __name__,
+    {
+        "DoublePrecision HalfPrecision": 'Pass `precision="64-true"`, `"bf16-true"` or `"16-true"`.',
+        "BitsandbytesPrecision DeepSpeedPrecision FSDPPrecision TransformerEnginePrecision XLAPrecision": (
+            "Subclass `Precision`."
+        ),
+        "AsyncCheckpointIO CheckpointIO TorchCheckpointIO XLACheckpointIO": (
+            "Override `save_checkpoint` and `load_checkpoint` in a `Strategy`."
+        ),
+    },
+)

@@ -1,0 +1,5 @@
+"""`CombinedLoader`, at the path where Lightning keeps it."""
+
+from reference_trainer.data.combined import CombinedLoader
+
+__all__ = ["CombinedLoader"]
