@@ -228,7 +228,7 @@ class Run:
         if not values:
             return
         trainer = self.trainer
-        row = {name: float(value) for name, value in values.items()}
+        row = {name: value.item() if isinstance(value, torch.Tensor) else value for name, value in values.items()}
         if step is None and "step" in row:
             step = int(row.pop("step"))
         elif step is None:

@@ -6,7 +6,7 @@ import torch
 
 ROOT = Path(__file__).parent.parent
 
-pytest.register_assert_rewrite("tests.differential.harness")
+pytest.register_assert_rewrite("tests.differential.harness", "tests.differential.scripts")
 torch.set_num_threads(1)
 
 

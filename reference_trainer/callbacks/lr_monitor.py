@@ -61,7 +61,7 @@ class LearningRateMonitor(Callback):
                     row[f"{name}-momentum"] = group["betas"][0] if "betas" in group else group.get("momentum", 0)
                 if self.log_weight_decay:
                     row[f"{name}-weight_decay"] = group.get("weight_decay", 0)
-        trainer.callback_metrics.update({name: torch.tensor(float(value)) for name, value in row.items()})
+        trainer.callback_metrics.update({name: torch.as_tensor(value) for name, value in row.items()})
         trainer._run.send_to_loggers(row, step=trainer._progress.logger_step)
 
 

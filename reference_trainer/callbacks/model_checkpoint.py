@@ -213,7 +213,8 @@ class ModelCheckpoint(Checkpoint):
         if self._may_save(trainer):
             if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
                 self._save_ranked(trainer)
-            self._save_last(trainer)
+            if self._last_global_step_saved == trainer.global_step:
+                self._save_last(trainer)
 
     def _save_ranked(self, trainer: Trainer) -> None:
         if self.save_top_k == 0:
@@ -297,7 +298,8 @@ class ModelCheckpoint(Checkpoint):
         Path(filepath).unlink(missing_ok=True)
 
     def _metrics(self, trainer: Trainer) -> dict[str, Any]:
-        metrics = {"epoch": trainer.current_epoch, "step": trainer.global_step, **trainer.callback_metrics}
+        metrics: dict[str, Any] = {"epoch": trainer.current_epoch, "step": trainer.global_step}
+        metrics |= trainer.callback_metrics
         return metrics | {name: int(metrics[name]) for name in ("epoch", "step")}
 
     def _free_path(self, trainer: Trainer, template: str | None = None, reusable: str = "") -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from reference_trainer.errors import MisconfigurationException
@@ -38,7 +39,7 @@ def describe_run(run: Run) -> None:
         call_logger(trainer, logger, "save")
 
 
-def _merged(owners: list[HasHyperparameters]) -> Any:
+def _merged(owners: Sequence[HasHyperparameters]) -> Any:
     if len(owners) < 2:
         return owners[0].hparams_initial if owners else None
     first, second = (each.hparams_initial for each in owners)

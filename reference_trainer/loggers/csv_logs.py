@@ -37,7 +37,7 @@ class CSVLogger(FolderLogger):
     @property
     def experiment(self) -> MetricsFile:
         if self._experiment is None:
-            self._create_folder()
+            Path(self.log_dir).mkdir(parents=True, exist_ok=True)
             self._experiment = MetricsFile(self.log_dir)
         return self._experiment
 

@@ -59,9 +59,5 @@ class FolderLogger(Logger):
     def _hparams_file(self) -> Path:
         return Path(self.log_dir, "hparams.yaml")
 
-    def _create_folder(self) -> None:
-        if not self._hparams_file.exists():
-            write_hparams(self.hparams, self._hparams_file)
-
     def _prefixed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
         return {f"{self._prefix}-{name}" if self._prefix else name: value for name, value in metrics.items()}

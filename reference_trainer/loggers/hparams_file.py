@@ -41,7 +41,10 @@ def read_hparams(path: Path) -> dict[str, Any]:
     class Loader(yaml.SafeLoader):
         """Also reads the tuples in Lightning's files."""
 
-    Loader.add_constructor("tag:yaml.org,2002:python/tuple", lambda self, node: tuple(self.construct_sequence(node)))
+        def construct_tuple(self, node: Any) -> tuple[Any, ...]:
+            return tuple(self.construct_sequence(node))
+
+    Loader.add_constructor("tag:yaml.org,2002:python/tuple", Loader.construct_tuple)
     try:
         hparams = yaml.load(path.read_bytes(), Loader)
     except yaml.YAMLError as error:

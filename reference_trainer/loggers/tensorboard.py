@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from reference_trainer.data.batches import move_to_device
 from reference_trainer.loggers.folder import FolderLogger
-from reference_trainer.loggers.hparams_file import plain
+from reference_trainer.loggers.hparams_file import plain, write_hparams
 from reference_trainer.paths import PathLike, as_file_name
 
 if TYPE_CHECKING:
@@ -66,7 +66,8 @@ class TensorBoardLogger(FolderLogger):
         if self._experiment is None:
             from torch.utils.tensorboard import SummaryWriter  # Slow to import, and optional.
 
-            self._create_folder()
+            if not self._hparams_file.exists():
+                write_hparams(self.hparams, self._hparams_file)
             self._experiment = SummaryWriter(self.log_dir, **self._writer_options)
         return self._experiment
 

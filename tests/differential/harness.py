@@ -2,7 +2,6 @@
 
 import warnings
 
-import pytest
 import pytorch_lightning
 import torch
 
@@ -72,11 +71,6 @@ def assert_same(program):
         theirs.current.global_step,
         theirs.current.current_epoch,
     )
-    assert_close(ours.metrics, theirs.metrics)
-    assert_close(ours.rows, theirs.rows)
+    assert ours.metrics == theirs.metrics
+    assert ours.rows == theirs.rows
     return ours.result, theirs.result
-
-
-def assert_close(ours, theirs):
-    """Means are summed in a wider format here, so they can differ from Lightning's in the last digit."""
-    assert ours == [pytest.approx(row, rel=1e-5) for row in theirs]

@@ -110,8 +110,8 @@ def a_spent_generator(library):
 
 @differs(ours=REFUSED, lightning=[])
 def cycling_an_empty_loader(library):
-    source = library if library is reference_trainer else library.utilities
-    return [each for each in source.CombinedLoader([[], range(3)], "max_size_cycle")]  # noqa: C416 (avoids `len`)
+    combined = library.utilities.CombinedLoader([[], range(3)], "max_size_cycle")
+    return [each for each in combined]  # noqa: C416 (avoids `len`)
 
 
 @differs(ours=(True, 2), lightning=(False, 1))
@@ -265,15 +265,6 @@ def an_epoch_mean_after_resuming_inside_the_epoch(library):
     return resumed.callback_metrics["index"].item()
 
 
-@differs(ours=REFUSED, lightning=1)
-def resuming_from_lightnings_checkpoint(library):
-    first, second = trainer(pytorch_lightning), trainer(library)
-    first.fit(module(pytorch_lightning), Sized(1))
-    first.save_checkpoint("saved.ckpt")
-    second.fit(module(library), Sized(1), ckpt_path="saved.ckpt")
-    return second.global_step
-
-
 @differs(ours=REFUSED, lightning=[{"value": 1.0}])
 def logging_without_a_batch_size_in_an_evaluation_step_that_takes_dataloader_iter(library):
     def validation_step(self, dataloader_iter):
@@ -296,19 +287,6 @@ def logging_text(library):
 @differs(ours=REFUSED, lightning=4)
 def an_entry_point_inside_another(library):
     return steps(library, on_fit_end=lambda self: self.trainer.test(self, Sized(1), verbose=False))
-
-
-@differs(ours="TypeError", lightning=0)
-def a_compiled_module(library):
-    fitted = trainer(library, max_epochs=0)
-    fitted.fit(torch.compile(module(library), backend="eager"), Sized(1))
-    return fitted.global_step
-
-
-@differs(ours=(0, 0), lightning=(1, 3))
-def default_loggers_and_callbacks(library):
-    bare = library.Trainer(accelerator="cpu")
-    return len(bare.loggers), len(bare.callbacks)
 
 
 def outcome(program, library):

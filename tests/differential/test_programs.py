@@ -7,7 +7,7 @@ import torchmetrics
 from torch.optim.lr_scheduler import OneCycleLR, ReduceLROnPlateau, StepLR
 
 import reference_trainer
-from tests.differential.harness import assert_close, assert_same
+from tests.differential.harness import assert_same
 from tests.programs import loader
 
 
@@ -17,11 +17,6 @@ def fit(flags=None, callback_methods=None, **methods):
         run.trainer(callback_methods, **{"max_epochs": 3, **(flags or {})}).fit(model, loader(4), loader(2, seed=1))
 
     assert_same(program)
-
-
-def combined(library, loaders, mode):
-    source = library if library is reference_trainer else pytorch_lightning.utilities
-    return source.CombinedLoader(loaders, mode)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -111,7 +106,7 @@ def test_datamodule_through_every_entry_point(every, check_val):
         return results, [each.tolist() for each in trainer.predict(model, data)]
 
     (our_metrics, our_predictions), (their_metrics, their_predictions) = assert_same(program)
-    assert_close(our_metrics, their_metrics)
+    assert our_metrics == their_metrics
     assert our_predictions == their_predictions
 
 
@@ -129,7 +124,7 @@ def test_several_evaluation_loaders(inference_mode):
         return trainer.test(model, loaders, verbose=False), [[each.tolist() for each in part] for part in predictions]
 
     (our_metrics, our_predictions), (their_metrics, their_predictions) = assert_same(program)
-    assert_close(our_metrics, their_metrics)
+    assert our_metrics == their_metrics
     assert our_predictions == their_predictions
 
 
@@ -141,7 +136,7 @@ def test_combined_training_loaders(mode):
     def program(run):
         model = run.module(training_step=training_step)
         loaders = {"short": loader(2, shuffle=True), "long": loader(5, seed=1, shuffle=True)}
-        run.trainer(max_epochs=2).fit(model, combined(run.library, loaders, mode) if mode else loaders)
+        run.trainer(max_epochs=2).fit(model, run.library.utilities.CombinedLoader(loaders, mode) if mode else loaders)
 
     assert_same(program)
 
@@ -149,7 +144,8 @@ def test_combined_training_loaders(mode):
 @pytest.mark.parametrize("mode", ["min_size", "max_size_cycle", "max_size", "sequential"])
 def test_iterating_a_combined_loader(mode):
     loaders = {"a": range(2), "b": [range(3), range(5)]}
-    assert list(combined(reference_trainer, loaders, mode)) == list(combined(pytorch_lightning, loaders, mode))
+    ours, theirs = (each.utilities.CombinedLoader(loaders, mode) for each in (reference_trainer, pytorch_lightning))
+    assert list(ours) == list(theirs)
 
 
 def test_logged_names_values_and_rows():
@@ -179,7 +175,8 @@ def test_logged_names_values_and_rows():
         trainer.fit(model, loader(4, short_last=True), loader(2, short_last=True))
         return [{name: float(value) for name, value in trainer.callback_metrics.items()}]
 
-    assert_close(*assert_same(program))
+    ours, theirs = assert_same(program)
+    assert ours == theirs
 
 
 def test_a_second_fit_on_the_same_trainer():

@@ -10,8 +10,8 @@ from reference_trainer import MisconfigurationException
 from tests.programs import Regression, trainer, weights
 from tests.trainer.helpers import Sized, callback, datamodule, module
 
-WEIGHTS_ONLY = {"hookspec_format", "epoch", "global_step", "state_dict"}
-TRAINING_STATE = {"progress", "epoch_sums", "callback_metrics", "callbacks", "optimizer_states", "lr_schedulers"}
+WEIGHTS_ONLY = {"hookspec_format", "epoch", "global_step", "state_dict", "loops", "pytorch-lightning_version"}
+TRAINING_STATE = {"callbacks", "optimizer_states", "lr_schedulers"}
 
 
 def saved(model=None, weights_only=False, **flags):

@@ -157,7 +157,7 @@ def test_only_the_remaining_batches_are_pulled(two_steps_in, estimates):
 def test_saving_again_before_the_first_pull_keeps_the_state(two_steps_in):
     saver = callback(on_train_start=lambda self, trainer, module: trainer.save_checkpoint("again.ckpt"))
     trainer(callbacks=saver).fit(Regression(), SizedResumable(4), ckpt_path=two_steps_in)
-    assert torch.load("again.ckpt")["train_loader_state"]["states"] == {0: {"position": 2}}
+    assert torch.load("again.ckpt")["loops"]["hookspec"]["train_loader_state"]["states"] == {0: {"position": 2}}
 
 
 def test_a_loader_that_can_no_longer_take_its_state(two_steps_in):
