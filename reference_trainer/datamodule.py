@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from reference_trainer.class_only import class_only
 from reference_trainer.data.batches import map_members, move_to_device
 from reference_trainer.hyperparameters import HasHyperparameters
 from spec.interfaces import DataModuleHooks
@@ -49,7 +50,7 @@ class DataModule(DataModuleHooks, HasHyperparameters):
                 setattr(built, f"{stage}_dataloader", partial(_loaders, dataset, stage == "train", options))
         return built
 
-    @classmethod
+    @class_only
     def load_from_checkpoint(
         cls,
         checkpoint_path: PathLike,

@@ -22,6 +22,9 @@ class AttributeDict(dict[str, Any]):
     def __setattr__(self, name: str, value: Any) -> None:
         self[name] = value
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (dict(self),)  # torch's `weights_only` fills in no subclass of dict, but may build one.
+
 
 class HasHyperparameters:
     CHECKPOINT_HYPER_PARAMS_KEY: ClassVar[str]

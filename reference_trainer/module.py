@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from reference_trainer.class_only import class_only
 from reference_trainer.data.batches import map_members, move_to_device
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.hyperparameters import HasHyperparameters
@@ -36,6 +37,10 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
 
     CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
+    __jit_unused_properties__ = (  # Or `torch.jit.script` would try to compile them.
+        *("trainer", "current_epoch", "global_step", "global_rank", "local_rank", "logger", "loggers"),
+        *("device", "dtype", "on_gpu", "hparams", "hparams_initial"),
+    )
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -45,7 +50,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         self._toggled: list[Tensor] = []
         self._placement = (torch.device("cpu"), torch.get_default_dtype())
 
-    @classmethod
+    @class_only
     def load_from_checkpoint(
         cls,
         checkpoint_path: PathLike,

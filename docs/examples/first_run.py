@@ -34,12 +34,13 @@ loader = DataLoader(TensorDataset(x, 3 * x + 1), batch_size=32)
 
 with tempfile.TemporaryDirectory() as folder:
     checkpoint = Path(folder, "line.ckpt")
-    trainer = L.Trainer(max_epochs=2)
+    trainer = L.Trainer(max_epochs=2, default_root_dir=folder)
     trainer.fit(Line(), loader, loader)
     trainer.save_checkpoint(checkpoint)
 
     model = Line()
-    L.Trainer(max_epochs=5, profiler="simple").fit(model, loader, loader, ckpt_path=checkpoint)
+    trainer = L.Trainer(max_epochs=5, default_root_dir=folder, profiler="simple")
+    trainer.fit(model, loader, loader, ckpt_path=checkpoint)
 
-(metrics,) = L.Trainer().validate(model, loader)
+(metrics,) = L.Trainer(logger=False).validate(model, loader)
 assert metrics["val_loss"] < 1e-4

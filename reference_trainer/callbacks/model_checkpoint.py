@@ -36,7 +36,7 @@ class ModelCheckpoint(Checkpoint):
     Args:
         dirpath: By default `checkpoints` in the first logger's folder, or in the trainer's `default_root_dir`.
         filename: A template over `epoch`, `step` and logged names, as in `"{epoch}-{val_loss:.2f}"`.
-        save_last: Also keep the latest as `last.ckpt`. With `"link"`, that is a link to the latest file kept.
+        save_last: Write `last.ckpt` too, whenever a file is saved. With `"link"`, it is a link to that file.
         save_top_k: -1 keeps all, and 0 none.
         save_on_exception: Also save when an exception ends `fit`.
         auto_insert_metric_name: Write `epoch=3` for `{epoch}`, not just `3`.
@@ -87,6 +87,7 @@ class ModelCheckpoint(Checkpoint):
         self._save_on_train_epoch_end = save_on_train_epoch_end
         self._enable_version_counter = enable_version_counter
         self._check_settings()
+        fill_template(filename or "", {}, None)  # A bad format is better found now than after an epoch.
 
         self.best_model_path = self.kth_best_model_path = self.last_model_path = ""
         self.best_model_score: Tensor | None = None
@@ -158,42 +159,46 @@ class ModelCheckpoint(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         self._timer_started = time.monotonic()
-        self._last_global_step_saved = trainer.global_step
+        if self.every_n_epochs and not (self._saves_at_epoch_end(trainer) or trainer.enable_validation):
+            warnings.warn(
+                "`ModelCheckpoint` saves after validation, but there is none. Pass `save_on_train_epoch_end=True`.",
+                stacklevel=1,
+            )
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._train_time_interval is not None:
             due = time.monotonic() - self._timer_started >= self._train_time_interval.total_seconds()
         else:
             due = self._every_n_train_steps > 0 and trainer.global_step % self._every_n_train_steps == 0
-        if not (due and self._may_save(trainer)):
+        if not due:
             return
-        self._timer_started = time.monotonic()
-        if self.monitor is not None and trainer.enable_validation:
-            # The score would be missing, or about to be replaced.
-            is_stale = trainer.is_last_batch and not self._saves_at_epoch_end(trainer) and _epoch_validates(trainer)
-            self._awaits_validation = is_stale or self.monitor not in self._metrics(trainer)
-        if not self._awaits_validation:
+        if self._score_is_outstanding(trainer):
+            self._awaits_validation, self._timer_started = True, time.monotonic()
+        elif self._may_save(trainer):
             self._save_ranked(trainer)
-        self._save_last(trainer)
+            self._save_last(trainer)
+            self._timer_started = time.monotonic()
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if not monitoring.is_real_fit(trainer):
+        self._has_validated |= not trainer.sanity_checking
+        if self._saves_at_epoch_end(trainer) or not self._may_save(trainer):
             return
-        self._has_validated = True
         if self._awaits_validation:
             self._awaits_validation = False
             self._save_ranked(trainer)
             self._save_last(trainer)
-        elif not self._saves_at_epoch_end(trainer):
+        else:
             self._save_for_epoch(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if self._saves_at_epoch_end(trainer):
+        if self._saves_at_epoch_end(trainer) and self._may_save(trainer):
             self._save_for_epoch(trainer)
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         if not self._last_saved and monitoring.is_real_fit(trainer):
             self._save_last(trainer)
+        if self._awaits_validation and self.monitor not in self._metrics(trainer):
+            warnings.warn(monitoring.not_logged(self, self.monitor, trainer), stacklevel=1)
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         if self.save_on_exception and self._may_save(trainer):
@@ -206,15 +211,25 @@ class ModelCheckpoint(Checkpoint):
     def _saves_at_epoch_end(self, trainer: Trainer) -> bool:
         if self._save_on_train_epoch_end is not None:
             return self._save_on_train_epoch_end
-        never_validates = not trainer.enable_validation or not sum(trainer.num_val_batches or [1])
-        return never_validates or monitoring.validates_once_an_epoch(trainer)
+        if trainer.enable_validation and sum(trainer.num_val_batches or [1]):
+            return monitoring.validates_once_an_epoch(trainer)
+        return trainer.check_val_every_n_epoch == 1
+
+    def _score_is_outstanding(self, trainer: Trainer) -> bool:
+        """Whether `monitor` has no value yet, or one that this epoch's closing validation is about to replace."""
+        if self.monitor is None:
+            return False
+        validates = (
+            trainer.enable_validation and (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0
+        )
+        is_stale = validates and trainer.is_last_batch and not self._saves_at_epoch_end(trainer)
+        return is_stale or self.monitor not in self._metrics(trainer)
 
     def _save_for_epoch(self, trainer: Trainer) -> None:
-        if self._may_save(trainer):
-            if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
-                self._save_ranked(trainer)
-            if self._last_global_step_saved == trainer.global_step:
-                self._save_last(trainer)
+        if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+            self._save_ranked(trainer)
+        if self._last_global_step_saved == trainer.global_step or (self.save_last == "link" and self._last_saved):
+            self._save_last(trainer)
 
     def _save_ranked(self, trainer: Trainer) -> None:
         if self.save_top_k == 0:
@@ -319,7 +334,3 @@ class ModelCheckpoint(Checkpoint):
         version = rf"({re.escape(self.CHECKPOINT_JOIN_CHAR)}v\d+)?"
         pattern = ".*".join(map(re.escape, parts)) + version + re.escape(self.FILE_EXTENSION)
         return [path for path in self._folder().glob("*") if re.fullmatch(pattern, path.name) and path.is_file()]
-
-
-def _epoch_validates(trainer: Trainer) -> bool:
-    return (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0

@@ -65,7 +65,6 @@ class TQDMProgressBar(ProgressBar):
         self._leave = leave
         self._lines: list[Line] = []
         """Training's, if it is under way, then an evaluation's. Only the last is on the screen."""
-        self._next_draw = 0.0
 
     def init_train_tqdm(self) -> Line:
         return self._new_line("Training")
@@ -154,15 +153,13 @@ class TQDMProgressBar(ProgressBar):
         line = self._lines[-1]
         line.total = None if total == math.inf else total
         line.n = line.initial = done
-        line.start_t = time.time()
-        self._next_draw = time.monotonic() + getattr(line, "mininterval", math.inf)
+        line.start_t = line.last_print_t = time.time()
         self._show()
 
     def _advance(self) -> None:
-        if self._lines:
-            line = self._lines[-1]
+        if self._lines and not (line := self._lines[-1]).disable:
             line.n += 1
-            if time.monotonic() >= self._next_draw and line.n % (self.refresh_rate or 1) == 0:
+            if time.time() - line.last_print_t >= line.mininterval and line.n % (self.refresh_rate or 1) == 0:
                 self._draw()
 
     def _draw(self) -> None:
@@ -172,8 +169,8 @@ class TQDMProgressBar(ProgressBar):
             return
         if self.trainer.training:
             line.set_postfix(self.get_metrics(self.trainer, self._attached_module()), refresh=False)
-        getattr(line, "report", line.refresh)()
-        self._next_draw = time.monotonic() + line.mininterval
+        getattr(line, "report", line.refresh)()  # A subclass may have supplied a plain tqdm.
+        line.last_print_t = time.time()
 
     def _hide(self) -> None:
         if self._lines:

@@ -34,7 +34,6 @@ class Line(_Tqdm):
             dynamic_ncols=self._is_live and not _in_notebook(),
             smoothing=0,
         )
-        self.desc = description  # A bar that is disabled keeps none of its arguments.
 
     def report(self) -> None:
         """Redraw, or write a line to the log."""

@@ -3,9 +3,10 @@
 import copy
 import dataclasses
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -63,7 +64,7 @@ def batch_sizes(batch: Any) -> Iterator[int]:
         members = batch.values()
     elif _is_dataclass_instance(batch):
         members = [member for _, member in _fields(batch)]
-    elif isinstance(batch, list | tuple | deque):
+    elif isinstance(batch, Iterable) and not isinstance(batch, str | bytes | np.ndarray | Iterator):
         members = batch
     for member in members:
         yield from batch_sizes(member)

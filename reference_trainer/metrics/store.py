@@ -152,8 +152,8 @@ class MetricStore:
         self.collection.reset()
 
     def clear(self) -> None:
-        for values in (self.callback, self.logged, self.progress_bar, self._unpublished):
-            values.clear()
+        """Start new dicts: programs keep `trainer.callback_metrics` from `fit` while they run `test`."""
+        self.callback, self.logged, self.progress_bar, self._unpublished = {}, {}, {}, {}
 
 
 def _reconcile(known: Series, asked: Series) -> Series:

@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
@@ -124,24 +122,6 @@ class Strategy(StrategyHooks):
 
 class SingleDeviceStrategy(Strategy):
     """One process on one device: what `strategy="auto"` uses."""
-
-
-class DDPStrategy(Strategy):
-    """What `strategy="ddp"` uses. It runs on one device only, where there are no gradients to exchange.
-
-    Args:
-        settings: Those of torch's `DistributedDataParallel` and of its process group. They concern several processes.
-    """
-
-    def __init__(self, **settings: Any) -> None:
-        known = {*inspect.signature(DistributedDataParallel).parameters, "process_group_backend", "timeout"}
-        if unknown := sorted(settings.keys() - known):
-            raise MisconfigurationException(f"`DDPStrategy` does not support {unknown}. Leave them out.")
-        self.settings = settings
-
-    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
-        """The result has a leading dimension with one entry for each process."""
-        return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
 
 
 def lost_batch(hook_name: str) -> MisconfigurationException:

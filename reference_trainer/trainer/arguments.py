@@ -33,6 +33,8 @@ def check_unsupported(arguments: Mapping[str, Any], supported: Iterable[str]) ->
 
 
 def whole_number(name: str, value: Any, minimum: int) -> int:
+    if isinstance(value, float) and value.is_integer():  # As in `max_steps=1e5`.
+        value = int(value)
     if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < minimum:
         raise bad_argument(name, value, f"a whole number from {minimum} up")
     return int(value)

@@ -74,7 +74,7 @@ class ModelSummary:
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         template = "  ".join(f"{{:{'>' if index == 2 else '<'}{width}}}" for index, width in enumerate(widths))
         frozen = self.total_parameters - self.trainable_parameters
-        totals = f"{self.trainable_parameters:,} trainable and {frozen:,} frozen parameters, {self.model_size:.3g} MB"
+        totals = f"{self.trainable_parameters:,} trainable and {frozen:,} frozen parameters, {self.model_size:,.1f} MB"
         return "\n".join([*(template.format(*row).rstrip() for row in rows), totals])
 
     __repr__ = __str__

@@ -1,13 +1,16 @@
 """Where the reference trainer differs from Lightning on purpose: each program's outcome on both."""
 
+import os
 import signal
+from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import pytorch_lightning
 import torch
 
 import reference_trainer
-from tests.programs import regression, trainer, with_hooks
+from tests.programs import regression, trainer, weights, with_hooks
 from tests.trainer.helpers import Sized, Unsized, batch, number_of
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -287,6 +290,132 @@ def logging_text(library):
 @differs(ours=REFUSED, lightning=4)
 def an_entry_point_inside_another(library):
     return steps(library, on_fit_end=lambda self: self.trainer.test(self, Sized(1), verbose=False))
+
+
+def csv_header(library, name, **settings):
+    logger = library.loggers.CSVLogger(library.__name__, **settings)
+    logger.log_metrics({name: 1.0}, 0)
+    logger.save()
+    return Path(logger.log_dir, "metrics.csv").read_text().splitlines()[0]
+
+
+@differs(ours="'=1+1,step", lightning="=1+1,step")
+def a_metric_name_that_is_a_formula(library):
+    return csv_header(library, "=1+1")
+
+
+@differs(ours="first,second,step", lightning="second,step")
+def a_csv_version_that_exists(library):
+    csv_header(library, "first", version=0)
+    return csv_header(library, "second", version=0)
+
+
+@differs(ours="a/.._up=0.ckpt", lightning="up=0.ckpt")
+def a_metric_name_that_leads_out_of_the_checkpoint_folder(library):
+    path = library.callbacks.ModelCheckpoint("a", "{../up}").format_checkpoint_name({})
+    return str(Path(path).resolve().relative_to(Path.cwd()))
+
+
+@differs(ours=False, lightning=True)
+def python_objects_in_the_hparams_file(library):
+    logger = library.loggers.TensorBoardLogger(library.__name__)
+    logger.log_hyperparams({"folder": Path("data")})
+    logger.finalize("success")
+    return "!!python" in Path(logger.log_dir, "hparams.yaml").read_text()
+
+
+def configured(library):
+    class Configured(regression(library)):
+        def __init__(self, setting, inner=False):
+            super().__init__()
+            self.save_hyperparameters("setting")
+            self.inner = Configured("inner") if inner else None
+
+    return Configured
+
+
+@differs(ours=Path("data"), lightning="UnpicklingError")
+def loading_a_path_among_the_hyperparameters(library):
+    fitted = trainer(library)
+    fitted.fit(configured(library)(Path("data")), Sized(1))
+    fitted.save_checkpoint("saved.ckpt")
+    return configured(library).load_from_checkpoint("saved.ckpt", weights_only=True).hparams.setting
+
+
+@differs(ours="inner", lightning="outer")
+def the_hyperparameters_of_a_module_built_inside_another(library):
+    return configured(library)("outer", inner=True).inner.hparams.setting
+
+
+@differs(ours=1, lightning="ValueError")
+def evaluating_without_a_module_or_a_checkpoint(library):
+    fitted = trainer(library)
+    fitted.fit(module(library), Sized(1))
+    return len(fitted.test(dataloaders=Sized(1), verbose=False))
+
+
+@differs(ours=["fit"], lightning=["fit", "test"])
+def the_hooks_of_an_earlier_calls_datamodule(library):
+    stages, fitted = [], trainer(library)
+    hooks = {"train_dataloader": lambda self: Sized(1), "setup": lambda self, stage: stages.append(stage)}
+    fitted.fit(model := module(library), data := with_hooks(library.LightningDataModule, **hooks)())
+    fitted.test(model, Sized(1), verbose=False)
+    assert fitted.datamodule is data
+    return stages
+
+
+@differs(ours=1, lightning=2)
+def transfers_of_one_batch_beside_an_example_input(library):
+    seen = []
+    hooks = {"on_after_batch_transfer": lambda self, batch, index: seen.append(batch) or batch}
+    steps(library, Sized(1), flags={"enable_model_summary": True}, example_input_array=torch.ones(1, 3), **hooks)
+    return len(seen)
+
+
+@differs(ours=True, lightning=False)
+def manual_clipping_under_a_scaler_is_as_in_float32(library):
+    def training_step(self, batch):
+        self.manual_backward(self.loss(batch))
+        self.clip_gradients(self.optimizers(), 0.01, "value")
+        self.optimizers().step()
+
+    def bias(plugins):
+        model = module(library, automatic_optimization=False, training_step=training_step)
+        trainer(library, plugins=plugins).fit(model, Sized(1))
+        return weights(model)[-1]
+
+    scaled = library.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256.0))
+    return bias([scaled]) == pytest.approx(bias(None), abs=1e-5)
+
+
+@differs(ours=False, lightning=True)
+def seed_everything_gives_loaders_a_worker_init_fn(library):
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*batch(0)))
+    with patch.dict(os.environ):
+        library.seed_everything(0, workers=True, verbose=False)
+        steps(library, loader)
+    return loader.worker_init_fn is not None
+
+
+@differs(ours=False, lightning=True)
+def a_compiled_module_stays_compiled_after_the_run(library):
+    trainer(library, max_epochs=0).fit(torch.compile(model := module(library), backend="eager"), Sized(1))
+    return "forward" in vars(model)
+
+
+@differs(ours=3, lightning=2)
+def steps_of_a_plateau_scheduler_in_three_epochs_with_a_resume(library):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters())
+        scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
+        return {"optimizer": optimizer, "lr_scheduler": scheduler, "monitor": "val_loss"}
+
+    path = None
+    for epochs in (1, 3):
+        fitted = trainer(library, max_epochs=epochs, enable_checkpointing=True, default_root_dir=library.__name__)
+        fitted.fit(module(library, configure_optimizers=configure_optimizers), Sized(1), Sized(1), ckpt_path=path)
+        path = fitted.checkpoint_callback.best_model_path
+    return fitted.lr_scheduler_configs[0].scheduler.last_epoch
 
 
 def outcome(program, library):

@@ -42,7 +42,9 @@ SCORES = st.lists(st.sampled_from([1.0, 2.0, 3.0, 4.0, 0.5, math.nan]), min_size
 
 
 @seed(5)
-@settings(max_examples=60, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck))
+@settings(
+    max_examples=60, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
+)
 @given(FLAGS, SAVERS, STOPPERS, SCORES, st.sampled_from([None, "step", "epoch"]))
 def test_drawn_flags_and_callbacks(flags, saver, stopper, scores, lr_interval):
     def training_step(self, batch):

@@ -141,7 +141,9 @@ def lbfgs(self):
 )
 def test_schedules_under_a_learning_rate_monitor(configure, interval):
     def script(library):
-        monitor = library.callbacks.LearningRateMonitor(interval, log_momentum=True, log_weight_decay=configure is not lbfgs)
+        monitor = library.callbacks.LearningRateMonitor(
+            interval, log_momentum=True, log_weight_decay=configure is not lbfgs
+        )
         methods = {"configure_optimizers": configure}
         return fitted(library, [monitor], methods, accumulate_grad_batches=2), monitor.lrs
 
