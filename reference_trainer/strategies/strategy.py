@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from reference_trainer.checkpoint_files import read_checkpoint, write_checkpoint
+from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
 from reference_trainer.errors import MisconfigurationException
 from spec.interfaces import StrategyHooks
 
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
     from reference_trainer.dispatch import Dispatcher
     from reference_trainer.module import Module
     from reference_trainer.strategies.precision import Precision
+
+_Value = TypeVar("_Value")
 
 
 class Strategy(StrategyHooks):
@@ -29,6 +31,10 @@ class Strategy(StrategyHooks):
     precision_plugin: Precision
     lightning_module: Module
     hooks: Dispatcher
+
+    global_rank = local_rank = node_rank = 0
+    world_size = 1
+    is_global_zero = True
 
     def connect(self, module: Module, hooks: Dispatcher) -> None:
         self.lightning_module = module
@@ -44,6 +50,18 @@ class Strategy(StrategyHooks):
     def teardown(self) -> None:
         """Give the device's memory back."""
         self.lightning_module.cpu()
+
+    def barrier(self, name: str | None = None) -> None:
+        """Wait for the other processes, of which there are none."""
+
+    def broadcast(self, obj: _Value, src: int = 0) -> _Value:
+        return obj
+
+    def reduce(self, tensor: _Value, group: Any = None, reduce_op: Any = "mean") -> _Value:
+        return tensor
+
+    def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
+        return tensor
 
     def batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         moved = self.hooks.transfer_batch_to_device(batch, device, dataloader_idx)
