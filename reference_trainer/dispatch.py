@@ -169,15 +169,18 @@ class Dispatcher(HookCalls):
             self._module._route_call(hook.name, combined)
 
     def _bind_one(self, host: Host, hook: Hook) -> HookCall:
-        if not host.overrides(hook) and hook.default in _IDLE_DEFAULTS:
+        is_idle = not host.overrides(hook) and hook.default in _IDLE_DEFAULTS
+        if is_idle:
             call = _IDLE_DEFAULTS[hook.default]
         elif not host.overrides(hook) and host.owner.is_component:
             call = self._implementation(host, hook)  # It logs nothing, and the hooks that it calls set their context.
         else:
             call = self._as_running(hook, self._implementation(host, hook))
-        if hook.profiled:
-            return self._trainer.profiler.timed(f"[{host.owner.label}]{host.name}.{hook.name}", call)
-        return call
+        if not hook.profiled:
+            return call
+        profiler = self._trainer.profiler
+        timed = profiler._timed_default if is_idle else profiler.timed
+        return timed(f"[{host.owner.label}]{host.name}.{hook.name}", call)
 
     def _implementation(self, host: Host, hook: Hook) -> HookCall:
         method: HookCall = getattr(host.instance, hook.name)

@@ -1,24 +1,31 @@
 """What the trainer asks of a profiler."""
 
 import os
+import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
+import torch
+
 _Call = TypeVar("_Call", bound=Callable[..., Any])
 
 
 class Profiler(ABC):
-    """Is told when each span starts and stops.
+    """Is told when each span starts and stops. A subclass needs only `start` and `stop`.
 
-    After each entry point its summary is printed or, with a `filename`, written to `<stage>-<filename>.txt` in
-    `dirpath`, which defaults to the trainer's `default_root_dir`.
+    After each entry point, failed or not, its summary is printed or, with a `filename`, written to
+    `<stage>-<filename>.txt` in `dirpath`, which defaults to the trainer's `default_root_dir`.
     """
 
+    # Class attributes, so that a subclass works without calling `__init__`.
     dirpath: str | os.PathLike[str] | None = None
     filename: str | None = None
+    _stage = "profile"
+    _default_folder = "."
 
     def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
         self.dirpath = dirpath
@@ -30,8 +37,25 @@ class Profiler(ABC):
     @abstractmethod
     def stop(self, action_name: str) -> None: ...
 
+    def setup(self, stage: str, local_rank: int | None = None, log_dir: str | None = None) -> None:  # noqa: B027
+        """An entry point has begun. No hook has run yet."""
+
+    def teardown(self, stage: str | None) -> None:  # noqa: B027 (optional)
+        """An entry point is over, and has been described."""
+
     def summary(self) -> str:
         return ""
+
+    def describe(self) -> None:
+        """Print the summary or, with a `filename`, write the files."""
+        if self.filename:
+            try:
+                self._write_files()
+                return
+            except OSError as error:  # Raising would hide the error of a failed run, or fail one that has finished.
+                warnings.warn(f"The profile cannot be written, so it is printed: {error}", stacklevel=2)
+        if summary := self.summary():
+            print_anywhere(summary)
 
     @contextmanager
     def profile(self, action_name: str) -> Iterator[str]:
@@ -55,14 +79,28 @@ class Profiler(ABC):
 
         return cast(_Call, call)
 
+    def _timed_default(self, action_name: str, default: _Call) -> _Call:
+        """`timed`, for a default that only returns: it takes positional arguments, and opens no span."""
+        return self.timed(action_name, default)
+
+    def _begin(self, stage: str, default_folder: str, device: torch.device) -> None:
+        self._stage, self._default_folder = stage, default_folder
+        self.setup(stage=stage, local_rank=None, log_dir=default_folder)
+
     def _report(self, stage: str, default_folder: str) -> None:
-        summary = self.summary()
-        if summary and self.filename:
-            path = Path(self.dirpath or default_folder) / f"{stage}-{self.filename}.txt"
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(summary + "\n", encoding="utf-8")
-        elif summary:
-            print(summary)
+        self._stage, self._default_folder = stage, default_folder
+        try:
+            self.describe()
+        finally:
+            self.teardown(stage=stage)
+
+    def _write_files(self) -> None:
+        if summary := self.summary():
+            self._file(".txt").write_text(summary + "\n", encoding="utf-8", errors="backslashreplace")
+
+    def _file(self, ending: str) -> Path:
+        folder = Path(self.dirpath or self._default_folder).expanduser()
+        return prepared(folder / f"{self._stage}-{self.filename or 'profile'}{ending}")
 
 
 class PassThroughProfiler(Profiler):
@@ -76,3 +114,16 @@ class PassThroughProfiler(Profiler):
 
     def timed(self, action_name: str, function: _Call) -> _Call:
         return function
+
+
+def prepared(path: str | os.PathLike[str]) -> Path:
+    """`path`, in a folder that exists."""
+    file = Path(path).expanduser()
+    file.parent.mkdir(parents=True, exist_ok=True)
+    return file
+
+
+def print_anywhere(text: str) -> None:
+    """`print`, also where the console's encoding lacks a character of a span's name."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))

@@ -1,100 +1,161 @@
-"""Wall time for each span name, in constant memory."""
+"""The profiler that accounts for a whole run, in constant memory."""
+
+from __future__ import annotations
 
 import os
-from collections import deque
-from dataclasses import dataclass, field
+import threading
 from time import perf_counter
+from typing import Any, cast
 
-from reference_trainer.profilers.profiler import Profiler
+import torch
 
-_DURATIONS_KEPT = 1000
-_ROWS_SHOWN = 20
-_NAME_WIDTH = 62
+from reference_trainer.errors import MisconfigurationException
+from reference_trainer.profilers.call_tree import CallTree
+from reference_trainer.profilers.cuda_clock import CudaClock
+from reference_trainer.profilers.phases import is_trainers
+from reference_trainer.profilers.profile import Profile
+from reference_trainer.profilers.profiler import Profiler, _Call, prepared
+from reference_trainer.profilers.rows import Row
+from reference_trainer.profilers.trace import Trace
 
-
-@dataclass(frozen=True)
-class Row:
-    """All calls of one span name. Times are in seconds; `self_time` leaves out the spans inside it."""
-
-    name: str
-    calls: int
-    total_time: float
-    self_time: float
-
-
-@dataclass(slots=True)
-class _Tally:
-    calls: int = 0
-    total_time: float = 0.0
-    self_time: float = 0.0
-    durations: deque[float] = field(default_factory=lambda: deque(maxlen=_DURATIONS_KEPT))
-
-
-@dataclass(slots=True)
-class _OpenSpan:
-    name: str
-    started: float
-    time_inside: float = 0.0
+_OTHER_THREADS = threading.Lock()
 
 
 class SimpleProfiler(Profiler):
-    """What `Trainer(profiler="simple")` uses. Its figures add up over all the calls on a trainer."""
+    """What `Trainer(profiler="simple")` uses. Its figures add up over all the calls on a trainer.
 
-    def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
+    Args:
+        filename: Write `<stage>-<filename>` with `.txt` for the summary, `.json` for the profile and, with a
+            `trace_window`, `.trace.json` for the trace.
+        extended: Lightning's switch for the columns beyond the total. Only `True` is supported.
+        trace_window: Keep this many of the latest spans, one by one, for `export_chrome_trace`.
+        cuda_events: On CUDA, give queued work to the span that launched it. With `False`, only the host is timed.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        filename: str | None = None,
+        extended: bool = True,
+        *,
+        trace_window: int = 0,
+        cuda_events: bool = True,
+    ) -> None:
         super().__init__(dirpath, filename)
-        self._tallies: dict[str, _Tally] = {}
-        self._open: list[_OpenSpan] = []
+        if not extended:
+            raise MisconfigurationException("`SimpleProfiler(extended=False)` is not supported. Leave it out.")
+        if type(trace_window) is not int or trace_window < 0:
+            raise MisconfigurationException(
+                f"`trace_window={trace_window!r:.100}` is not valid. Use a number of spans, such as 100_000."
+            )
+        self._trace = Trace(trace_window) if trace_window else None
+        self._tree = CallTree(self._trace)
+        self._cuda_events = cuda_events
+        self._cuda: CudaClock | None = None
+        self._used_cuda = False
+        self._thread = threading.get_ident()
+        self._concurrent: dict[tuple[int, str], list[float]] = {}
 
     def start(self, action_name: str) -> None:
-        self._open.append(_OpenSpan(action_name, perf_counter()))
+        if not isinstance(action_name, str):
+            raise TypeError(f"A span's name must be a string, not {action_name!r:.100}.")
+        thread = threading.get_ident()
+        if self._cuda is None and self._tree.top is self._tree.root:
+            self._thread = thread
+        if thread != self._thread:
+            self._concurrent.setdefault((thread, action_name), []).append(perf_counter())
+        elif self._cuda is None:
+            self._tree.start(action_name, perf_counter())
+        else:
+            self._cuda.start(action_name)
 
     def stop(self, action_name: str) -> None:
         now = perf_counter()
-        spans = self._open
-        # A span that a user starts in one hook and stops in another overlaps the others instead of nesting.
-        depth = len(spans) - 1
-        while depth >= 0 and spans[depth].name != action_name:
-            depth -= 1
-        if depth < 0:
-            raise ValueError(f"The span {action_name!r} cannot be stopped, because it was never started.")
-        span = spans.pop(depth)
-        duration = now - span.started
-        if depth:
-            spans[depth - 1].time_inside += duration
-        tally = self._tallies.get(action_name)
-        if tally is None:
-            tally = self._tallies[action_name] = _Tally()
-        tally.calls += 1
-        tally.total_time += duration
-        tally.self_time += duration - span.time_inside
-        tally.durations.append(duration)
+        if self._concurrent and (key := (threading.get_ident(), action_name)) in self._concurrent:
+            with _OTHER_THREADS:
+                self._tree.add_concurrent(action_name, self._concurrent[key].pop(), now)
+            if not self._concurrent[key]:
+                del self._concurrent[key]
+        elif self._cuda is None:
+            self._tree.stop(action_name, now)
+        else:
+            self._cuda.stop(action_name)
+
+    def timed(self, action_name: str, function: _Call) -> _Call:
+        # A user's function may be called from any thread, or outlast the choice of clock.
+        if self._needs_start_and_stop() or not is_trainers(action_name):
+            return super().timed(action_name, function)
+        return cast(_Call, self._tree.timed(action_name, function, perf_counter))
+
+    def snapshot(self) -> Profile:
+        """The figures so far. On CUDA, it waits for the device."""
+        return Profile(self._tree.rows(self._now()), clock="cuda" if self._used_cuda else "host")
 
     def rows(self) -> list[Row]:
         """One row for each span name, the largest self time first."""
-        rows = [Row(name, each.calls, each.total_time, each.self_time) for name, each in self._tallies.items()]
-        return sorted(rows, key=lambda row: row.self_time, reverse=True)
+        return self.snapshot().rows()
+
+    def summary(self) -> str:
+        return self.snapshot().summary()
 
     @property
     def recorded_durations(self) -> dict[str, list[float]]:
         """The latest 1,000 durations of each span name, in seconds."""
-        return {name: list(tally.durations) for name, tally in self._tallies.items()}
+        self._now()
+        return {name: list(durations) for name, durations in list(self._tree.recent.items()) if durations}
 
     @property
     def current_actions(self) -> dict[str, float]:
         """The open spans, with the `time.perf_counter` at which each started."""
-        return {span.name: span.started for span in self._open}
+        spans = dict(self._tree.open_spans() if self._cuda is None else self._cuda.open_spans)
+        return spans | {name: start for (_, name), starts in list(self._concurrent.items()) for start in starts}
 
-    def summary(self) -> str:
-        rows = self.rows()
-        shown, rest = rows[:_ROWS_SHOWN], rows[_ROWS_SHOWN:]
-        whole = sum(row.self_time for row in rows) or 1.0
-        lines = [f"{'Span':<{_NAME_WIDTH}} {'Calls':>9} {'Total s':>9} {'Self s':>9} {'Self':>6}"]
-        for row in shown:
-            name = row.name if len(row.name) <= _NAME_WIDTH else "..." + row.name[3 - _NAME_WIDTH :]
-            times = f"{row.total_time:>9.4f} {row.self_time:>9.4f} {row.self_time / whole:>6.1%}"
-            lines.append(f"{name:<{_NAME_WIDTH}} {row.calls:>9} {times}")
-        if rest:
-            remainder = sum(row.self_time for row in rest)
-            label = f"{len(rest)} more, in trainer.profiler.rows()"
-            lines.append(f"{label:<{_NAME_WIDTH + 20}} {remainder:>9.4f} {remainder / whole:>6.1%}")
-        return "\n".join(lines)
+    def export_json(self, path: str | os.PathLike[str]) -> None:
+        """Save the figures so far, for `Profile.load`."""
+        self.snapshot().save(path)
+
+    def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
+        """Save the latest `trace_window` spans as a timeline that Perfetto and `chrome://tracing` open."""
+        if self._trace is None:
+            raise MisconfigurationException(
+                "This profiler kept no trace. Run with `SimpleProfiler(trace_window=100_000)` to keep that many spans."
+            )
+        self._now()
+        self._trace.write(prepared(path))
+
+    def _timed_default(self, action_name: str, default: _Call) -> _Call:
+        if self._needs_start_and_stop() or type(self).timed is not SimpleProfiler.timed:
+            return self.timed(action_name, default)
+        return cast(_Call, self._tree.timed_leaf(action_name, default, perf_counter))
+
+    def _needs_start_and_stop(self) -> bool:
+        """Whether anything but the tree has to hear of each span, such as a subclass."""
+        methods = (getattr(self.start, "__func__", None), getattr(self.stop, "__func__", None))
+        return methods != _OWN_METHODS or self._trace is not None or self._cuda is not None
+
+    def _now(self) -> float:
+        """The time, once the tree holds everything up to it."""
+        return perf_counter() if self._cuda is None else self._cuda.catch_up()
+
+    def _begin(self, stage: str, default_folder: str, device: torch.device) -> None:
+        if device.type == "cuda" and self._cuda_events and self._cuda is None:
+            self._cuda, self._used_cuda = CudaClock(self._tree, device), True
+        super()._begin(stage, default_folder, device)
+
+    def _report(self, stage: str, default_folder: str) -> None:
+        self._now()
+        self._cuda = None
+        super()._report(stage, default_folder)
+
+    def _write_files(self) -> None:
+        super()._write_files()
+        self.export_json(self._file(".json"))
+        if self._trace is not None:
+            self.export_chrome_trace(self._file(".trace.json"))
+
+    def __getstate__(self) -> dict[str, Any]:
+        self._now()
+        return {**vars(self), "_cuda": None}  # Modules and datasets hold profilers, and events cannot be copied.
+
+
+_OWN_METHODS = (SimpleProfiler.start, SimpleProfiler.stop)

@@ -139,7 +139,7 @@ def test_a_profiler_needs_only_start_and_stop():
 
 def test_the_summary_is_printed_without_a_filename(capsys):
     trainer(profiler="simple").fit(Regression(), Sized(1))
-    assert capsys.readouterr().out.split()[:2] == ["Span", "Calls"]
+    assert capsys.readouterr().out.startswith("Profile of ")
 
 
 @pytest.mark.parametrize(("dirpath", "folder"), [(None, "root"), ("chosen/deep", "chosen/deep")])

@@ -1,0 +1,68 @@
+"""What has been measured at one place in the call tree."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator
+
+from reference_trainer.profilers.histogram import count_into
+from reference_trainer.profilers.rows import Row
+
+_FOLDED_AT_ONCE = 2048
+
+
+class Node:
+    """A span name under one chain of enclosing spans. Closing a span only appends to `pending`; `fold` adds up."""
+
+    def __init__(self, name: str, parent: Node | None) -> None:
+        self.name = name
+        self.parent = parent or self
+        self.children: dict[str, Node] = {}
+        self.started = 0.0
+        self.stopped: float | None = None
+        """Set from when the span is stopped until the hook that stopped it returns."""
+        self.correction = 0.0
+        """Turns the total into the time spent at this place in the tree. It is zero for spans that nest."""
+        self.pending: list[float] = []
+        self.room = 1  # The first call is folded at once, while its children's totals are still its own.
+        self._calls = 0
+        self._total = self._first = self._first_self = 0.0
+        self._histogram: Counter[int] = Counter()
+
+    def child(self, name: str) -> Node:
+        return self.children.get(name) or self.children.setdefault(name, Node(name, self))
+
+    def fold(self) -> None:
+        durations, self.pending = self.pending, []
+        self._total += sum(durations)
+        if self._calls:
+            count_into(self._histogram, durations)
+        elif durations:
+            self._first, self._first_self, self.room = durations[0], self._self_time({}), _FOLDED_AT_ONCE
+        self._calls += len(durations)
+
+    def rows_below(self, running: dict[Node, float]) -> Iterator[Row]:
+        """Each row before those inside it. `running` holds the time so far of the spans that are open."""
+        waiting: list[tuple[Node, tuple[str, ...]]] = [(self, ())]
+        while waiting:
+            node, path = waiting.pop()
+            waiting += [(child, (*path, child.name)) for child in reversed(list(node.children.values()))]
+            if path:
+                yield node._row(path, running)
+
+    def _row(self, path: tuple[str, ...], running: dict[Node, float]) -> Row:
+        if self.pending:
+            self.fold()
+        self_time, warm_up = self._self_time(running), 0.0
+        if self._calls > 1:
+            first = min(self._first_self, self_time)
+            warm_up = max(0.0, first - (self_time - first) / (self._calls - 1))
+        total = self._total + (running.get(self, 0.0) if self.stopped is None else 0.0)
+        return Row(path, self._calls, total, self_time, self._first, warm_up, dict(self._histogram))
+
+    def _time_here(self, running: dict[Node, float]) -> float:
+        return self._total + sum(self.pending) + self.correction + running.get(self, 0.0)
+
+    def _self_time(self, running: dict[Node, float]) -> float:
+        inside = sum(child._time_here(running) for child in self.children.values())
+        return max(0.0, self._time_here(running) - inside)  # Rounding can leave a trace below zero.

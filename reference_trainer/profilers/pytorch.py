@@ -1,0 +1,160 @@
+"""Runs `torch.profiler`, with each span as a label in it."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import threading
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.autograd.profiler_util import FunctionEventAvg
+
+from reference_trainer.errors import MisconfigurationException
+from reference_trainer.profilers.phases import is_trainers
+from reference_trainer.profilers.simple import SimpleProfiler
+
+_OWN_WORK = "[Trainer].torch_profiler"
+
+
+class PyTorchProfiler(SimpleProfiler):
+    """What `Trainer(profiler="pytorch")` uses: the simple profile, and torch's operators under the hooks' names.
+
+    Args:
+        fetches: Torch keeps every operator call, so it records each entry point only up to this many fetches.
+            With a `schedule`, that decides instead, and takes one step at each fetch.
+        export_to_chrome: Write torch's latest recording to `<stage>-<filename>.pt.trace.json`. An `on_trace_ready`
+            takes the place of this.
+        row_limit: How many operators the summary lists.
+        sort_by_key: A column of torch's table. By default, self time on the device that is in use.
+        profiler_kwargs: For `torch.profiler.profile`, such as `record_shapes`, `profile_memory` or `schedule`.
+    """
+
+    def __init__(
+        self,
+        dirpath: str | os.PathLike[str] | None = None,
+        filename: str | None = None,
+        *,
+        fetches: int = 20,
+        export_to_chrome: bool = True,
+        row_limit: int = 20,
+        sort_by_key: str | None = None,
+        **profiler_kwargs: Any,
+    ) -> None:
+        super().__init__(dirpath, filename)
+        if type(fetches) is not int or fetches < 1:
+            raise MisconfigurationException(f"`fetches={fetches!r:.100}` is not valid. Use a whole number from 1 up.")
+        _check_options(sort_by_key, profiler_kwargs)
+        self._fetches = fetches
+        self._export_to_chrome = export_to_chrome
+        self._row_limit = row_limit
+        self._sort_by_key = sort_by_key
+        self._on_trace_ready: Callable[[Any], Any] | None = profiler_kwargs.pop("on_trace_ready", None)
+        self._options = profiler_kwargs
+        self._session: torch.profiler.profile | None = None
+        self._labels: list[tuple[str, Any]] = []
+        self._fetched = 0
+        self._table = ""
+
+    def start(self, action_name: str) -> None:
+        if self._is_labelling() and is_trainers(action_name) and action_name.endswith("_next"):
+            self._before_fetch()
+        super().start(action_name)
+        if self._is_labelling():
+            self._open_label(action_name)
+
+    def stop(self, action_name: str) -> None:
+        if self._is_labelling():
+            for depth in reversed(range(len(self._labels))):
+                if self._labels[depth][0] == action_name:
+                    self._labels.pop(depth)[1].__exit__(None, None, None)
+                    break
+        super().stop(action_name)
+
+    def summary(self) -> str:
+        return f"{super().summary()}\n\n{self._table}".strip()
+
+    def _is_labelling(self) -> bool:
+        return self._session is not None and threading.get_ident() == self._thread
+
+    def _open_label(self, name: str) -> None:
+        self._labels.append((name, torch.profiler.record_function(name).__enter__()))
+
+    def _close_labels(self) -> list[str]:
+        """A label must not outlive the recording in which it was opened."""
+        names = [name for name, _ in self._labels]
+        while self._labels:
+            self._labels.pop()[1].__exit__(None, None, None)
+        return names
+
+    def _before_fetch(self) -> None:
+        assert self._session is not None
+        self._fetched += 1
+        if self._options.get("schedule") is None:
+            if self._fetched > self._fetches:
+                self._as_own_work(self._end_session)
+        elif self._fetched > 1:
+            names = self._close_labels()
+            self._as_own_work(self._session.step)
+            for name in names:
+                self._open_label(name)
+
+    def _as_own_work(self, work: Callable[[], None]) -> None:
+        """Torch takes seconds over a recording, and the profile should say so."""
+        super().start(_OWN_WORK)
+        try:
+            work()
+        finally:
+            super().stop(_OWN_WORK)
+
+    def _end_session(self) -> None:
+        self._close_labels()
+        session, self._session = self._session, None
+        if session is not None:
+            session.stop()
+
+    def _collect(self, session: torch.profiler.profile) -> None:
+        if self._on_trace_ready is not None:
+            self._on_trace_ready(session)
+        elif self._export_to_chrome:
+            try:
+                session.export_chrome_trace(str(self._file(".pt.trace.json")))
+            except OSError as error:
+                warnings.warn(f"Torch's trace cannot be written: {error}", stacklevel=1)
+        sort_by = self._sort_by_key or ("self_device_time_total" if self._used_cuda else "self_cpu_time_total")
+        averages = session.key_averages(group_by_input_shape=bool(self._options.get("record_shapes")))
+        self._table = averages.table(sort_by=sort_by, row_limit=self._row_limit)
+
+    def _begin(self, stage: str, default_folder: str, device: torch.device) -> None:
+        super()._begin(stage, default_folder, device)
+        if self._session is None:
+            self._fetched, self._table = 0, ""
+            session = torch.profiler.profile(on_trace_ready=self._collect, **self._options)
+            self._as_own_work(session.start)
+            self._session = session
+
+    def _report(self, stage: str, default_folder: str) -> None:
+        try:
+            if self._session is not None:
+                self._as_own_work(self._end_session)
+        except RuntimeError as error:  # After a device's failure, which is the error to raise.
+            warnings.warn(f"Torch's profiler could not finish: {error}", stacklevel=1)
+        super()._report(stage, default_folder)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_session": None, "_labels": [], "_options": {}, "_on_trace_ready": None}
+
+
+def _check_options(sort_by_key: str | None, options: dict[str, Any]) -> None:
+    """Torch would refuse these only once the run is under way, or over."""
+    known = inspect.signature(torch.profiler.profile).parameters
+    if unknown := sorted(options.keys() - known.keys()):
+        raise MisconfigurationException(
+            f"Neither `PyTorchProfiler` nor `torch.profiler.profile` has an argument `{unknown[0]}`. Leave it out."
+        )
+    if sort_by_key is not None and not hasattr(FunctionEventAvg(), sort_by_key.replace("cuda", "device")):
+        raise MisconfigurationException(
+            f'`sort_by_key={sort_by_key!r}` is not a column of torch\'s table. Use one such as "cpu_time_total".'
+        )

@@ -1,0 +1,38 @@
+"""The latest spans, one by one, for a timeline in Chrome's Trace Event Format."""
+
+import json
+import os
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+
+class Trace:
+    def __init__(self, window: int) -> None:
+        self._spans: deque[tuple[str, float, float, bool]] = deque(maxlen=window)
+        self._seen = 0
+
+    def add(self, name: str, started: float, stopped: float, nests: bool) -> None:
+        self._spans.append((name, started, stopped, nests))
+        self._seen += 1
+
+    def write(self, path: Path) -> None:
+        window = {"window_spans": self._spans.maxlen, "dropped_spans": self._seen - len(self._spans)}
+        with path.open("w", encoding="utf-8") as file:
+            json.dump({"traceEvents": list(self._events()), "displayTimeUnit": "ms", "otherData": window}, file)
+
+    def _events(self) -> Iterator[dict[str, Any]]:
+        # Of spans that start together, the outer one stopped later, and viewers want it first.
+        spans = sorted(reversed(list(self._spans)), key=lambda span: span[1])
+        place = {"pid": os.getpid(), "tid": os.getpid()}
+        yield {"ph": "M", "name": "thread_name", "args": {"name": "trainer"}, **place}
+        for number, (name, started, stopped, nests) in enumerate(spans):
+            # Both ends are rounded, not the duration, so that no span sticks out of the one around it.
+            start, stop = (round((moment - spans[0][1]) * 1e9) for moment in (started, stopped))
+            event = {"name": name, "cat": "span", "ts": start / 1000, **place}
+            if nests:
+                yield {**event, "ph": "X", "dur": (stop - start) / 1000}
+            else:  # Viewers drop a span that overlaps another, unless it is an asynchronous pair.
+                yield {**event, "ph": "b", "id": number}
+                yield {**event, "ph": "e", "id": number, "ts": stop / 1000}
