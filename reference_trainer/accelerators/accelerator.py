@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 
 import torch
 
+Device = torch.device | str | int
+
 
 class Accelerator(ABC):
     """One kind of device."""
@@ -17,47 +19,12 @@ class Accelerator(ABC):
         """The device of this kind with that index."""
 
     @abstractmethod
-    def get_device_stats(self, device: torch.device | str | int) -> dict[str, float]:
-        """The device's current figures, each with its unit in its name."""
+    def get_device_stats(self, device: Device) -> dict[str, float]:
+        """A few current figures of the device, each with its unit in its name."""
+
+    def get_all_device_stats(self, device: Device) -> dict[str, float]:
+        """Those, and every other figure that the device gives."""
+        return self.get_device_stats(device)
 
     def setup_device(self, device: torch.device) -> None:  # noqa: B027 (most devices need no preparation)
         """Prepare `device` for a run."""
-
-
-class CPUAccelerator(Accelerator):
-    @staticmethod
-    def is_available() -> bool:
-        return True
-
-    def device(self, index: int) -> torch.device:
-        return torch.device("cpu")
-
-    def get_device_stats(self, device: torch.device | str | int) -> dict[str, float]:
-        import psutil  # Only those who ask for stats pay for the import.
-
-        memory = psutil.virtual_memory()
-        return {
-            "utilization_percent": psutil.cpu_percent(),
-            "process_memory_bytes": psutil.Process().memory_info().rss,
-            "available_memory_bytes": memory.available,
-            "total_memory_bytes": memory.total,
-        }
-
-
-class CUDAAccelerator(Accelerator):
-    @staticmethod
-    def is_available() -> bool:
-        return torch.cuda.is_available()
-
-    def device(self, index: int) -> torch.device:
-        return torch.device("cuda", index)
-
-    def setup_device(self, device: torch.device) -> None:
-        torch.cuda.set_device(device)
-
-    def get_device_stats(self, device: torch.device | str | int) -> dict[str, float]:
-        return {
-            "allocated_memory_bytes": torch.cuda.memory_allocated(device),
-            "reserved_memory_bytes": torch.cuda.memory_reserved(device),
-            "total_memory_bytes": torch.cuda.get_device_properties(device).total_memory,
-        }
