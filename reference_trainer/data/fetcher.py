@@ -10,6 +10,8 @@ from typing import Any
 from reference_trainer.data.combined import END, CombinedLoader, CombinedPass, length_of
 from reference_trainer.errors import MisconfigurationException
 
+Transfer = Callable[[Any, int], Any]
+
 
 def _start(loader: Any) -> Iterator[Any]:
     return CombinedPass(loader) if isinstance(loader, CombinedLoader) else iter(loader)
@@ -91,6 +93,10 @@ class DataFetcher:
         batch = in_hand.popleft() if in_hand else END
         self.done = not in_hand and self.fetched >= self._end
         return batch
+
+    def _transferring(self, transfer: Transfer) -> Transfer:
+        """What a loop calls in place of `transfer`, on each batch that it is handed."""
+        return transfer
 
     def _release(self) -> None:
         """Let go of the iterator, which stops its workers."""
