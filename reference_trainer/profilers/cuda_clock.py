@@ -56,8 +56,9 @@ class CudaClock:
 
     def catch_up(self) -> float:
         """Wait for the device, bring the tree up to date, and return the time."""
-        self._mark(lambda name, now: None, "")
-        self._read(leaving=0)
+        if os.getpid() == self._process:
+            self._mark(lambda name, now: None, "")
+            self._read(leaving=0)
         return self._latest_time
 
     def _record(self) -> Any:

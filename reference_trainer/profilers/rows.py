@@ -54,8 +54,7 @@ def _added_up(rows: list[Row]) -> Row:
     return Row(
         path=(rows[0].name,),
         calls=sum(row.calls for row in rows),
-        # A span inside another of the same name is already part of that one's total.
-        total_time=sum(row.total_time for row in rows if row.name not in row.path[:-1]),
+        total_time=sum(row.total_time for row in rows),
         self_time=sum(row.self_time for row in rows),
         first_time=rows[0].first_time,
         warm_up=sum(row.warm_up for row in rows),

@@ -79,10 +79,9 @@ def read_profile(path: Path) -> Profile:
 
 
 def _read_json(path: Path) -> Any:
-    with path.open("rb") as file:
-        data = file.read(MOST_BYTES + 1)
-    if len(data) > MOST_BYTES:
+    if path.stat().st_size > MOST_BYTES:
         raise ValueError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, the limit for a saved profile.")
+    data = path.read_bytes()
     if not data.strip():
         raise ValueError(f"{path} is empty.")
     try:

@@ -24,7 +24,8 @@ class Trace:
 
     def _events(self) -> Iterator[dict[str, Any]]:
         # Of spans that start together, the outer one stopped later, and viewers want it first.
-        spans = sorted(list(self._spans)[::-1], key=lambda span: span[1])
+        spans = list(reversed(self._spans))
+        spans.sort(key=lambda span: span[1])
         place = {"pid": os.getpid(), "tid": os.getpid()}
         yield {"ph": "M", "name": "thread_name", "args": {"name": "trainer"}, **place}
         for number, (name, started, stopped, nests) in enumerate(spans):
