@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from functools import cache
 from time import perf_counter
 from typing import Any, cast
 
@@ -19,6 +20,12 @@ from reference_trainer.profilers.rows import Row
 from reference_trainer.profilers.trace import Trace
 
 _OTHER_THREADS = threading.Lock()
+
+
+@cache
+def _finish_importing_torch() -> None:
+    """Torch's first optimizer imports its compiler. Those seconds would head every short profile, as the user's."""
+    torch.optim.SGD([torch.zeros(1, device="cpu")], lr=1)
 
 
 class SimpleProfiler(Profiler):
@@ -48,6 +55,7 @@ class SimpleProfiler(Profiler):
             raise MisconfigurationException(
                 f"`trace_window={trace_window!r:.100}` is not valid. Use a number of spans, such as 100_000."
             )
+        _finish_importing_torch()
         self._trace = Trace(trace_window) if trace_window else None
         self._tree = CallTree(self._trace)
         self._cuda_events = cuda_events

@@ -2,6 +2,7 @@
 
 import copy
 import importlib.util
+import itertools
 import json
 import shutil
 import subprocess
@@ -12,7 +13,7 @@ import pytest
 import torch
 
 from reference_trainer import MisconfigurationException
-from reference_trainer.profilers import PyTorchProfiler, SimpleProfiler
+from reference_trainer.profilers import PyTorchProfiler, SimpleProfiler, simple
 from tests.programs import Regression, trainer
 from tests.trainer.helpers import Sized, calls, module
 
@@ -86,6 +87,18 @@ def test_the_trace_keeps_the_latest_spans_and_says_how_many_it_dropped():
     assert [event["name"] for event in trace["traceEvents"] if event["ph"] == "X"] == ["span 7", "span 8", "span 9"]
     assert trace["otherData"] == {"window_spans": 3, "dropped_spans": 7}
     assert len(profiler.rows()) == 10
+
+
+def test_a_span_that_began_before_the_window_is_cut_to_it(monkeypatch):
+    monkeypatch.setattr(simple, "perf_counter", itertools.count().__next__)
+    profiler = SimpleProfiler(trace_window=2)
+    with profiler.profile("outer"):
+        for _ in range(3):
+            profiler.timed("inner", int)()
+    profiler.export_chrome_trace("trace.json")
+    _, outer, inner = json.loads(Path("trace.json").read_text())["traceEvents"]
+    assert (outer["ts"], outer["dur"], outer["args"]) == (0, 3e6, {"seconds_before_window": 4})
+    assert (inner["ts"], inner["dur"]) == (1e6, 1e6)
 
 
 def test_a_trace_is_opt_in():
