@@ -14,6 +14,11 @@ _FOLDED_AT_ONCE = 2048
 class Node:
     """A span name under one chain of enclosing spans. Closing a span only appends to `pending`; `fold` adds up."""
 
+    __slots__ = (
+        *("name", "parent", "children", "started", "stopped", "correction", "pending", "room"),
+        *("_calls", "_total", "_first", "_first_self", "_histogram"),
+    )
+
     def __init__(self, name: str, parent: Node | None) -> None:
         self.name = name
         self.parent = parent or self
