@@ -103,6 +103,7 @@ class Run:
             if trainer._detect_anomaly:
                 cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
             try:
+                trainer.profiler._begin(self.fn, trainer.default_root_dir, self.device)
                 self.attach()
                 self._configure_callbacks()
                 check_run(self)

@@ -1,6 +1,7 @@
 """Code that listens to a run from outside the module."""
 
 from reference_trainer.callbacks.callback import Callback, Checkpoint
+from reference_trainer.callbacks.device_stats import DeviceStatsMonitor
 from reference_trainer.callbacks.early_stopping import EarlyStopping
 from reference_trainer.callbacks.lr_monitor import LearningRateMonitor
 from reference_trainer.callbacks.model_checkpoint import ModelCheckpoint
@@ -12,6 +13,7 @@ from reference_trainer.unsupported import refusing
 __all__ = [
     "Callback",
     "Checkpoint",
+    "DeviceStatsMonitor",
     "EarlyStopping",
     "LearningRateMonitor",
     "ModelCheckpoint",

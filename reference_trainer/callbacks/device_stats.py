@@ -64,9 +64,8 @@ class DeviceStatsMonitor(Callback):
         self._sample_evaluation(trainer, "on_test_batch_end")
 
     def _sample_training(self, trainer: Trainer, hook_name: str, closes_window: bool) -> None:
-        step = trainer._progress.logger_step
-        if closes_window and ((step + 1) % trainer.log_every_n_steps == 0 or trainer.should_stop):
-            self._sample(trainer, hook_name, step)
+        if closes_window and trainer._step_row_due():
+            self._sample(trainer, hook_name, trainer._progress.logger_step)
 
     def _sample_evaluation(self, trainer: Trainer, hook_name: str) -> None:
         if not trainer.sanity_checking:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from reference_trainer.data.combined import END, CombinedLoader, holds_loaders, is_iterable, length_of
 from reference_trainer.data.fetcher import DataFetcher
+from reference_trainer.data.side_stream import SideStreamFetcher
 from reference_trainer.errors import EndOfData, MisconfigurationException
 
 if TYPE_CHECKING:
@@ -71,7 +72,10 @@ class Feed:
             lookahead = trainer.prefetch_batches
         else:
             lookahead = 1 if length_of(self.loader) is None else 0
-        fetcher = trainer.data_fetcher = DataFetcher(lookahead)
+        fetcher = DataFetcher(lookahead)
+        if trainer.overlap_transfer and not self._self_fed:
+            fetcher = SideStreamFetcher(lookahead, trainer.strategy.root_device, trainer.profiler)
+        trainer.data_fetcher = fetcher
         fetcher.setup(self.loader)
         fetcher._limit = math.inf if self._self_fed else count  # `StepIterator` applies the limit, between steps.
         fetcher._start = trainer.profiler.timed(start_row, fetcher._start)

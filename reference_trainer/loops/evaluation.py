@@ -166,9 +166,9 @@ class EvaluationLoop:
                 if batches.ended:
                     return
         else:
-            batch_idx = 0
+            batch_idx, transfer = 0, fetcher._transferring(self.run.transfer)
             while (batch := fetcher._next_or_end()) is not END:
-                batch = logged.batch = self.run.transfer(batch, index)
+                batch = logged.batch = transfer(batch, index)
                 self._hooks.batch_start(batch, batch_idx, *which)
                 end_batch(self._step(batch, batch_idx, *which), batch, batch_idx)
                 batch_idx += 1

@@ -120,13 +120,14 @@ class FitLoop:
     def _fetched_batches(self) -> None:
         hooks, progress, fetcher = self.hooks, self.progress, self.data.fetcher
         assert fetcher is not None
+        transfer = fetcher._transferring(self.run.transfer)
         while not (progress.last_batch or self._must_stop()):
             batch = fetcher._next_or_end()
             if batch is END:
                 self._end_unforeseen()
                 return
             progress.last_batch = progress.last_batch_pending = fetcher.done
-            batch = self.logged.batch = self.run.transfer(batch, 0)
+            batch = self.logged.batch = transfer(batch, 0)
             batch_idx, closes_window, outputs = progress.batches, self._closes_window(), None
             if batch is None:
                 warnings.warn("The training loader gave `None`, which is skipped.", stacklevel=1)

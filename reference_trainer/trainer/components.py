@@ -10,7 +10,8 @@ from typing import Any
 
 import torch
 
-from reference_trainer.accelerators import Accelerator, CPUAccelerator, CUDAAccelerator
+from reference_trainer.accelerators import Accelerator
+from reference_trainer.accelerators.lookup import accelerator_named
 from reference_trainer.callbacks import (
     Callback,
     Checkpoint,
@@ -24,7 +25,8 @@ from reference_trainer.errors import MisconfigurationException
 from reference_trainer.loggers import CSVLogger, Logger, TensorBoardLogger
 from reference_trainer.loggers.logger import DummyLogger
 from reference_trainer.loggers.tensorboard import tensorboard_is_installed
-from reference_trainer.profilers import PassThroughProfiler, Profiler, SimpleProfiler
+from reference_trainer.profilers import PassThroughProfiler, Profiler
+from reference_trainer.profilers.lookup import PROFILERS
 from reference_trainer.strategies import (
     DDPStrategy,
     MixedPrecision,
@@ -35,8 +37,6 @@ from reference_trainer.strategies import (
 )
 from reference_trainer.trainer.arguments import bad_argument, whole_number
 
-_ACCELERATORS: dict[str, type[Accelerator]] = {"cuda": CUDAAccelerator, "cpu": CPUAccelerator}
-"""In the order in which `auto` prefers them."""
 _DDP_NAMES = ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false", "ddp_spawn", "ddp_notebook")
 _TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 _PRECISIONS = ("32-true", *_TRUE_DTYPES, "bf16-mixed", "16-mixed")
@@ -107,9 +107,9 @@ def read_profiler(given: Any) -> Profiler:
         return given
     if given is None:
         return PassThroughProfiler()
-    if isinstance(given, str) and given.lower() == "simple":
-        return SimpleProfiler()
-    raise bad_argument("profiler", given, '"simple", `None` or a `reference_trainer.profilers.Profiler`')
+    if isinstance(given, str) and given.lower() in PROFILERS:
+        return PROFILERS[given.lower()]()
+    raise bad_argument("profiler", given, '"simple", "pytorch", `None` or a `reference_trainer.profilers.Profiler`')
 
 
 def build_strategy(strategy: Any, accelerator: Any, devices: Any, precision: Any, plugins: Any) -> Strategy:
@@ -129,18 +129,12 @@ def build_strategy(strategy: Any, accelerator: Any, devices: Any, precision: Any
 
 
 def _accelerator(given: Any) -> Accelerator:
-    names = list(_ACCELERATORS)
-    if isinstance(given, Accelerator):
-        candidates = [given]
-    elif given in ("auto", "gpu", *names):
-        wanted = {"auto": names, "gpu": names[:-1]}.get(given, [given])
-        candidates = [_ACCELERATORS[name]() for name in wanted]
-    else:
-        raise bad_argument("accelerator", given, f"one of {', '.join(('auto', 'gpu', *names))}, or an `Accelerator`")
-    for candidate in candidates:
-        if candidate.is_available():
-            return candidate
-    raise bad_argument("accelerator", given, '"cpu" or "auto": torch finds no such device here')
+    accelerator = given if isinstance(given, Accelerator) else accelerator_named(given)
+    if accelerator is None:
+        raise bad_argument("accelerator", given, '"auto", "cpu", "cuda", "mps", "gpu" or an `Accelerator`')
+    if not accelerator.is_available():
+        raise bad_argument("accelerator", given, '"cpu" or "auto": torch finds no such device here')
+    return accelerator
 
 
 def _device(accelerator: Accelerator, devices: Any, means_all: tuple[Any, ...]) -> torch.device:

@@ -17,6 +17,7 @@ from reference_trainer.callbacks import Callback
 from reference_trainer.checkpoints import contents
 from reference_trainer.data.fetcher import DataFetcher
 from reference_trainer.data.loader_state import LoaderState
+from reference_trainer.data.side_stream import check_overlap
 from reference_trainer.datamodule import DataModule
 from reference_trainer.dispatch import Dispatcher
 from reference_trainer.durations import Duration
@@ -45,6 +46,7 @@ class Trainer(TrainerView):
     Args:
         sync_batchnorm, use_distributed_sampler: They concern several processes, and change nothing on one.
         prefetch_batches: How many batches to look ahead. By default 0 for a sized loader, and 1 for an unsized one.
+        overlap_transfer: On CUDA, transfer the next batch on a side stream while the current one is in use.
         indexed_dataloader_iter: Make `dataloader_iter` give `(batch, batch_idx, dataloader_idx)`, not bare batches.
         registry: The contract to dispatch from.
         unsupported: Lightning's remaining arguments. A value that asks for a missing feature is refused by name.
@@ -94,6 +96,7 @@ class Trainer(TrainerView):
         use_distributed_sampler: bool = True,
         default_root_dir: PathLike | None = None,
         prefetch_batches: int | None = None,
+        overlap_transfer: bool = False,
         indexed_dataloader_iter: bool = False,
         registry: Registry = REGISTRY,
         **unsupported: Any,
@@ -140,6 +143,7 @@ class Trainer(TrainerView):
         if num_nodes != 1:
             raise arguments.bad_argument("num_nodes", num_nodes, "1: training runs in one process")
         self.strategy = components.build_strategy(strategy, accelerator, devices, precision, plugins)
+        self.overlap_transfer = check_overlap(overlap_transfer, self.strategy.root_device, self.prefetch_batches)
         self.callbacks = components.with_built_ins(
             components.read_callbacks(callbacks, "`Trainer(callbacks=...)`"),
             None if max_time is None else arguments.duration("max_time", max_time),

@@ -1,5 +1,7 @@
 """Reference trainers that profile, transfer or fetch wrongly."""
 
+from dataclasses import replace
+
 from conformance.adapters.reference import ReferenceAdapter
 from reference_trainer.data.combined import END, CombinedLoader, CombinedPass
 from reference_trainer.data.feed import Feed, StepIterator
@@ -33,12 +35,9 @@ def span_stops_before_its_call(timed, profiler, name, function):
     return call
 
 
-@mutant(SimpleProfiler, "stop", fails="profiling/module.training_step", spares="profiling/module.backward")
-def row_drops_its_first_call(stop, profiler, name):
-    is_first = name not in profiler.recorded_durations
-    stop(profiler, name)
-    if is_first and name.endswith(".training_step"):
-        profiler._tallies[name].calls = 0
+@mutant(SimpleProfiler, "rows", fails="profiling/module.training_step", spares="profiling/module.backward")
+def row_drops_its_first_call(rows, profiler):
+    return [replace(row, calls=row.calls - row.name.endswith(".training_step")) for row in rows(profiler)]
 
 
 @mutant(Profiler, "timed", fails="profiling/counts.several_callbacks", spares="profiling/callback.on_train_start")
