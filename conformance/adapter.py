@@ -74,6 +74,7 @@ class Feature(StrEnum):
     LOGGERS = "loggers"
     CHECKPOINTS = "checkpoints"
     COMPONENTS = "replaceable strategy and precision"
+    DEVICE_STATS = "a monitor of device stats"
     RANKS = "training on several ranks"
     PROFILER = "a profiler"
 

@@ -139,6 +139,10 @@ class Kit:
         """Call this from a logger that the trainer has, if `scenario.logger`."""
         self._ledger.add(Kind.ROW, metrics={name: float(value) for name, value in metrics.items()}, step=step)
 
+    def device_measured(self, stats: Mapping[str, float]) -> None:
+        """Call this each time that the trainer measures its device, if `scenario.device_stats`."""
+        self._ledger.add(Kind.SAMPLE, stats={name: float(value) for name, value in stats.items()})
+
     def _build_loaders(self, stage: str) -> Any:
         made_at = self._controls.counters()[0] if self._call.settings.reload_dataloaders_every_n_epochs else 0
         wanted = enumerate(self._call.loaders(stage))

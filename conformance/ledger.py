@@ -41,6 +41,8 @@ class Kind(Enum):
     ROW = auto()
     """A logger received `metrics` at a `step`."""
     METRICS = auto()
+    SAMPLE = auto()
+    """The trainer measured its device, and got `stats`."""
     ESTIMATE = auto()
     """The trainer said how many optimizer `steps` it will take."""
     CUSTOM_CALL = auto()

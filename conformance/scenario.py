@@ -124,6 +124,8 @@ class Scenario:
     components: bool = False
     """Graft hook bodies on the strategy and the precision too."""
     logger: bool = False
+    device_stats: bool = False
+    """Turn on the trainer's own monitor of device stats."""
     logs: Literal["every option", "values", "values in hooks", "no batch size", "one name for each loader"] | None = (
         None
     )
@@ -187,6 +189,7 @@ class Scenario:
             Feature.DATAMODULE: self.provider == "datamodule",
             Feature.COMBINED_LOADERS: self.combine,
             Feature.RANKS: self.ranks > 1,
+            Feature.DEVICE_STATS: self.device_stats,
             Feature.PROFILER: self.profiled,
             Feature.COMPONENTS: self.components,
             Feature.LOGGERS: self.logger,

@@ -54,6 +54,7 @@ class LightningAdapter(LightningLikeAdapter):
             combined_loader=self._find("utilities:CombinedLoader", "trainer.supporters:CombinedLoader"),
             profiler=self._find("profilers:SimpleProfiler", "profiler:SimpleProfiler"),
             logger=self._find("loggers:Logger", "loggers:LightningLoggerBase"),
+            device_monitor=self._find("callbacks:DeviceStatsMonitor"),
         )
         self._bridges = Bridges(self._library)
 
@@ -61,6 +62,7 @@ class LightningAdapter(LightningLikeAdapter):
         every_n_epochs = inspect.signature(self.classes.trainer.__init__).parameters["check_val_every_n_epoch"]
         present = {
             Feature.CUSTOM_HOOKS: False,
+            Feature.DEVICE_STATS: "cpu_stats" in inspect.signature(self.classes.device_monitor).parameters,
             Feature.VALIDATION_ACROSS_EPOCHS: every_n_epochs.annotation not in (int, "int"),
             Feature.COMPONENTS: Owner.STRATEGY in self.classes.owners,
             Feature.LOADER_STATE: hasattr(self.classes.combined_loader, "_load_state_dicts"),

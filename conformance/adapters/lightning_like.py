@@ -16,7 +16,7 @@ from spec import REGISTRY, Owner
 # The trainer may add callbacks of its own, whose rows say nothing about the suite's.
 _HOOK_ROW = re.compile(r"\[(?:Lightning)?(Module|DataModule|Callback(?=\]Probe)|Strategy|Precision)\].*\.(\w+)")
 _FETCH_ROW = re.compile(r"\[\w+Loop\]\.(train|val|sanity|test|predict)_(?:\w+_)?next")
-OVERRIDES = ("the profiler's start and stop, to see its spans",)
+OVERRIDES = ("the profiler's start and stop, and the accelerator's get_device_stats, to see their calls",)
 _QUIET = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -29,6 +29,7 @@ class Classes:
     combined_loader: Any
     profiler: type
     logger: type
+    device_monitor: type
 
     def hooks(self) -> frozenset[str]:
         return frozenset(str(site) for site in REGISTRY.sites() if hasattr(self.owners.get(site.owner), site.hook.name))
@@ -57,7 +58,7 @@ class LightningLikeAdapter:
 
     def trainer_arguments(self, kit: Kit, call: Call) -> dict[str, Any]:
         scenario = kit.scenario
-        arguments = {
+        arguments: dict[str, Any] = {
             **_QUIET,
             **call.settings.as_arguments(),
             "accelerator": "cpu",
@@ -65,6 +66,8 @@ class LightningLikeAdapter:
             "callbacks": [self.build(kit, Owner.CALLBACK, index) for index in range(scenario.callbacks)],
             "logger": scenario.logger and _forwarding_logger(self.classes.logger, kit),
         }
+        if scenario.device_stats:
+            arguments["callbacks"] = [*arguments["callbacks"], self.classes.device_monitor()]
         if scenario.ranks > 1:
             arguments |= {"strategy": "ddp", "devices": scenario.ranks}
         if scenario.components:
@@ -108,6 +111,8 @@ class _Controls:
         kit = self._kit
         if trainer_arguments is not None:
             self.trainer = self._classes.trainer(**trainer_arguments)
+            if kit.scenario.device_stats:
+                _watch_measurements(self.trainer.accelerator, kit)
         if call.entry_point == "save_checkpoint":
             return self.save_checkpoint()
         stages = {"fit": ("train", "val"), "validate": ("val",)}.get(call.entry_point, (call.entry_point,))
@@ -159,6 +164,17 @@ def _watched_profiler(base: Any, kit: Kit) -> Any:
             super().stop(action_name)
 
     return Watched()
+
+
+def _watch_measurements(accelerator: Any, kit: Kit) -> None:
+    measure = accelerator.get_device_stats
+
+    def watched(device: Any) -> Any:
+        stats = measure(device)
+        kit.device_measured(stats)
+        return stats
+
+    accelerator.get_device_stats = watched
 
 
 def _forwarding_logger(base: Any, kit: Kit) -> Any:

@@ -26,6 +26,7 @@ class ReferenceAdapter(LightningLikeAdapter):
             combined_loader=reference_trainer.CombinedLoader,
             profiler=reference_trainer.profilers.SimpleProfiler,
             logger=reference_trainer.loggers.Logger,
+            device_monitor=reference_trainer.callbacks.DeviceStatsMonitor,
         )
 
     def describe(self) -> Capabilities:

@@ -5,6 +5,7 @@ from functools import cache
 from conformance.checks import (
     arguments,
     custom,
+    devices,
     effects,
     errors,
     fetch,
@@ -19,7 +20,7 @@ from conformance.checks import (
 from conformance.judge import Check
 from spec import Hook
 
-_FAMILIES = (profiling, transfer, fetch, order, arguments, logs, resume, errors, isolation, effects, ranks)
+_FAMILIES = (profiling, transfer, fetch, order, arguments, logs, resume, errors, isolation, effects, devices, ranks)
 
 
 @cache

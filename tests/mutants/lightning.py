@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 
+from pytorch_lightning.callbacks import device_stats_monitor
 from pytorch_lightning.loops import _EvaluationLoop, _FitLoop, _PredictionLoop, _TrainingEpochLoop
 from pytorch_lightning.strategies import DDPStrategy, Strategy
 from pytorch_lightning.trainer import call
@@ -124,3 +125,8 @@ def only_the_first_rank_is_profiled(call_hook, trainer, name, *args, **kwargs):
     if trainer.global_rank and name == "on_train_batch_end":
         return getattr(trainer.lightning_module, name)(*args)
     return call_hook(trainer, name, *args, **kwargs)
+
+
+@mutant(device_stats_monitor, "_prefix_metric_keys", fails="devices/values.train", spares="devices/weights")
+def a_device_stat_dropped(prefix, stats, *args):
+    return prefix(dict(list(stats.items())[1:]), *args)

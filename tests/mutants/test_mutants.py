@@ -5,10 +5,10 @@ from collections import Counter
 import pytest
 
 from conformance.checks import all_checks
-from tests.mutants import lightning, reference_data, reference_hooks, reference_state
+from tests.mutants import lightning, reference_data, reference_devices, reference_hooks, reference_state
 from tests.mutants.mutation import new_judge, other_than, sound_judge
 
-REFERENCE = [*reference_data.mutant, *reference_hooks.mutant, *reference_state.mutant]
+REFERENCE = [*reference_data.mutant, *reference_devices.mutant, *reference_hooks.mutant, *reference_state.mutant]
 MUTANTS = [
     *(pytest.param(each, id=f"reference-{each.name}") for each in REFERENCE),
     *(pytest.param(each, id=f"lightning-{each.name}") for each in lightning.mutant),

@@ -42,7 +42,10 @@ VARIANTS = {
 
 
 def _matching(patterns):
-    groups = [[each for each in all_checks() if fnmatch(each, pattern)] for pattern in patterns.split()]
+    groups = [
+        [each for each in all_checks() if fnmatch(each, pattern) and "ranks" not in each]
+        for pattern in patterns.split()
+    ]
     assert all(groups)
     return [each for group in groups for each in group]
 

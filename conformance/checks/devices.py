@@ -1,0 +1,81 @@
+"""A device's stats reach the logger as they were measured, and cost nothing on other steps."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from conformance.checks.effects import expect_weights_by_hand
+from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.ledger import Event, Kind, Ledger
+from conformance.plan import plan
+from conformance.scenario import Loader, Scenario
+from conformance.scenarios import MATRIX, fit, scenario
+from spec import Level
+
+
+def _monitored(each: Scenario) -> Scenario:
+    return replace(each, device_stats=True, logger=True)
+
+
+_STAGES = {"train": "sized", "val": "validate_sized", "test": "test_sized"}
+_SPARSE = (
+    scenario("every_third_step", fit(Loader(5), log_every_n_steps=3)),
+    scenario("every_other_window", fit(Loader(4), accumulate_grad_batches=2, log_every_n_steps=2)),
+)
+
+
+def checks() -> Iterator[Check]:
+    for stage, name in _STAGES.items():
+        reason = "What is measured of a device reaches the logger unchanged, as finite numbers, or its curves mislead."
+        level = Level.MUST if stage == "train" else Level.SHOULD
+        yield Check(f"devices/values.{stage}", level, reason, partial(_values, _monitored(MATRIX[name])))
+    for each in map(_monitored, _SPARSE):
+        reason = "Device stats are logged at just the steps that other values are, or their curves do not line up."
+        yield Check(f"devices/steps.{each.name}", Level.MUST, reason, partial(_steps, each))
+        reason = "A device is asked only for stats that get logged, since asking can stall it."
+        yield Check(f"devices/sampling.{each.name}", Level.SHOULD, reason, partial(_sampling, each))
+    reason = "Watching a device leaves training as it was, or a run cannot be repeated without the monitor."
+    yield Check("devices/weights", Level.MUST, reason, partial(_weights, _monitored(MATRIX["accumulation"])))
+
+
+def _samples(ledger: Ledger) -> list[Event]:
+    samples = [each for each in ledger.select(Kind.SAMPLE) if each["stats"]]
+    expect(samples, "the device to be measured", "it never was", ledger)
+    return samples
+
+
+def _rows(ledger: Ledger) -> list[Event]:
+    """The logger's rows of device stats. A trainer may put a prefix before each key."""
+    keys = tuple(_samples(ledger)[0]["stats"])
+    return [row for row in ledger.select(Kind.ROW) if any(name.endswith(keys) for name in row["metrics"])]
+
+
+def _values(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    rows = _rows(ledger)
+    expect(rows, "device stats at the logger", "none", ledger)
+    for row in rows:
+        latest = [sample["stats"] for sample in _samples(ledger) if sample.at < row.at][-1]
+        for key, measured in latest.items():
+            logged = [value for name, value in row["metrics"].items() if name.endswith(key)]
+            # No figure is quoted, since it would differ from run to run.
+            is_same = any(math.isclose(value, measured, rel_tol=1e-6) for value in logged)
+            expect(is_same and math.isfinite(measured), f"`{key}` as it was just measured", "something else", ledger)
+
+
+def _steps(each: Scenario, judge: Judge) -> None:
+    ledger, every = judge.run(each), each.calls[0].settings.log_every_n_steps
+    due = [step.global_step for step in plan(ledger).steps if step.updates and (step.global_step + 1) % every == 0]
+    expect_sequence("device stats at the steps", due, list(dict.fromkeys(row["step"] for row in _rows(ledger))), ledger)
+
+
+def _sampling(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    samples, rows = len(_samples(ledger)), len(_rows(ledger))
+    expect(samples == rows, f"{rows} measurements, one for each row that is logged", samples, ledger)
+
+
+def _weights(each: Scenario, judge: Judge) -> None:
+    _samples(judge.run(each))
+    expect_weights_by_hand(each, judge)
