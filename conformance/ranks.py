@@ -31,7 +31,8 @@ def run_on_ranks(count: int, run: Callable[[], Ledger]) -> Ledger:
         probe.bind((_LOOPBACK, 0))
         port = probe.getsockname()[1]
     pending: dict[Any, int] = {}
-    children, ledgers = [], {}
+    ledgers: dict[int, Ledger] = {}
+    children = []
     try:
         for rank in range(count):
             connection, far_end = context.Pipe(duplex=False)

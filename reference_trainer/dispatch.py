@@ -16,6 +16,8 @@ from reference_trainer.callbacks import Callback
 from reference_trainer.datamodule import DataModule
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.module import Module
+from reference_trainer.profilers.profiler import PassThroughProfiler
+from reference_trainer.shortcuts import take_shortcuts
 from reference_trainer.signatures import fit_signature, in_declared_order
 from reference_trainer.strategies import Precision, Strategy
 from spec import Calling, Default, Hook, Owner, Site
@@ -67,6 +69,10 @@ class Dispatcher(HookCalls):
     def __init__(self, trainer: Trainer, module: Module, datamodule: DataModule | None, stages: Collection[str]):
         self.running: Hook | None = None
         """The innermost hook that is running. Its record rules `self.log`."""
+        self.only_moves_batches = False
+        """Whether a transfer comes down to the default move."""
+        self.only_steps_optimizer = False
+        """Whether an update comes down to the optimizer's own `step`, unless the trainer clips."""
         self._trainer = trainer
         self._module = module
         self._datamodule = datamodule
@@ -74,17 +80,19 @@ class Dispatcher(HookCalls):
         self._hosts: list[Host] = []
         self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
         self._left_out: list[tuple[Host, Hook, str]] = []
+        self._left_at_default: set[str] = set()
         self._custom: dict[str, tuple[Hook, HookCall]] = {}
 
     def bind(self) -> None:
         """Resolve every hook of the registry against the objects as they are now."""
         self.release()
         self._hosts = list(self._find_hosts())
-        self._left_out = []
+        self._left_out, self._left_at_default = [], set()
         for hook in self._trainer.registry.hooks:
             # A `test_step` with a signature of its own is no reason to refuse `fit`.
             if hook.stage is None or hook.stage in self._stages:
                 self._bind_hook(hook)
+        take_shortcuts(self, self._trainer, self._module)
 
     def release(self) -> None:
         """Take back the calls that `bind` put on the module."""
@@ -133,6 +141,12 @@ class Dispatcher(HookCalls):
         hook = self._trainer.registry.hook(key)
         return any(host.overrides(hook) for host in self.hosts(*hook.owners))
 
+    def are_unobserved(self, *keys: str) -> bool:
+        """Whether this run has these hooks, and neither an override nor a profiler would see them called."""
+        if type(self._trainer.profiler) is not PassThroughProfiler:
+            return False
+        return self._left_at_default.issuperset(keys)
+
     def leaving_out(self, parameter: str, stage: str) -> list[str]:
         """The implementations of a stage's hooks that cannot receive `parameter`."""
         found = self._left_out
@@ -156,6 +170,8 @@ class Dispatcher(HookCalls):
 
     def _bind_hook(self, hook: Hook) -> None:
         hosts = self.hosts(*hook.owners)
+        if not any(host.overrides(hook) for host in hosts):
+            self._left_at_default.add(hook.key)
         if hook.calling is Calling.PROVIDER:
             hosts = [host for host in hosts if host.overrides(hook)][:1] or hosts[-1:]
         calls = [(host, self._bind_one(host, hook)) for host in hosts]

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_CPU = torch.device("cpu")
+
 
 def map_members(container: Any, change: Callable[..., Any], *args: Any) -> Any:
     """A copy of `container`, of its type, with `change` applied to each member. Other values pass as they are."""
@@ -39,6 +41,12 @@ def map_members(container: Any, change: Callable[..., Any], *args: Any) -> Any:
 
 def move_to_device(batch: Any, device: torch.device) -> Any:
     """The batch with everything that has a `.to()` moved to `device`."""
+    kind = type(batch)
+    if kind is list or kind is tuple:
+        members, to_cpu = [], device == _CPU
+        for member in batch:  # The usual batch, without a call for each tensor.
+            members.append(member.to(device) if to_cpu and type(member) is Tensor else move_to_device(member, device))
+        return members if kind is list else tuple(members)
     if isinstance(batch, Tensor):
         # A copy to the CPU has to block, or its result could be read before it has arrived.
         return batch.to(device, non_blocking=device.type == "cuda")
@@ -54,20 +62,27 @@ def cast_floats(batch: Any, dtype: torch.dtype) -> Any:
     return map_members(batch, cast_floats, dtype)
 
 
-def batch_sizes(batch: Any) -> Iterator[int]:
+def batch_sizes(batch: Any) -> list[int]:
     """The leading dimension of each tensor in the batch."""
-    if isinstance(batch, Tensor):
-        yield batch.size(0) if batch.ndim else 1
-        return
-    members: Any = ()
-    if isinstance(batch, Mapping):
-        members = batch.values()
-    elif _is_dataclass_instance(batch):
-        members = [member for _, member in _fields(batch)]
-    elif isinstance(batch, Iterable) and not isinstance(batch, str | bytes | np.ndarray | Iterator):
-        members = batch
+    members: Any = batch
+    if type(batch) is not list and type(batch) is not tuple:
+        members = (batch,) if isinstance(batch, Tensor) else _members(batch)
+    sizes = []
     for member in members:
-        yield from batch_sizes(member)
+        if isinstance(member, Tensor):
+            shape = member.shape
+            sizes.append(shape[0] if shape else 1)
+        else:
+            sizes += batch_sizes(member)
+    return sizes
+
+
+def _members(batch: Any) -> Iterable[Any]:
+    if isinstance(batch, Mapping):
+        return batch.values()
+    if _is_dataclass_instance(batch):
+        return [member for _, member in _fields(batch)]
+    return batch if isinstance(batch, Iterable) and not isinstance(batch, str | bytes | np.ndarray | Iterator) else ()
 
 
 def _is_dataclass_instance(candidate: Any) -> bool:

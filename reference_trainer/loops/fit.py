@@ -173,8 +173,8 @@ class FitLoop:
         progress.batches += 1
         progress.total_batches += 1
         progress.pulled, progress.last_batch_pending = pulled, False
-        progress.validation_pending, progress.window_pending = True, closes_window
-        if closes_window:
+        progress.validation_pending, progress.window_pending = self.validation is not None, closes_window
+        if closes_window and self.trainer.lr_scheduler_configs:
             step_schedulers(self.run, "step", progress.batches, plateau=False)
         if progress.last_batch:
             step_schedulers(self.run, "epoch", progress.epoch + 1, plateau=False)
@@ -193,7 +193,8 @@ class FitLoop:
             self._validate_if_due()
         if progress.window_pending:
             progress.window_pending = False
-            step_schedulers(self.run, "step", progress.batches, plateau=True)
+            if self.trainer.lr_scheduler_configs:
+                step_schedulers(self.run, "step", progress.batches, plateau=True)
             progress.logger_step += 1
 
     def _step_epoch_plateau(self, epochs_done: int) -> None:
@@ -254,7 +255,8 @@ class FitLoop:
         )
 
     def _must_stop(self) -> bool:
-        return 0 <= self.trainer.max_steps <= self.progress.global_step or self._stop_granted()
+        trainer = self.trainer
+        return 0 <= trainer.max_steps <= self.progress.global_step or (trainer.should_stop and self._stop_granted())
 
     def _finished(self) -> bool:
         return 0 <= self.trainer.max_epochs <= self.progress.epoch or self._must_stop()

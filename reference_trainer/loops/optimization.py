@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.optimizers import TrackedOptimizer
@@ -16,6 +18,8 @@ if TYPE_CHECKING:
     from reference_trainer.run import Run
 
 Outputs = dict[str, Any]
+# These run their closure once, before anything else, so it can as well be run ahead of their step.
+_CLOSURE_FIRST = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 
 
 class ManualOptimization:
@@ -46,43 +50,55 @@ class AutomaticOptimization:
         self._progress = run.trainer._progress
         self._optimizer = run.trainer.optimizers[0]
         self._tracked = TrackedOptimizer(self._optimizer, run.trainer)
+        self._needs_no_closure = run.hooks.only_steps_optimizer and type(self._optimizer) in _CLOSURE_FIRST
+        self._outputs: Outputs | None = None
 
     def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
         """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""
-        hooks, progress, optimizer = self._hooks, self._progress, self._optimizer
-        window = self._trainer.accumulate_grad_batches
-        outputs: Outputs | None = None
-
-        def closure() -> Tensor | None:
-            nonlocal outputs
-            if not torch.is_grad_enabled():  # Some optimizers run their closure under `no_grad`.
-                with torch.enable_grad():
-                    return closure()
-            result = step(source, batch_idx)
-            hooks.strategy_post_training_step()
-            outputs = _as_outputs(result)
-            loss = None if result is None else _loss(outputs, window)
-            if progress.batches % window == 0:
-                hooks.on_before_zero_grad(optimizer)
-                hooks.optimizer_zero_grad(progress.epoch, batch_idx, optimizer)
-            if loss is None:
-                warnings.warn("`training_step` returned `None`, so its batch has no backward pass.", stacklevel=1)
-                return None
-            hooks.strategy_backward(loss, optimizer)
-            detached = outputs["loss"] = loss.detach()
-            return detached
-
-        if closes_window:
-            hooks.optimizer_step(progress.epoch, batch_idx, self._tracked, closure)
+        optimizer, self._outputs = self._optimizer, None
+        if not closes_window:
+            self._closure(step, source, batch_idx)
+        elif self._needs_no_closure and not (
+            self._trainer.gradient_clip_val or optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
+        ):
+            self._closure(step, source, batch_idx)
+            optimizer.step()
         else:
-            closure()
+            closure = partial(self._closure, step, source, batch_idx)
+            self._hooks.optimizer_step(self._progress.epoch, batch_idx, self._tracked, closure)
+        outputs, self._outputs = self._outputs, None
         if outputs is None:
             raise MisconfigurationException(
                 "`optimizer_step` never ran `optimizer_closure`, so the training step did not run. "
                 "Call `optimizer.step(closure=optimizer_closure)`, or the closure itself."
             )
-        progress.global_step += closes_window
+        self._progress.global_step += closes_window
         return outputs
+
+    def _closure(self, step: Callable[..., Any], source: Any, batch_idx: int) -> Tensor | None:
+        """The step and its backward pass."""
+        if not torch.is_grad_enabled():  # Some optimizers run their closure under `no_grad`.
+            with torch.enable_grad():
+                return self._closure(step, source, batch_idx)
+        hooks, progress, optimizer = self._hooks, self._progress, self._optimizer
+        window = self._trainer.accumulate_grad_batches
+        loss = step(source, batch_idx)
+        hooks.strategy_post_training_step()
+        outputs: Outputs = {}
+        if type(loss) is not Tensor or window != 1:
+            outputs = _as_outputs(loss)
+            loss = None if loss is None else _loss(outputs, window)
+        self._outputs = outputs
+        if progress.batches % window == 0:
+            hooks.on_before_zero_grad(optimizer)
+            hooks.optimizer_zero_grad(progress.epoch, batch_idx, optimizer)
+        if loss is None:
+            warnings.warn("`training_step` returned `None`, so its batch has no backward pass.", stacklevel=1)
+            return None
+        hooks.strategy_backward(loss, optimizer)
+        detached: Tensor = loss.detach()
+        outputs["loss"] = detached
+        return detached
 
     def apply_pending(self, batch_idx: int) -> None:
         """Step on the gradients of a window that the data ended in the middle of."""

@@ -31,16 +31,15 @@ class Collection:
         if self.batch is None:
             return 1
         sizes = batch_sizes(self.batch)
-        size = next(sizes, None)
-        if size is None:
+        if not sizes:
             raise MisconfigurationException(
                 f"`self.log({name!r})` weights its mean by batch size, but this batch holds no tensor to tell that "
                 "from. Pass `batch_size=`."
             )
-        if any(other != size for other in sizes):
+        if min(sizes) != max(sizes):
             message = f"`self.log({name!r})` takes the batch size from the first of tensors that differ in length."
             warnings.warn(f"{message} Pass `batch_size=`.", stacklevel=4)
-        return size
+        return sizes[0]
 
     def reset(self) -> None:
         for series in self.series.values():
@@ -108,7 +107,8 @@ class MetricStore:
                     f"`self.log({name!r})` cannot tell the batch size of a step that takes `dataloader_iter`. "
                     "Pass `batch_size=`."
                 )
-            batch_size = collection.batch_size(name) if series.is_weighted and not is_metric_object(value) else 1
+            needs_size = series.is_weighted and (type(value) is Tensor or not is_metric_object(value))
+            batch_size = collection.batch_size(name) if needs_size else 1
         series.add(value, batch_size)
         collection.series[key] = series  # Only now, so that a refused value leaves nothing behind.
         self._unpublished[series] = None

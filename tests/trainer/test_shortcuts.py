@@ -1,0 +1,116 @@
+"""Hooks that nobody overrides cost few Python calls, and skipping them changes nothing."""
+
+import sys
+from collections import Counter
+
+import pytest
+import torch
+
+import reference_trainer as L
+from reference_trainer import shortcuts
+from spec import REGISTRY, Owner
+from tests.benchmarks.contenders import CONTENDERS, Work, make_batches
+from tests.programs import trainer
+
+STEPS = [key for step, context in shortcuts._STEP_CONTEXTS.items() for key in (f"strategy.{step}", context)]
+SKIPPABLE = [*shortcuts._TRANSFER, *shortcuts._BACKWARD, *shortcuts._UPDATE, *STEPS, "backward", "optimizer_zero_grad"]
+DATA = torch.utils.data.DataLoader(torch.arange(8.0).reshape(4, 2) / 8)
+
+
+class Model(L.Module):
+    optimizer_class = torch.optim.SGD
+
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.ones(2))
+
+    def training_step(self, batch):
+        return (batch @ self.weight).square().sum()
+
+    validation_step = test_step = predict_step = training_step
+
+    def configure_optimizers(self):
+        return self.optimizer_class(self.parameters(), lr=0.1)
+
+
+def calls_a_step(work):
+    def count(steps):
+        calls, batches = Counter(), make_batches(steps)
+
+        def note(frame, event, argument):
+            calls[steps] += event == "call" and frame.f_globals.get("__name__", "").startswith("reference_trainer.")
+
+        sys.setprofile(note)
+        try:
+            CONTENDERS["reference"](batches, work)
+        finally:
+            sys.setprofile(None)
+        return calls[steps]
+
+    count(1)
+    return (count(210) - count(10)) / 200
+
+
+@pytest.mark.parametrize(
+    ("work", "most"),
+    [(Work("off"), 19), (Work("idle", callbacks=10), 19), (Work("logs", logs=True), 37), (Work("", profiles=True), 96)],
+    ids=["off", "idle callbacks", "three logs", "profiler"],
+)
+def test_a_step_makes_no_more_python_calls_than_it_did(work, most):
+    assert 5 < calls_a_step(work) <= most
+
+
+@pytest.mark.parametrize("site", [site for site in REGISTRY.sites() if site.hook.key in SKIPPABLE], ids=str)
+def test_a_lone_override_is_called_as_often_as_when_nothing_is_skipped(site):
+    bases = {
+        Owner.MODULE: Model,
+        Owner.DATAMODULE: L.DataModule,
+        Owner.CALLBACK: L.Callback,
+        Owner.STRATEGY: L.strategies.SingleDeviceStrategy,
+        Owner.PRECISION: L.strategies.Precision,
+    }
+
+    def run(profiler):
+        calls, parts = [], {owner: base() for owner, base in bases.items()}
+        default = getattr(parts[site.owner], site.hook.name)
+        setattr(parts[site.owner], site.hook.name, lambda *args: calls.append(1) or default(*args))
+        for stage in ("train", "val", "test", "predict"):
+            setattr(parts[Owner.DATAMODULE], f"{stage}_dataloader", lambda: DATA)
+        components = {"strategy": parts[Owner.STRATEGY], "plugins": [parts[Owner.PRECISION]]}
+        built = trainer(L, profiler=profiler, callbacks=[parts[Owner.CALLBACK]], **components)
+        for entry_point in (built.fit, built.test, built.predict):
+            entry_point(parts[Owner.MODULE], datamodule=parts[Owner.DATAMODULE])
+        return len(calls), parts[Owner.MODULE].weight.tolist()
+
+    calls, weights = run(None)
+    assert calls
+    assert (calls, weights) == run("simple")
+
+
+@pytest.mark.parametrize("optimizer_class", [torch.optim.SGD, torch.optim.AdamW, torch.optim.LBFGS])
+@pytest.mark.parametrize("change", ["none", "clipping", "pre_hook"])
+def test_what_is_changed_during_a_run_still_takes_effect(optimizer_class, change):
+    class Changing(Model):
+        def on_train_batch_end(self, outputs, batch, batch_idx):
+            if (change, batch_idx) == ("clipping", 1):
+                self.trainer.gradient_clip_val = 0.01
+            if (change, batch_idx) == ("pre_hook", 1):
+                self.trainer.optimizers[0].register_step_pre_hook(lambda optimizer, *_: optimizer.zero_grad())
+
+    def weights(profiler):
+        model = Changing()
+        model.optimizer_class = optimizer_class
+        trainer(L, profiler=profiler, limit_val_batches=0).fit(model, DATA)
+        return model.weight.tolist()
+
+    assert weights(None) == weights("simple")
+
+
+def test_a_hook_of_autograd_may_log():
+    class Watching(Model):
+        def on_fit_start(self):
+            self.weight.register_hook(lambda gradient: self.log("gradient", gradient.norm()))
+
+    built = trainer(L, limit_val_batches=0)
+    built.fit(Watching(), DATA)
+    assert built.callback_metrics["gradient"] > 0
