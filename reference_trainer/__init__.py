@@ -2,7 +2,7 @@
 
 import sys
 
-from reference_trainer import accelerators, callbacks, loggers, plugins, profilers, strategies, utilities
+from reference_trainer import accelerators, callbacks, cli, loggers, plugins, profilers, strategies, tuner, utilities
 from reference_trainer.callbacks import Callback
 from reference_trainer.data.combined import CombinedLoader
 from reference_trainer.data.fetcher import DataFetcher
@@ -29,10 +29,12 @@ __all__ = [
     "Trainer",
     "accelerators",
     "callbacks",
+    "cli",
     "loggers",
     "plugins",
     "profilers",
     "seed_everything",
     "strategies",
+    "tuner",
     "utilities",
 ]

@@ -31,18 +31,22 @@ class HasHyperparameters:
     CHECKPOINT_HYPER_PARAMS_NAME: ClassVar[str]
 
     # Class-level defaults, because subclasses often save their arguments before `super().__init__()`, or never call it.
+    _hparams: Any = None
+    _hparams_initial: Any = AttributeDict()
     _hparams_name: str | None = None
     _log_hyperparams = False
 
     @property
     def hparams(self) -> Any:
         """What `save_hyperparameters` saved, by key or by attribute. Changes to it go into checkpoints."""
-        return vars(self).setdefault("_hparams", AttributeDict())
+        if self._hparams is None:
+            self._hparams = AttributeDict()
+        return self._hparams
 
     @property
     def hparams_initial(self) -> Any:
         """A copy of `hparams` as it was saved. Loggers get this one."""
-        return copy.deepcopy(vars(self).get("_hparams_initial", AttributeDict()))
+        return copy.deepcopy(self._hparams_initial)
 
     def save_hyperparameters(
         self, *args: Any, ignore: Sequence[str] | str | None = None, frame: FrameType | None = None, logger: bool = True
@@ -73,10 +77,10 @@ class HasHyperparameters:
         if isinstance(values, dict) and isinstance(self.hparams, dict):
             self.hparams.update(values)
         else:
-            vars(self)["_hparams"] = values  # A configuration library's own mapping keeps its features.
+            self._hparams = values  # A configuration library's own mapping keeps its features.
         for name in ignored.intersection(self.hparams):
             del self.hparams[name]
-        vars(self)["_hparams_initial"] = copy.deepcopy(self.hparams)
+        self._hparams_initial = copy.deepcopy(self.hparams)
         self._log_hyperparams = logger
 
 

@@ -16,13 +16,15 @@ from reference_trainer.class_only import class_only
 from reference_trainer.data.batches import map_members, move_to_device
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.hyperparameters import HasHyperparameters
-from reference_trainer.optimizers import TrackedOptimizer, unwrap
+from reference_trainer.optimizers import unwrap
 from spec.interfaces import ModuleHooks
 
 if TYPE_CHECKING:
     from reference_trainer.loggers import Logger
     from reference_trainer.paths import PathLike
     from reference_trainer.trainer import Trainer
+
+_CALLS_OF_THE_TRAINER = ("log", "log_dict", "manual_backward", "optimizers", "toggle_optimizer", "untoggle_optimizer")
 
 
 class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
@@ -34,6 +36,9 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
     example_input_array: Any = None
     """Arguments for `forward`, from which the model summary finds the layers' sizes."""
     prepare_data_per_node: bool = True
+    if TYPE_CHECKING:  # `torch.jit.script` would read the annotation.
+        _trainer: Trainer | None
+    _trainer = None  # On the class, because some libraries delete it to let go of the trainer.
 
     CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
@@ -44,7 +49,6 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._trainer: Trainer | None = None
         self._routed: dict[str, Any] = {}
         self._compiled: dict[str, Any] = {}
         self._toggled: list[Tensor] = []
@@ -171,7 +175,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list if there are several. Their steps count in `global_step` and run the hooks."""
         trainer = self.trainer
-        found = [TrackedOptimizer(each, trainer) if use_pl_optimizer else each for each in trainer.optimizers]
+        found = [trainer._run.tracked(each) if use_pl_optimizer else each for each in trainer.optimizers]
         return found[0] if len(found) == 1 else found
 
     def lr_schedulers(self) -> Any:
@@ -293,10 +297,10 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         _take_back(vars(self), "_routed")
 
     def _compile_calls(self, compiler: Callable[..., Any], names: list[str]) -> None:
-        """Until `_uncompile_calls`, run those methods as `torch.compile` would. `log` is not worth tracing."""
+        """Until `_uncompile_calls`, run those methods as `torch.compile` would, and trace none of the trainer."""
         self._uncompile_calls()
         calls = {name: compiler(getattr(self, name)) for name in names}
-        calls |= {name: torch.compiler.disable(getattr(self, name)) for name in ("log", "log_dict")}
+        calls |= {name: torch.compiler.disable(getattr(self, name)) for name in _CALLS_OF_THE_TRAINER}
         self._compiled = {name: vars(self).get(name) for name in calls}
         vars(self).update(calls)
 

@@ -33,7 +33,8 @@ class TrackedOptimizer:
     """Stands in for an optimizer, `isinstance` included, and sends its `step` through the strategy."""
 
     def __init__(self, optimizer: Optimizer, trainer: Trainer) -> None:
-        vars(self).update(optimizer=optimizer, _trainer=trainer)
+        object.__setattr__(self, "optimizer", optimizer)
+        object.__setattr__(self, "_trainer", trainer)
 
     def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
         trainer = self._trainer
@@ -46,10 +47,11 @@ class TrackedOptimizer:
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:
-        return type(self.optimizer)
+        # `torch.compile` and `copy` look at an instance before it is initialized.
+        return type(vars(self).get("optimizer", self))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.optimizer, name)
+        return getattr(vars(self).get("optimizer"), name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         # Schedulers replace `step` with a wrapper around the one they found, which must not end up calling itself.

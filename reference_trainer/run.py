@@ -17,7 +17,7 @@ from reference_trainer.dispatch import Dispatcher
 from reference_trainer.loggers.calls import call_logger, describe_run, open_loggers
 from reference_trainer.loops.training_data import TrainingData
 from reference_trainer.metrics.store import Collection
-from reference_trainer.optimizers import read_configuration
+from reference_trainer.optimizers import TrackedOptimizer, read_configuration
 from reference_trainer.paths import PathLike
 from reference_trainer.preflight import check_run
 from reference_trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
@@ -65,6 +65,7 @@ class Run:
         self.training_data = TrainingData(self)
         self.training_log = Collection(training=True)
         self._compiler = compiler
+        self._tracked: dict[Any, TrackedOptimizer] = {}
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._teardown_owed = False
 
@@ -187,6 +188,12 @@ class Run:
         state.stage = None
         for logger in self.trainer.loggers:
             call_logger(self.trainer, logger, "finalize", "success" if state.finished else "failed")
+
+    def tracked(self, optimizer: Any) -> TrackedOptimizer:
+        """The same stand-in each time, or a compiled step would be compiled again for each batch."""
+        if optimizer not in self._tracked:
+            self._tracked[optimizer] = TrackedOptimizer(optimizer, self.trainer)
+        return self._tracked[optimizer]
 
     def has_loader(self, name: str) -> bool:
         key = f"{name}_dataloader"

@@ -211,7 +211,7 @@ class ModelCheckpoint(Checkpoint):
     def _saves_at_epoch_end(self, trainer: Trainer) -> bool:
         if self._save_on_train_epoch_end is not None:
             return self._save_on_train_epoch_end
-        if trainer.enable_validation and sum(trainer.num_val_batches or [1]):
+        if trainer.enable_validation and any(trainer.num_val_batches or [1]):
             return monitoring.validates_once_an_epoch(trainer)
         return trainer.check_val_every_n_epoch == 1
 

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import copy
+import io
 import pickle
 import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
 
 from reference_trainer.checkpoints.files import FORMAT, FORMAT_KEY
 from reference_trainer.checkpoints.lightning_loops import LIGHTNING_VERSION, from_lightning, to_lightning
@@ -67,9 +70,16 @@ def _hyperparameters(owner: HasHyperparameters | None) -> Checkpoint:
     return {owner.CHECKPOINT_HYPER_PARAMS_NAME: owner._hparams_name, owner.CHECKPOINT_HYPER_PARAMS_KEY: saved}
 
 
+class _Rehearsal(pickle.Pickler):
+    """Skips tensors: a hyperparameter may be a whole network."""
+
+    def persistent_id(self, obj: Any) -> str | None:
+        return "tensor" if isinstance(obj, Tensor) else None
+
+
 def _can_be_saved(name: str, value: Any) -> bool:
     try:
-        pickle.dumps(value)
+        _Rehearsal(io.BytesIO()).dump(value)
     except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
         warnings.warn(f"The hyperparameter {name!r} is left out of checkpoints: {error}", stacklevel=1)
         return False

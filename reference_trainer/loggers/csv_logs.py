@@ -78,7 +78,7 @@ class MetricsFile:
     def _widen(path: Path, names: set[str]) -> list[str]:
         """Give the file a column for each name, and return its header. Another run may have written it, so look."""
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+", newline="", encoding="utf-8") as file:
+        with path.open("a+", newline="", encoding="utf-8-sig") as file:
             file.seek(0)
             reader = csv.DictReader(file)
             columns = list(reader.fieldnames or ())

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 
 from reference_trainer.errors import MisconfigurationException
-from reference_trainer.optimizers import TrackedOptimizer
 
 if TYPE_CHECKING:
     from reference_trainer.run import Run
@@ -45,7 +44,7 @@ class AutomaticOptimization:
         self._hooks = run.hooks
         self._progress = run.trainer._progress
         self._optimizer = run.trainer.optimizers[0]
-        self._tracked = TrackedOptimizer(self._optimizer, run.trainer)
+        self._tracked = run.tracked(self._optimizer)
 
     def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
         """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""

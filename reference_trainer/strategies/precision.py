@@ -132,7 +132,7 @@ class MixedPrecision(Precision):
         self.precision = precision
         self.scaler = scaler or (torch.amp.GradScaler(device) if precision == "16-mixed" else None)
         self._dtype = torch.float16 if precision == "16-mixed" else torch.bfloat16
-        self._unscaled: set[Optimizer] = set()
+        self._unscaled: Optimizer | None = None
 
     def forward_context(self) -> AbstractContextManager[Any]:
         # A manual step may update the weights and use them again, and must not get a cached cast of the old ones.
@@ -149,28 +149,26 @@ class MixedPrecision(Precision):
         if isinstance(optimizer, torch.optim.LBFGS):
             raise MisconfigurationException('LBFGS cannot run with a scaled loss. Use "bf16-mixed" or "32-true".')
         result = closure()
-        has_gradients = self._unscale(optimizer)
-        self._before_update(optimizer, model)
-        if has_gradients:
-            result = self.scaler.step(optimizer, **kwargs)
-            self._unscaled.discard(optimizer)
-            if not self._unscaled:  # An update makes the scaler forget which gradients it has unscaled.
-                self.scaler.update()
+        if not _with_gradients(optimizer):  # The scaler refuses a step without any.
+            self._before_update(optimizer, model)
+            return result
+        self.scaler.unscale_(optimizer)
+        self._unscaled = optimizer
+        try:
+            self._before_update(optimizer, model)
+        finally:
+            self._unscaled = None
+        result = self.scaler.step(optimizer, **kwargs)
+        self.scaler.update()
         return result
 
     def clip_gradients(self, optimizer: Optimizer, clip_val: float, gradient_clip_algorithm: str) -> None:
-        if clip_val > 0:
-            self._unscale(optimizer)  # Under manual optimization, clipping comes before `optimizer_step`.
+        if self.scaler is not None and clip_val > 0 and optimizer is not self._unscaled:
+            # A manual step clips while more may still be added to the scaled gradients, so scale the limit instead.
+            if not all(each.grad is None or each.grad.isfinite().all() for each in _with_gradients(optimizer)):
+                return  # The scaler has to see the overflow.
+            clip_val *= self.scaler.get_scale()
         super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
-
-    def _unscale(self, optimizer: Optimizer) -> bool:
-        """Give the gradients their true size, once for each step, and return whether there are any."""
-        if self.scaler is None or not _with_gradients(optimizer):
-            return False
-        if optimizer not in self._unscaled:
-            self.scaler.unscale_(optimizer)
-            self._unscaled.add(optimizer)
-        return True
 
     def state_dict(self) -> dict[str, Any]:
         return {} if self.scaler is None else self.scaler.state_dict()

@@ -35,7 +35,7 @@ class ModelSummary:
         self._sizes: dict[str, tuple[str, str]] = {}
         self.total_parameters = _count(model.parameters())
         self.trainable_parameters = _count(each for each in model.parameters() if each.requires_grad)
-        if model.example_input_array is not None and self._layers:
+        if model.example_input_array is not None:
             try:
                 self._run_example()
             except Exception as error:  # A table is no reason to lose a training run.

@@ -148,6 +148,36 @@ def test_a_compiled_module_is_compiled_for_the_run_only():
     assert not {"forward", "training_step", "log"} & {*vars(model), *vars(copies[0])}
 
 
+def test_a_compiled_step_that_optimizes_manually():
+    def training_step(self, batch):
+        optimizer = self.optimizers()
+        optimizer.zero_grad()
+        self.manual_backward(loss := self.loss(batch))
+        optimizer.step()
+        self.log("loss", loss, on_epoch=True)
+        self.used.append(optimizer)
+
+    def fit(wrap):
+        model, fitted = module(automatic_optimization=False, training_step=training_step, used=[]), trainer()
+        fitted.fit(wrap(model), Sized(3))
+        return weights(model), fitted.global_step, fitted.callback_metrics, len(set(map(id, model.used)))
+
+    compiled, eager = fit(lambda model: torch.compile(model, backend="eager")), fit(lambda model: model)
+    assert (compiled, compiled[-1]) == (eager, 1)
+
+
+def test_hyperparameters_and_the_device_break_no_graph():
+    model = module(forward=lambda self, x: self.net(x.to(self.device)) * self.hparams.gain)
+    model.save_hyperparameters({"gain": 2})
+    assert torch.equal(torch.compile(model, backend="eager", fullgraph=True)(batch(1)[0]), model(batch(1)[0]))
+
+
+def test_a_module_whose_trainer_was_deleted_runs_again():
+    trainer().fit(model := Regression(), Sized(1))
+    del model._trainer
+    assert len(trainer().predict(model, Sized(2))) == 2
+
+
 def test_a_trained_module_can_be_scripted():
     trainer().fit(model := Regression(), Sized(1))
     assert torch.equal(torch.jit.script(model)(batch(1)[0]), model(batch(1)[0]))
