@@ -12,7 +12,7 @@ from typing import Any
 
 from conformance.adapter import AdapterError, Capabilities, Feature, Profile
 from conformance.adapters.lightning_bridges import Bridges
-from conformance.adapters.lightning_like import Classes, LightningLikeAdapter
+from conformance.adapters.lightning_like import OVERRIDES, Classes, LightningLikeAdapter
 from conformance.kit import Kit
 from conformance.scenario import Scenario
 from spec import REGISTRY, Owner
@@ -54,12 +54,15 @@ class LightningAdapter(LightningLikeAdapter):
             combined_loader=self._find("utilities:CombinedLoader", "trainer.supporters:CombinedLoader"),
             profiler=self._find("profilers:SimpleProfiler", "profiler:SimpleProfiler"),
             logger=self._find("loggers:Logger", "loggers:LightningLoggerBase"),
+            device_monitor=self._find("callbacks:DeviceStatsMonitor"),
         )
         self._bridges = Bridges(self._library)
 
     def describe(self) -> Capabilities:
         every_n_epochs = inspect.signature(self.classes.trainer.__init__).parameters["check_val_every_n_epoch"]
         present = {
+            Feature.CUSTOM_HOOKS: False,
+            Feature.DEVICE_STATS: "cpu_stats" in inspect.signature(self.classes.device_monitor).parameters,
             Feature.VALIDATION_ACROSS_EPOCHS: every_n_epochs.annotation not in (int, "int"),
             Feature.COMPONENTS: Owner.STRATEGY in self.classes.owners,
             Feature.LOADER_STATE: hasattr(self.classes.combined_loader, "_load_state_dicts"),
@@ -73,12 +76,14 @@ class LightningAdapter(LightningLikeAdapter):
             features=frozenset(feature for feature in Feature if present.get(feature, True)),
             profile_detail="spans",
             unsized_lookahead=1,
+            overrides=OVERRIDES,
             bridges=self._bridges.descriptions(),
         )
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
         with self._bridges.applied(kit.checkpoint_path):
-            return super().run(scenario, kit)
+            profile = super().run(scenario, kit)
+        return profile and _without_shared_claims(profile)
 
     def build(self, kit: Kit, owner: Owner, index: int = 0) -> Any:
         probe = kit.graft(owner, self.classes.owners[owner], index)
@@ -105,6 +110,17 @@ class LightningAdapter(LightningLikeAdapter):
 
 class PyTorchLightningAdapter(LightningAdapter):
     packages = ("pytorch_lightning",)
+
+
+def _without_shared_claims(profile: Profile) -> Profile:
+    """A row that is named after a hook alone stands only for the owners that have no row of their own."""
+    owned = {subject for row in profile.rows if row.name.startswith("[") for subject in row.subjects}
+    return Profile(
+        rows=tuple(
+            row if row.name.startswith("[") else row.model_copy(update={"subjects": tuple(set(row.subjects) - owned)})
+            for row in profile.rows
+        )
+    )
 
 
 def _is_installed(package: str) -> bool:

@@ -6,7 +6,9 @@ from typing import Any
 
 import reference_trainer
 from conformance.adapter import Capabilities, Feature
-from conformance.adapters.lightning_like import Classes, LightningLikeAdapter
+from conformance.adapters.lightning_like import OVERRIDES, Classes, LightningLikeAdapter
+from conformance.kit import Kit
+from conformance.scenario import Call
 from spec import Owner
 
 
@@ -24,6 +26,7 @@ class ReferenceAdapter(LightningLikeAdapter):
             combined_loader=reference_trainer.CombinedLoader,
             profiler=reference_trainer.profilers.SimpleProfiler,
             logger=reference_trainer.loggers.Logger,
+            device_monitor=reference_trainer.callbacks.DeviceStatsMonitor,
         )
 
     def describe(self) -> Capabilities:
@@ -35,10 +38,14 @@ class ReferenceAdapter(LightningLikeAdapter):
             name="reference",
             version=installed,
             hooks=self.classes.hooks(),
-            features=frozenset(Feature),
+            features=frozenset(Feature) - {Feature.RANKS},
             profile_detail="spans",
             unsized_lookahead=1,
+            overrides=OVERRIDES,
         )
+
+    def trainer_arguments(self, kit: Kit, call: Call) -> dict[str, Any]:
+        return {**super().trainer_arguments(kit, call), "registry": kit.registry}
 
     def profile_rows(self, profiler: Any) -> Iterable[tuple[str, int, float]]:
         return [(row.name, row.calls, row.total_time) for row in profiler.rows()]

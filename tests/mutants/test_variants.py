@@ -4,6 +4,7 @@ from fnmatch import fnmatch
 
 import pytest
 
+from conformance import Feature
 from conformance.adapters.reference import ReferenceAdapter
 from conformance.checks import all_checks
 from conformance.kit import Kit
@@ -41,7 +42,10 @@ VARIANTS = {
 
 
 def _matching(patterns):
-    groups = [[each for each in all_checks() if fnmatch(each, pattern)] for pattern in patterns.split()]
+    groups = [
+        [each for each in all_checks() if fnmatch(each, pattern) and "ranks" not in each]
+        for pattern in patterns.split()
+    ]
     assert all(groups)
     return [each for group in groups for each in group]
 
@@ -72,7 +76,7 @@ def test_a_hook_that_fires_without_being_declared_fails():
 
 
 def test_a_trainer_that_does_nothing_fails_every_check():
-    assert other_than("fail", new_judge(adapter_for(Idle)), list(all_checks())) == {}
+    assert other_than("fail", new_judge(adapter_for(Idle, features=frozenset(Feature))), list(all_checks())) == {}
 
 
 @pytest.fixture
