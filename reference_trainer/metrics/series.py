@@ -109,7 +109,9 @@ class Series:
         return (value if self._enable_graph else value.detach()).reshape(()).to(self._dtype, copy=True)
 
     def _as_tensor(self, value: Any) -> Tensor:
-        return value if isinstance(value, Tensor) else torch.tensor(value, dtype=self._dtype)
+        if not isinstance(value, Tensor):
+            return torch.tensor(value, dtype=self._dtype)
+        return value.detach() if value.requires_grad and not self._enable_graph else value
 
     def sums(self) -> tuple[float, int]:
         """What the epoch has added up so far, for `carry_over`."""
@@ -130,7 +132,7 @@ class Series:
                 f"{self._call} got a {type(self.metric).__name__} that computes more than one number. "
                 "Call its `compute` yourself, and log the parts."
             )
-        return value
+        return self._as_tensor(value)
 
 
 def is_metric_object(value: Any) -> bool:

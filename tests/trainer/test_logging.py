@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torchmetrics
 
 from reference_trainer import MisconfigurationException
 from tests.programs import Regression, loader, trainer
@@ -75,6 +76,18 @@ def test_a_name_may_be_logged_again_only_with_options_that_mean_the_same():
 def test_an_epoch_mean_is_weighted_by_batch_size():
     model = module(validation_step=lambda self, batch, batch_idx: self.log("index", batch_idx))
     assert trainer().validate(model, loader(2, short_last=True), verbose=False) == [{"index": pytest.approx(1 / 3)}]
+
+
+def test_a_metric_object_publishes_no_graph():
+    def training_step(self, batch):
+        self.mean(loss := self.loss(batch))
+        self.log("mean", self.mean, on_epoch=True)
+        return loss
+
+    model, fitted = module(training_step=training_step), trainer()
+    model.mean = torchmetrics.MeanMetric()
+    fitted.fit(model, Sized(1))
+    assert [value.requires_grad for value in fitted.callback_metrics.values()] == [False] * 3
 
 
 def test_the_number_of_loaders_may_change_between_validations():
