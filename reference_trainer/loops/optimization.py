@@ -12,7 +12,6 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from reference_trainer.errors import MisconfigurationException
-from reference_trainer.optimizers import TrackedOptimizer
 
 if TYPE_CHECKING:
     from reference_trainer.run import Run
@@ -49,7 +48,7 @@ class AutomaticOptimization:
         self._hooks = run.hooks
         self._progress = run.trainer._progress
         self._optimizer = run.trainer.optimizers[0]
-        self._tracked = TrackedOptimizer(self._optimizer, run.trainer)
+        self._tracked = run.tracked(self._optimizer)
         self._needs_no_closure = run.hooks.only_steps_optimizer and type(self._optimizer) in _CLOSURE_FIRST
         self._outputs: Outputs | None = None
 
