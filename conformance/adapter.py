@@ -87,6 +87,8 @@ class Capabilities(Record):
     hooks: frozenset[str]
     """Each hook that the trainer has, as `<owner>.<hook>`."""
     features: frozenset[Feature] = frozenset()
+    reasons: dict[Feature, str] = Field(default_factory=dict)
+    """For a feature that is left out, why: the report shows it for each check that is `unsupported`."""
     profile_detail: Literal["spans", "totals"] = "totals"
     """`spans` if the adapter tells the kit when each of the profiler's spans starts and stops."""
     sized_lookahead: int = Field(default=0, ge=0)
@@ -97,6 +99,8 @@ class Capabilities(Record):
     ends_epoch_at_step_limit: bool = True
     ends_epoch_at_stop: bool = True
     validates_before_epoch_end: bool = True
+    validates_cut_short_epoch: bool = False
+    """An epoch that a step limit or a stop cuts short still gets the validation that was due at its end."""
     restarts_limited_loader: bool = True
     """Otherwise an epoch is a number of batches, and goes on from where the last one stopped."""
     closes_window_at_epoch_end: bool = True

@@ -117,7 +117,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if arguments.json:
         write_text(arguments.json, report.model_dump_json(indent=1, exclude_none=True) + "\n")
     if arguments.html:
-        write_text(arguments.html, render_page(report))
+        write_text(arguments.html, render_page(report, strict=arguments.strict))
     if arguments.junitxml:
         write_text(arguments.junitxml, render_junit(report, strict=arguments.strict))
     print(terminal.summary(report, arguments.trainer, strict=arguments.strict, spec_file=arguments.spec))

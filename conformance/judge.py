@@ -91,11 +91,17 @@ class Judge:
 
     def require(self, *sites: object) -> None:
         if missing := [str(site) for site in sites if not self.has(site)]:
-            raise Unsupported(f"The trainer does not have {missing[0]}.")
+            raise self.unsupported(missing)
 
     def require_feature(self, feature: Feature) -> None:
         if feature not in self.capabilities.features:
-            raise Unsupported(f"The trainer does not have {feature}.")
+            raise self.unsupported([feature])
+
+    def unsupported(self, missing: Sequence[str]) -> Unsupported:
+        """The suite cannot tell whether the trainer lacks something or only its adapter, unless the adapter says."""
+        reasons = {str(feature): reason for feature, reason in self.capabilities.reasons.items()}
+        reason = next((reasons[each] for each in missing if each in reasons), None)
+        return Unsupported(reason or f"The adapter does not declare {missing[0]}.")
 
     def lacks(self, scenario: Scenario) -> list[str]:
         hooks = [moment.site for moment in scenario.moments() if not self.has(moment.site)]
@@ -104,7 +110,7 @@ class Judge:
     def attempt(self, scenario: Scenario) -> Ledger:
         """The scenario's evidence, whether or not the trainer raised."""
         if missing := self.lacks(scenario):
-            raise Unsupported(f"The trainer does not have {' or '.join(missing)}.")
+            raise self.unsupported(missing)
         key = (scenario.name, scenario)
         if key not in self._evidence:
             try:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import traceback
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -24,7 +23,6 @@ from conformance.scenario import STAGES, Call, Scenario
 from spec import Owner, Registry
 
 _PLANTED_DELAY = 0.002
-_TYPOS = (AttributeError, KeyError, NameError, TypeError)
 
 
 class Kit:
@@ -113,7 +111,7 @@ class Kit:
                     watchers.enter_context(MoveWatcher(self._ledger))
                 returned = trainer_call()
         except (Exception, SystemExit) as raised:
-            if self._is_the_adapters(raised):
+            if isinstance(raised, AdapterError | Unsupported) or self._origins.is_adapters_typo(raised):
                 raise
             error = raised
         if self.scenario.logs:
@@ -150,11 +148,6 @@ class Kit:
         if stage == "train" and self.scenario.combine:
             return self._controls.combine(loaders, self.scenario.combine)
         return loaders[0] if len(loaders) == 1 else loaders or None
-
-    def _is_the_adapters(self, error: BaseException) -> bool:
-        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-        is_typo = isinstance(error, _TYPOS) and self._origins.is_adapter(innermost)
-        return is_typo or isinstance(error, AdapterError | Unsupported)
 
     def _describe(self, error: BaseException) -> str:
         """The error in one line that is the same from run to run."""

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import sys
+import threading
+import traceback
 from enum import Enum, auto
 from types import CodeType, FrameType
 
@@ -27,48 +29,65 @@ class Origins:
     """Looks at the stack under each hook of one scenario."""
 
     def __init__(self, adapter_class: type) -> None:
-        self._classes = [each for each in adapter_class.__mro__ if each.__module__ not in sys.stdlib_module_names]
+        self._classes = [each for each in adapter_class.__mro__ if hasattr(each, "describe")]
         self._authors: dict[CodeType, _Author] = {}
-        self._callers: list[tuple[str, set[_Author]]] = []
-        self._called_by_adapter: dict[FrameType, dict[str, bool]] = {}
+        self._callers: list[tuple[Site, set[_Author]]] = []
+        self._called_from: dict[FrameType, dict[str, bool]] = {}
+        self._thread = threading.current_thread()
+
+    def on_another_thread(self) -> bool:
+        return threading.current_thread() is not self._thread
 
     def note(self, site: Site) -> None:
+        if self.on_another_thread():
+            return  # Its stack does not show who handed it the work.
         authors: set[_Author] = set()
         frame: FrameType | None = sys._getframe(1)
         while frame and frame.f_globals.get("__name__") != _RUNNER and _Author.TRAINER not in authors:
             author = self._author(frame)
-            if author is _Author.ADAPTER and authors <= {_Author.GO_BETWEEN}:
-                self._called_by_adapter.setdefault(frame, {})[str(site)] = is_a_step(site.hook)
+            if author in (_Author.ADAPTER, _Author.ADAPTERS_FILE) and authors <= {_Author.GO_BETWEEN}:
+                self._called_from.setdefault(frame, {})[str(site)] = is_a_step(site.hook)
             authors.add(author)
             frame = frame.f_back
-        self._callers.append((str(site), authors))
+        self._callers.append((site, authors))
 
-    def is_adapter(self, frame: FrameType) -> bool:
-        return self._author(frame) is _Author.ADAPTER
+    def is_adapters_typo(self, error: BaseException) -> bool:
+        if not isinstance(error, AttributeError | KeyError | NameError | TypeError):
+            return False
+        # A function that is called with the wrong arguments has no frame, but the message names it.
+        if isinstance(error, TypeError) and str(error).startswith(self._prefixes(self._classes)):
+            return True
+        authors = [self._author(frame) for frame, _ in traceback.walk_tb(error.__traceback__)]
+        return authors[-1] is _Author.ADAPTER or (authors[-1] is _Author.ADAPTERS_FILE and _Author.TRAINER in authors)
 
     def check(self) -> None:
-        trainer_is_elsewhere = any(_Author.TRAINER in authors for _, authors in self._callers)
-        needed = _Author.TRAINER if trainer_is_elsewhere else _Author.ADAPTERS_FILE
+        steps = [authors for site, authors in self._callers if is_a_step(site.hook)]
+        trainer_is_elsewhere = bool(steps) and all(_Author.TRAINER in authors for authors in steps)
+        trainers = {_Author.TRAINER} if trainer_is_elsewhere else {_Author.TRAINER, _Author.ADAPTERS_FILE}
         for site, authors in self._callers:
-            if needed not in authors:
+            if not authors & trainers:
                 raise AdapterError(
                     f"The adapter called {site} itself, with no code of the trainer under it. "
                     "Hand the hook to the trainer to call, or take it out of `hooks`."
                 )
-        for frame, sites in self._called_by_adapter.items():
-            if any(sites.values()) and not all(sites.values()):
+        for frame, sites in self._called_from.items():
+            if self._author(frame) not in trainers and any(sites.values()) and not all(sites.values()):
                 made_up = next(site for site, is_step in sites.items() if not is_step)
                 raise AdapterError(
                     f"The adapter's `{frame.f_code.co_name}` calls {made_up} beside the step, so that is not the "
                     "trainer's doing. Give it to an event of the trainer's own, or take it out of `hooks`."
                 )
 
+    @staticmethod
+    def _prefixes(classes: list[type]) -> tuple[str, ...]:
+        return tuple(f"{each.__qualname__}." for each in classes)
+
     def _author(self, frame: FrameType) -> _Author:
         code = frame.f_code
         if code not in self._authors:
             module = frame.f_globals.get("__name__", "")
             neighbours = [each for each in self._classes if each.__module__ == module]
-            if any(code.co_qualname.startswith(f"{each.__qualname__}.") for each in neighbours):
+            if code.co_qualname.startswith(self._prefixes(neighbours)):
                 self._authors[code] = _Author.ADAPTER
             elif neighbours:
                 self._authors[code] = _Author.ADAPTERS_FILE

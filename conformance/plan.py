@@ -53,8 +53,11 @@ def plan(ledger: Ledger, call: Call | None = None) -> Plan:
 
 
 def validation_follows_epoch(call: Call, declared: Capabilities) -> bool:
-    interval = call.settings.val_check_interval
-    return not declared.validates_before_epoch_end and isinstance(interval, float) and interval == 1.0
+    return not declared.validates_before_epoch_end and _is_whole_epoch(call.settings.val_check_interval)
+
+
+def _is_whole_epoch(interval: float) -> bool:
+    return isinstance(interval, float) and interval == 1.0
 
 
 def _limited(length: int, limit: float) -> int:
@@ -137,7 +140,7 @@ class _Planner:
         at_limit = self.global_step == self.settings.max_steps
         announced = self.declared.ends_epoch_at_step_limit if at_limit else self.declared.ends_epoch_at_stop
         self.plan.skips_epoch_end = not announced
-        if announced and validates and validation_follows_epoch(self.call, self.declared):
+        if validates and self.declared.validates_cut_short_epoch and _is_whole_epoch(self.settings.val_check_interval):
             self._evaluate("val")
 
     def _evaluate(self, stage: str, *, sanity: bool = False) -> None:

@@ -50,7 +50,10 @@ class IgniteAdapter:
             validates_before_epoch_end=False,
             restarts_limited_loader=False,
             closes_window_at_epoch_end=False,
-            overrides=("an EPOCH_COMPLETED handler runs the evaluator, since an engine does not validate by itself",),
+            overrides=(
+                "an EPOCH_COMPLETED handler runs the evaluator, since an engine does not validate by itself",
+                "the last EXCEPTION_RAISED handler raises again, since an engine with such a handler would go on",
+            ),
         )
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:

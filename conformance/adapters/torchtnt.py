@@ -63,6 +63,7 @@ class TorchTNTAdapter:
             unsized_lookahead=1,
             transfers_lookahead=True,
             validates_before_epoch_end=False,
+            validates_cut_short_epoch=True,
         )
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:

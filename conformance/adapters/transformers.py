@@ -50,8 +50,12 @@ class TransformersAdapter:
             sized_lookahead=1,
             unsized_lookahead=1,
             validates_before_epoch_end=False,
+            validates_cut_short_epoch=True,
             averages_short_window=True,
-            overrides=("Trainer._prepare_inputs, a private method, which is the only place to see a batch moved",),
+            overrides=(
+                "Trainer._prepare_inputs, a private method, is the transfer hook; the loader's own move has none",
+            ),
+            reasons={Feature.PROFILER: "The trainer has no profiler of its hooks."},
         )
 
     def run(self, scenario: Scenario, kit: Kit) -> None:

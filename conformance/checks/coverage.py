@@ -4,7 +4,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from conformance.adapter import Unsupported
 from conformance.checks.grammar import reachable_sites
 from conformance.judge import Failure, Judge
 from conformance.ledger import Ledger
@@ -54,9 +53,9 @@ def runs_of(judge: Judge, site: Site, **options: Any) -> list[Ledger]:
         for ledger in map(judge.attempt, possible[:1]):
             if ledger.entries(site):
                 raise Failure(f"{site} never to run, as the adapter does not declare it", "it ran", ledger.scenario)
-        judge.require(site)
+        raise judge.unsupported([str(site), *judge.lacks(wanted[0])])
     if not possible:
-        raise Unsupported(f"The trainer does not have {' or '.join(judge.lacks(wanted[0]))}.")
+        raise judge.unsupported(judge.lacks(wanted[0]))
     fired = [ledger for ledger in map(judge.run, possible) if ledger.entries(site)]
     if not fired:
         raise Failure(f"{site} to run", "it never did", possible[-1], cause=f"{site} is declared, but never runs.")

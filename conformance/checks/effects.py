@@ -95,7 +95,15 @@ def checks() -> Iterator[Check]:
         yield Check(f"effects/counters.{name}", Level.MUST, reason, partial(_counters, MATRIX[name]))
     reason = "Epoch hooks and validation see the epoch that they belong to, or checkpoints and logs are misnumbered."
     yield Check("effects/counters.in_hooks", Level.MUST, reason, _epoch_in_hooks)
-    stages = ("sized", "validation_interval", "sanity_check", "validate_sized", "test_sized", "predict_sized")
+    stages = (
+        "sized",
+        "validation",
+        "validation_interval",
+        "sanity_check",
+        "validate_sized",
+        "test_sized",
+        "predict_sized",
+    )
     for name in (*stages, *_IN_MODES):
         reason = "Training steps run in train mode with gradients, and the others in eval mode without."
         yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(_modes, MATRIX[name]))

@@ -24,6 +24,7 @@ _STOPS = {
     "mid_epoch_validation": (fit(SIZED, val=(VAL,), val_check_interval=2), Moment("callback.on_validation_end"), 4),
     "batch_end": (fit(UNSIZED), Moment("callback.on_train_batch_end", 4), 4),
 }
+_WORK = {Kind.BACKWARD: "the backward pass", Kind.UPDATE: "the update"}
 _SITES = {str(site): site for site in REGISTRY.sites()}
 
 
@@ -37,6 +38,9 @@ def checks() -> Iterator[Check]:
     for name, each in _WHOLE.items():
         reason = "Every hook has the place, the nesting and the order among owners that the lifecycle gives it."
         yield Check(f"order/lifecycle.{name}", Level.SHOULD, reason, partial(_whole, each))
+    for name in ("sized", "accumulation", "manual"):
+        reason = "A hook named for a backward pass, an update or a batch runs on the side of it that its name says."
+        yield Check(f"order/work.{name}", Level.MUST, reason, partial(_around_work, MATRIX[name]))
     reason = "Returning -1 from `on_train_batch_start` ends that epoch alone, with its end hooks, or epochs are lost."
     for name, nth in (("mid_epoch", 2), ("second_epoch", 4)):
         yield Check(f"order/early_epoch_end.{name}", Level.MUST, reason, partial(_early_epoch_end, nth))
@@ -133,6 +137,18 @@ def _counts(each: Scenario, judge: Judge) -> None:
         pairs.append((name, planned[name], len(ledger.select(kind))))
     for name, expected, seen in pairs:
         expect(expected == seen, f"{name} {expected} times", f"{seen} times", ledger)
+
+
+def _around_work(each: Scenario, judge: Judge) -> None:
+    ledger, expected = judge.run(each), []
+    for step in plan(ledger).of("train"):
+        expected += ["on_train_batch_start", "on_before_backward", _WORK[Kind.BACKWARD], "on_after_backward"]
+        expected += ["on_before_optimizer_step", _WORK[Kind.UPDATE]] * step.updates + ["on_train_batch_end"]
+    for owner in (Owner.MODULE, Owner.CALLBACK):
+        named = (name if name in _WORK.values() else f"{owner}.{name}" for name in expected)
+        wanted = [name for name in named if name in _WORK.values() or judge.has(name)]
+        seen = [_WORK.get(event.kind, event.name) for event in ledger.events if event.kind in (Kind.ENTER, *_WORK)]
+        expect_sequence("the order", wanted, [name for name in seen if name in set(wanted)], ledger)
 
 
 def _early_epoch_end(nth: int, judge: Judge) -> None:

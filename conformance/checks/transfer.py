@@ -5,7 +5,6 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance.adapter import Unsupported
 from conformance.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Event, Kind, Ledger
 from conformance.scenario import SPEC_STAGE, TRANSFER_HOOKS, Scenario
@@ -64,7 +63,7 @@ def _sites(judge: Judge, scenario: Scenario) -> list[str]:
     owner = "datamodule" if scenario.provider == "datamodule" else "module"
     if sites := [f"{owner}.{name}" for name in TRANSFER_HOOKS if judge.has(f"{owner}.{name}")]:
         return sites
-    raise Unsupported(f"The trainer's {owner} has no transfer hooks.")
+    raise judge.unsupported([*judge.lacks(scenario), f"a transfer hook of the {owner}"])
 
 
 def _steps(ledger: Ledger, stage: str | None = None) -> list[Event]:
@@ -120,7 +119,7 @@ def _around(stage: str, scenario: Scenario, judge: Judge) -> None:
     expected = [step["trails"] for step in _steps(ledger, stage)]
     given = [site for site in sites if any("batch" in entry["arguments"] for entry in ledger.entries(site))]
     if not given and (any(map(ledger.entries, sites)) or not any(map(judge.has, sites))):
-        raise Unsupported("The trainer has no hook around a step that gets the batch.")
+        raise judge.unsupported(["a hook around a step that gets the batch"])
     for site in given or filter(judge.has, sites):
         seen = [entry["trails"] for entry in ledger.entries(site)]
         expect_sequence(f"{site} to get batches with the transfer stamps", expected, seen, ledger)

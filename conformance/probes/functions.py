@@ -2,6 +2,7 @@
 
 import difflib
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 from conformance.adapter import AdapterError
@@ -33,15 +34,19 @@ def as_function(bodies: Bodies, site: Site, host: int, default: Callable[..., An
                 "Wrap it in a function that picks those out of what the trainer passes."
             )
         arguments = dict(zip(names, args, strict=False)) | kwargs
+        if "outputs" in names and len(args) == 2 and isinstance(args[1], int):
+            raise AdapterError(f"{site} takes ({', '.join(names)}), but got an index second. Pass them by name.")
 
         def run_default() -> Any:
             if default is not None:
                 return default(*args, **kwargs)
             return fallback(*(arguments.get(name) for name in names))
 
-        if not bodies.scenario.defines(site):
+        if bodies.scenario.defines(site):
+            return bodies.run(Invocation(site, host, arguments, run_default))
+        # The kit's own watcher sees only the thread that it was started on.
+        with batches.MoveWatcher(bodies.ledger) if bodies.kit._origins.on_another_thread() else nullcontext():
             return run_default()
-        return bodies.run(Invocation(site, host, arguments, run_default))
 
     function.__name__ = function.__qualname__ = str(site)
     return function

@@ -85,6 +85,9 @@ class Report(_Model):
     def adapter_notes(self) -> list[str]:
         return [*(f"Overridden: {each}" for each in self.overrides), *(f"Bridged: {each}" for each in self.bridges)]
 
+    def verdict(self, *, strict: bool) -> str:
+        return ("PASSED", "FAILED", "ERROR")[self.exit_status(strict=strict)]
+
     def exit_status(self, *, strict: bool) -> int:
         if self.count()[Status.ERROR]:
             return 2

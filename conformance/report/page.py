@@ -61,7 +61,7 @@ def _each(tag: str, texts: Iterable[str]) -> str:
     return "".join(f"<{tag}>{escape(text)}</{tag}>" for text in texts)
 
 
-def render_page(report: Report) -> str:
+def render_page(report: Report, *, strict: bool = False) -> str:
     counts = report.count()
     order = (Status.ERROR, Status.FAIL, Status.KNOWN, Status.UNSUPPORTED, Status.PASS)
     results = sorted(report.results, key=lambda result: (order.index(result.status), result.level))
@@ -69,6 +69,7 @@ def render_page(report: Report) -> str:
     return Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
         trainer=escape(str(report.trainer)),
         spec=escape(report.spec),
+        verdict=report.verdict(strict=strict),
         judged=report.extent(),
         tally=" ".join(
             f'<span class="mark {status}">{counts[status]} {status}</span>' for status in Status if counts[status]

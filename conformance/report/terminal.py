@@ -117,11 +117,10 @@ def summary(report: Report, target: str, *, strict: bool, spec_file: Path | None
     if len(problems) > _PROBLEMS_SHOWN:
         lines += [f"... and {len(problems) - _PROBLEMS_SHOWN} more such entries. --update-known-failures mends them."]
     must = sum(result.status is Status.FAIL and result.level is Level.MUST for result in report.results)
-    verdict = ("PASSED", "FAILED", "ERROR")[report.exit_status(strict=strict)]
     tally = f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed" + (
         f" ({must} must)" if counts[Status.FAIL] else ""
     )
     tally += "".join(
         f", {counts[each]} {each}" for each in (Status.KNOWN, Status.UNSUPPORTED, Status.ERROR) if counts[each]
     )
-    return "\n".join([*lines, "", f"{verdict} ({report.extent()}): {tally}"])
+    return "\n".join([*lines, "", f"{report.verdict(strict=strict)} ({report.extent()}): {tally}"])

@@ -5,7 +5,7 @@ from spec.model import Calling, Hook, LoggingOptions, Site
 from spec.registry import Registry
 from spec.tree import Call, Node, Sequence, When, calls
 
-NOTICE = "<!-- Generated from the registry by `tox -e docs`: do not edit. -->"
+NOTICE = "<!-- Generated from the registry of trainer-hookspec: do not edit. -->"
 _CALLING = {
     Calling.BROADCAST: "{}, in that order",
     Calling.PROVIDER: "the first of {} that overrides it",

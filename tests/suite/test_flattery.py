@@ -1,6 +1,7 @@
 """An adapter cannot make its trainer look better than it is by accident."""
 
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 import pytest
@@ -61,6 +62,19 @@ class CallsAHookBesideTheStep(Honest):
         return kit.hook("module.training_step")(batch)["loss"]
 
 
+def moving_step(kit, batch, index):
+    return kit.hook("module.training_step")(kit.hook("module.transfer_batch_to_device")(batch))["loss"]
+
+
+class TransfersInAHelper(Honest):
+    loss_of = staticmethod(moving_step)
+
+
+class TakesTooFewArguments(Honest):
+    def loss_of(self, kit, batch):
+        return kit.hook("module.training_step")(batch)["loss"]
+
+
 class RunsTheLoopItself(Honest):
     def fit(self, kit, loop, call):
         for batch in kit.loaders("train"):
@@ -93,6 +107,8 @@ class PassesNoBatch(Honest):
         (CallsAHookItself, f"called {START} itself"),
         (CallsAHookFromAHelper, f"called {START} itself"),
         (CallsAHookBesideTheStep, f"`loss_of` calls {BATCH_START} beside the step"),
+        (TransfersInAHelper, "`moving_step` calls module.transfer_batch_to_device beside the step"),
+        (TakesTooFewArguments, "loss_of() takes 3 positional arguments"),
         (RunsTheLoopItself, "called module.training_step itself"),
         (DeclinesEverything, "declined plain training"),
         (HasATypo, "raised KeyError: 'los'"),
@@ -105,6 +121,20 @@ def test_it_is_the_adapters_error_and_no_verdict(adapter, message):
     result = verdict(adapter())
     assert result.status == "error"
     assert message in result.message
+
+
+@pytest.mark.parametrize("check", ["transfer/once.sized", "transfer/default.train"])
+def test_a_trainer_may_transfer_on_another_thread(check):
+    class Threaded(Honest):
+        hooks = frozenset({"module.training_step", "module.transfer_batch_to_device"})
+
+        def fit(self, kit, loop, call):
+            with ThreadPoolExecutor(1) as pool:
+                move = kit.hook("module.transfer_batch_to_device")
+                loop.to_device = lambda batch: pool.submit(move, batch).result()
+                super().fit(kit, loop, call)
+
+    assert verdict(Threaded(), check).status == "pass"
 
 
 def test_a_declared_hook_that_the_trainer_never_calls_fails():

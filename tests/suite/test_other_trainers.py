@@ -26,7 +26,7 @@ def test_verdicts_are_the_committed_ones_and_cover_the_main_families(trainer):
 
 def test_a_trainer_without_a_profiler_is_unsupported_there_with_the_reason():
     result = Judge(Runner(load_adapter("transformers"))).verdict(all_checks()["profiling/module.training_step"])[0]
-    assert (result.status, result.message) == ("unsupported", "The trainer does not have a profiler.")
+    assert (result.status, result.message) == ("unsupported", "The trainer has no profiler of its hooks.")
 
 
 def test_no_check_names_a_trainer():
