@@ -64,7 +64,7 @@ class Feature(StrEnum):
     MANUAL_OPTIMIZATION = "manual optimization"
     SKIPPED_STEPS = "steps that return None"
     SHORT_SIGNATURES = "steps that leave out batch_idx"
-    DECORATED_STEPS = "steps whose signature it reads"
+    HOOK_METHODS = "hooks that are found as methods, by name"
     RETURNED_PREDICTIONS = "a predict that returns its results"
     SEVERAL_CALLBACKS = "several callbacks"
     REPEATED_CALLS = "several calls on one trainer"

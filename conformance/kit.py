@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from conformance.adapter import AdapterError, Capabilities, Controls, Unsupported
 from conformance.ledger import Kind, Ledger, Outcome
 from conformance.origin import Origins
+from conformance.probes import mishaps
 from conformance.probes.batches import MoveWatcher, identify
 from conformance.probes.bodies import Bodies
 from conformance.probes.functions import as_function, find_site
@@ -49,6 +51,7 @@ class Kit:
         self._origins = origins
         self._controls = cast(Controls, _RequiredControls(self))
         self._call = scenario.calls[0]
+        self._earlier_handler = mishaps.termination_handler()
         self._bodies = Bodies(self)
         self.network = Network(self._ledger)
 
@@ -61,6 +64,8 @@ class Kit:
                 if call.new_module:
                     self.network = Network(ledger)
                     torch.manual_seed(0)
+                if call.damage and self.checkpoint_path.exists():
+                    mishaps.damage(self.checkpoint_path, call.damage, ledger.outcomes[index - 1].weights)
                 if call.entry_point == "save_checkpoint":
                     ledger.add(Kind.SAVE)
                 yield call
@@ -104,11 +109,15 @@ class Kit:
     def attempt(self, trainer_call: Callable[[], Any]) -> None:
         """Run the current call. What it raises is held against the trainer; anything else, against the adapter."""
         returned, error = None, None
+        self._earlier_handler = mishaps.termination_handler()
         try:
             with ExitStack() as watchers:
                 watchers.enter_context(watching_other_loaders())
                 if self.scenario.transfer == "default":
                     watchers.enter_context(MoveWatcher(self._ledger))
+                if self.scenario.stray_method:
+                    watchers.enter_context(warnings.catch_warnings(action="always"))
+                    warnings.showwarning = lambda text, *_, **__: self._ledger.add(Kind.NOTICE, str(text))  # type: ignore[assignment]
                 returned = trainer_call()
         except (Exception, SystemExit) as raised:
             if isinstance(raised, AdapterError | Unsupported) or self._origins.is_adapters_typo(raised):
@@ -120,6 +129,8 @@ class Kit:
         self._ledger.outcomes[self._ledger.call] = Outcome(
             error=None if error is None else self._describe(error),
             raised_the_fault=error is not None and error is self._bodies.fault,
+            fails_process=bool(error.code if isinstance(error, SystemExit) else error),
+            restored_handler=mishaps.termination_handler() == self._earlier_handler,
             returned=identify(returned),
             results=_as_results(returned),
             weights=self.network.weight.tolist(),

@@ -47,6 +47,8 @@ class Kind(Enum):
     """The trainer said how many optimizer `steps` it will take."""
     CUSTOM_CALL = auto()
     """A step had the trainer call a custom hook, which `returned` something."""
+    NOTICE = auto()
+    """The trainer called the scenario's stray method, or gave a warning. Named after that, or its text."""
     SAVE = auto()
     FAULT = auto()
 
@@ -70,6 +72,9 @@ class Outcome:
 
     error: str | None
     raised_the_fault: bool
+    fails_process: bool
+    """Whether a script that ended this way would have a status other than 0."""
+    restored_handler: bool
     returned: Any
     results: list[dict[str, float]] | None
     """The metrics of each loader, if that is what the call returned."""

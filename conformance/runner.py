@@ -18,6 +18,7 @@ from conformance.adapter import Adapter, AdapterError, Capabilities, Feature, Pr
 from conformance.kit import Kit
 from conformance.ledger import Ledger
 from conformance.origin import Origins
+from conformance.probes import mishaps
 from conformance.probes.functions import find_site
 from conformance.ranks import run_on_ranks
 from conformance.scenario import STAGES, Scenario
@@ -47,7 +48,8 @@ class Runner:
 
     def _run(self, scenario: Scenario) -> Ledger:
         origins, started = Origins(type(self._adapter)), time.perf_counter()
-        # Whatever grad mode a trainer leaves behind ends with its scenario.
+        handler = mishaps.termination_handler()
+        # Whatever grad mode or signal handler a trainer leaves behind ends with its scenario.
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.enable_grad():
             warnings.simplefilter("ignore")
             kit = Kit(scenario, self.capabilities, self._registry, origins, Path(folder))
@@ -60,6 +62,8 @@ class Runner:
                         f"The adapter declined plain training on one loader ({reason}). No trainer can waive that."
                     ) from None
                 raise
+            finally:
+                mishaps.restore_handler(handler)
         origins.check()
         ledger = kit._ledger
         raised = any(outcome.error for outcome in ledger.outcomes.values())

@@ -102,6 +102,10 @@ class Call:
     """The hook returns -1."""
     fault_at: Moment | None = None
     fault: Literal["error", "StopIteration"] = "error"
+    terminate_at: Moment | None = None
+    """The process gets SIGTERM."""
+    damage: str | None = None
+    """What happens to the checkpoint before this call: it is `truncated`, or has a bit `flipped`."""
     despite_error: bool = False
     """Make this call even if an earlier one raised."""
 
@@ -126,9 +130,12 @@ class Scenario:
     logger: bool = False
     device_stats: bool = False
     """Turn on the trainer's own monitor of device stats."""
-    logs: Literal["every option", "values", "values in hooks", "no batch size", "one name for each loader"] | None = (
-        None
-    )
+    logs: (
+        Literal[
+            "every option", "values", "values in hooks", "no batch size", "batch numbers", "one name for each loader"
+        ]
+        | None
+    ) = None
     manual: bool = False
     manual_clip_norm: float | None = None
     scheduler: Literal["step", "epoch"] | None = None
@@ -147,6 +154,8 @@ class Scenario:
     frozen_part: bool = False
     """One submodule starts in eval mode."""
     uses_counters: bool = False
+    stray_method: str | None = None
+    """The module has a method of this name, which is no hook of the registry."""
     delayed: bool = False
     """Each hook and each pull takes a moment, to be found in the profile."""
     custom_hook: Hook | None = None
@@ -198,7 +207,7 @@ class Scenario:
             Feature.EPOCH_SCHEDULERS: self.scheduler == "epoch",
             Feature.STEP_SCHEDULERS: self.scheduler == "step",
             Feature.SCHEDULER_FREQUENCY: self.scheduler_frequency > 1,
-            Feature.DECORATED_STEPS: self.steps == "decorated",
+            Feature.HOOK_METHODS: self.steps == "decorated" or self.stray_method,
             Feature.SEVERAL_CALLBACKS: self.callbacks > 1,
             Feature.SHORT_SIGNATURES: self.steps == "shortened" or evaluates_from_iterator,
             Feature.DATALOADER_ITER: self.steps == "dataloader_iter",
@@ -212,11 +221,12 @@ class Scenario:
     def is_basic(self) -> bool:
         """Whether it only trains on one ordinary loader, which no adapter may decline."""
         ordinary = all(loader == Loader(loader.batches) for call in self.calls for loader in call.train)
-        return ordinary and not self.needs() and self.custom_hook is None
+        undisturbed = not any(call.terminate_at for call in self.calls)
+        return ordinary and undisturbed and not self.needs() and self.custom_hook is None
 
     def moments(self) -> Iterator[Moment]:
         for call in self.calls:
-            yield from filter(None, (call.stop_at, call.save_at, call.end_epoch_at, call.fault_at))
+            yield from filter(None, (call.stop_at, call.save_at, call.end_epoch_at, call.fault_at, call.terminate_at))
 
 
 _REPLACEMENTS = {hook.replaced_by for hook in REGISTRY.hooks}

@@ -11,6 +11,7 @@ from conformance.checks import (
     fetch,
     isolation,
     logs,
+    mishaps,
     order,
     profiling,
     ranks,
@@ -20,7 +21,21 @@ from conformance.checks import (
 from conformance.judge import Check
 from spec import Hook
 
-_FAMILIES = (profiling, transfer, fetch, order, arguments, logs, resume, errors, isolation, effects, devices, ranks)
+_FAMILIES = (
+    profiling,
+    transfer,
+    fetch,
+    order,
+    arguments,
+    logs,
+    resume,
+    errors,
+    isolation,
+    effects,
+    devices,
+    mishaps,
+    ranks,
+)
 
 
 @cache

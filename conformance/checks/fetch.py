@@ -83,6 +83,8 @@ def checks() -> Iterator[Check]:
     for each in _NOTHING_TO_TRAIN_ON:
         reason = "With nothing to train on, the trainer finishes or says why not, and invents no batch."
         yield Check(f"fetch/nothing.{each.name}", Level.MUST, reason, partial(_nothing, each))
+        reason = "Having nothing to train on is an error, or a run with missing steps passes for a finished one."
+        yield Check(f"fetch/refused.{each.name}", Level.SHOULD, reason, partial(_refused, each))
     reason = "An empty loader among cycled ones is skipped or refused, or the others' data is silently dropped."
     yield Check("fetch/nothing.among_cycled", Level.MUST, reason, _empty_among_cycled)
     reason = "An empty evaluation loader does not cost the others their batches or their index."
@@ -180,6 +182,11 @@ def _nothing(each: Scenario, judge: Judge) -> None:
         stepped,
         ledger,
     )
+
+
+def _refused(each: Scenario, judge: Judge) -> None:
+    ledger = judge.attempt(each)
+    expect(ledger.outcomes[0].error, "an error", "a normal return", ledger)
 
 
 def _empty_among_cycled(judge: Judge) -> None:

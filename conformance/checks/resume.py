@@ -35,7 +35,7 @@ _AT_EPOCH_END = ("steps", "validation", "batches", "weights", "starts")
 # Each position, with the aspects that a trainer has to get right there.
 _POSITIONS: tuple[tuple[Scenario, tuple[str, ...]], ...] = (
     (_continued("after_fit", _THREE_EPOCHS, max_epochs=1), _AT_EPOCH_END),
-    (_interrupted("epoch_end", _THREE_EPOCHS, _EPOCH_END, 1), _AT_EPOCH_END),
+    (_interrupted("epoch_end", _THREE_EPOCHS, _EPOCH_END, 1), (*_AT_EPOCH_END, "randomness")),
     (_interrupted("epoch_scheduler", _THREE_EPOCHS, _EPOCH_END, 1, scheduler="epoch"), ("weights",)),
     (_interrupted("accumulation", fit(Loader(3), accumulate_grad_batches=2), _EPOCH_END, 1), ("steps", "weights")),
     (
@@ -43,7 +43,9 @@ _POSITIONS: tuple[tuple[Scenario, tuple[str, ...]], ...] = (
         ("steps", "validation", "weights"),
     ),
     (_interrupted("last_batch", fit(_PLAIN), _BATCH_END, 4), ("steps", "weights")),
-    (_interrupted("mid_epoch", fit(_PLAIN), _BATCH_END, 2), ("steps", "data_position")),
+    (_interrupted("mid_epoch", fit(_PLAIN), _BATCH_END, 2), ("steps", "data_position", "randomness")),
+    (_interrupted("in_window", fit(_STATEFUL, accumulate_grad_batches=2), _BATCH_END, 1), ("gradients",)),
+    (_interrupted("logged", fit(_STATEFUL), _BATCH_END, 2, logs="batch numbers", logger=True), ("epoch_values",)),
     (_interrupted("second_epoch", fit(_PLAIN, max_epochs=3), _BATCH_END, 5), ("steps",)),
     (_interrupted("step_limit", fit(_PLAIN, max_steps=6), _BATCH_END, 2), ("steps",)),
     (_interrupted("before_validation", _EVERY_OTHER_BATCH, _BATCH_END, 2), ("steps", "pending_validation")),
@@ -146,6 +148,15 @@ def _logger_steps(ledger: Ledger) -> None:
     expect_sequence("rows at the steps", whole, first + resumed, ledger)
 
 
+def _epoch_values(ledger: Ledger) -> None:
+    whole, resumed = (
+        [row["metrics"]["number"] for row in ledger.select(Kind.ROW, call=call) if "number" in row["metrics"]]
+        for call in (0, 1)
+    )
+    expect(whole, "epoch values at the logger", "none", ledger)
+    expect_sequence("each epoch's mean", whole, resumed, ledger)
+
+
 _BATCHES = partial(_same, "steps on", "train", lambda step: "+".join(map(str, step["batches"])))
 _VALIDATION = partial(_same, "validation at the steps", "val", lambda step: step["counters"][1])
 _ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
@@ -178,6 +189,21 @@ _ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
         Level.MUST,
         "Weights, optimizer state and schedules carry over, so a resumed run ends where the uninterrupted one does.",
         _weights,
+    ),
+    "randomness": (
+        Level.SHOULD,
+        "The random generators carry over, or shuffling and dropout make a resumed run another run.",
+        partial(_same, "the steps to draw", "train", lambda step: step["random_draw"]),
+    ),
+    "gradients": (
+        Level.SHOULD,
+        "The gradients of an open accumulation window carry over, or its batches are lost.",
+        _weights,
+    ),
+    "epoch_values": (
+        Level.SHOULD,
+        "An epoch's value covers its steps from before the checkpoint too, or it is that of a part.",
+        _epoch_values,
     ),
     "starts": (Level.MUST, "Resuming starts the loader once for each epoch, since each start forks workers.", _starts),
     "sampler": (

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
+from conformance.ledger import Kind
 from conformance.probes.bodies import Bodies, Invocation
 from conformance.scenario import Scenario, is_a_step
 from spec import REGISTRY, Owner, Site
@@ -19,6 +20,8 @@ def graft(bodies: Bodies, owner: Owner, base: type, host: int) -> type:
         for site in REGISTRY.sites(owner)
         if hasattr(base, site.hook.name) and bodies.scenario.defines(site)
     }
+    if owner is Owner.MODULE and (stray := bodies.scenario.stray_method):
+        methods[stray] = lambda self: bodies.ledger.add(Kind.NOTICE, stray)
     custom = bodies.scenario.custom_hook
     if custom and owner in custom.owners and bodies.scenario.defines(Site(owner, custom)):
         site = Site(owner, custom)

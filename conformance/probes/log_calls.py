@@ -62,5 +62,7 @@ def log_values(kit: Kit, step: Event) -> None:
         kit._controls.log(f"{step.name}_min", value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="min")
     elif kit.scenario.logs == "no batch size":
         kit._controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True)
+    elif kit.scenario.logs == "batch numbers":
+        kit._controls.log("number", float(batch.number), on_step=False, on_epoch=True, batch_size=1)
     elif kit.scenario.logs == "one name for each loader":
         kit._controls.log(f"loader_{batch.loader}", value, batch_size=weight, add_dataloader_idx=False)

@@ -1,5 +1,6 @@
 """The guide, `new-adapter` and `conformance_test` work as the manual says."""
 
+import fnmatch
 import re
 import shlex
 import shutil
@@ -47,7 +48,7 @@ def test_the_guide_finds_the_double_transfer_and_its_fix_clears_it():
     apply_the_fix()
     assert follow(command).returncode == 0
     failing = {check for check, status in statuses().items() if status in ("fail", "error")}
-    assert failing == {"fetch/set_epoch.val", "isolation/frozen_part"}
+    assert failing == {"fetch/set_epoch.val", "isolation/frozen_part", *fnmatch.filter(statuses(), "fetch/refused.*")}
 
 
 def test_the_checks_run_inside_a_users_pytest_suite():
