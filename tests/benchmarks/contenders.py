@@ -1,8 +1,9 @@
-"""The same training run, written for a bare torch loop, Ignite, Lightning and the reference trainer."""
+"""The same run, written for a bare torch loop, Ignite, Lightning and the reference trainer."""
 
+import tempfile
 import time
 from collections.abc import Callable
-from contextlib import redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout
 from io import StringIO
 from typing import NamedTuple
 
@@ -19,21 +20,30 @@ LOGGED = ("first", "second", "third")
 
 
 class Work(NamedTuple):
-    """What a run does besides training."""
-
     title: str
     callbacks: int = 0
     logs: bool = False
     profiles: bool = False
+    defaults: bool = False
+    """The progress bar, the logger and checkpoints stay on."""
+    entry_point: str = "fit"
+    epoch_length: int | None = None
+    """Make the same number of steps in epochs of this many."""
+
+    def split(self, batches):
+        """One epoch's batches, and the number of epochs."""
+        epoch = batches[: self.epoch_length]
+        return epoch, len(batches) // len(epoch)
 
 
 class Result(NamedTuple):
     seconds: float
-    weights: list
+    reached: list
+    """The weights, and the last output of an evaluation."""
 
 
 class Stopwatch:
-    """CPU time from the start of an epoch to its end, which leaves out a trainer's set-up."""
+    """CPU time from before the first epoch to after the last, which leaves out a trainer's set-up."""
 
     def start(self, *_):
         self._started = time.process_time()
@@ -41,8 +51,8 @@ class Stopwatch:
     def stop(self, *_):
         self.seconds = time.process_time() - self._started
 
-    def result(self, layer):
-        return Result(self.seconds, [parameter.tolist() for parameter in layer.parameters()])
+    def result(self, layer, output=None):
+        return Result(self.seconds, [each.tolist() for each in (*layer.parameters(), output) if each is not None])
 
 
 def make_batches(count):
@@ -63,47 +73,56 @@ def _loss(layer, batch):
     return torch.nn.functional.mse_loss(layer(batch[0]), batch[1])
 
 
-def bare_loop(batches):
-    layer, watch = _layer(), Stopwatch()
-    optimizer = _optimizer(layer)
+def bare_loop(batches, work):
+    layer, watch, (epoch, epochs) = _layer(), Stopwatch(), work.split(batches)
+    optimizer, outputs = _optimizer(layer), [None]
     watch.start()
-    for batch in batches:
-        loss = _loss(layer, batch)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+    if work.entry_point == "fit":
+        for _ in range(epochs):
+            for batch in epoch:
+                loss = _loss(layer, batch)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+    else:
+        with torch.inference_mode():
+            outputs = [_loss(layer, batch) for batch in epoch]
     watch.stop()
-    return watch.result(layer)
+    return watch.result(layer, outputs[-1])
 
 
 def ignite(batches, work):
-    """Ignite has no callbacks: a listener that overrides nothing is one that attaches no handler."""
-    layer, watch = _layer(), Stopwatch()
-    optimizer = _optimizer(layer)
+    """Ignite has no callbacks, so idle ones attach nothing; and it has no bar, logger or checkpoints by default."""
+    if work.defaults:
+        return None
+    layer, watch, (epoch, epochs) = _layer(), Stopwatch(), work.split(batches)
+    optimizer, trains = _optimizer(layer), work.entry_point == "fit"
 
     def step(engine, batch):
         loss = _loss(layer, batch)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        if trains:
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
         return loss
 
     engine = Engine(step)
-    engine.add_event_handler(Events.EPOCH_STARTED, watch.start)
-    engine.add_event_handler(Events.EPOCH_COMPLETED, watch.stop)
+    engine.add_event_handler(Events.STARTED, watch.start)
+    engine.add_event_handler(Events.COMPLETED, watch.stop)
     for name in LOGGED if work.logs else ():
         Average().attach(engine, name)
     if work.profiles:
         HandlersTimeProfiler().attach(engine)
-    engine.run(batches)
-    return watch.result(layer)
+    with torch.inference_mode(not trains):
+        state = engine.run(epoch, max_epochs=epochs)
+    return watch.result(layer, None if trains else state.output)
 
 
-def _fit_with(library):
+def _run_with(library):
     class Model(library.LightningModule):
         def __init__(self, names):
             super().__init__()
-            self.layer, self.watch, self.names = _layer(), Stopwatch(), names
+            self.layer, self.watch, self.names, self.outputs = _layer(), Stopwatch(), names, [None]
 
         def training_step(self, batch, batch_idx):
             loss = _loss(self.layer, batch)
@@ -111,25 +130,37 @@ def _fit_with(library):
                 self.log(name, loss, on_step=True, on_epoch=True)
             return loss
 
+        def validation_step(self, batch, batch_idx):
+            self.outputs.append(_loss(self.layer, batch))
+
+        def predict_step(self, batch, batch_idx):
+            return _loss(self.layer, batch)
+
         def configure_optimizers(self):
             return _optimizer(self.layer)
 
-        def on_train_epoch_start(self):
+        def on_train_start(self):
             self.watch.start()
 
-        def on_train_epoch_end(self):
+        def on_train_end(self):
             self.watch.stop()
 
-    def fit(batches, work):
-        model = Model(LOGGED if work.logs else ())
-        callbacks = [library.Callback() for _ in range(work.callbacks)]
-        with redirect_stdout(StringIO()):
-            trainer(library, callbacks=callbacks, profiler="simple" if work.profiles else None).fit(
-                model, _Loader(batches)
-            )
-        return model.watch.result(model.layer)
+        on_validation_start = on_predict_start = on_train_start
+        on_validation_end = on_predict_end = on_train_end
 
-    return fit
+    def run(batches, work):
+        model, (epoch, epochs) = Model(LOGGED if work.logs else ()), work.split(batches)
+        flags = {"max_epochs": epochs, "profiler": "simple" if work.profiles else None}
+        flags["callbacks"] = [library.Callback() for _ in range(work.callbacks)]
+        with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            if work.defaults:
+                built = library.Trainer(accelerator="cpu", default_root_dir=folder, **flags)
+            else:
+                built = trainer(library, **flags)
+            returned = getattr(built, work.entry_point)(model, _Loader(epoch))
+        return model.watch.result(model.layer, (returned if work.entry_point == "predict" else model.outputs)[-1])
+
+    return run
 
 
 class _Loader:
@@ -145,8 +176,8 @@ class _Loader:
         return iter(self._batches)
 
 
-CONTENDERS: dict[str, Callable[[list, Work], Result]] = {
-    "reference": _fit_with(reference_trainer),
+CONTENDERS: dict[str, Callable[[list, Work], Result | None]] = {
+    "reference": _run_with(reference_trainer),
     "ignite": ignite,
-    "lightning": _fit_with(pytorch_lightning),
+    "lightning": _run_with(pytorch_lightning),
 }

@@ -7,7 +7,7 @@ import pytest
 from tests.benchmarks import step_cost
 from tests.benchmarks.contenders import CONTENDERS, bare_loop
 
-TINY = ["--rounds", "2", "--steps", "3"]
+TINY = ["--rounds", "2", "--steps", "4"]
 
 
 def test_there_is_a_ratio_for_each_work_and_contender(capsys):
@@ -15,10 +15,10 @@ def test_there_is_a_ratio_for_each_work_and_contender(capsys):
     rows = capsys.readouterr().out.splitlines()[-len(step_cost.WORK) :]
     for work, row in zip(step_cost.WORK, rows, strict=True):
         assert row.startswith(work.title)
-        assert len(re.findall(r"[\d.]+ \([\d.]+-[\d.]+\)", row)) == len(CONTENDERS)
+        assert len(re.findall(r"[\d.]+ \([\d.]+-[\d.]+\)", row)) == len(CONTENDERS) - work.defaults
 
 
 def test_a_contender_that_skips_a_step_is_caught(monkeypatch):
-    monkeypatch.setitem(CONTENDERS, "reference", lambda batches, work: bare_loop(batches[1:]))
+    monkeypatch.setitem(CONTENDERS, "reference", lambda batches, work: bare_loop(batches[1:], work))
     with pytest.raises(SystemExit, match="reference with everything off did not reach"):
         step_cost.main(TINY)
