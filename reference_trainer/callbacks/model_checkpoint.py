@@ -268,7 +268,7 @@ class ModelCheckpoint(Checkpoint):
         scores = {kept: value for kept, value in self.best_k_models.items() if kept != displaced} | {path: score}
         best, worst = self._ranked(scores)
         state = {"best_k_models": scores, "best_model_path": best, "best_model_score": scores[best]}
-        if len(scores) == self.save_top_k or self.save_top_k == -1:
+        if len(scores) == (len(self.best_k_models) + 1 if self.save_top_k == -1 else self.save_top_k):
             state |= {"kth_best_model_path": worst, "kth_value": scores[worst]}
         self._replace(trainer, path, displaced, current_score=score, **state)
 

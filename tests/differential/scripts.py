@@ -54,7 +54,8 @@ def _contents(path):
 
 def scalars(folder):
     events = EventAccumulator(str(folder)).Reload()
-    return {tag: [(each.step, each.value) for each in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+    # Sorted, because files written in the same second are read in the order of their names.
+    return {tag: sorted((each.step, each.value) for each in events.Scalars(tag)) for tag in events.Tags()["scalars"]}
 
 
 def _files(names_only):

@@ -2,6 +2,7 @@
 
 import os
 import signal
+from argparse import Namespace
 from pathlib import Path
 from unittest.mock import patch
 
@@ -416,6 +417,30 @@ def steps_of_a_plateau_scheduler_in_three_epochs_with_a_resume(library):
         fitted.fit(module(library, configure_optimizers=configure_optimizers), Sized(1), Sized(1), ckpt_path=path)
         path = fitted.checkpoint_callback.best_model_path
     return fitted.lr_scheduler_configs[0].scheduler.last_epoch
+
+
+@differs(ours=4, lightning="RuntimeError")
+def an_example_input_that_forward_fails_on(library):
+    return steps(library, flags={"enable_model_summary": True}, example_input_array=torch.ones(1, 9))
+
+
+@differs(ours=REFUSED, lightning=4)
+def max_time_beside_a_timer(library):
+    return steps(library, flags={"max_time": {"days": 1}, "callbacks": [library.callbacks.Timer({"days": 2})]})
+
+
+@differs(ours=(Namespace, ["size", "function"]), lightning=(dict, ["size"]))
+def a_namespace_argument_and_a_hyperparameter_that_cannot_be_pickled(library):
+    class Configured(regression(library)):
+        def __init__(self, args: Namespace):
+            super().__init__()
+            self.save_hyperparameters(args)
+            self.given = type(args)
+
+    fitted = trainer(library)
+    fitted.fit(model := Configured(Namespace(size=1, function=lambda: 0)), Sized(1))
+    fitted.save_checkpoint("saved.ckpt")
+    return Configured.load_from_checkpoint("saved.ckpt").given, list(model.hparams)
 
 
 def outcome(program, library):
