@@ -111,6 +111,9 @@ class FitLoop:
 
     def _announce_epoch_end(self) -> None:
         """Callbacks go before the module as in every hook, except those that watch what it logs in this one."""
+        if not any(callback._reads_epoch_metrics for callback in self.trainer.callbacks):
+            self.hooks.on_train_epoch_end()
+            return
         callbacks, module = (self.hooks.each("on_train_epoch_end", owner) for owner in (Owner.CALLBACK, Owner.MODULE))
         early = [(callback, call) for callback, call in callbacks if not callback._reads_epoch_metrics]
         late = [(callback, call) for callback, call in callbacks if callback._reads_epoch_metrics]
