@@ -8,6 +8,7 @@ from reference_trainer.data.combined import CombinedLoader
 from reference_trainer.data.fetcher import DataFetcher
 from reference_trainer.datamodule import DataModule
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.lightning_paths import add_lightning_paths
 from reference_trainer.module import Module
 from reference_trainer.randomness import seed_everything
 from reference_trainer.trainer import Trainer
@@ -16,6 +17,9 @@ LightningModule = Module
 LightningDataModule = DataModule
 pytorch = sys.modules[__name__]
 """After `import lightning as L`, programs write `L.pytorch.callbacks`."""
+__version__ = "2.6.6"
+"""The Lightning release whose API this follows, since that is what programs read it for."""
+add_lightning_paths()
 
 __all__ = [
     "Callback",

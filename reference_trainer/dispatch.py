@@ -16,8 +16,7 @@ from reference_trainer.callbacks import Callback
 from reference_trainer.datamodule import DataModule
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.module import Module
-from reference_trainer.profilers.profiler import PassThroughProfiler
-from reference_trainer.shortcuts import take_shortcuts
+from reference_trainer.shortcuts import Chain, take_shortcuts
 from reference_trainer.signatures import fit_signature, in_declared_order
 from reference_trainer.strategies import Precision, Strategy
 from spec import Calling, Default, Hook, Owner, Site
@@ -56,6 +55,9 @@ class Host(NamedTuple):
     instance: Any
     name: str
 
+    def row(self, hook: Hook) -> str:
+        return f"[{self.owner.label}]{self.name}.{hook.name}"
+
     def overrides(self, hook: Hook) -> bool:
         """Whether the object, by its class or by assignment, has anything but the default for this hook."""
         method = getattr(self.instance, hook.name, None)
@@ -69,10 +71,8 @@ class Dispatcher(HookCalls):
     def __init__(self, trainer: Trainer, module: Module, datamodule: DataModule | None, stages: Collection[str]):
         self.running: Hook | None = None
         """The innermost hook that is running. Its record rules `self.log`."""
-        self.only_moves_batches = False
-        """Whether a transfer comes down to the default move."""
-        self.only_steps_optimizer = False
-        """Whether an update comes down to the optimizer's own `step`, unless the trainer clips."""
+        self.only_move: HookCall | None = None
+        """Takes a batch and a device, and stands for the whole transfer where nobody overrides any of it."""
         self._trainer = trainer
         self._module = module
         self._datamodule = datamodule
@@ -80,14 +80,15 @@ class Dispatcher(HookCalls):
         self._hosts: list[Host] = []
         self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
         self._left_out: list[tuple[Host, Hook, str]] = []
-        self._left_at_default: set[str] = set()
+        self._default_rows: dict[str, list[str]] = {}
+        """The profiler rows of each hook that nobody overrides."""
         self._custom: dict[str, tuple[Hook, HookCall]] = {}
 
     def bind(self) -> None:
         """Resolve every hook of the registry against the objects as they are now."""
         self.release()
         self._hosts = list(self._find_hosts())
-        self._left_out, self._left_at_default = [], set()
+        self._left_out, self._default_rows = [], {}
         for hook in self._trainer.registry.hooks:
             # A `test_step` with a signature of its own is no reason to refuse `fit`.
             if hook.stage is None or hook.stage in self._stages:
@@ -141,11 +142,23 @@ class Dispatcher(HookCalls):
         hook = self._trainer.registry.hook(key)
         return any(host.overrides(hook) for host in self.hosts(*hook.owners))
 
-    def are_unobserved(self, *keys: str) -> bool:
-        """Whether this run has these hooks, and neither an override nor a profiler would see them called."""
-        if type(self._trainer.profiler) is not PassThroughProfiler:
-            return False
-        return self._left_at_default.issuperset(keys)
+    def skipping(self, chain: Chain, work: HookCall) -> HookCall | None:
+        """`work`, profiled as the whole chain. `None` if a link is overridden, or the profiler has to see each one."""
+        rows: list[tuple[str, ...]] = []
+        working: tuple[str, ...] = ()
+        waiting: list[tuple[tuple[str, ...], str, Any]] = [
+            ((), key, inside) for key, inside in reversed(chain.calls.items())
+        ]
+        while waiting:
+            around, key, inside = waiting.pop()
+            if key not in self._default_rows:
+                return None
+            own = [(*around, name) for name in self._default_rows[key]]
+            rows += own
+            path = own[-1] if own else around
+            working = path if key == chain.worker else working
+            waiting += [(path, *link) for link in reversed(inside.items())]
+        return self._trainer.profiler._timed_together(rows, working, work)
 
     def leaving_out(self, parameter: str, stage: str) -> list[str]:
         """The implementations of a stage's hooks that cannot receive `parameter`."""
@@ -170,13 +183,15 @@ class Dispatcher(HookCalls):
 
     def _bind_hook(self, hook: Hook) -> None:
         hosts = self.hosts(*hook.owners)
-        if not any(host.overrides(hook) for host in hosts):
-            self._left_at_default.add(hook.key)
         if hook.calling is Calling.PROVIDER:
             hosts = [host for host in hosts if host.overrides(hook)][:1] or hosts[-1:]
         calls = [(host, self._bind_one(host, hook)) for host in hosts]
         self._separate[hook.key] = calls
         combined = _combine([(host, call) for host, call in calls if call is not _do_nothing])
+        if not any(host.overrides(hook) for host in hosts):
+            self._default_rows[hook.key] = [host.row(hook) for host in hosts if hook.profiled]
+            if hook.default is Default.NOTHING:
+                combined = self.skipping(Chain({hook.key: {}}), _do_nothing) or combined
         if hook.attribute in _OWN_HOOKS:
             setattr(self, hook.attribute, combined)
         else:
@@ -185,18 +200,13 @@ class Dispatcher(HookCalls):
             self._module._route_call(hook.name, combined)
 
     def _bind_one(self, host: Host, hook: Hook) -> HookCall:
-        is_idle = not host.overrides(hook) and hook.default in _IDLE_DEFAULTS
-        if is_idle:
+        if not host.overrides(hook) and hook.default in _IDLE_DEFAULTS:
             call = _IDLE_DEFAULTS[hook.default]
         elif not host.overrides(hook) and host.owner.is_component:
             call = self._implementation(host, hook)  # It logs nothing, and the hooks that it calls set their context.
         else:
             call = self._as_running(hook, self._implementation(host, hook))
-        if not hook.profiled:
-            return call
-        profiler = self._trainer.profiler
-        timed = profiler._timed_default if is_idle else profiler.timed
-        return timed(f"[{host.owner.label}]{host.name}.{hook.name}", call)
+        return self._trainer.profiler.timed(host.row(hook), call) if hook.profiled else call
 
     def _implementation(self, host: Host, hook: Hook) -> HookCall:
         method: HookCall = getattr(host.instance, hook.name)

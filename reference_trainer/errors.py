@@ -5,6 +5,10 @@ class MisconfigurationException(Exception):
     """An argument, a hook's signature or a hook's result cannot work. The message names the cause and the fix."""
 
 
+class PossibleUserWarning(UserWarning):
+    """For programs that filter this kind of Lightning's warnings. This trainer gives none of it."""
+
+
 class EndOfData(Exception):
     """A step that pulls its own batches has ended its epoch.
 

@@ -12,6 +12,7 @@ __getattr__ = refusing(
         "BitsandbytesPrecision DeepSpeedPrecision FSDPPrecision TransformerEnginePrecision XLAPrecision": (
             "Subclass `Precision`."
         ),
+        "ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment": "Start it with `torchrun`.",
         "AsyncCheckpointIO CheckpointIO TorchCheckpointIO XLACheckpointIO": (
             "Override `save_checkpoint` and `load_checkpoint` in a `Strategy`."
         ),

@@ -12,7 +12,6 @@ import torch
 from reference_trainer.callbacks import Callback
 from reference_trainer.checkpoints import contents
 from reference_trainer.checkpoints.selection import select_checkpoint
-from reference_trainer.data.batches import move_to_device
 from reference_trainer.data.feed import as_loader
 from reference_trainer.dispatch import Dispatcher
 from reference_trainer.loggers.calls import call_logger, describe_run, open_loggers
@@ -217,8 +216,8 @@ class Run:
 
     def transfer(self, batch: Any, dataloader_idx: int) -> Any:
         hooks = self.hooks
-        if hooks.only_moves_batches:
-            return move_to_device(batch, self.device)
+        if hooks.only_move:
+            return hooks.only_move(batch, self.device)
         changed = hooks.on_before_batch_transfer(hooks.precision_convert_input(batch), dataloader_idx)
         if changed is None and batch is not None:
             raise lost_batch("on_before_batch_transfer")

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_pre_hooks
 
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.shortcuts import UPDATE
 
 if TYPE_CHECKING:
     from reference_trainer.run import Run
@@ -49,7 +50,8 @@ class AutomaticOptimization:
         self._progress = run.trainer._progress
         self._optimizer = run.trainer.optimizers[0]
         self._tracked = run.tracked(self._optimizer)
-        self._needs_no_closure = run.hooks.only_steps_optimizer and type(self._optimizer) in _CLOSURE_FIRST
+        needs_closure = type(self._optimizer) not in _CLOSURE_FIRST
+        self._plain_update = None if needs_closure else run.hooks.skipping(UPDATE, self._closure_then_step)
         self._outputs: Outputs | None = None
 
     def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
@@ -57,11 +59,10 @@ class AutomaticOptimization:
         optimizer, self._outputs = self._optimizer, None
         if not closes_window:
             self._closure(step, source, batch_idx)
-        elif self._needs_no_closure and not (
+        elif self._plain_update and not (
             self._trainer.gradient_clip_val or optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
         ):
-            self._closure(step, source, batch_idx)
-            optimizer.step()
+            self._plain_update(step, source, batch_idx)
         else:
             closure = partial(self._closure, step, source, batch_idx)
             self._hooks.optimizer_step(self._progress.epoch, batch_idx, self._tracked, closure)
@@ -73,6 +74,10 @@ class AutomaticOptimization:
             )
         self._progress.global_step += closes_window
         return outputs
+
+    def _closure_then_step(self, step: Callable[..., Any], source: Any, batch_idx: int) -> None:
+        self._closure(step, source, batch_idx)
+        self._optimizer.step()
 
     def _closure(self, step: Callable[..., Any], source: Any, batch_idx: int) -> Tensor | None:
         """The step and its backward pass."""

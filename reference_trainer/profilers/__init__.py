@@ -5,5 +5,8 @@ from reference_trainer.profilers.profiler import PassThroughProfiler, Profiler
 from reference_trainer.profilers.pytorch import PyTorchProfiler
 from reference_trainer.profilers.rows import Row
 from reference_trainer.profilers.simple import SimpleProfiler
+from reference_trainer.unsupported import refusing
 
 __all__ = ["PassThroughProfiler", "Profile", "Profiler", "PyTorchProfiler", "Row", "SimpleProfiler"]
+
+__getattr__ = refusing(__name__, {"AdvancedProfiler XLAProfiler": "Use `SimpleProfiler` or `PyTorchProfiler`."})

@@ -7,12 +7,14 @@ duration as its total, and the hooks that it overlaps keep their self time.
 from __future__ import annotations
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial, reduce
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from reference_trainer.profilers.node import Node
 from reference_trainer.profilers.phases import is_trainers
+from reference_trainer.profilers.profiler import RowPath
 from reference_trainer.profilers.rows import Row
 from reference_trainer.profilers.trace import Trace
 
@@ -25,6 +27,28 @@ class _Outliving(NamedTuple):
 
     node: Node
     started: float
+
+
+class _Group:
+    """The nodes of some rows under one parent, with each `append` that records a call of them."""
+
+    def __init__(
+        self, parent: Node, rows: Sequence[RowPath], working: RowPath, recent: defaultdict[str, deque[float]]
+    ) -> None:
+        self.parent = parent
+        self._nodes = [reduce(Node.child, path, parent) for path in rows]
+        self.open = list(accumulate(working, Node.child, initial=parent))[1:]
+        self.innermost = self.open[-1] if working else parent
+        idle = [node for node in self._nodes if node not in self.open]
+        self.counter = idle[0] if idle else self.innermost  # Nothing else folds an idle node.
+        self.timed_appends, self.idle_appends = (
+            [append for node in nodes for append in (node.pending.append, recent[node.name].append)]
+            for nodes in (self.open, idle)
+        )
+
+    def fold(self) -> None:
+        for node in reversed(self._nodes):
+            node.fold()
 
 
 def never_started(name: str) -> ValueError:
@@ -92,24 +116,38 @@ class CallTree:
 
         return call
 
-    def timed_leaf(self, name: str, function: Callable[..., Any], clock: Callable[[], float]) -> Callable[..., Any]:
-        """`timed`, for a function that opens no span and cannot fail, so that its own need never be opened."""
-        node, remember = Node(name, None), self.recent[name].append
+    def timed_together(
+        self, rows: Sequence[RowPath], working: RowPath, function: Callable[..., Any], clock: Callable[[], float]
+    ) -> Callable[..., Any]:
+        """`function` in the nested spans of `working`, which share one timing. The other rows count, with no time."""
+        group = _Group(Node("", None), (), (), self.recent)
 
-        def call(*args: Any) -> Any:
-            nonlocal node
-            if node.parent is not self.top:
-                node = self.top.child(name)
-            started = clock()
-            result = function(*args)
-            duration = clock() - started
-            remember(duration)
-            node.pending.append(duration)
-            if len(node.pending) >= node.room:
-                node.fold()
-            return result
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal group
+            if group.parent is not self.top:
+                group = _Group(self.top, rows, working, self.recent)
+            own, started = group, clock()
+            for node in own.open:
+                node.started = started
+            self.top = innermost = own.innermost
+            try:
+                result = function(*args, **kwargs)
+                for append in own.idle_appends:  # After a failure, most of these would not have been reached.
+                    append(0.0)
+                return result
+            finally:
+                now = clock()
+                if self.top is innermost and not self._stopped_early:
+                    self.top, duration = own.parent, now - started
+                    for append in own.timed_appends:
+                        append(duration)
+                else:
+                    for node in reversed(own.open):
+                        self.stop(node.name, now)
+                if len(own.counter.pending) >= own.counter.room:
+                    own.fold()
 
-        return call
+        return call if rows else function
 
     def open_spans(self) -> list[tuple[str, float]]:
         """Each name with its start, the outermost first."""

@@ -38,7 +38,8 @@ class Node:
         return self.children.get(name) or self.children.setdefault(name, Node(name, self))
 
     def fold(self) -> None:
-        durations, self.pending = self.pending, []
+        durations = self.pending.copy()
+        del self.pending[: len(durations)]  # In place, since its `append` is kept.
         self._total += sum(durations)
         if self._calls:
             count_into(self._histogram, durations)

@@ -4,7 +4,7 @@ import os
 import sys
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -12,6 +12,8 @@ from typing import Any, TypeVar, cast
 import torch
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
+RowPath = tuple[str, ...]
+"""The names from the running span down to a row."""
 
 
 class Profiler(ABC):
@@ -79,9 +81,9 @@ class Profiler(ABC):
 
         return cast(_Call, call)
 
-    def _timed_default(self, action_name: str, default: _Call) -> _Call:
-        """`timed`, for a default that only returns: it takes positional arguments, and opens no span."""
-        return self.timed(action_name, default)
+    def _timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
+        """`function`, counted once in each of `rows` and timed in `working`; `None` if each span has to be opened."""
+        return None
 
     def _begin(self, stage: str, default_folder: str, device: torch.device) -> None:
         self._stage, self._default_folder = stage, default_folder
@@ -114,6 +116,9 @@ class PassThroughProfiler(Profiler):
 
     def timed(self, action_name: str, function: _Call) -> _Call:
         return function
+
+    def _timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
+        return function if type(self) is PassThroughProfiler else None
 
 
 def prepared(path: str | os.PathLike[str]) -> Path:

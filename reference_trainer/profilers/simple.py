@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+from collections.abc import Sequence
 from functools import cache
 from time import perf_counter
 from typing import Any, cast
@@ -15,7 +16,7 @@ from reference_trainer.profilers.call_tree import CallTree
 from reference_trainer.profilers.cuda_clock import CudaClock
 from reference_trainer.profilers.phases import is_trainers
 from reference_trainer.profilers.profile import Profile
-from reference_trainer.profilers.profiler import Profiler, _Call, prepared
+from reference_trainer.profilers.profiler import Profiler, RowPath, _Call, prepared
 from reference_trainer.profilers.rows import Row
 from reference_trainer.profilers.trace import Trace
 
@@ -131,10 +132,10 @@ class SimpleProfiler(Profiler):
         self._now()
         self._trace.write(prepared(path))
 
-    def _timed_default(self, action_name: str, default: _Call) -> _Call:
+    def _timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
         if self._needs_start_and_stop() or type(self).timed is not SimpleProfiler.timed:
-            return self.timed(action_name, default)
-        return cast(_Call, self._tree.timed_leaf(action_name, default, perf_counter))
+            return None
+        return cast(_Call, self._tree.timed_together(rows, working, function, perf_counter))
 
     def _needs_start_and_stop(self) -> bool:
         """Whether anything but the tree has to hear of each span, such as a subclass."""

@@ -1,7 +1,6 @@
 """The profile's figures: they add up, they point at the cause, and they take constant memory."""
 
 import copy
-import itertools
 import pickle
 import random
 import sys
@@ -108,11 +107,11 @@ def test_self_times_and_phases_add_up_to_the_entry_points():
     assert 0 < profile.wall_time < elapsed
 
 
-def test_the_shortcuts_record_what_start_and_stop_do(monkeypatch):
+@pytest.mark.parametrize("place", PLACES)
+def test_the_shortcuts_record_what_start_and_stop_do(place, clock):
     def tree(kind):
-        monkeypatch.setattr(simple, "perf_counter", itertools.count().__next__)
-        profiler = run_with_delay(None, None, kind())
-        return profiler.snapshot().tree(), profiler.recorded_durations
+        profiler = run_with_delay(place, lambda: clock.wait(1), kind())
+        return {row.path: row for row in profiler.snapshot().tree()}, profiler.recorded_durations
 
     assert tree(SimpleProfiler) == tree(Listening)
 

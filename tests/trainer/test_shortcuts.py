@@ -12,8 +12,20 @@ from spec import REGISTRY, Owner
 from tests.benchmarks.contenders import CONTENDERS, Work, make_batches
 from tests.programs import trainer
 
-STEPS = [key for step, context in shortcuts._STEP_CONTEXTS.items() for key in (f"strategy.{step}", context)]
-SKIPPABLE = [*shortcuts._TRANSFER, *shortcuts._BACKWARD, *shortcuts._UPDATE, *STEPS, "backward", "optimizer_zero_grad"]
+
+def keys_in(calls):
+    return [key for outer, inside in calls.items() for key in (outer, *keys_in(inside))]
+
+
+class SeesEverySpan(L.profilers.SimpleProfiler):
+    """A profiler with a `start` of its own turns the shortcuts off."""
+
+    def start(self, action_name):
+        super().start(action_name)
+
+
+CHAINS = [shortcuts._TRANSFER, shortcuts._BACKWARD, shortcuts.UPDATE, shortcuts._ZERO_GRAD, *shortcuts._STEPS.values()]
+SKIPPABLE = [key for chain in CHAINS for key in keys_in(chain.calls)]
 DATA = torch.utils.data.DataLoader(torch.arange(8.0).reshape(4, 2) / 8)
 
 
@@ -53,7 +65,7 @@ def calls_a_step(work):
 
 @pytest.mark.parametrize(
     ("work", "most"),
-    [(Work("off"), 19), (Work("idle", callbacks=10), 19), (Work("logs", logs=True), 37), (Work("", profiles=True), 96)],
+    [(Work("off"), 19), (Work("idle", callbacks=10), 19), (Work("logs", logs=True), 37), (Work("", profiles=True), 32)],
     ids=["off", "idle callbacks", "three logs", "profiler"],
 )
 def test_a_step_makes_no_more_python_calls_than_it_did(work, most):
@@ -61,7 +73,7 @@ def test_a_step_makes_no_more_python_calls_than_it_did(work, most):
 
 
 @pytest.mark.parametrize("site", [site for site in REGISTRY.sites() if site.hook.key in SKIPPABLE], ids=str)
-def test_a_lone_override_is_called_as_often_as_when_nothing_is_skipped(site):
+def test_a_lone_override_is_called_and_profiled_as_when_nothing_is_skipped(site):
     bases = {
         Owner.MODULE: Model,
         Owner.DATAMODULE: L.DataModule,
@@ -80,11 +92,13 @@ def test_a_lone_override_is_called_as_often_as_when_nothing_is_skipped(site):
         built = trainer(L, profiler=profiler, callbacks=[parts[Owner.CALLBACK]], **components)
         for entry_point in (built.fit, built.test, built.predict):
             entry_point(parts[Owner.MODULE], datamodule=parts[Owner.DATAMODULE])
-        return len(calls), parts[Owner.MODULE].weight.tolist()
+        tree = profiler and {row.path: row.calls for row in built.profiler.snapshot().tree()}
+        return len(calls), parts[Owner.MODULE].weight.tolist(), tree
 
-    calls, weights = run(None)
+    calls, weights, tree = run(SeesEverySpan())
     assert calls
-    assert (calls, weights) == run("simple")
+    assert run(None) == (calls, weights, None)
+    assert run("simple") == (calls, weights, tree)
 
 
 @pytest.mark.parametrize("optimizer_class", [torch.optim.SGD, torch.optim.AdamW, torch.optim.LBFGS])
@@ -103,7 +117,7 @@ def test_what_is_changed_during_a_run_still_takes_effect(optimizer_class, change
         trainer(L, profiler=profiler, limit_val_batches=0).fit(model, DATA)
         return model.weight.tolist()
 
-    assert weights(None) == weights("simple")
+    assert weights(None) == weights("simple") == weights(SeesEverySpan())
 
 
 def test_a_hook_of_autograd_may_log():
