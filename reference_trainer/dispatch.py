@@ -157,7 +157,7 @@ class Dispatcher(HookCalls):
             rows += own
             path = own[-1] if own else around
             working = path if key == chain.worker else working
-            waiting += [(path, *link) for link in reversed(inside.items())]
+            waiting += [(path, inner, deeper) for inner, deeper in reversed(inside.items())]
         return self._trainer.profiler._timed_together(rows, working, work)
 
     def leaving_out(self, parameter: str, stage: str) -> list[str]:
