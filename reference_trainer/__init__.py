@@ -7,7 +7,7 @@ from reference_trainer.callbacks import Callback
 from reference_trainer.data.combined import CombinedLoader
 from reference_trainer.data.fetcher import DataFetcher
 from reference_trainer.datamodule import DataModule
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer.errors import CheckpointError, MisconfigurationException
 from reference_trainer.module import Module
 from reference_trainer.randomness import seed_everything
 from reference_trainer.trainer import Trainer
@@ -19,6 +19,7 @@ pytorch = sys.modules[__name__]
 
 __all__ = [
     "Callback",
+    "CheckpointError",
     "CombinedLoader",
     "DataFetcher",
     "DataModule",

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.misspellings import warn_of_misspelt_hooks
 from reference_trainer.signatures import takes_dataloader_iter
 from reference_trainer.states import TrainerFn
 from spec import Default, Owner
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 def check_run(run: Run) -> None:
     _check_outdated_hooks(run)
+    for host in run.hooks.hosts(Owner.MODULE, Owner.DATAMODULE, Owner.CALLBACK):
+        warn_of_misspelt_hooks(host, run.trainer.registry)
     _check_state_keys(run)
     _check_required_hooks(run)
     if run.fn is TrainerFn.FITTING:

@@ -18,6 +18,8 @@ class Progress:
     pulled: int = 0
     """Batches that those steps used. It differs from `batches` when the step takes `dataloader_iter`."""
     epoch_started: bool = False
+    batch_open: bool = False
+    """A batch has been handed to the hooks, and is not counted yet."""
     last_batch: bool = False
     last_batch_pending: bool = False
     """The last batch has been fetched, but not trained on yet."""
@@ -39,7 +41,7 @@ class Progress:
     def rewind(self) -> None:
         """Go to the beginning of an epoch."""
         self.batches = self.pulled = 0
-        self.epoch_started = self.last_batch = self.last_batch_pending = False
+        self.epoch_started = self.batch_open = self.last_batch = self.last_batch_pending = False
         self.validation_pending = self.window_pending = False
         self.next_epoch = None
 

@@ -1,9 +1,11 @@
-"""Seeding, and keeping the random streams apart."""
+"""Seeding, saving the random state, and keeping the random streams apart."""
 
 import os
 import random
+from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -34,13 +36,53 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
     return seed
 
 
+def capture(device: torch.device) -> dict[str, Any]:
+    """The state of the global generators, as values that can be compared, and loaded with `weights_only`."""
+    version, words, gauss = random.getstate()
+    state = {
+        "python": (version, array("I", words).tobytes(), gauss),
+        "numpy": _without_arrays(np.random.get_state(legacy=False)),
+        "cpu": as_bytes(torch.get_rng_state()),
+    }
+    if device.type in ("cuda", "mps"):
+        state[device.type] = as_bytes(getattr(torch, device.type).get_rng_state(device))
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(array("I", words)), gauss))
+    np.random.set_state(_with_arrays(state["numpy"]))
+    torch.set_rng_state(from_bytes(state["cpu"]))
+    if device.type != "cpu" and device.type in state:
+        getattr(torch, device.type).set_rng_state(from_bytes(state[device.type]), device)
+
+
+def as_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def from_bytes(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _without_arrays(part) for name, part in state.items()}
+    return (state.tobytes(), state.dtype.str) if isinstance(state, np.ndarray) else state
+
+
+def _with_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _with_arrays(part) for name, part in state.items()}
+    return np.frombuffer(state[0], state[1]) if isinstance(state, tuple) else state
+
+
 @contextmanager
 def isolated_randomness(device: torch.device) -> Iterator[None]:
     """Undo whatever the block draws from the global generators."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
+    before = capture(device)
     try:
-        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
-            yield
+        yield
     finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+        restore(before, device)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
-from reference_trainer.callbacks import Callback
+from reference_trainer.callbacks import Callback, ModelCheckpoint
+from reference_trainer.callbacks.monitoring import is_real_fit
 from reference_trainer.checkpoints import contents
 from reference_trainer.checkpoints.selection import select_checkpoint
 from reference_trainer.data.batches import move_to_device
@@ -21,6 +24,7 @@ from reference_trainer.metrics.store import Collection
 from reference_trainer.optimizers import TrackedOptimizer, read_configuration
 from reference_trainer.paths import PathLike
 from reference_trainer.preflight import check_run
+from reference_trainer.signals import Signals
 from reference_trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer.strategies.strategy import lost_batch
 from reference_trainer.trainer.components import read_callbacks, savers_last
@@ -65,6 +69,7 @@ class Run:
         self.given_loaders = {f"{name}_dataloader": given for name, given in loaders.items() if given is not None}
         self.training_data = TrainingData(self)
         self.training_log = Collection(training=True)
+        self.signals = Signals()
         self._compiler = compiler
         self._tracked: dict[Any, TrackedOptimizer] = {}
         self._modes: list[tuple[torch.nn.Module, bool]] = []
@@ -97,11 +102,13 @@ class Run:
         lender = self.module._trainer
         # Each of these runs, last first, even if one before it fails.
         with ExitStack() as cleanup:
-            cleanup.callback(trainer.profiler._report, self.fn, trainer.default_root_dir)
+            cleanup.enter_context(self.signals)
+            _finally(cleanup, trainer.profiler._report, self.fn, trainer.default_root_dir)
             cleanup.enter_context(trainer.profiler.profile(f"[Trainer].{self.fn}"))
             if lender and lender is not trainer and lender.state.status is TrainerStatus.RUNNING:
-                cleanup.callback(lender._run.reclaim)
-            cleanup.callback(self._finish, state)
+                _finally(cleanup, lender._run.reclaim)
+            _finally(cleanup, self._finalize_loggers, state)
+            _finally(cleanup, self._finish, state)
             if trainer._detect_anomaly:
                 cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
             try:
@@ -112,6 +119,7 @@ class Run:
                 self.hooks.prepare_data()
                 self._teardown_owed = True
                 self._prepare(ckpt_path, weights_only)
+                self.signals.can_wait = True
                 result = loop()
                 trainer.strategy.teardown()
                 if self.fn is TrainerFn.FITTING:
@@ -123,6 +131,15 @@ class Run:
                 _noting(error, self._recover(error))
                 raise
         return result
+
+    def stop_for_signal(self) -> NoReturn:
+        """End the run at this batch boundary, leaving a checkpoint to resume from."""
+        trainer = self.trainer
+        savers = [each for each in trainer.callbacks if isinstance(each, ModelCheckpoint)]
+        if savers and is_real_fit(trainer):
+            saver = next((each for each in savers if each.save_last), savers[0])
+            trainer.print(f"Saved {saver._save_to_resume(trainer)}. Pass it as `ckpt_path` to go on.")
+        raise self.signals.as_exit()
 
     def _recover(self, error: BaseException) -> list[Exception]:
         """Tell every owner, and leave the module fit for another run. Returns what failed on the way."""
@@ -159,7 +176,7 @@ class Run:
         if path is not None:
             checkpoint = hooks.strategy_load_checkpoint(path, weights_only)
             if fitting:
-                contents.require_training_state(checkpoint, path)
+                contents.require_training_state(self, checkpoint, path)
             contents.restore_user_state(self, checkpoint)
         trainer.strategy.setup()
         if fitting:
@@ -180,16 +197,19 @@ class Run:
         return self.hooks.call_all("teardown", self.fn) if owed else []
 
     def _finish(self, state: TrainerState) -> None:
+        if state.status is TrainerStatus.RUNNING:
+            state.status = TrainerStatus.FINISHED
+        state.stage = None
         self.hooks.release()
         if self._compiler is not None:
             self.module._uncompile_calls()
         if self.trainer.data_fetcher is not None:
             self.trainer.data_fetcher._release()
-        if state.status is TrainerStatus.RUNNING:
-            state.status = TrainerStatus.FINISHED
-        state.stage = None
-        for logger in self.trainer.loggers:
-            call_logger(self.trainer, logger, "finalize", "success" if state.finished else "failed")
+
+    def _finalize_loggers(self, state: TrainerState) -> None:
+        with ExitStack() as each:
+            for logger in reversed(self.trainer.loggers):
+                _finally(each, call_logger, self.trainer, logger, "finalize", "success" if state.finished else "failed")
 
     def tracked(self, optimizer: Any) -> TrackedOptimizer:
         """The same stand-in each time, or a compiled step would be compiled again for each batch."""
@@ -203,6 +223,12 @@ class Run:
 
     def request_loader(self, name: str, mode: str) -> Any:
         """What the caller passed, else what the loader hook returns, as one iterable. Collections use `mode`."""
+        if self.fn is not TrainerFn.FITTING:
+            return self._request_loader(name, mode)
+        is_new = self.reload_due(name) and f"{name}_dataloader" not in self.given_loaders
+        return self.trainer._bookmarks.load(name, partial(self._request_loader, name, mode), is_new=is_new)
+
+    def _request_loader(self, name: str, mode: str) -> Any:
         key = f"{name}_dataloader"
         if key in self.given_loaders:
             given, source = self.given_loaders[key], f"The call of `Trainer.{self.fn}`"
@@ -216,6 +242,8 @@ class Run:
         return every > 0 and (loaded_at is None or self.trainer.current_epoch - loaded_at >= every)
 
     def transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if self.signals.received and not self.trainer.training:  # Training stops after a batch, evaluation before one.
+            self.stop_for_signal()
         hooks = self.hooks
         if hooks.only_moves_batches:
             return move_to_device(batch, self.device)
@@ -250,9 +278,26 @@ class Run:
             call_logger(trainer, logger, "save")
 
 
+def _finally(stack: ExitStack, action: Callable[..., Any], *args: Any) -> None:
+    """`stack.callback`, except that a failure does not replace an error that is already on its way out."""
+
+    def leave(kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            action(*args)
+        except Exception as failure:
+            if error is None:
+                raise
+            _noting(error, [failure])
+
+    stack.push(leave)
+
+
 def _noting(error: BaseException, later: list[Exception]) -> BaseException:
     """The first error is the cause, so it is the one to raise. Those from cleaning up go in its notes."""
     for failure in later:
         if failure is not error:
-            error.add_note("Cleaning up failed too:\n" + "".join(traceback.format_exception(failure, chain=False)))
+            note = "Cleaning up failed too:\n" + "".join(traceback.format_exception(failure, chain=False))
+            error.add_note(note)
+            if isinstance(error, SystemExit):  # Python prints nothing of it.
+                print(note, file=sys.stderr)
     return error

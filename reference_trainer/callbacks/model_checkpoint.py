@@ -285,6 +285,17 @@ class ModelCheckpoint(Checkpoint):
         else:
             self._replace(trainer, path, previous, last_model_path=path)
 
+    def _save_to_resume(self, trainer: Trainer) -> str:
+        """Write a full `last.ckpt`, whatever the settings say, and return its path."""
+        previous, weights_only = self.last_model_path, self.save_weights_only
+        path = self._free_path(trainer, self.CHECKPOINT_NAME_LAST, reusable=previous)
+        self.save_weights_only = False
+        try:
+            self._replace(trainer, path, previous, last_model_path=path)
+        finally:
+            self.save_weights_only = weights_only
+        return path
+
     def _replace(self, trainer: Trainer, path: str, displaced: str, **state: Any) -> None:
         """Take on `state`, which the file has to hold, and save. `displaced` goes only once the new file is safe."""
         before = {name: getattr(self, name) for name in state}
@@ -294,6 +305,8 @@ class ModelCheckpoint(Checkpoint):
         except BaseException:
             vars(self).update(before)
             raise
+        if displaced and self.last_model_path != path and os.path.islink(self.last_model_path):
+            self._save_last(trainer)  # The link may lead to the file that is about to go.
         self._remove_if_ours(trainer, displaced, path)
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:

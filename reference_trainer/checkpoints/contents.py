@@ -13,8 +13,8 @@ from torch import Tensor
 
 from reference_trainer.checkpoints.files import FORMAT, FORMAT_KEY
 from reference_trainer.checkpoints.lightning_loops import LIGHTNING_VERSION, from_lightning, to_lightning
-from reference_trainer.data.loader_state import LoaderState
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer.checkpoints.process_state import gather_process_state, restore_process_state
+from reference_trainer.errors import CheckpointError
 from reference_trainer.hyperparameters import HasHyperparameters
 from reference_trainer.progress import Progress
 from reference_trainer.states import TrainerFn
@@ -44,8 +44,7 @@ def gather(run: Run, *, weights_only: bool) -> Checkpoint:
     if not weights_only:
         checkpoint["loops"][_OWN_LOOP] = {
             "progress": progress,
-            "train_loader_state": trainer._loader_state.snapshot(),
-            "epoch_sums": run.training_log.partial_sums() if progress["batches"] else [],
+            **gather_process_state(run, Progress(**progress)),
             # A plateau scheduler that is still due a step when the run resumes needs the value that it monitors.
             "callback_metrics": dict(trainer.callback_metrics),
         }
@@ -86,19 +85,55 @@ def _can_be_saved(name: str, value: Any) -> bool:
     return True
 
 
-def require_training_state(checkpoint: Checkpoint, path: Path) -> None:
-    if not {"loops", "optimizer_states"} <= checkpoint.keys():
+def require_training_state(run: Run, checkpoint: Checkpoint, path: Path) -> None:
+    if not {"loops", "optimizer_states", "lr_schedulers"} <= checkpoint.keys():
         cause = "was saved with `weights_only=True`" if "loops" in checkpoint else "comes from another trainer"
-        raise MisconfigurationException(
+        raise CheckpointError(
             f"`fit` cannot resume from {path}, which {cause}. To train on from its weights, load them with "
             "`load_from_checkpoint` and call `fit` without `ckpt_path`."
         )
+    try:
+        epochs, limit = _read_progress(run, checkpoint).epoch, run.trainer.max_epochs
+    except (AttributeError, KeyError, TypeError) as error:
+        raise CheckpointError(f"`fit` cannot resume from {path}, whose `loops` it cannot read: {error!r}") from error
+    if epochs > limit >= 0:
+        raise CheckpointError(
+            f"{path} has completed {epochs} epochs, more than `max_epochs={limit}`. Raise `max_epochs`."
+        )
+
+
+def _read_progress(run: Run, checkpoint: Checkpoint) -> Progress:
+    if own := checkpoint["loops"].get(_OWN_LOOP):
+        return Progress(**own["progress"])
+    trainer = run.trainer
+    return from_lightning(
+        checkpoint, accumulation=trainer.accumulate_grad_batches, batch_limit=trainer.limit_train_batches
+    )
+
+
+def _load_weights(run: Run, checkpoint: Checkpoint) -> None:
+    """torch copies the weights that fit before it refuses the rest, so keep the old ones if some may not."""
+    current, saved = _plain_tensors(run.module.state_dict()), _plain_tensors(checkpoint["state_dict"])
+    fits = current.keys() == saved.keys() and all(each.shape == saved[name].shape for name, each in current.items())
+    kept = {} if fits else {name: each.to("cpu", copy=True) for name, each in current.items()}
+    try:
+        run.hooks.strategy_load_model_state_dict(checkpoint, run.module.strict_loading)
+    except RuntimeError as error:
+        if not str(error).startswith("Error(s) in loading state_dict"):
+            raise
+        for name, each in kept.items():
+            current[name].copy_(each)
+        raise CheckpointError(f"{run.trainer.ckpt_path} does not fit this module. {error}") from error
+
+
+def _plain_tensors(weights: Checkpoint) -> dict[str, Tensor]:
+    return {name: each for name, each in weights.items() if type(each) is Tensor and not each.is_meta}
 
 
 def restore_user_state(run: Run, checkpoint: Checkpoint) -> None:
     """The first half of loading, before the module moves to its device."""
     announce(run.hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
-    run.hooks.strategy_load_model_state_dict(checkpoint, run.module.strict_loading)
+    _load_weights(run, checkpoint)
     load_states(run.hooks, Owner.DATAMODULE, checkpoint)
     if "callbacks" in checkpoint:
         unclaimed = checkpoint["callbacks"].keys() - {each.state_key for each in run.trainer.callbacks}
@@ -118,28 +153,16 @@ def restore_training_state(run: Run, checkpoint: Checkpoint) -> None:
     trainer = run.trainer
     for key, configured in (("optimizer_states", trainer.optimizers), ("lr_schedulers", trainer.lr_scheduler_configs)):
         if len(checkpoint[key]) != len(configured):
-            raise MisconfigurationException(
-                f"The checkpoint has {len(checkpoint[key])} `{key}`, but `configure_optimizers` now gives "
+            raise CheckpointError(
+                f"{trainer.ckpt_path} has {len(checkpoint[key])} `{key}`, but `configure_optimizers` now gives "
                 f"{len(configured)}. Configure the same ones, or load only the weights."
             )
     own = checkpoint["loops"].get(_OWN_LOOP, {})
-    if own:
-        progress = Progress(**own["progress"])
-    else:
-        progress = from_lightning(
-            checkpoint, accumulation=trainer.accumulate_grad_batches, batch_limit=trainer.limit_train_batches
-        )
-    if progress.epoch > trainer.max_epochs >= 0:
-        raise MisconfigurationException(
-            f"The checkpoint has completed {progress.epoch} epochs, more than `max_epochs={trainer.max_epochs}`. "
-            "Raise `max_epochs`."
-        )
     run.hooks.strategy_load_optimizer_state_dict(checkpoint)
     for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
         config.scheduler.load_state_dict(state)
-    trainer._progress = progress
-    trainer._loader_state = LoaderState(progress, own.get("train_loader_state"))
-    run.training_log.carry_over(own.get("epoch_sums", []), trainer.registry)
+    trainer._progress = _read_progress(run, checkpoint)
+    restore_process_state(run, own)
     trainer.callback_metrics.update(own.get("callback_metrics", {}))
 
 

@@ -1,14 +1,14 @@
-"""Reads and writes checkpoint files."""
+"""Reads a checkpoint file, unless it is damaged or could run code."""
 
 import argparse
 import datetime
 import decimal
-import os
 import pathlib
 import pickle
 import re
 import sys
 import types
+import zipfile
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -16,12 +16,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer.checkpoints.writing import write_checkpoint
+from reference_trainer.errors import CheckpointError
 from reference_trainer.hyperparameters import AttributeDict
-from reference_trainer.paths import replacing
+
+__all__ = ["FORMAT", "FORMAT_KEY", "read_checkpoint", "write_checkpoint"]
 
 FORMAT_KEY = "hookspec_format"
 FORMAT = 1
+_FOLDER_FLAG = 0x10
 
 # Ordinary hyperparameters that torch's `weights_only` does not know. Building one runs no code of the file's choosing.
 _HARMLESS: tuple[Any, ...] = (
@@ -32,38 +35,51 @@ _HARMLESS: tuple[Any, ...] = (
 )
 
 
-def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
-    with replacing(path) as partial, partial.open("wb") as file:
-        torch.save(checkpoint, file)
-        file.flush()
-        os.fsync(file.fileno())
-
-
 def read_checkpoint(path: Path, *, weights_only: bool, map_location: Any = "cpu") -> dict[str, Any]:
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint file at {path}.")
+    if not path.stat().st_size:
+        raise CheckpointError(f"{path} is damaged: it is empty.")
     try:
+        _verify(path)
         checkpoint = _load(path, weights_only, map_location)
     except PermissionError:
         raise
     except Exception as error:  # What torch raises depends on where in the file the damage is.
         if not (weights_only and isinstance(error, pickle.UnpicklingError)):
-            raise MisconfigurationException(f"{path} is damaged or is not a checkpoint: {error!r:.200}") from error
+            raise CheckpointError(f"{path} is damaged or is not a checkpoint: {error!r:.200}") from error
         refused = re.search(r"GLOBAL (\S+)", str(error))
         problem = f"holds a `{refused[1]}`, which" if refused else "is not a checkpoint, or holds objects that"
-        raise MisconfigurationException(
+        raise CheckpointError(
             f"{path} {problem} could run code while loading. If you trust the file, pass `weights_only=False`."
         ) from error
+    found = checkpoint.get(FORMAT_KEY, FORMAT) if isinstance(checkpoint, dict) else FORMAT
+    if not isinstance(found, int) or found > FORMAT:
+        raise CheckpointError(
+            f"{path} has checkpoint format {found!r}, and this release reads up to {FORMAT}. Upgrade trainer-hookspec."
+        )
     if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
-        raise MisconfigurationException(
+        raise CheckpointError(
             f"{path} is not a trainer's checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
         )
-    if checkpoint.get(FORMAT_KEY, FORMAT) > FORMAT:
-        raise MisconfigurationException(
-            f"{path} has checkpoint format {checkpoint[FORMAT_KEY]}, and this release reads up to {FORMAT}. "
-            "Upgrade trainer-hookspec."
-        )
     return checkpoint
+
+
+def _verify(path: Path) -> None:
+    """torch writes a checksum for each record, and never looks at it."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":  # torch's older format has none.
+            return
+        if not zipfile.is_zipfile(file):
+            raise zipfile.BadZipFile("its end is missing")
+        with zipfile.ZipFile(file) as archive:
+            records = archive.infolist()
+            if any(record.external_attr & _FOLDER_FLAG and record.file_size for record in records):
+                raise zipfile.BadZipFile("a record is marked as a folder")  # torch would give uninitialised memory.
+            if not any(record.CRC for record in records):  # Saved after `set_crc32_options(False)`.
+                return
+            if (damaged := archive.testzip()) is not None:
+                raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
 
 
 def _load(path: Path, weights_only: bool, map_location: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import Any, Final
@@ -95,6 +95,8 @@ class CombinedPass:
     def __init__(self, combined: CombinedLoader) -> None:
         self._combined = combined
         self.ended: set[int] = set()
+        self.before_restart: Callable[[int], None] = lambda index: None
+        """Is told which loader is about to be cycled."""
         # In sequence, a loader starts its workers only when its turn comes.
         starting = combined.flattened[:1] if combined.mode == "sequential" else combined.flattened
         self.iterators = [iter(loader) for loader in starting]
@@ -148,6 +150,7 @@ class CombinedPass:
             raise StopIteration
         if self._combined.mode == "max_size":
             return None
+        self.before_restart(index)
         self.iterators[index] = iter(self._combined.flattened[index])
         batch = next(self.iterators[index], END)
         if batch is not END:

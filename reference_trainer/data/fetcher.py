@@ -94,6 +94,16 @@ class DataFetcher:
         self.done = not in_hand and self.fetched >= self._end
         return batch
 
+    def _look_ahead(self, count: int) -> None:
+        """Have up to `count` batches in hand, as a pass that is being resumed had."""
+        while len(self._in_hand) < min(count, self.prefetch_batches) and self.fetched < min(self._end, self._horizon):
+            batch = self._pull(self._iterator, END)
+            if batch is END:
+                self._end = self.fetched
+            else:
+                self._in_hand.append(batch)
+                self.fetched += 1
+
     def _transferring(self, transfer: Transfer) -> Transfer:
         """What a loop calls in place of `transfer`, on each batch that it is handed."""
         return transfer

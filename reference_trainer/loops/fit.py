@@ -16,6 +16,7 @@ from reference_trainer.errors import EndOfData
 from reference_trainer.loops.evaluation import EvaluationLoop
 from reference_trainer.loops.optimization import AutomaticOptimization, ManualOptimization
 from reference_trainer.loops.schedulers import step_schedulers
+from reference_trainer.metrics import unfinished
 from reference_trainer.randomness import isolated_randomness
 from reference_trainer.states import RunningStage
 from spec import Owner
@@ -30,6 +31,8 @@ class FitLoop:
         self.trainer = trainer = run.trainer
         self.hooks = run.hooks
         self.progress = trainer._progress
+        self.bookmarks = trainer._bookmarks
+        self.signals = run.signals
         self.data = run.training_data
         self.logged = run.training_log
         self.logged.self_fed = self.data.self_fed
@@ -50,23 +53,40 @@ class FitLoop:
         trainer.state.stage = RunningStage.TRAINING
         if trainer.limit_train_batches == 0:
             return
+        self.bookmarks.jump_to_checkpoint()
         self.data.load()
         if self._finished():
             return
         try:
-            self.data.start()
-            if self.validation and self._epoch_has_validation():
-                self.validation.load()
-            trainer._metrics.switch_to(self.logged)
+            if self.bookmarks.saved is None:  # A resumed run starts it where the uninterrupted one would.
+                self.data.start()
             with torch.enable_grad():
-                self.hooks.on_train_start()
-                self._validated_at = time.monotonic()
-                while not self._finished():
-                    self._epoch()
+                with self.bookmarks.aside():
+                    self._start_training()
+                self._epochs()
+                self.bookmarks.hold()
                 self.hooks.on_train_end()
         finally:
             self.data.stop()
             self.logged.reset()
+
+    def _start_training(self) -> None:
+        if self.validation and self._epoch_has_validation():
+            self.validation.load()
+        self.trainer._metrics.switch_to(self.logged)
+        self.hooks.on_train_start()
+        self._validated_at = time.monotonic()
+
+    def _epochs(self) -> None:
+        try:
+            while not (self.signals.received or self._finished()):
+                self._epoch()
+        except RuntimeError as error:
+            # A signal to the whole process group kills the workers too.
+            if not (self.signals.received and str(error).startswith("DataLoader worker")):
+                raise
+        if self.signals.received:
+            self.run.stop_for_signal()
 
     def _sanity_check(self) -> None:
         if self.validation is None or not self.trainer.num_sanity_val_steps:
@@ -84,10 +104,12 @@ class FitLoop:
         trainer, progress, data = self.trainer, self.progress, self.data
         if progress.next_epoch is not None:
             progress.rewind()
-        if data.fetcher is None:
+            self.bookmarks.end_pass()
+            trainer._metrics.cut_short = {}
             data.load()
         if not (progress.epoch_started and progress.batches):
             progress.epoch_started = True
+            self.bookmarks.visit("epoch")
             self.hooks.on_train_epoch_start()
         if data.fetcher is None:
             data.start()
@@ -98,6 +120,11 @@ class FitLoop:
             self._self_fed_batches()
         else:
             self._fetched_batches()
+        if progress.last_batch:
+            self.bookmarks.end_pass()
+        else:  # A limit cut the epoch short, and a resumed run will go on from here.
+            self.bookmarks.hold()
+            trainer._metrics.cut_short = unfinished.gather(self.run)
         data.stop()
 
         progress.close_epoch()
@@ -127,6 +154,7 @@ class FitLoop:
                 self._end_unforeseen()
                 return
             progress.last_batch = progress.last_batch_pending = fetcher.done
+            progress.batch_open = True
             batch = self.logged.batch = transfer(batch, 0)
             batch_idx, closes_window, outputs = progress.batches, self._closes_window(), None
             if batch is None:
@@ -152,12 +180,13 @@ class FitLoop:
         while not (progress.last_batch or batches.ended or progress.batches >= data.count):
             if self._must_stop():
                 return
-            self.logged.batch = batches
+            self.logged.batch, progress.batch_open = batches, True
             batch_idx, closes_window = batches.fetched, self._closes_window()
             hooks.on_train_batch_start(batches.latest, batch_idx)
             try:
                 outputs = self.optimization.run_batch(step, batches, batch_idx, closes_window)
             except EndOfData:
+                progress.batch_open = False
                 break
             self._count_batch(batches.fetched, closes_window)
             self._end_batch(outputs, batches.latest, batch_idx, closes_window)
@@ -172,7 +201,7 @@ class FitLoop:
         progress = self.progress
         progress.batches += 1
         progress.total_batches += 1
-        progress.pulled, progress.last_batch_pending = pulled, False
+        progress.pulled, progress.batch_open, progress.last_batch_pending = pulled, False, False
         progress.validation_pending, progress.window_pending = self.validation is not None, closes_window
         if closes_window and self.trainer.lr_scheduler_configs:
             step_schedulers(self.run, "step", progress.batches, plateau=False)
@@ -184,6 +213,8 @@ class FitLoop:
         self.hooks.on_train_batch_end(outputs, batch, batch_idx)
         if trainer.loggers and closes_window and trainer._step_row_due():
             self.run.send_to_loggers(self.logged.take_step_row(), default_step=progress.logger_step)
+        if self.signals.received:
+            self.run.stop_for_signal()
         self._follow_up()
 
     def _follow_up(self) -> None:
@@ -219,9 +250,10 @@ class FitLoop:
         progress = self.progress
         if self.validation is not None and self._validation_due():
             self.trainer.state.stage = RunningStage.VALIDATING
-            if progress.window_pending or progress.last_batch:
-                self.hooks.on_validation_model_zero_grad()
-            self.validation.evaluate()
+            with self.bookmarks.validating():
+                if progress.window_pending or progress.last_batch:
+                    self.hooks.on_validation_model_zero_grad()
+                self.validation.evaluate()
             self.trainer.state.stage = RunningStage.TRAINING
             self._validated_at = time.monotonic()
         progress.validation_pending = False

@@ -3,19 +3,25 @@
 from __future__ import annotations
 
 import math
-import warnings
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
+from torch.utils.data import DataLoader
+
+from reference_trainer.checkpoints.process_state import warn_inexact
 from reference_trainer.data.combined import END, CombinedLoader, CombinedPass, length_of
 from reference_trainer.data.feed import Feed
 from reference_trainer.data.fetcher import DataFetcher
+from reference_trainer.data.generators import members_of
 from reference_trainer.data.loader_state import is_stateful
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.signatures import takes_dataloader_iter
 
 if TYPE_CHECKING:
     from reference_trainer.run import Run
+
+_GIVE_STATE = "Give it `state_dict` and `load_state_dict`"
 
 
 class TrainingData:
@@ -67,43 +73,66 @@ class TrainingData:
 
     def start(self) -> None:
         assert self._feed is not None
-        state = self._trainer._loader_state
-        state.begin_pass(self._feed.loader)
-        row = "[TrainingEpochLoop].train_dataloader"
-        self.fetcher = self._feed.start(
-            self.count, f"{row}_iter", f"{row}_next", state.pull if state.stateful else next
-        )
+        state, bookmarks = self._trainer._loader_state, self._trainer._bookmarks
+        with bookmarks.aside():
+            state.begin_pass(self._feed.loader)
+        if bookmarks.saved is not None:
+            self._recall_earlier_passes()
+        row, pull = "[TrainingEpochLoop].train_dataloader", state.pull if state.stateful else next
+        with bookmarks.at("iter"):
+            self.fetcher = self._feed.start(self.count, f"{row}_iter", f"{row}_next", pull)
+        bookmarks.follow(self.fetcher, self._trainer._progress)
+
+    def _recall_earlier_passes(self) -> None:
+        """Put each loader where the passes before the checkpoint had left it, or say why that cannot be done."""
+        assert self._feed is not None
+        trainer, bookmarks = self._trainer, self._trainer._bookmarks
+        between_passes, live = not bookmarks.owes("iter"), bookmarks.had_live_workers("train")
+        for index, loader in enumerate(members_of(self._feed.loader)):
+            has_state = index in (trainer._loader_state.restored or ())
+            was_live = any(loader is each for each in live)
+            if (between_passes and isinstance(loader, DataLoader)) if has_state else was_live:
+                bookmarks.start_again([loader])
+            elif has_state and between_passes and self.count % (length_of(loader) or 1):
+                warn_inexact("the last epoch ended partway through a loader, which goes on from its `state_dict`")
+            if was_live or (has_state and not between_passes and getattr(loader, "num_workers", 0) > 0):
+                warn_inexact(
+                    "the random state inside persistent workers, and those of a loader with `state_dict`, is not "
+                    "saved. That matters only if the dataset draws random numbers"
+                )
+            if not has_state and isinstance(loader, Iterator) and trainer.current_epoch:
+                warn_inexact(f"a training loader is an iterator, which earlier epochs had moved on. {_GIVE_STATE}")
 
     def catch_up(self) -> None:
         """Pass over the batches that a resumed epoch has had, and keep the lookahead short of `max_steps`."""
         trainer, progress, fetcher = self._trainer, self._trainer._progress, self.fetcher
         assert fetcher is not None
-        into_window = progress.batches % trainer.accumulate_grad_batches
         if trainer.max_steps >= 0 and self._run.module.automatic_optimization:
+            window_start = progress.batches - progress.batches % trainer.accumulate_grad_batches
             steps_left = trainer.max_steps - progress.global_step
-            fetcher._horizon = progress.batches - into_window + steps_left * trainer.accumulate_grad_batches
-        if progress.last_batch or not progress.pulled:
-            return
-        if into_window:
-            warnings.warn(
-                f"Resuming inside an accumulation window loses the gradients of its first {into_window} batches.",
-                stacklevel=1,
-            )
-        restored = trainer._loader_state.restored or ()
-        if len(restored) < len(fetcher.loader_iters):
-            warnings.warn(
-                f"Resuming inside an epoch skips the loader's first {progress.pulled} batches. If the loader "
-                "shuffles, they are not the ones that were trained on. Give it `state_dict` and `load_state_dict`.",
-                stacklevel=1,
-            )
-        if restored:
+            fetcher._horizon = window_start + steps_left * trainer.accumulate_grad_batches
+        if progress.pulled and not progress.last_batch:
+            self._replay(fetcher)
+        trainer._bookmarks.caught_up(replayed=progress.batches > 0)
+
+    def _replay(self, fetcher: DataFetcher) -> None:
+        state, bookmarks, pulled = self._trainer._loader_state, self._trainer._bookmarks, self._trainer._progress.pulled
+        if state.restored:
             assert isinstance(fetcher._iterator, CombinedPass)
-            trainer._loader_state.catch_up(fetcher._iterator)
-            fetcher.fetched = progress.pulled
+            if len(state.restored) < len(fetcher.loader_iters):
+                warn_inexact(f"only some of the loaders have state, and the others skip {pulled} batches")
+            bookmarks.visit("pull.0")
+            state.catch_up(fetcher._iterator)
+            fetcher.fetched = pulled
+        else:
+            for _ in range(pulled):
+                if fetcher._next_or_end() is END:
+                    break
+        if bookmarks.saved is None:
             return
-        for _ in range(progress.pulled):
-            if fetcher._next_or_end() is END:
-                break
+        fetcher._look_ahead(len(bookmarks.saved["in_hand"]))
+        if not bookmarks.replayed_alike():
+            warn_inexact(f"the training loader does not give the batches that it gave before. {_GIVE_STATE}")
 
     def stop(self) -> None:
         if self.fetcher is not None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from reference_trainer.data.batches import batch_sizes
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.metrics.series import Options, Series, is_metric_object
-from spec import Hook, Registry
+from spec import Hook
 
 
 class Collection:
@@ -49,21 +49,6 @@ class Collection:
         self.unsent.clear()
         self.epoch_over = False
 
-    def partial_sums(self) -> list[dict[str, Any]]:
-        """What the batches of an unfinished epoch have added up. Metric objects keep their own state."""
-        return [
-            {"hook": series.hook.key, "name": name, "options": series.meaning, "sums": series.sums()}
-            for (_, name, _), series in self.series.items()
-            if series.on_epoch and series.metric is None
-            if series.hook.logging is not None and True in series.hook.logging.allowed_on_step
-        ]
-
-    def carry_over(self, partial_sums: list[dict[str, Any]], registry: Registry) -> None:
-        for saved in partial_sums:
-            hook = registry.hook(saved["hook"])
-            series = self.series[hook.name, saved["name"], None] = Series(hook, saved["name"], saved["options"], None)
-            series.carry_over(*saved["sums"])
-
     def take_step_row(self) -> dict[str, Tensor]:
         values = {series.step_name: series.step_value() for series in self.unsent if series.to_logger}
         self.unsent.clear()
@@ -87,6 +72,8 @@ class MetricStore:
         self.callback: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
         self.progress_bar: dict[str, Tensor] = {}
+        self.cut_short: dict[str, Any] = {}
+        """The sums of the epoch that the latest `fit` stopped in, for a checkpoint that is saved afterwards."""
         self._unpublished: dict[Series, None] = {}
 
     def log(

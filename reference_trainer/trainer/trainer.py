@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from reference_trainer.accelerators import Accelerator
+from reference_trainer.bookmarks import Bookmarks
 from reference_trainer.callbacks import Callback
 from reference_trainer.checkpoints import contents
 from reference_trainer.data.fetcher import DataFetcher
@@ -168,6 +169,7 @@ class Trainer(TrainerView):
         """The checkpoint that the latest entry point loaded."""
         self._progress = Progress()
         self._loader_state = LoaderState(self._progress)
+        self._bookmarks = Bookmarks(self.strategy.root_device)
         self._metrics = MetricStore()
         self._loaders = {}
         self._batch_counts = {}
@@ -193,6 +195,7 @@ class Trainer(TrainerView):
         self.should_stop = False
         self._progress.loaded_at.clear()
         self._loader_state = LoaderState(self._progress)
+        self._bookmarks, self._metrics.cut_short = Bookmarks(run.device), {}
         run.execute(lambda: FitLoop(run).fit(resumed=self.ckpt_path is not None), ckpt_path, weights_only)
 
     def validate(

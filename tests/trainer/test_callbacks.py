@@ -106,7 +106,7 @@ def test_a_save_on_an_exception_resumes_to_the_same_weights():
         saving(ModelCheckpoint(".", save_on_exception=True)).fit(
             module(on_train_batch_start=on_train_batch_start), Sized(4)
         )
-    with pytest.warns(UserWarning, match="Resuming inside an epoch"):
+    with pytest.warns(UserWarning, match="middle of a batch"):
         saving().fit(resumed := Regression(), Sized(4), ckpt_path="epoch=0-step=2.ckpt")
     trainer().fit(whole := Regression(), Sized(4))
     assert weights(resumed) == weights(whole)

@@ -7,7 +7,7 @@ from reference_trainer import CombinedLoader
 from tests.programs import Regression, trainer
 from tests.trainer.helpers import Recorder, Sized, Unsized, batch, callback, number_of
 
-pytestmark = pytest.mark.filterwarnings("error:Resuming inside")
+pytestmark = pytest.mark.filterwarnings("error:Resuming", "ignore:Resuming.*middle of a batch")
 
 
 class Resumable:
@@ -122,14 +122,15 @@ def test_after_such_an_epoch_the_loader_goes_on_from_its_state():
     first, resumed = trainer(limit_train_batches=2), Recorder()
     first.fit(Regression(), SizedResumable(9))
     first.save_checkpoint("saved.ckpt")
-    trainer(max_epochs=3, limit_train_batches=2).fit(resumed, SizedResumable(9), ckpt_path="saved.ckpt")
+    with pytest.warns(UserWarning, match="ended partway through a loader"):
+        trainer(max_epochs=3, limit_train_batches=2).fit(resumed, SizedResumable(9), ckpt_path="saved.ckpt")
     assert resumed.trained == [(0, 2), (1, 3), (0, 0), (1, 1)]
 
 
 @pytest.mark.parametrize("stateless", [(Sized, 3), (Unsized, 5)])
 def test_a_member_without_state_is_skipped_forward(stateless):
     train = combined("max_size_cycle", stateless, (SizedResumable, 4))
-    with pytest.warns(UserWarning, match="skips the loader's first"):
+    with pytest.warns(UserWarning, match="only some of the loaders have state"):
         check_every_checkpoint(Numbers, train, {}, "on_train_batch_end")
 
 
@@ -162,7 +163,6 @@ def test_saving_again_before_the_first_pull_keeps_the_state(two_steps_in):
 
 def test_a_loader_that_can_no_longer_take_its_state(two_steps_in):
     model = Recorder()
-    with pytest.warns(UserWarning, match="no `load_state_dict` now|skips the loader") as caught:
+    with pytest.warns(UserWarning, match="no `load_state_dict` now"):
         trainer().fit(model, Sized(4), ckpt_path=two_steps_in)
-    assert "no `load_state_dict` now" in str(caught[0].message)
     assert model.trained == [(2, 2), (3, 3)]

@@ -9,7 +9,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau, StepLR
 from tests.programs import Regression, trainer, weights
 from tests.trainer.helpers import Recorder, Sized, Unsized, callback, module, number_of
 
-pytestmark = pytest.mark.filterwarnings("ignore:Resuming inside an epoch", "ignore:ReduceLROnPlateau monitors")
+pytestmark = pytest.mark.filterwarnings(
+    "error:Resuming", "ignore:Resuming.*middle of a batch", "ignore:ReduceLROnPlateau monitors"
+)
 
 SAVE_IN = [
     "on_train_start",
@@ -149,14 +151,19 @@ def test_between_accumulation_windows_nothing_is_lost():
     assert weights(resumed) == weights(whole)
 
 
-def test_inside_an_accumulation_window_the_loss_is_announced():
+def test_inside_an_accumulation_window_the_gradients_are_kept_or_their_loss_is_announced():
     def save(self, trainer, module, outputs, batch, batch_idx):
         if batch_idx == 0:
             trainer.save_checkpoint("saved.ckpt")
 
-    trainer(accumulate_grad_batches=2, callbacks=callback(on_train_batch_end=save)).fit(Regression(), Sized(4))
-    with pytest.warns(UserWarning, match="loses the gradients of its first 1 batches"):
-        trainer(accumulate_grad_batches=2).fit(Regression(), Sized(4), ckpt_path="saved.ckpt")
+    whole, resumed = Regression(), Regression()
+    trainer(accumulate_grad_batches=2, callbacks=callback(on_train_batch_end=save)).fit(whole, Sized(4))
+    trainer(accumulate_grad_batches=2).fit(resumed, Sized(4), ckpt_path="saved.ckpt")
+    assert weights(resumed) == weights(whole)
+    with pytest.warns(UserWarning, match="lacks the gradients"):
+        trainer(accumulate_grad_batches=2).fit(
+            Regression(), Sized(4), ckpt_path=save_after(whole, Sized(4), max_steps=1)
+        )
 
 
 def logging_the_index(reduce_fx):

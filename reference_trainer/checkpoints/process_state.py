@@ -1,0 +1,65 @@
+"""The part of a checkpoint that belongs to one process: its random state, its data and its unfinished sums."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from reference_trainer.data.loader_state import LoaderState
+from reference_trainer.metrics import unfinished
+
+if TYPE_CHECKING:
+    from reference_trainer.progress import Progress
+    from reference_trainer.run import Run
+
+
+def gather_process_state(run: Run, point: Progress) -> dict[str, Any]:
+    """`point` is where a resumed run will go on."""
+    trainer = run.trainer
+    return {
+        "train_loader_state": trainer._loader_state.snapshot(),
+        "bookmarks": trainer._bookmarks.snapshot(point),
+        "gradients": [each.grad for each in _parameters(run)] if _gradients_matter(run, point) else [],
+        **((trainer._metrics.cut_short or unfinished.gather(run)) if point.batches else {}),
+    }
+
+
+def restore_process_state(run: Run, saved: dict[str, Any]) -> None:
+    """Call this once the trainer has the checkpoint's progress."""
+    trainer, progress = run.trainer, run.trainer._progress
+    trainer._loader_state = LoaderState(progress, saved.get("train_loader_state"))
+    unfinished.restore(run, saved)
+    for parameter, gradient in zip(_parameters(run), saved.get("gradients", ()), strict=False):
+        parameter.grad = None if gradient is None else gradient.to(parameter.device, parameter.dtype)
+    if "bookmarks" in saved:
+        trainer._bookmarks.resume(saved["bookmarks"])
+    else:
+        warn_inexact("the checkpoint has no random state, so shuffling and dropout will differ")
+    if _window_is_open(run, progress) and not saved.get("gradients"):
+        warn_inexact("the checkpoint lacks the gradients of the accumulation window that it is in")
+    if progress.batch_open:
+        progress.batch_open = False
+        warn_inexact(
+            "the checkpoint was saved in the middle of a batch. That batch is trained again, and what it had drawn, "
+            "logged or added to the gradients is not undone"
+        )
+
+
+def warn_inexact(reason: str) -> None:
+    warnings.warn(f"Resuming may not be exact: {reason}.", stacklevel=1)
+
+
+def _parameters(run: Run) -> list[Tensor]:
+    groups = (group for optimizer in run.trainer.optimizers for group in optimizer.param_groups)
+    return [parameter for group in groups for parameter in group["params"]]
+
+
+def _window_is_open(run: Run, point: Progress) -> bool:
+    return not point.last_batch and point.batches % run.trainer.accumulate_grad_batches != 0
+
+
+def _gradients_matter(run: Run, point: Progress) -> bool:
+    """Only the module knows whether a manual step is accumulating."""
+    return _window_is_open(run, point) or not run.module.automatic_optimization

@@ -1,0 +1,33 @@
+"""Tells whether a loader that is replayed gives the batches that it gave before."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SAMPLES = 256
+
+
+def fingerprint(batch: Any) -> int:
+    """A checksum over a sample of the batch's values. What is on a device, or of an unknown type, is left out."""
+    return zlib.crc32(repr(_sample(batch)).encode())
+
+
+def _sample(batch: Any) -> Any:
+    if isinstance(batch, Mapping):
+        return [_sample(member) for member in batch.values()]
+    if isinstance(batch, list | tuple):
+        return [_sample(member) for member in batch[:_SAMPLES]]
+    if _is_plain_tensor(batch) or (type(batch) is np.ndarray and batch.dtype.kind in "biuf"):
+        flat = batch.reshape(-1)
+        return flat[:: len(flat) // _SAMPLES + 1].tolist()
+    return batch if type(batch) in (int, float, str, bytes) else None
+
+
+def _is_plain_tensor(batch: Any) -> bool:
+    if type(batch) is not Tensor:
+        return False
+    return batch.is_cpu and batch.layout is torch.strided and not (batch.is_nested or batch.is_quantized)

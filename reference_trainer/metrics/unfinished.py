@@ -1,0 +1,63 @@
+"""Carries the metrics of an unfinished training epoch through a checkpoint."""
+
+from __future__ import annotations
+
+import copy
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from reference_trainer.data.batches import move_to_device
+from reference_trainer.metrics.series import Series, is_metric_object
+
+if TYPE_CHECKING:
+    from reference_trainer.run import Run
+
+_CPU = torch.device("cpu")
+
+
+def gather(run: Run) -> dict[str, Any]:
+    """What the epoch's batches have added up: in `self.log`, and in the module's torchmetrics objects."""
+    objects, current = _metric_objects(run), run.trainer._metrics.collection
+    paths = {id(metric): path for path, metric in objects.items()}
+    sums = []
+    for (_, name, _), series in run.training_log.series.items():
+        rule = series.hook.logging
+        if series.on_epoch and rule is not None and True in rule.allowed_on_step:
+            entry: dict[str, Any] = {"hook": series.hook.key, "name": name, "options": series.meaning}
+            if series.metric is None:
+                sums.append(entry | {"sums": series.sums()})
+            elif id(series.metric) in paths:
+                sums.append(entry | {"metric": paths[id(series.metric)]})
+    # A validation under way resets its own objects when it ends, or is run again from its start.
+    validating = set() if current.training else {id(series.metric) for series in current.series.values()}
+    states = {
+        path: {"updates": metric.update_count, "state": copy.deepcopy(move_to_device(metric.metric_state, _CPU))}
+        for path, metric in objects.items()
+        if metric.update_count and id(metric) not in validating
+    }
+    return {"epoch_sums": sums, "metric_objects": states}
+
+
+def restore(run: Run, saved: dict[str, Any]) -> None:
+    objects = _metric_objects(run)
+    for path, kept in saved.get("metric_objects", {}).items():
+        if (metric := objects.get(path)) is not None:
+            metric.reset()
+            metric._update_count = kept["updates"]
+            for name, value in kept["state"].items():
+                setattr(metric, name, move_to_device(value, metric.device))
+    for entry in saved.get("epoch_sums", ()):
+        hook = run.trainer.registry.hook(entry["hook"])
+        series = Series(hook, entry["name"], entry["options"], None)
+        if "sums" in entry:
+            series.carry_over(*entry["sums"])
+        elif entry["metric"] in objects:
+            series.metric, series.carried_over = objects[entry["metric"]], True
+        else:
+            continue
+        run.training_log.series[hook.name, entry["name"], None] = series
+
+
+def _metric_objects(run: Run) -> dict[str, Any]:
+    return {path: each for path, each in run.module.named_modules() if is_metric_object(each)}
