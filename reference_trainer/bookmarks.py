@@ -13,9 +13,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from reference_trainer import randomness
+from reference_trainer.data.between_passes import has_live_workers, members_of, own_generators
 from reference_trainer.data.combined import CombinedPass
 from reference_trainer.data.fingerprint import fingerprint
-from reference_trainer.data.generators import has_live_workers, members_of, own_generators
 
 if TYPE_CHECKING:
     from reference_trainer.data.fetcher import DataFetcher

@@ -7,7 +7,7 @@ import inspect
 import warnings
 from typing import TYPE_CHECKING
 
-from spec import Owner, Registry
+from spec import Registry
 
 if TYPE_CHECKING:
     from reference_trainer.dispatch import Host
@@ -18,8 +18,9 @@ def warn_of_misspelt_hooks(host: Host, registry: Registry) -> None:
     removed = {each.name for each in registry.removed if host.owner in each.owners}
     for name in sorted(_own_methods(host.instance) - hooks.keys() - removed):
         is_event = name.startswith("on_")
-        owners = [owner for owner, hook in registry.sites() if hook.name == name and owner is not Owner.PRECISION]
-        close = difflib.get_close_matches(name, hooks, n=1, cutoff=0.8 if is_event else 0.86)
+        owners = [owner for owner, hook in registry.sites() if hook.name == name and not owner.is_component]
+        spelt_out = name.replace("on_val_", "on_validation_")
+        close = difflib.get_close_matches(spelt_out, hooks, n=1, cutoff=0.8 if is_event else 0.86)
         if is_event and owners:
             advice = f"Move it to a {' or a '.join(owners)}."
         elif close and not host.overrides(hooks[close[0]]):  # Beside the real hook, it is that hook's helper.

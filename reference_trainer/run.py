@@ -16,6 +16,7 @@ from reference_trainer.callbacks.monitoring import is_real_fit
 from reference_trainer.checkpoints import contents
 from reference_trainer.checkpoints.selection import select_checkpoint
 from reference_trainer.data.batches import move_to_device
+from reference_trainer.data.between_passes import stop_workers
 from reference_trainer.data.feed import as_loader
 from reference_trainer.dispatch import Dispatcher
 from reference_trainer.loggers.calls import call_logger, describe_run, open_loggers
@@ -71,6 +72,7 @@ class Run:
         self.training_log = Collection(training=True)
         self.signals = Signals()
         self._compiler = compiler
+        self._in_use: dict[str, Any] = {}
         self._tracked: dict[Any, TrackedOptimizer] = {}
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._teardown_owed = False
@@ -205,6 +207,8 @@ class Run:
             self.module._uncompile_calls()
         if self.trainer.data_fetcher is not None:
             self.trainer.data_fetcher._release()
+        for loader in self._in_use.values():
+            stop_workers(loader)
 
     def _finalize_loggers(self, state: TrainerState) -> None:
         with ExitStack() as each:
@@ -235,7 +239,8 @@ class Run:
         else:
             given, source = getattr(self.hooks, key)(), f"`{key}`"
         self.trainer._loaders[name] = given
-        return as_loader(given, source, mode)
+        self._in_use[name] = as_loader(given, source, mode)
+        return self._in_use[name]
 
     def reload_due(self, name: str) -> bool:
         every, loaded_at = self.trainer.reload_dataloaders_every_n_epochs, self.trainer._progress.loaded_at.get(name)

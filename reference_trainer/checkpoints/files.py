@@ -58,7 +58,7 @@ def read_checkpoint(path: Path, *, weights_only: bool, map_location: Any = "cpu"
         raise CheckpointError(
             f"{path} has checkpoint format {found!r}, and this release reads up to {FORMAT}. Upgrade trainer-hookspec."
         )
-    if not isinstance(checkpoint, dict) or "state_dict" not in checkpoint:
+    if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
         raise CheckpointError(
             f"{path} is not a trainer's checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
         )

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 from torch.utils.data import DataLoader
 
 from reference_trainer.checkpoints.process_state import warn_inexact
+from reference_trainer.data.between_passes import members_of
 from reference_trainer.data.combined import END, CombinedLoader, CombinedPass, length_of
 from reference_trainer.data.feed import Feed
 from reference_trainer.data.fetcher import DataFetcher
-from reference_trainer.data.generators import members_of
 from reference_trainer.data.loader_state import is_stateful
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.signatures import takes_dataloader_iter

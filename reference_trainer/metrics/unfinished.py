@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 from typing import TYPE_CHECKING, Any
 
-import torch
+from torch import Tensor
 
-from reference_trainer.data.batches import move_to_device
+from reference_trainer.data.batches import map_members, move_to_device
 from reference_trainer.metrics.series import Series, is_metric_object
 
 if TYPE_CHECKING:
     from reference_trainer.run import Run
-
-_CPU = torch.device("cpu")
 
 
 def gather(run: Run) -> dict[str, Any]:
@@ -32,7 +29,7 @@ def gather(run: Run) -> dict[str, Any]:
     # A validation under way resets its own objects when it ends, or is run again from its start.
     validating = set() if current.training else {id(series.metric) for series in current.series.values()}
     states = {
-        path: {"updates": metric.update_count, "state": copy.deepcopy(move_to_device(metric.metric_state, _CPU))}
+        path: {"updates": metric.update_count, "state": _copy(metric.metric_state)}
         for path, metric in objects.items()
         if metric.update_count and id(metric) not in validating
     }
@@ -57,6 +54,10 @@ def restore(run: Run, saved: dict[str, Any]) -> None:
         else:
             continue
         run.training_log.series[hook.name, entry["name"], None] = series
+
+
+def _copy(state: Any) -> Any:
+    return state.detach().to("cpu", copy=True) if isinstance(state, Tensor) else map_members(state, _copy)
 
 
 def _metric_objects(run: Run) -> dict[str, Any]:

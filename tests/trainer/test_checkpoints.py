@@ -1,14 +1,17 @@
 """What a checkpoint holds, and what happens to one that cannot be used."""
 
+import zipfile
 from fractions import Fraction
 from pathlib import Path
 
 import pytest
 import torch
 
-from reference_trainer import MisconfigurationException
+from reference_trainer import CheckpointError, seed_everything
+from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
 from tests.programs import Regression, trainer, weights
 from tests.trainer.helpers import Sized, callback, datamodule, module
+from tests.trainer.noisy import Noisy
 
 WEIGHTS_ONLY = {"hookspec_format", "epoch", "global_step", "state_dict", "loops", "pytorch-lightning_version"}
 TRAINING_STATE = {"callbacks", "optimizer_states", "lr_schedulers"}
@@ -47,15 +50,33 @@ def test_every_owner_gets_its_state_back():
     assert weights(other) == weights(model) != weights(Regression())
 
 
+def flip_a_bit_in_a_weight(path):
+    content = bytearray(path.read_bytes())
+    content[content.index(torch.load(path)["state_dict"]["net.0.weight"].numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+
+
+def with_another_last_layer():
+    model = Regression()
+    model.net[2] = torch.nn.Linear(4, 1, bias=False)
+    return model
+
+
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (lambda path: path.write_bytes(path.read_bytes()[:200]), "damaged"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-1]), "damaged"),
+        (lambda path: path.write_bytes(b""), "it is empty"),
+        (flip_a_bit_in_a_weight, "checksum of .* is wrong"),
+        (lambda path: zipfile.ZipFile(path, "w").close(), "not a checkpoint"),
+        (lambda path: torch.save({**torch.load(path), "loops": {}}, path), "whose `loops` it cannot read"),
+        (lambda path: torch.save({"hookspec_format": 2}, path), "format 2"),
+        (lambda path: saved(with_another_last_layer()), "does not fit this module"),
         (lambda path: path.write_text("some text"), "not a checkpoint"),
         (lambda path: torch.save(Regression().state_dict(), path), "no `state_dict`"),
         (lambda path: torch.save({"state_dict": {}}, path), "comes from another trainer"),
         (lambda path: torch.save({**torch.load(path), "hookspec_format": 99}, path), "format 99"),
-        (lambda path: torch.save({**torch.load(path), "lr_schedulers": [{}]}, path), "1 `lr_schedulers`"),
         (lambda path: saved(weights_only=True), "saved with `weights_only=True`"),
         (lambda path: saved(max_epochs=2), "completed 2 epochs"),
     ],
@@ -63,8 +84,59 @@ def test_every_owner_gets_its_state_back():
 def test_a_file_that_fit_cannot_resume_from(damage, message):
     path = saved()
     damage(path)
-    with pytest.raises(MisconfigurationException, match=message):
+    model = Regression()
+    with pytest.raises(CheckpointError, match=message) as raised:
+        trainer().fit(model, Sized(2), ckpt_path=path)
+    assert str(path) in str(raised.value)
+    assert weights(model) == weights(Regression())
+
+
+def test_a_checkpoint_with_other_schedulers():
+    path = saved()
+    torch.save({**torch.load(path), "lr_schedulers": [{}]}, path)
+    with pytest.raises(CheckpointError, match=r"saved\.ckpt has 1 `lr_schedulers`"):
         trainer().fit(Regression(), Sized(2), ckpt_path=path)
+
+
+def test_a_flipped_bit_anywhere_is_refused_or_changes_nothing():
+    path, refused = Path("small.ckpt"), 0
+    write_checkpoint({"state_dict": {"weight": torch.arange(4.0)}, "epoch": 3}, path)
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x10]) + whole[place + 1 :])
+        try:
+            loaded = read_checkpoint(path, weights_only=True)
+        except CheckpointError:
+            refused += 1
+        else:
+            assert (loaded["state_dict"]["weight"].tolist(), loaded["epoch"]) == ([0, 1, 2, 3], 3), place
+    assert refused > len(whole) / 3
+
+
+def test_checksums_are_written_even_where_torch_is_told_not_to_and_a_file_without_them_loads():
+    torch.serialization.set_crc32_options(False)
+    try:
+        path = saved()
+        torch.save(torch.load(path), "bare.ckpt")
+    finally:
+        torch.serialization.set_crc32_options(True)
+    assert read_checkpoint(Path("bare.ckpt"), weights_only=True)["global_step"] == 2
+    flip_a_bit_in_a_weight(path)
+    with pytest.raises(CheckpointError, match="checksum"):
+        read_checkpoint(path, weights_only=True)
+
+
+@pytest.mark.filterwarnings("error:Resuming")
+def test_the_committed_file_of_format_1_resumes_to_the_end_of_its_run():
+    """Never write `format_1.ckpt` again: it stands for the files that users have."""
+    seed_everything(0, verbose=False)
+    whole, resumed, flags = Noisy(), Noisy(), {"max_epochs": 2, "accumulate_grad_batches": 2}
+    trainer(**flags).fit(whole)
+    trainer(**flags).fit(resumed, ckpt_path=Path(__file__).with_name("format_1.ckpt"))
+    assert [event[:3] for event in resumed.events[:1]] == [("train", 1, 1)]
+    # Close and not equal, since another machine rounds the first five steps otherwise.
+    torch.testing.assert_close(resumed.state_dict(), whole.state_dict(), rtol=1e-4, atol=1e-4)
+    assert resumed.events[-1][1:3] == pytest.approx(whole.events[-1][1:3], rel=1e-3)
 
 
 def test_a_missing_file():
@@ -74,7 +146,7 @@ def test_a_missing_file():
 
 def test_arbitrary_objects_load_only_on_request():
     path = saved(module(on_save_checkpoint=lambda self, checkpoint: checkpoint.update(ratio=Fraction(1, 3))))
-    with pytest.raises(MisconfigurationException, match="weights_only=False"):
+    with pytest.raises(CheckpointError, match="weights_only=False"):
         trainer().predict(Regression(), Sized(1), ckpt_path=path)
     assert len(trainer().predict(Regression(), Sized(1), ckpt_path=path, weights_only=False)) == 1
 

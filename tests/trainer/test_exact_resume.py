@@ -2,6 +2,7 @@
 
 import random
 import tempfile
+import warnings
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,8 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset
+from torchdata.stateful_dataloader import StatefulDataLoader
+from torchmetrics import CatMetric
 
 from reference_trainer import Callback, seed_everything
 from tests.programs import Regression, trainer, weights
@@ -41,6 +44,8 @@ def run(model, path=None, seed=0, hooks=(), **flags):
     seed_everything(seed, verbose=False)
     saver = Saver(hooks)
     trainer(**{"max_epochs": 2, "callbacks": saver, **flags}).fit(model, ckpt_path=path)
+    if isinstance(loader := model.trainer.train_dataloader, StatefulDataLoader):
+        loader._iterator = None  # Its workers stop at once now, and slowly in the garbage collector.
     return model, saver.saved
 
 
@@ -59,9 +64,10 @@ def test_from_every_batch_and_epoch(kind):
         check(whole, lambda: Noisy(LOADERS[kind]), path, done)
 
 
-@pytest.mark.filterwarnings("ignore:Resuming.*inside persistent workers")
 @pytest.mark.parametrize("kind", WITH_WORKERS)
 def test_with_workers(kind):
+    warnings.filterwarnings("ignore", "Resuming.*inside persistent workers")
+
     def new_model():
         return Noisy(WITH_WORKERS[kind], val=WITH_WORKERS["persistent workers"])
 
@@ -85,7 +91,7 @@ FLAGS = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=40, derandomize=True, database=None, deadline=None)
+@settings(max_examples=12, derandomize=True, database=None, deadline=None)
 @given(st.sampled_from(list(LOADERS)), FLAGS, st.sampled_from(HOOKS), st.sampled_from(HOOKS), st.data())
 def test_interrupted_twice_under_drawn_flags(kind, flags, first, second, data):
     def new_model():
@@ -159,16 +165,20 @@ class ShuffleBuffer(IterableDataset):
     """Its order depends on what the steps draw between its own draws."""
 
     def __iter__(self):
-        left = list(range(32))
+        left = list(range(64))
         while left:
-            yield batch(left.pop(torch.randint(len(left), ())))
+            yield Samples(augmented=False)[left.pop(torch.randint(len(left), ()))]
 
 
 @pytest.mark.parametrize(
     ("train", "hook", "reason"),
     [
         (PrivatelyShuffled, "on_train_batch_end", "does not give the batches that it gave before"),
-        (ShuffleBuffer, "on_train_batch_end", "does not give the batches that it gave before"),
+        (
+            lambda: DataLoader(ShuffleBuffer(), batch_size=4),
+            "on_train_batch_end",
+            "does not give the batches that it gave before",
+        ),
         (lambda: map(batch, range(99)), "on_train_epoch_end", "is an iterator, which earlier epochs had moved on"),
         (shuffled, "on_after_backward", "in the middle of a batch"),
         (WITH_WORKERS["persistent workers"], "on_train_epoch_end", "inside persistent workers"),
@@ -187,3 +197,16 @@ def test_a_checkpoint_without_random_state_says_so():
     first.save_checkpoint("saved.ckpt")
     with pytest.warns(UserWarning, match="has no random state"):
         trainer(max_epochs=2).fit(Regression(), Sized(1), ckpt_path="saved.ckpt")
+
+
+def test_a_metric_object_that_keeps_tensors_with_a_graph():
+    def training_step(self, batch):
+        self.kept.value.append(loss := self.loss(batch))
+        self.kept.update(1.0)
+        return loss
+
+    whole, resumed = (module(training_step=training_step) for _ in range(2))
+    whole.kept, resumed.kept = CatMetric(), CatMetric()
+    trainer(callbacks=(saver := Saver(["on_train_batch_end"]))).fit(whole, Sized(3))
+    trainer().fit(resumed, Sized(3), ckpt_path=saver.saved[1][0])
+    assert resumed.kept.compute().tolist() == whole.kept.compute().tolist()

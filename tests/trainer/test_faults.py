@@ -1,10 +1,13 @@
 """An exception in a hook reaches the caller, and leaves everything fit for another run."""
 
+import multiprocessing
+
 import pytest
 import torch
 import torchmetrics
 
 from reference_trainer import Callback, DataModule, MisconfigurationException
+from reference_trainer.loggers import Logger
 from reference_trainer.strategies import Precision, SingleDeviceStrategy
 from spec import REGISTRY, Owner
 from tests.programs import Regression, trainer, with_hooks
@@ -18,6 +21,10 @@ def configure_optimizers(self):
     return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
 
 
+def logger(**methods):
+    return with_hooks(Logger, log_metrics=lambda self, metrics, step: None, **methods)()
+
+
 class Program:
     """Reaches every hook on every owner. The hook at `site` raises `error` the first time that it runs."""
 
@@ -25,6 +32,7 @@ class Program:
         self.site = site
         self.endings = []
         self.armed = False
+        self.finalized = []
         stateful = {"state_dict": lambda self: {"kept": 1}}
         save = {"on_train_epoch_end": lambda self: self.trainer.save_checkpoint("latest.ckpt")}
         bases = {
@@ -68,6 +76,7 @@ class Program:
     def trainer(self):
         hosts = self.hosts
         parts = {"callbacks": hosts[Owner.CALLBACK], "strategy": hosts[Owner.STRATEGY]}
+        parts["logger"] = logger(finalize=lambda _, status: self.finalized.append(status))
         return trainer(profiler="simple", plugins=hosts[Owner.PRECISION], **parts)
 
     def run(self, on):
@@ -88,6 +97,7 @@ def test_a_fault_in_each_hook(site, kind):
     if "load" in site.hook.name.split("_"):
         program.trainer().fit(model, program.hosts[Owner.DATAMODULE])
     program.endings.clear()
+    program.finalized.clear()
     program.armed, failing = True, program.trainer()
     with pytest.raises(kind) as raised:
         program.run(failing)
@@ -96,6 +106,7 @@ def test_a_fault_in_each_hook(site, kind):
     assert program.told("on_exception") == [(owner, error) for owner in REGISTRY.hook("on_exception").owners]
     torn_down = REGISTRY.hook("teardown").owners if program.told("setup") else ()
     assert tuple(owner for owner, _ in program.told("teardown")) == torn_down
+    assert program.finalized == ["failed"]
     assert failing.interrupted
     assert failing.profiler.current_actions == {}
     assert all(each.training for each in model.modules())
@@ -120,6 +131,22 @@ def test_a_fault_in_the_cleanup_hides_neither_the_first_error_nor_the_other_owne
         trainer(callbacks=callbacks).fit(module(training_step=first), Sized(1))
     assert told == [hook]
     assert "ValueError: second" in raised.value.__notes__[0]
+
+
+def test_a_logger_that_cannot_finish_hides_neither_the_first_error_nor_the_other_loggers():
+    def first(self, batch):
+        raise KeyError("first")
+
+    def second(self, status):
+        raise OSError("second")
+
+    finalized = []
+    loggers = [logger(finalize=second), logger(finalize=lambda self, status: finalized.append(status))]
+    failing = trainer(logger=loggers)
+    with pytest.raises(KeyError, match="first") as raised:
+        failing.fit(module(training_step=first), Sized(1))
+    assert finalized == ["failed"]
+    assert "OSError: second" in raised.value.__notes__[0]
 
 
 def test_a_keyboard_interrupt_is_announced_and_raised():
@@ -177,3 +204,14 @@ def test_a_failed_step_leaves_no_parameter_frozen():
     with pytest.raises(KeyError):
         trainer().fit(model, Sized(1))
     assert all(parameter.requires_grad for parameter in model.parameters())
+
+
+def test_a_failed_run_leaves_no_worker_behind():
+    def training_step(self, batch):
+        raise KeyError("planted")
+
+    before = set(multiprocessing.active_children())
+    loader = torch.utils.data.DataLoader([batch(0)], num_workers=1, persistent_workers=True)
+    with pytest.raises(KeyError):
+        trainer().fit(module(training_step=training_step), loader)
+    assert set(multiprocessing.active_children()) <= before
