@@ -77,6 +77,36 @@ def keyboard_interrupt(library):
         signal.signal(signal.SIGINT, handler)  # Lightning leaves Ctrl-C ignored.
 
 
+@differs(ours=(143, True), lightning=(None, False))
+def the_exit_status_after_sigterm_and_whether_a_checkpoint_is_left(library):
+    saver = library.callbacks.ModelCheckpoint(library.__name__)
+    flags = {"callbacks": [saver], "enable_checkpointing": True}
+    with pytest.raises(SystemExit) as raised:
+        steps(library, flags=flags, on_after_backward=lambda self: signal.raise_signal(signal.SIGTERM))
+    return raised.value.code, Path(library.__name__, "last.ckpt").exists()
+
+
+@differs(ours="CheckpointError", lightning=4)
+def a_flipped_bit_in_a_checkpoint(library):
+    first, model, path = trainer(library), module(library), Path("saved.ckpt")
+    first.fit(model, Sized(4))
+    first.save_checkpoint(path)
+    content = bytearray(path.read_bytes())
+    content[content.index(model.net[0].weight.detach().numpy().tobytes())] ^= 1
+    path.write_bytes(content)
+    (second := trainer(library)).fit(module(library), Sized(4), ckpt_path=path)
+    return second.global_step
+
+
+@differs(ours=True, lightning=False)
+def a_resume_inside_an_accumulation_window_reaches_the_same_weights(library):
+    saver = callback(library, on_train_batch_end=lambda _, trainer, *args: trainer.save_checkpoint(f"{args[-1]}.ckpt"))
+    whole, resumed = module(library), module(library)
+    trainer(library, accumulate_grad_batches=2, callbacks=[saver]).fit(whole, Sized(4))
+    trainer(library, accumulate_grad_batches=2).fit(resumed, Sized(4), ckpt_path="0.ckpt")
+    return weights(resumed) == weights(whole)
+
+
 @differs(ours="KeyError", lightning="ValueError")
 def a_second_error_in_on_exception(library):
     listener = callback(library, on_exception=raising(ValueError))

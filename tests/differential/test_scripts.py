@@ -260,11 +260,28 @@ def test_two_loggers_and_what_a_module_sends_them_itself():
     assert "own" in assert_same_outcome(script)["out/board/named/events"]
 
 
+def test_a_resumed_run_ends_where_lightnings_uninterrupted_one_does():
+    def script(library):
+        for epochs in (2, 4) if library.__name__ == "reference_trainer" else (4,):
+            saver = library.callbacks.ModelCheckpoint("saved", "best", save_last=True)
+            run = trainer(library, [saver], max_epochs=epochs, logger=False)
+            model = classifier(library, configure_optimizers=two_schedulers)()
+            run.fit(model, data(library), ckpt_path="last")
+        return model
+
+    assert "saved/last.ckpt" in assert_same_outcome(script)
+
+
 def test_resuming_from_last_in_a_second_run():
+    def without_random_state(self, checkpoint):
+        """Lightning has none to restore."""
+        checkpoint["loops"].get("hookspec", {}).pop("bookmarks", None)
+
     def script(library):
         for epochs in (2, 4):
             run = trainer(library, [library.callbacks.ModelCheckpoint("saved", save_last=True)], max_epochs=epochs)
-            run.fit(classifier(library, configure_optimizers=two_schedulers)(), data(library), ckpt_path="last")
+            kind = classifier(library, configure_optimizers=two_schedulers, on_load_checkpoint=without_random_state)
+            run.fit(kind(), data(library), ckpt_path="last")
         return run
 
     assert {"saved/last.ckpt", "saved/epoch=3-step=16.ckpt"} < assert_same_outcome(script).keys()
