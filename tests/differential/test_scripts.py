@@ -262,11 +262,12 @@ def test_two_loggers_and_what_a_module_sends_them_itself():
 
 def test_a_resumed_run_ends_where_lightnings_uninterrupted_one_does():
     def script(library):
+        points = data(library)
         for epochs in (2, 4) if library.__name__ == "reference_trainer" else (4,):
             saver = library.callbacks.ModelCheckpoint("saved", "best", save_last=True)
             run = trainer(library, [saver], max_epochs=epochs, logger=False)
             model = classifier(library, configure_optimizers=two_schedulers)()
-            run.fit(model, data(library), ckpt_path="last")
+            run.fit(model, points, ckpt_path="last")
         return model
 
     assert "saved/last.ckpt" in assert_same_outcome(script)
