@@ -23,7 +23,7 @@ def warn_of_misspelt_hooks(host: Host, registry: Registry) -> None:
         close = difflib.get_close_matches(spelt_out, hooks, n=1, cutoff=0.8 if is_event else 0.86)
         if is_event and owners:
             advice = f"Move it to a {' or a '.join(owners)}."
-        elif close and not host.overrides(hooks[close[0]]):  # Beside the real hook, it is that hook's helper.
+        elif close and not (host.overrides(hooks[close[0]]) and _may_be_helper(name, close[0])):
             advice = f"Did you mean `{close[0]}`?"
         else:
             continue
@@ -31,6 +31,11 @@ def warn_of_misspelt_hooks(host: Host, registry: Registry) -> None:
             f"`{host.name}.{name}` is not a hook of a {host.owner}, so the trainer never calls it. {advice}",
             stacklevel=1,
         )
+
+
+def _may_be_helper(name: str, hook: str) -> bool:
+    """Such as `train_step` beside `training_step`, or `on_train_end_report` beside `on_train_end`."""
+    return not name.startswith("on_") or name.startswith(f"{hook}_")
 
 
 def _own_methods(instance: object) -> set[str]:

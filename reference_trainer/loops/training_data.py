@@ -93,7 +93,7 @@ class TrainingData:
             was_live = any(loader is each for each in live)
             if (between_passes and isinstance(loader, DataLoader)) if has_state else was_live:
                 bookmarks.start_again([loader])
-            elif has_state and between_passes and self.count % (length_of(loader) or 1):
+            elif has_state and between_passes and (length := length_of(loader)) and self.count % length:
                 warn_inexact("the last epoch ended partway through a loader, which goes on from its `state_dict`")
             if was_live or (has_state and not between_passes and getattr(loader, "num_workers", 0) > 0):
                 warn_inexact(

@@ -66,6 +66,13 @@ def test_ordinary_helpers_draw_no_warning():
     assert fitted.global_step == 1
 
 
+def test_beside_the_real_hook_a_typo_is_pointed_out_and_a_helper_is_not():
+    model = module(on_train_start=lambda self: None, on_trian_start=never, on_train_start_log=never)
+    with pytest.warns(UserWarning, match="on_trian_start") as caught:
+        trainer().fit(model, Sized(1))
+    assert not any("on_train_start_log" in str(each.message) for each in caught)
+
+
 def test_one_that_is_assigned():
     model = Regression()
     model.on_fit_strat = lambda: None
