@@ -7,7 +7,7 @@ from reference_trainer.callbacks import Callback
 from reference_trainer.data.combined import CombinedLoader
 from reference_trainer.data.fetcher import DataFetcher
 from reference_trainer.datamodule import DataModule
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer.errors import CheckpointError, MisconfigurationException
 from reference_trainer.lightning_paths import add_lightning_paths
 from reference_trainer.module import Module
 from reference_trainer.randomness import seed_everything
@@ -23,6 +23,7 @@ add_lightning_paths()
 
 __all__ = [
     "Callback",
+    "CheckpointError",
     "CombinedLoader",
     "DataFetcher",
     "DataModule",

@@ -9,6 +9,10 @@ class PossibleUserWarning(UserWarning):
     """For programs that filter this kind of Lightning's warnings. This trainer gives none of it."""
 
 
+class CheckpointError(MisconfigurationException):
+    """A checkpoint is damaged, unsafe or unfit for this run. The message names the file and the cause."""
+
+
 class EndOfData(Exception):
     """A step that pulls its own batches has ended its epoch.
 
