@@ -128,7 +128,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         self.requires_grad_(True).train()
 
     def print(self, *args: Any, **kwargs: Any) -> None:
-        """`print`, without breaking up the progress bar."""
+        """`print`, on the first rank only, without breaking up the progress bar."""
         (self._trainer.print if self._trainer else print)(*args, **kwargs)
 
     def all_gather(self, data: Any, group: Any = None, sync_grads: bool = False) -> Any:
@@ -157,13 +157,16 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         """Record a number, a one-element tensor or a torchmetrics object.
 
         The running hook's record says whether this is allowed, and what `on_step` and `on_epoch` default to.
-        The arguments that concern several processes change nothing on one.
+        With `sync_dist`, the value is that of all ranks together, unless `rank_zero_only` says that one logs it alone.
         """
         if self._trainer is None:
             warnings.warn(f"`self.log({name!r})` is ignored: the module is not attached to a `Trainer`.", stacklevel=2)
             return
         options = (prog_bar, logger is not False, on_step, on_epoch, reduce_fx, enable_graph)
-        self._trainer._metrics.log(self._trainer.hooks.running, name, value, options, add_dataloader_idx, batch_size)
+        metrics = self._trainer._metrics
+        series = metrics.log(self._trainer.hooks.running, name, value, options, add_dataloader_idx, batch_size)
+        if metrics.sharing is not None:
+            metrics.sharing.logged(series, sync_dist, sync_dist_group, rank_zero_only)
 
     def log_dict(self, dictionary: Mapping[str, Any], *args: Any, **options: Any) -> None:
         """`log` each item, all with the same options."""

@@ -26,8 +26,10 @@ def beats(mode: str, score: Tensor | float, other: Tensor | float) -> bool:
 
 
 def read_score(trainer: Trainer, monitor: str) -> Tensor | None:
+    """The first rank's value, so that all ranks act alike on one that was logged without `sync_dist`."""
     value = trainer.callback_metrics.get(monitor)
-    return None if value is None else torch.as_tensor(value).detach().squeeze().to("cpu", copy=True)
+    score = None if value is None else torch.as_tensor(value).detach().squeeze().to("cpu", copy=True)
+    return trainer.strategy._from_first_rank(f"a check of {monitor!r}", score)
 
 
 def is_real_fit(trainer: Trainer) -> bool:

@@ -34,6 +34,10 @@ class ProgressBar(Callback):
         steps = trainer._progress.batches // trainer.accumulate_grad_batches + trainer.max_steps - trainer.global_step
         return min(trainer.num_training_batches, steps * trainer.accumulate_grad_batches)
 
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        if not trainer.is_global_zero:
+            self.disable()
+
     def enable(self) -> None:
         self.is_enabled = True
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.loggers.folder import FolderLogger
 from reference_trainer.loggers.hparams_file import plain
 
 if TYPE_CHECKING:
@@ -16,13 +17,19 @@ if TYPE_CHECKING:
 
 
 def call_logger(trainer: Trainer, logger: Logger, method: str, /, *args: Any, **kwargs: Any) -> None:
-    trainer.profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))(*args, **kwargs)
+    if trainer.is_global_zero:
+        trainer.profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))(*args, **kwargs)
 
 
 def open_loggers(trainer: Trainer) -> None:
     """Loggers make their folders on first use, and `setup` hooks expect to find them."""
-    for logger in trainer.loggers:
+    for logger in trainer.loggers if trainer.is_global_zero else ():
         getattr(logger, "experiment", None)
+    if trainer.world_size > 1:  # Another rank would take the first one's folder for an earlier run's.
+        numbered = [logger for logger in trainer.loggers if isinstance(logger, FolderLogger)]
+        versions = trainer.strategy._from_first_rank("opening the loggers", [each.version for each in numbered])
+        for logger, version in zip(numbered, versions, strict=False):
+            logger._version = version
 
 
 def describe_run(run: Run) -> None:

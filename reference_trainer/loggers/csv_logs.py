@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from reference_trainer.loggers.folder import FolderLogger
+from reference_trainer.loggers.logger import rank_zero_experiment
 from reference_trainer.paths import PathLike, replacing
 
 
@@ -35,6 +36,7 @@ class CSVLogger(FolderLogger):
         self._experiment: MetricsFile | None = None
 
     @property
+    @rank_zero_experiment
     def experiment(self) -> MetricsFile:
         if self._experiment is None:
             Path(self.log_dir).mkdir(parents=True, exist_ok=True)
@@ -43,7 +45,7 @@ class CSVLogger(FolderLogger):
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         self.experiment.log_metrics(self._prefixed(metrics), step)
-        if len(self.experiment.metrics) >= self._flush_every:
+        if self._experiment is not None and len(self._experiment.metrics) >= self._flush_every:
             self.save()
 
     def save(self) -> None:

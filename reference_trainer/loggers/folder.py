@@ -12,6 +12,7 @@ from typing import Any
 from reference_trainer.loggers.hparams_file import write_hparams
 from reference_trainer.loggers.logger import Logger
 from reference_trainer.paths import PathLike, local_path
+from reference_trainer.utilities.rank_zero import rank_zero_only
 
 
 def version_folder(version: int | str) -> str:
@@ -53,7 +54,8 @@ class FolderLogger(Logger):
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         """Add a dict or a `Namespace` to `hparams.yaml`."""
         self.hparams.update(vars(params) if isinstance(params, Namespace) else params or {})
-        write_hparams(self.hparams, self._hparams_file)
+        if not rank_zero_only.rank:
+            write_hparams(self.hparams, self._hparams_file)
 
     @property
     def _hparams_file(self) -> Path:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Self
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
 from reference_trainer.utilities.rank_zero import rank_zero_only
 
@@ -11,8 +12,7 @@ if TYPE_CHECKING:
     from reference_trainer.callbacks import ModelCheckpoint
     from reference_trainer.module import Module
 
-rank_zero_experiment = rank_zero_only
-"""Decorates the `experiment` property of a logger."""
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class Logger(ABC):
@@ -84,6 +84,11 @@ class _Sink:
         return None
 
     __iter__ = None  # Or `__getitem__` would make it an endless sequence.
+
+
+def rank_zero_experiment(method: _Method) -> _Method:
+    """Decorates the `experiment` property of a logger. The other ranks get one that accepts any call."""
+    return cast(_Method, rank_zero_only(method, default=_Sink()))
 
 
 class DummyLogger(Logger):

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING, Any
 from reference_trainer.data.batches import move_to_device
 from reference_trainer.loggers.folder import FolderLogger
 from reference_trainer.loggers.hparams_file import plain, write_hparams
+from reference_trainer.loggers.logger import rank_zero_experiment
 from reference_trainer.paths import PathLike, as_file_name
+from reference_trainer.utilities.rank_zero import rank_zero_only
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -61,6 +63,7 @@ class TensorBoardLogger(FolderLogger):
         return os.path.join(super().log_dir, self.sub_dir) if self.sub_dir else super().log_dir
 
     @property
+    @rank_zero_experiment
     def experiment(self) -> SummaryWriter:
         """The `SummaryWriter`, for images, histograms and the like."""
         if self._experiment is None:
@@ -88,7 +91,7 @@ class TensorBoardLogger(FolderLogger):
             metrics = {"hp_metric": -1} if self._default_hp_metric else {}
         elif not isinstance(metrics, Mapping):
             metrics = {"hp_metric": metrics}
-        if metrics:
+        if metrics and not rank_zero_only.rank:
             self.log_metrics(metrics, step)
             flat = dict(_flattened(plain(vars(params) if isinstance(params, Namespace) else params or {})))
             for summary in hparams(flat, dict(metrics)):  # `add_hparams` would put them in a run of their own.

@@ -75,20 +75,23 @@ class EvaluationLoop:
 
     def evaluate(self) -> list[dict[str, float]]:
         """Run over every loader once, and return the epoch metrics of each."""
-        trainer = self.trainer
+        trainer, ranks = self.trainer, self.trainer.strategy._ranks
         in_fit = trainer.state.fn is TrainerFn.FITTING
         if getattr(trainer, f"limit_{self._short_name}_batches") == 0:
             return []
         # Tensors made in inference mode could not be used by the training that follows.
-        with torch.inference_mode() if trainer.inference_mode and not in_fit else torch.no_grad():
+        # Nor could gloo's threads write to them.
+        on_gloo = ranks is not None and "gloo" in torch.distributed.get_backend()
+        with torch.inference_mode() if trainer.inference_mode and not (in_fit or on_gloo) else torch.no_grad():
             feeds = self.load()
             for feed in feeds:
                 feed.set_epoch(trainer.current_epoch)
             counts = trainer._batch_counts[self._short_name] = [feed.count() for feed in feeds]
             if trainer.sanity_checking:
                 counts = [min(count, trainer.num_sanity_val_steps) for count in counts]
-            if not any(counts):
+            if not any(counts if ranks is None else ranks.meet(f"the start of {self.stage}", any(counts))):
                 return []
+            trainer.strategy._before_evaluation()
             outer_fetcher = trainer.data_fetcher
             logged = Collection(training=False, self_fed=self._self_fed)
             outer_metrics = trainer._metrics.switch_to(logged)
@@ -115,6 +118,8 @@ class EvaluationLoop:
                 self._run_loader(fetcher, count, index, (index,) if len(feeds) > 1 else ())
             finally:
                 fetcher._release()
+            if trainer.strategy._ranks is not None:
+                trainer.strategy._ranks.after_evaluation_loader()
         if self.run.fn is TrainerFn.FITTING and not trainer.sanity_checking:
             trainer._progress.validation_pending = False  # From here on, a checkpoint resumes after this validation.
         metrics.end_epoch()
@@ -141,6 +146,7 @@ class EvaluationLoop:
         trainer, logged = self.trainer, self.trainer._metrics.collection
         logged.dataloader_idx = index if which else None
         sends_rows = trainer.loggers and not trainer.sanity_checking
+        ranks = trainer.strategy._ranks
         kept: list[Any] = []
         if self.predictions is not None:
             self.predictions.append(kept)
@@ -156,6 +162,8 @@ class EvaluationLoop:
         if self._self_fed:
             batches = logged.batch = StepIterator(fetcher, count, index, indexed=trainer.indexed_dataloader_iter)
             for _ in _up_to(count):
+                if ranks is not None:
+                    ranks.before_evaluation_step()
                 batch_idx = batches.fetched
                 self._hooks.batch_start(batches.latest, batch_idx, *which)
                 try:
@@ -168,6 +176,8 @@ class EvaluationLoop:
         else:
             batch_idx, transfer = 0, fetcher._transferring(self.run.transfer)
             while (batch := fetcher._next_or_end()) is not END:
+                if ranks is not None:
+                    ranks.before_evaluation_step()
                 batch = logged.batch = transfer(batch, index)
                 self._hooks.batch_start(batch, batch_idx, *which)
                 end_batch(self._step(batch, batch_idx, *which), batch, batch_idx)

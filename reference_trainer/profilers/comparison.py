@@ -11,6 +11,8 @@ _NAME = 52
 def compare(before: Profile, after: Profile) -> str:
     lines = [_line("Phase", "Before", "After", "Change"), _times("whole run", before.wall_time, after.wall_time)]
     earlier, later = before.split(), after.split()
+    for split in (earlier, later):
+        split.setdefault("waiting", 0.0)
     lines += [_times(f"  {phase}", earlier[phase], later[phase]) for phase in earlier if earlier[phase] or later[phase]]
 
     old, new = ({row.name: row for row in profile.rows()} for profile in (before, after))

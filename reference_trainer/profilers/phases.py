@@ -18,6 +18,9 @@ PHASES = (
     "other",
 )
 
+WAITING_ROW = "[Trainer].wait_for_ranks"
+"""Its phase, "waiting", exists only in the profile of one rank among several."""
+
 METHODS = {
     "fetch": ("train_dataloader", "val_dataloader", "test_dataloader", "predict_dataloader"),
     "transfer": (
@@ -52,7 +55,7 @@ def split(tree: Iterable[Row]) -> dict[str, float]:
     phases: dict[tuple[str, ...], str] = {}
     for row in tree:
         phase = phases[row.path] = _own_phase(row.name) or phases.get(row.path[:-1], "other")
-        seconds[phase] += row.self_time
+        seconds[phase] = seconds.get(phase, 0.0) + row.self_time
     return seconds
 
 
@@ -61,6 +64,8 @@ def _own_phase(name: str) -> str | None:
     parts = _TRAINERS.fullmatch(name)
     if parts is None:
         return None
+    if name == WAITING_ROW:
+        return "waiting"
     owner, method = parts.groups()
     if owner == "Logger":
         return "logging"

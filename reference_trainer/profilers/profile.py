@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -55,6 +55,13 @@ class Profile:
         from reference_trainer.profilers.comparison import compare
 
         return compare(self, after)
+
+    @staticmethod
+    def across_ranks(profiles: Sequence[Profile]) -> str:
+        """One profile for each rank, in order, side by side: who waits, who is slowest, and in what."""
+        from reference_trainer.profilers.ranks import across_ranks
+
+        return across_ranks(profiles)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         from reference_trainer.profilers.saved import write_profile

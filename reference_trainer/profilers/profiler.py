@@ -18,7 +18,8 @@ class Profiler(ABC):
     """Is told when each span starts and stops. A subclass needs only `start` and `stop`.
 
     After each entry point, failed or not, its summary is printed or, with a `filename`, written to
-    `<stage>-<filename>.txt` in `dirpath`, which defaults to the trainer's `default_root_dir`.
+    `<stage>-<filename>.txt` in `dirpath`, which defaults to the trainer's `default_root_dir`. Among several ranks,
+    only the first prints, and each adds `-<rank>` to the name of its files.
     """
 
     # Class attributes, so that a subclass works without calling `__init__`.
@@ -26,6 +27,8 @@ class Profiler(ABC):
     filename: str | None = None
     _stage = "profile"
     _default_folder = "."
+    _rank: int | None = None
+    _local_rank: int | None = None
 
     def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
         self.dirpath = dirpath
@@ -54,6 +57,8 @@ class Profiler(ABC):
                 return
             except OSError as error:  # Raising would hide the error of a failed run, or fail one that has finished.
                 warnings.warn(f"The profile cannot be written, so it is printed: {error}", stacklevel=2)
+        elif self._rank:
+            return
         if summary := self.summary():
             print_anywhere(summary)
 
@@ -85,7 +90,7 @@ class Profiler(ABC):
 
     def _begin(self, stage: str, default_folder: str, device: torch.device) -> None:
         self._stage, self._default_folder = stage, default_folder
-        self.setup(stage=stage, local_rank=None, log_dir=default_folder)
+        self.setup(stage=stage, local_rank=self._local_rank, log_dir=default_folder)
 
     def _report(self, stage: str, default_folder: str) -> None:
         self._stage, self._default_folder = stage, default_folder
@@ -98,7 +103,9 @@ class Profiler(ABC):
         if summary := self.summary():
             self._file(".txt").write_text(summary + "\n", encoding="utf-8", errors="backslashreplace")
 
-    def _file(self, ending: str) -> Path:
+    def _file(self, ending: str, *, per_rank: bool = True) -> Path:
+        if per_rank and self._rank is not None:
+            ending = f"-{self._rank}{ending}"
         folder = Path(self.dirpath or self._default_folder).expanduser()
         return prepared(folder / f"{self._stage}-{self.filename or 'profile'}{ending}")
 

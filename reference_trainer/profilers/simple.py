@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import threading
+import warnings
 from functools import cache
 from time import perf_counter
 from typing import Any, cast
@@ -15,7 +16,7 @@ from reference_trainer.profilers.call_tree import CallTree
 from reference_trainer.profilers.cuda_clock import CudaClock
 from reference_trainer.profilers.phases import is_trainers
 from reference_trainer.profilers.profile import Profile
-from reference_trainer.profilers.profiler import Profiler, _Call, prepared
+from reference_trainer.profilers.profiler import Profiler, _Call, prepared, print_anywhere
 from reference_trainer.profilers.rows import Row
 from reference_trainer.profilers.trace import Trace
 
@@ -56,6 +57,8 @@ class SimpleProfiler(Profiler):
                 f"`trace_window={trace_window!r:.100}` is not valid. Use a number of spans, such as 100_000."
             )
         _finish_importing_torch()
+        self.rank_profiles: list[Profile] = []
+        """Among several ranks: each one's profile, as of the latest entry point that succeeded."""
         self._trace = Trace(trace_window) if trace_window else None
         self._tree = CallTree(self._trace)
         self._cuda_events = cuda_events
@@ -160,6 +163,19 @@ class SimpleProfiler(Profiler):
         self.export_json(self._file(".json"))
         if self._trace is not None:
             self.export_chrome_trace(self._file(".trace.json"))
+
+    def _describe_ranks(self, profiles: list[Profile]) -> None:
+        self.rank_profiles = profiles
+        if self._rank:
+            return
+        view = Profile.across_ranks(profiles)
+        if self.filename:
+            try:
+                self._file("-ranks.txt", per_rank=False).write_text(view + "\n", "utf-8", "backslashreplace")
+                return
+            except OSError as error:
+                warnings.warn(f"The view across ranks cannot be written, so it is printed: {error}", stacklevel=2)
+        print_anywhere("\n" + view)
 
     def __getstate__(self) -> dict[str, Any]:
         self._now()

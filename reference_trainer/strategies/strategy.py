@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -17,7 +18,9 @@ from spec.interfaces import StrategyHooks
 if TYPE_CHECKING:
     from reference_trainer.accelerators import Accelerator
     from reference_trainer.dispatch import Dispatcher
+    from reference_trainer.distributed.ranks import Ranks
     from reference_trainer.module import Module
+    from reference_trainer.run import Run
     from reference_trainer.strategies.precision import Precision
 
 _Value = TypeVar("_Value")
@@ -33,8 +36,17 @@ class Strategy(StrategyHooks):
     hooks: Dispatcher
 
     global_rank = local_rank = node_rank = 0
-    world_size = 1
+    world_size = num_nodes = 1
     is_global_zero = True
+    parallel_devices: list[torch.device]
+    """Those of all the ranks on this node."""
+    _ranks: Ranks | None = None
+    """Set once several processes have met."""
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """The module, in whatever wraps it."""
+        return self.lightning_module
 
     def connect(self, module: Module, hooks: Dispatcher) -> None:
         self.lightning_module = module
@@ -118,6 +130,20 @@ class Strategy(StrategyHooks):
         optimizers = self.lightning_module.trainer.optimizers
         for optimizer, state in zip(optimizers, checkpoint["optimizer_states"], strict=True):
             optimizer.load_state_dict(state)
+
+    def _session(self, run: Run) -> AbstractContextManager[None]:
+        """Surrounds an entry point, and all of its cleaning up."""
+        return nullcontext()
+
+    def _from_first_rank(self, occasion: str, value: _Value) -> _Value:
+        """For a decision that all ranks have to take alike. After a failure, each is on its own."""
+        return value if self._ranks is None or self._ranks.failed else self._ranks.broadcast(occasion, value)
+
+    def _before_evaluation(self) -> None:
+        """All ranks are about to evaluate."""
+
+    def _before_late_update(self) -> None:
+        """The data has ended inside an accumulation window, whose gradients are about to be applied."""
 
 
 class SingleDeviceStrategy(Strategy):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import warnings
 from collections.abc import Iterable, Sequence
 from datetime import timedelta
@@ -21,6 +20,7 @@ from reference_trainer.callbacks import (
     Timer,
     TQDMProgressBar,
 )
+from reference_trainer.distributed.layout import find_layout, launched_as
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.loggers import CSVLogger, Logger, TensorBoardLogger
 from reference_trainer.loggers.logger import DummyLogger
@@ -37,7 +37,12 @@ from reference_trainer.strategies import (
 )
 from reference_trainer.trainer.arguments import bad_argument, whole_number
 
-_DDP_NAMES = ("ddp", "ddp_find_unused_parameters_true", "ddp_find_unused_parameters_false", "ddp_spawn", "ddp_notebook")
+_FORKING = ("ddp_spawn", "ddp_notebook")
+_DDP_SETTINGS: dict[str, dict[str, Any]] = {
+    **{name: {} for name in ("ddp", "ddp_find_unused_parameters_false", *_FORKING)},
+    "ddp_find_unused_parameters_true": {"find_unused_parameters": True},
+}
+_ANY_DEVICES = ("auto", -1, "-1")
 _TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
 _PRECISIONS = ("32-true", *_TRUE_DTYPES, "bf16-mixed", "16-mixed")
 _PRECISION_ALIASES = {"None": "32-true", "32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
@@ -112,18 +117,28 @@ def read_profiler(given: Any) -> Profiler:
     raise bad_argument("profiler", given, '"simple", "pytorch", `None` or a `reference_trainer.profilers.Profiler`')
 
 
-def build_strategy(strategy: Any, accelerator: Any, devices: Any, precision: Any, plugins: Any) -> Strategy:
+def build_strategy(
+    strategy: Any, accelerator: Any, devices: Any, num_nodes: Any, precision: Any, plugins: Any
+) -> Strategy:
+    if not isinstance(strategy, Strategy) and strategy not in ("auto", "single_device", *_DDP_SETTINGS):
+        raise bad_argument("strategy", strategy, '"auto", "ddp" or a `Strategy`')
+    is_ddp = isinstance(strategy, DDPStrategy) or (isinstance(strategy, str) and strategy in _DDP_SETTINGS)
+    kind, nodes = _accelerator(accelerator), whole_number("num_nodes", num_nodes, 1)
+    launched = launched_as() if is_ddp or (strategy == "auto" and devices in _ANY_DEVICES) else None
+    if devices in _ANY_DEVICES:
+        has_gpus = kind.device(0).type == "cuda" and (is_ddp or devices != "auto")
+        devices = launched.devices if launched else torch.cuda.device_count() if has_gpus else 1
+    chosen = _devices(kind, devices)
+    several = len(chosen) * nodes > 1 or (launched is not None and launched.size > 1)
+    if several and (not (is_ddp or strategy == "auto") or strategy in _FORKING):
+        raise bad_argument("strategy", strategy, '"ddp" or a `DDPStrategy` for several devices or nodes')
     if isinstance(strategy, Strategy):
         built = strategy
-    elif strategy in ("auto", "single_device", *_DDP_NAMES):
-        built = DDPStrategy() if strategy in _DDP_NAMES else SingleDeviceStrategy()
     else:
-        raise bad_argument("strategy", strategy, '"auto", "ddp" or a `Strategy`')
-    built.accelerator = _accelerator(accelerator)
-    is_ddp = isinstance(built, DDPStrategy)
-    if is_ddp and os.environ.get("WORLD_SIZE", "1") != "1":
-        raise bad_argument("strategy", strategy, "one process: this job has several, which would train separately")
-    built.root_device = _device(built.accelerator, devices, means_all=(-1, "-1", *(["auto"] if is_ddp else [])))
+        built = DDPStrategy(**_DDP_SETTINGS.get(strategy, {})) if is_ddp or several else SingleDeviceStrategy()
+    built.accelerator, built.parallel_devices, built.root_device = kind, chosen, chosen[0]
+    if isinstance(built, DDPStrategy):
+        built._place(find_layout(len(chosen), nodes))
     built.precision_plugin = _precision(precision, plugins, built.root_device)
     return built
 
@@ -137,16 +152,22 @@ def _accelerator(given: Any) -> Accelerator:
     return accelerator
 
 
-def _device(accelerator: Accelerator, devices: Any, means_all: tuple[Any, ...]) -> torch.device:
-    if isinstance(devices, str) and devices.endswith(",") and devices[:-1].isdecimal():
-        return accelerator.device(int(devices[:-1]))
-    if isinstance(devices, Sequence) and not isinstance(devices, str) and len(devices) == 1:
-        return accelerator.device(whole_number("devices", devices[0], 0))
-    first = accelerator.device(0)
-    has_several = first.type == "cuda" and torch.cuda.device_count() > 1
-    if devices not in ("auto", 1, "1", -1, "-1") or (has_several and devices in means_all):
-        raise bad_argument("devices", devices, "1, or a list of one index: training runs on one device")
-    return first
+def _devices(accelerator: Accelerator, given: Any) -> list[torch.device]:
+    """`given` is a count, or indices in a list or between commas."""
+    fix = 'a number from 1 up, a list of different indices, or "auto"'
+    if isinstance(given, str):
+        parts = [part.strip() for part in given.removesuffix(",").split(",")]
+        if not all(part.isdecimal() for part in parts):
+            raise bad_argument("devices", given, fix)
+        given = [int(part) for part in parts] if "," in given else int(given)
+    indices = given if isinstance(given, Sequence) else range(whole_number("devices", given, 1))
+    indices = [whole_number("devices", index, 0) for index in indices]
+    if not indices or len(set(indices)) < len(indices):
+        raise bad_argument("devices", given, fix)
+    chosen = [accelerator.device(index) for index in indices]
+    if len(chosen) > 1 and chosen[0].type == "cuda" and max(indices) >= torch.cuda.device_count():
+        raise bad_argument("devices", given, f"only the {torch.cuda.device_count()} GPUs that torch finds here")
+    return chosen
 
 
 def _precision(precision: Any, plugins: Any, device: torch.device) -> Precision:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from reference_trainer.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
 from reference_trainer.states import RunningStage, TrainerState, TrainerStatus
@@ -36,10 +36,6 @@ class TrainerView:
     _metrics: MetricStore
     _loaders: dict[str, Any]
     _batch_counts: dict[str, list[float]]
-
-    global_rank = local_rank = node_rank = 0
-    world_size = num_nodes = num_devices = 1
-    is_global_zero = True
 
     fit_loop = missing_attribute("fit_loop", "Use the trainer's own attributes, such as `max_epochs`.")
     _accelerator_connector = missing_attribute("_accelerator_connector", "Use `strategy`.")
@@ -110,11 +106,42 @@ class TrainerView:
     def lightning_module(self) -> Module | None:
         return self._run.module if self.state.fn else None
 
-    model = lightning_module
+    @property
+    def model(self) -> nn.Module | None:
+        """The module or, during a `fit` on several ranks, the `DistributedDataParallel` around it."""
+        return self.strategy.model if self.state.fn else None
+
+    @property
+    def global_rank(self) -> int:
+        return self.strategy.global_rank
+
+    @property
+    def local_rank(self) -> int:
+        return self.strategy.local_rank
+
+    @property
+    def node_rank(self) -> int:
+        return self.strategy.node_rank
+
+    @property
+    def is_global_zero(self) -> bool:
+        return self.strategy.is_global_zero
+
+    @property
+    def world_size(self) -> int:
+        return self.strategy.world_size
+
+    @property
+    def num_nodes(self) -> int:
+        return self.strategy.num_nodes
+
+    @property
+    def num_devices(self) -> int:
+        return len(self.strategy.parallel_devices)
 
     @property
     def device_ids(self) -> list[int]:
-        return [self.strategy.root_device.index or 0]
+        return [at if each.index is None else each.index for at, each in enumerate(self.strategy.parallel_devices)]
 
     @property
     def accelerator(self) -> Accelerator:

@@ -1,0 +1,64 @@
+"""This process's membership of its job. It outlives trainers, and ends at exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from reference_trainer.distributed.launch import Launch, follow_first_rank
+from reference_trainer.distributed.layout import Layout, launched_as
+from reference_trainer.distributed.ranks import Ranks
+from reference_trainer.errors import MisconfigurationException
+
+
+class _Job:
+    def __init__(self) -> None:
+        self._launch: Launch | None = None
+        self._store: dist.Store | None = None
+        self._ranks: Ranks | None = None
+        self._attempts = 0
+        self._pid = 0
+
+    def join(self, layout: Layout, backend: str, timeout: timedelta) -> Ranks:
+        """The job's ranks. They meet anew after a failure, or if the program has destroyed the process group."""
+        if self._ranks is not None and self._ranks.is_open():
+            return self._ranks
+        if self._ranks is not None:
+            self._ranks.close()
+        self._ranks = None
+        if launched_as() is None:
+            self._launch = Launch(layout.size, lambda: self._ranks is not None and self._ranks.failed)
+        if self._store is None:
+            follow_first_rank()
+            self._store = _rendezvous(layout, timeout)
+            self._pid = os.getpid()
+            atexit.register(self._leave)  # Runs before `Launch` waits for the others, who may be waiting for this.
+        # The store outlives process groups, and `torchrun`'s restarts, whose keys must not be taken for this one's.
+        self._attempts += 1
+        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = dist.PrefixStore(f"trainer/{restarts}/{self._attempts}", self._store)
+        owned = not dist.is_initialized()
+        if owned:
+            dist.init_process_group(backend, store=store, rank=layout.rank, world_size=layout.size, timeout=timeout)
+        self._ranks = Ranks(store, timeout, owns_default_group=owned)
+        if self._launch is not None:
+            self._launch.joined = True
+        return self._ranks
+
+    def _leave(self) -> None:
+        if self._ranks is not None and os.getpid() == self._pid:
+            self._ranks.close()
+
+
+def _rendezvous(layout: Layout, timeout: timedelta) -> dist.Store:
+    if dist.is_initialized():
+        return dist.distributed_c10d._get_default_store()
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise MisconfigurationException(f"The ranks cannot find each other without {missing[0]}. Use `torchrun`.")
+    return next(dist.rendezvous("env://", layout.rank, layout.size, timeout=timeout))[0]
+
+
+join = _Job().join

@@ -1,0 +1,117 @@
+"""Torch's `DistributedDataParallel`, around a module whose step is not its `forward`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+
+class _Step:
+    """Hides the batch, which the wrapper would move to the device a second time."""
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        self.call = call
+
+
+class Replica(DistributedDataParallel):
+    """What `trainer.model` is during `fit`."""
+
+    def __init__(self, module: nn.Module, device: torch.device, settings: dict[str, Any]) -> None:
+        super().__init__(module, device_ids=[device.index] if device.type == "cuda" else None, **settings)
+        self._frozen = [each for each in module.parameters() if not each.requires_grad]
+        self.shares_buffers = bool(self.will_sync_module_buffers())
+        self._order: dict[str, None] = {}
+        self._order_hooks = [
+            each.register_post_accumulate_grad_hook(lambda _, name=name, order=self._order: order.setdefault(name))
+            for name, each in module.named_parameters()
+            if each.requires_grad
+        ]
+        self._exchanges = 0
+
+    def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
+        if not (inputs and isinstance(inputs[0], _Step)):
+            return super()._run_ddp_forward(*inputs, **kwargs)
+        with self._inside_ddp_forward():
+            return inputs[0].call()
+
+    def step(self, call: Callable[[], Any], *, exchange: bool) -> Any:
+        """Run a step. The backward pass that follows exchanges gradients, or only adds them up."""
+        if self._order_hooks and self._exchanges and self._order:
+            self._stop_noting_order()
+        elif self._order_hooks:
+            self._order.clear()
+            self._exchanges += exchange
+        with nullcontext() if exchange else self.no_sync():
+            return self(_Step(call))
+
+    def manual_step(self, call: Callable[[], Any]) -> Any:
+        """It may have any number of backward passes, each of which is announced by `expect_backward`."""
+        self.step(lambda: None, exchange=False)
+        self.require_forward_param_sync = True
+        return call()
+
+    def expect_backward(self, loss: Tensor) -> None:
+        if not self.require_backward_grad_sync:  # The step is inside `no_sync`.
+            return
+        if self._exchanges and self._order:
+            self._stop_noting_order()
+        self._exchanges += 1
+        self.reducer._rebuild_buckets()
+        self.reducer.prepare_for_backward([loss] if self.find_unused_parameters and not self.static_graph else [])
+
+    def is_outgrown(self) -> bool:
+        """Whether a parameter has been unfrozen, whose gradient this wrapper would not exchange."""
+        return any(each.requires_grad for each in self._frozen)
+
+    def exchange_pending(self) -> None:
+        """Average the gradients of a window whose last batch was not known to be the last."""
+        parameters = [each for each in self.module.parameters() if each.requires_grad]
+        users = torch.tensor([each.grad is not None for each in parameters], dtype=torch.int, device=self.device)
+        dist.all_reduce(users)
+        for parameter, used in zip(parameters, users.tolist(), strict=True):
+            if used:
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                dist.all_reduce(parameter.grad.div_(dist.get_world_size()))
+
+    def gradient_order(self) -> list[str]:
+        """The order in which the first exchange got its gradients, from which torch lays out its buckets."""
+        return list(self._order) if self._exchanges else []
+
+    def rehearse(self, order: list[str]) -> None:
+        """Have the buckets laid out as before a checkpoint. Among three ranks or more, that decides the rounding."""
+        parameters = {name: each for name, each in self.module.named_parameters() if each.requires_grad}
+        if self.find_unused_parameters or self.static_graph or sorted(order) != sorted(parameters):
+            return
+        pending = {each: each.grad for each in parameters.values()}
+        self.module.zero_grad()
+        self.require_forward_param_sync = False
+        self.step(lambda: None, exchange=True)
+        touch(parameters[name] for name in order)
+        for parameter, gradient in pending.items():
+            parameter.grad = gradient
+
+    def release(self) -> None:
+        """Let go of the process group, although a traceback or the program may still hold this object."""
+        self._stop_noting_order()
+        vars(self).update(process_group=None, reducer=None, logger=None)
+
+    def _stop_noting_order(self) -> None:
+        while self._order_hooks:
+            self._order_hooks.pop().remove()
+
+
+def touch(parameters: Iterable[Tensor]) -> None:
+    """Let the wrapper see a gradient arrive for each, in that order, without changing any."""
+    for parameter in parameters:
+        parameter.backward(torch.zeros_like(parameter))
+
+
+def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
+    if ready := [each.detach() for each in tensors if not nn.parameter.is_lazy(each)]:
+        dist._broadcast_coalesced(dist.group.WORLD, ready, 250 * 2**20, 0)  # type: ignore[arg-type]
