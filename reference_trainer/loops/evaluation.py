@@ -89,7 +89,7 @@ class EvaluationLoop:
             counts = trainer._batch_counts[self._short_name] = [feed.count() for feed in feeds]
             if trainer.sanity_checking:
                 counts = [min(count, trainer.num_sanity_val_steps) for count in counts]
-            if not any(counts if ranks is None else ranks.meet(f"the start of {self.stage}", any(counts))):
+            if not trainer.strategy._on_any_rank(f"the start of {self.stage}", any(counts)):
                 return []
             trainer.strategy._before_evaluation()
             outer_fetcher = trainer.data_fetcher

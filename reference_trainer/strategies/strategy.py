@@ -139,6 +139,9 @@ class Strategy(StrategyHooks):
         """For a decision that all ranks have to take alike. After a failure, each is on its own."""
         return value if self._ranks is None or self._ranks.failed else self._ranks.broadcast(occasion, value)
 
+    def _on_any_rank(self, occasion: str, flag: bool) -> bool:
+        return flag if self._ranks is None else any(self._ranks.meet(occasion, flag))
+
     def _before_evaluation(self) -> None:
         """All ranks are about to evaluate."""
 
