@@ -56,7 +56,7 @@ class Ranks:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Around an entry point."""
+        """In this block, an error is the whole job's failure, and that of another rank is noticed."""
         outer = (self.watch.active, self.profiler)
         self.watch.active = True
         try:
@@ -132,14 +132,8 @@ class Ranks:
     def _guarded(self, occasion: str, work: Callable[[], _Value]) -> _Value:
         if self.failed or not self.is_open():
             raise RuntimeError(f"There is no collective for {occasion}: the job has failed, or its group is closed.")
-        try:
-            if not torch.is_inference_mode_enabled():
-                return work()
-            with torch.inference_mode(False):  # Gloo's threads could not write to tensors made in it.
-                return work()
-        except BaseException as error:
-            self.fail(error)
-            raise
+        with self.watched(), torch.inference_mode(False):  # Gloo's threads could not write to tensors made in it.
+            return work()
 
     def _meet(self, occasion: str, number: int) -> list[int]:
         position = self._position()

@@ -67,8 +67,9 @@ class Watch:
             except RuntimeError as error:
                 if self.active:
                     self.failure = f"The process that hosts the job's rendezvous is gone: {error}"
-        if not self._stopped.wait(GRACE):
-            exit_now(f"{self.failure}\nRank {self._rank} is still busy {GRACE:g} seconds later, and ends here.")
+        while not self._stopped.wait(GRACE):
+            if self.active:
+                exit_now(f"{self.failure}\nRank {self._rank} has not noticed in {GRACE:g} seconds, and ends here.")
 
 
 def exit_now(reason: str) -> NoReturn:
