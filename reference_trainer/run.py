@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import sys
 import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, TypeVar
+from functools import partial
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
-from reference_trainer.callbacks import Callback
+from reference_trainer.callbacks import Callback, ModelCheckpoint
+from reference_trainer.callbacks.monitoring import is_real_fit
 from reference_trainer.checkpoints import contents
 from reference_trainer.checkpoints.selection import select_checkpoint
 from reference_trainer.data.batches import move_to_device
@@ -21,6 +24,7 @@ from reference_trainer.metrics.store import Collection
 from reference_trainer.optimizers import TrackedOptimizer, read_configuration
 from reference_trainer.paths import PathLike
 from reference_trainer.preflight import check_run
+from reference_trainer.signals import Signals
 from reference_trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer.strategies.strategy import lost_batch
 from reference_trainer.trainer.components import read_callbacks, savers_last
@@ -28,6 +32,7 @@ from spec.model import Stage
 
 if TYPE_CHECKING:
     from reference_trainer.datamodule import DataModule
+    from reference_trainer.distributed.agreement import Agreement
     from reference_trainer.module import Module
     from reference_trainer.trainer import Trainer
 
@@ -65,6 +70,9 @@ class Run:
         self.given_loaders = {f"{name}_dataloader": given for name, given in loaders.items() if given is not None}
         self.training_data = TrainingData(self)
         self.training_log = Collection(training=True)
+        self.signals = Signals()
+        self.agreement: Agreement | None = None
+        """Set where there are several ranks."""
         self._compiler = compiler
         self._tracked: dict[Any, TrackedOptimizer] = {}
         self._modes: list[tuple[torch.nn.Module, bool]] = []
@@ -89,6 +97,10 @@ class Run:
 
     def execute(self, loop: Callable[[], _Result], ckpt_path: PathLike | None, weights_only: bool | None) -> _Result:
         """Prepare, call `loop`, and clean up however it ends."""
+        with self.trainer.strategy._session(self):
+            return self._execute(loop, ckpt_path, weights_only)
+
+    def _execute(self, loop: Callable[[], _Result], ckpt_path: PathLike | None, weights_only: bool | None) -> _Result:
         trainer = self.trainer
         stage = RunningStage.TRAINING if self.fn is TrainerFn.FITTING else RunningStage(self.fn)
         state = trainer.state = TrainerState(TrainerStatus.RUNNING, self.fn, stage)
@@ -97,11 +109,13 @@ class Run:
         lender = self.module._trainer
         # Each of these runs, last first, even if one before it fails.
         with ExitStack() as cleanup:
-            cleanup.callback(trainer.profiler._report, self.fn, trainer.default_root_dir)
+            cleanup.enter_context(self.signals)
+            _finally(cleanup, trainer.profiler._report, self.fn, trainer.default_root_dir)
             cleanup.enter_context(trainer.profiler.profile(f"[Trainer].{self.fn}"))
             if lender and lender is not trainer and lender.state.status is TrainerStatus.RUNNING:
-                cleanup.callback(lender._run.reclaim)
-            cleanup.callback(self._finish, state)
+                _finally(cleanup, lender._run.reclaim)
+            _finally(cleanup, self._finalize_loggers, state)
+            _finally(cleanup, self._finish, state)
             if trainer._detect_anomaly:
                 cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
             try:
@@ -109,9 +123,10 @@ class Run:
                 self.attach()
                 self._configure_callbacks()
                 check_run(self)
-                self.hooks.prepare_data()
+                self._prepare_data()
                 self._teardown_owed = True
                 self._prepare(ckpt_path, weights_only)
+                self.signals.can_wait = True
                 result = loop()
                 trainer.strategy.teardown()
                 if self.fn is TrainerFn.FITTING:
@@ -120,9 +135,30 @@ class Run:
                     raise _noting(failures[0], failures[1:])
             except BaseException as error:
                 state.status = TrainerStatus.INTERRUPTED
+                if self.agreement is not None:
+                    self.agreement.ranks.fail(error)
                 _noting(error, self._recover(error))
                 raise
+            if self.agreement is not None:
+                self.agreement.vote_on_stopping()
+                if self.signals.received:  # It came after the last boundary.
+                    self._exit_for_signal()
         return result
+
+    def stop_for_signal(self) -> NoReturn:
+        """End the run at this batch boundary, leaving a checkpoint to resume from."""
+        trainer = self.trainer
+        savers = [each for each in trainer.callbacks if isinstance(each, ModelCheckpoint)]
+        if savers and is_real_fit(trainer):
+            saver = next((each for each in savers if each.save_last), savers[0])
+            trainer.print(f"Saved {saver._save_to_resume(trainer)}. Pass it as `ckpt_path` to go on.")
+        self._exit_for_signal()
+
+    def _exit_for_signal(self) -> NoReturn:
+        stop = self.signals.as_exit()
+        if self.agreement is not None:
+            self.agreement.ranks.agreed_exit = stop
+        raise stop
 
     def _recover(self, error: BaseException) -> list[Exception]:
         """Tell every owner, and leave the module fit for another run. Returns what failed on the way."""
@@ -143,6 +179,15 @@ class Run:
             self.trainer.callbacks = savers_last([*kept, *extra])
             self.attach()
 
+    def _prepare_data(self) -> None:
+        trainer = self.trainer
+        for owner in trainer.registry.hook("prepare_data").owners:
+            for host, call in self.hooks.each("prepare_data", owner):
+                if not (trainer.local_rank if host.prepare_data_per_node else trainer.global_rank):
+                    call()
+        if trainer.world_size > 1:
+            trainer.strategy.barrier("`prepare_data`")
+
     def _prepare(self, ckpt_path: PathLike | None, weights_only: bool | None) -> None:
         trainer, hooks, fitting = self.trainer, self.hooks, self.fn is TrainerFn.FITTING
         open_loggers(trainer)
@@ -154,12 +199,13 @@ class Run:
             self.module._compile_calls(self._compiler, ["forward", *filter(hooks.is_overridden, steps)])
         self.attach()  # Those hooks may have added submodules or callbacks, or assigned other hooks.
 
-        checkpoint, path = None, select_checkpoint(trainer, ckpt_path)
+        checkpoint, path = None, select_checkpoint(trainer, ckpt_path) if trainer.is_global_zero else None
+        path = trainer.strategy._from_first_rank("choosing a checkpoint", path)
         trainer.ckpt_path = None if path is None else str(path)
         if path is not None:
             checkpoint = hooks.strategy_load_checkpoint(path, weights_only)
             if fitting:
-                contents.require_training_state(checkpoint, path)
+                contents.require_training_state(self, checkpoint, path)
             contents.restore_user_state(self, checkpoint)
         trainer.strategy.setup()
         if fitting:
@@ -180,16 +226,19 @@ class Run:
         return self.hooks.call_all("teardown", self.fn) if owed else []
 
     def _finish(self, state: TrainerState) -> None:
+        if state.status is TrainerStatus.RUNNING:
+            state.status = TrainerStatus.FINISHED
+        state.stage = None
         self.hooks.release()
         if self._compiler is not None:
             self.module._uncompile_calls()
         if self.trainer.data_fetcher is not None:
             self.trainer.data_fetcher._release()
-        if state.status is TrainerStatus.RUNNING:
-            state.status = TrainerStatus.FINISHED
-        state.stage = None
-        for logger in self.trainer.loggers:
-            call_logger(self.trainer, logger, "finalize", "success" if state.finished else "failed")
+
+    def _finalize_loggers(self, state: TrainerState) -> None:
+        with ExitStack() as each:
+            for logger in reversed(self.trainer.loggers):
+                _finally(each, call_logger, self.trainer, logger, "finalize", "success" if state.finished else "failed")
 
     def tracked(self, optimizer: Any) -> TrackedOptimizer:
         """The same stand-in each time, or a compiled step would be compiled again for each batch."""
@@ -203,12 +252,22 @@ class Run:
 
     def request_loader(self, name: str, mode: str) -> Any:
         """What the caller passed, else what the loader hook returns, as one iterable. Collections use `mode`."""
+        if self.fn is not TrainerFn.FITTING:
+            return self._request_loader(name, mode)
+        is_new = self.reload_due(name) and f"{name}_dataloader" not in self.given_loaders
+        return self.trainer._bookmarks.load(name, partial(self._request_loader, name, mode), is_new=is_new)
+
+    def _request_loader(self, name: str, mode: str) -> Any:
         key = f"{name}_dataloader"
         if key in self.given_loaders:
             given, source = self.given_loaders[key], f"The call of `Trainer.{self.fn}`"
         else:
             given, source = getattr(self.hooks, key)(), f"`{key}`"
-        self.trainer._loaders[name] = given
+        if (trainer := self.trainer).world_size > 1 and trainer.use_distributed_sampler:
+            from reference_trainer.distributed.samplers import shard
+
+            given = shard(given, trainer.global_rank, trainer.world_size, name == "train")
+        trainer._loaders[name] = given
         return as_loader(given, source, mode)
 
     def reload_due(self, name: str) -> bool:
@@ -216,6 +275,8 @@ class Run:
         return every > 0 and (loaded_at is None or self.trainer.current_epoch - loaded_at >= every)
 
     def transfer(self, batch: Any, dataloader_idx: int) -> Any:
+        if self.signals.received and not self.trainer.training:  # Training stops after a batch, evaluation before one.
+            self.stop_for_signal()
         hooks = self.hooks
         if hooks.only_moves_batches:
             return move_to_device(batch, self.device)
@@ -250,9 +311,26 @@ class Run:
             call_logger(trainer, logger, "save")
 
 
+def _finally(stack: ExitStack, action: Callable[..., Any], *args: Any) -> None:
+    """`stack.callback`, except that a failure does not replace an error that is already on its way out."""
+
+    def leave(kind: object, error: BaseException | None, trace: object) -> None:
+        try:
+            action(*args)
+        except Exception as failure:
+            if error is None:
+                raise
+            _noting(error, [failure])
+
+    stack.push(leave)
+
+
 def _noting(error: BaseException, later: list[Exception]) -> BaseException:
     """The first error is the cause, so it is the one to raise. Those from cleaning up go in its notes."""
     for failure in later:
         if failure is not error:
-            error.add_note("Cleaning up failed too:\n" + "".join(traceback.format_exception(failure, chain=False)))
+            note = "Cleaning up failed too:\n" + "".join(traceback.format_exception(failure, chain=False))
+            error.add_note(note)
+            if isinstance(error, SystemExit):  # Python prints nothing of it.
+                print(note, file=sys.stderr)
     return error

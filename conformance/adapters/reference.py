@@ -38,7 +38,7 @@ class ReferenceAdapter(LightningLikeAdapter):
             name="reference",
             version=installed,
             hooks=self.classes.hooks(),
-            features=frozenset(Feature) - {Feature.RANKS},
+            features=frozenset(Feature),
             profile_detail="spans",
             unsized_lookahead=1,
             overrides=OVERRIDES,

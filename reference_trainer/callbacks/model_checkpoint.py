@@ -149,13 +149,16 @@ class ModelCheckpoint(Checkpoint):
         return os.path.join(self.dirpath or "", name + ("" if ver is None else f"{join}v{ver}") + self.FILE_EXTENSION)
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        if self.dirpath is not None:
-            return
+        self.dirpath = trainer.strategy._from_first_rank(
+            "choosing `dirpath`", self.dirpath or self._default_dir(trainer)
+        )
+
+    def _default_dir(self, trainer: Trainer) -> str:
         folders = [trainer.default_root_dir]
         if (logger := trainer.logger) is not None:
             version = "" if logger.version is None else version_folder(logger.version)
             folders = [logger.save_dir or trainer.default_root_dir, logger.name or "", version]
-        self.dirpath = os.path.join(*folders, "checkpoints")
+        return os.path.join(*folders, "checkpoints")
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         self._timer_started = time.monotonic()
@@ -168,6 +171,7 @@ class ModelCheckpoint(Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._train_time_interval is not None:
             due = time.monotonic() - self._timer_started >= self._train_time_interval.total_seconds()
+            due = trainer.strategy._on_any_rank("a look at the clock", due)
         else:
             due = self._every_n_train_steps > 0 and trainer.global_step % self._every_n_train_steps == 0
         if not due:
@@ -223,7 +227,8 @@ class ModelCheckpoint(Checkpoint):
             trainer.enable_validation and (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0
         )
         is_stale = validates and trainer.is_last_batch and not self._saves_at_epoch_end(trainer)
-        return is_stale or self.monitor not in self._metrics(trainer)
+        is_missing = self.monitor not in self._metrics(trainer)
+        return is_stale or trainer.strategy._from_first_rank(f"a search for {self.monitor!r}", is_missing)
 
     def _save_for_epoch(self, trainer: Trainer) -> None:
         if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
@@ -278,12 +283,24 @@ class ModelCheckpoint(Checkpoint):
         previous = self.last_model_path
         path = self._free_path(trainer, self.CHECKPOINT_NAME_LAST, reusable=previous)
         if self.save_last == "link" and self._last_saved not in ("", previous):
-            with replacing(Path(path)) as link:
-                link.symlink_to(os.path.relpath(self._last_saved, link.parent))
+            if trainer.is_global_zero:
+                with replacing(Path(path)) as link:
+                    link.symlink_to(os.path.relpath(self._last_saved, link.parent))
             self.last_model_path = path
             self._remove_if_ours(trainer, previous, path)
         else:
             self._replace(trainer, path, previous, last_model_path=path)
+
+    def _save_to_resume(self, trainer: Trainer) -> str:
+        """Write a full `last.ckpt`, whatever the settings say, and return its path."""
+        previous, weights_only = self.last_model_path, self.save_weights_only
+        path = self._free_path(trainer, self.CHECKPOINT_NAME_LAST, reusable=previous)
+        self.save_weights_only = False
+        try:
+            self._replace(trainer, path, previous, last_model_path=path)
+        finally:
+            self.save_weights_only = weights_only
+        return path
 
     def _replace(self, trainer: Trainer, path: str, displaced: str, **state: Any) -> None:
         """Take on `state`, which the file has to hold, and save. `displaced` goes only once the new file is safe."""
@@ -294,6 +311,9 @@ class ModelCheckpoint(Checkpoint):
         except BaseException:
             vars(self).update(before)
             raise
+        is_linked = bool(displaced) and self.last_model_path != path and os.path.islink(self.last_model_path)
+        if trainer.strategy._from_first_rank("replacing a checkpoint", is_linked):
+            self._save_last(trainer)  # The link may lead to the file that is about to go.
         self._remove_if_ours(trainer, displaced, path)
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
@@ -310,7 +330,8 @@ class ModelCheckpoint(Checkpoint):
             self._remove_checkpoint(trainer, path)
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
-        Path(filepath).unlink(missing_ok=True)
+        if trainer.is_global_zero:
+            Path(filepath).unlink(missing_ok=True)
 
     def _metrics(self, trainer: Trainer) -> dict[str, Any]:
         metrics: dict[str, Any] = {"epoch": trainer.current_epoch, "step": trainer.global_step}
@@ -321,9 +342,10 @@ class ModelCheckpoint(Checkpoint):
         metrics = self._metrics(trainer)
         versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
         paths = (self.format_checkpoint_name(metrics, template, version) for version in versions)
-        return next(
+        free = next(
             path for path in paths if path == reusable or not self._enable_version_counter or not os.path.exists(path)
         )
+        return trainer.strategy._from_first_rank("naming a checkpoint", free)
 
     def _folder(self) -> Path:
         return Path(self.dirpath or "")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from reference_trainer.distributed.tensors import SumOverRanks
+from reference_trainer.distributed.tensors import sum_over_ranks
 
 
 @contextmanager
@@ -39,8 +39,8 @@ def _forward(layer: Any, batch: Tensor) -> Tensor:
     others, shape = [0, *range(2, batch.dim())], (-1, *[1] * (batch.dim() - 2))
     precise = batch.double()  # The variance is a difference of large sums.
     own = precise.sum(others)
-    sums, squares, counts = SumOverRanks.apply(
-        torch.stack([own, precise.square().sum(others), torch.full_like(own, batch.numel() // len(own))]), None
+    sums, squares, counts = sum_over_ranks(
+        torch.stack([own, precise.square().sum(others), torch.full_like(own, batch.numel() // len(own))])
     )
     mean = sums / counts
     variance = (squares / counts - mean.square()).clamp(min=0)

@@ -7,6 +7,8 @@ import os
 from datetime import timedelta
 
 import torch.distributed as dist
+from torch._C._distributed_c10d import PrefixStore, Store
+from torch.distributed.rendezvous import rendezvous
 
 from reference_trainer.distributed.launch import Launch, follow_first_rank
 from reference_trainer.distributed.layout import Layout, launched_as
@@ -17,7 +19,7 @@ from reference_trainer.errors import MisconfigurationException
 class _Job:
     def __init__(self) -> None:
         self._launch: Launch | None = None
-        self._store: dist.Store | None = None
+        self._store: Store | None = None
         self._ranks: Ranks | None = None
         self._attempts = 0
         self._pid = 0
@@ -25,12 +27,13 @@ class _Job:
     def join(self, layout: Layout, backend: str, timeout: timedelta) -> Ranks:
         """The job's ranks. They meet anew after a failure, or if the program has destroyed the process group."""
         if self._ranks is not None and self._ranks.is_open():
+            self._ranks.agreed_exit = None
             return self._ranks
         if self._ranks is not None:
             self._ranks.close()
         self._ranks = None
         if launched_as() is None:
-            self._launch = Launch(layout.size, lambda: self._ranks is not None and self._ranks.failed)
+            self._launch = Launch(layout.size, self._is_over)
         if self._store is None:
             follow_first_rank()
             self._store = _rendezvous(layout, timeout)
@@ -39,7 +42,7 @@ class _Job:
         # The store outlives process groups, and `torchrun`'s restarts, whose keys must not be taken for this one's.
         self._attempts += 1
         restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = dist.PrefixStore(f"trainer/{restarts}/{self._attempts}", self._store)
+        store = PrefixStore(f"trainer/{restarts}/{self._attempts}", self._store)
         owned = not dist.is_initialized()
         if owned:
             dist.init_process_group(backend, store=store, rank=layout.rank, world_size=layout.size, timeout=timeout)
@@ -48,17 +51,21 @@ class _Job:
             self._launch.joined = True
         return self._ranks
 
+    def _is_over(self) -> bool:
+        return self._ranks is not None and (self._ranks.failed or self._ranks.agreed_exit is not None)
+
     def _leave(self) -> None:
         if self._ranks is not None and os.getpid() == self._pid:
             self._ranks.close()
 
 
-def _rendezvous(layout: Layout, timeout: timedelta) -> dist.Store:
+def _rendezvous(layout: Layout, timeout: timedelta) -> Store:
     if dist.is_initialized():
         return dist.distributed_c10d._get_default_store()
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise MisconfigurationException(f"The ranks cannot find each other without {missing[0]}. Use `torchrun`.")
-    return next(dist.rendezvous("env://", layout.rank, layout.size, timeout=timeout))[0]
+    store: Store = next(rendezvous("env://", layout.rank, layout.size, timeout=timeout))[0]
+    return store
 
 
 join = _Job().join

@@ -15,6 +15,7 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import TCPStore
 
 from reference_trainer.distributed import watch
 from reference_trainer.distributed.layout import STARTING_FOLDER
@@ -25,19 +26,19 @@ _FIRST_RANK = "REFERENCE_TRAINER_FIRST_RANK_PID"
 
 
 class Launch:
-    """The other ranks, as the first one's children. `has_failed` tells whether it knows that the job is over."""
+    """The other ranks, as the first one's children. `is_over` tells whether it knows that the job is over."""
 
-    def __init__(self, size: int, has_failed: Callable[[], bool]) -> None:
+    def __init__(self, size: int, is_over: Callable[[], bool]) -> None:
         _check_launchable()
         # Given only an address, the store would listen on every interface.
         listener = socket.create_server((_LOOPBACK, 0))
         port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
+        self._store = TCPStore(
             _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         _describe_job(size, port)
         self._children = _start_others(size)
-        self._has_failed = has_failed
+        self._is_over = is_over
         self._pid = os.getpid()
         self._exiting = False
         self.joined = False
@@ -58,7 +59,7 @@ class Launch:
         while (failure := self._first_failure()) is None:
             time.sleep(watch.INTERVAL)
         time.sleep(watch.GRACE if self.joined else 0)
-        while self._has_failed() or self._exiting:
+        while self._is_over() or self._exiting:
             time.sleep(watch.INTERVAL)
         self._kill_others()
         watch.exit_now(failure)
@@ -69,17 +70,18 @@ class Launch:
         self._exiting = True
         crashed, deadline = hasattr(sys, "last_value"), float("inf")
         while any(child.poll() is None for child in self._children.values()) and time.monotonic() < deadline:
-            if crashed or self._has_failed() or self._first_failure():
+            if crashed or self._is_over() or self._first_failure():
                 deadline = min(deadline, time.monotonic() + watch.GRACE)
             time.sleep(0.02)
         self._kill_others()
-        stopped = any(child.returncode - 128 in (signal.SIGTERM, signal.SIGINT) for child in self._children.values())
-        if (failure := self._first_failure()) is None or (stopped and self._has_failed()):
-            return
-        if crashed or stopped:
+        failure = self._first_failure()
+        if failure is not None and crashed:
             print(failure, file=sys.stderr)
-        if not crashed:
+        elif failure is not None and not (self._is_over() and self._all_stopped()):
             watch.exit_now(failure)  # Nothing else lets an exit handler change the status.
+
+    def _all_stopped(self) -> bool:
+        return all(child.returncode - 128 in (signal.SIGTERM, signal.SIGINT) for child in self._children.values())
 
     def _kill_others(self) -> None:
         for child in self._children.values():

@@ -59,7 +59,10 @@ class SharedMetrics:
         attributes = {id(each): name for name, each in self._run.module.named_modules()}
         own = {
             key: _Part(
-                each.hook.key, each.meaning, each.sums() if each.metric is None else None, attributes.get(id(each.metric))
+                each.hook.key,
+                each.meaning,
+                each.sums() if each.metric is None else None,
+                attributes.get(id(each.metric)),
             )
             for key, each in collection.series.items()
             if each.shared and each.on_epoch

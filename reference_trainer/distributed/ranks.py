@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 from reference_trainer.distributed import watch
 from reference_trainer.errors import MisconfigurationException
@@ -38,10 +39,12 @@ _UNUSED = (
 
 
 class Ranks:
-    def __init__(self, store: dist.Store, timeout: timedelta, *, owns_default_group: bool) -> None:
+    def __init__(self, store: Store, timeout: timedelta, *, owns_default_group: bool) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.failed = False
         """From then on, nothing here communicates."""
+        self.agreed_exit: SystemExit | None = None
+        """What all ranks raise when they stop for a signal. It is no failure."""
         self.uneven = False
         """Set while some ranks evaluate batches that the others have no counterpart of."""
         self.profiler: Profiler = PassThroughProfiler()
@@ -67,6 +70,13 @@ class Ranks:
         finally:
             self.watch.active, self.profiler = outer
 
+    @contextmanager
+    def together(self, occasion: str) -> Iterator[None]:
+        """Every rank waits for the others at the end of the block, and learns of an error in theirs."""
+        with self.watched():
+            yield
+            self.meet(f"the end of {occasion}")
+
     def meet(self, occasion: str, number: int = 0) -> list[int]:
         """Wait for every rank to come to the same occasion, and return each one's number."""
         return self._guarded(occasion, lambda: self._meet(occasion, number))
@@ -88,21 +98,9 @@ class Ranks:
         self._then(occasion, lambda: dist.broadcast_object_list(box, source, self._group))
         return box[0]
 
-    def before_evaluation_step(self) -> None:
-        """Ranks evaluate in step until one of them runs out of batches, and the others then go on alone."""
-        if not self.uneven:
-            self.uneven = not all(self.meet("an evaluation batch", 1))
-
-    def after_evaluation_loader(self) -> None:
-        if not self.uneven:
-            self.uneven = any(self.meet("an evaluation batch", 0))
-        if self.uneven:
-            self.meet("the end of an evaluation loader")
-            self.uneven = False
-
     def fail(self, error: BaseException) -> None:
         """Tell the others without a collective, note on `error` which rank failed first, and hang up."""
-        if self.failed:
+        if self.failed or error is self.agreed_exit:
             return
         self.failed = True
         text = "".join(traceback.format_exception(error)).rstrip()[-20_000:].encode(errors="replace").decode()
@@ -183,5 +181,7 @@ class Ranks:
     def _collectives(self) -> int:
         """How many this rank has begun in the program's groups of all ranks."""
         groups = list(dist.distributed_c10d._world.pg_group_ranks.items())
-        spanning = [group for group, members in groups if len(members) == self.size and group is not self._group]
+        spanning: list[Any] = [
+            group for group, members in groups if len(members) == self.size and group is not self._group
+        ]
         return sum(group._get_sequence_number_for_group() for group in spanning)

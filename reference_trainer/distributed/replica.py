@@ -9,6 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import _broadcast_coalesced
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -24,8 +25,11 @@ class Replica(DistributedDataParallel):
 
     def __init__(self, module: nn.Module, device: torch.device, settings: dict[str, Any]) -> None:
         super().__init__(module, device_ids=[device.index] if device.type == "cuda" else None, **settings)
+        self._trained = {each for each in module.parameters() if each.requires_grad}
         self._frozen = [each for each in module.parameters() if not each.requires_grad]
-        self.shares_buffers = bool(self.will_sync_module_buffers())
+        self._shares_buffers = self.buffers_are_due()
+        self.has_own_gradients = False
+        """Whether the latest backward pass left gradients that differ from the other ranks'."""
         self._order: dict[str, None] = {}
         self._order_hooks = [
             each.register_post_accumulate_grad_hook(lambda _, name=name, order=self._order: order.setdefault(name))
@@ -36,7 +40,7 @@ class Replica(DistributedDataParallel):
 
     def _run_ddp_forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if not (inputs and isinstance(inputs[0], _Step)):
-            return super()._run_ddp_forward(*inputs, **kwargs)
+            return super()._run_ddp_forward(*inputs, **kwargs)  # type: ignore[no-untyped-call]
         with self._inside_ddp_forward():
             return inputs[0].call()
 
@@ -47,6 +51,8 @@ class Replica(DistributedDataParallel):
         elif self._order_hooks:
             self._order.clear()
             self._exchanges += exchange
+        if self.module.automatic_optimization:
+            self.has_own_gradients = not exchange
         with nullcontext() if exchange else self.no_sync():
             return self(_Step(call))
 
@@ -57,7 +63,8 @@ class Replica(DistributedDataParallel):
         return call()
 
     def expect_backward(self, loss: Tensor) -> None:
-        if not self.require_backward_grad_sync:  # The step is inside `no_sync`.
+        self.has_own_gradients = not self.require_backward_grad_sync
+        if self.has_own_gradients:  # The step is inside `no_sync`.
             return
         if self._exchanges and self._order:
             self._stop_noting_order()
@@ -65,12 +72,25 @@ class Replica(DistributedDataParallel):
         self.reducer._rebuild_buckets()
         self.reducer.prepare_for_backward([loss] if self.find_unused_parameters and not self.static_graph else [])
 
-    def is_outgrown(self) -> bool:
-        """Whether a parameter has been unfrozen, whose gradient this wrapper would not exchange."""
-        return any(each.requires_grad for each in self._frozen)
+    def buffers_are_due(self) -> bool:
+        """Whether the next step begins by copying the first rank's."""
+        return bool(self.will_sync_module_buffers())  # type: ignore[no-untyped-call]
+
+    def share_buffers(self) -> None:
+        if self._shares_buffers:
+            self._sync_buffers()  # type: ignore[no-untyped-call]
+
+    def replicated_buffers(self) -> list[tuple[str, Tensor]]:
+        return [(name, each) for name, each in self.module.named_buffers() if name not in self.parameters_to_ignore]
+
+    def is_outgrown(self, *, look_for_new: bool) -> bool:
+        """Whether a parameter has been unfrozen or added, whose gradient this wrapper would not exchange."""
+        candidates = self.module.parameters() if look_for_new else self._frozen
+        return any(each.requires_grad and each not in self._trained for each in candidates)
 
     def exchange_pending(self) -> None:
-        """Average the gradients of a window whose last batch was not known to be the last."""
+        """Average the gradients of a window that ends without a backward pass to exchange them in."""
+        self.has_own_gradients = False
         parameters = [each for each in self.module.parameters() if each.requires_grad]
         users = torch.tensor([each.grad is not None for each in parameters], dtype=torch.int, device=self.device)
         dist.all_reduce(users)
@@ -114,4 +134,4 @@ def touch(parameters: Iterable[Tensor]) -> None:
 
 def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
     if ready := [each.detach() for each in tensors if not nn.parameter.is_lazy(each)]:
-        dist._broadcast_coalesced(dist.group.WORLD, ready, 250 * 2**20, 0)  # type: ignore[arg-type]
+        _broadcast_coalesced(dist.distributed_c10d._get_default_group(), ready, 250 * 2**20, 0)

@@ -33,14 +33,19 @@ class Shard(DistributedSampler[Any]):
         super().__init__(source, size, rank, shuffle=training, seed=_seed())
         self.sampler = source
 
+    @property
+    def generator(self) -> Any:
+        """The source's, so that checkpoints find it."""
+        return getattr(self.sampler, "generator", getattr(getattr(self.sampler, "sampler", None), "generator", None))
+
     def __len__(self) -> int:
         return len(range(0 if self.shuffle else self.rank, len(self.sampler), self.num_replicas))
 
     def __iter__(self) -> Iterator[Any]:
         items = self._draw()
         if not self.shuffle:
-            return iter(items[self.rank :: self.num_replicas])
-        positions = DistributedSampler[int](items, self.num_replicas, self.rank, seed=self.seed)  # type: ignore[arg-type]
+            return (item for item in items[self.rank :: self.num_replicas])
+        positions = DistributedSampler[int](items, self.num_replicas, self.rank, seed=self.seed)
         positions.set_epoch(self.epoch)
         return (items[position] for position in positions)
 

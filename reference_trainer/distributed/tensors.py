@@ -26,8 +26,14 @@ def reduce(ranks: Ranks, tensor: Tensor, group: Any, operation: Any, call: str =
 
 def all_gather(ranks: Ranks, tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
     _check_alike(ranks, "`all_gather`", tensor, group)
-    gathered: Tensor = _Gather.apply(tensor if sync_grads else tensor.detach(), group)
+    gathered: Tensor = _Gather.apply(tensor if sync_grads else tensor.detach(), group)  # type: ignore[no-untyped-call]
     return gathered
+
+
+def sum_over_ranks(tensor: Tensor, group: Any = None) -> Tensor:
+    """Gradients flow through it."""
+    total: Tensor = _Sum.apply(tensor, group)  # type: ignore[no-untyped-call]
+    return total
 
 
 def _check_alike(ranks: Ranks, call: str, tensor: Tensor, group: Any) -> None:
@@ -52,11 +58,11 @@ class _Gather(torch.autograd.Function):
         return torch.stack(parts)
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return SumOverRanks.apply(gradient, context.group)[dist.get_rank(context.group)], None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return sum_over_ranks(gradient, context.group)[dist.get_rank(context.group)], None
 
 
-class SumOverRanks(torch.autograd.Function):
+class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: Tensor, group: Any) -> Tensor:
         context.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
@@ -64,5 +70,5 @@ class SumOverRanks(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
-        return SumOverRanks.apply(gradient, context.group), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return sum_over_ranks(gradient, context.group), None

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import Store
 
 INTERVAL = 0.5
 GRACE = 10.0
@@ -22,7 +22,7 @@ Position = tuple[int, int]
 class Watch:
     """A thread that goes on when the rank is stuck in a collective, which nothing can interrupt."""
 
-    def __init__(self, store: dist.Store, rank: int, size: int, position: Callable[[], Position]) -> None:
+    def __init__(self, store: Store, rank: int, size: int, position: Callable[[], Position]) -> None:
         self.failure: str | None = None
         """Another rank's, once it has been seen."""
         self.active = False

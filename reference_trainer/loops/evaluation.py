@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -118,8 +119,8 @@ class EvaluationLoop:
                 self._run_loader(fetcher, count, index, (index,) if len(feeds) > 1 else ())
             finally:
                 fetcher._release()
-            if trainer.strategy._ranks is not None:
-                trainer.strategy._ranks.after_evaluation_loader()
+            if self.run.agreement is not None:
+                self.run.agreement.after_evaluation_loader()
         if self.run.fn is TrainerFn.FITTING and not trainer.sanity_checking:
             trainer._progress.validation_pending = False  # From here on, a checkpoint resumes after this validation.
         metrics.end_epoch()
@@ -146,7 +147,7 @@ class EvaluationLoop:
         trainer, logged = self.trainer, self.trainer._metrics.collection
         logged.dataloader_idx = index if which else None
         sends_rows = trainer.loggers and not trainer.sanity_checking
-        ranks = trainer.strategy._ranks
+        agreement = self.run.agreement
         kept: list[Any] = []
         if self.predictions is not None:
             self.predictions.append(kept)
@@ -162,8 +163,8 @@ class EvaluationLoop:
         if self._self_fed:
             batches = logged.batch = StepIterator(fetcher, count, index, indexed=trainer.indexed_dataloader_iter)
             for _ in _up_to(count):
-                if ranks is not None:
-                    ranks.before_evaluation_step()
+                if agreement is not None:
+                    agreement.before_evaluation_step()
                 batch_idx = batches.fetched
                 self._hooks.batch_start(batches.latest, batch_idx, *which)
                 try:
@@ -175,9 +176,10 @@ class EvaluationLoop:
                     return
         else:
             batch_idx, transfer = 0, fetcher._transferring(self.run.transfer)
-            while (batch := fetcher._next_or_end()) is not END:
-                if ranks is not None:
-                    ranks.before_evaluation_step()
+            fetch = partial(agreement.fetch_despite_signal, fetcher._next_or_end) if agreement else fetcher._next_or_end
+            while (batch := fetch()) is not END:
+                if agreement is not None:
+                    agreement.before_evaluation_step()
                 batch = logged.batch = transfer(batch, index)
                 self._hooks.batch_start(batch, batch_idx, *which)
                 end_batch(self._step(batch, batch_idx, *which), batch, batch_idx)

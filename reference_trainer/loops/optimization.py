@@ -101,6 +101,7 @@ class AutomaticOptimization:
 
     def apply_pending(self, batch_idx: int) -> None:
         """Step on the gradients of a window that the data ended in the middle of."""
+        self._trainer.strategy._before_late_update()
         self._hooks.optimizer_step(self._progress.epoch, batch_idx, self._tracked, lambda: None)
         self._progress.global_step += 1
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from typing import TYPE_CHECKING
 
+from reference_trainer.callbacks.monitoring import read_score
 from reference_trainer.errors import MisconfigurationException
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ def step_schedulers(run: Run, interval: str, elapsed: int, *, plateau: bool) -> 
         if config.interval != interval or config.reduce_on_plateau != plateau or elapsed % config.frequency:
             continue
         metric = trainer.callback_metrics.get(str(config.monitor)) if plateau else None
+        if plateau and trainer.world_size > 1:  # Different rates would let the ranks' weights drift apart.
+            metric = read_score(trainer, str(config.monitor))
         if metric is not None or not plateau:
             run.hooks.lr_scheduler_step(config.scheduler, metric)
             continue

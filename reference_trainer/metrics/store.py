@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from reference_trainer.data.batches import batch_sizes
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.metrics.series import Options, Series, is_metric_object
-from spec import Hook, Registry
+from spec import Hook
+
+if TYPE_CHECKING:
+    from reference_trainer.distributed.metrics import SharedMetrics
 
 
 class Collection:
@@ -49,21 +52,6 @@ class Collection:
         self.unsent.clear()
         self.epoch_over = False
 
-    def partial_sums(self) -> list[dict[str, Any]]:
-        """What the batches of an unfinished epoch have added up. Metric objects keep their own state."""
-        return [
-            {"hook": series.hook.key, "name": name, "options": series.meaning, "sums": series.sums()}
-            for (_, name, _), series in self.series.items()
-            if series.on_epoch and series.metric is None
-            if series.hook.logging is not None and True in series.hook.logging.allowed_on_step
-        ]
-
-    def carry_over(self, partial_sums: list[dict[str, Any]], registry: Registry) -> None:
-        for saved in partial_sums:
-            hook = registry.hook(saved["hook"])
-            series = self.series[hook.name, saved["name"], None] = Series(hook, saved["name"], saved["options"], None)
-            series.carry_over(*saved["sums"])
-
     def take_step_row(self) -> dict[str, Tensor]:
         values = {series.step_name: series.step_value() for series in self.unsent if series.to_logger}
         self.unsent.clear()
@@ -87,11 +75,15 @@ class MetricStore:
         self.callback: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
         self.progress_bar: dict[str, Tensor] = {}
+        self.cut_short: dict[str, Any] = {}
+        """The sums of the epoch that the latest `fit` stopped in, for a checkpoint that is saved afterwards."""
+        self.sharing: SharedMetrics | None = None
+        """Set where there are several ranks."""
         self._unpublished: dict[Series, None] = {}
 
     def log(
         self, hook: Hook | None, name: str, value: Any, options: Options, per_loader: bool, batch_size: int | None
-    ) -> None:
+    ) -> Series:
         if hook is None:
             raise MisconfigurationException(f"`self.log({name!r})` works only inside a hook that the trainer called.")
         collection = self.collection
@@ -114,6 +106,7 @@ class MetricStore:
         self._unpublished[series] = None
         if series.on_step:
             collection.unsent[series] = None
+        return series
 
     def publish(self) -> MetricStore:
         """Bring `callback`, `logged` and `progress_bar` up to date."""
@@ -144,6 +137,8 @@ class MetricStore:
         """Make the epoch values visible, ahead of the hooks that announce the end."""
         self.publish()
         collection = self.collection
+        if self.sharing is not None:
+            self.sharing.end_epoch(collection)
         collection.epoch_over, collection.batch, collection.dataloader_idx = True, None, None
         self._unpublished = {series: None for series in collection.series.values() if series.on_epoch}
 

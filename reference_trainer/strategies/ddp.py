@@ -44,6 +44,8 @@ class DDPStrategy(Strategy):
 
     _layout: Layout
     _replica: Replica | None = None
+    _latest_replica: Replica | None = None
+    """It outlives `fit`, for a checkpoint that is saved afterwards."""
     _is_profiled = False
 
     def __init__(
@@ -69,22 +71,26 @@ class DDPStrategy(Strategy):
         from reference_trainer.distributed.replica import copy_from_first_rank
 
         module = self.lightning_module
-        if module.trainer.state.fn is TrainerFn.FITTING and any(each.requires_grad for each in module.parameters()):
+        if module.trainer.state.fn is TrainerFn.FITTING and self._needs_wrapping():
             self._wrap()
         else:
             copy_from_first_rank([*module.parameters(), *module.buffers()])
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         step = partial(super().training_step, *args, **kwargs)
+        if self._ranks is not None and self._needs_wrapping():
+            self._wrap()
         if self._replica is None:
             return step()
-        if self._replica.is_outgrown():
-            self._wrap()
-        if self._is_profiled and self._replica.will_sync_module_buffers():
+        if self._is_profiled and self._replica.buffers_are_due():
             self.barrier("a profiled step")
         if not self.lightning_module.automatic_optimization:
             return self._replica.manual_step(step)
-        return self._replica.step(step, exchange=self._closes_window())
+        closes_window, has_pending = self._closes_window(), self._replica.has_own_gradients
+        result = self._replica.step(step, exchange=closes_window)
+        if result is None and closes_window and has_pending:
+            self._before_late_update()
+        return result
 
     def pre_backward(self, loss: Tensor) -> None:
         if self._replica is None:
@@ -123,7 +129,11 @@ class DDPStrategy(Strategy):
 
     def _place(self, layout: Layout) -> None:
         self._layout, self.root_device = layout, self.parallel_devices[layout.local_rank]
-        self.global_rank, self.local_rank, self.node_rank = layout.rank, layout.local_rank, layout.rank // layout.devices
+        self.global_rank, self.local_rank, self.node_rank = (
+            layout.rank,
+            layout.local_rank,
+            layout.rank // layout.devices,
+        )
         self.world_size, self.num_nodes, self.is_global_zero = layout.size, layout.nodes, layout.rank == 0
         if layout.size > 1:
             rank_zero_only.rank = layout.rank
@@ -145,7 +155,7 @@ class DDPStrategy(Strategy):
         if self.world_size == 1:
             yield
             return
-        from reference_trainer.distributed import job, metrics, profiles
+        from reference_trainer.distributed import agreement, job, metrics, profiles
 
         trainer = run.trainer
         self.accelerator.setup_device(self.root_device)
@@ -153,19 +163,37 @@ class DDPStrategy(Strategy):
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(ranks.watched())
             self._cleanup.callback(self._unwrap)
-            trainer._metrics.sharing = metrics.SharedMetrics(run, ranks)
+            trainer._metrics.sharing, run.agreement = metrics.SharedMetrics(run, ranks), agreement.Agreement(run, ranks)
             self._is_profiled = profiles.begin(ranks, trainer.profiler, self.local_rank, f"`Trainer.{run.fn}`")
-            yield
+            try:
+                yield
+            except SystemExit as stop:
+                if stop is ranks.agreed_exit:  # The first rank to exit has the launcher end the others.
+                    self.barrier("exiting")
+                raise
             profiles.finish(ranks, trainer.profiler, f"the end of `Trainer.{run.fn}`")
+
+    def _needs_wrapping(self) -> bool:
+        module = self.lightning_module
+        if self._replica is None:  # Torch refuses a module with nothing to train.
+            return any(each.requires_grad for each in module.parameters())
+        return self._replica.is_outgrown(look_for_new=not module.trainer._progress.batches)
 
     def _wrap(self) -> None:
         from reference_trainer.distributed import batch_norm, replica
 
         assert self._ranks is not None
-        if self._replica is None and self.lightning_module.trainer.sync_batchnorm:
-            self._cleanup.enter_context(batch_norm.synchronized(self.lightning_module))
+        module, trainer = self.lightning_module, self.lightning_module.trainer
+        if self.settings.get("static_graph") and (
+            trainer.accumulate_grad_batches > 1 or not module.automatic_optimization
+        ):
+            raise MisconfigurationException(
+                "`static_graph=True` works with neither `accumulate_grad_batches` nor manual optimization. Leave it out."
+            )
+        if self._replica is None and trainer.sync_batchnorm:
+            self._cleanup.enter_context(batch_norm.synchronized(module))
         self._unwrap()
-        self._replica = replica.Replica(self.lightning_module, self.root_device, self.settings)
+        self._replica = self._latest_replica = replica.Replica(module, self.root_device, self.settings)
         self._ranks.before_closing = self._unwrap
 
     def _unwrap(self) -> None:
@@ -178,12 +206,14 @@ class DDPStrategy(Strategy):
         return trainer._progress.last_batch or (trainer._progress.batches + 1) % trainer.accumulate_grad_batches == 0
 
     def _before_evaluation(self) -> None:
-        if self._replica is not None and self._replica.shares_buffers:
-            self._replica._sync_buffers()  # Or each shard would be judged with its own running statistics.
+        if self._replica is not None:
+            self._replica.share_buffers()  # Or each shard would be judged with its own running statistics.
 
     def _before_late_update(self) -> None:
         if self._replica is not None:
+            self.barrier("a window that ends without a backward pass")
             self._replica.exchange_pending()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_ranks", "_replica", "_cleanup")}
+        live = ("_ranks", "_replica", "_latest_replica", "_cleanup")
+        return {name: value for name, value in vars(self).items() if name not in live}

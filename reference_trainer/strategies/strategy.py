@@ -135,6 +135,9 @@ class Strategy(StrategyHooks):
         """Surrounds an entry point, and all of its cleaning up."""
         return nullcontext()
 
+    def _together(self, occasion: str) -> AbstractContextManager[None]:
+        return nullcontext() if self._ranks is None or self._ranks.failed else self._ranks.together(occasion)
+
     def _from_first_rank(self, occasion: str, value: _Value) -> _Value:
         """For a decision that all ranks have to take alike. After a failure, each is on its own."""
         return value if self._ranks is None or self._ranks.failed else self._ranks.broadcast(occasion, value)

@@ -1,4 +1,4 @@
-"""A step on two ranks, as a multiple of a hand-written `DistributedDataParallel` loop's: `python -m tests.benchmarks.ddp`.
+"""A step on two ranks, as a multiple of a hand-written DDP loop's: `python -m tests.benchmarks.ddp`.
 
 Ranks wait for each other, so this takes wall time. Each run is compared with the loops just before and after it.
 """

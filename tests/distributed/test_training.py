@@ -117,7 +117,18 @@ def test_an_epoch_ends_with_the_shortest_loader(sized, lookahead):
     assert on_ranks(work) == [4, 4]
 
 
-def test_unused_and_unfrozen_parameters():
+def test_a_window_whose_last_step_returns_none_is_exchanged_all_the_same():
+    def work():
+        batches = list(loader(4, seed=rank()))
+        model = module(training_step=lambda self, batch, batch_idx: None if batch_idx % 2 else 2 * self.loss(batch))
+        ddp(accumulate_grad_batches=2).fit(model, batches)
+        assert weights(model) == by_hand(Regression().net, lambda _: batches[::2], epochs=1)
+        return caught(ddp(strategy=L.strategies.DDPStrategy(static_graph=True)).fit, Manual(), batches)
+
+    assert all("`static_graph=True` works with neither" in error for error in on_ranks(work))
+
+
+def test_unused_unfrozen_and_added_parameters():
     def one_sided(self, batch, batch_idx):
         return self.loss(batch) + (self.extra.sum() if rank() else 0)
 
@@ -129,7 +140,9 @@ def test_unused_and_unfrozen_parameters():
         thawed.net[0].requires_grad_(False)
         ddp(max_epochs=2).fit(thawed, loader())
         assert weights(thawed)[0] != weights(Regression())[0]
-        return model.extra.item(), weights(model), weights(thawed)
+        grown = module(on_fit_start=lambda self: self.net.append(nn.Linear(1, 1)))
+        ddp().fit(grown, loader())
+        return model.extra.item(), weights(model), weights(thawed), grown.net[3].weight.grad.item()
 
     first, second = on_ranks(work)
     assert first == second
@@ -179,7 +192,6 @@ def test_the_ranks_stop_together():
 
 
 def test_decisions_by_the_clock_are_common():
-
 
     def work():
         interval, seen = timedelta(hours=1) if rank() else timedelta(microseconds=1), []
