@@ -188,7 +188,7 @@ class DDPStrategy(Strategy):
             trainer.accumulate_grad_batches > 1 or not module.automatic_optimization
         ):
             raise MisconfigurationException(
-                "`static_graph=True` works with neither `accumulate_grad_batches` nor manual optimization. Leave it out."
+                "`static_graph=True` works with neither accumulation nor manual optimization. Leave it out."
             )
         if self._replica is None and trainer.sync_batchnorm:
             self._cleanup.enter_context(batch_norm.synchronized(module))
