@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,6 +14,7 @@ import torch
 from conformance.adapter import AdapterError, Capabilities, Controls, Unsupported
 from conformance.ledger import Kind, Ledger, Outcome
 from conformance.origin import Origins
+from conformance.probes import mishaps
 from conformance.probes.batches import MoveWatcher, identify
 from conformance.probes.bodies import Bodies
 from conformance.probes.functions import as_function, find_site
@@ -24,7 +25,6 @@ from conformance.scenario import STAGES, Call, Scenario
 from spec import Owner, Registry
 
 _PLANTED_DELAY = 0.002
-_TYPOS = (AttributeError, KeyError, NameError, TypeError)
 
 
 class Kit:
@@ -51,6 +51,7 @@ class Kit:
         self._origins = origins
         self._controls = cast(Controls, _RequiredControls(self))
         self._call = scenario.calls[0]
+        self._earlier_handler = mishaps.termination_handler()
         self._bodies = Bodies(self)
         self.network = Network(self._ledger)
 
@@ -63,6 +64,8 @@ class Kit:
                 if call.new_module:
                     self.network = Network(ledger)
                     torch.manual_seed(0)
+                if call.damage and self.checkpoint_path.exists():
+                    mishaps.damage(self.checkpoint_path, call.damage, ledger.outcomes[index - 1].weights)
                 if call.entry_point == "save_checkpoint":
                     ledger.add(Kind.SAVE)
                 yield call
@@ -106,14 +109,18 @@ class Kit:
     def attempt(self, trainer_call: Callable[[], Any]) -> None:
         """Run the current call. What it raises is held against the trainer; anything else, against the adapter."""
         returned, error = None, None
+        self._earlier_handler = mishaps.termination_handler()
         try:
             with ExitStack() as watchers:
                 watchers.enter_context(watching_other_loaders())
                 if self.scenario.transfer == "default":
                     watchers.enter_context(MoveWatcher(self._ledger))
+                if self.scenario.stray_method:
+                    watchers.enter_context(warnings.catch_warnings(action="always"))
+                    warnings.showwarning = lambda text, *_, **__: self._ledger.add(Kind.NOTICE, str(text))  # type: ignore[assignment]
                 returned = trainer_call()
         except (Exception, SystemExit) as raised:
-            if self._is_the_adapters(raised):
+            if isinstance(raised, AdapterError | Unsupported) or self._origins.is_adapters_typo(raised):
                 raise
             error = raised
         if self.scenario.logs:
@@ -122,6 +129,8 @@ class Kit:
         self._ledger.outcomes[self._ledger.call] = Outcome(
             error=None if error is None else self._describe(error),
             raised_the_fault=error is not None and error is self._bodies.fault,
+            fails_process=bool(error.code if isinstance(error, SystemExit) else error),
+            restored_handler=mishaps.termination_handler() == self._earlier_handler,
             returned=identify(returned),
             results=_as_results(returned),
             weights=self.network.weight.tolist(),
@@ -150,11 +159,6 @@ class Kit:
         if stage == "train" and self.scenario.combine:
             return self._controls.combine(loaders, self.scenario.combine)
         return loaders[0] if len(loaders) == 1 else loaders or None
-
-    def _is_the_adapters(self, error: BaseException) -> bool:
-        *_, (innermost, _) = traceback.walk_tb(error.__traceback__)
-        is_typo = isinstance(error, _TYPOS) and self._origins.is_adapter(innermost)
-        return is_typo or isinstance(error, AdapterError | Unsupported)
 
     def _describe(self, error: BaseException) -> str:
         """The error in one line that is the same from run to run."""
