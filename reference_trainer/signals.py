@@ -7,6 +7,7 @@ import os
 import signal
 import threading
 import time
+import traceback
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -61,6 +62,12 @@ class Signals:
         message = f"\n{signal.Signals(number).name}: stopping after this batch. Send it again to stop at once.\n"
         with suppress(OSError):
             os.write(2, message.encode())  # `print` fails if it is what the signal interrupted.
+
+    def killed_workers(self, error: Exception) -> bool:
+        """Whether this comes from loader workers that the signal hit too, while they were awaited or handing over."""
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+        in_handover = isinstance(error, EOFError | OSError) and "multiprocessing.queues" in modules
+        return bool(self.heard) and (in_handover or str(error).startswith("DataLoader worker"))
 
     def as_exit(self) -> SystemExit:
         """With the status that a shell reports for the signal."""

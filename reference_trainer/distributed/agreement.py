@@ -61,8 +61,8 @@ class Agreement:
         """`torchrun` signals a rank's loader workers too. The rank must still get to the vote that follows."""
         try:
             return fetch()
-        except RuntimeError as error:
-            if self._run.signals.heard and str(error).startswith("DataLoader worker"):
+        except Exception as error:
+            if self._run.signals.killed_workers(error):
                 return END
             raise
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -108,8 +108,8 @@ class Ranks:
         first = self.watch.report(own)
         if first != own:
             error.add_note(f"This is rank {self.rank}. {first}")
-        elif "by peer" in str(error) or isinstance(error, dist.DistError):
-            error.add_note(f"Rank {self.rank} has lost another rank, which was killed or has exited. {_SAME_ON_ALL}")
+        elif "gloo/transport" in str(error) or isinstance(error, dist.DistError):
+            error.add_note(f"Rank {self.rank} has lost another rank, which was killed, has exited or hangs.")
         else:
             error.add_note(f"Raised on rank {self.rank} of {self.size}.")
         self.close()
@@ -155,13 +155,11 @@ class Ranks:
     def _wait(self, work: Any, occasion: str, position: watch.Position) -> None:
         suspect = None
         while True:
-            try:
+            with suppress(RuntimeError):
                 work.wait(timedelta(seconds=watch.INTERVAL))
+            if work.is_completed():
+                work.wait()  # Raises the collective's own error, if it has one.
                 return
-            except RuntimeError:
-                if work.is_completed():
-                    work.wait()  # Raises the collective's own error, if it has one.
-                    return
             if self.watch.failure is not None:
                 raise RuntimeError("Another rank has failed.")
             earlier, suspect = suspect, self.watch.rank_ahead_of(position)

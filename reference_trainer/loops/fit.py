@@ -82,9 +82,8 @@ class FitLoop:
         try:
             while not (self._finished() or self.signals.received):
                 self._epoch()
-        except RuntimeError as error:
-            # A signal to the whole process group kills the workers too.
-            if not (self.signals.received and str(error).startswith("DataLoader worker")):
+        except Exception as error:
+            if not (self.signals.received and self.signals.killed_workers(error)):
                 raise
         if self.signals.received:
             self.run.stop_for_signal()

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
 import reference_trainer as L
-from tests.distributed.forks import caught, ddp, on_ranks, rank
+from tests.distributed.forks import HANG, caught, ddp, on_ranks, rank
 from tests.programs import Regression, trainer, weights
 from tests.trainer.helpers import callback
 from tests.trainer.noisy import LOADERS, Noisy, Samples, draw
@@ -114,37 +114,35 @@ def test_a_signal_to_one_rank_stops_all_and_nothing_is_lost(hook, number):
     assert on_ranks(work) == [[0, 1]] * 2
 
 
-def test_a_signal_that_kills_one_ranks_workers_during_a_fetch():
-    class Fatal(Samples):
+@pytest.mark.parametrize("handing_over", [False, True])
+def test_a_signal_that_kills_one_ranks_workers_during_a_fetch(handing_over):
+    class Slow(Samples):
         def __getitem__(self, index):
             self.fetches = getattr(self, "fetches", 0) + 1
-            if rank() == 1 and self.fetches == 3 and not Path("checkpoints/last.ckpt").exists():
-                while not Path("fetching").exists():
-                    time.sleep(0.01)
-                os.kill(os.getppid(), signal.SIGTERM)
-                while not Path("heard").exists():
-                    time.sleep(0.01)
-                os.kill(os.getpid(), signal.SIGTERM)
+            if rank() == 1 and self.fetches == 3 and not (handing_over or Path("checkpoints/last.ckpt").exists()):
+                time.sleep(HANG)
             return super().__getitem__(index)
 
-    class Telling(L.profilers.Profiler):
+    class Killing(L.profilers.Profiler):
         def start(self, action_name):
             if rank() == 1 and action_name.endswith("train_dataloader_next") and model.events:
-                Path("fetching").touch()
-                while not model.trainer._run.signals.heard:
+                batches = model.trainer.data_fetcher.loader_iters[0]
+                while handing_over and not batches._data_queue._reader.poll():
                     time.sleep(0.01)
-                Path("heard").touch()
+                os.kill(os.getpid(), signal.SIGTERM)
+                batches._workers[0].kill()
+                batches._workers[0].join()
 
         def stop(self, action_name):
             """Only the start of a fetch matters."""
 
     def train():
-        return DataLoader(Fatal(), batch_size=2, num_workers=1)
+        return DataLoader(Slow(), batch_size=2, num_workers=1)
 
     def work():
         # Or torch would take five seconds to find the worker dead.
         torch.utils.data.dataloader._MultiProcessingDataLoaderIter._try_get_data.__defaults__ = (0.1,)
-        assert caught(run, model, enable_checkpointing=True, profiler=Telling()) == "SystemExit: 143\n"
+        assert caught(run, model, enable_checkpointing=True, profiler=Killing()) == "SystemExit: 143\n"
         return weights(run(Shared(train), "checkpoints/last.ckpt")) == weights(run(Shared(train)))
 
     model = Shared(train)
