@@ -32,6 +32,7 @@ from spec.model import Stage
 
 if TYPE_CHECKING:
     from reference_trainer.datamodule import DataModule
+    from reference_trainer.distributed.agreement import Agreement
     from reference_trainer.module import Module
     from reference_trainer.trainer import Trainer
 
@@ -70,6 +71,8 @@ class Run:
         self.training_data = TrainingData(self)
         self.training_log = Collection(training=True)
         self.signals = Signals()
+        self.agreement: Agreement | None = None
+        """Set where there are several ranks."""
         self._compiler = compiler
         self._in_use: dict[str, Any] = {}
         self._tracked: dict[Any, TrackedOptimizer] = {}
@@ -95,6 +98,10 @@ class Run:
 
     def execute(self, loop: Callable[[], _Result], ckpt_path: PathLike | None, weights_only: bool | None) -> _Result:
         """Prepare, call `loop`, and clean up however it ends."""
+        with self.trainer.strategy._session(self):
+            return self._execute(loop, ckpt_path, weights_only)
+
+    def _execute(self, loop: Callable[[], _Result], ckpt_path: PathLike | None, weights_only: bool | None) -> _Result:
         trainer = self.trainer
         stage = RunningStage.TRAINING if self.fn is TrainerFn.FITTING else RunningStage(self.fn)
         state = trainer.state = TrainerState(TrainerStatus.RUNNING, self.fn, stage)
@@ -117,7 +124,7 @@ class Run:
                 self.attach()
                 self._configure_callbacks()
                 check_run(self)
-                self.hooks.prepare_data()
+                self._prepare_data()
                 self._teardown_owed = True
                 self._prepare(ckpt_path, weights_only)
                 self.signals.can_wait = True
@@ -129,8 +136,14 @@ class Run:
                     raise _noting(failures[0], failures[1:])
             except BaseException as error:
                 state.status = TrainerStatus.INTERRUPTED
+                if self.agreement is not None:
+                    self.agreement.ranks.fail(error)
                 _noting(error, self._recover(error))
                 raise
+            if self.agreement is not None:
+                self.agreement.vote_on_stopping()
+                if self.signals.received:  # It came after the last boundary.
+                    self._exit_for_signal()
         return result
 
     def stop_for_signal(self) -> NoReturn:
@@ -140,7 +153,13 @@ class Run:
         if savers and is_real_fit(trainer):
             saver = next((each for each in savers if each.save_last), savers[0])
             trainer.print(f"Saved {saver._save_to_resume(trainer)}. Pass it as `ckpt_path` to go on.")
-        raise self.signals.as_exit()
+        self._exit_for_signal()
+
+    def _exit_for_signal(self) -> NoReturn:
+        stop = self.signals.as_exit()
+        if self.agreement is not None:
+            self.agreement.ranks.agreed_exit = stop
+        raise stop
 
     def _recover(self, error: BaseException) -> list[Exception]:
         """Tell every owner, and leave the module fit for another run. Returns what failed on the way."""
@@ -161,6 +180,15 @@ class Run:
             self.trainer.callbacks = savers_last([*kept, *extra])
             self.attach()
 
+    def _prepare_data(self) -> None:
+        trainer = self.trainer
+        for owner in trainer.registry.hook("prepare_data").owners:
+            for host, call in self.hooks.each("prepare_data", owner):
+                if not (trainer.local_rank if host.prepare_data_per_node else trainer.global_rank):
+                    call()
+        if trainer.world_size > 1:
+            trainer.strategy.barrier("`prepare_data`")
+
     def _prepare(self, ckpt_path: PathLike | None, weights_only: bool | None) -> None:
         trainer, hooks, fitting = self.trainer, self.hooks, self.fn is TrainerFn.FITTING
         open_loggers(trainer)
@@ -172,7 +200,8 @@ class Run:
             self.module._compile_calls(self._compiler, ["forward", *filter(hooks.is_overridden, steps)])
         self.attach()  # Those hooks may have added submodules or callbacks, or assigned other hooks.
 
-        checkpoint, path = None, select_checkpoint(trainer, ckpt_path)
+        checkpoint, path = None, select_checkpoint(trainer, ckpt_path) if trainer.is_global_zero else None
+        path = trainer.strategy._from_first_rank("choosing a checkpoint", path)
         trainer.ckpt_path = None if path is None else str(path)
         if path is not None:
             checkpoint = hooks.strategy_load_checkpoint(path, weights_only)
@@ -237,7 +266,11 @@ class Run:
             given, source = self.given_loaders[key], f"The call of `Trainer.{self.fn}`"
         else:
             given, source = getattr(self.hooks, key)(), f"`{key}`"
-        self.trainer._loaders[name] = given
+        if (trainer := self.trainer).world_size > 1 and trainer.use_distributed_sampler:
+            from reference_trainer.distributed.samplers import shard
+
+            given = shard(given, trainer.global_rank, trainer.world_size, name == "train")
+        trainer._loaders[name] = given
         self._in_use[name] = as_loader(given, source, mode)
         return self._in_use[name]
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import os
 import signal
 import threading
+import time
+import traceback
 from contextlib import suppress
 from types import FrameType
 from typing import Any
@@ -17,7 +20,11 @@ class Signals:
 
     def __init__(self) -> None:
         self.received = 0
-        """The number of the signal that has asked this process to stop."""
+        """The number of the signal that has asked the run to stop."""
+        self.heard = 0
+        """The one that this process got. With `needs_agreement`, it counts as received only after the ranks' vote."""
+        self.needs_agreement = False
+        self._heard_at = -math.inf
         self.can_wait = False
         """Set once there is work to lose. Until then a signal stops the run at once."""
         self._earlier: dict[int, Any] = {}
@@ -35,14 +42,18 @@ class Signals:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._give_back()
-        if self.received and kind is None:  # It came after the last boundary.
+        if (self.received or self.heard) and kind is None:  # It came after the last boundary.
             raise self.as_exit()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:
             self._in_forked_child(number)
             return
-        is_second, self.received = bool(self.received), number
+        if self.needs_agreement and time.monotonic() - self._heard_at < 1:
+            return  # A scheduler signals both this rank and its launcher, which passes the signal on.
+        is_second, self.heard, self._heard_at = bool(self.heard), number, time.monotonic()
+        if not self.needs_agreement:
+            self.received = number
         if is_second or not self.can_wait:
             raise self.as_exit()
         # A signal to the whole group kills loader workers, which torch would report by raising inside the step.
@@ -52,9 +63,15 @@ class Signals:
         with suppress(OSError):
             os.write(2, message.encode())  # `print` fails if it is what the signal interrupted.
 
+    def killed_workers(self, error: Exception) -> bool:
+        """Whether this comes from loader workers that the signal hit too, while they were awaited or handing over."""
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+        in_handover = isinstance(error, EOFError | OSError) and "multiprocessing.queues" in modules
+        return bool(self.heard) and (in_handover or str(error).startswith("DataLoader worker"))
+
     def as_exit(self) -> SystemExit:
         """With the status that a shell reports for the signal."""
-        return SystemExit(128 + self.received)
+        return SystemExit(128 + (self.received or self.heard))
 
     def _in_forked_child(self, number: int) -> None:
         """It only inherited the handler. A loader worker outlasts Ctrl-C, so that the batch can be finished."""

@@ -18,24 +18,43 @@ if TYPE_CHECKING:
 def gather_process_state(run: Run, point: Progress) -> dict[str, Any]:
     """`point` is where a resumed run will go on."""
     trainer = run.trainer
-    return {
+    own = {
         "train_loader_state": trainer._loader_state.snapshot(),
         "bookmarks": trainer._bookmarks.snapshot(point),
         "gradients": [each.grad for each in _parameters(run)] if _gradients_matter(run, point) else [],
         **((trainer._metrics.cut_short or unfinished.gather(run)) if point.batches else {}),
     }
+    if trainer.world_size == 1:
+        return own
+    from reference_trainer.distributed import checkpoints
+
+    return own | checkpoints.gather(run, own)
 
 
 def restore_process_state(run: Run, saved: dict[str, Any]) -> None:
     """Call this once the trainer has the checkpoint's progress."""
     trainer, progress = run.trainer, run.trainer._progress
+    if saved and saved.get("world_size", 1) != trainer.world_size:
+        _change_world_size(run, saved.get("world_size", 1))
+        return
+    is_missing = "world_size" in saved and "other_ranks" not in saved
+    if is_missing:
+        warn_inexact("the checkpoint was saved after a failure, when only rank 0's state could be had")
+    if trainer.global_rank and saved:
+        saved = (
+            {"gradients": saved["gradients"]} if is_missing else saved | saved["other_ranks"][trainer.global_rank - 1]
+        )
     trainer._loader_state = LoaderState(progress, saved.get("train_loader_state"))
     unfinished.restore(run, saved)
     for parameter, gradient in zip(_parameters(run), saved.get("gradients", ()), strict=False):
         parameter.grad = None if gradient is None else gradient.to(parameter.device, parameter.dtype)
+    if trainer.world_size > 1:
+        from reference_trainer.distributed import checkpoints
+
+        checkpoints.restore(run, saved)
     if "bookmarks" in saved:
         trainer._bookmarks.resume(saved["bookmarks"])
-    else:
+    elif not is_missing:
         warn_inexact("the checkpoint has no random state, so shuffling and dropout will differ")
     if _window_is_open(run, progress) and not saved.get("gradients"):
         warn_inexact("the checkpoint lacks the gradients of the accumulation window that it is in")
@@ -45,6 +64,21 @@ def restore_process_state(run: Run, saved: dict[str, Any]) -> None:
             "the checkpoint was saved in the middle of a batch. That batch is trained again, and what it had drawn, "
             "logged or added to the gradients is not undone"
         )
+
+
+def _change_world_size(run: Run, earlier: int) -> None:
+    """No rank's state fits another's shard. Go on after as many samples, from the start of a window."""
+    trainer, progress = run.trainer, run.trainer._progress
+    warn_inexact(
+        f"the checkpoint's world size is {earlier}, and this run's is {trainer.world_size}. The random state, the "
+        "loaders' state and an unfinished epoch's metrics are left out, and it goes on after about as many samples"
+    )
+    trainer._loader_state, progress.batch_open = LoaderState(progress), False
+    if not progress.last_batch:
+        window, batches = trainer.accumulate_grad_batches, progress.batches
+        applied = batches - batches % window
+        progress.batches = applied * earlier // trainer.world_size // window * window
+        progress.pulled = progress.pulled * progress.batches // max(batches, 1)
 
 
 def warn_inexact(reason: str) -> None:

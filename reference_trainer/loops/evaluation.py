@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -75,20 +76,23 @@ class EvaluationLoop:
 
     def evaluate(self) -> list[dict[str, float]]:
         """Run over every loader once, and return the epoch metrics of each."""
-        trainer = self.trainer
+        trainer, ranks = self.trainer, self.trainer.strategy._ranks
         in_fit = trainer.state.fn is TrainerFn.FITTING
         if getattr(trainer, f"limit_{self._short_name}_batches") == 0:
             return []
         # Tensors made in inference mode could not be used by the training that follows.
-        with torch.inference_mode() if trainer.inference_mode and not in_fit else torch.no_grad():
+        # Nor could gloo's threads write to them.
+        on_gloo = ranks is not None and "gloo" in torch.distributed.get_backend()
+        with torch.inference_mode() if trainer.inference_mode and not (in_fit or on_gloo) else torch.no_grad():
             feeds = self.load()
             for feed in feeds:
                 feed.set_epoch(trainer.current_epoch)
             counts = trainer._batch_counts[self._short_name] = [feed.count() for feed in feeds]
             if trainer.sanity_checking:
                 counts = [min(count, trainer.num_sanity_val_steps) for count in counts]
-            if not any(counts):
+            if not trainer.strategy._on_any_rank(f"the start of {self.stage}", any(counts)):
                 return []
+            trainer.strategy._before_evaluation()
             outer_fetcher = trainer.data_fetcher
             logged = Collection(training=False, self_fed=self._self_fed)
             outer_metrics = trainer._metrics.switch_to(logged)
@@ -115,6 +119,8 @@ class EvaluationLoop:
                 self._run_loader(fetcher, count, index, (index,) if len(feeds) > 1 else ())
             finally:
                 fetcher._release()
+            if self.run.agreement is not None:
+                self.run.agreement.after_evaluation_loader()
         if self.run.fn is TrainerFn.FITTING and not trainer.sanity_checking:
             trainer._progress.validation_pending = False  # From here on, a checkpoint resumes after this validation.
         metrics.end_epoch()
@@ -141,6 +147,7 @@ class EvaluationLoop:
         trainer, logged = self.trainer, self.trainer._metrics.collection
         logged.dataloader_idx = index if which else None
         sends_rows = trainer.loggers and not trainer.sanity_checking
+        agreement = self.run.agreement
         kept: list[Any] = []
         if self.predictions is not None:
             self.predictions.append(kept)
@@ -156,6 +163,8 @@ class EvaluationLoop:
         if self._self_fed:
             batches = logged.batch = StepIterator(fetcher, count, index, indexed=trainer.indexed_dataloader_iter)
             for _ in _up_to(count):
+                if agreement is not None:
+                    agreement.before_evaluation_step()
                 batch_idx = batches.fetched
                 self._hooks.batch_start(batches.latest, batch_idx, *which)
                 try:
@@ -167,7 +176,10 @@ class EvaluationLoop:
                     return
         else:
             batch_idx, transfer = 0, fetcher._transferring(self.run.transfer)
-            while (batch := fetcher._next_or_end()) is not END:
+            fetch = partial(agreement.fetch_despite_signal, fetcher._next_or_end) if agreement else fetcher._next_or_end
+            while (batch := fetch()) is not END:
+                if agreement is not None:
+                    agreement.before_evaluation_step()
                 batch = logged.batch = transfer(batch, index)
                 self._hooks.batch_start(batch, batch_idx, *which)
                 end_batch(self._step(batch, batch_idx, *which), batch, batch_idx)

@@ -33,6 +33,7 @@ class FitLoop:
         self.progress = trainer._progress
         self.bookmarks = trainer._bookmarks
         self.signals = run.signals
+        self.agreement = run.agreement
         self.data = run.training_data
         self.logged = run.training_log
         self.logged.self_fed = self.data.self_fed
@@ -79,11 +80,10 @@ class FitLoop:
 
     def _epochs(self) -> None:
         try:
-            while not (self.signals.received or self._finished()):
+            while not (self._finished() or self.signals.received):
                 self._epoch()
-        except RuntimeError as error:
-            # A signal to the whole process group kills the workers too.
-            if not (self.signals.received and str(error).startswith("DataLoader worker")):
+        except Exception as error:
+            if not (self.signals.received and self.signals.killed_workers(error)):
                 raise
         if self.signals.received:
             self.run.stop_for_signal()
@@ -114,6 +114,7 @@ class FitLoop:
         if data.fetcher is None:
             data.start()
         data.catch_up()
+        self._agree()
         self._follow_up()
 
         if self.logged.self_fed:
@@ -216,6 +217,8 @@ class FitLoop:
         self.hooks.on_train_batch_end(outputs, batch, batch_idx)
         if trainer.loggers and closes_window and trainer._step_row_due():
             self.run.send_to_loggers(self.logged.take_step_row(), default_step=progress.logger_step)
+        if self.agreement is not None:
+            self.agreement.vote_on_stopping()
         if self.signals.received:
             self.run.stop_for_signal()
         self._follow_up()
@@ -259,6 +262,7 @@ class FitLoop:
                 self.validation.evaluate()
             self.trainer.state.stage = RunningStage.TRAINING
             self._validated_at = time.monotonic()
+            self._agree()
         progress.validation_pending = False
 
     def _validation_due(self) -> bool:
@@ -268,7 +272,8 @@ class FitLoop:
         if self._stop_granted():
             return True
         if isinstance(trainer.val_check_interval, timedelta):
-            return time.monotonic() - self._validated_at >= trainer.val_check_interval.total_seconds()
+            is_time = time.monotonic() - self._validated_at >= trainer.val_check_interval.total_seconds()
+            return trainer.strategy._on_any_rank("a look at the clock", is_time)
         if self.data.validation_interval == math.inf:
             return progress.last_batch
         elapsed: float = progress.batches
@@ -284,7 +289,7 @@ class FitLoop:
     def _stop_granted(self) -> bool:
         trainer, progress = self.trainer, self.progress
         return (
-            trainer.should_stop
+            (trainer if self.agreement is None else self.agreement).should_stop
             and progress.epoch >= (trainer.min_epochs or 0)
             and progress.global_step >= (trainer.min_steps or 0)
         )
@@ -293,5 +298,10 @@ class FitLoop:
         trainer = self.trainer
         return 0 <= trainer.max_steps <= self.progress.global_step or (trainer.should_stop and self._stop_granted())
 
+    def _agree(self) -> None:
+        if self.agreement is not None:
+            self.agreement.vote_on_stopping()
+
     def _finished(self) -> bool:
+        self._agree()
         return 0 <= self.trainer.max_epochs <= self.progress.epoch or self._must_stop()

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from reference_trainer.checkpoints.process_state import warn_inexact
 from reference_trainer.data.between_passes import members_of
@@ -66,6 +66,8 @@ class TrainingData:
             trainer._progress.loaded_at["train"] = trainer.current_epoch
         self._feed.set_epoch(trainer.current_epoch)
         self.count = self._feed.count()
+        if self._run.agreement is not None:
+            self.count = self._run.agreement.common_count(self.count)
         trainer._batch_counts["train"] = [self.count]
         if self.count == 0:
             raise self._no_batches()
@@ -114,6 +116,16 @@ class TrainingData:
         if progress.pulled and not progress.last_batch:
             self._replay(fetcher)
         trainer._bookmarks.caught_up(replayed=progress.batches > 0)
+        if self._run.agreement is not None and not self.self_fed and self._may_end_early():
+            self._run.agreement.fetch_together(fetcher)
+
+    def _may_end_early(self) -> bool:
+        """A stream's length is at best a claim, and a signal can kill workers."""
+        assert self._feed is not None
+        return not self.sized or any(
+            getattr(each, "num_workers", 0) or isinstance(getattr(each, "dataset", each), IterableDataset)
+            for each in members_of(self._feed.loader)
+        )
 
     def _replay(self, fetcher: DataFetcher) -> None:
         state, bookmarks, pulled = self._trainer._loader_state, self._trainer._bookmarks, self._trainer._progress.pulled

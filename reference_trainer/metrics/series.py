@@ -45,6 +45,10 @@ class Series:
         self.step_name = f"{name}_step{suffix}" if forked else self.name
         self.epoch_name = f"{name}_epoch{suffix}" if forked else self.name
 
+        self.shared = False
+        """Whether its values are those of all ranks together."""
+        self.settled: Tensor | None = None
+        """The epoch value of all ranks, once they have worked it out."""
         self.metric: Any = None
         self._latest: Any = None
         self._total: Any = None
@@ -123,7 +127,22 @@ class Series:
     def step_value(self) -> Tensor | None:
         return None if self._latest is None else self._as_tensor(self._latest)
 
+    def replace_latest(self, value: Tensor) -> None:
+        self._latest = value
+
+    def settle(self, parts: list[tuple[float, int]]) -> None:
+        """Fix the epoch value, from every rank's `sums` or with the collectives of the metric object."""
+        self.settled = None
+        if self.metric is not None:
+            self.settled = self.epoch_value()
+            return
+        totals = torch.tensor([total for total, _ in parts], dtype=torch.float64, device="cpu")
+        total = getattr(totals, "sum" if self.is_weighted else self._reduction)()
+        self.settled = (total / (sum(weight for _, weight in parts) if self.is_weighted else 1)).to(self._dtype)
+
     def epoch_value(self) -> Tensor:
+        if self.settled is not None:
+            return self.settled
         if self.metric is None:
             return self._as_tensor(self._total) / (self._weight if self.is_weighted else 1)
         value = self.metric.compute()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
@@ -11,6 +11,9 @@ from reference_trainer.data.batches import batch_sizes
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.metrics.series import Options, Series, is_metric_object
 from spec import Hook
+
+if TYPE_CHECKING:
+    from reference_trainer.distributed.metrics import SharedMetrics
 
 
 class Collection:
@@ -74,11 +77,13 @@ class MetricStore:
         self.progress_bar: dict[str, Tensor] = {}
         self.cut_short: dict[str, Any] = {}
         """The sums of the epoch that the latest `fit` stopped in, for a checkpoint that is saved afterwards."""
+        self.sharing: SharedMetrics | None = None
+        """Set where there are several ranks."""
         self._unpublished: dict[Series, None] = {}
 
     def log(
         self, hook: Hook | None, name: str, value: Any, options: Options, per_loader: bool, batch_size: int | None
-    ) -> None:
+    ) -> Series:
         if hook is None:
             raise MisconfigurationException(f"`self.log({name!r})` works only inside a hook that the trainer called.")
         collection = self.collection
@@ -101,6 +106,7 @@ class MetricStore:
         self._unpublished[series] = None
         if series.on_step:
             collection.unsent[series] = None
+        return series
 
     def publish(self) -> MetricStore:
         """Bring `callback`, `logged` and `progress_bar` up to date."""
@@ -131,6 +137,8 @@ class MetricStore:
         """Make the epoch values visible, ahead of the hooks that announce the end."""
         self.publish()
         collection = self.collection
+        if self.sharing is not None:
+            self.sharing.end_epoch(collection)
         collection.epoch_over, collection.batch, collection.dataloader_idx = True, None, None
         self._unpublished = {series: None for series in collection.series.values() if series.on_epoch}
 

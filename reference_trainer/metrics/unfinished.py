@@ -22,6 +22,8 @@ def gather(run: Run) -> dict[str, Any]:
         rule = series.hook.logging
         if series.on_epoch and rule is not None and True in rule.allowed_on_step:
             entry: dict[str, Any] = {"hook": series.hook.key, "name": name, "options": series.meaning}
+            if series.shared:
+                entry["shared"] = True
             if series.metric is None:
                 sums.append(entry | {"sums": series.sums()})
             elif id(series.metric) in paths:
@@ -47,6 +49,7 @@ def restore(run: Run, saved: dict[str, Any]) -> None:
     for entry in saved.get("epoch_sums", ()):
         hook = run.trainer.registry.hook(entry["hook"])
         series = Series(hook, entry["name"], entry["options"], None)
+        series.shared = entry.get("shared", False)
         if "sums" in entry:
             series.carry_over(*entry["sums"])
         elif entry["metric"] in objects:

@@ -45,7 +45,6 @@ class Trainer(TrainerView):
     """Trains and evaluates a `Module`. Arguments that Lightning's `Trainer` has mean the same here.
 
     Args:
-        sync_batchnorm, use_distributed_sampler: They concern several processes, and change nothing on one.
         prefetch_batches: How many batches to look ahead. By default 0 for a sized loader, and 1 for an unsized one.
         overlap_transfer: On CUDA, transfer the next batch on a side stream while the current one is in use.
         indexed_dataloader_iter: Make `dataloader_iter` give `(batch, batch_idx, dataloader_idx)`, not bare batches.
@@ -141,9 +140,8 @@ class Trainer(TrainerView):
         if not isinstance(registry, Registry):
             raise arguments.bad_argument("registry", registry, "a `spec.Registry`")
         self.registry = registry
-        if num_nodes != 1:
-            raise arguments.bad_argument("num_nodes", num_nodes, "1: training runs in one process")
-        self.strategy = components.build_strategy(strategy, accelerator, devices, precision, plugins)
+        self.strategy = components.build_strategy(strategy, accelerator, devices, num_nodes, precision, plugins)
+        self.sync_batchnorm, self.use_distributed_sampler = sync_batchnorm, use_distributed_sampler
         self.overlap_transfer = check_overlap(overlap_transfer, self.strategy.root_device, self.prefetch_batches)
         self.callbacks = components.with_built_ins(
             components.read_callbacks(callbacks, "`Trainer(callbacks=...)`"),
@@ -253,14 +251,15 @@ class Trainer(TrainerView):
             raise MisconfigurationException(
                 "There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first."
             )
-        with self.profiler.profile("[Trainer].save_checkpoint"):
+        with self.profiler.profile("[Trainer].save_checkpoint"), self.strategy._together("`save_checkpoint`"):
             path = Path(local_path(filepath, "filepath"))
             self.hooks.strategy_save_checkpoint(contents.gather(self._run, weights_only=bool(weights_only)), path)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, without breaking up the progress bar."""
         bar = self.progress_bar_callback
-        (print if bar is None else bar.print)(*args, **kwargs)
+        if self.is_global_zero:
+            (print if bar is None else bar.print)(*args, **kwargs)
 
     def call_hook(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a hook that was added to the registry on each of its owners, and return the module's result."""
@@ -330,7 +329,7 @@ class Trainer(TrainerView):
     ) -> list[dict[str, float]]:
         results = run.execute(lambda: EvaluationLoop(run, run.stages[0]).evaluate(), ckpt_path, weights_only)
         values = {name: value for result in results for name, value in result.items()}
-        if verbose and values:
+        if verbose and values and self.is_global_zero:
             width = max(map(len, values))
             print(
                 f"Results of {run.fn}", *(f"  {name:<{width}}  {values[name]:.6g}" for name in sorted(values)), sep="\n"
