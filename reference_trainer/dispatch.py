@@ -77,6 +77,7 @@ class Dispatcher(HookCalls):
         self._module = module
         self._datamodule = datamodule
         self._stages = stages
+        self._names = {hook.name for hook in trainer.registry.hooks}
         self._hosts: list[Host] = []
         self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
         self._left_out: list[tuple[Host, Hook, str]] = []
@@ -94,6 +95,15 @@ class Dispatcher(HookCalls):
             if hook.stage is None or hook.stage in self._stages:
                 self._bind_hook(hook)
         take_shortcuts(self, self._trainer, self._module)
+        self._bound_to = self._implementers()
+
+    def is_stale(self) -> bool:
+        """Whether a callback has come or gone, or a hook has been assigned, since `bind`."""
+        return self._implementers() != self._bound_to
+
+    def _implementers(self) -> list[tuple[int, dict[str, Any]]]:
+        owners = (self._module, *self._trainer.callbacks)
+        return [(id(each), {name: vars(each)[name] for name in vars(each).keys() & self._names}) for each in owners]
 
     def release(self) -> None:
         """Take back the calls that `bind` put on the module."""

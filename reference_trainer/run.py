@@ -21,7 +21,7 @@ from reference_trainer.dispatch import Dispatcher
 from reference_trainer.loggers.calls import call_logger, describe_run, open_loggers
 from reference_trainer.loops.training_data import TrainingData
 from reference_trainer.metrics.store import Collection
-from reference_trainer.optimizers import TrackedOptimizer, read_configuration
+from reference_trainer.optimizers import TrackedOptimizer
 from reference_trainer.paths import PathLike
 from reference_trainer.preflight import check_run
 from reference_trainer.signals import Signals
@@ -200,9 +200,10 @@ class Run:
             self.module._compile_calls(self._compiler, ["forward", *filter(hooks.is_overridden, steps)])
         self.attach()  # Those hooks may have added submodules or callbacks, or assigned other hooks.
 
+        ckpt_path = trainer._assigned_ckpt_path if ckpt_path is None else ckpt_path
         checkpoint, path = None, select_checkpoint(trainer, ckpt_path) if trainer.is_global_zero else None
         path = trainer.strategy._from_first_rank("choosing a checkpoint", path)
-        trainer.ckpt_path = None if path is None else str(path)
+        trainer._ckpt_path = None if path is None else str(path)
         if path is not None:
             checkpoint = hooks.strategy_load_checkpoint(path, weights_only)
             if fitting:
@@ -210,11 +211,7 @@ class Run:
             contents.restore_user_state(self, checkpoint)
         trainer.strategy.setup()
         if fitting:
-            trainer.optimizers, trainer.lr_scheduler_configs = read_configuration(
-                hooks.configure_optimizers(),
-                automatic=self.module.automatic_optimization,
-                steps_custom_schedulers=hooks.is_overridden("lr_scheduler_step"),
-            )
+            trainer.strategy.setup_optimizers(trainer)
             hooks.on_fit_start()
         describe_run(self)
         if checkpoint is not None:

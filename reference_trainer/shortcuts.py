@@ -1,7 +1,7 @@
 """Binds a chain of default hooks to the call at its end.
 
 A step passes through some thirty hooks whose defaults do nothing, or only hand it on. Where nobody overrides a link of
-such a chain, only a profiler could tell that it is skipped, so the profiler is given the whole chain to count at once.
+such a chain, it is skipped, and a profiler is given the whole chain to count at once.
 """
 
 from __future__ import annotations

@@ -28,7 +28,7 @@ def refusing(module: str, advice_by_names: Mapping[str, str]) -> Callable[[str],
 
 
 def missing_attribute(name: str, advice: str) -> property:
-    def refuse(self: object) -> NoReturn:
+    def refuse(self: object, *assigned: object) -> NoReturn:
         raise AttributeError(f"`{type(self).__name__}.{name}` is not part of the reference trainer. {advice}")
 
-    return property(refuse)
+    return property(refuse, refuse)

@@ -24,7 +24,7 @@ def call_logger(trainer: Trainer, logger: Logger, method: str, /, *args: Any, **
 def open_loggers(trainer: Trainer) -> None:
     """Loggers make their folders on first use, and `setup` hooks expect to find them."""
     for logger in trainer.loggers if trainer.is_global_zero else ():
-        getattr(logger, "experiment", None)
+        trainer.profiler.timed(f"[Logger]{type(logger).__name__}.experiment", getattr)(logger, "experiment", None)
     if trainer.world_size > 1:  # Another rank would take the first one's folder for an earlier run's.
         numbered = [logger for logger in trainer.loggers if isinstance(logger, FolderLogger)]
         versions = trainer.strategy._from_first_rank("opening the loggers", [each.version for each in numbered])

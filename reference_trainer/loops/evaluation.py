@@ -44,13 +44,18 @@ class EvaluationLoop:
         self.stage = stage
         self.predictions: list[list[Any]] | None = None
         """Set this to an empty list to have it filled, with one list of step results for each loader."""
-        self._hooks = _StageHooks(*(getattr(run.hooks, f"on_{stage}_{name}") for name in _StageHooks._fields))
-        self._step = getattr(run.hooks, f"strategy_{stage}_step")
-        self._model_train = getattr(run.hooks, f"on_{stage}_model_train", run.restore_modes)
         self._self_fed = takes_dataloader_iter(getattr(run.module, f"{stage}_step"))
         self._short_name = "val" if stage == "validation" else stage
         self._feeds: list[Feed] | None = None
         self._logger_steps: Counter[int] = Counter()
+        self.take_hooks()
+
+    def take_hooks(self) -> None:
+        """Call this again whenever the run's hooks are bound anew."""
+        run, stage = self.run, self.stage
+        self._hooks = _StageHooks(*(getattr(run.hooks, f"on_{stage}_{name}") for name in _StageHooks._fields))
+        self._step = getattr(run.hooks, f"strategy_{stage}_step")
+        self._model_train = getattr(run.hooks, f"on_{stage}_model_train", run.restore_modes)
 
     def load(self) -> list[Feed]:
         """Get the loaders if they are missing or due a reload."""
@@ -119,6 +124,7 @@ class EvaluationLoop:
                 self._run_loader(fetcher, count, index, (index,) if len(feeds) > 1 else ())
             finally:
                 fetcher._release()
+            metrics.collection.compute_metrics()
             if self.run.agreement is not None:
                 self.run.agreement.after_evaluation_loader()
         if self.run.fn is TrainerFn.FITTING and not trainer.sanity_checking:

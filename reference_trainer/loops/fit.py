@@ -37,9 +37,25 @@ class FitLoop:
         self.data = run.training_data
         self.logged = run.training_log
         self.logged.self_fed = self.data.self_fed
-        self.optimization = (AutomaticOptimization if run.module.automatic_optimization else ManualOptimization)(run)
-        self.validation = EvaluationLoop(run, "validation") if trainer.enable_validation else None
+        self.validation: EvaluationLoop | None = None
+        self._built_for: tuple[bool, bool] | None = None
+        self._follow_changes()
         self._validated_at = time.monotonic()
+
+    def _follow_changes(self) -> None:
+        """Hooks may change the callbacks, other hooks, the kind of optimization, and whether to validate."""
+        run = self.run
+        choices = (run.module.automatic_optimization, self.trainer.limit_val_batches != 0)
+        if self.hooks.is_stale():
+            run.attach()
+        elif choices == self._built_for:
+            return
+        self._built_for = choices
+        self.optimization = (AutomaticOptimization if run.module.automatic_optimization else ManualOptimization)(run)
+        if self.validation is not None:
+            self.validation.take_hooks()
+        elif self.trainer.enable_validation:
+            self.validation = EvaluationLoop(run, "validation")
 
     def fit(self, *, resumed: bool) -> None:
         trainer, progress = self.trainer, self.progress
@@ -76,6 +92,7 @@ class FitLoop:
             self.validation.load()
         self.trainer._metrics.switch_to(self.logged)
         self.hooks.on_train_start()
+        self._follow_changes()
         self._validated_at = time.monotonic()
 
     def _epochs(self) -> None:
@@ -111,6 +128,7 @@ class FitLoop:
             progress.epoch_started = True
             self.bookmarks.visit("epoch")
             self.hooks.on_train_epoch_start()
+            self._follow_changes()
         if data.fetcher is None:
             data.start()
         data.catch_up()
@@ -136,6 +154,7 @@ class FitLoop:
             self.run.send_to_loggers(self.logged.epoch_row(), default_step=progress.logger_step - 1)
         trainer._metrics.reset_epoch()
         progress.epoch += 1
+        self._follow_changes()
 
     def _announce_epoch_end(self) -> None:
         """Callbacks go before the module as in every hook, except those that watch what it logs in this one."""

@@ -48,19 +48,29 @@ class AutomaticOptimization:
         self._trainer = run.trainer
         self._hooks = run.hooks
         self._progress = run.trainer._progress
-        self._optimizer = run.trainer.optimizers[0]
-        self._tracked = run.tracked(self._optimizer)
-        needs_closure = type(self._optimizer) not in _CLOSURE_FIRST
-        self._plain_update = None if needs_closure else run.hooks.skipping(UPDATE, self._closure_then_step)
+        self._run = run
+        self._plain_update = run.hooks.skipping(UPDATE, self._closure_then_step)
         self._outputs: Outputs | None = None
+        self._take_optimizer()
+
+    def _take_optimizer(self) -> None:
+        optimizer = self._optimizer = self._trainer.optimizers[0]
+        self._tracked = self._run.tracked(optimizer)
+        self._assigned_step = vars(optimizer).get("step")
+        self._is_plain = type(optimizer) in _CLOSURE_FIRST and _has_its_own_step(optimizer)
 
     def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
         """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""
-        optimizer, self._outputs = self._optimizer, None
+        trainer, self._outputs = self._trainer, None
+        optimizer = trainer.optimizers[0]
+        if optimizer is not self._optimizer or optimizer.__dict__.get("step") is not self._assigned_step:
+            self._take_optimizer()
         if not closes_window:
             self._closure(step, source, batch_idx)
-        elif self._plain_update and not (
-            self._trainer.gradient_clip_val or optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks
+        elif (
+            self._plain_update
+            and self._is_plain
+            and not (trainer.gradient_clip_val or optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
         ):
             self._plain_update(step, source, batch_idx)
         else:
@@ -109,6 +119,13 @@ class AutomaticOptimization:
         self._trainer.strategy._before_late_update()
         self._hooks.optimizer_step(self._progress.epoch, batch_idx, self._tracked, lambda: None)
         self._progress.global_step += 1
+
+
+def _has_its_own_step(optimizer: Any) -> bool:
+    """Whether nothing has wrapped `step`, but for a scheduler, which only notes that it ran."""
+    step = vars(optimizer).get("step")
+    by_scheduler = getattr(step, "__globals__", {}).get("__name__") == "torch.optim.lr_scheduler"
+    return step is None or (by_scheduler and step.__wrapped__ is type(optimizer).step)
 
 
 def _as_outputs(result: Any) -> Outputs:

@@ -77,7 +77,7 @@ class Series:
         elif type(value) is float or isinstance(value, Real | np.bool_):
             value = float(value)
         elif is_metric_object(value):
-            self.metric, self._latest = value, value._forward_cache
+            self.metric, self._latest, self.settled = value, value._forward_cache, None
             return
         else:
             raise MisconfigurationException(
@@ -151,7 +151,8 @@ class Series:
                 f"{self._call} got a {type(self.metric).__name__} that computes more than one number. "
                 "Call its `compute` yourself, and log the parts."
             )
-        return self._as_tensor(value)
+        self.settled = value
+        return value
 
 
 def is_metric_object(value: Any) -> bool:

@@ -44,6 +44,12 @@ class Collection:
             warnings.warn(f"{message} Pass `batch_size=`.", stacklevel=4)
         return sizes[0]
 
+    def compute_metrics(self) -> None:
+        """Fix the values of torchmetrics objects, before a hook resets them or another loader adds to them."""
+        for series in self.series.values():
+            if series.metric is not None and series.on_epoch and not series.shared:  # Ranks do that together.
+                series.epoch_value()
+
     def reset(self) -> None:
         for series in self.series.values():
             if series.metric is not None:
@@ -139,6 +145,7 @@ class MetricStore:
         collection = self.collection
         if self.sharing is not None:
             self.sharing.end_epoch(collection)
+        collection.compute_metrics()
         collection.epoch_over, collection.batch, collection.dataloader_idx = True, None, None
         self._unpublished = {series: None for series in collection.series.values() if series.on_epoch}
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 
 from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.optimizers import SchedulerConfig, read_configuration
 from spec.interfaces import StrategyHooks
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from reference_trainer.module import Module
     from reference_trainer.run import Run
     from reference_trainer.strategies.precision import Precision
+    from reference_trainer.trainer import Trainer
 
 _Value = TypeVar("_Value")
 
@@ -48,10 +50,36 @@ class Strategy(StrategyHooks):
         """The module, in whatever wraps it."""
         return self.lightning_module
 
-    def connect(self, module: Module, hooks: Dispatcher) -> None:
+    @property
+    def optimizers(self) -> list[Any]:
+        return self.lightning_module.trainer.optimizers
+
+    @optimizers.setter
+    def optimizers(self, optimizers: list[Any]) -> None:
+        self.lightning_module.trainer.optimizers = list(optimizers)
+
+    @property
+    def lr_scheduler_configs(self) -> list[SchedulerConfig]:
+        return self.lightning_module.trainer.lr_scheduler_configs
+
+    @lr_scheduler_configs.setter
+    def lr_scheduler_configs(self, configs: list[SchedulerConfig]) -> None:
+        self.lightning_module.trainer.lr_scheduler_configs = list(configs)
+
+    def setup_optimizers(self, trainer: Trainer) -> None:
+        """Call `configure_optimizers`, and train with what it returns from now on."""
+        trainer.optimizers, trainer.lr_scheduler_configs = read_configuration(
+            self.hooks.configure_optimizers(),
+            automatic=self.lightning_module.automatic_optimization,
+            steps_custom_schedulers=self.hooks.is_overridden("lr_scheduler_step"),
+        )
+
+    def connect(self, module: Module, hooks: Dispatcher | None = None) -> None:
+        """Without `hooks`, this only names the module for a `save_checkpoint` before any run."""
         self.lightning_module = module
-        self.hooks = hooks
-        self.precision_plugin.connect(hooks, self.root_device)
+        if hooks is not None:
+            self.hooks = hooks
+            self.precision_plugin.connect(hooks, self.root_device)
 
     def setup(self) -> None:
         """Put the module on the device, in the run's dtype."""

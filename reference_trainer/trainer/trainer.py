@@ -163,8 +163,7 @@ class Trainer(TrainerView):
         self.data_fetcher: DataFetcher | None = None
         self.datamodule: DataModule | None = None
         """The latest that an entry point was given."""
-        self.ckpt_path: str | None = None
-        """The checkpoint that the latest entry point loaded."""
+        self.ckpt_path = None
         self._progress = Progress()
         self._loader_state = LoaderState(self._progress)
         self._bookmarks = Bookmarks(self.strategy.root_device)
@@ -248,9 +247,7 @@ class Trainer(TrainerView):
     def save_checkpoint(self, filepath: PathLike, weights_only: bool | None = None) -> None:
         """Save everything that `fit(ckpt_path=...)` needs or, with `weights_only`, just the module."""
         if self.state.fn is None:
-            raise MisconfigurationException(
-                "There is no module to save yet. Call `fit`, `validate`, `test` or `predict` first."
-            )
+            self._attach_for_saving()
         with self.profiler.profile("[Trainer].save_checkpoint"), self.strategy._together("`save_checkpoint`"):
             path = Path(local_path(filepath, "filepath"))
             self.hooks.strategy_save_checkpoint(contents.gather(self._run, weights_only=bool(weights_only)), path)
@@ -284,6 +281,15 @@ class Trainer(TrainerView):
             return self.max_steps
         steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs, 1)
         return steps if self.max_steps == -1 else min(steps, self.max_steps)
+
+    def _attach_for_saving(self) -> None:
+        if not hasattr(self.strategy, "lightning_module"):
+            raise MisconfigurationException(
+                "There is no module to save yet. Call `fit` or another entry point, or `strategy.connect(model)`."
+            )
+        run = self._new_run(TrainerFn.FITTING, self.strategy.lightning_module, None)
+        run.attach()
+        run.hooks.release()
 
     def _step_row_due(self) -> bool:
         return (self._progress.logger_step + 1) % self.log_every_n_steps == 0 or self.should_stop

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from reference_trainer.loggers import Logger
     from reference_trainer.metrics.store import MetricStore
     from reference_trainer.module import Module
+    from reference_trainer.paths import PathLike
     from reference_trainer.progress import Progress
     from reference_trainer.run import Run
     from reference_trainer.strategies import Precision, Strategy
@@ -38,10 +39,20 @@ class TrainerView:
     _batch_counts: dict[str, list[float]]
 
     fit_loop = missing_attribute("fit_loop", "Use the trainer's own attributes, such as `max_epochs`.")
+    val_check_batch = missing_attribute("val_check_batch", "Use `val_check_interval`, which may change between epochs.")
     _accelerator_connector = missing_attribute("_accelerator_connector", "Use `strategy`.")
     _checkpoint_connector = missing_attribute("_checkpoint_connector", "Use `save_checkpoint` and `ckpt_path`.")
     _data_connector = missing_attribute("_data_connector", "Use `train_dataloader` and its like.")
     _logger_connector = missing_attribute("_logger_connector", "Use `callback_metrics` and `loggers`.")
+
+    @property
+    def ckpt_path(self) -> str | None:
+        """The checkpoint that the latest entry point loaded. Assign one for every later call that is given none."""
+        return self._ckpt_path
+
+    @ckpt_path.setter
+    def ckpt_path(self, path: PathLike | None) -> None:
+        self._ckpt_path = self._assigned_ckpt_path = None if path is None else str(path)
 
     @property
     def global_step(self) -> int:
