@@ -115,7 +115,7 @@ class TrainerView:
 
     @property
     def lightning_module(self) -> Module | None:
-        return self._run.module if self.state.fn else None
+        return getattr(self.strategy, "lightning_module", None)
 
     @property
     def model(self) -> nn.Module | None:
