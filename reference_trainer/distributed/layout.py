@@ -47,12 +47,12 @@ def launched_as() -> Layout | None:
 
 def find_layout(devices: int, nodes: int) -> Layout:
     """This process's place in a job of that shape. Without a launcher, it is the first, and will start the others."""
-    asked, launched = f"`Trainer(devices={devices}, num_nodes={nodes})`", launched_as()
+    asked, launched = f"`Trainer(num_nodes={nodes}, devices={devices})`", launched_as()
     if launched is not None and (launched.devices, launched.nodes) != (devices, nodes):
         raise MisconfigurationException(
             f"{asked} does not match this job. Pass `devices={launched.devices}, num_nodes={launched.nodes}`, "
             "or change `--nproc-per-node` and `--nnodes` of `torchrun`."
         )
     if launched is None and nodes > 1:
-        raise MisconfigurationException(f"{asked} needs a launcher. Run `torchrun --nnodes={nodes} ...` on each node.")
+        raise MisconfigurationException(f"{asked} needs a launcher. Use `torchrun --nnodes={nodes}` on each node.")
     return launched or Layout(0, 0, devices, 1)

@@ -86,9 +86,9 @@ def test_code_for_several_processes_runs_on_one(strategy, shape):
     assert (model.seen, fitted.world_size) == ((shape, 5, 0), 1)
 
 
-def test_ddp_is_refused_in_a_job_of_several_processes(monkeypatch):
+def test_ddp_refuses_a_job_that_is_half_described_and_a_setting_that_it_lacks(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(MisconfigurationException, match="would train separately"):
+    with pytest.raises(MisconfigurationException, match="Start the job with `torchrun`"):
         trainer(strategy=L.strategies.DDPStrategy(find_unused_parameters=True))
     with pytest.raises(MisconfigurationException, match="ddp_comm_hook"):
         L.strategies.DDPStrategy(ddp_comm_hook=print)

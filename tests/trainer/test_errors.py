@@ -20,7 +20,7 @@ from tests.trainer.helpers import Sized, Unsized, callback, datamodule, module
         ("check_val_every_n_epoch", 0),
         ("default_root_dir", 5),
         ("deterministic", "yes"),
-        ("devices", 2),
+        ("devices", 0),
         ("enable_checkpointing", "yes"),
         ("fast_dev_run", -1),
         ("gradient_clip_algorithm", "mean"),
