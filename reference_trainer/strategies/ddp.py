@@ -128,7 +128,7 @@ class DDPStrategy(Strategy):
         return tensors.all_gather(self._ranks, tensor, group, sync_grads)
 
     def _place(self, layout: Layout) -> None:
-        self._layout, self.root_device = layout, self.parallel_devices[layout.local_rank]
+        self._layout, self._ranks, self.root_device = layout, None, self.parallel_devices[layout.local_rank]
         self.global_rank, self.local_rank, self.node_rank = (
             layout.rank,
             layout.local_rank,
