@@ -57,7 +57,7 @@ def _check_required_hooks(run: Run) -> None:
     name = type(run.module).__name__
     for hook in run.trainer.registry.hooks:
         needed = hook.default is Default.REQUIRED and hook.stage == run.stages[0]
-        if needed and not run.hooks.is_overridden(hook.key) and hook.key not in run.given_loaders:
+        if needed and not run.hooks.is_overridden(hook.key) and hook.key not in run.sources.given:
             fix = "Define it, or pass loaders or a datamodule." if Owner.DATAMODULE in hook.owners else "Define it."
             raise MisconfigurationException(f"`Trainer.{run.fn}` needs `{hook.name}`, which {name} lacks. {fix}")
 
@@ -88,5 +88,5 @@ def _check_training(run: Run) -> None:
                 "`accumulate_grad_batches` does not apply to manual optimization. Remove it, and choose in "
                 "`training_step` when to step."
             )
-    if run.has_loader("val") and not run.hooks.is_overridden("validation_step"):
+    if run.sources.has("val") and not run.hooks.is_overridden("validation_step"):
         warnings.warn("There is a validation loader but no `validation_step`, so validation is skipped.", stacklevel=1)

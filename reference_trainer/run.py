@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import sys
-import traceback
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
@@ -15,8 +12,8 @@ from reference_trainer.callbacks import Callback, ModelCheckpoint
 from reference_trainer.callbacks.monitoring import is_real_fit
 from reference_trainer.checkpoints import contents
 from reference_trainer.checkpoints.selection import select_checkpoint
-from reference_trainer.data.between_passes import stop_workers
-from reference_trainer.data.feed import as_loader
+from reference_trainer.cleanup import noting, on_leaving
+from reference_trainer.data.sources import LoaderSources
 from reference_trainer.dispatch import Dispatcher
 from reference_trainer.loggers.calls import call_logger, describe_run, open_loggers
 from reference_trainer.loops.training_data import TrainingData
@@ -67,14 +64,13 @@ class Run:
         self.datamodule = datamodule
         self.device = trainer.strategy.root_device
         self.hooks = Dispatcher(trainer, module, datamodule, self.stages)
-        self.given_loaders = {f"{name}_dataloader": given for name, given in loaders.items() if given is not None}
+        self.sources = LoaderSources(self, loaders)
         self.training_data = TrainingData(self)
         self.training_log = Collection(training=True)
         self.signals = Signals()
         self.agreement: Agreement | None = None
         """Set where there are several ranks."""
         self._compiler = compiler
-        self._in_use: dict[str, Any] = {}
         self._tracked: dict[Any, TrackedOptimizer] = {}
         self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._teardown_owed = False
@@ -111,12 +107,12 @@ class Run:
         # Each of these runs, last first, even if one before it fails.
         with ExitStack() as cleanup:
             cleanup.enter_context(self.signals)
-            _finally(cleanup, trainer.profiler._report, self.fn, trainer.default_root_dir)
+            on_leaving(cleanup, trainer.profiler._report, self.fn, trainer.default_root_dir)
             cleanup.enter_context(trainer.profiler.profile(f"[Trainer].{self.fn}"))
             if lender and lender is not trainer and lender.state.status is TrainerStatus.RUNNING:
-                _finally(cleanup, lender._run.reclaim)
-            _finally(cleanup, self._finalize_loggers, state)
-            _finally(cleanup, self._finish, state)
+                on_leaving(cleanup, lender._run.reclaim)
+            on_leaving(cleanup, self._finalize_loggers, state)
+            on_leaving(cleanup, self._finish, state)
             if trainer._detect_anomaly:
                 cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
             try:
@@ -133,12 +129,12 @@ class Run:
                 if self.fn is TrainerFn.FITTING:
                     self.hooks.on_fit_end()
                 if failures := self._teardown():
-                    raise _noting(failures[0], failures[1:])
+                    raise noting(failures[0], failures[1:])
             except BaseException as error:
                 state.status = TrainerStatus.INTERRUPTED
                 if self.agreement is not None:
                     self.agreement.ranks.fail(error)
-                _noting(error, self._recover(error))
+                noting(error, self._recover(error))
                 raise
             if self.agreement is not None:
                 self.agreement.vote_on_stopping()
@@ -232,48 +228,20 @@ class Run:
             self.module._uncompile_calls()
         if self.trainer.data_fetcher is not None:
             self.trainer.data_fetcher._release()
-        for loader in self._in_use.values():
-            stop_workers(loader)
+        self.sources.stop_workers()
 
     def _finalize_loggers(self, state: TrainerState) -> None:
         with ExitStack() as each:
             for logger in reversed(self.trainer.loggers):
-                _finally(each, call_logger, self.trainer, logger, "finalize", "success" if state.finished else "failed")
+                on_leaving(
+                    each, call_logger, self.trainer, logger, "finalize", "success" if state.finished else "failed"
+                )
 
     def tracked(self, optimizer: Any) -> TrackedOptimizer:
         """The same stand-in each time, or a compiled step would be compiled again for each batch."""
         if optimizer not in self._tracked:
             self._tracked[optimizer] = TrackedOptimizer(optimizer, self.trainer)
         return self._tracked[optimizer]
-
-    def has_loader(self, name: str) -> bool:
-        key = f"{name}_dataloader"
-        return key in self.given_loaders or self.hooks.is_overridden(key)
-
-    def request_loader(self, name: str, mode: str) -> Any:
-        """What the caller passed, else what the loader hook returns, as one iterable. Collections use `mode`."""
-        if self.fn is not TrainerFn.FITTING:
-            return self._request_loader(name, mode)
-        is_new = self.reload_due(name) and f"{name}_dataloader" not in self.given_loaders
-        return self.trainer._bookmarks.load(name, partial(self._request_loader, name, mode), is_new=is_new)
-
-    def _request_loader(self, name: str, mode: str) -> Any:
-        key = f"{name}_dataloader"
-        if key in self.given_loaders:
-            given, source = self.given_loaders[key], f"The call of `Trainer.{self.fn}`"
-        else:
-            given, source = getattr(self.hooks, key)(), f"`{key}`"
-        if (trainer := self.trainer).world_size > 1 and trainer.use_distributed_sampler:
-            from reference_trainer.distributed.samplers import shard
-
-            given = shard(given, trainer.global_rank, trainer.world_size, name == "train")
-        trainer._loaders[name] = given
-        self._in_use[name] = as_loader(given, source, mode)
-        return self._in_use[name]
-
-    def reload_due(self, name: str) -> bool:
-        every, loaded_at = self.trainer.reload_dataloaders_every_n_epochs, self.trainer._progress.loaded_at.get(name)
-        return every > 0 and (loaded_at is None or self.trainer.current_epoch - loaded_at >= every)
 
     def transfer(self, batch: Any, dataloader_idx: int) -> Any:
         if self.signals.received and not self.trainer.training:  # Training stops after a batch, evaluation before one.
@@ -310,28 +278,3 @@ class Run:
         for logger in trainer.loggers:
             call_logger(trainer, logger, "log_metrics", metrics=dict(row), step=step)
             call_logger(trainer, logger, "save")
-
-
-def _finally(stack: ExitStack, action: Callable[..., Any], *args: Any) -> None:
-    """`stack.callback`, except that a failure does not replace an error that is already on its way out."""
-
-    def leave(kind: object, error: BaseException | None, trace: object) -> None:
-        try:
-            action(*args)
-        except Exception as failure:
-            if error is None:
-                raise
-            _noting(error, [failure])
-
-    stack.push(leave)
-
-
-def _noting(error: BaseException, later: list[Exception]) -> BaseException:
-    """The first error is the cause, so it is the one to raise. Those from cleaning up go in its notes."""
-    for failure in later:
-        if failure is not error:
-            note = "Cleaning up failed too:\n" + "".join(traceback.format_exception(failure, chain=False))
-            error.add_note(note)
-            if isinstance(error, SystemExit):  # Python prints nothing of it.
-                print(note, file=sys.stderr)
-    return error

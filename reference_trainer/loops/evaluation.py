@@ -60,9 +60,9 @@ class EvaluationLoop:
     def load(self) -> list[Feed]:
         """Get the loaders if they are missing or due a reload."""
         trainer = self.trainer
-        reload_due = self.run.fn is TrainerFn.FITTING and self.run.reload_due(self._short_name)
+        reload_due = self.run.fn is TrainerFn.FITTING and self.run.sources.reload_due(self._short_name)
         if self._feeds is None or (reload_due and not trainer.sanity_checking):
-            given = self.run.request_loader(self._short_name, "sequential")
+            given = self.run.sources.request(self._short_name, "sequential")
             in_sequence = isinstance(given, CombinedLoader) and given.mode == "sequential"
             loaders = given.flattened if in_sequence else [given]
             if len(loaders) > 1 and (unaware := self.run.hooks.leaving_out("dataloader_idx", self.stage)):

@@ -51,9 +51,9 @@ class TrainingData:
     def load(self) -> None:
         """Get the loader if it is missing or due a reload, and plan this epoch."""
         trainer = self._trainer
-        reload_due = self._run.reload_due("train")
+        reload_due = self._run.sources.reload_due("train")
         if self._feed is None or reload_due:
-            loader = self._run.request_loader("train", "max_size_cycle")
+            loader = self._run.sources.request("train", "max_size_cycle")
             if isinstance(loader, CombinedLoader) and loader.mode == "sequential":
                 raise MisconfigurationException(
                     'Training does not support `CombinedLoader(mode="sequential")`. Use another mode.'

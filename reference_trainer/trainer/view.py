@@ -203,7 +203,7 @@ class TrainerView:
     def enable_validation(self) -> bool:
         if self.state.fn is None or self.limit_val_batches == 0:
             return False
-        return self._run.has_loader("val") and self._run.hooks.is_overridden("validation_step")
+        return self._run.sources.has("val") and self._run.hooks.is_overridden("validation_step")
 
     @property
     def train_dataloader(self) -> Any:

@@ -6,6 +6,7 @@ from conformance.adapters.reference import ReferenceAdapter
 from reference_trainer.data.combined import END, CombinedLoader, CombinedPass
 from reference_trainer.data.feed import Feed, StepIterator
 from reference_trainer.data.fetcher import DataFetcher
+from reference_trainer.data.sources import LoaderSources
 from reference_trainer.dispatch import Dispatcher
 from reference_trainer.loops.evaluation import EvaluationLoop
 from reference_trainer.loops.fit import FitLoop
@@ -149,9 +150,9 @@ def predict_sampler_not_told_the_epoch(set_epoch, feed, epoch):
         set_epoch(feed, epoch)
 
 
-@mutant(Run, "reload_due", fails="fetch/reload.train.datamodule", spares="fetch/reload.train.every_2")
-def datamodule_never_reloaded(reload_due, run, name):
-    return run.datamodule is None and reload_due(run, name)
+@mutant(LoaderSources, "reload_due", fails="fetch/reload.train.datamodule", spares="fetch/reload.train.every_2")
+def datamodule_never_reloaded(reload_due, sources, name):
+    return sources.run.datamodule is None and reload_due(sources, name)
 
 
 @mutant(EvaluationLoop, "load", fails="fetch/reload.val.sanity_check", spares="fetch/reload.val.every_2")

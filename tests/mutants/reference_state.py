@@ -8,6 +8,7 @@ from reference_trainer.checkpoints import contents
 from reference_trainer.data.combined import END
 from reference_trainer.data.feed import Feed, StepIterator
 from reference_trainer.data.fetcher import DataFetcher
+from reference_trainer.data.sources import LoaderSources
 from reference_trainer.dispatch import Dispatcher
 from reference_trainer.errors import EndOfData
 from reference_trainer.loops import fit, optimization
@@ -120,11 +121,11 @@ def stop_request_is_never_cleared(assign, trainer, name, value):
     assign(trainer, name, value or vars(trainer).get(name, False) if name == "should_stop" else value)
 
 
-@mutant(Run, "request_loader", fails="isolation/sequel.test_twice.datamodule", spares="isolation/sequel.test_twice")
-def loader_hooks_asked_once_for_each_trainer(request, run, name, mode):
-    if not run.given_loaders and name in run.trainer._loaders:
-        return run.trainer._loaders[name]
-    return request(run, name, mode)
+@mutant(LoaderSources, "request", fails="isolation/sequel.test_twice.datamodule", spares="isolation/sequel.test_twice")
+def loader_hooks_asked_once_for_each_trainer(request, sources, name, mode):
+    if not sources.given and name in sources.trainer._loaders:
+        return sources.trainer._loaders[name]
+    return request(sources, name, mode)
 
 
 @mutant(Run, "restore_modes", fails="isolation/frozen_part", spares="effects/modes.validation_interval")
