@@ -1,5 +1,7 @@
 import logging
+import os
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,3 +16,10 @@ torch.set_num_threads(1)
 def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """`seed_everything` sets a variable, which a later test's child processes would inherit."""
+    with patch.dict(os.environ):
+        yield

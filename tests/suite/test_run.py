@@ -128,7 +128,7 @@ def test_a_broken_run_is_an_error_that_no_list_excuses():
     )
     assert (run.returncode, statuses()) == (2, {"transfer/reshaped": "error"})
     assert "KeyError: 'oops'" in run.stdout
-    assert "adapter.py:5" in run.stdout
+    assert "adapter.py:6" in run.stdout
     assert "Traceback" not in run.stdout + run.stderr
 
 
