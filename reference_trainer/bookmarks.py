@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -15,13 +16,17 @@ import torch
 from reference_trainer import randomness
 from reference_trainer.data.between_passes import has_live_workers, members_of, own_generators
 from reference_trainer.data.combined import CombinedPass
-from reference_trainer.data.fingerprint import fingerprint
+from reference_trainer.data.fingerprint import checksum, fingerprint, sample
 
 if TYPE_CHECKING:
     from reference_trainer.data.fetcher import DataFetcher
     from reference_trainer.progress import Progress
 
 State = dict[str, Any]
+
+
+def _no_checksum() -> None:
+    return None
 
 
 class Bookmarks:
@@ -39,7 +44,8 @@ class Bookmarks:
         self._owed: dict[str, State] = {}
         self._resumed_at: State = {}
         self._fetcher: DataFetcher | None = None
-        self._first_batch: int | None = None
+        self._first_batch: Callable[[], int | None] = _no_checksum
+        """Put off, since most epochs end without a checkpoint inside them."""
         self._held: State | None = None
         self._before_validation: State | None = None
 
@@ -50,10 +56,10 @@ class Bookmarks:
         position = self._held or (self._before_validation if point.validation_pending else None) or self._position()
         if point.batch_open:  # That batch has left the hand, and will be pulled again.
             position = {**position, "in_hand": []}
-        return {**position, "marks": dict(self._marks), "first_batch": self._first_batch}
+        return {**position, "marks": dict(self._marks), "first_batch": self._first_batch()}
 
     def resume(self, saved: State) -> None:
-        self.saved, self._resumed_at, self._first_batch = saved, saved["random"], saved["first_batch"]
+        self.saved, self._resumed_at, self._first_batch = saved, saved["random"], partial(saved.get, "first_batch")
         self._marks, self._owed = dict(saved["marks"]), dict(saved["marks"])
 
     def hold(self) -> None:
@@ -71,7 +77,7 @@ class Bookmarks:
         for marks in (self._marks, self._owed):
             for name in [name for name in marks if not name.startswith("load.")]:
                 del marks[name]
-        self._fetcher = self._first_batch = self._held = None
+        self._fetcher, self._held, self._first_batch = None, None, _no_checksum
 
     def owes(self, name: str) -> bool:
         return name in self._owed
@@ -138,7 +144,7 @@ class Bookmarks:
             self.visit(f"pull.{number}")
             batch = pull(iterator, default)
             if not number:
-                self._first_batch = fingerprint(batch)
+                self._first_batch = partial(checksum, sample(batch))
             elif (trained := min(number, progress.pulled) - 1) > 0:
                 self._marks.pop(f"pull.{trained}", None)
             draws = draws or (number > 0 and self._capture() != self._marks[f"pull.{number}"])
@@ -160,7 +166,7 @@ class Bookmarks:
         """Whether the epoch's first batch, and those in hand, are the ones that the checkpoint's run had."""
         assert self.saved is not None
         in_hand = zip(self.saved["in_hand"], self._position()["in_hand"], strict=False)
-        return self._first_batch == self.saved["first_batch"] and all(then == now for then, now in in_hand)
+        return self._first_batch() == self.saved["first_batch"] and all(then == now for then, now in in_hand)
 
     def jump_to_checkpoint(self) -> None:
         if self.saved is not None:

@@ -77,6 +77,7 @@ class Dispatcher(HookCalls):
         self._module = module
         self._datamodule = datamodule
         self._stages = stages
+        self._records = {hook.key: hook for hook in trainer.registry.hooks}
         self._names = {hook.name for hook in trainer.registry.hooks}
         self._hosts: list[Host] = []
         self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
@@ -130,7 +131,7 @@ class Dispatcher(HookCalls):
         return call(*in_declared_order(hook, args, kwargs))
 
     def _why_not_callable(self, name: str) -> str:
-        declared = {hook.key: hook for hook in self._trainer.registry.hooks}
+        declared = self._records
         if name not in declared:
             close = difflib.get_close_matches(name, self._custom, n=1)
             hint = (
@@ -149,7 +150,7 @@ class Dispatcher(HookCalls):
         return [host for owner in owners for host in self._hosts if host.owner is owner]
 
     def is_overridden(self, key: str) -> bool:
-        hook = self._trainer.registry.hook(key)
+        hook = self._records[key]
         return any(host.overrides(hook) for host in self.hosts(*hook.owners))
 
     def skipping(self, chain: Chain, work: HookCall) -> HookCall | None:

@@ -13,14 +13,18 @@ _SAMPLES = 256
 
 def fingerprint(batch: Any) -> int:
     """A checksum over a sample of the batch's values. What is on a device, or of an unknown type, is left out."""
-    return zlib.crc32(repr(_sample(batch)).encode())
+    return checksum(sample(batch))
 
 
-def _sample(batch: Any) -> Any:
+def checksum(sampled: Any) -> int:
+    return zlib.crc32(repr(sampled).encode())
+
+
+def sample(batch: Any) -> Any:
     if isinstance(batch, Mapping):
-        return [_sample(member) for member in batch.values()]
+        return [sample(member) for member in batch.values()]
     if isinstance(batch, list | tuple):
-        return [_sample(member) for member in batch[:_SAMPLES]]
+        return [sample(member) for member in batch[:_SAMPLES]]
     if _is_plain_tensor(batch) or (type(batch) is np.ndarray and batch.dtype.kind in "biuf"):
         flat = batch.reshape(-1)
         return flat[:: len(flat) // _SAMPLES + 1].tolist()

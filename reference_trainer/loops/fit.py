@@ -126,9 +126,7 @@ class FitLoop:
             data.load()
         if not (progress.epoch_started and progress.batches):
             progress.epoch_started = True
-            self.bookmarks.visit("epoch")
-            self.hooks.on_train_epoch_start()
-            self._follow_changes()
+            self._announce_epoch_start()
         if data.fetcher is None:
             data.start()
         data.catch_up()
@@ -154,6 +152,12 @@ class FitLoop:
             self.run.send_to_loggers(self.logged.epoch_row(), default_step=progress.logger_step - 1)
         trainer._metrics.reset_epoch()
         progress.epoch += 1
+        self._follow_changes()
+
+    def _announce_epoch_start(self) -> None:
+        if self.hooks.is_overridden("on_train_epoch_start"):  # Otherwise nothing can draw or save in it.
+            self.bookmarks.visit("epoch")
+        self.hooks.on_train_epoch_start()
         self._follow_changes()
 
     def _announce_epoch_end(self) -> None:
