@@ -5,7 +5,7 @@ from __future__ import annotations
 import difflib
 import inspect
 import warnings
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from spec import Registry
 
@@ -16,14 +16,18 @@ if TYPE_CHECKING:
 def warn_of_misspelt_hooks(host: Host, registry: Registry) -> None:
     hooks = {hook.name: hook for _, hook in registry.sites(host.owner)}
     removed = {each.name for each in registry.removed if host.owner in each.owners}
-    for name in sorted(_own_methods(host.instance) - hooks.keys() - removed):
+    methods = _own_methods(host.instance)
+    called = {used for name, method in methods.items() for used in _names_in(method) if used != name}
+    for name in sorted(methods.keys() - hooks.keys() - removed - called):
+        if name.startswith("_"):
+            continue
         is_event = name.startswith("on_")
         owners = [owner for owner, hook in registry.sites() if hook.name == name and not owner.is_component]
         spelt_out = name.replace("on_val_", "on_validation_")
         close = difflib.get_close_matches(spelt_out, hooks, n=1, cutoff=0.8 if is_event else 0.86)
         if is_event and owners:
             advice = f"Move it to a {' or a '.join(owners)}."
-        elif close and not (host.overrides(hooks[close[0]]) and _may_be_helper(name, close[0])):
+        elif close and not _may_be_helper(name, close[0], host.overrides(hooks[close[0]])):
             advice = f"Did you mean `{close[0]}`?"
         else:
             continue
@@ -33,18 +37,23 @@ def warn_of_misspelt_hooks(host: Host, registry: Registry) -> None:
         )
 
 
-def _may_be_helper(name: str, hook: str) -> bool:
-    """Such as `train_step` beside `training_step`, or `on_train_end_report` beside `on_train_end`."""
-    return not name.startswith("on_") or name.startswith(f"{hook}_")
+def _may_be_helper(name: str, hook: str, is_overridden: bool) -> bool:
+    """Such as `backward_G`, or `train_step` beside `training_step`."""
+    return name.startswith(f"{hook}_") or (is_overridden and not name.startswith("on_"))
 
 
-def _own_methods(instance: object) -> set[str]:
-    """The public ones that the user wrote or assigned. No property is evaluated."""
+def _names_in(method: Any) -> tuple[str, ...]:
+    code = getattr(inspect.unwrap(method), "__code__", None)
+    return () if code is None else code.co_names
+
+
+def _own_methods(instance: object) -> dict[str, Any]:
+    """Those that the user wrote or assigned. No property is evaluated."""
     libraries = ("reference_trainer", "spec.interfaces", "torch.", "builtins")
     spaces = [vars(kind) for kind in type(instance).__mro__ if not kind.__module__.startswith(libraries)]
     return {
-        name
-        for space in (*spaces, vars(instance))
+        name: value
+        for space in (*reversed(spaces), vars(instance))
         for name, value in space.items()
-        if inspect.isroutine(value) and not name.startswith("_") and not hasattr(value, "attrname")
+        if inspect.isroutine(value) and not hasattr(value, "attrname")
     }

@@ -33,6 +33,8 @@ class Progress:
     """Set once an epoch's end is announced: the one after it, or the same one if a limit cut it short."""
     loaded_at: dict[str, int] = field(default_factory=dict)
     """The epoch from which the next reload of the `train` and of the `val` loaders is counted."""
+    sampler_seed: int | None = None
+    """What all ranks shuffle with, once a loader has been shared out."""
 
     def close_epoch(self) -> None:
         self.epoch_started, self.plateau_pending = False, self.last_batch

@@ -36,6 +36,11 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
     return seed
 
 
+def global_seed() -> int:
+    """The latest that `seed_everything` has set, else 0."""
+    return int(os.environ.get(_SEED_VARIABLE, 0))
+
+
 def capture(device: torch.device) -> dict[str, Any]:
     """The state of the global generators, as values that can be compared, and loaded with `weights_only`."""
     version, words, gauss = random.getstate()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
 
-from reference_trainer.callbacks import Callback, ModelCheckpoint
+from reference_trainer.callbacks import Callback
 from reference_trainer.callbacks.monitoring import is_real_fit
 from reference_trainer.checkpoints import contents
 from reference_trainer.checkpoints.selection import select_checkpoint
@@ -17,6 +17,7 @@ from reference_trainer.data.sources import LoaderSources
 from reference_trainer.dispatch import Dispatcher
 from reference_trainer.loggers.calls import call_logger, describe_run, open_loggers
 from reference_trainer.loops.training_data import TrainingData
+from reference_trainer.metrics.objects import make_updatable
 from reference_trainer.metrics.store import Collection
 from reference_trainer.optimizers import TrackedOptimizer
 from reference_trainer.paths import PathLike
@@ -24,7 +25,7 @@ from reference_trainer.preflight import check_run
 from reference_trainer.signals import Signals
 from reference_trainer.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer.strategies.strategy import lost_batch
-from reference_trainer.trainer.components import read_callbacks, savers_last
+from reference_trainer.trainer.components import read_callbacks
 from spec.model import Stage
 
 if TYPE_CHECKING:
@@ -70,9 +71,12 @@ class Run:
         self.signals = Signals()
         self.agreement: Agreement | None = None
         """Set where there are several ranks."""
+        self.modes: list[tuple[torch.nn.Module, bool]] = []
+        """During an evaluation, each module with the `training` flag that it had before."""
+        self.restore_again: Callable[[], None] | None = None
+        """Set by a resumed `fit`, for the state that `on_train_start` may reset."""
         self._compiler = compiler
         self._tracked: dict[Any, TrackedOptimizer] = {}
-        self._modes: list[tuple[torch.nn.Module, bool]] = []
         self._teardown_owed = False
 
     def attach(self) -> None:
@@ -123,6 +127,10 @@ class Run:
                 self._prepare_data()
                 self._teardown_owed = True
                 self._prepare(ckpt_path, weights_only)
+                if trainer.world_size == 1 and torch.distributed.is_available() and torch.distributed.is_initialized():
+                    from reference_trainer.distributed.metrics import kept_local
+
+                    cleanup.enter_context(kept_local(self.module))
                 self.signals.can_wait = True
                 result = loop()
                 trainer.strategy.teardown()
@@ -145,7 +153,7 @@ class Run:
     def stop_for_signal(self) -> NoReturn:
         """End the run at this batch boundary, leaving a checkpoint to resume from."""
         trainer = self.trainer
-        savers = [each for each in trainer.callbacks if isinstance(each, ModelCheckpoint)]
+        savers = trainer.checkpoint_callbacks
         if savers and is_real_fit(trainer):
             saver = next((each for each in savers if each.save_last), savers[0])
             trainer.print(f"Saved {saver._save_to_resume(trainer)}. Pass it as `ckpt_path` to go on.")
@@ -173,7 +181,7 @@ class Run:
         if extra:
             replaced = {kind for new in extra for kind in type(new).__mro__} - {Callback}
             kept = [old for old in self.trainer.callbacks if type(old) not in replaced and old not in extra]
-            self.trainer.callbacks = savers_last([*kept, *extra])
+            self.trainer._set_callbacks([*kept, *extra])
             self.attach()
 
     def _prepare_data(self) -> None:
@@ -229,6 +237,8 @@ class Run:
         if self.trainer.data_fetcher is not None:
             self.trainer.data_fetcher._release()
         self.sources.stop_workers()
+        if self.fn is not TrainerFn.FITTING:
+            make_updatable(self.module)
 
     def _finalize_loggers(self, state: TrainerState) -> None:
         with ExitStack() as each:
@@ -255,14 +265,14 @@ class Run:
         return hooks.strategy_batch_to_device(changed, self.device, dataloader_idx)
 
     def remember_modes(self) -> None:
-        self._modes = [(module, module.training) for module in self.module.modules()]
+        self.modes = [(module, module.training) for module in self.module.modules()]
 
     def restore_modes(self) -> None:
-        for module, training in self._modes:
+        for module, training in self.modes:
             module.training = training
 
     def forget_modes(self) -> None:
-        self._modes = []
+        self.modes = []
 
     def send_to_loggers(self, values: Mapping[str, Any], *, step: int | None = None, default_step: int = 0) -> None:
         """Send one row. Without `step`, it goes at a metric named `step`, else at `default_step` with the epoch."""

@@ -99,6 +99,7 @@ class ModelCheckpoint(Checkpoint):
         self._timer_started = 0.0
         self._awaits_validation = False
         self._has_validated = False
+        self._ranking_left_in: str | None = None
 
     def _check_settings(self) -> None:
         interval = self._train_time_interval
@@ -138,6 +139,8 @@ class ModelCheckpoint(Checkpoint):
         self.best_model_path = state_dict["best_model_path"]
         if state_dict.get("dirpath") == self.dirpath:  # Files in another run's folder are not ours to rank or delete.
             vars(self).update({name: state_dict[name] for name in _RANKING if name in state_dict})
+        elif state_dict.get("best_k_models"):
+            self._ranking_left_in = state_dict.get("dirpath")
 
     def format_checkpoint_name(
         self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None
@@ -162,6 +165,13 @@ class ModelCheckpoint(Checkpoint):
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         self._timer_started = time.monotonic()
+        earlier, self._ranking_left_in = self._ranking_left_in, None
+        if earlier is not None and trainer.ckpt_path is not None and trainer.is_global_zero:
+            warnings.warn(
+                f"`ModelCheckpoint` ranks {self.monitor!r} afresh in {self.dirpath}. To go on from the best so far, "
+                f"pass `dirpath={earlier!r}`.",
+                stacklevel=1,
+            )
         if self.every_n_epochs and not (self._saves_at_epoch_end(trainer) or trainer.enable_validation):
             warnings.warn(
                 "`ModelCheckpoint` saves after validation, but there is none. Pass `save_on_train_epoch_end=True`.",

@@ -158,10 +158,20 @@ def restore_training_state(run: Run, checkpoint: Checkpoint) -> None:
                 f"{len(configured)}. Configure the same ones, or load only the weights."
             )
     own = checkpoint["loops"].get(_OWN_LOOP, {})
-    run.hooks.strategy_load_optimizer_state_dict(checkpoint)
+    try:
+        run.hooks.strategy_load_optimizer_state_dict(checkpoint)
+    except ValueError as error:
+        if "parameter group" not in str(error):
+            raise
+        raise CheckpointError(
+            f"{trainer.ckpt_path} does not fit the optimizers: {error}. If training added a parameter group, have "
+            "`configure_optimizers` give it too."
+        ) from error
     for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
         config.scheduler.load_state_dict(state)
-    trainer._progress = _read_progress(run, checkpoint)
+    seed_so_far, trainer._progress = trainer._progress.sampler_seed, _read_progress(run, checkpoint)
+    if seed_so_far is not None and trainer._progress.sampler_seed not in (None, seed_so_far):
+        run.training_data.forget()  # `estimated_stepping_batches` had it shared out with this run's own seed.
     restore_process_state(run, own)
     trainer.callback_metrics.update(own.get("callback_metrics", {}))
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
+from reference_trainer.checkpoints import switches
 from reference_trainer.data.loader_state import LoaderState
 from reference_trainer.metrics import unfinished
 
@@ -21,6 +22,7 @@ def gather_process_state(run: Run, point: Progress) -> dict[str, Any]:
     own = {
         "train_loader_state": trainer._loader_state.snapshot(),
         "bookmarks": trainer._bookmarks.snapshot(point),
+        "switches": switches.gather(run),
         "gradients": [each.grad for each in _parameters(run)] if _gradients_matter(run, point) else [],
         **((trainer._metrics.cut_short or unfinished.gather(run)) if point.batches else {}),
     }
@@ -34,18 +36,19 @@ def gather_process_state(run: Run, point: Progress) -> dict[str, Any]:
 def restore_process_state(run: Run, saved: dict[str, Any]) -> None:
     """Call this once the trainer has the checkpoint's progress."""
     trainer, progress = run.trainer, run.trainer._progress
+    switched = {"switches": saved.get("switches", {})}
     if saved and saved.get("world_size", 1) != trainer.world_size:
+        _restore_module_state(run, switched)
         _change_world_size(run, saved.get("world_size", 1))
         return
     is_missing = "world_size" in saved and "other_ranks" not in saved
     if is_missing:
         warn_inexact("the checkpoint was saved after a failure, when only rank 0's state could be had")
     if trainer.global_rank and saved:
-        saved = (
-            {"gradients": saved["gradients"]} if is_missing else saved | saved["other_ranks"][trainer.global_rank - 1]
-        )
+        shared = switched | {"gradients": saved["gradients"]}
+        saved = shared if is_missing else saved | saved["other_ranks"][trainer.global_rank - 1]
     trainer._loader_state = LoaderState(progress, saved.get("train_loader_state"))
-    unfinished.restore(run, saved)
+    _restore_module_state(run, saved)
     for parameter, gradient in zip(_parameters(run), saved.get("gradients", ()), strict=False):
         parameter.grad = None if gradient is None else gradient.to(parameter.device, parameter.dtype)
     if trainer.world_size > 1:
@@ -64,6 +67,20 @@ def restore_process_state(run: Run, saved: dict[str, Any]) -> None:
             "the checkpoint was saved in the middle of a batch. That batch is trained again, and what it had drawn, "
             "logged or added to the gradients is not undone"
         )
+
+
+def _restore_module_state(run: Run, saved: dict[str, Any]) -> None:
+    """Now, for the hooks that look, and once more after `on_train_start`, which may take this for a fresh run."""
+    optimizers = list(run.trainer.optimizers)
+
+    def restore() -> None:
+        switches.restore(run, saved.get("switches", {}))
+        unfinished.restore(run, saved)
+        if run.trainer.optimizers != optimizers:
+            warn_inexact("`on_train_start` has replaced an optimizer that held the checkpoint's state")
+
+    restore()
+    run.restore_again = restore
 
 
 def _change_world_size(run: Run, earlier: int) -> None:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from reference_trainer.data.between_passes import stop_workers
 from reference_trainer.data.feed import as_loader
+from reference_trainer.randomness import global_seed
 from reference_trainer.states import TrainerFn
 
 if TYPE_CHECKING:
@@ -42,10 +43,17 @@ class LoaderSources:
         if (trainer := self.trainer).world_size > 1 and trainer.use_distributed_sampler:
             from reference_trainer.distributed.samplers import shard
 
-            given = shard(given, trainer.global_rank, trainer.world_size, name == "train")
+            given = shard(given, trainer.global_rank, trainer.world_size, name == "train", self._sampler_seed())
         trainer._loaders[name] = given
         self._in_use[name] = as_loader(given, source, mode)
         return self._in_use[name]
+
+    def _sampler_seed(self) -> int:
+        """The first rank's. Programs often seed each rank apart, and shares of different shuffles would overlap."""
+        progress = self.trainer._progress
+        if progress.sampler_seed is None:
+            progress.sampler_seed = self.trainer.strategy._from_first_rank("sharing out a loader", global_seed())
+        return progress.sampler_seed
 
     def reload_due(self, name: str) -> bool:
         every, loaded_at = self.trainer.reload_dataloaders_every_n_epochs, self.trainer._progress.loaded_at.get(name)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from reference_trainer.distributed.replica import touch
+from reference_trainer.strategies import DDPStrategy
 
 if TYPE_CHECKING:
     from reference_trainer.distributed.replica import Replica
@@ -36,6 +37,9 @@ def gather(run: Run, own: State) -> State:
 
 def restore(run: Run, saved: State) -> None:
     """Put the wrapper where it was, once the parameters have their gradients back."""
+    strategy = run.trainer.strategy
+    if isinstance(strategy, DDPStrategy) and strategy._needs_wrapping():  # The checkpoint has unfrozen parameters.
+        strategy._wrap()
     if (replica := _replica(run)) is None:
         return
     if run.trainer.world_size > 2:

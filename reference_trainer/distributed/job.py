@@ -26,7 +26,7 @@ class _Job:
 
     def join(self, layout: Layout, backend: str, timeout: timedelta) -> Ranks:
         """The job's ranks. They meet anew after a failure, or if the program has destroyed the process group."""
-        if self._ranks is not None and self._ranks.is_open():
+        if self._ranks is not None and self.is_open():
             self._ranks.agreed_exit = None
             return self._ranks
         if self._ranks is not None:
@@ -51,6 +51,9 @@ class _Job:
             self._launch.joined = True
         return self._ranks
 
+    def is_open(self) -> bool:
+        return self._ranks is not None and self._ranks.is_open()
+
     def _is_over(self) -> bool:
         return self._ranks is not None and (self._ranks.failed or self._ranks.agreed_exit is not None)
 
@@ -68,4 +71,5 @@ def _rendezvous(layout: Layout, timeout: timedelta) -> Store:
     return store
 
 
-join = _Job().join
+_JOB = _Job()
+join, is_open = _JOB.join, _JOB.is_open

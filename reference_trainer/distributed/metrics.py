@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import warnings
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from reference_trainer.distributed import tensors
+from torch import Tensor, nn
+
+from reference_trainer.distributed import job, tensors
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.metrics.objects import metric_objects
 from reference_trainer.metrics.series import Options, Series
 
 if TYPE_CHECKING:
@@ -23,6 +28,10 @@ class _Part(NamedTuple):
     options: Options
     sums: tuple[float, int] | None
     attribute: str | None
+    blanks: dict[str, Tensor]
+    """For each list that the object concatenates: no samples, of the type and shape that the list holds."""
+    lengths: dict[str, int]
+    """For each other list. Torchmetrics gathers those entry by entry."""
 
 
 class SharedMetrics:
@@ -63,6 +72,7 @@ class SharedMetrics:
                 each.meaning,
                 each.sums() if each.metric is None else None,
                 attributes.get(id(each.metric)),
+                *_describe_lists(each.metric),
             )
             for key, each in collection.series.items()
             if each.shared and each.on_epoch
@@ -72,6 +82,7 @@ class SharedMetrics:
             for key, part in parts.items():
                 merged[key].append(part)
         for key, found in merged.items():
+            self._require_equal_lists(key[1], found)
             if key not in own:
                 collection.series[key] = self._stand_in(key[1], key[2], found[0])
             collection.series[key].settle([part.sums for part in found if part.sums is not None])
@@ -85,9 +96,45 @@ class SharedMetrics:
             )
         if part.attribute is not None:
             series.metric = self._run.module.get_submodule(part.attribute)
+            for state, blank in part.blanks.items():  # Gloo aborts the process if the ranks' types differ.
+                getattr(series.metric, state).append(blank.to(series.metric.device))
         return series
+
+    def _require_equal_lists(self, name: str, parts: list[_Part]) -> None:
+        lengths = parts[0].lengths
+        if any(each.lengths != lengths for each in parts) or (any(lengths.values()) and len(parts) < self._ranks.size):
+            raise MisconfigurationException(
+                f"The torchmetrics object of {name!r} needs as many entries on every rank, and the shards differ in "
+                "size. Give the loader a `DistributedSampler`, which pads."
+            )
 
     def _warn_once(self, call: str, *, unless: bool) -> None:
         if not (self._warned or unless):
             self._warned = True
             warnings.warn(f"{call} covers only this rank's samples. Pass `sync_dist=True` for all.", stacklevel=4)
+
+
+@contextmanager
+def kept_local(module: nn.Module) -> Iterator[None]:
+    """For a one-device run after a distributed one, whose process group torchmetrics would go on using."""
+    found = list(metric_objects(module).values()) if job.is_open() else []
+    before = [metric.distributed_available_fn for metric in found]
+    for metric in found:
+        metric.distributed_available_fn = bool  # Gives `False`, and can be pickled.
+    try:
+        yield
+    finally:
+        for metric, function in zip(found, before, strict=True):
+            metric.distributed_available_fn = function
+
+
+def _describe_lists(metric: Any) -> tuple[dict[str, Tensor], dict[str, int]]:
+    blanks, lengths = {}, {}
+    for name, state in ({} if metric is None else metric.metric_state).items():
+        if not isinstance(state, list):
+            continue
+        if getattr(metric._reductions[name], "__name__", None) != "dim_zero_cat":
+            lengths[name] = len(state)
+        elif state:
+            blanks[name] = state[0].new_empty((0, *state[0].shape[1:]), device="cpu")
+    return blanks, lengths

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import random
 from collections.abc import Iterator
 from typing import Any
@@ -24,13 +23,13 @@ _PLAIN_BATCHING = ("torch.utils.data.sampler", "torchdata.stateful_dataloader.sa
 class Shard(DistributedSampler[Any]):
     """One rank's share of `source`, which is a sampler or a batch sampler. Only for training is it padded."""
 
-    def __init__(self, source: Any, rank: int, size: int, *, training: bool) -> None:
+    def __init__(self, source: Any, rank: int, size: int, seed: int, *, training: bool) -> None:
         if length_of(source) is None:
             raise MisconfigurationException(
                 f"A {type(source).__name__} without a length cannot be shared out among the ranks. Give it `__len__`, "
                 "or share it out yourself and pass `Trainer(use_distributed_sampler=False)`."
             )
-        super().__init__(source, size, rank, shuffle=training, seed=_seed())
+        super().__init__(source, size, rank, shuffle=training, seed=seed)
         self.sampler = source
 
     @property
@@ -67,12 +66,12 @@ class Shard(DistributedSampler[Any]):
             return list(self.sampler)
 
 
-def shard(given: Any, rank: int, size: int, training: bool) -> Any:
+def shard(given: Any, rank: int, size: int, training: bool, seed: int = 0) -> Any:
     """A loader or a collection of them, with a copy in place of each `DataLoader` that can be shared out."""
     if isinstance(given, CombinedLoader):
-        return CombinedLoader(shard(given.iterables, rank, size, training), given.mode)
+        return CombinedLoader(shard(given.iterables, rank, size, training, seed), given.mode)
     if isinstance(given, dict) or holds_loaders(given):
-        return map_members(given, shard, rank, size, training)
+        return map_members(given, shard, rank, size, training, seed)
     if not isinstance(given, DataLoader) or isinstance(given.dataset, IterableDataset):
         return given
     batches: Any = given.batch_sampler
@@ -82,9 +81,9 @@ def shard(given: Any, rank: int, size: int, training: bool) -> Any:
         return given
     changes: dict[str, Any] = {"_iterator": None}
     if batches is not None and type(batches).__module__ not in _PLAIN_BATCHING:
-        changes["batch_sampler"] = Shard(batches, rank, size, training=training)
+        changes["batch_sampler"] = Shard(batches, rank, size, seed, training=training)
     else:
-        changes["sampler"] = _share_of(sampler, given.dataset, rank, size, training)
+        changes["sampler"] = _share_of(sampler, given.dataset, rank, size, training, seed)
         if batches is not None:
             changes["batch_sampler"] = copy.copy(batches)
             changes["batch_sampler"].sampler = changes["sampler"]
@@ -94,14 +93,10 @@ def shard(given: Any, rank: int, size: int, training: bool) -> Any:
     return loader
 
 
-def _share_of(sampler: Any, dataset: Any, rank: int, size: int, training: bool) -> DistributedSampler[Any]:
+def _share_of(sampler: Any, dataset: Any, rank: int, size: int, training: bool, seed: int) -> DistributedSampler[Any]:
     is_plain = type(sampler) in (SequentialSampler, RandomSampler) or type(sampler).__module__ == _PLAIN_BATCHING[1]
     if is_plain and not getattr(sampler, "replacement", False) and len(sampler) == length_of(dataset):
         if training:
-            return DistributedSampler(dataset, size, rank, seed=_seed())
+            return DistributedSampler(dataset, size, rank, seed=seed)
         sampler = SequentialSampler(dataset)
-    return Shard(sampler, rank, size, training=training)
-
-
-def _seed() -> int:
-    return int(os.environ.get("PL_GLOBAL_SEED", 0))
+    return Shard(sampler, rank, size, seed, training=training)

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from reference_trainer.checkpoints import switches
 from reference_trainer.data.combined import END
 from reference_trainer.data.feed import StepIterator
 from reference_trainer.errors import EndOfData
@@ -92,6 +93,9 @@ class FitLoop:
             self.validation.load()
         self.trainer._metrics.switch_to(self.logged)
         self.hooks.on_train_start()
+        if (restore := self.run.restore_again) is not None:
+            self.run.restore_again = None
+            restore()
         self._follow_changes()
         self._validated_at = time.monotonic()
 
@@ -155,9 +159,12 @@ class FitLoop:
         self._follow_changes()
 
     def _announce_epoch_start(self) -> None:
-        if self.hooks.is_overridden("on_train_epoch_start"):  # Otherwise nothing can draw or save in it.
+        if self.hooks.is_overridden("on_train_epoch_start"):
             self.bookmarks.visit("epoch")
-        self.hooks.on_train_epoch_start()
+            with switches.noted(self.run):
+                self.hooks.on_train_epoch_start()
+        else:  # Nothing can draw, save or switch in it.
+            self.hooks.on_train_epoch_start()
         self._follow_changes()
 
     def _announce_epoch_end(self) -> None:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.metrics.objects import is_metric_object
 from spec import Hook
 
 Options = tuple[bool, bool, bool | None, bool | None, str | Callable[..., Any], bool]
@@ -153,8 +154,3 @@ class Series:
             )
         self.settled = value
         return value
-
-
-def is_metric_object(value: Any) -> bool:
-    """Whether this is a torchmetrics object, without importing torchmetrics."""
-    return hasattr(value, "_forward_cache") and hasattr(value, "compute")

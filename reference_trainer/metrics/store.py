@@ -9,7 +9,8 @@ from torch import Tensor
 
 from reference_trainer.data.batches import batch_sizes
 from reference_trainer.errors import MisconfigurationException
-from reference_trainer.metrics.series import Options, Series, is_metric_object
+from reference_trainer.metrics.objects import is_metric_object
+from reference_trainer.metrics.series import Options, Series
 from spec import Hook
 
 if TYPE_CHECKING:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from reference_trainer.data.batches import map_members, move_to_device
-from reference_trainer.metrics.series import Series, is_metric_object
+from reference_trainer.metrics.objects import metric_objects
+from reference_trainer.metrics.series import Series
 
 if TYPE_CHECKING:
     from reference_trainer.run import Run
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
 
 def gather(run: Run) -> dict[str, Any]:
     """What the epoch's batches have added up: in `self.log`, and in the module's torchmetrics objects."""
-    objects, current = _metric_objects(run), run.trainer._metrics.collection
+    objects, current = metric_objects(run.module), run.trainer._metrics.collection
     paths = {id(metric): path for path, metric in objects.items()}
     sums = []
     for (_, name, _), series in run.training_log.series.items():
@@ -39,13 +40,13 @@ def gather(run: Run) -> dict[str, Any]:
 
 
 def restore(run: Run, saved: dict[str, Any]) -> None:
-    objects = _metric_objects(run)
+    objects = metric_objects(run.module)
     for path, kept in saved.get("metric_objects", {}).items():
         if (metric := objects.get(path)) is not None:
             metric.reset()
             metric._update_count = kept["updates"]
             for name, value in kept["state"].items():
-                setattr(metric, name, move_to_device(value, metric.device))
+                setattr(metric, name, move_to_device(_copy(value), metric.device))
     for entry in saved.get("epoch_sums", ()):
         hook = run.trainer.registry.hook(entry["hook"])
         series = Series(hook, entry["name"], entry["options"], None)
@@ -61,7 +62,3 @@ def restore(run: Run, saved: dict[str, Any]) -> None:
 
 def _copy(state: Any) -> Any:
     return state.detach().to("cpu", copy=True) if isinstance(state, Tensor) else map_members(state, _copy)
-
-
-def _metric_objects(run: Run) -> dict[str, Any]:
-    return {path: each for path, each in run.module.named_modules() if is_metric_object(each)}

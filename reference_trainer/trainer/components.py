@@ -90,12 +90,16 @@ def with_built_ins(
         added.append(ModelSummary())
     if is_wanted("enable_checkpointing", checkpointing, Checkpoint):
         added.append(ModelCheckpoint())
-    return savers_last([*callbacks, *added])
+    return [*callbacks, *added]
 
 
 def savers_last(callbacks: list[Callback]) -> list[Callback]:
     """A checkpoint has to hold the state that the other callbacks reach in the same hook."""
-    return sorted(callbacks, key=lambda each: isinstance(each, Checkpoint))
+
+    def is_for_resuming(each: Callback) -> bool:
+        return isinstance(each, ModelCheckpoint) and (each.monitor is None or bool(each.save_last))
+
+    return sorted(callbacks, key=lambda each: (isinstance(each, Checkpoint), is_for_resuming(each)))
 
 
 def read_loggers(given: Any, folder: str, *, dry_run: bool) -> list[Logger]:

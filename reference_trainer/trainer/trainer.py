@@ -14,8 +14,9 @@ import torch
 
 from reference_trainer.accelerators import Accelerator
 from reference_trainer.bookmarks import Bookmarks
-from reference_trainer.callbacks import Callback
+from reference_trainer.callbacks import Callback, ModelCheckpoint
 from reference_trainer.checkpoints import contents
+from reference_trainer.checkpoints.switches import Switches
 from reference_trainer.data.fetcher import DataFetcher
 from reference_trainer.data.loader_state import LoaderState
 from reference_trainer.data.side_stream import check_overlap
@@ -143,13 +144,15 @@ class Trainer(TrainerView):
         self.strategy = components.build_strategy(strategy, accelerator, devices, num_nodes, precision, plugins)
         self.sync_batchnorm, self.use_distributed_sampler = sync_batchnorm, use_distributed_sampler
         self.overlap_transfer = check_overlap(overlap_transfer, self.strategy.root_device, self.prefetch_batches)
-        self.callbacks = components.with_built_ins(
+        callbacks = components.with_built_ins(
             components.read_callbacks(callbacks, "`Trainer(callbacks=...)`"),
             None if max_time is None else arguments.duration("max_time", max_time),
             enable_checkpointing,
             enable_progress_bar,
             enable_model_summary,
         )
+        self._savers_as_given = []
+        self._set_callbacks(callbacks)
         self.loggers = components.read_loggers(logger, self.default_root_dir, dry_run=bool(fast_dev_run))
         self.enable_autolog_hparams = enable_autolog_hparams
         self.profiler = components.read_profiler(profiler)
@@ -167,6 +170,7 @@ class Trainer(TrainerView):
         self._progress = Progress()
         self._loader_state = LoaderState(self._progress)
         self._bookmarks = Bookmarks(self.strategy.root_device)
+        self._switches: Switches = {}
         self._metrics = MetricStore()
         self._loaders = {}
         self._batch_counts = {}
@@ -191,6 +195,7 @@ class Trainer(TrainerView):
             warnings.warn("Neither `max_epochs` nor `max_steps` is set, so `fit` runs 1000 epochs.", stacklevel=2)
         self.should_stop = False
         self._progress.loaded_at.clear()
+        self._progress.sampler_seed = None
         self._loader_state = LoaderState(self._progress)
         self._bookmarks, self._metrics.cut_short = Bookmarks(run.device), {}
         run.execute(lambda: FitLoop(run).fit(resumed=self.ckpt_path is not None), ckpt_path, weights_only)
@@ -281,6 +286,10 @@ class Trainer(TrainerView):
             return self.max_steps
         steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs, 1)
         return steps if self.max_steps == -1 else min(steps, self.max_steps)
+
+    def _set_callbacks(self, callbacks: list[Callback]) -> None:
+        self._savers_as_given += [each for each in callbacks if isinstance(each, ModelCheckpoint)]
+        self.callbacks = components.savers_last(callbacks)
 
     def _attach_for_saving(self) -> None:
         if not hasattr(self.strategy, "lightning_module"):

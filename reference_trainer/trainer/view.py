@@ -34,6 +34,7 @@ class TrainerView:
     num_sanity_val_steps: float
     _run: Run
     _progress: Progress
+    _savers_as_given: list[ModelCheckpoint]
     _metrics: MetricStore
     _loaders: dict[str, Any]
     _batch_counts: dict[str, list[float]]
@@ -95,7 +96,9 @@ class TrainerView:
 
     @property
     def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
-        return [each for each in self.callbacks if isinstance(each, ModelCheckpoint)]
+        """In the order that they were given in, which may not be the one that they run in."""
+        savers, given = [each for each in self.callbacks if isinstance(each, ModelCheckpoint)], self._savers_as_given
+        return sorted(savers, key=lambda each: given.index(each) if each in given else len(given))
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 import pytorch_lightning
 import torch
+from torchmetrics import SumMetric
 
 import reference_trainer
 from tests.programs import regression, trainer, weights, with_hooks
@@ -471,6 +472,25 @@ def a_namespace_argument_and_a_hyperparameter_that_cannot_be_pickled(library):
     fitted.fit(model := Configured(Namespace(size=1, function=lambda: 0)), Sized(1))
     fitted.save_checkpoint("saved.ckpt")
     return Configured.load_from_checkpoint("saved.ckpt").given, list(model.hparams)
+
+
+@differs(ours=2, lightning="RuntimeError")
+def a_metric_object_in_a_fit_that_follows_a_validation(library):
+    def validation_step(self, batch):
+        self.total.update(1.0)
+        self.log("total", self.total)
+
+    model, fitted = module(library, validation_step=validation_step), trainer(library)
+    model.total = SumMetric()
+    fitted.validate(model, Sized(1))
+    fitted.fit(model, Sized(1), Sized(2))
+    return fitted.callback_metrics["total"].item()
+
+
+@differs(ours=["score", None], lightning=[None, "score"])
+def the_order_of_a_saver_to_resume_from_and_one_that_ranks(library):
+    savers = [library.callbacks.ModelCheckpoint(save_last=True), library.callbacks.ModelCheckpoint(monitor="score")]
+    return [each.monitor for each in trainer(library, callbacks=savers, enable_checkpointing=True).callbacks]
 
 
 def outcome(program, library):

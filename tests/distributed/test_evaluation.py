@@ -5,6 +5,8 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, SequentialSampler, SubsetRandomSampler
+from torchmetrics.classification import BinaryAUROC
+from torchmetrics.retrieval import RetrievalMRR
 
 import reference_trainer as L
 from reference_trainer.distributed.samplers import shard
@@ -68,6 +70,37 @@ def test_a_value_without_sync_dist_is_the_ranks_own_with_a_warning():
             return ddp().test(model, values(4), verbose=False)
 
     assert on_ranks(work) == [[{"own": 1}], [{"own": 2}]]
+
+
+class Ranking(L.Module):
+    def __init__(self, metric):
+        super().__init__()
+        self.metric = metric
+
+    def test_step(self, batch):
+        queries = [batch.long() * 0] if isinstance(self.metric, RetrievalMRR) else []
+        self.metric.update(batch / 8, batch.long() % 2, *queries)
+        self.log("metric", self.metric)
+
+
+def test_metric_objects_that_keep_lists():
+    def work():
+        areas = [ddp().test(Ranking(BinaryAUROC()), values(count), verbose=False)[0]["metric"] for count in (2, 5)]
+        even = ddp().test(Ranking(RetrievalMRR()), values(3), verbose=False)[0]["metric"]
+        return areas, even, [caught(ddp().test, Ranking(RetrievalMRR()), values(count)) for count in (2, 5)]
+
+    for areas, even, errors in on_ranks(work, 3):
+        assert (areas, even) == ([1, 0.5], 0.5)
+        assert all("needs as many entries on every rank" in error for error in errors)
+
+
+def test_one_rank_can_test_alone_afterwards():
+    def work():
+        ddp().test(model := Averaging(), values(4), verbose=False)
+        alone = trainer(devices=1).test(model, values(7), verbose=False)[0]["metric"] if rank() == 0 else None
+        return alone, ddp().test(model, values(4), verbose=False)[0]["metric"]
+
+    assert on_ranks(work, patience=30) == [(3, 1.5), (None, 1.5)]
 
 
 def test_validation_in_fit_equals_that_of_one_process():

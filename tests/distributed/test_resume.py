@@ -45,10 +45,22 @@ class SometimesUnused(Shared):
         return super().training_step(batch, batch_idx) + (0 if batch_idx % 2 else self.extra.sum() * draw())
 
 
+class Thawing(Shared):
+    def __init__(self, train):
+        super().__init__(train)
+        self.net[0].requires_grad_(False)
+
+    def on_train_epoch_start(self):
+        self.net[0].requires_grad_(True)
+
+    def configure_optimizers(self):
+        assert self.trainer.estimated_stepping_batches  # Shares out the loader before the checkpoint's seed is known.
+        return super().configure_optimizers()
+
+
 def run(model, path=None, **flags):
     warnings.filterwarnings("error", "Resuming")
-    L.seed_everything(0, verbose=False)
-    torch.manual_seed(rank() + 10 * bool(path))
+    L.seed_everything(rank() + 10 * bool(path), verbose=False)
     ddp(**{"max_epochs": 2, "accumulate_grad_batches": 2, **flags}).fit(model, ckpt_path=path)
     return model
 
@@ -66,8 +78,9 @@ def weighted():
         (2, Shared, LOADERS["stateful"]),
         (2, Shared, LOADERS["unsized"]),
         (2, SometimesUnused, weighted),
+        (3, Thawing, lambda: LOADERS["shuffled"](count=18)),
     ],
-    ids=["two ranks", "three ranks", "stateful", "unsized", "unused parameters and a sampler of its own"],
+    ids=["two ranks", "three ranks", "stateful", "unsized", "unused parameters and a sampler of its own", "thawing"],
 )
 def test_resuming_is_exact_from_each_batch_and_the_end_of_an_epoch(size, kind, train):
     def work():
@@ -78,7 +91,7 @@ def test_resuming_is_exact_from_each_batch_and_the_end_of_an_epoch(size, kind, t
             fitting.save_checkpoint(saved[-1][0])
 
         saver = callback(on_train_batch_end=save, on_train_epoch_end=save, _reads_epoch_metrics=True)
-        strategy = "ddp" if kind is Shared else "ddp_find_unused_parameters_true"
+        strategy = "ddp_find_unused_parameters_true" if kind is SometimesUnused else "ddp"
         whole = run(kind(train), callbacks=saver, strategy=strategy)
         for path, done in saved[: len(saved) // 2 + 1]:
             resumed = run(kind(train), path, strategy=strategy)
@@ -158,6 +171,7 @@ def test_another_world_size_goes_on_after_as_many_samples_with_a_warning():
     data = DataLoader(Samples(12, augmented=False))
 
     def start():
+        L.seed_everything(rank() + 1)
         (fitted := ddp(max_steps=3)).fit(model := Noting(), data)
         fitted.save_checkpoint("two.ckpt")
         return model.seen

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from reference_trainer import CheckpointError, seed_everything
+from reference_trainer.callbacks import ModelCheckpoint
 from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
 from tests.programs import Regression, trainer, weights
 from tests.trainer.helpers import Sized, callback, datamodule, module
@@ -157,3 +158,34 @@ def test_a_failed_save_leaves_the_earlier_file_whole():
     with pytest.raises(TypeError, match="pickle"):
         saved(module(on_save_checkpoint=lambda self, checkpoint: checkpoint.update(lazy=(each for each in ()))))
     assert (list(path.parent.iterdir()), path.read_bytes()) == ([path], before)
+
+
+def test_a_parameter_group_that_training_added():
+    def add_group(self):
+        self.trainer.optimizers[0].add_param_group({"params": [torch.zeros(1, requires_grad=True)]})
+
+    path = saved(module(on_train_start=add_group))
+    with pytest.raises(CheckpointError, match=r"saved\.ckpt does not fit the optimizers.*parameter group"):
+        trainer(max_epochs=2).fit(Regression(), Sized(2), ckpt_path=path)
+
+
+def fit_with_two_savers(folder, epochs, path=None):
+    """The second epoch scores best."""
+    latest, best = ModelCheckpoint(folder, "latest", save_last=True), ModelCheckpoint(folder, monitor="score")
+    fitted = trainer(max_epochs=epochs, callbacks=[latest, best], enable_checkpointing=True)
+    model = module(on_train_epoch_end=lambda self: self.log("score", abs(self.current_epoch - 1.0)))
+    fitted.fit(model, Sized(1), ckpt_path=path)
+    assert fitted.checkpoint_callbacks == [latest, best]
+    return best
+
+
+def test_the_file_to_resume_from_holds_the_ranking_of_a_saver_that_is_given_later():
+    first = fit_with_two_savers("kept", 2)
+    assert fit_with_two_savers("kept", 3, "last").best_k_models == {first.best_model_path: 0}
+
+
+def test_a_ranking_that_stays_behind_in_another_folder_is_pointed_out():
+    first = fit_with_two_savers("old", 2)
+    with pytest.warns(UserWarning, match="ranks 'score' afresh in .*new.*`dirpath='.*old'`"):
+        assert fit_with_two_savers("new", 3, "old/last.ckpt").best_model_score == 1
+    assert Path(first.best_model_path).exists()

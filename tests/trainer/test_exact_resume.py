@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
-from torchmetrics import CatMetric
+from torchmetrics import CatMetric, SumMetric
 
 from reference_trainer import Callback, seed_everything
 from tests.programs import Regression, trainer, weights
@@ -150,6 +150,60 @@ def test_a_step_that_pulls_its_own_batches():
     assert len(saved) == 4
     for path, done in saved:
         check(whole, SelfFed, path, done, val_check_interval=2)
+
+
+class Staged(Noisy):
+    """Starts with a frozen layer, and changes its mind when the second epoch begins."""
+
+    def on_train_start(self):
+        self.net[0].requires_grad_(False)
+        self.mean.reset()
+
+    def on_train_epoch_start(self):
+        if self.current_epoch == 1:
+            self.net[0].requires_grad_(True)
+            self.net.eval()
+            self.trainer.accumulate_grad_batches = 2
+
+
+def test_what_an_epochs_start_has_switched_outlasts_the_start_of_training():
+    hooks = ["on_train_batch_end", "on_validation_end", "on_train_epoch_end"]
+    whole, saved = run(Staged(), hooks=hooks, max_epochs=3)
+    for path, done in saved[:-1]:
+        again = check(whole, Staged, path, done, hooks=["on_train_batch_end"], max_epochs=3)
+        if path == saved[7][0]:
+            check(whole, Staged, again[0][0], done + again[0][1], max_epochs=3)
+
+
+def test_a_module_that_is_frozen_only_for_the_save_is_trained_on():
+    head, _ = run(Noisy(), max_epochs=1)
+    head.freeze()
+    head.trainer.save_checkpoint("frozen.ckpt")
+    assert weights(run(Noisy(), "frozen.ckpt")[0]) == weights(run(Noisy())[0])
+
+
+def test_a_persistent_metric_object_adds_up_across_epochs():
+    class Lifelong(Noisy):
+        def __init__(self):
+            super().__init__()
+            self.steps = SumMetric()
+            self.steps.persistent(True)
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.steps.update(1)
+
+    _, saved = run(Lifelong(), hooks=["on_train_epoch_end"])
+    assert run(Lifelong(), saved[0][0])[0].steps.compute() == 8
+
+
+def test_an_optimizer_that_the_start_of_training_replaces_is_pointed_out():
+    class Restarting(Noisy):
+        def on_train_start(self):
+            self.trainer.strategy.setup_optimizers(self.trainer)
+
+    _, saved = run(Restarting(), hooks=["on_train_epoch_end"])
+    with pytest.warns(UserWarning, match="Resuming may not be exact: `on_train_start` has replaced an optimizer"):
+        run(Restarting(), saved[0][0])
 
 
 class PrivatelyShuffled(Sized):

@@ -66,6 +66,14 @@ def test_ordinary_helpers_draw_no_warning():
     assert fitted.global_step == 1
 
 
+@pytest.mark.filterwarnings("error")
+def test_neither_does_one_that_the_class_calls_or_that_extends_a_hooks_name():
+    helpers = {"get_dataloader": lambda self: Sized(1), "_train_data": lambda self: self.get_dataloader()}
+    fitted = trainer()
+    fitted.fit(module(**helpers, train_dataloader=lambda self: self._train_data(), backward_G=never))
+    assert fitted.global_step == 1
+
+
 def test_beside_the_real_hook_a_typo_is_pointed_out_and_a_helper_is_not():
     model = module(on_train_start=lambda self: None, on_trian_start=never, on_train_start_log=never)
     with pytest.warns(UserWarning, match="on_trian_start") as caught:

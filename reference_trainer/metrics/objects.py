@@ -1,0 +1,21 @@
+"""Finds and looks after torchmetrics objects, without importing torchmetrics."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+
+def is_metric_object(value: Any) -> bool:
+    return hasattr(value, "_forward_cache") and hasattr(value, "compute")
+
+
+def metric_objects(module: nn.Module) -> dict[str, Any]:
+    return {path: each for path, each in module.named_modules() if is_metric_object(each)}
+
+
+def make_updatable(module: nn.Module) -> None:
+    """A state that was reset in inference mode could not be added to by a `fit` that follows."""
+    for metric in metric_objects(module).values():
+        for name, state in list(vars(metric).items()):
+            if isinstance(state, Tensor) and state.is_inference():
+                setattr(metric, name, state.clone())
