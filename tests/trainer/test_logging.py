@@ -115,3 +115,18 @@ def test_what_the_sanity_check_logs_is_discarded():
 def test_a_value_that_is_not_one_number(value, message):
     with pytest.raises(MisconfigurationException, match=message):
         trainer().validate(module(validation_step=lambda self, batch: self.log("value", value)), Sized(1))
+
+
+def test_logged_tensors_stay_on_their_device_until_a_logger_needs_them():
+    """A meta tensor raises wherever one on a GPU would make the host wait."""
+
+    def training_step(self, batch):
+        for reduction in ("mean", "sum", "max"):
+            self.log(reduction, torch.ones((), device="meta"), on_step=True, on_epoch=True, reduce_fx=reduction)
+        return self.loss(batch)
+
+    (silent := trainer(max_epochs=2)).fit(module(training_step=training_step), Sized(4))
+    assert silent.callback_metrics["mean_epoch"].is_meta
+    with pytest.raises(RuntimeError, match="meta tensors"):
+        (logging := trainer(logger=True, log_every_n_steps=3)).fit(module(training_step=training_step), Sized(4))
+    assert logging.global_step == 3
