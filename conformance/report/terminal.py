@@ -12,9 +12,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from conformance.report.model import Report, Result, Status
-from conformance.targets import SHIPPED
 from spec import Level
 
+WRAPPER_VARIABLE = "_HOOK_CONFORMANCE_WRAPPER"  # Set to its own command by a program that starts the suite.
 _WIDTH = 100
 _CAUSES_EXPLAINED = 3
 _CAUSES_LISTED = 10
@@ -96,8 +96,11 @@ def _causes(groups: list[tuple[str, list[Result]]]) -> Iterator[str]:
 
 def run_command() -> str:
     """How the user would type `run`, given how they started this program."""
-    if os.environ.get("TOX_ENV_NAME") in ("conformance", *SHIPPED):
-        return f"tox -e {os.environ['TOX_ENV_NAME']} --"
+    if wrapper := os.environ.get(WRAPPER_VARIABLE):
+        return wrapper
+    if "TOX_ENV_NAME" in os.environ:
+        # Not tox itself: without the user's `-x` options, it would remake the environment and lose the trainer.
+        return f"{shlex.quote(sys.executable)} -m conformance run"
     return "hook-conformance run" if sys.argv[0].endswith("hook-conformance") else "python -m conformance run"
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from conformance.report.model import read_report
+from conformance.report.terminal import WRAPPER_VARIABLE
 from tests.releases import recorded
 from tests.releases.install import import_path
 
@@ -18,6 +19,7 @@ def judge(release, folder, arguments, **process_options):
     target, environment = release, dict(os.environ)
     if release not in recorded.OTHER_TRAINERS:
         target, environment["PYTHONPATH"] = "pytorch-lightning", os.pathsep.join(map(str, import_path(release, folder)))
+        environment[WRAPPER_VARIABLE] = f"tox -e release -- {release}"
     command = [sys.executable, "-m", "conformance", "run", "--trainer", target, "-n", "2", *arguments]
     return subprocess.run(command, env=environment, check=False, **process_options).returncode
 

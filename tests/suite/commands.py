@@ -11,7 +11,7 @@ from conformance.report.model import Detail, Report, Result, TrainerName
 from tests.conftest import ROOT
 
 COMMAND = [sys.executable, "-m", "conformance"]
-ENVIRONMENT = {**os.environ, "PYTHONPATH": str(ROOT)}
+ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "TOX_ENV_NAME"} | {"PYTHONPATH": str(ROOT)}
 
 
 def conformance(*arguments, **options):

@@ -1,6 +1,7 @@
 """`run`, as a user starts it."""
 
 import json
+import shlex
 import signal
 import subprocess
 from pathlib import Path
@@ -43,6 +44,16 @@ def test_the_report_has_the_documented_shape_and_does_not_depend_on_workers():
     assert "Seen: no such row. Scenario checkpoint: fit(" in failure["message"]
     assert len(runs[0].stdout.splitlines()) <= 50
     assert "Rerun one: python -m conformance run --trainer lightning -v -k " in runs[0].stdout
+
+
+def test_the_command_shown_under_tox_reruns_the_failure_in_the_same_environment():
+    target = adapter_file(UNPROFILED.format(keys=["setup"]), name="my adapter.py")
+    chosen = ["--trainer", target, "-k", "profiling/module.setup or transfer/default.predict"]
+    first = conformance("run", *chosen, env=ENVIRONMENT | {"TOX_ENV_NAME": "conformance"})
+    command = shlex.split(first.stdout.partition("Rerun one: ")[2].splitlines()[0])
+    again = subprocess.run(command, capture_output=True, text=True, env=ENVIRONMENT | {"PATH": ""})
+    assert (command[:3], again.returncode) == (COMMAND, 1)
+    assert again.stdout.startswith("fail        profiling/module.setup")
 
 
 def test_a_should_failure_fails_only_a_strict_run():
