@@ -97,6 +97,7 @@ def test_the_graph_is_logged_and_the_modes_are_kept():
 def test_hyperparameters_are_plain_yaml():
     logger = TensorBoardLogger(".")
     logger.log_hyperparams({"path": Path("a/b"), "kind": torch.nn.ReLU, "shape": (1, 2), "no": "no", "x": {"y": None}})
+    logger.finalize("success")
     written = yaml.safe_load(Path(logger.log_dir, "hparams.yaml").read_text())
     assert written == {"path": "a/b", "kind": "ReLU", "shape": [1, 2], "no": "no", "x": {"y": None}}
 
