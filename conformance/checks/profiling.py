@@ -106,8 +106,8 @@ def _outside(ledger: Ledger, rows: list[ProfileRow], intervals: list[tuple[int, 
 def _expect_covered(judge: Judge, ledger: Ledger, site: Site) -> None:
     entries, rows = ledger.entries(site), _hook_rows(ledger, site)
     expect(entries, f"{site} to run", "it never did", ledger)
-    ran = "once" if len(entries) == 1 else f"{len(entries)} times"
-    expect(rows, f"a profiler row for {site}, which ran {ran}", "no such row", ledger)
+    how_often = "once" if len(entries) == 1 else f"{len(entries)} times"
+    expect(rows, f"a profiler row for {site}, which ran {how_often}", "no such row", ledger)
     if (calls := _calls(rows)) is not None:
         # One row may time several hooks, or all the callbacks at once.
         others = {subject for row in rows for subject in row.subjects if subject.partition(".")[2] != site.hook.name}
