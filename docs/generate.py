@@ -15,6 +15,7 @@ def main() -> int:
     sys.path.insert(0, str(ROOT))
     from conformance.catalogue import render_catalogue
     from spec import REGISTRY
+    from spec.files import write_text
     from spec.generate import generated_files
     from tests.releases.matrix_page import render_matrix
 
@@ -31,7 +32,7 @@ def main() -> int:
             stale = True
             print(f"{relative} is stale: run `tox -e docs`", file=sys.stderr)
         else:
-            path.write_text(text, encoding="utf-8", newline="\n")
+            write_text(path, text)
             print(f"wrote {relative}")
     return int(stale)
 

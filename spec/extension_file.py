@@ -1,15 +1,13 @@
 """The TOML or JSON file in which users declare hooks of their own."""
 
 import difflib
-import json
 import os
-import tomllib
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
-from spec.files import FileError, read_text
+from spec.files import TOML_LIMITS, FileError, parse_json, parse_toml, read_text
 from spec.model import Hook
 from spec.registry import CUSTOM_FIELDS, REGISTRY, Registry
 
@@ -44,11 +42,8 @@ def load_registry(path: str | os.PathLike[str]) -> Registry:
 
 def _entries(path: Path) -> list[Any]:
     text = read_text(path)
-    language = "JSON" if path.suffix.lower() == ".json" or text.lstrip().startswith("{") else "TOML"
-    try:
-        document = json.loads(text, object_pairs_hook=_without_repeats) if language == "JSON" else tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise FileError(f"{path} is not valid {language}: {error}") from None
+    is_json = path.suffix.lower() == ".json" or text.lstrip().startswith("{")
+    document = parse_json(text, path, TOML_LIMITS, unique_keys=True) if is_json else parse_toml(text, path)
     if not isinstance(document, dict):
         raise FileError(f"{path} is not a table of keys. {_SHAPE}")
     if document.get("format", FORMAT) != FORMAT:
@@ -61,16 +56,6 @@ def _entries(path: Path) -> list[Any]:
     if len(entries) > HOOK_LIMIT:
         raise FileError(f"{path} has {len(entries)} hooks, and the limit is {HOOK_LIMIT}.")
     return entries
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """JSON parsers keep the last of two equal keys, which would lose an entry in silence."""
-    table: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in table:
-            raise ValueError(f"the key {key!r} is given twice")
-        table[key] = value
-    return table
 
 
 def _read_hook(entry: Any) -> Hook:

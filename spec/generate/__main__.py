@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 from spec import REGISTRY, FileError, load_registry
+from spec.files import write_text
 from spec.generate import reference_files
 
 
@@ -17,9 +18,8 @@ def main() -> int:
         files = reference_files(load_registry(arguments.spec) if arguments.spec else REGISTRY)
         if arguments.spec and any((arguments.folder / name).resolve() == arguments.spec.resolve() for name in files):
             raise FileError(f"{arguments.spec} would be overwritten. Name another folder.")
-        arguments.folder.mkdir(parents=True, exist_ok=True)
         for name, text in files.items():
-            (arguments.folder / name).write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+            write_text(arguments.folder / name, text)
             print(f"wrote {arguments.folder / name}")
     except (FileError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
