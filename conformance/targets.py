@@ -51,7 +51,7 @@ def load_adapter(target: str) -> Adapter:
 
 
 def _import_module(name: str) -> ModuleType:
-    sys.path.append(os.getcwd())  # Last, so that a user's own `spec.py` cannot take the place of ours.
+    sys.path.append(os.getcwd())
     return importlib.import_module(name)
 
 

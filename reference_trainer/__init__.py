@@ -2,6 +2,9 @@
 
 import sys
 
+from reference_trainer import _find_spec  # noqa: F401
+
+# isort: split
 from reference_trainer import accelerators, callbacks, cli, loggers, plugins, profilers, strategies, tuner, utilities
 from reference_trainer.callbacks import Callback
 from reference_trainer.data.combined import CombinedLoader

@@ -7,7 +7,7 @@ import inspect
 import warnings
 from typing import TYPE_CHECKING, Any
 
-from spec import Registry
+from spec import Registry, interfaces
 
 if TYPE_CHECKING:
     from reference_trainer.dispatch import Host
@@ -49,7 +49,7 @@ def _names_in(method: Any) -> tuple[str, ...]:
 
 def _own_methods(instance: object) -> dict[str, Any]:
     """Those that the user wrote or assigned. No property is evaluated."""
-    libraries = ("reference_trainer", "spec.interfaces", "torch.", "builtins")
+    libraries = ("reference_trainer", interfaces.__name__, "torch.", "builtins")
     spaces = [vars(kind) for kind in type(instance).__mro__ if not kind.__module__.startswith(libraries)]
     return {
         name: value
