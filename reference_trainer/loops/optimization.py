@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_pre_hooks
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.shortcuts import UPDATE
@@ -50,6 +50,7 @@ class AutomaticOptimization:
         self._progress = run.trainer._progress
         self._run = run
         self._plain_update = run.hooks.skipping(UPDATE, self._closure_then_step)
+        self._global_pre_hooks = _global_pre_hooks()
         self._outputs: Outputs | None = None
         self._take_optimizer()
 
@@ -70,7 +71,7 @@ class AutomaticOptimization:
         elif (
             self._plain_update
             and self._is_plain
-            and not (trainer.gradient_clip_val or optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+            and not (trainer.gradient_clip_val or optimizer._optimizer_step_pre_hooks or self._global_pre_hooks)
         ):
             self._plain_update(step, source, batch_idx)
         else:
@@ -119,6 +120,12 @@ class AutomaticOptimization:
         self._trainer.strategy._before_late_update()
         self._hooks.optimizer_step(self._progress.epoch, batch_idx, self._tracked, lambda: None)
         self._progress.global_step += 1
+
+
+def _global_pre_hooks() -> Any:
+    """torch's live dict of the hooks that run before every optimizer's step. Only a hook's handle leads to it."""
+    with register_optimizer_step_pre_hook(lambda *_: None) as handle:
+        return handle.hooks_dict_ref()
 
 
 def _has_its_own_step(optimizer: Any) -> bool:
