@@ -13,12 +13,14 @@ import torch
 from reference_trainer.errors import MisconfigurationException
 
 _SEED_VARIABLE = "PL_GLOBAL_SEED"
+_WORKERS_VARIABLE = "PL_SEED_WORKERS"
 
 
 def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
     """Seed Python, NumPy and torch, and return the seed. Without one, use `PL_GLOBAL_SEED`, else 0.
 
-    Loader workers are seeded whatever `workers` says, because torch derives their seeds from this one.
+    torch derives the seeds of loader workers from this one. With `workers`, they also differ from rank to rank, in each
+    loader that has no `worker_init_fn`.
     """
     given = os.environ.get(_SEED_VARIABLE, 0) if seed is None else seed
     try:
@@ -27,7 +29,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
         seed = -1
     if not 0 <= seed < 2**32:
         raise MisconfigurationException(f"The seed must be a whole number from 0 to {2**32 - 1}, not {given!r}.")
-    os.environ[_SEED_VARIABLE] = str(seed)
+    os.environ[_SEED_VARIABLE], os.environ[_WORKERS_VARIABLE] = str(seed), "1" if workers else "0"
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -39,6 +41,11 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
 def global_seed() -> int:
     """The latest that `seed_everything` has set, else 0."""
     return int(os.environ.get(_SEED_VARIABLE, 0))
+
+
+def seeds_workers() -> bool:
+    """Whether the latest `seed_everything` had `workers=True`."""
+    return os.environ.get(_WORKERS_VARIABLE) == "1"
 
 
 def capture(device: torch.device) -> dict[str, Any]:

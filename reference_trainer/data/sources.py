@@ -5,8 +5,9 @@ from __future__ import annotations
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from reference_trainer.data.between_passes import stop_workers
+from reference_trainer.data.between_passes import members_of, stop_workers
 from reference_trainer.data.feed import as_loader
+from reference_trainer.data.worker_seeds import add_worker_seeding
 from reference_trainer.randomness import global_seed
 from reference_trainer.states import TrainerFn
 
@@ -46,6 +47,7 @@ class LoaderSources:
             given = shard(given, trainer.global_rank, trainer.world_size, name == "train", self._sampler_seed())
         trainer._loaders[name] = given
         self._in_use[name] = as_loader(given, source, mode)
+        add_worker_seeding(members_of(self._in_use[name]), trainer.global_rank)
         return self._in_use[name]
 
     def _sampler_seed(self) -> int:

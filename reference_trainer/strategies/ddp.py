@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.randomness import global_seed, seed_everything, seeds_workers
 from reference_trainer.states import TrainerFn
 from reference_trainer.strategies.strategy import Strategy
 from reference_trainer.utilities.rank_zero import rank_zero_only
@@ -158,6 +159,8 @@ class DDPStrategy(Strategy):
         from reference_trainer.distributed import agreement, job, metrics, profiles
 
         trainer = run.trainer
+        if seeds_workers():  # Their seeds come from the generator's state, which Lightning resets at this point.
+            seed_everything(global_seed(), workers=True, verbose=False)
         self.accelerator.setup_device(self.root_device)
         ranks = self._ranks = job.join(self._layout, str(self.process_group_backend), self.timeout)
         with ExitStack() as self._cleanup:

@@ -1,10 +1,8 @@
 """Where the reference trainer differs from Lightning on purpose: each program's outcome on both."""
 
-import os
 import signal
 from argparse import Namespace
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 import pytorch_lightning
@@ -418,15 +416,6 @@ def manual_clipping_under_a_scaler_is_as_in_float32(library):
 
     scaled = library.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 256.0))
     return bias([scaled]) == pytest.approx(bias(None), abs=1e-5)
-
-
-@differs(ours=False, lightning=True)
-def seed_everything_gives_loaders_a_worker_init_fn(library):
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(*batch(0)))
-    with patch.dict(os.environ):
-        library.seed_everything(0, workers=True, verbose=False)
-        steps(library, loader)
-    return loader.worker_init_fn is not None
 
 
 @differs(ours=False, lightning=True)
