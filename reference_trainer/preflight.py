@@ -64,12 +64,14 @@ def _check_required_hooks(run: Run) -> None:
 
 def _check_training(run: Run) -> None:
     trainer, module = run.trainer, run.module
-    if getattr(module, "truncated_bptt_steps", 0) > 0:
+    pulls_batches = takes_dataloader_iter(module.training_step)
+    # Under manual optimization it is the module's own attribute, by which its step splits a sequence.
+    if (pulls_batches or module.automatic_optimization) and (getattr(module, "truncated_bptt_steps", 0) or 0) > 0:
         raise MisconfigurationException(
-            "`truncated_bptt_steps` is not supported, with or without `dataloader_iter`. Use manual optimization "
-            "(`self.automatic_optimization = False`), and split the sequence in `training_step`."
+            "`truncated_bptt_steps` is not supported with `dataloader_iter` or automatic optimization. Use manual "
+            "optimization (`self.automatic_optimization = False`), and split the batch's sequence in `training_step`."
         )
-    if takes_dataloader_iter(module.training_step):
+    if pulls_batches:
         (host,) = run.hooks.hosts(Owner.MODULE)
         for hook in trainer.registry.hooks:
             if hook.refuses_dataloader_iter and host.overrides(hook):

@@ -169,6 +169,19 @@ def test_what_cannot_work_is_refused_before_training(name, value):
     assert loader.passes == 0
 
 
-def test_truncated_bptt_is_refused_for_any_module():
+def test_truncated_bptt_is_refused_under_automatic_optimization():
     with pytest.raises(MisconfigurationException, match="manual optimization"):
         trainer().fit(module(truncated_bptt_steps=2), Sized(1))
+
+
+def test_truncated_bptt_is_the_modules_own_under_manual_optimization():
+    def training_step(self, batch):
+        for _ in range(self.truncated_bptt_steps):
+            self.manual_backward(self.loss(batch))
+            self.optimizers().step()
+
+    manual = {"automatic_optimization": False, "truncated_bptt_steps": 2}
+    (fitted := trainer()).fit(module(training_step=training_step, **manual), Sized(3))
+    assert fitted.global_step == 6
+    with pytest.raises(MisconfigurationException, match="dataloader_iter"):
+        trainer().fit(module(training_step=lambda self, dataloader_iter: None, **manual), Sized(3))
