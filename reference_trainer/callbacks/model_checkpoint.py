@@ -18,10 +18,11 @@ from torch import Tensor
 from reference_trainer.callbacks import monitoring
 from reference_trainer.callbacks.callback import Checkpoint
 from reference_trainer.callbacks.checkpoint_names import fill_template
+from reference_trainer.checkpoints.writing import link_checkpoint
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.loggers.calls import call_logger
 from reference_trainer.loggers.folder import version_folder
-from reference_trainer.paths import PathLike, local_path, replacing
+from reference_trainer.paths import PathLike, local_path
 
 if TYPE_CHECKING:
     from reference_trainer.module import Module
@@ -294,8 +295,7 @@ class ModelCheckpoint(Checkpoint):
         path = self._free_path(trainer, self.CHECKPOINT_NAME_LAST, reusable=previous)
         if self.save_last == "link" and self._last_saved not in ("", previous):
             if trainer.is_global_zero:
-                with replacing(Path(path)) as link:
-                    link.symlink_to(os.path.relpath(self._last_saved, link.parent))
+                link_checkpoint(Path(self._last_saved), Path(path))
             self.last_model_path = path
             self._remove_if_ours(trainer, previous, path)
         else:

@@ -1,24 +1,15 @@
 """Reads a checkpoint file, unless it is damaged or could run code."""
 
-import argparse
-import datetime
-import decimal
-import pathlib
 import pickle
 import re
-import sys
-import types
 import zipfile
-from enum import Enum
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
+from reference_trainer.checkpoints.plain_types import with_attribute_dicts
+from reference_trainer.checkpoints.unpickling import PresentDevices, how_to_trust, is_trusted, unpickle
 from reference_trainer.checkpoints.writing import write_checkpoint
 from reference_trainer.errors import CheckpointError
-from reference_trainer.hyperparameters import AttributeDict
 
 __all__ = ["FORMAT", "FORMAT_KEY", "read_checkpoint", "write_checkpoint"]
 
@@ -26,33 +17,21 @@ FORMAT_KEY = "hookspec_format"
 FORMAT = 1
 _FOLDER_FLAG = 0x10
 
-# Ordinary hyperparameters that torch's `weights_only` does not know. Building one runs no code of the file's choosing.
-_HARMLESS: tuple[Any, ...] = (
-    *(pathlib.PosixPath, pathlib.WindowsPath, pathlib.PurePosixPath, pathlib.PureWindowsPath),
-    *(datetime.date, datetime.datetime, datetime.time, datetime.timedelta, datetime.timezone),
-    *(argparse.Namespace, types.SimpleNamespace, AttributeDict, decimal.Decimal, frozenset, range, slice),
-    *(np.float64(0).__reduce__()[0], np.dtype, *{type(np.dtype(code)) for code in "?bBhHiIlLqQefd"}),
-)
 
-
-def read_checkpoint(path: Path, *, weights_only: bool, map_location: Any = "cpu") -> dict[str, Any]:
+def read_checkpoint(path: Path, *, weights_only: bool | None, map_location: Any = "cpu") -> dict[str, Any]:
+    """With `map_location=None`, tensors go to the devices that they were saved from, as far as those are present."""
+    trusted = is_trusted(weights_only)
     if not path.is_file():
         raise FileNotFoundError(f"There is no checkpoint file at {path}.")
     if not path.stat().st_size:
         raise CheckpointError(f"{path} is damaged: it is empty.")
     try:
         _verify(path)
-        checkpoint = _load(path, weights_only, map_location)
+        checkpoint = unpickle(path, PresentDevices() if map_location is None else map_location, trusted=trusted)
     except PermissionError:
         raise
     except Exception as error:  # What torch raises depends on where in the file the damage is.
-        if not (weights_only and isinstance(error, pickle.UnpicklingError)):
-            raise CheckpointError(f"{path} is damaged or is not a checkpoint: {error!r:.200}") from error
-        refused = re.search(r"GLOBAL (\S+)", str(error))
-        problem = f"holds a `{refused[1]}`, which" if refused else "is not a checkpoint, or holds objects that"
-        raise CheckpointError(
-            f"{path} {problem} could run code while loading. If you trust the file, pass `weights_only=False`."
-        ) from error
+        raise CheckpointError(f"{path} {_problem(error, trusted, map_location)}") from error
     found = checkpoint.get(FORMAT_KEY, FORMAT) if isinstance(checkpoint, dict) else FORMAT
     if not isinstance(found, int) or found > FORMAT:
         raise CheckpointError(
@@ -62,7 +41,19 @@ def read_checkpoint(path: Path, *, weights_only: bool, map_location: Any = "cpu"
         raise CheckpointError(
             f"{path} is not a trainer's checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
         )
-    return checkpoint
+    return with_attribute_dicts(checkpoint)
+
+
+def _problem(error: Exception, trusted: bool, map_location: Any) -> str:
+    if not trusted and isinstance(error, pickle.UnpicklingError):
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        holds = f"holds a `{refused[1]}`, which" if refused else "is not a checkpoint, or holds objects that"
+        return f"{holds} could run code while loading. If you trust the file, {how_to_trust()}."
+    if isinstance(error, ImportError):
+        return f"holds an object of a package that cannot be imported: {error}"
+    if map_location != "cpu" and re.search(r"\bdevice\b|restore data location", str(error)):
+        return f'cannot be put where `map_location={map_location!r}` says. Try `"cpu"`. {error!r:.200}'
+    return f"is damaged or is not a checkpoint: {error!r:.200}"
 
 
 def _verify(path: Path) -> None:
@@ -80,22 +71,3 @@ def _verify(path: Path) -> None:
                 return
             if (damaged := archive.testzip()) is not None:
                 raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")
-
-
-def _load(path: Path, weights_only: bool, map_location: Any) -> Any:
-    # On leaving, torch forgets whatever it was given here, so leave out what the user has allowed for good.
-    allowed = torch.serialization.get_safe_globals()
-    extra = [each for each in (*_HARMLESS, *_enums_in(path)) if each not in allowed] if weights_only else []
-    with path.open("rb") as file, torch.serialization.safe_globals(extra):
-        return torch.load(file, map_location=map_location, weights_only=weights_only)
-
-
-def _enums_in(path: Path) -> list[type[Enum]]:
-    """The file's enum classes that the program has imported already. Loading one only looks a member up."""
-    try:
-        names = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-    except Exception:  # Loading the file will say what is wrong with it.
-        return []
-    places = (name.rpartition(".") for name in names)
-    found = (vars(sys.modules[module]).get(name) for module, _, name in places if module in sys.modules)
-    return [each for each in found if isinstance(each, type) and issubclass(each, Enum)]

@@ -37,9 +37,7 @@ def rebuild(
     overrides: dict[str, Any],
 ) -> _Built:
     path = Path(local_path(checkpoint_path, "checkpoint_path"))
-    if map_location is None and not (torch.cuda.is_available() or torch.backends.mps.is_available()):
-        map_location = "cpu"
-    checkpoint = read_checkpoint(path, weights_only=weights_only is not False, map_location=map_location)
+    checkpoint = read_checkpoint(path, weights_only=weights_only, map_location=map_location)
     if hparams_file is not None:
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = read_hparams(Path(local_path(hparams_file, "hparams_file")))
     built = cls(**_arguments(cls, checkpoint, overrides, path))

@@ -2,14 +2,18 @@
 
 import errno
 import os
+import shutil
 import sys
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 import torch
+
+from reference_trainer.checkpoints.plain_types import to_plain_types
+from reference_trainer.paths import replacing
 
 if sys.platform != "win32":
     import fcntl
@@ -18,10 +22,25 @@ _PARTIAL = ".ckpt-partial"
 
 
 def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+    with _checksums():
+        _save(path, lambda file: torch.save(to_plain_types(checkpoint), file))
+
+
+def link_checkpoint(target: Path, path: Path) -> None:
+    """Make `path` a symlink to `target`, or a copy where there are none, as on FAT or for most Windows accounts."""
+    try:
+        with replacing(path) as link:
+            link.symlink_to(os.path.relpath(target, link.parent))
+    except (OSError, NotImplementedError):
+        with target.open("rb") as source:
+            _save(path, lambda file: shutil.copyfileobj(source, file))
+
+
+def _save(path: Path, fill: Callable[[IO[bytes]], None]) -> None:
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         _remove_orphans(path.parent)  # First, since they may be what fills the disk.
-        _write(checkpoint, path)
+        _write(path, fill)
     except (OSError, RuntimeError) as error:
         # torch trips over the half-written archive, and that error hides the one from the file system.
         cause = error if isinstance(error, OSError) else error.__context__
@@ -31,13 +50,13 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
         raise OSError(cause.errno or errno.EIO, problem, str(path)) from error
 
 
-def _write(checkpoint: dict[str, Any], path: Path) -> None:
+def _write(path: Path, fill: Callable[[IO[bytes]], None]) -> None:
     partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
     try:
-        with partial.open("wb") as file, _checksums():
+        with partial.open("wb") as file:
             with suppress(OSError):  # Where locks do not work, nobody can take this for an orphan either.
                 _lock(file)
-            torch.save(checkpoint, file)
+            fill(file)
             file.flush()
             os.fsync(file.fileno())
             if sys.platform != "win32":
