@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.optimizers import SchedulerConfig, read_configuration
+from reference_trainer.strategies.optimizer_state import move_state_to_parameters
 from spec.interfaces import StrategyHooks
 
 if TYPE_CHECKING:
@@ -73,6 +74,8 @@ class Strategy(StrategyHooks):
             automatic=self.lightning_module.automatic_optimization,
             steps_custom_schedulers=self.hooks.is_overridden("lr_scheduler_step"),
         )
+        for optimizer in trainer.optimizers:  # One that the module has kept from an earlier `fit` is on the host.
+            move_state_to_parameters(optimizer)
 
     def connect(self, module: Module, hooks: Dispatcher | None = None) -> None:
         """Without `hooks`, this only names the module for a `save_checkpoint` before any run."""
@@ -90,6 +93,8 @@ class Strategy(StrategyHooks):
     def teardown(self) -> None:
         """Give the device's memory back."""
         self.lightning_module.cpu()
+        for optimizer in self.optimizers:
+            move_state_to_parameters(optimizer)
 
     def barrier(self, name: str | None = None) -> None:
         """Wait for the other processes, of which there are none."""
@@ -149,7 +154,7 @@ class Strategy(StrategyHooks):
         write_checkpoint(checkpoint, path)
 
     def load_checkpoint(self, path: Path, weights_only: bool | None) -> dict[str, Any]:
-        return read_checkpoint(path, weights_only=weights_only is not False)
+        return read_checkpoint(path, weights_only=weights_only)
 
     def load_model_state_dict(self, checkpoint: dict[str, Any], strict: bool) -> None:
         self.lightning_module.load_state_dict(checkpoint["state_dict"], strict=strict)
