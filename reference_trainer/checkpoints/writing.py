@@ -13,7 +13,6 @@ from typing import IO, Any
 import torch
 
 from reference_trainer.checkpoints.plain_types import to_plain_types
-from reference_trainer.paths import replacing
 
 if sys.platform != "win32":
     import fcntl
@@ -28,10 +27,12 @@ def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
 
 def link_checkpoint(target: Path, path: Path) -> None:
     """Make `path` a symlink to `target`, or a copy where there are none, as on FAT or for most Windows accounts."""
+    link = _partial(path)
     try:
-        with replacing(path) as link:
-            link.symlink_to(os.path.relpath(target, link.parent))
+        link.symlink_to(os.path.relpath(target, path.parent))
+        link.replace(path)
     except (OSError, NotImplementedError):
+        link.unlink(missing_ok=True)
         with target.open("rb") as source:
             _save(path, lambda file: shutil.copyfileobj(source, file))
 
@@ -51,7 +52,7 @@ def _save(path: Path, fill: Callable[[IO[bytes]], None]) -> None:
 
 
 def _write(path: Path, fill: Callable[[IO[bytes]], None]) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+    partial = _partial(path)
     try:
         with partial.open("wb") as file:
             with suppress(OSError):  # Where locks do not work, nobody can take this for an orphan either.
@@ -67,6 +68,10 @@ def _write(path: Path, fill: Callable[[IO[bytes]], None]) -> None:
         with suppress(OSError):
             partial.unlink()
     _sync_folder(path.parent)
+
+
+def _partial(path: Path) -> Path:
+    return path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
 
 
 def _lock(file: IO[bytes]) -> None:
