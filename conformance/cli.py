@@ -45,7 +45,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hook-conformance", description="Judge a trainer against the hook contract.")
     commands = parser.add_subparsers(required=True, metavar="{run,diff,list,explain,new-adapter}")
 
-    epilog = "Exit status: 0 no must check failed; 1 some did; 2 wrong usage or a broken adapter."
+    epilog = "Exit status: 0 no must check failed; 1 some did; 2 wrong usage, a broken adapter or an unfinished run."
     run = commands.add_parser("run", help="judge a trainer", epilog=epilog)
     run.set_defaults(command=_run)
     targets = f"{', '.join(SHIPPED)}, an entry point, package.module:Class or file.py:Class (default: reference)"

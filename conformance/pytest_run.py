@@ -55,6 +55,8 @@ class _Collector:
         self.details: dict[str, Detail] = {}
         self.selected = 0
         self.interrupted = False
+        self.trouble = ""
+        """The first thing that went wrong in pytest itself, outside any check."""
         self._sandbox = sandbox
         self._progress = progress
 
@@ -70,6 +72,33 @@ class _Collector:
 
     def pytest_keyboard_interrupt(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
         self.interrupted = excinfo.type is KeyboardInterrupt  # xdist stops for `-x` with a subclass.
+        if isinstance(excinfo.value, pytest.exit.Exception):
+            self.note_trouble(excinfo.exconly())
+
+    def pytest_internalerror(self, excinfo: pytest.ExceptionInfo[BaseException]) -> None:
+        self.note_trouble(excinfo.exconly())
+
+    def pytest_collectreport(self, report: pytest.CollectReport) -> None:
+        if report.failed:
+            self.note_trouble(report.longreprtext)
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_testnodedown(self, error: object) -> None:
+        if error and not self.interrupted and error != "keyboard-interrupt":
+            self.note_trouble(f"a worker was lost: {error}")
+
+    def note_trouble(self, text: str) -> None:
+        self.trouble = self.trouble or text.strip().rpartition("\n")[2].removeprefix("E ").strip()
+
+    def why_unfinished(self, exit_first: bool) -> str | None:
+        """Decided by counting results, since pytest has ways to end early with any exit status."""
+        left = self.selected - len(self.results)
+        if self.interrupted:
+            return "The run was interrupted."
+        if left <= 0:
+            return None
+        cause = self.trouble or ("-x stopped the run" if exit_first else "pytest gave no result for them")
+        return f"{left} of the {self.selected} selected checks were not judged: {cause}"
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         check = self._checks[report.nodeid.partition("[")[2].removesuffix("]")]
@@ -106,14 +135,18 @@ def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
     try:
         with patch.dict(os.environ, isolation):
             status = pytest.main(arguments, plugins=[collector])
+    except Exception as error:  # pytest does not catch what goes wrong before or after its session.
+        status = pytest.ExitCode.INTERNAL_ERROR
+        collector.note_trouble(f"{type(error).__name__}: {error}")
     finally:
         sandbox.close()
-    if not collector.results and not collector.interrupted:
+    if not collector.selected and not collector.interrupted:
+        trouble = f" pytest said: {collector.trouble}" if collector.trouble else ""
         problem = "matches no check" if status == pytest.ExitCode.NO_TESTS_COLLECTED else "could not be used"
         raise UsageError(
-            f"-k {options.keyword!r} {problem}. Join parts of ids with and, or, not; `list` shows the ids."
+            f"-k {options.keyword!r} {problem}. Join parts of ids with and, or, not; `list` shows the ids.{trouble}"
             if options.keyword
-            else f"pytest ended with status {status} before any check ran."
+            else f"pytest ended with status {status} before any check ran.{trouble}"
         )
     capabilities = sandbox.capabilities
     report = Report(
@@ -124,5 +157,6 @@ def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
         overrides=capabilities.overrides,
         bridges=capabilities.bridges,
         details=dict(sorted(collector.details.items())),
+        unfinished=collector.why_unfinished(options.exit_first),
     )
     return report, collector.interrupted

@@ -20,6 +20,8 @@ def render_junit(report: Report, *, strict: bool) -> str:
     cases = [(each.family, each.id, _outcome(each, strict), each.status.value, each.message) for each in report.results]
     for number, problem in enumerate(report.known_failure_problems, start=1):
         cases.append(("known-failures", f"known-failures/{number}", "failure", "outdated", problem))
+    if report.unfinished and report.verdict(strict=strict) == "UNFINISHED":
+        cases.append(("run", "run/finished", "error", "unfinished", report.unfinished))
     counts = Counter(outcome for _, _, outcome, _, _ in cases)
     totals = {
         "tests": len(cases),

@@ -72,6 +72,8 @@ class Report(_Model):
     bridges: tuple[str, ...] = ()
     details: dict[str, Detail] = {}
     known_failure_problems: tuple[str, ...] = ()
+    unfinished: str | None = None
+    """Why the run ended before it had judged every check that it selected, if it did."""
 
     def count(self) -> Counter[Status]:
         return Counter(result.status for result in self.results)
@@ -86,13 +88,15 @@ class Report(_Model):
         return [*(f"Overridden: {each}" for each in self.overrides), *(f"Bridged: {each}" for each in self.bridges)]
 
     def verdict(self, *, strict: bool) -> str:
-        return ("PASSED", "FAILED", "ERROR")[self.exit_status(strict=strict)]
+        if self.count()[Status.ERROR]:
+            return "ERROR"
+        failed = [each for each in self.results if each.status is Status.FAIL and (strict or each.level is Level.MUST)]
+        if failed or self.known_failure_problems:
+            return "FAILED"
+        return "UNFINISHED" if self.unfinished else "PASSED"
 
     def exit_status(self, *, strict: bool) -> int:
-        if self.count()[Status.ERROR]:
-            return 2
-        failed = [each for each in self.results if each.status is Status.FAIL and (strict or each.level is Level.MUST)]
-        return int(bool(failed or self.known_failure_problems))
+        return {"PASSED": 0, "FAILED": 1}.get(self.verdict(strict=strict), 2)
 
 
 def read_report(path: Path) -> Report:

@@ -65,7 +65,7 @@ def render_page(report: Report, *, strict: bool = False) -> str:
     counts = report.count()
     order = (Status.ERROR, Status.FAIL, Status.KNOWN, Status.UNSUPPORTED, Status.PASS)
     results = sorted(report.results, key=lambda result: (order.index(result.status), result.level))
-    notes = [*report.adapter_notes(), *report.known_failure_problems]
+    notes = [*report.adapter_notes(), *report.known_failure_problems, *filter(None, [report.unfinished])]
     return Template(files(__package__).joinpath("page.html").read_text(encoding="utf-8")).substitute(
         trainer=escape(str(report.trainer)),
         spec=escape(report.spec),

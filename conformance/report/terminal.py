@@ -119,6 +119,7 @@ def summary(report: Report, target: str, *, strict: bool, spec_file: Path | None
     lines += [line for problem in problems[:_PROBLEMS_SHOWN] for line in _wrapped(problem, "")]
     if len(problems) > _PROBLEMS_SHOWN:
         lines += [f"... and {len(problems) - _PROBLEMS_SHOWN} more such entries. --update-known-failures mends them."]
+    lines += _wrapped(report.unfinished or "", "", 5)
     must = sum(result.status is Status.FAIL and result.level is Level.MUST for result in report.results)
     tally = f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed" + (
         f" ({must} must)" if counts[Status.FAIL] else ""

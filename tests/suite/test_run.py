@@ -114,11 +114,16 @@ def test_a_lost_trainer_fails_only_the_checks_that_need_it(action, workers, seen
 
 def test_an_interrupted_run_writes_what_it_has():
     process = subprocess.Popen(
-        [*COMMAND, "run", "-v", "--json", "report.json"], env=ENVIRONMENT, stdout=subprocess.PIPE, text=True
+        [*COMMAND, "run", "-v", "--json", "report.json", "--junitxml", "junit.xml"],
+        env=ENVIRONMENT,
+        stdout=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A background job inherits it as ignored.
     )
     assert process.stdout.readline().startswith("pass")
     process.send_signal(signal.SIGINT)
-    assert "not all checks ran" in process.communicate(timeout=120)[0]
+    assert process.communicate(timeout=120)[0].splitlines()[-1].startswith("UNFINISHED (")
+    assert ElementTree.parse("junit.xml").find("testsuite").get("errors") == "1"
     assert process.returncode == 130
     assert json.loads(Path("report.json").read_text())["complete"] is False
     assert 0 < len(statuses()) < len(all_checks())
