@@ -1,13 +1,17 @@
-"""Runs one scenario on several ranks, each in a fork with the environment that `torchrun` would give it."""
+"""Runs one scenario on several ranks, each in a process with the environment that `torchrun` would give it."""
 
 from __future__ import annotations
 
 import multiprocessing
 import os
+import pickle
 import socket
+import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
-from multiprocessing.connection import Connection, wait
+from contextlib import ExitStack
+from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
 from conformance.adapter import AdapterError, Unsupported
@@ -22,36 +26,87 @@ class TrainerDied(Exception):
     """A process of the trainer's hung or ended. The message says which."""
 
 
-def run_on_ranks(count: int, run: Callable[[], Ledger]) -> Ledger:
-    """The first rank's ledger, with the others' as its `peers`."""
+def run_on_ranks(count: int, run: Callable[[], Ledger], pickle_run: Callable[[], bytes]) -> Ledger:
+    """The first rank's ledger, with the others' as its `peers`.
+
+    Each rank is a fork that calls `run`. Where a fork could not train, it is a new interpreter instead, which calls
+    the function that `pickle_run` gives.
+    """
     if "fork" not in multiprocessing.get_all_start_methods():
         raise Unsupported("This system cannot fork the ranks.")
-    context = multiprocessing.get_context("fork")
+    pickled = None if _forks_can_train() else pickle_run()
     with socket.socket() as probe:
         probe.bind((_LOOPBACK, 0))
         port = probe.getsockname()[1]
     pending: dict[Any, int] = {}
     ledgers: dict[int, Ledger] = {}
-    children = []
-    try:
+    with ExitStack() as cleanup:
         for rank in range(count):
-            connection, far_end = context.Pipe(duplex=False)
-            children.append(context.Process(target=_serve, args=(_environment(rank, count, port), run, far_end)))
-            children[-1].start()
-            far_end.close()
-            pending[connection] = rank
+            connection, far_end = Pipe()
+            cleanup.enter_context(connection)
+            pending[connection], environment = rank, _environment(rank, count, port)
+            with far_end:
+                child = _start_anew(environment, pickled, far_end) if pickled else _fork(environment, run, far_end)
+            cleanup.callback(child.wait if isinstance(child, subprocess.Popen) else child.join)
+            cleanup.callback(child.kill)
         while pending:
             ready = wait(list(pending), _GRACE if ledgers else None)
             if not ready:
                 raise TrainerDied(f"rank {min(pending.values())} was still running when the others had finished")
             rank = pending.pop(ready[0])
             ledgers[rank] = _receive(ready[0], rank)
-    finally:
-        for child in children:
-            child.kill()
-            child.join()
     ledgers[0].peers = [ledgers[rank] for rank in range(1, count)]
     return ledgers[0]
+
+
+def _forks_can_train() -> bool:
+    """Where any device exists, a process's first backward pass starts threads, and torch refuses autograd in its forks.
+
+    torch has no way to ask whether that has happened, so a fork tries.
+    """
+    import torch
+
+    if not (child := os.fork()):
+        try:
+            with torch.inference_mode(False), torch.enable_grad():
+                torch.ones((), requires_grad=True, device="cpu").backward()
+            os._exit(0)
+        finally:
+            os._exit(1)
+    return os.waitpid(child, 0)[1] == 0
+
+
+def _fork(environment: dict[str, str], run: Callable[[], Ledger], connection: Connection) -> Any:
+    def serve() -> None:
+        os.environ.update(environment)
+        _serve(run, connection)
+
+    child = multiprocessing.get_context("fork").Process(target=serve)
+    child.start()
+    return child
+
+
+def _start_anew(environment: dict[str, str], pickled: bytes, connection: Connection) -> subprocess.Popen[bytes]:
+    """Not through multiprocessing, which would run the user's main script again."""
+    variables = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(each or "." for each in sys.path)}
+    code = f"from {__name__} import _serve_standard_input as serve; serve({connection.fileno()})"
+    with tempfile.TemporaryFile() as job:
+        job.write(pickled)
+        job.seek(0)
+        return subprocess.Popen(
+            [sys.executable, "-P", "-c", code], stdin=job, env=variables, pass_fds=[connection.fileno()]
+        )
+
+
+def _serve_standard_input(descriptor: int) -> None:
+    def run() -> Ledger:
+        try:
+            job: Callable[[], Ledger] = pickle.load(sys.stdin.buffer)
+        except Exception as error:
+            raise AdapterError(f"A rank's new process could not import the adapter: {error!r}.") from None
+        return job()
+
+    _serve(run, Connection(descriptor))
 
 
 def _environment(rank: int, count: int, port: int) -> dict[str, str]:
@@ -75,13 +130,10 @@ def _receive(connection: Any, rank: int) -> Ledger:
     return reply
 
 
-def _serve(environment: dict[str, str], run: Callable[[], Ledger], connection: Connection) -> None:
-    os.environ.update(environment)
+def _serve(run: Callable[[], Ledger], connection: Connection) -> None:
     try:
         connection.send(run())
     except (AdapterError, Unsupported) as problem:
         connection.send(problem)
     # Leaving now would close sockets that a slower rank is still reading. The parent ends this process.
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join(2 * _GRACE)
+    connection.poll(2 * _GRACE)

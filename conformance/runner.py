@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 import tempfile
 import time
 import traceback
 import warnings
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import contextmanager
 from functools import partial
+from importlib.machinery import PathFinder
 from pathlib import Path
+from typing import Any
 
+import cloudpickle
 import torch
 from pydantic import ValidationError
 
@@ -22,6 +26,7 @@ from conformance.probes import mishaps
 from conformance.probes.functions import find_site
 from conformance.ranks import run_on_ranks
 from conformance.scenario import STAGES, Scenario
+from conformance.targets import load_adapter
 from spec import REGISTRY, Registry, Site
 
 # A profiler may read a coarser clock, or count a span that nests in itself twice.
@@ -29,9 +34,15 @@ _CLOCK_SLACK = 3
 
 
 class Runner:
-    def __init__(self, adapter: Adapter, registry: Registry = REGISTRY) -> None:
-        self._adapter = adapter
+    def __init__(self, source: Adapter | Callable[[], Adapter] | str, registry: Registry = REGISTRY) -> None:
+        """`source` is an adapter, its class or another function that makes one, or a `--trainer` target."""
+        self._source = source
         self._registry = registry
+        with blaming_the_adapter(f"Loading {source if isinstance(source, str) else 'the adapter'}"):
+            adapter: Any = load_adapter(source) if isinstance(source, str) else source
+            if isinstance(adapter, type) or not hasattr(adapter, "describe"):
+                adapter = adapter()
+        self._adapter: Adapter = adapter
         with blaming_the_adapter("The adapter's `describe`"):
             described = adapter.describe()
         if not isinstance(described, Capabilities):
@@ -44,7 +55,25 @@ class Runner:
         self.capabilities = described
 
     def run(self, scenario: Scenario) -> Ledger:
-        return run_on_ranks(scenario.ranks, partial(self._run, scenario)) if scenario.ranks > 1 else self._run(scenario)
+        if scenario.ranks == 1:
+            return self._run(scenario)
+        return run_on_ranks(scenario.ranks, partial(self._run, scenario), partial(self._pickled_run, scenario))
+
+    def _pickled_run(self, scenario: Scenario) -> bytes:
+        module = sys.modules.get(type(self._adapter).__module__)
+        if module and module.__name__ != "__main__" and not PathFinder.find_spec(module.__name__.partition(".")[0]):
+            cloudpickle.register_pickle_by_value(module)  # It was loaded by its path, as pytest can load a test file.
+        try:
+            return bytes(cloudpickle.dumps(partial(Runner._run_anew, self._source, self._registry, scenario)))
+        except Exception as error:
+            raise AdapterError(
+                f"After a backward pass on a machine with a GPU, ranks start as new processes, and the adapter cannot "
+                f"be sent to them ({error}). Give its class, or a target such as file.py:Class."
+            ) from None
+
+    @staticmethod
+    def _run_anew(source: Any, registry: Registry, scenario: Scenario) -> Ledger:
+        return Runner(source, registry)._run(scenario)
 
     def _run(self, scenario: Scenario) -> Ledger:
         origins, started = Origins(type(self._adapter)), time.perf_counter()

@@ -6,6 +6,7 @@ import multiprocessing
 import os
 import signal
 import threading
+import time
 from contextlib import suppress
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -16,7 +17,6 @@ from conformance.adapter import AdapterError, Capabilities, Unsupported
 from conformance.ledger import Ledger
 from conformance.ranks import TrainerDied
 from conformance.scenario import Scenario
-from conformance.targets import load_adapter
 from spec import REGISTRY, Registry
 
 _IMPORT_TIMEOUT = 300.0
@@ -31,17 +31,19 @@ class Sandbox:
         self._timeout = timeout
         self._child: Any = None
         self._has_trained = False
+        self._load_time = 0.0
         self.capabilities = self._start()
 
     def run(self, scenario: Scenario) -> Ledger:
-        # Ranks are forks, which torch does not support once a backward pass has started a GPU's threads.
+        # Ranks start fastest, and without what earlier scenarios left, as forks of a child that has not trained.
         if scenario.ranks > 1 and self._has_trained:
             self.close()
         if self._child is None:
             self._start()
         self._has_trained = scenario.ranks == 1
         self._connection.send(scenario)
-        ledger: Ledger = self._receive(self._timeout)
+        # Ranks that cannot be forks load the adapter again, which is not the trainer's time.
+        ledger: Ledger = self._receive(self._timeout, grace=self._load_time * scenario.ranks * (scenario.ranks > 1))
         return ledger
 
     def close(self) -> None:
@@ -62,6 +64,7 @@ class Sandbox:
             context.set_forkserver_preload(["torch", "torch._dynamo"])  # A replacement then skips the slow imports.
         self._connection, far_end = context.Pipe()
         self._child = context.Process(target=_serve, args=(self._target, self._registry, far_end))
+        started = time.monotonic()
         self._child.start()
         far_end.close()
         try:
@@ -71,11 +74,12 @@ class Sandbox:
         except BaseException:
             self.close()
             raise
+        self._load_time = max(self._load_time, time.monotonic() - started)
         return capabilities
 
-    def _receive(self, timeout: float) -> Any:
+    def _receive(self, timeout: float, grace: float = 0.0) -> Any:
         child = self._child
-        ready = wait([self._connection, child.sentinel], timeout)
+        ready = wait([self._connection, child.sentinel], timeout + grace)
         if self._connection in ready:
             with suppress(EOFError, OSError):
                 reply = self._connection.recv()
@@ -93,12 +97,11 @@ class Sandbox:
 
 
 def _serve(target: str, registry: Registry, connection: Connection) -> None:
-    from conformance.runner import Runner, blaming_the_adapter  # Only the child imports torch.
+    from conformance.runner import Runner  # Only the child imports torch.
 
     _detach()
     try:
-        with blaming_the_adapter(f"Loading {target}"):
-            runner = Runner(load_adapter(target), registry)
+        runner = Runner(target, registry)
     except (AdapterError, Unsupported) as error:
         connection.send(AdapterError(str(error)))
         return

@@ -42,12 +42,9 @@ def conformance_test(
 
     @cache
     def judge() -> Judge:
-        from conformance.runner import Runner, blaming_the_adapter  # Collecting tests need not import torch.
-        from conformance.targets import load_adapter
+        from conformance.runner import Runner  # Collecting tests need not import torch.
 
-        with blaming_the_adapter("Loading the adapter"):
-            loaded = load_adapter(adapter) if isinstance(adapter, str) else adapter
-            return Judge(Runner(loaded() if isinstance(loaded, type) else loaded, registry))
+        return Judge(Runner(adapter, registry))
 
     @pytest.mark.parametrize("check", checks.values(), ids=checks)
     def test(check: Check) -> None:

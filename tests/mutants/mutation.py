@@ -1,8 +1,9 @@
 """How a mutant is declared and judged."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -29,6 +30,15 @@ class Mutant:
         original = getattr(self.owner, self.attribute)
         return patch.object(self.owner, self.attribute, lambda *args, **kwargs: self.fault(original, *args, **kwargs))
 
+    def judge(self):
+        """A judge to use while the mutant is applied. A rank that is no fork of this process applies it again."""
+        return Judge(Runner(partial(self._adapter_for, os.getpid())))
+
+    def _adapter_for(self, patched_process):
+        if os.getpid() != patched_process:
+            self.applied().start()
+        return self.adapter()
+
 
 class Mutants(list):
     """The mutants of one trainer. Call it to decorate a fault; check ids are separated by spaces."""
@@ -45,7 +55,7 @@ class Mutants(list):
 
 
 def new_judge(adapter):
-    return Judge(Runner(adapter()))
+    return Judge(Runner(adapter))
 
 
 sound_judge = cache(new_judge)

@@ -6,7 +6,7 @@ import pytest
 
 from conformance.checks import all_checks
 from tests.mutants import lightning, reference_data, reference_devices, reference_hooks, reference_state
-from tests.mutants.mutation import new_judge, other_than, sound_judge
+from tests.mutants.mutation import other_than, sound_judge
 
 REFERENCE = [*reference_data.mutant, *reference_devices.mutant, *reference_hooks.mutant, *reference_state.mutant]
 MUTANTS = [
@@ -19,7 +19,7 @@ MUTANTS = [
 def test_a_mutant_fails_the_checks_that_it_names_and_not_the_others(mutant):
     original = getattr(mutant.owner, mutant.attribute)
     with mutant.applied():
-        judge = new_judge(mutant.adapter)
+        judge = mutant.judge()
         assert other_than("fail", judge, mutant.fails) == {}
         assert other_than("pass", judge, mutant.spares) == {}
     assert getattr(mutant.owner, mutant.attribute) == original
