@@ -37,16 +37,17 @@ def _is_about(report, release):
     return release in recorded.OTHER_TRAINERS or Version(report.trainer.version) == Version(release)
 
 
-def compare(release, folder, record):
-    """Whether the release's results are the committed ones, with no `error`."""
+def compare(release, folder, record, keyword=None):
+    """Whether the release's results are the committed ones, with no `error`. `keyword` selects as `-k` does."""
     with tempfile.TemporaryDirectory() as scratch:
         path = Path(scratch, "report.json")
-        judge(release, folder, ["--json", path], stdout=subprocess.DEVNULL)
+        selection = ["-k", keyword, "-n", "0"] if keyword else []
+        judge(release, folder, ["--json", path, *selection], stdout=subprocess.DEVNULL)
         report = read_report(path) if path.exists() else None
-    if report is None or not report.complete or not _is_about(report, release):
+    if report is None or report.unfinished or not _is_about(report, release):
         print(f"{release}: the suite did not get through this release", flush=True)
         return False
-    found = recorded.condense(report)
+    found = recorded.updated(recorded.read(release), report) if keyword else recorded.condense(report)
     if record:
         recorded.write(release, found)
     known = release in (*recorded.releases(), *recorded.OTHER_TRAINERS)
@@ -71,12 +72,14 @@ def main():
     matrix = commands.add_parser("matrix")
     matrix.add_argument("releases", nargs="*", type=release_number)
     matrix.add_argument("--record", action="store_true", help="rewrite the committed results")
+    matrix.add_argument("-k", metavar="EXPRESSION", help="judge only these checks, and keep the other results")
     arguments = parser.parse_args()
 
     folder = arguments.folder.resolve()
     if arguments.command == "judge":
         return judge(arguments.release, folder, arguments.arguments)
-    outcomes = [compare(release, folder, arguments.record) for release in arguments.releases or recorded.releases()]
+    releases = arguments.releases or recorded.releases()
+    outcomes = [compare(release, folder, arguments.record, arguments.k) for release in releases]
     return int(not all(outcomes))
 
 

@@ -29,5 +29,13 @@ def condense(report):
     return results
 
 
+def updated(committed, report):
+    """The committed results, with the verdicts of a report on some of the checks in place of theirs."""
+    found, judged = condense(report), {result.id for result in report.results}
+    for status in ("error", "fail", "unsupported"):
+        found[status] = sorted({*committed[status]} - judged | {*found[status]})
+    return found | {"checks": committed["checks"]}
+
+
 def status(results, check_id):
     return next((name for name in ("error", "fail", "unsupported") if check_id in results[name]), "pass")

@@ -10,6 +10,7 @@ from conformance.runner import Runner
 from tests.releases import recorded
 from tests.releases.__main__ import differences
 from tests.releases.defects import DEFECTS
+from tests.suite.commands import report_of
 
 
 @pytest.mark.parametrize("defect", DEFECTS, ids=lambda defect: defect.checks[0])
@@ -37,6 +38,12 @@ def test_the_matrix_has_every_minor_release():
 def test_the_only_module_hooks_unprofiled_in_current_lightning_are_the_real_gaps():
     failed = [check for check in recorded.read("2.6.6")["fail"] if check.startswith("profiling/module.")]
     assert failed == ["profiling/module.backward.manual", "profiling/module.clip_gradients"]
+
+
+def test_recording_a_selection_keeps_the_other_verdicts():
+    committed = {"checks": 9, "error": [], "fail": ["a/fixed", "b/kept"], "unsupported": ["a/new", "b/absent"]}
+    found = recorded.updated(committed, report_of({"a/fixed": "pass", "a/new": "fail"}, complete=False))
+    assert (found["checks"], found["fail"], found["unsupported"]) == (9, ["a/new", "b/kept"], ["b/absent"])
 
 
 def test_a_changed_verdict_is_noticed_in_both_directions():
