@@ -5,6 +5,8 @@ import io
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from conformance import catalogue
@@ -17,7 +19,7 @@ from conformance.pytest_run import RunOptions, run_checks
 from conformance.report import terminal
 from conformance.report.diff import compare
 from conformance.report.junit import render_junit
-from conformance.report.model import read_report
+from conformance.report.model import read_report, render_json
 from conformance.report.page import render_page
 from conformance.targets import SHIPPED, locate
 from spec import REGISTRY, FileError, Registry, load_registry
@@ -97,7 +99,7 @@ def _run(arguments: argparse.Namespace) -> int:
         check_writable(path)
     custom_hooks = _registry(arguments).custom_hooks()
     check_ids = all_checks(custom_hooks)
-    known = arguments.known_failures and KnownFailures(arguments.known_failures, check_ids, may_be_missing=updating)
+    known = arguments.known_failures and KnownFailures(arguments.known_failures, check_ids, updating=updating)
 
     options = RunOptions(
         target=arguments.trainer,
@@ -110,18 +112,33 @@ def _run(arguments: argparse.Namespace) -> int:
         custom_hooks=custom_hooks,
     )
     report, interrupted = run_checks(options, terminal.Progress(verbose=bool(arguments.v)))
+    unwritten: list[str] = []
     if known:
         if updating:
-            known.update(report)
+            with _noting_failure(unwritten):
+                known.update(report)
         report = known.apply(report)
-    if arguments.json:
-        write_text(arguments.json, report.model_dump_json(indent=1, exclude_none=True) + "\n")
-    if arguments.html:
-        write_text(arguments.html, render_page(report, strict=arguments.strict))
-    if arguments.junitxml:
-        write_text(arguments.junitxml, render_junit(report, strict=arguments.strict))
+    for path, render in (
+        (arguments.json, render_json),
+        (arguments.html, render_page),
+        (arguments.junitxml, render_junit),
+    ):
+        if path:
+            with _noting_failure(unwritten):
+                write_text(path, render(report, strict=arguments.strict))
     print(terminal.summary(report, arguments.trainer, strict=arguments.strict, spec_file=arguments.spec))
+    if unwritten:
+        raise UsageError(" ".join(unwritten))
     return _INTERRUPTED if interrupted else report.exit_status(strict=arguments.strict)
+
+
+@contextmanager
+def _noting_failure(failures: list[str]) -> Iterator[None]:
+    """A file that cannot be written does not cost the run its other files, or its summary."""
+    try:
+        yield
+    except (UsageError, FileError) as error:
+        failures.append(str(error))
 
 
 def _diff(arguments: argparse.Namespace) -> int:

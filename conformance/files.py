@@ -1,4 +1,4 @@
-"""Reads and writes the files that users name on the command line."""
+"""Writes the files that users name on the command line."""
 
 import os
 from pathlib import Path
@@ -8,13 +8,6 @@ from spec import files
 
 class UsageError(Exception):
     """The command cannot do what it was asked. The message says why, and what to do."""
-
-
-def read_text(path: Path) -> str:
-    try:
-        return files.read_text(path)
-    except files.FileError as error:
-        raise UsageError(str(error)) from None
 
 
 def check_writable(path: Path) -> None:
@@ -30,7 +23,8 @@ def check_writable(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
+    """Replace the file whole, or leave it as it was."""
     try:
-        path.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+        files.write_text(path, text)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -11,31 +12,35 @@ from typing import Any, NamedTuple
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from conformance.files import UsageError, read_text, write_text
+from conformance.files import UsageError, write_text
 from conformance.report.model import Report, Result, Status
+from spec.files import parse_toml, read_text
 
 FORMAT = 1
 ENTRY_LIMIT = 5000
+ID_LIMIT = 1000
+# Keeping comments takes a parser that needs a hundred times the text's size.
+_UPDATE_MEBIBYTES, _UPDATE_LINES = 2, 100_000
+_SUGGESTIONS = 10
+"""How many stale entries are compared with every id, which is slow."""
 _SHAPE = 'Write each entry as a [[failure]] table with id = "..." and reason = "...".'
 
 
 class Entry(NamedTuple):
     pattern: str
     reason: str
-    checks: frozenset[str]
-    """The ids that the pattern matches."""
+    checks: tuple[str, ...]
+    """The ids that the pattern matches, sorted."""
 
 
 class KnownFailures:
-    def __init__(self, path: Path, check_ids: Collection[str], *, may_be_missing: bool = False) -> None:
+    def __init__(self, path: Path, check_ids: Collection[str], *, updating: bool = False) -> None:
+        """Read the file. If `updating`, it may be missing, and is refused now if `update` could not rewrite it."""
         self._path = path
-        self._check_ids = check_ids
-        text = f"format = {FORMAT}\n" if may_be_missing and not path.exists() else read_text(path)
-        try:
-            self._document = tomlkit.parse(text)
-        except TOMLKitError as error:
-            raise UsageError(f"{path} is not valid TOML: {error}") from None
-        self._entries = self._read_entries()
+        self._check_ids = dict.fromkeys(sorted(check_ids))
+        text = f"format = {FORMAT}\n" if updating and not path.exists() else read_text(path)
+        self._entries = self._read_entries(text)
+        self._document = self._with_comments(text) if updating else None
 
     def excused(self) -> frozenset[str]:
         return frozenset().union(*(entry.checks for entry in self._entries))
@@ -43,7 +48,9 @@ class KnownFailures:
     def refuse_unknown_ids(self) -> None:
         for number, entry in enumerate(self._entries, start=1):
             if not entry.checks:
-                raise UsageError(f"{self._path}, entry {number} ({entry.pattern}): {self._problem(entry, {})}")
+                raise UsageError(
+                    f"{self._path}, entry {number} ({entry.pattern}): {self._problem(entry, {}, suggest=True)}"
+                )
 
     def apply(self, report: Report) -> Report:
         """The report with listed failures marked `known`, and with what is wrong with the list."""
@@ -57,22 +64,22 @@ class KnownFailures:
             for result in report.results
         )
         by_id = {result.id: result for result in report.results}
-        problems = tuple(
-            f"{self._path}, entry {number} ({entry.pattern}): {problem}"
-            for number, entry in enumerate(self._entries, start=1)
-            if (problem := self._problem(entry, by_id))
-        )
-        return report.model_copy(update={"results": results, "known_failure_problems": problems})
+        problems: list[str] = []
+        for number, entry in enumerate(self._entries, start=1):
+            if problem := self._problem(entry, by_id, suggest=len(problems) < _SUGGESTIONS):
+                problems.append(f"{self._path}, entry {number} ({entry.pattern}): {problem}")
+        return report.model_copy(update={"results": results, "known_failure_problems": tuple(problems)})
 
     def update(self, report: Report) -> None:
         """Rewrite the file to list just what fails. Entries that still hold keep their place, reason and comments."""
+        assert self._document is not None, "the file was not opened for updating"
         by_id = {result.id: result for result in report.results}
-        outdated = [index for index, entry in enumerate(self._entries) if self._problem(entry, by_id)]
+        outdated = {index for index, entry in enumerate(self._entries) if self._problem(entry, by_id)}
         held = {check for index, entry in enumerate(self._entries) if index not in outdated for check in entry.checks}
         # What an outdated glob covered, and this run did not clear, is listed singly under the same reason.
         added = {
             check: self._entries[index].reason
-            for index in outdated
+            for index in sorted(outdated)
             for check in self._entries[index].checks
             if check not in by_id or by_id[check].status in (Status.FAIL, Status.ERROR)
         }
@@ -82,18 +89,29 @@ class KnownFailures:
         if not self._entries:  # An inline `failure = []` would take new entries on one line.
             self._document.pop("failure", None)
         tables: Any = self._document.setdefault("failure", tomlkit.aot())
-        for index in reversed(outdated):
+        for index in sorted(outdated, reverse=True):
             del tables[index]
         for check in sorted(added.keys() - held):
             tables.append({"id": check, "reason": added[check]})
-        write_text(self._path, tomlkit.dumps(self._document))
-        self._entries = self._read_entries()
+        text = tomlkit.dumps(self._document)
+        entries = self._read_entries(text)  # First, so that no file is written that could not be read.
+        write_text(self._path, text)
+        self._entries = entries
 
-    def _problem(self, entry: Entry, results: dict[str, Result]) -> str | None:
+    def _with_comments(self, text: str) -> tomlkit.TOMLDocument:
+        if len(text) > _UPDATE_MEBIBYTES * 2**20 or text.count("\n") > _UPDATE_LINES:
+            limits = f"{_UPDATE_MEBIBYTES} MiB and {_UPDATE_LINES:,} lines"
+            raise UsageError(f"{self._path} is over the limit for updating, of {limits}. Use globs.")
+        try:
+            return tomlkit.parse(text)
+        except TOMLKitError as error:
+            raise UsageError(f"{self._path} is not valid TOML: {error}") from None
+
+    def _problem(self, entry: Entry, results: dict[str, Result], *, suggest: bool = False) -> str | None:
         if not entry.checks:
-            close = difflib.get_close_matches(entry.pattern, self._check_ids, n=1)
+            close = suggest and difflib.get_close_matches(entry.pattern, self._check_ids, n=1)
             return "stale, since no check has this id." + (f" Did you mean {close[0]}?" if close else " Remove it.")
-        judged = [results[check] for check in sorted(entry.checks) if check in results]
+        judged = [results[check] for check in entry.checks if check in results]
         if passed := [result.id for result in judged if result.status is Status.PASS]:
             others = f" and {len(passed) - 1} more" if len(passed) > 1 else ""
             return f"unexpected pass of {passed[0]}{others}. Remove the entry, or narrow it."
@@ -101,8 +119,8 @@ class KnownFailures:
             return "stale, since the trainer is not judged on this. Remove it."
         return None
 
-    def _read_entries(self) -> list[Entry]:
-        contents, path = self._document.unwrap(), self._path
+    def _read_entries(self, text: str) -> list[Entry]:
+        contents, path = parse_toml(text, self._path), self._path
         if contents.get("format", FORMAT) != FORMAT:
             raise UsageError(f"{path} has format {contents['format']!r}, and this release reads format {FORMAT}.")
         if unknown := sorted(contents.keys() - {"format", "failure"}):
@@ -116,13 +134,19 @@ class KnownFailures:
 
     def _read_entry(self, number: int, table: Any) -> Entry:
         fields = table if isinstance(table, dict) else {}
-        where = f"{self._path}, entry {number}" + (f" ({fields['id']})" if "id" in fields else "")
+        where = f"{self._path}, entry {number}" + (f" ({fields['id']!s:.200})" if "id" in fields else "")
         if unknown := sorted(fields.keys() - {"id", "reason"}):
             raise UsageError(f"{where} has the unknown key {unknown[0]!r}. {_SHAPE}")
         for name in ("id", "reason"):
             if not (isinstance(fields.get(name), str) and fields[name].strip()):
                 raise UsageError(f"{where} has no text for `{name}`. {_SHAPE}")
         pattern = fields["id"].strip()
-        is_exact = pattern in self._check_ids
-        checks = [pattern] if is_exact else [check for check in self._check_ids if fnmatchcase(check, pattern)]
-        return Entry(pattern, fields["reason"].strip(), frozenset(checks))
+        if len(pattern) > ID_LIMIT:
+            raise UsageError(f"{where} has an `id` over the limit of {ID_LIMIT} characters.")
+        return Entry(pattern, fields["reason"].strip(), self._matching(pattern))
+
+    def _matching(self, pattern: str) -> tuple[str, ...]:
+        if not re.search(r"[*?[]", pattern):
+            return (pattern,) if pattern in self._check_ids else ()
+        literal = max(re.split(r"[*?]", pattern.partition("[")[0]), key=len)  # Finding it is quicker than matching.
+        return tuple(check for check in self._check_ids if literal in check and fnmatchcase(check, pattern))

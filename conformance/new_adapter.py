@@ -1,11 +1,12 @@
 """Writes an adapter to start from."""
 
+import os
 import re
 from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from conformance.files import UsageError
+from conformance.files import UsageError, write_text
 
 
 def write_adapter(name: str) -> str:
@@ -16,11 +17,7 @@ def write_adapter(name: str) -> str:
     path = Path(f"{'_'.join(words).lower()}_adapter.py")
     class_name = "".join(word[0].upper() + word[1:] for word in words) + "Adapter"
     template = Template(files(__package__).joinpath("new_adapter.template").read_text(encoding="utf-8"))
-    try:
-        with path.open("x", encoding="utf-8") as file:
-            file.write(template.substitute(name=name, file=path, adapter=class_name))
-    except FileExistsError:
-        raise UsageError(f"{path} exists already. Move it away, or choose another name.") from None
-    except OSError as error:
-        raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+    if os.path.lexists(path):
+        raise UsageError(f"{path} exists already. Move it away, or choose another name.")
+    write_text(path, template.substitute(name=name, file=path, adapter=class_name))
     return f"{path}:{class_name}"

@@ -5,12 +5,16 @@ from __future__ import annotations
 from collections import Counter
 from enum import StrEnum
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, field_validator
 
-from conformance.files import UsageError, read_text
+from conformance.files import UsageError
 from spec import Level
+from spec.files import parse_json, read_text
+
+# Validation stops at the first mistake, since a million of them would exhaust memory.
+_Texts = Annotated[tuple[str, ...], FailFast()]
 
 
 class _Model(BaseModel):
@@ -42,8 +46,8 @@ class Result(_Model):
 
 
 class Traces(_Model):
-    expected: tuple[str, ...]
-    observed: tuple[str, ...]
+    expected: _Texts
+    observed: _Texts
     first_difference: int
 
 
@@ -67,13 +71,18 @@ class Report(_Model):
     spec: str
     trainer: TrainerName
     complete: bool
-    results: tuple[Result, ...]
-    overrides: tuple[str, ...] = ()
-    bridges: tuple[str, ...] = ()
+    results: Annotated[tuple[Result, ...], FailFast()]
+    overrides: _Texts = ()
+    bridges: _Texts = ()
     details: dict[str, Detail] = {}
-    known_failure_problems: tuple[str, ...] = ()
+    known_failure_problems: _Texts = ()
     unfinished: str | None = None
     """Why the run ended before it had judged every check that it selected, if it did."""
+
+    @field_validator("details", mode="before")
+    @classmethod
+    def _one_by_one(cls, details: Any) -> Any:
+        return {id: Detail.model_validate(each) for id, each in details.items()} if type(details) is dict else details
 
     def count(self) -> Counter[Status]:
         return Counter(result.status for result in self.results)
@@ -99,14 +108,19 @@ class Report(_Model):
         return {"PASSED": 0, "FAILED": 1}.get(self.verdict(strict=strict), 2)
 
 
+def render_json(report: Report, *, strict: bool) -> str:
+    """The same whether or not the run is strict, since it holds no verdict."""
+    return report.model_dump_json(indent=1, exclude_none=True) + "\n"
+
+
 def read_report(path: Path) -> Report:
     try:
-        return Report.model_validate_json(read_text(path))
+        return Report.model_validate(parse_json(read_text(path), path))
     except ValidationError as error:
         first = error.errors()[0]
         if first["loc"] == ("format",):
             raise UsageError(
-                f"{path} has report format {first['input']}. Upgrade trainer-hookspec to read it."
+                f"{path} has report format {first['input']!s:.40}. Upgrade trainer-hookspec to read it."
             ) from None
         place = ".".join(map(str, first["loc"]))
         raise UsageError(

@@ -5,7 +5,7 @@ import pytest
 
 from conformance.files import UsageError
 from conformance.known_failures import KnownFailures
-from spec.files import SIZE_LIMIT
+from spec.files import SIZE_LIMIT, FileError
 from tests.suite.commands import report_of
 
 PATH = Path("known.toml")
@@ -16,9 +16,9 @@ def entries(*patterns):
     return "".join(f'[[failure]]\nid = "{pattern}"\nreason = "déjà vu"\n\n' for pattern in patterns)
 
 
-def load(text, encoding="utf-8"):
+def load(text, encoding="utf-8", **options):
     PATH.write_bytes(text.encode(encoding))
-    return KnownFailures(PATH, RESULTS)
+    return KnownFailures(PATH, RESULTS, **options)
 
 
 def by_id(report):
@@ -54,6 +54,19 @@ def test_an_entry_that_no_longer_holds_fails_the_run(pattern, problem):
     assert report.exit_status(strict=False) == 1
 
 
+def test_only_the_first_stale_entries_pay_for_a_suggestion():
+    problems = load(entries(*["b/finee"] * 500)).apply(report_of(RESULTS)).known_failure_problems
+    assert ["Did you mean" in problem for problem in problems] == [True] * 10 + [False] * 490
+
+
+def test_an_update_that_would_pass_the_limit_of_entries_leaves_the_file():
+    results = {f"a/{number}": "fail" for number in range(5001)}
+    PATH.write_text("# Ours.")
+    with pytest.raises(UsageError, match="5001 entries"):
+        KnownFailures(PATH, results, updating=True).update(report_of(results))
+    assert PATH.read_text() == "# Ours."
+
+
 def test_a_filtered_run_says_nothing_about_checks_that_it_left_out():
     report = load(entries("a/*", "b/bad")).apply(report_of({"a/one": "fail"}, complete=False))
     assert report.exit_status(strict=True) == 0
@@ -65,7 +78,7 @@ def test_an_error_is_never_excused():
 
 
 def test_updating_keeps_what_still_holds_with_its_comments():
-    known = load("# Reviewed in March.\n" + entries("a/one", "b/*", "gone/check"))
+    known = load("# Reviewed in March.\n" + entries("a/one", "b/*", "gone/check"), updating=True)
     known.update(report_of(RESULTS))
     assert PATH.read_text(encoding="utf-8").startswith("# Reviewed in March.\n")
     assert tomllib.loads(PATH.read_text(encoding="utf-8"))["failure"] == [
@@ -77,13 +90,13 @@ def test_updating_keeps_what_still_holds_with_its_comments():
 
 
 def test_updating_from_a_filtered_run_loses_no_entry():
-    load(entries("a/*", "b/*")).update(report_of({"b/fine": "pass"}, complete=False))
+    load(entries("a/*", "b/*"), updating=True).update(report_of({"b/fine": "pass"}, complete=False))
     assert [entry["id"] for entry in tomllib.loads(PATH.read_text(encoding="utf-8"))["failure"]] == ["a/*", "b/bad"]
 
 
 @pytest.mark.parametrize("text", ["", "failure = []", 'failure = [{id = "b/fine", reason = "in line"}]'])
 def test_updating_a_file_without_tables(text):
-    load(text).update(report_of(RESULTS))
+    load(text, updating=True).update(report_of(RESULTS))
     assert KnownFailures(PATH, RESULTS).excused() == {"a/one", "a/two", "b/bad"}
 
 
@@ -103,5 +116,5 @@ def test_updating_a_file_without_tables(text):
     ids=range(9),
 )
 def test_a_mistake_names_the_file_and_the_entry(text, message):
-    with pytest.raises(UsageError, match=message):
+    with pytest.raises((UsageError, FileError), match=message):
         load(text)

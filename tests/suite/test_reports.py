@@ -49,7 +49,7 @@ def test_diff_says_when_a_report_is_partial(encoding, capsys):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("", "is not a report"), ("[]", "is not a report"), ('{"format": 2}', "has report format 2")],
+    [("", "is not valid JSON"), ("[]", "is not a report"), ('{"format": 2}', "has report format 2")],
 )
 def test_diff_refuses_what_is_not_a_report(text, message, capsys):
     Path("bad.json").write_text(text)
