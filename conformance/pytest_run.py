@@ -140,13 +140,14 @@ def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
         collector.note_trouble(f"{type(error).__name__}: {error}")
     finally:
         sandbox.close()
-    if not collector.selected and not collector.interrupted:
-        trouble = f" pytest said: {collector.trouble}" if collector.trouble else ""
+    if not collector.results and not collector.interrupted:
+        if collector.trouble:
+            raise UsageError(f"pytest stopped before any check ran: {collector.trouble}")
         problem = "matches no check" if status == pytest.ExitCode.NO_TESTS_COLLECTED else "could not be used"
         raise UsageError(
-            f"-k {options.keyword!r} {problem}. Join parts of ids with and, or, not; `list` shows the ids.{trouble}"
+            f"-k {options.keyword!r} {problem}. Join parts of ids with and, or, not; `list` shows the ids."
             if options.keyword
-            else f"pytest ended with status {status} before any check ran.{trouble}"
+            else f"pytest ended with status {status} before any check ran."
         )
     capabilities = sandbox.capabilities
     report = Report(
