@@ -13,6 +13,9 @@ from spec.registry import CUSTOM_FIELDS, REGISTRY, Registry
 
 FORMAT = 1
 HOOK_LIMIT = 500
+_MOST_ITEMS = 100
+_LONGEST_DOC = 100_000
+_LONGEST_TEXT = 1000
 _SHAPE = "It takes `format` and `hook`, a list of entries: in TOML, write each under [[hook]]."
 
 
@@ -26,7 +29,7 @@ def load_registry(path: str | os.PathLike[str]) -> Registry:
     hooks: dict[str, Hook] = {}
     for number, entry in enumerate(_entries(path), start=1):
         name = entry.get("name") if isinstance(entry, dict) else None
-        where = f"{path}, hook {number}" + (f" ({name})" if isinstance(name, str) else "")
+        where = f"{path}, hook {number}" + (f" ({name:.100})" if isinstance(name, str) else "")
         try:
             hook = _read_hook(entry)
             if hook.name in hooks:
@@ -47,9 +50,9 @@ def _entries(path: Path) -> list[Any]:
     if not isinstance(document, dict):
         raise FileError(f"{path} is not a table of keys. {_SHAPE}")
     if document.get("format", FORMAT) != FORMAT:
-        raise FileError(f"{path} has format {document['format']!r}, and this release reads format {FORMAT}.")
+        raise FileError(f"{path} has format {document['format']!r:.100}, and this release reads format {FORMAT}.")
     if unknown := sorted(document.keys() - {"format", "hook"}):
-        raise FileError(f"{path} has the unknown key {unknown[0]!r}. {_SHAPE}")
+        raise FileError(f"{path} has the unknown key {unknown[0]!r:.100}. {_SHAPE}")
     entries = document.get("hook")
     if not (isinstance(entries, list) and entries):
         raise FileError(f"{path} declares no hook. {_SHAPE}")
@@ -64,10 +67,24 @@ def _read_hook(entry: Any) -> Hook:
     if unknown := sorted(entry.keys() - set(CUSTOM_FIELDS)):
         close = difflib.get_close_matches(unknown[0], CUSTOM_FIELDS, n=1)
         hint = f"Use `{close[0]}`" if close else f"The fields are {', '.join(CUSTOM_FIELDS)}"
-        raise ValueError(f"`{unknown[0]}`: there is no such field. {hint}")
+        raise ValueError(f"`{unknown[0]:.100}`: there is no such field. {hint}")
+    for field, value in entry.items():
+        _check_size(field, value)
     if isinstance(entry.get("parameters"), list):
         entry["parameters"] = [{"name": each} if isinstance(each, str) else each for each in entry["parameters"]]
     return Hook(**entry)
+
+
+def _check_size(field: str, value: Any) -> None:
+    """Names and signatures go into every check, row and page of a hook."""
+    longest = _LONGEST_DOC if field == "doc" else _LONGEST_TEXT
+    if isinstance(value, str) and len(value) > longest:
+        raise ValueError(f"`{field}`: a text is over the limit of {longest:,} characters")
+    if isinstance(value, list | dict):
+        if len(value) > _MOST_ITEMS:
+            raise ValueError(f"`{field}`: it is over the limit of {_MOST_ITEMS} items")
+        for member in (*value, *value.values()) if isinstance(value, dict) else value:
+            _check_size(field, member)
 
 
 def _first_problem(error: ValidationError) -> str:
