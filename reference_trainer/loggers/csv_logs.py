@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-import csv
+import warnings
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
+from reference_trainer.loggers.csv_file import CSVFile
 from reference_trainer.loggers.folder import FolderLogger
 from reference_trainer.loggers.logger import rank_zero_experiment
-from reference_trainer.paths import PathLike, replacing
+from reference_trainer.paths import PathLike
 
 
 class CSVLogger(FolderLogger):
@@ -61,6 +62,7 @@ class MetricsFile:
         self.metrics_file_path = str(Path(log_dir, "metrics.csv"))
         self.metrics: list[dict[str, Any]] = []
         self._rows_logged = 0
+        self._file = CSVFile(Path(self.metrics_file_path))
 
     def log_metrics(self, metrics_dict: Mapping[str, Any], step: int | None = None) -> None:
         row = {_cell(str(name)): _cell(value) for name, value in metrics_dict.items()}
@@ -70,29 +72,16 @@ class MetricsFile:
     def save(self) -> None:
         if not self.metrics:
             return
-        path = Path(self.metrics_file_path)
-        columns = self._widen(path, {name for row in self.metrics for name in row})
-        with path.open("a", newline="", encoding="utf-8") as file:
-            csv.DictWriter(file, columns).writerows(self.metrics)
-        self.metrics = []
-
-    @staticmethod
-    def _widen(path: Path, names: set[str]) -> list[str]:
-        """Give the file a column for each name, and return its header. Another run may have written it, so look."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+", newline="", encoding="utf-8-sig") as file:
-            file.seek(0)
-            reader = csv.DictReader(file)
-            columns = list(reader.fieldnames or ())
-            if names.issubset(columns):
-                return columns
-            rows = list(reader)
-        columns = sorted(names.union(columns))
-        with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-            writer = csv.DictWriter(file, columns)
-            writer.writeheader()
-            writer.writerows(rows)
-        return columns
+        if self._file.path != Path(self.metrics_file_path):
+            self._file = CSVFile(Path(self.metrics_file_path))
+        try:
+            self._file.append(self.metrics)
+        except PermissionError as error:  # On Windows, a spreadsheet locks the file that it shows.
+            if not self._file.path.exists():
+                raise
+            warnings.warn(f"{self._file.path} is locked ({error.strerror}). Rows wait until it is not.", stacklevel=1)
+        else:
+            self.metrics = []
 
 
 def _cell(value: Any) -> Any:

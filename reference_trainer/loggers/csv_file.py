@@ -1,0 +1,113 @@
+"""Adds rows to a CSV file in whatever state a crash, an editor or a spreadsheet has left it."""
+
+from __future__ import annotations
+
+import csv
+import os
+import re
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain, count, islice
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
+
+from spec.files import FileError, decode, replacing
+
+_KEY_COLUMN = "step"
+_MOST_TITLE_ROWS = 20
+_CUT_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
+_DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
+
+
+class CSVFile:
+    """Appends to a file that is as this class writes it. Any other is first rewritten, whole or not at all."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._columns: list[str] = []
+        self._left_as: tuple[int, ...] | None = None
+
+    def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        names = {name for row in rows for name in row}
+        if self._left_as is None or self._left_as != self._stamp() or not names.issubset(self._columns):
+            self._prepare(names)
+        self._left_as = None
+        with self.path.open("a", newline="", encoding="utf-8", errors="backslashreplace") as file:
+            csv.DictWriter(file, self._columns).writerows(rows)
+        self._left_as = self._stamp()
+
+    def _stamp(self) -> tuple[int, ...] | None:
+        try:
+            status = os.stat(self.path)
+        except FileNotFoundError:
+            return None
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _prepare(self, names: set[str]) -> None:
+        """Give the file a column for each name, and an end after which a row can start."""
+        raw, text = self._read()
+        with _cells_of_any_length():
+            delimiter, titles, header, rows = _table(text)
+            is_clean = delimiter == "," and text.endswith("\n") and text.count('"') % 2 == 0
+            if is_clean and names.issubset(header) and raw.endswith(text.encode()) and not text.startswith("sep="):
+                self._columns = header
+                return
+            columns = sorted([*header, *names.difference(header)], key=lambda name: (not name, name))
+            with replacing(self.path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+                csv.writer(file).writerows(chain(titles, [columns], _rearranged(rows, header, columns)))
+        self._columns = columns
+
+    def _read(self) -> tuple[bytes, str]:
+        raw = self.path.read_bytes() if self.path.is_file() else b""
+        try:
+            # A write that was cut short can leave half a character, or zeros.
+            return raw, decode(raw[:-3] + _CUT_CHARACTER.sub(b"", raw[-3:]), self.path).rstrip("\0")
+        except FileError:
+            names = (self.path.with_stem(f"{self.path.stem}-unreadable-{number}") for number in count(1))
+            kept = self.path.rename(next(name for name in names if not name.exists()))
+            warnings.warn(f"{self.path} is not text. It is kept as {kept.name}, and a new one begins.", stacklevel=1)
+            return b"", ""
+
+
+def _table(text: str) -> tuple[str, list[list[str]], list[str], Iterator[list[str]]]:
+    """The delimiter, the rows above the header, the header, and the other rows. Every header has a `step`."""
+    text = re.sub(r"\Asep=.\r?\n", "", text)
+    for delimiter in ",;\t":
+        rows = _rows(text, delimiter)
+        titles: list[list[str]] = []
+        for row in islice(rows, _MOST_TITLE_ROWS):
+            if _KEY_COLUMN in (header := [name.strip() if name.strip() == _KEY_COLUMN else name for name in row]):
+                return delimiter, titles, header, rows
+            titles.append(row)
+    rows = _rows(text, ",")
+    return ",", [], next(rows, []), rows
+
+
+def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    lines = (line[0] for line in re.finditer(r"[^\r\n]*+(?:\r\n?|\n|\Z)", text))
+    rows = filter(any, csv.reader(lines, delimiter=delimiter))
+    if delimiter == ",":
+        return rows
+    return ([cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in row] for row in rows)
+
+
+def _rearranged(rows: Iterable[list[str]], header: list[str], columns: list[str]) -> Iterator[Sequence[str]]:
+    """Each row in the order of `columns`. Cells beyond the header, as of two rows run together, stay at the end."""
+    places: dict[str, list[int]] = {}
+    for place, name in enumerate(header):
+        places.setdefault(name, []).append(place)
+    width = len(header)
+    pick = itemgetter(*(places[name].pop(0) if name in places else -1 for name in columns), -1)
+    for row in rows:
+        yield (*pick([*row, *[""] * (width - len(row)), ""])[:-1], *row[width:])
+
+
+@contextmanager
+def _cells_of_any_length() -> Iterator[None]:
+    earlier = csv.field_size_limit(2**31 - 1)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(earlier)
