@@ -73,7 +73,7 @@ class CudaClock:
         if not self._failed:
             try:
                 event = self._record()
-            except RuntimeError:  # The run's own next call reports the device's error. Its profile is still owed.
+            except RuntimeError:  # The run's own next call reports the device's error. The profile is still wanted.
                 self._failed = True
         self._unread.append(_Mark(apply, name, event, now))
         self._marks += 1

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Literal
 
 from reference_trainer.profilers import phases
-from reference_trainer.profilers.profiler import prepared
 from reference_trainer.profilers.rows import Row, by_name
 
 Clock = Literal["host", "cuda"]
@@ -66,7 +65,7 @@ class Profile:
     def save(self, path: str | os.PathLike[str]) -> None:
         from reference_trainer.profilers.saved import write_profile
 
-        write_profile(self, prepared(path))
+        write_profile(self, Path(path).expanduser())
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> Profile:

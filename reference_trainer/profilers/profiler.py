@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from spec.files import write_text
+
 _Call = TypeVar("_Call", bound=Callable[..., Any])
 RowPath = tuple[str, ...]
 """The names from the running span down to a row."""
@@ -103,13 +105,13 @@ class Profiler(ABC):
 
     def _write_files(self) -> None:
         if summary := self.summary():
-            self._file(".txt").write_text(summary + "\n", encoding="utf-8", errors="backslashreplace")
+            write_text(self._file(".txt"), summary + "\n")
 
     def _file(self, ending: str, *, per_rank: bool = True) -> Path:
         if per_rank and self._rank is not None:
             ending = f"-{self._rank}{ending}"
         folder = Path(self.dirpath or self._default_folder).expanduser()
-        return prepared(folder / f"{self._stage}-{self.filename or 'profile'}{ending}")
+        return folder / f"{self._stage}-{self.filename or 'profile'}{ending}"
 
 
 class PassThroughProfiler(Profiler):
@@ -126,13 +128,6 @@ class PassThroughProfiler(Profiler):
 
     def _timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
         return function if type(self) is PassThroughProfiler else None
-
-
-def prepared(path: str | os.PathLike[str]) -> Path:
-    """`path`, in a folder that exists."""
-    file = Path(path).expanduser()
-    file.parent.mkdir(parents=True, exist_ok=True)
-    return file
 
 
 def print_anywhere(text: str) -> None:

@@ -15,6 +15,7 @@ from torch.autograd.profiler_util import FunctionEventAvg
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.profilers.phases import is_trainers
 from reference_trainer.profilers.simple import SimpleProfiler
+from spec.files import replacing
 
 _OWN_WORK = "[Trainer].torch_profiler"
 
@@ -77,7 +78,7 @@ class PyTorchProfiler(SimpleProfiler):
         return f"{super().summary()}\n\n{self._table}".strip()
 
     def _is_labelling(self) -> bool:
-        return self._session is not None and threading.get_ident() == self._thread
+        return self._session is not None and threading.get_ident() == self._recorder.thread
 
     def _open_label(self, name: str) -> None:
         self._labels.append((name, torch.profiler.record_function(name).__enter__()))
@@ -120,7 +121,8 @@ class PyTorchProfiler(SimpleProfiler):
             self._on_trace_ready(session)
         elif self._export_to_chrome:
             try:
-                session.export_chrome_trace(str(self._file(".pt.trace.json")))
+                with replacing(self._file(".pt.trace.json")) as partial:
+                    session.export_chrome_trace(str(partial))
             except OSError as error:
                 warnings.warn(f"Torch's trace cannot be written: {error}", stacklevel=1)
         sort_by = self._sort_by_key or ("self_device_time_total" if self._used_cuda else "self_cpu_time_total")
@@ -144,7 +146,7 @@ class PyTorchProfiler(SimpleProfiler):
         super()._report(stage, default_folder)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_session": None, "_labels": [], "_options": {}, "_on_trace_ready": None}
+        return {**vars(self), "_session": None, "_labels": [], "_options": {}, "_on_trace_ready": None}
 
 
 def _check_options(sort_by_key: str | None, options: dict[str, Any]) -> None:

@@ -2,17 +2,20 @@
 
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field, ValidationError, field_validator
 
 from reference_trainer.profilers.profile import Clock, Profile
 from reference_trainer.profilers.rows import Row
+from spec.files import FileError, Limits, parse_json, read_bytes, write_text
 
 KIND = "trainer-hookspec profile"
 FORMAT = 1
-MOST_BYTES = 256 * 2**20
+LIMITS = Limits(mebibytes=256, values=20_000_000, containers=4_000_000)
+_LAST_BUCKET = 2500
 
+_Model = TypeVar("_Model", bound=BaseModel)
 _Seconds = Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False, strict=True)]
 _Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
@@ -24,12 +27,19 @@ class _SavedRow(BaseModel):
     self_time: _Seconds
     first_time: _Seconds
     warm_up: _Seconds
-    histogram: dict[Annotated[int, Field(ge=0, le=2500)], _Count]
+    histogram: dict[Annotated[int, Field(ge=0, le=_LAST_BUCKET)], _Count]
+
+    @field_validator("histogram", mode="before")
+    @staticmethod
+    def _is_short(histogram: Any) -> Any:
+        if isinstance(histogram, dict) and len(histogram) > _LAST_BUCKET + 1:
+            raise ValueError("it has too many buckets")
+        return histogram
 
 
 class _SavedProfile(BaseModel):
     clock: Clock
-    tree: list[_SavedRow]
+    tree: list[Any]  # Checked row by row, since Pydantic would list the mistakes of millions of rows.
 
 
 def write_profile(profile: Profile, path: Path) -> None:
@@ -41,7 +51,7 @@ def write_profile(profile: Profile, path: Path) -> None:
         "split": profile.split(),
         "tree": [_as_saved(row) for row in profile.tree()],
     }
-    path.write_text(json.dumps(contents, indent=1) + "\n", encoding="utf-8")
+    write_text(path, json.dumps(contents, indent=1) + "\n")
 
 
 def _as_saved(row: Row) -> dict[str, Any]:
@@ -62,13 +72,10 @@ def read_profile(path: Path) -> Profile:
         raise ValueError(
             f"{path} has profile format {version}, and this release reads up to {FORMAT}. Upgrade trainer-hookspec."
         )
-    try:
-        saved = _SavedProfile.model_validate(contents)
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise ValueError(f"{path} is damaged at `{'.'.join(map(str, first['loc']))}`: {first['msg']}.") from None
+    saved = _validated(_SavedProfile, contents, path)
     rows: dict[tuple[str, ...], Row] = {}
-    for index, row in enumerate(saved.tree):
+    for index, entry in enumerate(saved.tree):
+        row = _validated(_SavedRow, entry, path, "tree", index)
         names = tuple(row.path)
         if not all(isinstance(name, str) for name in names):
             raise ValueError(f"{path} is damaged at `tree.{index}.path`: it should hold strings.")
@@ -78,14 +85,23 @@ def read_profile(path: Path) -> Profile:
     return Profile(rows.values(), saved.clock)
 
 
+def _validated(model: type[_Model], value: Any, path: Path, *place: str | int) -> _Model:
+    try:
+        return model.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, (*place, *first["loc"])))
+        raise ValueError(f"{path} is damaged at `{where:.100}`: {first['msg']}.") from None
+
+
 def _read_json(path: Path) -> Any:
-    if path.stat().st_size > MOST_BYTES:
-        raise ValueError(f"{path} is larger than {MOST_BYTES // 2**20} MiB, the limit for a saved profile.")
-    data = path.read_bytes()
-    if not data.strip():
+    if path.stat().st_size > LIMITS.mebibytes * 2**20:
+        raise ValueError(f"{path} is larger than {LIMITS.mebibytes} MiB, the limit for a saved profile.")
+    raw = read_bytes(path, LIMITS.mebibytes)
+    if not raw.strip():
         raise ValueError(f"{path} is empty.")
     try:
-        return json.loads(data)  # From bytes, it detects UTF-16 and a byte order mark.
-    except (ValueError, RecursionError) as error:
-        cause = "is cut short or damaged" if KIND.encode() in data else "is not a saved profile"
-        raise ValueError(f"{path} {cause}: it cannot be read as JSON ({error}).") from None
+        return parse_json(raw.decode(json.detect_encoding(raw)), path, LIMITS)  # Also UTF-16 without its mark.
+    except (FileError, UnicodeError) as error:
+        cause = "is cut short or damaged" if KIND.encode() in raw else "is not a saved profile"
+        raise ValueError(f"{path} {cause}: {error}") from None

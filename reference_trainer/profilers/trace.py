@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from spec.files import replacing
+
 
 class Trace:
     def __init__(self, window: int) -> None:
@@ -23,7 +25,7 @@ class Trace:
 
     def write(self, path: Path) -> None:
         window = {"window_spans": self._spans.maxlen, "dropped_spans": self._dropped}
-        with path.open("w", encoding="utf-8") as file:
+        with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:
             json.dump({"traceEvents": list(self._events()), "displayTimeUnit": "ms", "otherData": window}, file)
 
     def _events(self) -> Iterator[dict[str, Any]]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from reference_trainer.profilers import Profile, SimpleProfiler, saved, simple
+from reference_trainer.profilers import Profile, SimpleProfiler, simple
 from reference_trainer.profilers.__main__ import main
 from tests.conftest import ROOT
 
@@ -31,7 +31,7 @@ def record(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
 def test_a_saved_profile_reads_back_however_an_editor_saved_it(record, encoding):
     profile = record("new/run.json", [(FETCH, 1), (FETCH, 0.25), (FETCH, 0.5), ("naïve/名前 \udc80", 2)])
     path = Path("new/run.json")
@@ -59,6 +59,9 @@ def row_changed(**fields):
         (lambda text: '{"traceEvents": []}', "is a trace"),
         (changed(format=2), "format 2.*Upgrade"),
         (changed(format="1"), "not a version number"),
+        (lambda text: text.replace('"tree": [', '"tree": [' + "{}," * 4_000_000), "4,000,000 lists and tables"),
+        (changed(tree=[{}] * 500_000), "damaged at `tree.0.path`"),
+        (row_changed(histogram=dict.fromkeys(range(9000), "x")), "too many buckets"),
         (changed(tree=None), "damaged at `tree`"),
         (row_changed(self_time=float("nan")), "tree.0.self_time"),
         (row_changed(calls=-1), "tree.0.calls"),
@@ -76,7 +79,7 @@ def test_a_file_that_is_not_a_sound_profile_is_refused_with_the_cause(record, da
 
 def test_a_file_past_the_size_limit_is_refused():
     with open("large.json", "wb") as file:
-        file.truncate(saved.MOST_BYTES + 1)
+        file.truncate(256 * 2**20 + 1)
     with pytest.raises(ValueError, match="larger than 256 MiB"):
         Profile.load("large.json")
 

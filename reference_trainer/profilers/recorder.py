@@ -1,0 +1,201 @@
+"""Times the spans of any thread, and keeps those of one thread in a call tree."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import reduce
+from itertools import accumulate
+from threading import RLock, get_ident
+from typing import Any
+
+from reference_trainer.profilers.call_tree import CallTree, OpenSpan
+from reference_trainer.profilers.cuda_clock import CudaClock
+from reference_trainer.profilers.node import Node
+from reference_trainer.profilers.profiler import RowPath
+from reference_trainer.profilers.trace import Trace
+
+_ENTRY_POINT = "[Trainer]."
+_SAVING = "[Trainer].save_checkpoint"
+_lock = RLock()
+if hasattr(os, "register_at_fork"):  # A loader's worker may be forked while another thread holds the lock.
+    os.register_at_fork(after_in_child=lambda: globals().update(_lock=RLock()))
+
+
+class Recorder:
+    """The tree follows the thread that runs an entry point, and between entry points the one that made the recorder.
+
+    A span of any other thread is counted beside the tree, without self time, since the tree covers that time already.
+    """
+
+    def __init__(self, clock: Callable[[], float], trace: Trace | None = None) -> None:
+        self.tree = CallTree(trace)
+        self.thread = self._maker = get_ident()
+        self.cuda: CudaClock | None = None
+        self._clock = clock
+        self._entry_points: list[str] = []
+        self._beside: dict[tuple[int, str], list[OpenSpan]] = {}
+
+    def start(self, name: str) -> None:
+        thread, is_entry_point = get_ident(), name.startswith(_ENTRY_POINT)
+        with _lock:
+            if is_entry_point and thread != self.thread and self._gives_way_to(name):
+                self._follow(thread)
+            if thread != self.thread:
+                self._beside.setdefault((thread, name), []).append(OpenSpan(self.tree.root.child(name), self._clock()))
+                return
+            if is_entry_point:
+                self._entry_points.append(name)
+            if self.cuda is None:
+                self.tree.start(name, self._clock())
+            else:
+                self.cuda.start(name)
+
+    def stop(self, name: str) -> None:
+        now, thread = self._clock(), get_ident()
+        with _lock:
+            key = self._started_beside(thread, name) if self._beside else None
+            if key is not None:
+                self.tree.record_outside(self._beside[key].pop(), now)
+                if not self._beside[key]:
+                    del self._beside[key]
+                return
+            if self.cuda is None:
+                self.tree.stop(name, now)
+            else:
+                self.cuda.stop(name)
+            if name in self._entry_points:
+                self._entry_points.remove(name)
+                self.thread = self.thread if self._entry_points else self._maker
+
+    def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` in a span on the host's clock. The usual case is written out, since a step has dozens of spans."""
+        tree, clock = self.tree, self._clock
+        latest, remember = Node(name, None), tree.recent[name].append
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal latest
+            if get_ident() != self.thread:
+                return self._in_spans((name,), function, args, kwargs)
+            node = latest
+            if node.parent is not tree.top:
+                node = latest = tree.top.child(name)
+            tree.top = node
+            node.started = clock()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if tree.top is node and not tree.stopped_early:
+                    duration = clock() - node.started
+                    tree.top = node.parent
+                    remember(duration)
+                    node.pending.append(duration)
+                    if len(node.pending) >= node.room:
+                        node.fold()
+                else:
+                    self.stop(name)
+
+        return call
+
+    def timed_together(
+        self, rows: Sequence[RowPath], working: RowPath, function: Callable[..., Any]
+    ) -> Callable[..., Any]:
+        """`function` in the nested spans of `working`, which share one timing. The other rows count, with no time."""
+        tree, clock = self.tree, self._clock
+        group = _Group(tree, Node("", None), (), ())
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            nonlocal group
+            if get_ident() != self.thread:
+                return self._in_spans(working, function, args, kwargs)
+            if group.parent is not tree.top:
+                group = _Group(tree, tree.top, rows, working)
+            own, started = group, clock()
+            for node in own.open:
+                node.started = started
+            tree.top = innermost = own.innermost
+            try:
+                result = function(*args, **kwargs)
+                for append in own.idle_appends:  # After a failure, most of these would not have been reached.
+                    append(0.0)
+                return result
+            finally:
+                if tree.top is innermost and not tree.stopped_early:
+                    tree.top, duration = own.parent, clock() - started
+                    for append in own.timed_appends:
+                        append(duration)
+                else:
+                    for node in reversed(own.open):
+                        self.stop(node.name)
+                if len(own.counter.pending) >= own.counter.room:
+                    own.fold()
+
+        return call if rows else function
+
+    def open_spans(self) -> dict[str, float]:
+        """The start of each open span, on any thread."""
+        beside = {name: span.started for (_, name), spans in list(self._beside.items()) for span in spans}
+        return self._open_in_tree() | beside
+
+    def now(self) -> float:
+        """The time, once the tree holds everything up to it."""
+        return self._clock() if self.cuda is None else self.cuda.catch_up()
+
+    def leave_cuda(self) -> None:
+        self.now()
+        self.cuda = None
+
+    def _open_in_tree(self) -> dict[str, float]:
+        return dict(self.tree.open_spans() if self.cuda is None else self.cuda.open_spans)
+
+    def _started_beside(self, thread: int, name: str) -> tuple[int, str] | None:
+        """A thread stops its own span of that name if it has one, else the tree's, else another thread's."""
+        if thread != self.thread and (thread, name) in self._beside:
+            return thread, name
+        keys = sorted((key for key in self._beside if key[1] == name), key=lambda key: key[0] != thread)
+        return keys[0] if keys and name not in self._open_in_tree() else None
+
+    def _gives_way_to(self, entry_point: str) -> bool:
+        """A run also takes the tree from a thread that is only saving a checkpoint."""
+        return not self._entry_points or (self._entry_points == [_SAVING] and entry_point != _SAVING)
+
+    def _follow(self, thread: int) -> None:
+        self.leave_cuda()
+        for span in self.tree.take_open_spans(self._clock()):
+            self._beside.setdefault((self.thread, span.node.name), []).append(span)
+        self.thread, self._entry_points = thread, []
+
+    def _in_spans(self, names: RowPath, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with ExitStack() as spans:
+            for name in names:
+                self.start(name)
+                spans.callback(self.stop, name)
+            return function(*args, **kwargs)
+
+    def __getstate__(self) -> dict[str, Any]:
+        self.now()
+        return {**vars(self), "cuda": None}  # Modules and datasets hold profilers, and events cannot be copied.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, thread=get_ident(), _maker=get_ident())
+
+
+class _Group:
+    """The nodes of some rows under one parent, with each `append` that records a call of them."""
+
+    def __init__(self, tree: CallTree, parent: Node, rows: Sequence[RowPath], working: RowPath) -> None:
+        self.parent = parent
+        self._nodes = [reduce(Node.child, path, parent) for path in rows]
+        self.open = list(accumulate(working, Node.child, initial=parent))[1:]
+        self.innermost = self.open[-1] if working else parent
+        idle = [node for node in self._nodes if node not in self.open]
+        self.counter = idle[0] if idle else self.innermost  # Nothing else folds an idle node.
+        self.timed_appends, self.idle_appends = (
+            [append for node in nodes for append in (node.pending.append, tree.recent[node.name].append)]
+            for nodes in (self.open, idle)
+        )
+
+    def fold(self) -> None:
+        for node in reversed(self._nodes):
+            node.fold()
