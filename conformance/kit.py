@@ -13,10 +13,10 @@ import torch
 
 from conformance.adapter import AdapterError, Capabilities, Controls, Unsupported
 from conformance.ledger import Kind, Ledger, Outcome
-from conformance.origin import Origins
-from conformance.probes import mishaps
+from conformance.probes import faults
 from conformance.probes.batches import MoveWatcher, identify
 from conformance.probes.bodies import Bodies
+from conformance.probes.callers import Origins
 from conformance.probes.functions import as_function, find_site
 from conformance.probes.grafting import graft
 from conformance.probes.loaders import build_loader, watching_other_loaders
@@ -51,7 +51,7 @@ class Kit:
         self._origins = origins
         self._controls = cast(Controls, _RequiredControls(self))
         self._call = scenario.calls[0]
-        self._earlier_handler = mishaps.termination_handler()
+        self._earlier_handler = faults.termination_handler()
         self._bodies = Bodies(self)
         self.network = Network(self._ledger)
 
@@ -65,7 +65,7 @@ class Kit:
                     self.network = Network(ledger)
                     torch.manual_seed(0)
                 if call.damage and self.checkpoint_path.exists():
-                    mishaps.damage(self.checkpoint_path, call.damage, ledger.outcomes[index - 1].weights)
+                    faults.damage(self.checkpoint_path, call.damage, ledger.outcomes[index - 1].weights)
                 if call.entry_point == "save_checkpoint":
                     ledger.add(Kind.SAVE)
                 yield call
@@ -109,7 +109,7 @@ class Kit:
     def attempt(self, trainer_call: Callable[[], Any]) -> None:
         """Run the current call. What it raises is held against the trainer; anything else, against the adapter."""
         returned, error = None, None
-        self._earlier_handler = mishaps.termination_handler()
+        self._earlier_handler = faults.termination_handler()
         try:
             with ExitStack() as watchers:
                 watchers.enter_context(watching_other_loaders())
@@ -130,7 +130,7 @@ class Kit:
             error=None if error is None else self._describe(error),
             raised_the_fault=error is not None and error is self._bodies.fault,
             fails_process=bool(error.code if isinstance(error, SystemExit) else error),
-            restored_handler=mishaps.termination_handler() == self._earlier_handler,
+            restored_handler=faults.termination_handler() == self._earlier_handler,
             returned=identify(returned),
             results=_as_results(returned),
             weights=self.network.weight.tolist(),

@@ -11,9 +11,9 @@ import pytest
 
 from conformance.adapter import Adapter
 from conformance.checks import all_checks
-from conformance.judge import Check, Judge
-from conformance.known_failures import KnownFailures
-from conformance.report.model import Result, Status
+from conformance.judging.judge import Check, Judge
+from conformance.report.known_failures import KnownFailures
+from conformance.results import Result, Status
 from spec import REGISTRY, Level, Registry
 
 __all__ = ["conformance_test"]
@@ -42,7 +42,7 @@ def conformance_test(
 
     @cache
     def judge() -> Judge:
-        from conformance.runner import Runner  # Collecting tests need not import torch.
+        from conformance.execution.runner import Runner  # Collecting tests need not import torch.
 
         return Judge(Runner(adapter, registry))
 

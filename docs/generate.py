@@ -13,7 +13,7 @@ def main() -> int:
     check_only = parser.parse_args().check
 
     sys.path.insert(0, str(ROOT))
-    from conformance.catalogue import render_catalogue
+    from conformance.cli.catalogue import render_catalogue
     from spec import REGISTRY
     from spec.files import write_text
     from spec.generate import generated_files

@@ -10,7 +10,7 @@ from conformance.checks import (
     errors,
     fetch,
     isolation,
-    logs,
+    logging,
     mishaps,
     order,
     profiling,
@@ -18,7 +18,7 @@ from conformance.checks import (
     resume,
     transfer,
 )
-from conformance.judge import Check
+from conformance.judging.judge import Check
 from spec import Hook
 
 _FAMILIES = (
@@ -27,7 +27,7 @@ _FAMILIES = (
     fetch,
     order,
     arguments,
-    logs,
+    logging,
     resume,
     errors,
     isolation,

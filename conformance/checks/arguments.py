@@ -6,14 +6,14 @@ from functools import partial
 from typing import Any
 
 from conformance.adapter import Unsupported
-from conformance.checks.coverage import USER_SITES, runs_of
 from conformance.checks.effects import expect_weights_by_hand
 from conformance.checks.fetch import expect_planned_batches
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.coverage import USER_SITES, runs_of
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Event, Kind, Ledger
-from conformance.plan import PlannedStep, plan
 from conformance.scenario import STAGE_OF, Scenario
-from conformance.scenarios import MATRIX
+from conformance.scenario.matrix import MATRIX
 from spec import Level, Site
 
 _POSITIONAL = ("batch", "outputs", "batch_idx", "dataloader_idx", "epoch")

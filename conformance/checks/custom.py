@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from functools import partial
 
 from conformance.adapter import Feature
-from conformance.checks import errors, logs, profiling
-from conformance.checks.coverage import custom_scenario, runs_of
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.checks import errors, logging, profiling
+from conformance.judging.coverage import custom_scenario, runs_of
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Kind
 from conformance.probes.custom import custom_arguments
 from spec import Calling, Hook, Owner, Site
@@ -16,7 +16,7 @@ def checks(hook: Hook) -> Iterator[Check]:
     for site in (Site(owner, hook) for owner in hook.owners):
         if hook.profiled:
             yield profiling.check_of(site)
-        yield logs.check_of(site)
+        yield logging.check_of(site)
         yield errors.check_of(site)
         if hook.parameters:
             reason = "A custom hook gets the arguments that it was called with, or it acts on the wrong thing."

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.checks.effects import expect_weights_by_hand
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.plan import plan
 from conformance.ledger import Event, Kind, Ledger
-from conformance.plan import plan
 from conformance.scenario import Loader, Scenario
-from conformance.scenarios import MATRIX, fit, scenario
+from conformance.scenario.matrix import MATRIX, fit, scenario
 from spec import Level
 
 

@@ -6,13 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance import arithmetic
 from conformance.adapter import Feature
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.plan import plan
 from conformance.ledger import Kind, Ledger
-from conformance.plan import plan
-from conformance.scenario import Loader, Scenario
-from conformance.scenarios import MATRIX, SIZED, VAL, fit, scenario
+from conformance.scenario import Loader, Scenario, arithmetic
+from conformance.scenario.matrix import MATRIX, SIZED, VAL, fit, scenario
 from spec import Level
 
 _Vector = list[float]

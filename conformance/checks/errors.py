@@ -6,13 +6,13 @@ from functools import partial
 from typing import Any
 
 from conformance.adapter import Feature, Unsupported
-from conformance.checks.coverage import USER_SITES, runs_of
 from conformance.checks.fetch import expect_steps
-from conformance.judge import Check, Failure, Judge, expect, expect_sequence
+from conformance.judging.coverage import USER_SITES, runs_of
+from conformance.judging.judge import Check, Failure, Judge, expect, expect_sequence
+from conformance.judging.plan import plan
 from conformance.ledger import Kind, Ledger
-from conformance.plan import plan
 from conformance.scenario import Moment, Scenario
-from conformance.scenarios import COVERAGE, MATRIX, SIZED, again, evaluate, scenario
+from conformance.scenario.matrix import COVERAGE, MATRIX, SIZED, again, evaluate, scenario
 from spec import Level, Site
 
 _FAULTY_SITES = [site for site in USER_SITES if not site.hook.event_driven]

@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Kind, Ledger
-from conformance.plan import PlannedStep, plan
 from conformance.scenario import Loader, Scenario
-from conformance.scenarios import MATRIX, SIZED, VAL, evaluate, fit, scenario
+from conformance.scenario.matrix import MATRIX, SIZED, VAL, evaluate, fit, scenario
 from spec import Level
 
 _NOTHING_TO_TRAIN_ON = (

@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from conformance import arithmetic
 from conformance.checks.fetch import expect_steps
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.plan import plan
 from conformance.ledger import Kind, Ledger
-from conformance.plan import plan
-from conformance.scenario import Call, Loader, Moment
-from conformance.scenarios import ENTRY_POINTS, MATRIX, SIZED, VAL, again, evaluate, fit, scenario
+from conformance.scenario import Call, Loader, Moment, arithmetic
+from conformance.scenario.matrix import ENTRY_POINTS, MATRIX, SIZED, VAL, again, evaluate, fit, scenario
 from spec import Level
 
 _FIT = fit(SIZED, val=(VAL,))

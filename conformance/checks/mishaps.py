@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from conformance.judge import Check, Judge, expect
+from conformance.judging.judge import Check, Judge, expect
 from conformance.ledger import Kind, Ledger
 from conformance.scenario import Moment
-from conformance.scenarios import SAVE, SIZED, fit, scenario
+from conformance.scenario.matrix import SAVE, SIZED, fit, scenario
 from spec import Level
 
 _TERMINATED = scenario("terminated", replace(fit(SIZED), terminate_at=Moment("module.training_step", 2)))

@@ -4,15 +4,15 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
-from conformance.checks.coverage import USER_SITES
 from conformance.checks.fetch import expect_steps
-from conformance.checks.grammar import END_OF_CALL, Matcher, facts_of, lifecycle_of
-from conformance.judge import Check, Failure, Judge, expect, expect_sequence
+from conformance.judging.coverage import USER_SITES
+from conformance.judging.judge import Check, Failure, Judge, expect, expect_sequence
+from conformance.judging.lifecycle import END_OF_CALL, Matcher, facts_of, lifecycle_of
+from conformance.judging.plan import plan
 from conformance.ledger import Kind, Ledger
-from conformance.plan import plan
-from conformance.report.model import Traces
+from conformance.results import Traces
 from conformance.scenario import SPEC_STAGE, STAGES, TRANSFER_HOOKS, Call, Moment, Scenario
-from conformance.scenarios import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, UNSIZED, VAL, evaluate, fit, scenario
+from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, UNSIZED, VAL, evaluate, fit, scenario
 from spec import REGISTRY, Calling, Level, Owner, Site
 
 _COMPLETE = {name: each for name, each in COVERAGE.items() if not any(each.moments())}

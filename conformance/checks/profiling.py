@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.adapter import ProfileRow, Unsupported
-from conformance.checks.coverage import USER_SITES, runs_of
-from conformance.judge import Check, Failure, Judge, expect
+from conformance.judging.coverage import USER_SITES, runs_of
+from conformance.judging.judge import Check, Failure, Judge, expect
 from conformance.ledger import Kind, Ledger
 from conformance.scenario import STAGES, Loader, Moment, Scenario
-from conformance.scenarios import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, again, evaluate, fit, scenario
+from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, again, evaluate, fit, scenario
 from spec import REGISTRY, Level, Owner, Site
 
 _FETCHES = {

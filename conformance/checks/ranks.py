@@ -5,13 +5,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from conformance import arithmetic
 from conformance.checks.profiling import expect_counts
 from conformance.checks.transfer import expect_transferred_once
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import BatchId, Kind, Ledger
-from conformance.scenario import Loader, Scenario
-from conformance.scenarios import evaluate, fit, scenario
+from conformance.scenario import Loader, Scenario, arithmetic
+from conformance.scenario.matrix import evaluate, fit, scenario
 from spec import Level
 
 _RANKS = 2

@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Event, Kind, Ledger
 from conformance.scenario import Call, Loader, Moment, Scenario
-from conformance.scenarios import COVERAGE, ENTRY_POINTS, SAVE, evaluate, fit, scenario
+from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, SAVE, evaluate, fit, scenario
 from spec import Level
 
 _PLAIN, _STATEFUL, _VAL = Loader(4), Loader(4, stateful=True), (Loader(1),)

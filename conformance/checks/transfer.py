@@ -5,10 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.ledger import Event, Kind, Ledger
 from conformance.scenario import SPEC_STAGE, TRANSFER_HOOKS, Scenario
-from conformance.scenarios import COVERAGE, MATRIX
+from conformance.scenario.matrix import COVERAGE, MATRIX
 from spec import Level
 
 _ONCE = {name: each for name, each in MATRIX.items() if each.steps != "dataloader_iter"}

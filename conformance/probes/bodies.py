@@ -10,12 +10,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from conformance import arithmetic
 from conformance.adapter import AdapterError, Feature
 from conformance.ledger import Kind
-from conformance.probes import batches, log_calls, mishaps
+from conformance.probes import batches, faults, log_calls
 from conformance.probes.custom import custom_arguments
-from conformance.scenario import STAGE_OF, TRANSFER_HOOKS, Moment, is_a_step
+from conformance.scenario import STAGE_OF, TRANSFER_HOOKS, Moment, arithmetic, is_a_step
 from spec import Calling, Default, Hook, Owner, Site
 
 if TYPE_CHECKING:
@@ -120,7 +119,7 @@ class Bodies:
             controls.save_checkpoint()
         if now == call.terminate_at:
             self.ledger.add(Kind.FAULT, name)
-            mishaps.terminate(self.kit._earlier_handler)
+            faults.terminate(self.kit._earlier_handler)
         if now == call.fault_at:
             self.ledger.add(Kind.FAULT, name)
             self.fault = (StopIteration if call.fault == "StopIteration" else PlantedFault)(f"planted in {name}")

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance import arithmetic
 from conformance.ledger import BatchId, Kind, Ledger
+from conformance.scenario import arithmetic
 
 
 class Network(torch.nn.Module):

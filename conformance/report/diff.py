@@ -2,8 +2,8 @@
 
 from collections import defaultdict
 
-from conformance.report.model import Report, Result, Status
 from conformance.report.terminal import plain
+from conformance.results import Report, Result, Status
 
 _REGRESSIONS = "Regressions"
 _HEADINGS = (_REGRESSIONS, "Fixed", "Newly judged, and failing", "Newly judged, and passing", "No longer judged")

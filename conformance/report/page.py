@@ -5,7 +5,7 @@ from html import escape
 from importlib.resources import files
 from string import Template
 
-from conformance.report.model import Detail, Report, Result, Status, Traces
+from conformance.results import Detail, Report, Result, Status, Traces
 from spec import REGISTRY, Owner
 
 _HOOK_FAMILIES = ("profiling", "arguments", "logging", "errors")

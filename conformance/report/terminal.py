@@ -11,7 +11,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from conformance.report.model import Report, Result, Status
+from conformance.results import Report, Result, Status
 from spec import Level
 
 WRAPPER_VARIABLE = "_HOOK_CONFORMANCE_WRAPPER"  # Set to its own command by a program that starts the suite.

@@ -8,8 +8,8 @@ from typing import Any
 from unittest.mock import patch
 
 from conformance.checks import all_checks
-from conformance.judge import Judge
-from conformance.runner import Runner
+from conformance.execution.runner import Runner
+from conformance.judging.judge import Judge
 
 
 @dataclass(frozen=True)

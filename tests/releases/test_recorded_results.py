@@ -5,8 +5,8 @@ from packaging.version import Version
 
 from conformance.adapters.reference import ReferenceAdapter
 from conformance.checks import all_checks
-from conformance.judge import Judge
-from conformance.runner import Runner
+from conformance.execution.runner import Runner
+from conformance.judging.judge import Judge
 from tests.releases import recorded
 from tests.releases.__main__ import differences
 from tests.releases.defects import DEFECTS

@@ -7,7 +7,7 @@ import sys
 import textwrap
 from pathlib import Path
 
-from conformance.report.model import Detail, Report, Result, TrainerName
+from conformance.results import Detail, Report, Result, TrainerName
 from tests.conftest import ROOT
 
 COMMAND = [sys.executable, "-m", "conformance"]

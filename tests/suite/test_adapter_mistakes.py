@@ -10,9 +10,9 @@ from conformance.adapter import AdapterError
 from conformance.adapters.lightning import LightningAdapter
 from conformance.adapters.reference import ReferenceAdapter
 from conformance.checks import all_checks
-from conformance.judge import Judge
-from conformance.runner import Runner
-from conformance.targets import load_adapter
+from conformance.execution.runner import Runner
+from conformance.execution.targets import load_adapter
+from conformance.judging.judge import Judge
 from tests.programs import with_hooks
 from tests.suite.commands import adapter_file
 

@@ -12,8 +12,8 @@ from conformance import Capabilities
 from conformance.adapters.lightning import LightningAdapter
 from conformance.adapters.reference import ReferenceAdapter
 from conformance.checks import all_checks
-from conformance.judge import Judge
-from conformance.runner import Runner
+from conformance.execution.runner import Runner
+from conformance.judging.judge import Judge
 from reference_trainer import Trainer
 from spec import REGISTRY, Hook, Parameter, load_registry
 from tests.conftest import ROOT

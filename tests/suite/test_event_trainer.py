@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from conformance.checks import all_checks
-from conformance.judge import Judge
-from conformance.runner import Runner
-from conformance.targets import load_adapter
+from conformance.execution.runner import Runner
+from conformance.execution.targets import load_adapter
+from conformance.judging.judge import Judge
 
 UPDATE = '    bus.emit("before_update", optimizer=optimizer)\n'
 

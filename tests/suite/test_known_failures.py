@@ -3,8 +3,8 @@ from pathlib import Path
 
 import pytest
 
-from conformance.files import UsageError
-from conformance.known_failures import KnownFailures
+from conformance.report.files import UsageError
+from conformance.report.known_failures import KnownFailures
 from spec.files import SIZE_LIMIT, FileError
 from tests.suite.commands import report_of
 

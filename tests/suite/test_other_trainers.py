@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 from conformance.checks import all_checks
-from conformance.judge import Judge
-from conformance.runner import Runner
-from conformance.targets import load_adapter
+from conformance.execution.runner import Runner
+from conformance.execution.targets import load_adapter
+from conformance.judging.judge import Judge
 from tests.conftest import ROOT
 from tests.releases import recorded
 
@@ -30,6 +30,6 @@ def test_a_trainer_without_a_profiler_is_unsupported_there_with_the_reason():
 
 
 def test_no_check_names_a_trainer():
-    sources = [*(ROOT / "conformance/checks").glob("*.py"), ROOT / "conformance/plan.py"]
+    sources = [*(ROOT / "conformance/checks").glob("*.py"), *(ROOT / "conformance/judging").glob("*.py")]
     names = re.compile("lightning|ignite|transformers|torchtnt", re.IGNORECASE)
     assert [path.name for path in sources if names.search(path.read_text())] == []

@@ -9,8 +9,8 @@ import subprocess
 
 import pytest
 
-from conformance.report.model import Detail, Traces, TrainerName
 from conformance.report.page import render_page
+from conformance.results import Detail, Traces, TrainerName
 from tests.suite.commands import report_of
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")

@@ -1,12 +1,12 @@
-"""Each check as a pytest test. `conformance.pytest_run` runs this file, in one process or under xdist."""
+"""Each check as a pytest test. `conformance.cli.pytest_run` runs this file, in one process or under xdist."""
 
 from collections.abc import Callable, Iterator
 
 import pytest
 
 from conformance.adapter import AdapterError
-from conformance.judge import Check, Judge
-from conformance.pytest_run import RESULT_PROPERTY, SOURCE, RunOptions
+from conformance.cli.pytest_run import RESULT_PROPERTY, SOURCE, RunOptions
+from conformance.judging.judge import Check, Judge
 from conformance.testing import end_test
 
 

@@ -4,11 +4,11 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from conformance.checks.grammar import reachable_sites
-from conformance.judge import Failure, Judge
+from conformance.judging.judge import Failure, Judge
+from conformance.judging.lifecycle import reachable_sites
 from conformance.ledger import Ledger
 from conformance.scenario import STAGE_OF, Scenario
-from conformance.scenarios import COVERAGE, SIZED, evaluate, fit, scenario
+from conformance.scenario.matrix import COVERAGE, SIZED, evaluate, fit, scenario
 from spec import REGISTRY, Hook, Owner, Site
 from spec.registry import STANDARD_KEYS
 

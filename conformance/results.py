@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, field_validator
 
-from conformance.files import UsageError
+from conformance.report.files import UsageError
 from spec import Level
 from spec.files import parse_json, read_text
 

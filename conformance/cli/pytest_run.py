@@ -11,10 +11,10 @@ import pytest
 from pydantic import BaseModel
 
 from conformance.checks import all_checks
-from conformance.files import UsageError
-from conformance.judge import Check
-from conformance.report.model import Detail, Report, Result, Status, TrainerName
-from conformance.sandbox import Sandbox
+from conformance.execution.sandbox import Sandbox
+from conformance.judging.judge import Check
+from conformance.report.files import UsageError
+from conformance.results import Detail, Report, Result, Status, TrainerName
 from spec import REGISTRY, Hook
 
 RESULT_PROPERTY = "conformance_result"

@@ -19,14 +19,14 @@ import torch
 from pydantic import ValidationError
 
 from conformance.adapter import Adapter, AdapterError, Capabilities, Feature, Profile, Unsupported
+from conformance.execution.ranks import run_on_ranks
+from conformance.execution.targets import load_adapter
 from conformance.kit import Kit
 from conformance.ledger import Ledger
-from conformance.origin import Origins
-from conformance.probes import mishaps
+from conformance.probes import faults
+from conformance.probes.callers import Origins
 from conformance.probes.functions import find_site
-from conformance.ranks import run_on_ranks
 from conformance.scenario import STAGES, Scenario
-from conformance.targets import load_adapter
 from spec import REGISTRY, Registry, Site
 
 # A profiler may read a coarser clock, or count a span that nests in itself twice.
@@ -77,7 +77,7 @@ class Runner:
 
     def _run(self, scenario: Scenario) -> Ledger:
         origins, started = Origins(type(self._adapter)), time.perf_counter()
-        handler = mishaps.termination_handler()
+        handler = faults.termination_handler()
         # Whatever grad mode or signal handler a trainer leaves behind ends with its scenario.
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.enable_grad():
             warnings.simplefilter("ignore")
@@ -92,7 +92,7 @@ class Runner:
                     ) from None
                 raise
             finally:
-                mishaps.restore_handler(handler)
+                faults.restore_handler(handler)
         origins.check()
         ledger = kit._ledger
         raised = any(outcome.error for outcome in ledger.outcomes.values())

@@ -9,8 +9,8 @@ import pytest
 from conformance import Capabilities, Feature, Profile, ProfileRow, Unsupported
 from conformance.adapters.reference import ReferenceAdapter
 from conformance.checks import all_checks
-from conformance.judge import Judge
-from conformance.runner import Runner
+from conformance.execution.runner import Runner
+from conformance.judging.judge import Judge
 from tests.conftest import ROOT
 
 Loop = runpy.run_path(str(ROOT / "docs/examples/own_trainer/loop.py"))["Loop"]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from conformance.adapter import AdapterError, Capabilities, Feature, Unsupported
+from conformance.execution.ranks import TrainerDied
 from conformance.ledger import Ledger
-from conformance.ranks import TrainerDied
-from conformance.report.model import Detail, Result, Status, Traces
+from conformance.results import Detail, Result, Status, Traces
 from conformance.scenario import Scenario
 from spec import Level
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 
 from conformance.adapter import Capabilities
-from conformance.plan import validation_follows_epoch
+from conformance.judging.plan import validation_follows_epoch
 from conformance.scenario import Call, Scenario
 from spec import REGISTRY, Calling, Site, tree
 from spec.tree import Condition, Node

@@ -14,7 +14,7 @@ from spec import Site
 
 # Code that only passes a call on, as decorators and `nn.Module.__call__` do.
 _GO_BETWEENS = sys.stdlib_module_names | {"torch", "conformance"}
-_RUNNER = "conformance.runner"
+_RUNNER = "conformance.execution.runner"
 
 
 class _Author(Enum):

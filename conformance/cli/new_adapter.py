@@ -6,7 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from string import Template
 
-from conformance.files import UsageError, write_text
+from conformance.report.files import UsageError, write_text
 
 
 def write_adapter(name: str) -> str:

@@ -6,13 +6,13 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from conformance.checks.coverage import USER_SITES, runs_of
-from conformance.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.coverage import USER_SITES, runs_of
+from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Event, Kind, Ledger
-from conformance.plan import PlannedStep, plan
 from conformance.probes.log_calls import LOGGING_HOOKS
 from conformance.scenario import SPEC_STAGE, Loader, Scenario
-from conformance.scenarios import MATRIX, SIZED, VAL, again, evaluate, fit, scenario
+from conformance.scenario.matrix import MATRIX, SIZED, VAL, again, evaluate, fit, scenario
 from spec import Level, LoggingOptions, Site
 
 _STEP_ROWS = {

@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from conformance.adapter import Capabilities, Feature
 from conformance.checks import all_checks
-from conformance.files import UsageError
-from conformance.judge import Check, Judge
+from conformance.judging.judge import Check, Judge
 from conformance.ledger import Ledger
+from conformance.report.files import UsageError
 from conformance.scenario import Scenario
 from spec import REGISTRY, Registry
 from spec.generate.reference_page import NOTICE

@@ -14,8 +14,8 @@ from typing import Any
 import psutil
 
 from conformance.adapter import AdapterError, Capabilities, Unsupported
+from conformance.execution.ranks import TrainerDied
 from conformance.ledger import Ledger
-from conformance.ranks import TrainerDied
 from conformance.scenario import Scenario
 from spec import REGISTRY, Registry
 
@@ -97,7 +97,7 @@ class Sandbox:
 
 
 def _serve(target: str, registry: Registry, connection: Connection) -> None:
-    from conformance.runner import Runner  # Only the child imports torch.
+    from conformance.execution.runner import Runner  # Only the child imports torch.
 
     _detach()
     try:

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
-from conformance.files import UsageError, write_text
-from conformance.report.model import Report, Result, Status
+from conformance.report.files import UsageError, write_text
+from conformance.results import Report, Result, Status
 from spec.files import parse_toml, read_text
 
 FORMAT = 1
