@@ -169,7 +169,7 @@ class Dispatcher(HookCalls):
             path = own[-1] if own else around
             working = path if key == chain.worker else working
             waiting += [(path, inner, deeper) for inner, deeper in reversed(inside.items())]
-        return self._trainer.profiler._timed_together(rows, working, work)
+        return self._trainer.profiler.timed_together(rows, working, work)
 
     def leaving_out(self, parameter: str, stage: str) -> list[str]:
         """The implementations of a stage's hooks that cannot receive `parameter`."""

@@ -37,10 +37,10 @@ if TYPE_CHECKING:
 _Result = TypeVar("_Result")
 
 _STAGES: dict[TrainerFn, tuple[Stage, ...]] = {
-    TrainerFn.FITTING: ("train", "validation"),
-    TrainerFn.VALIDATING: ("validation",),
-    TrainerFn.TESTING: ("test",),
-    TrainerFn.PREDICTING: ("predict",),
+    TrainerFn.FITTING: (Stage.TRAIN, Stage.VALIDATION),
+    TrainerFn.VALIDATING: (Stage.VALIDATION,),
+    TrainerFn.TESTING: (Stage.TEST,),
+    TrainerFn.PREDICTING: (Stage.PREDICT,),
 }
 
 
@@ -111,7 +111,7 @@ class Run:
         # Each of these runs, last first, even if one before it fails.
         with ExitStack() as cleanup:
             cleanup.enter_context(self.signals)
-            on_leaving(cleanup, trainer.profiler._report, self.fn, trainer.default_root_dir)
+            on_leaving(cleanup, trainer.profiler.end_entry_point, self.fn, trainer.default_root_dir)
             cleanup.enter_context(trainer.profiler.profile(f"[Trainer].{self.fn}"))
             if lender and lender is not trainer and lender.state.status is TrainerStatus.RUNNING:
                 on_leaving(cleanup, lender._run.reclaim)
@@ -120,7 +120,7 @@ class Run:
             if trainer._detect_anomaly:
                 cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
             try:
-                trainer.profiler._begin(self.fn, trainer.default_root_dir, self.device)
+                trainer.profiler.begin_entry_point(self.fn, trainer.default_root_dir, self.device, trainer.registry)
                 self.attach()
                 self._configure_callbacks()
                 check_run(self)

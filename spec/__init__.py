@@ -2,7 +2,7 @@
 
 from spec.extension_file import load_registry
 from spec.files import FileError
-from spec.model import Calling, Default, Hook, Level, LoggingOptions, Owner, Parameter, RemovedHook, Site
+from spec.model import Calling, Default, Hook, Level, LoggingOptions, Owner, Parameter, Phase, RemovedHook, Site, Stage
 from spec.registry import REGISTRY, Registry
 
 __all__ = [
@@ -15,8 +15,10 @@ __all__ = [
     "LoggingOptions",
     "Owner",
     "Parameter",
+    "Phase",
     "Registry",
     "RemovedHook",
     "Site",
+    "Stage",
     "load_registry",
 ]

@@ -3,7 +3,7 @@
 from typing import Any
 
 from spec.hooks import BATCH, CHECKPOINT, LOADER_IDX, LOSS, OPTIMIZER, hook
-from spec.model import Default, Hook, Level, Owner, Parameter, Stage
+from spec.model import Default, Hook, Level, Owner, Parameter, Phase, Stage
 
 CLOSURE = Parameter(name="closure", annotation="Callable[[], Any]")
 MODEL = Parameter(name="model")
@@ -23,20 +23,23 @@ def _precision(name: str, doc: str, *parameters: Parameter, **facts: Any) -> Hoo
     return _inner(Owner.PRECISION, name, doc, *parameters, **facts)
 
 
-def _step(stage: Stage, step: str, context: str) -> tuple[Hook, Hook]:
+def _step(stage: Stage) -> tuple[Hook, Hook]:
+    step, facts = stage.step_name, {"returns": "Any", "stage": stage, "phase": Phase.FORWARD}
+    doc = f"Return the context manager that `{step}` runs under."
     return (
-        _strategy(step, f"Run the module's `{step}`.", forwards_extras=True, returns="Any", stage=stage),
-        _precision(
-            context,
-            f"Return the context manager that `{step}` runs under.",
-            returns="AbstractContextManager[Any]",
-            stage=stage,
-        ),
+        _strategy(step, f"Run the module's `{step}`.", forwards_extras=True, **facts),
+        _precision(f"{stage.short_name}_step_context", doc, returns="AbstractContextManager[Any]", stage=stage),
     )
 
 
 COMPONENT_HOOKS = (
-    _precision("convert_input", "Return the batch with its floats in the training dtype.", BATCH, returns="Any"),
+    _precision(
+        "convert_input",
+        "Return the batch with its floats in the training dtype.",
+        BATCH,
+        returns="Any",
+        phase=Phase.TRANSFER,
+    ),
     _strategy(
         "batch_to_device",
         "Move a batch through `transfer_batch_to_device` and `on_after_batch_transfer`.",
@@ -44,11 +47,9 @@ COMPONENT_HOOKS = (
         Parameter(name="device", annotation="torch.device"),
         LOADER_IDX,
         returns="Any",
+        phase=Phase.TRANSFER,
     ),
-    *_step("train", "training_step", "train_step_context"),
-    *_step("validation", "validation_step", "val_step_context"),
-    *_step("test", "test_step", "test_step_context"),
-    *_step("predict", "predict_step", "predict_step_context"),
+    *(each for stage in Stage for each in _step(stage)),
     _strategy("post_training_step", "The training step has returned.", default=Default.NOTHING, stage="train"),
     _strategy(
         "backward",
@@ -57,6 +58,7 @@ COMPONENT_HOOKS = (
         OPTIMIZER_IF_AUTOMATIC,
         forwards_extras=True,
         stage="train",
+        phase=Phase.BACKWARD,
     ),
     _strategy("pre_backward", "The backward pass is about to begin.", LOSS, default=Default.NOTHING, stage="train"),
     _strategy("post_backward", "The backward pass is complete.", LOSS, default=Default.NOTHING, stage="train"),
@@ -76,6 +78,7 @@ COMPONENT_HOOKS = (
         OPTIMIZER_IF_AUTOMATIC,
         forwards_extras=True,
         stage="train",
+        phase=Phase.BACKWARD,
     ),
     _precision("post_backward", "Announce that the backward pass has run.", LOSS, MODEL, stage="train"),
     _strategy(
@@ -86,6 +89,7 @@ COMPONENT_HOOKS = (
         forwards_extras=True,
         returns="Any",
         stage="train",
+        phase=Phase.OPTIMIZER,
     ),
     _precision(
         "optimizer_step",
@@ -96,6 +100,7 @@ COMPONENT_HOOKS = (
         forwards_extras=True,
         returns="Any",
         stage="train",
+        phase=Phase.OPTIMIZER,
     ),
     _precision(
         "clip_gradients",
@@ -104,22 +109,31 @@ COMPONENT_HOOKS = (
         Parameter(name="clip_val", annotation="float"),
         Parameter(name="gradient_clip_algorithm", annotation="str"),
         stage="train",
+        phase=Phase.OPTIMIZER,
     ),
     _strategy("lightning_module_state_dict", "Return the module's weights for a checkpoint.", returns="dict[str, Any]"),
     _strategy("optimizer_state", "Return an optimizer's state for a checkpoint.", OPTIMIZER, returns="dict[str, Any]"),
-    _strategy("save_checkpoint", "Write a checkpoint.", CHECKPOINT, PATH),
+    _strategy("save_checkpoint", "Write a checkpoint.", CHECKPOINT, PATH, phase=Phase.CHECKPOINTS),
     _strategy(
         "load_checkpoint",
         "Read a checkpoint.",
         PATH,
         Parameter(name="weights_only", annotation="bool | None"),
         returns="dict[str, Any]",
+        phase=Phase.CHECKPOINTS,
     ),
     _strategy(
         "load_model_state_dict",
         "Give the module the checkpoint's weights.",
         CHECKPOINT,
         Parameter(name="strict", annotation="bool"),
+        phase=Phase.CHECKPOINTS,
     ),
-    _strategy("load_optimizer_state_dict", "Give the optimizers the checkpoint's state.", CHECKPOINT, stage="train"),
+    _strategy(
+        "load_optimizer_state_dict",
+        "Give the optimizers the checkpoint's state.",
+        CHECKPOINT,
+        stage="train",
+        phase=Phase.CHECKPOINTS,
+    ),
 )

@@ -1,6 +1,5 @@
 """The TOML or JSON file in which users declare hooks of their own."""
 
-import difflib
 import os
 from pathlib import Path
 from typing import Any
@@ -10,6 +9,7 @@ from pydantic import ValidationError
 from spec.files import TOML_LIMITS, FileError, parse_json, parse_toml, read_text
 from spec.model import Hook
 from spec.registry import CUSTOM_FIELDS, REGISTRY, Registry
+from spec.spelling import closest
 
 FORMAT = 1
 HOOK_LIMIT = 500
@@ -65,7 +65,7 @@ def _read_hook(entry: Any) -> Hook:
     if not isinstance(entry, dict):
         raise ValueError("an entry is a table with `name`, `doc` and `owners`")
     if unknown := sorted(entry.keys() - set(CUSTOM_FIELDS)):
-        close = difflib.get_close_matches(unknown[0], CUSTOM_FIELDS, n=1)
+        close = closest(unknown[0], CUSTOM_FIELDS)
         hint = f"Use `{close[0]}`" if close else f"The fields are {', '.join(CUSTOM_FIELDS)}"
         raise ValueError(f"`{unknown[0]:.100}`: there is no such field. {hint}")
     for field, value in entry.items():

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from spec.model import Calling, Default, Hook, LoggingOptions, Owner, Parameter, Stage
+from spec.model import Calling, Default, Hook, LoggingOptions, Owner, Parameter, Phase, Stage
 
 MODULE = (Owner.MODULE,)
 CALLBACK = (Owner.CALLBACK,)
@@ -38,6 +38,7 @@ CLIPPING = (
     Parameter(name="gradient_clip_val", annotation="float | None", optional=True),
     Parameter(name="gradient_clip_algorithm", annotation="str | None", optional=True),
 )
+_STEP = {"is_step": True, "via_strategy": True, "phase": Phase.FORWARD}
 
 
 def hook(name: str, owners: tuple[Owner, ...], doc: str, *parameters: Parameter, **facts: Any) -> Hook:
@@ -45,12 +46,13 @@ def hook(name: str, owners: tuple[Owner, ...], doc: str, *parameters: Parameter,
     return Hook(name=name, owners=owners, doc=doc, parameters=parameters, **facts)
 
 
-def _loader(name: str, stage: Stage, doc: str) -> Hook:
-    return hook(name, DATA_SOURCES, doc, returns="Any", calling=Calling.PROVIDER, default=Default.REQUIRED, stage=stage)
+def _provided(name: str, phase: Phase, default: Default, doc: str, *parameters: Parameter, **facts: Any) -> Hook:
+    facts |= {"returns": "Any", "calling": Calling.PROVIDER, "default": default, "phase": phase}
+    return hook(name, DATA_SOURCES, doc, *parameters, **facts)
 
 
-def _transfer(name: str, default: Default, doc: str, *parameters: Parameter) -> Hook:
-    return hook(name, DATA_SOURCES, doc, *parameters, returns="Any", calling=Calling.PROVIDER, default=default)
+def _loader(stage: Stage, doc: str) -> Hook:
+    return _provided(f"{stage.short_name}_dataloader", Phase.FETCH, Default.REQUIRED, doc, stage=stage)
 
 
 def _optimization(name: str, owners: tuple[Owner, ...], doc: str, *parameters: Parameter, **facts: Any) -> Hook:
@@ -90,6 +92,7 @@ SETUP = (
         returns="Any",
         default=Default.REQUIRED,
         stage="train",
+        phase=Phase.OPTIMIZER,
     ),
     hook("teardown", (Owner.DATAMODULE, *LISTENERS), "Release what `setup` acquired.", STAGE),
     hook(
@@ -102,29 +105,30 @@ SETUP = (
 )
 
 DATA = (
-    _loader(
-        "train_dataloader", "train", "Return the training loader, or a collection of loaders to draw from at once."
-    ),
-    _loader("val_dataloader", "validation", "Return the validation loader, or several to run one after another."),
-    _loader("test_dataloader", "test", "Return the test loader, or several to run one after another."),
-    _loader("predict_dataloader", "predict", "Return the prediction loader, or several to run one after another."),
-    _transfer(
+    _loader(Stage.TRAIN, "Return the training loader, or a collection of loaders to draw from at once."),
+    _loader(Stage.VALIDATION, "Return the validation loader, or several to run one after another."),
+    _loader(Stage.TEST, "Return the test loader, or several to run one after another."),
+    _loader(Stage.PREDICT, "Return the prediction loader, or several to run one after another."),
+    _provided(
         "on_before_batch_transfer",
+        Phase.TRANSFER,
         Default.PASS_THROUGH,
         "Change a batch while it is still where the loader made it, and return it.",
         BATCH,
         LOADER_IDX,
     ),
-    _transfer(
+    _provided(
         "transfer_batch_to_device",
+        Phase.TRANSFER,
         Default.BUILT_IN,
         "Return the batch on `device`. The default moves everything with a `.to()`, inside any nesting of containers.",
         BATCH,
         DEVICE,
         LOADER_IDX,
     ),
-    _transfer(
+    _provided(
         "on_after_batch_transfer",
+        Phase.TRANSFER,
         Default.PASS_THROUGH,
         "Change a batch once it is on the device, and return it.",
         BATCH,
@@ -167,7 +171,7 @@ TRAINING = (
         STEP_BATCH_IDX,
         returns="Any",
         default=Default.REQUIRED,
-        via_strategy=True,
+        **_STEP,
     ),
     _optimization(
         "on_train_batch_end",
@@ -190,10 +194,18 @@ OPTIMIZATION = (
         OPTIMIZER,
         Parameter(name="optimizer_closure", annotation="Callable[[], Any] | None", optional=True),
         default=Default.BUILT_IN,
+        phase=Phase.OPTIMIZER,
     ),
     _optimization("on_before_zero_grad", LISTENERS, "The gradients are about to be cleared.", OPTIMIZER),
     _optimization(
-        "optimizer_zero_grad", MODULE, "Clear the gradients.", EPOCH, BATCH_IDX, OPTIMIZER, default=Default.BUILT_IN
+        "optimizer_zero_grad",
+        MODULE,
+        "Clear the gradients.",
+        EPOCH,
+        BATCH_IDX,
+        OPTIMIZER,
+        default=Default.BUILT_IN,
+        phase=Phase.OPTIMIZER,
     ),
     _optimization("on_before_backward", LISTENERS, "The backward pass is about to run.", LOSS),
     _optimization(
@@ -204,6 +216,7 @@ OPTIMIZATION = (
         forwards_extras=True,
         default=Default.BUILT_IN,
         via_strategy=True,
+        phase=Phase.BACKWARD,
     ),
     _optimization("on_after_backward", LISTENERS, "The backward pass has run."),
     _optimization("on_before_optimizer_step", LISTENERS, "The gradients are complete, and not clipped yet.", OPTIMIZER),
@@ -213,6 +226,7 @@ OPTIMIZATION = (
         "Clip the gradients under automatic optimization. The default calls `clip_gradients`.",
         *CLIPPING,
         default=Default.BUILT_IN,
+        phase=Phase.OPTIMIZER,
     ),
     _optimization(
         "clip_gradients",
@@ -221,6 +235,7 @@ OPTIMIZATION = (
         *CLIPPING,
         default=Default.BUILT_IN,
         user_called=True,
+        phase=Phase.OPTIMIZER,
     ),
     hook(
         "lr_scheduler_step",
@@ -230,6 +245,7 @@ OPTIMIZATION = (
         Parameter(name="metric"),
         default=Default.BUILT_IN,
         stage="train",
+        phase=Phase.OPTIMIZER,
     ),
 )
 
@@ -246,7 +262,7 @@ def _evaluation(stage: Stage, noun: str) -> tuple[Hook, ...]:
         hook(f"on_{stage}_epoch_start", LISTENERS, f"The pass over the {noun} loaders is about to begin.", **epochs),
         hook(f"on_{stage}_batch_start", LISTENERS, f"A {noun} batch is about to be used.", *position, **batches),
         hook(
-            f"{stage}_step",
+            stage.step_name,
             MODULE,
             f"Evaluate one {noun} batch. Name the first parameter `dataloader_iter` to pull batches yourself."
             if logs
@@ -256,7 +272,7 @@ def _evaluation(stage: Stage, noun: str) -> tuple[Hook, ...]:
             LOADER_IDX_IF_SEVERAL,
             returns="Any",
             default=Default.REQUIRED if logs else Default.BUILT_IN,
-            via_strategy=True,
+            **_STEP,
             **batches,
         ),
         hook(
@@ -285,11 +301,11 @@ EVALUATION = (
         default=Default.BUILT_IN,
         stage="train",
     ),
-    *_evaluation("validation", "validation"),
-    _model_train("validation"),
-    *_evaluation("test", "test"),
-    _model_train("test"),
-    *_evaluation("predict", "prediction"),
+    *_evaluation(Stage.VALIDATION, "validation"),
+    _model_train(Stage.VALIDATION),
+    *_evaluation(Stage.TEST, "test"),
+    _model_train(Stage.TEST),
+    *_evaluation(Stage.PREDICT, "prediction"),
 )
 
 _STATEFUL = (Owner.CALLBACK, Owner.PRECISION, Owner.DATAMODULE)
@@ -302,6 +318,7 @@ CHECKPOINTS = (
         calling=Calling.EACH,
         default=Default.EMPTY_DICT,
         callback_context=False,
+        phase=Phase.CHECKPOINTS,
     ),
     hook(
         "load_state_dict",
@@ -310,6 +327,7 @@ CHECKPOINTS = (
         Parameter(name="state_dict", annotation="dict[str, Any]"),
         calling=Calling.EACH,
         callback_context=False,
+        phase=Phase.CHECKPOINTS,
     ),
     hook(
         "on_save_checkpoint",
@@ -317,6 +335,7 @@ CHECKPOINTS = (
         "A checkpoint is about to be written. Change it in place.",
         CHECKPOINT,
         calling=Calling.EACH,
+        phase=Phase.CHECKPOINTS,
     ),
     hook(
         "on_load_checkpoint",
@@ -324,6 +343,7 @@ CHECKPOINTS = (
         "A checkpoint was read, and this owner's state is about to be restored from it.",
         CHECKPOINT,
         calling=Calling.EACH,
+        phase=Phase.CHECKPOINTS,
     ),
 )
 

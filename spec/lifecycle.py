@@ -4,7 +4,7 @@ The suite and the docs read this tree. The reference trainer never does: if it d
 both sides, and the suite would prove nothing.
 """
 
-from spec.model import Owner
+from spec.model import Owner, Stage
 from spec.tree import Call, Condition, Node, Repeat, Sequence, Unordered, When
 
 
@@ -106,17 +106,17 @@ MANUAL_OPTIMIZATION = sequence(
 )
 
 
-def _evaluation(stage: str, short: str, *leave_eval_mode: str) -> Sequence:
+def _evaluation(stage: Stage, *leave_eval_mode: str) -> Sequence:
     return sequence(
         f"{stage} run",
-        when(Condition.LOADER_NEEDED, f"{short}_dataloader"),
+        when(Condition.LOADER_NEEDED, f"{stage.short_name}_dataloader"),
         f"on_{stage}_model_eval",
         f"on_{stage}_start",
         f"on_{stage}_epoch_start",
         repeat(
             "batch",
             unordered(TRANSFER, f"on_{stage}_batch_start"),
-            around(f"strategy.{stage}_step", f"precision.{short}_step_context", f"{stage}_step"),
+            around(f"strategy.{stage.step_name}", f"precision.{stage.short_name}_step_context", stage.step_name),
             f"on_{stage}_batch_end",
         ),
         f"on_{stage}_epoch_end",
@@ -125,7 +125,7 @@ def _evaluation(stage: str, short: str, *leave_eval_mode: str) -> Sequence:
     )
 
 
-VALIDATION = _evaluation("validation", "val", "on_validation_model_train")
+VALIDATION = _evaluation(Stage.VALIDATION, "on_validation_model_train")
 SCHEDULERS = when(Condition.AUTOMATIC, repeat("scheduler that is due", "lr_scheduler_step"))
 PLATEAU_SCHEDULERS = when(Condition.AUTOMATIC, repeat("plateau scheduler that is due", "lr_scheduler_step"))
 
@@ -192,8 +192,8 @@ LIFECYCLE = (
         "teardown",
     ),
     sequence("validate", PREPARE, RESTORE_PRECISION, VALIDATION, "teardown"),
-    sequence("test", PREPARE, RESTORE_PRECISION, _evaluation("test", "test", "on_test_model_train"), "teardown"),
-    sequence("predict", PREPARE, RESTORE_PRECISION, _evaluation("predict", "predict"), "teardown"),
+    sequence("test", PREPARE, RESTORE_PRECISION, _evaluation(Stage.TEST, "on_test_model_train"), "teardown"),
+    sequence("predict", PREPARE, RESTORE_PRECISION, _evaluation(Stage.PREDICT), "teardown"),
     sequence(
         "save_checkpoint",
         "strategy.lightning_module_state_dict",

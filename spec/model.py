@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import keyword
 from enum import StrEnum
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
@@ -16,7 +16,6 @@ def _python_name(name: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_python_name)]
-Stage = Literal["train", "validation", "test", "predict"]
 
 
 class Record(BaseModel):
@@ -43,6 +42,39 @@ class Owner(StrEnum):
     def label(self) -> str:
         """The owner's name in profiler rows and base classes."""
         return "DataModule" if self is Owner.DATAMODULE else self.capitalize()
+
+
+class Stage(StrEnum):
+    """A kind of pass over the data."""
+
+    TRAIN = "train"
+    VALIDATION = "validation"
+    TEST = "test"
+    PREDICT = "predict"
+
+    @property
+    def short_name(self) -> str:
+        """As in `val_dataloader` and `limit_val_batches`."""
+        return "val" if self is Stage.VALIDATION else self.value
+
+    @property
+    def step_name(self) -> str:
+        return "training_step" if self is Stage.TRAIN else f"{self}_step"
+
+
+class Phase(StrEnum):
+    """A part of a run's time, in a profile."""
+
+    FETCH = "fetch"
+    TRANSFER = "transfer"
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    OPTIMIZER = "optimizer"
+    LOGGING = "logging"
+    CHECKPOINTS = "checkpoints"
+    CALLBACKS = "callbacks"
+    TRAINER = "trainer"
+    OTHER = "other"
 
 
 class Level(StrEnum):
@@ -117,9 +149,11 @@ class Hook(Record):
     calling: Calling = Calling.BROADCAST
     default: Default = Default.NOTHING
     profiled: bool = True
+    phase: Phase | None = Field(default=None, description="Where its time counts. Null leaves that to its owner.")
     logging: LoggingOptions | None = Field(default=None, description="Null where `self.log` is forbidden.")
     level: Level = Level.MUST
     stage: Stage | None = Field(default=None, description="The only stage that uses the hook, if there is one.")
+    is_step: bool = Field(default=False, description="The module's work on one batch of its stage.")
     event_driven: bool = Field(default=False, description="Has no fixed place in the lifecycle.")
     callback_context: bool = Field(default=True, description="A callback gets `trainer` and `pl_module` first.")
     via_strategy: bool = Field(default=False, description="Runs inside the strategy's hook of the same name.")

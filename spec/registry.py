@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 from collections import Counter
 from typing import Any, Literal, Self
 
@@ -13,11 +12,12 @@ from spec.hooks import USER_HOOKS
 from spec.lifecycle import LIFECYCLE
 from spec.model import Calling, Default, Hook, Owner, Record, RemovedHook, Site
 from spec.removed import REMOVED_HOOKS
+from spec.spelling import did_you_mean
 from spec.tree import Sequence, calls
 
 CUSTOM_FIELDS = (
     *("name", "doc", "owners", "parameters", "returns"),
-    *("calling", "default", "profiled", "logging", "level", "stage"),
+    *("calling", "default", "profiled", "phase", "logging", "level", "stage"),
 )
 _CONTEXT_PARAMETERS = ("self", "trainer", "pl_module")
 
@@ -71,8 +71,7 @@ class Registry(Record):
         for hook in self.hooks:
             if hook.key == key:
                 return hook
-        close = difflib.get_close_matches(key, [hook.key for hook in self.hooks], n=1)
-        raise KeyError(f"No hook {key!r} is declared." + (f" Did you mean {close[0]!r}?" if close else ""))
+        raise KeyError(f"No hook {key!r} is declared.{did_you_mean(key, (hook.key for hook in self.hooks))}")
 
     def sites(self, owner: Owner | None = None) -> list[Site]:
         """Every hook on every owner that has it, or on one owner."""

@@ -31,21 +31,16 @@ _IGNORED = (
     ("log_grad_norm", MODULE, "`on_before_optimizer_step`"),
     ("tbptt_split_batch", MODULE, "manual optimization, splitting the batch in `training_step`"),
 )
-_REFUSED: tuple[tuple[str, Stage], ...] = (
-    ("training_epoch_end", "train"),
-    ("validation_epoch_end", "validation"),
-    ("test_epoch_end", "test"),
-)
 
 REMOVED_HOOKS = (
     *(
         RemovedHook(
-            name=name,
+            name=stage.step_name.replace("_step", "_epoch_end"),
             owners=MODULE,
             replacement=f"`on_{stage}_epoch_end`, keeping step outputs on the module",
             refused_in=stage,
         )
-        for name, stage in _REFUSED
+        for stage in (Stage.TRAIN, Stage.VALIDATION, Stage.TEST)
     ),
     *(RemovedHook(name=name, owners=owners, replacement=replacement) for name, owners, replacement in _IGNORED),
 )

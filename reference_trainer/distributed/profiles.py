@@ -8,7 +8,7 @@ from reference_trainer.profilers import PassThroughProfiler, Profiler, SimplePro
 
 def begin(ranks: Ranks, profiler: Profiler, local_rank: int, occasion: str) -> bool:
     """Whether every rank has a profiler. Only then may they meet for its sake."""
-    profiler._rank, profiler._local_rank = ranks.rank, local_rank
+    profiler.join_ranks(ranks.rank, local_rank)
     is_profiled = all(ranks.meet(occasion, type(profiler) is not PassThroughProfiler))
     ranks.profiler = profiler
     return is_profiled
@@ -18,4 +18,4 @@ def finish(ranks: Ranks, profiler: Profiler, occasion: str) -> None:
     ranks.profiler = PassThroughProfiler()  # The entry point's span has closed.
     if all(ranks.meet(occasion, isinstance(profiler, SimpleProfiler))):
         assert isinstance(profiler, SimpleProfiler)
-        profiler._describe_ranks(ranks.gather(occasion, profiler.snapshot()))
+        profiler.describe_ranks(ranks.gather(occasion, profiler.snapshot()))

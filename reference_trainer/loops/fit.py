@@ -20,7 +20,7 @@ from reference_trainer.loops.schedulers import step_schedulers
 from reference_trainer.metrics import unfinished
 from reference_trainer.randomness import isolated_randomness
 from reference_trainer.states import RunningStage
-from spec import Owner
+from spec import Owner, Stage
 
 if TYPE_CHECKING:
     from reference_trainer.run import Run
@@ -56,7 +56,7 @@ class FitLoop:
         if self.validation is not None:
             self.validation.take_hooks()
         elif self.trainer.enable_validation:
-            self.validation = EvaluationLoop(run, "validation")
+            self.validation = EvaluationLoop(run, Stage.VALIDATION)
 
     def fit(self, *, resumed: bool) -> None:
         trainer, progress = self.trainer, self.progress

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Literal
 
-from reference_trainer.profilers import phases
+from reference_trainer.profilers.phases import split
 from reference_trainer.profilers.rows import Row, by_name
 
 Clock = Literal["host", "cuda"]
@@ -20,11 +20,13 @@ class Profile:
 
     Attributes:
         clock: "cuda" if spans were timed with CUDA events, else "host".
+        phases: The phase of each custom hook that states one, by the hook's name.
     """
 
-    def __init__(self, tree: Iterable[Row], clock: Clock = "host") -> None:
+    def __init__(self, tree: Iterable[Row], clock: Clock = "host", *, phases: Mapping[str, str] | None = None) -> None:
         self._tree = tuple(tree)
         self.clock = clock
+        self.phases = dict(phases or {})
 
     @property
     def wall_time(self) -> float:
@@ -41,7 +43,7 @@ class Profile:
 
     def split(self) -> dict[str, float]:
         """The wall time, in seconds for each phase: fetch, transfer, forward, backward and so on."""
-        return phases.split(self._tree)
+        return split(self._tree, self.phases)
 
     def summary(self) -> str:
         """The split and the rows that matter, in at most 100 columns and 24 lines."""

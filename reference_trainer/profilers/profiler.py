@@ -11,6 +11,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from spec import Registry
 from spec.files import write_text
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
@@ -88,15 +89,20 @@ class Profiler(ABC):
 
         return cast(_Call, call)
 
-    def _timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
+    # The trainer calls the methods below. Subclasses override `setup`, `describe` and `teardown` instead.
+
+    def join_ranks(self, rank: int, local_rank: int) -> None:
+        self._rank, self._local_rank = rank, local_rank
+
+    def timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
         """`function`, counted once in each of `rows` and timed in `working`; `None` if each span has to be opened."""
         return None
 
-    def _begin(self, stage: str, default_folder: str, device: torch.device) -> None:
+    def begin_entry_point(self, stage: str, default_folder: str, device: torch.device, registry: Registry) -> None:
         self._stage, self._default_folder = stage, default_folder
         self.setup(stage=stage, local_rank=self._local_rank, log_dir=default_folder)
 
-    def _report(self, stage: str, default_folder: str) -> None:
+    def end_entry_point(self, stage: str, default_folder: str) -> None:
         self._stage, self._default_folder = stage, default_folder
         try:
             self.describe()
@@ -126,7 +132,7 @@ class PassThroughProfiler(Profiler):
     def timed(self, action_name: str, function: _Call) -> _Call:
         return function
 
-    def _timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
+    def timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
         return function if type(self) is PassThroughProfiler else None
 
 

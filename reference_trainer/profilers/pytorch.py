@@ -15,6 +15,7 @@ from torch.autograd.profiler_util import FunctionEventAvg
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.profilers.phases import is_trainers
 from reference_trainer.profilers.simple import SimpleProfiler
+from spec import Registry
 from spec.files import replacing
 
 _OWN_WORK = "[Trainer].torch_profiler"
@@ -129,21 +130,21 @@ class PyTorchProfiler(SimpleProfiler):
         averages = session.key_averages(group_by_input_shape=bool(self._options.get("record_shapes")))
         self._table = averages.table(sort_by=sort_by, row_limit=self._row_limit)
 
-    def _begin(self, stage: str, default_folder: str, device: torch.device) -> None:
-        super()._begin(stage, default_folder, device)
+    def begin_entry_point(self, stage: str, default_folder: str, device: torch.device, registry: Registry) -> None:
+        super().begin_entry_point(stage, default_folder, device, registry)
         if self._session is None:
             self._fetched, self._table = 0, ""
             session = torch.profiler.profile(on_trace_ready=self._collect, **self._options)
             self._as_own_work(session.start)
             self._session = session
 
-    def _report(self, stage: str, default_folder: str) -> None:
+    def end_entry_point(self, stage: str, default_folder: str) -> None:
         try:
             if self._session is not None:
                 self._as_own_work(self._end_session)
         except RuntimeError as error:  # After a device's failure, which is the error to raise.
             warnings.warn(f"Torch's profiler could not finish: {error}", stacklevel=1)
-        super()._report(stage, default_folder)
+        super().end_entry_point(stage, default_folder)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_session": None, "_labels": [], "_options": {}, "_on_trace_ready": None}

@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from reference_trainer.profilers.profile import Clock, Profile
 from reference_trainer.profilers.rows import Row
+from spec import Phase
 from spec.files import FileError, Limits, parse_json, read_bytes, write_text
 
 KIND = "trainer-hookspec profile"
@@ -20,6 +21,17 @@ _Seconds = Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False, strict=Tru
 _Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
+def _at_most(entries: int) -> BeforeValidator:
+    """Pydantic's own limit applies only after it has listed a mistake for each entry."""
+
+    def check(table: Any) -> Any:
+        if isinstance(table, dict) and len(table) > entries:
+            raise ValueError(f"it has over {entries:,} entries")
+        return table
+
+    return BeforeValidator(check)
+
+
 class _SavedRow(BaseModel):
     path: Annotated[list[Any], Field(min_length=1)]  # Pydantic's `str` refuses some of Python's, such as file names.
     calls: _Count
@@ -27,18 +39,12 @@ class _SavedRow(BaseModel):
     self_time: _Seconds
     first_time: _Seconds
     warm_up: _Seconds
-    histogram: dict[Annotated[int, Field(ge=0, le=_LAST_BUCKET)], _Count]
-
-    @field_validator("histogram", mode="before")
-    @staticmethod
-    def _is_short(histogram: Any) -> Any:
-        if isinstance(histogram, dict) and len(histogram) > _LAST_BUCKET + 1:
-            raise ValueError("it has too many buckets")
-        return histogram
+    histogram: Annotated[dict[Annotated[int, Field(ge=0, le=_LAST_BUCKET)], _Count], _at_most(_LAST_BUCKET + 1)]
 
 
 class _SavedProfile(BaseModel):
     clock: Clock
+    phases: Annotated[dict[str, Phase], _at_most(10_000)] = {}
     tree: list[Any]  # Checked row by row, since Pydantic would list the mistakes of millions of rows.
 
 
@@ -47,6 +53,7 @@ def write_profile(profile: Profile, path: Path) -> None:
         "kind": KIND,
         "format": FORMAT,
         "clock": profile.clock,
+        "phases": profile.phases,
         "wall_time": profile.wall_time,
         "split": profile.split(),
         "tree": [_as_saved(row) for row in profile.tree()],
@@ -82,7 +89,7 @@ def read_profile(path: Path) -> Profile:
         if names in rows or (len(names) > 1 and names[:-1] not in rows):
             raise ValueError(f"{path} is damaged at `tree.{index}`: the row is repeated, or lacks the one around it.")
         rows[names] = Row(names, row.calls, row.total_time, row.self_time, row.first_time, row.warm_up, row.histogram)
-    return Profile(rows.values(), saved.clock)
+    return Profile(rows.values(), saved.clock, phases={name: phase.value for name, phase in saved.phases.items()})
 
 
 def _validated(model: type[_Model], value: Any, path: Path, *place: str | int) -> _Model:

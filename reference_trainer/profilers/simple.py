@@ -14,12 +14,13 @@ import torch
 
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.profilers.cuda_clock import CudaClock
-from reference_trainer.profilers.phases import is_trainers
+from reference_trainer.profilers.phases import added_phases, is_trainers
 from reference_trainer.profilers.profile import Profile
 from reference_trainer.profilers.profiler import Profiler, RowPath, _Call, print_anywhere
 from reference_trainer.profilers.recorder import Recorder
 from reference_trainer.profilers.rows import Row
 from reference_trainer.profilers.trace import Trace
+from spec import Registry
 from spec.files import write_text
 
 
@@ -63,6 +64,7 @@ class SimpleProfiler(Profiler):
         self._recorder = Recorder(perf_counter, self._trace)
         self._cuda_events = cuda_events
         self._used_cuda = False
+        self._phases: dict[str, str] = {}
 
     def start(self, action_name: str) -> None:
         if not isinstance(action_name, str):
@@ -80,7 +82,8 @@ class SimpleProfiler(Profiler):
 
     def snapshot(self) -> Profile:
         """The figures so far. On CUDA, it waits for the device."""
-        return Profile(self._recorder.tree.rows(self._recorder.now()), clock="cuda" if self._used_cuda else "host")
+        rows = self._recorder.tree.rows(self._recorder.now())
+        return Profile(rows, "cuda" if self._used_cuda else "host", phases=self._phases)
 
     def rows(self) -> list[Row]:
         """One row for each span name, the largest self time first."""
@@ -113,7 +116,7 @@ class SimpleProfiler(Profiler):
         self._recorder.now()
         self._trace.write(Path(path).expanduser())
 
-    def _timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
+    def timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
         if self._needs_start_and_stop() or type(self).timed is not SimpleProfiler.timed:
             return None
         return cast(_Call, self._recorder.timed_together(rows, working, function))
@@ -123,14 +126,15 @@ class SimpleProfiler(Profiler):
         methods = (getattr(self.start, "__func__", None), getattr(self.stop, "__func__", None))
         return methods != _OWN_METHODS or self._trace is not None or self._recorder.cuda is not None
 
-    def _begin(self, stage: str, default_folder: str, device: torch.device) -> None:
+    def begin_entry_point(self, stage: str, default_folder: str, device: torch.device, registry: Registry) -> None:
+        self._phases |= added_phases(registry)
         if device.type == "cuda" and self._cuda_events and self._recorder.cuda is None:
             self._recorder.cuda, self._used_cuda = CudaClock(self._recorder.tree, device), True
-        super()._begin(stage, default_folder, device)
+        super().begin_entry_point(stage, default_folder, device, registry)
 
-    def _report(self, stage: str, default_folder: str) -> None:
+    def end_entry_point(self, stage: str, default_folder: str) -> None:
         self._recorder.leave_cuda()
-        super()._report(stage, default_folder)
+        super().end_entry_point(stage, default_folder)
 
     def _write_files(self) -> None:
         super()._write_files()
@@ -138,7 +142,7 @@ class SimpleProfiler(Profiler):
         if self._trace is not None:
             self.export_chrome_trace(self._file(".trace.json"))
 
-    def _describe_ranks(self, profiles: list[Profile]) -> None:
+    def describe_ranks(self, profiles: list[Profile]) -> None:
         self.rank_profiles = profiles
         if self._rank:
             return

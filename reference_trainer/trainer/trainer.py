@@ -39,7 +39,7 @@ from reference_trainer.strategies import Precision, Strategy
 from reference_trainer.trainer import arguments, components
 from reference_trainer.trainer.arguments import batch_amount, whole_number, whole_number_or_none
 from reference_trainer.trainer.view import TrainerView
-from spec import REGISTRY, Registry
+from spec import REGISTRY, Registry, Stage
 
 
 class Trainer(TrainerView):
@@ -242,7 +242,7 @@ class Trainer(TrainerView):
         ckpt_path = self._best_unless_given(model, ckpt_path)
 
         def predict() -> list[Any] | None:
-            loop = EvaluationLoop(run, "predict")
+            loop = EvaluationLoop(run, Stage.PREDICT)
             loop.predictions = None if return_predictions is False else []
             loop.evaluate()
             return loop.predictions[0] if loop.predictions and len(loop.predictions) == 1 else loop.predictions or None

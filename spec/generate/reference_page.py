@@ -74,6 +74,8 @@ def _section(registry: Registry, hook: Hook) -> str:
         if len({hook.level_for(owner) for owner in hook.owners}) == 1
         else ", ".join(f"{hook.level_for(owner)} ({owner})" for owner in hook.owners),
     }
+    if hook.phase:
+        facts["Phase"] = hook.phase
     if omittable := [f"`{parameter.name}`" for parameter in hook.parameters if parameter.omittable]:
         facts["May leave out"] = ", ".join(omittable)
     table = ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]

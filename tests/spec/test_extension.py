@@ -40,6 +40,8 @@ def test_a_file_reads_as_people_save_it(name, text, encoding):
         ({"parameters": [f"p{number}" for number in range(101)]}, "`parameters`: it is over the limit of 100 items"),
         ({"parameters": [{"name": "x", "annotation": "[" * 1001}]}, "`parameters`: a text is over the limit of 1,000"),
         ({"doc": "x" * 100_001}, "`doc`: a text is over the limit of 100,000"),
+        ({"phase": "foward"}, "`phase`: Input should be 'fetch'"),
+        ({"is_step": True}, "`is_step`: there is no such field"),
         ({"doc": ""}, "`doc`: "),
         ({"default": "required"}, "`default`: choose nothing"),
         ({"parameters": ["trainer"]}, "`parameters`: leave out"),

@@ -6,13 +6,14 @@ import random
 import sys
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from reference_trainer.loggers import Logger
-from reference_trainer.profilers import Profile, Profiler, SimpleProfiler, phases, simple
-from spec import REGISTRY
+from reference_trainer.profilers import Profile, Profiler, SimpleProfiler, simple
+from spec import REGISTRY, Phase, load_registry
 from tests.programs import Regression, trainer, with_hooks
 from tests.trainer.helpers import Sized, callback, module
 
@@ -141,9 +142,20 @@ def test_backward_and_the_update_are_apart_from_the_optimizer_step_around_them(c
     assert [row.path[-2] for row in profile.tree() if row.name == "augment"] == ["[Module]Slow.training_step"]
 
 
-def test_the_phases_name_only_hooks_of_the_registry():
-    named = {method for methods in phases.METHODS.values() for method in methods}
-    assert named - {hook.name for hook in REGISTRY.hooks} == {"wait_for_transfer"}
+@pytest.mark.parametrize(("stated", "phase"), [('phase = "transfer"', "transfer"), ("", "other")])
+def test_a_custom_hooks_time_shows_under_its_phase_also_once_saved(clock, stated, phase):
+    Path("hooks.toml").write_text(f'[[hook]]\nname = "augment"\ndoc = "."\nowners = ["module"]\n{stated}')
+    model = module(augment=lambda self: clock.wait(1), on_train_start=lambda self: self.trainer.call_hook("augment"))
+    fitted = trainer(profiler=SimpleProfiler(".", "run"), registry=load_registry("hooks.toml"))
+    fitted.fit(model, Sized(1))
+    for profile in (fitted.profiler.snapshot(), Profile.load("fit-run.json")):
+        assert {name: seconds for name, seconds in profile.split().items() if seconds} == {phase: 1}
+
+
+def test_a_standard_hook_can_be_given_another_phase(clock):
+    fitted = trainer(profiler="simple", registry=REGISTRY.with_hook("on_train_end", phase="logging"))
+    fitted.fit(module(on_train_end=lambda self: clock.wait(1)), Sized(1))
+    assert fitted.profiler.snapshot().split()["logging"] == 1
 
 
 def test_quantiles_are_within_one_percent_and_leave_out_the_warm_up(clock):
@@ -264,7 +276,7 @@ def test_the_summary_fits_one_screen_and_its_shares_add_up(clock):
     lines = profiler.summary().splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
-    assert " ".join(lines[1:3]).split()[::2] == list(phases.PHASES)
+    assert " ".join(lines[1:3]).split()[::2] == list(Phase)
     assert sum(float(line[77:83].rstrip("%")) for line in lines[5:-2]) == pytest.approx(100, abs=0.9)
     assert lines[-3].startswith("(385 idle or small rows")
     assert "two\\nlines \\x1b[31m" in profiler.summary()

@@ -27,8 +27,10 @@ def gpu(monkeypatch):
 
 def on_cuda(profiler):
     """`profiler`, told that its run is on CUDA."""
-    begin = functools.partial(type(profiler)._begin, profiler)
-    profiler._begin = lambda stage, folder, device: begin(stage, folder, torch.device("cuda", 0))
+    begin = functools.partial(type(profiler).begin_entry_point, profiler)
+    profiler.begin_entry_point = lambda stage, folder, _, registry: begin(
+        stage, folder, torch.device("cuda", 0), registry
+    )
     return profiler
 
 

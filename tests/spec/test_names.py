@@ -1,0 +1,32 @@
+"""The names that a stage gives, and hints for misspelt ones."""
+
+import difflib
+
+import pytest
+
+from spec import REGISTRY, Owner, Stage
+from spec.spelling import closest, did_you_mean
+
+KEYS = [hook.key for hook in REGISTRY.hooks]
+
+
+def test_each_stage_has_one_step_and_one_loader():
+    steps = [(hook.stage, hook.name, hook.owners, hook.phase) for hook in REGISTRY.hooks if hook.is_step]
+    assert steps == [(stage, stage.step_name, (Owner.MODULE,), "forward") for stage in Stage]
+    assert [stage.short_name for stage in Stage] == ["train", "val", "test", "predict"]
+
+
+def test_hooks_of_one_name_share_a_phase():
+    """A profile knows a hook by its name alone."""
+    assert len({(hook.name, hook.phase) for hook in REGISTRY.hooks}) == len({hook.name for hook in REGISTRY.hooks})
+
+
+@pytest.mark.parametrize("cutoff", [0.6, 0.86])
+def test_the_shortlist_loses_none_of_difflibs_hints(cutoff):
+    for word in (typo for key in KEYS[::3] for typo in (key[1:], key.replace("_", "", 1), key[:4] + key[6:])):
+        assert closest(word, KEYS, cutoff=cutoff) == difflib.get_close_matches(word, KEYS, 1, cutoff)
+
+
+def test_a_hint_is_a_sentence_or_nothing():
+    assert did_you_mean("trainig_step", KEYS) == " Did you mean 'training_step'?"
+    assert did_you_mean("\udc80" * 100_000, KEYS) == ""
