@@ -14,7 +14,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from reference_trainer import randomness
-from reference_trainer.data.between_passes import has_live_workers, members_of, own_generators
+from reference_trainer.data.between_passes import (
+    ShuffleState,
+    has_hidden_state,
+    has_live_workers,
+    members_of,
+    own_generators,
+)
 from reference_trainer.data.combined import CombinedPass
 from reference_trainer.data.fingerprint import checksum, fingerprint, sample
 
@@ -40,6 +46,7 @@ class Bookmarks:
         """The checkpoint's bookmarks, until the resumed run has caught up with them."""
         self._device = device
         self._loaders: dict[str, list[Any]] = {}
+        self._shuffling: dict[str, ShuffleState] = {}
         self._marks: dict[str, State] = {}
         self._owed: dict[str, State] = {}
         self._resumed_at: State = {}
@@ -115,6 +122,8 @@ class Bookmarks:
         with self.at(mark):
             loader = request()
         self._loaders[name] = members_of(loader)
+        taken = self._shuffling["train"].parts if name != "train" and "train" in self._shuffling else ()
+        self._shuffling[name] = ShuffleState(self._loaders[name], taken)
         if again:
             self._restore_loader(name, self._resumed_at)
             if name != "train":  # Those depend on how far the epoch had come.
@@ -133,6 +142,9 @@ class Bookmarks:
         for loader in loaders:
             iter(loader)
         self._restore(before)
+
+    def has_hidden_state(self, loader: Any) -> bool:
+        return has_hidden_state(loader, partial(self._restore, self._capture()))
 
     def follow(self, fetcher: DataFetcher, progress: Progress) -> None:
         """Mark the first pull, where a sampler shuffles, and go on only if a lookahead draws random numbers."""
@@ -154,7 +166,7 @@ class Bookmarks:
 
         fetcher._pull = marking
         if isinstance(fetcher._iterator, CombinedPass):
-            fetcher._iterator.before_restart = self._visit_restart
+            fetcher._iterator.before_restart.append(self._visit_restart)
 
     def _visit_restart(self, index: int) -> None:
         name = f"restart.{index}"
@@ -188,6 +200,7 @@ class Bookmarks:
             name: {
                 "generators": [randomness.as_bytes(each.get_state()) for each in own_generators(members)],
                 "live_workers": [has_live_workers(each) for each in members],
+                "attributes": self._shuffling[name].capture(),
             }
             for name, members in self._loaders.items()
         }
@@ -202,3 +215,4 @@ class Bookmarks:
         saved = state["loaders"].get(name, {}).get("generators", [])
         for generator, raw in zip(own_generators(self._loaders[name]), saved, strict=False):
             generator.set_state(randomness.from_bytes(raw))
+        self._shuffling[name].restore(state["loaders"].get(name, {}).get("attributes", {}))

@@ -1,4 +1,6 @@
-"""The trainer's exceptions."""
+"""The trainer's exceptions and warnings."""
+
+import warnings
 
 
 class MisconfigurationException(Exception):
@@ -18,3 +20,7 @@ class EndOfData(Exception):
 
     The loops catch this and never `StopIteration`, so one that escapes from any other hook reaches the caller.
     """
+
+
+def warn_inexact(reason: str) -> None:
+    warnings.warn(f"Resuming may not be exact: {reason}.", stacklevel=1)

@@ -35,6 +35,12 @@ class Progress:
     """The epoch from which the next reload of the `train` and of the `val` loaders is counted."""
     sampler_seed: int | None = None
     """What all ranks shuffle with, once a loader has been shared out."""
+    updates: int = 0
+    """Steps of this `fit` that moved the weights. A loss scaler, for one, skips some."""
+    update_pending: bool = False
+    """The latest batch made an update, after which plateau schedulers have not been stepped yet."""
+    validation_rows: dict[int, int] = field(default_factory=dict)
+    """For each validation loader, the step at which loggers get its next batch's values."""
 
     def close_epoch(self) -> None:
         self.epoch_started, self.plateau_pending = False, self.last_batch
@@ -44,7 +50,7 @@ class Progress:
         """Go to the beginning of an epoch."""
         self.batches = self.pulled = 0
         self.epoch_started = self.batch_open = self.last_batch = self.last_batch_pending = False
-        self.validation_pending = self.window_pending = False
+        self.validation_pending = self.window_pending = self.update_pending = False
         self.next_epoch = None
 
     def resume_point(self) -> dict[str, Any]:

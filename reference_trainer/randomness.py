@@ -70,6 +70,28 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
         getattr(torch, device.type).set_rng_state(from_bytes(state[device.type]), device)
 
 
+def capture_generator(generator: Any) -> Any:
+    """The state of a generator of Python, NumPy or torch, and `None` for anything else."""
+    if isinstance(generator, torch.Generator):
+        return as_bytes(generator.get_state())
+    if isinstance(generator, np.random.Generator):
+        return _without_arrays(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return _without_arrays(generator.get_state(legacy=False))
+    return generator.getstate() if type(generator) is random.Random else None
+
+
+def restore_generator(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(from_bytes(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = _with_arrays(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(_with_arrays(state))
+    elif type(generator) is random.Random:
+        generator.setstate(state)
+
+
 def as_bytes(state: torch.Tensor) -> bytes:
     return state.numpy().tobytes()
 

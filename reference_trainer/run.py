@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import torch
@@ -75,6 +75,8 @@ class Run:
         """During an evaluation, each module with the `training` flag that it had before."""
         self.restore_again: Callable[[], None] | None = None
         """Set by a resumed `fit`, for the state that `on_train_start` may reset."""
+        self.validation_due: Callable[[], bool] = lambda: False
+        """Whether a validation follows the latest training batch."""
         self._compiler = compiler
         self._tracked: dict[Any, TrackedOptimizer] = {}
         self._teardown_owed = False
@@ -133,6 +135,8 @@ class Run:
                     cleanup.enter_context(kept_local(self.module))
                 self.signals.can_wait = True
                 result = loop()
+                if self.fn is TrainerFn.FITTING:
+                    self._stop_if_signalled()
                 trainer.strategy.teardown()
                 if self.fn is TrainerFn.FITTING:
                     self.hooks.on_fit_end()
@@ -144,11 +148,15 @@ class Run:
                     self.agreement.ranks.fail(error)
                 noting(error, self._recover(error))
                 raise
-            if self.agreement is not None:
-                self.agreement.vote_on_stopping()
-                if self.signals.received:  # It came after the last boundary.
-                    self._exit_for_signal()
+            self._stop_if_signalled()
         return result
+
+    def _stop_if_signalled(self) -> None:
+        """The job will be started again although its loop is over, and must then find nothing left to do."""
+        if self.agreement is not None:
+            self.agreement.vote_on_stopping()
+        if self.signals.received:
+            self.stop_for_signal()
 
     def stop_for_signal(self) -> NoReturn:
         """End the run at this batch boundary, leaving a checkpoint to resume from."""
@@ -156,10 +164,9 @@ class Run:
         savers = trainer.checkpoint_callbacks
         if savers and is_real_fit(trainer):
             saver = next((each for each in savers if each.save_last), savers[0])
-            trainer.print(f"Saved {saver._save_to_resume(trainer)}. Pass it as `ckpt_path` to go on.")
-        self._exit_for_signal()
-
-    def _exit_for_signal(self) -> NoReturn:
+            path = saver._save_to_resume(trainer)
+            with suppress(OSError):  # After SIGHUP, the terminal is gone.
+                trainer.print(f"Saved {path}. Pass it as `ckpt_path` to go on.")
         stop = self.signals.as_exit()
         if self.agreement is not None:
             self.agreement.ranks.agreed_exit = stop

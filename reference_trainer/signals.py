@@ -1,8 +1,7 @@
-"""Turns SIGTERM and SIGINT into a request to stop at the next batch boundary."""
+"""Turns SIGTERM, SIGINT and the warnings of job schedulers into a request to stop at the next batch boundary."""
 
 from __future__ import annotations
 
-import math
 import os
 import signal
 import threading
@@ -14,6 +13,11 @@ from typing import Any
 
 from torch.utils.data import get_worker_info
 
+# Schedulers and closing terminals send these. A program that handles one itself has another use for it.
+_IF_UNHANDLED = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU") if hasattr(signal, name)]
+_ECHO_SECONDS = 1.0
+"""`timeout`, launchers and schedulers signal both a process and its group, so one request can arrive twice."""
+
 
 class Signals:
     """Owns the handlers during one run, and gives the earlier ones back."""
@@ -24,7 +28,7 @@ class Signals:
         self.heard = 0
         """The one that this process got. With `needs_agreement`, it counts as received only after the ranks' vote."""
         self.needs_agreement = False
-        self._heard_at = -math.inf
+        self._first_heard: dict[int, float] = {}
         self.can_wait = False
         """Set once there is work to lose. Until then a signal stops the run at once."""
         self._earlier: dict[int, Any] = {}
@@ -33,7 +37,8 @@ class Signals:
     def __enter__(self) -> None:
         if threading.current_thread() is not threading.main_thread():
             return
-        for number in (signal.SIGTERM, signal.SIGINT):
+        unhandled = [number for number in _IF_UNHANDLED if signal.getsignal(number) is signal.SIG_DFL]
+        for number in (signal.SIGTERM, signal.SIGINT, *unhandled):
             earlier = signal.getsignal(number)
             # `None` is a handler that Python could not put back. A run inside another leaves stopping to the outer.
             if earlier not in (None, signal.SIG_IGN) and not isinstance(earlier, Signals):
@@ -49,17 +54,24 @@ class Signals:
         if os.getpid() != self._process:
             self._in_forked_child(number)
             return
-        if self.needs_agreement and time.monotonic() - self._heard_at < 1:
-            return  # A scheduler signals both this rank and its launcher, which passes the signal on.
-        is_second, self.heard, self._heard_at = bool(self.heard), number, time.monotonic()
+        now = time.monotonic()
+        if number in self._first_heard:
+            if number in _IF_UNHANDLED or now - self._first_heard[number] < _ECHO_SECONDS:
+                return
+            raise SystemExit(128 + number)
+        self._first_heard[number] = now
+        if self.heard:  # SIGTERM after a scheduler's warning still leaves time to save.
+            return
+        self.heard = number
         if not self.needs_agreement:
             self.received = number
-        if is_second or not self.can_wait:
+        if not self.can_wait:
             raise self.as_exit()
         # A signal to the whole group kills loader workers, which torch would report by raising inside the step.
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        message = f"\n{signal.Signals(number).name}: stopping after this batch. Send it again to stop at once.\n"
+        again = "" if number in _IF_UNHANDLED else " Send it again to stop at once."
+        message = f"\n{signal.Signals(number).name}: stopping after this batch.{again}\n"
         with suppress(OSError):
             os.write(2, message.encode())  # `print` fails if it is what the signal interrupted.
 
@@ -74,8 +86,8 @@ class Signals:
         return SystemExit(128 + (self.received or self.heard))
 
     def _in_forked_child(self, number: int) -> None:
-        """It only inherited the handler. A loader worker outlasts Ctrl-C, so that the batch can be finished."""
-        if number != signal.SIGINT or get_worker_info() is None:
+        """It only inherited the handler. A loader worker outlasts what it can, so that the batch is finished."""
+        if number == signal.SIGTERM or get_worker_info() is None:
             self._give_back()
             signal.raise_signal(number)
 

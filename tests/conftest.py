@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 from pathlib import Path
 from unittest.mock import patch
 
@@ -10,6 +11,9 @@ ROOT = Path(__file__).parent.parent
 
 pytest.register_assert_rewrite("tests.differential.harness", "tests.differential.scripts")
 torch.set_num_threads(1)
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # As under `nohup ... &`. Child processes would inherit it.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

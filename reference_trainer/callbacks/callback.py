@@ -23,6 +23,13 @@ class Callback(CallbackHooks):
         """Where a checkpoint keeps this callback's state. Two stateful callbacks need different keys."""
         return type(self).__qualname__
 
+    def _resume_state(self) -> dict[str, Any]:
+        """What an exact resume needs beyond `state_dict`, whose keys are Lightning's."""
+        return {}
+
+    def _load_resume_state(self, state: dict[str, Any]) -> None:
+        pass
+
     def _generate_state_key(self, **settings: Any) -> str:
         return f"{type(self).__qualname__}{settings!r}"
 

@@ -69,6 +69,8 @@ class EarlyStopping(Callback):
         self.stopped_epoch = 0
         self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
         self.stopping_reason_message: str | None = None
+        self._judged: int | None = None
+        """When the epoch value of the latest check had been measured."""
 
     @property
     def state_key(self) -> str:
@@ -79,10 +81,40 @@ class EarlyStopping(Callback):
         return {name: getattr(self, name) for name in names} | {"stopping_reason": self.stopping_reason.value}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        for name in ("wait_count", "stopped_epoch", "best_score", "patience"):
+        for name in ("wait_count", "stopped_epoch", "best_score"):
             setattr(self, name, state_dict[name])
         self.stopping_reason = EarlyStoppingReason(state_dict.get("stopping_reason", 0))
         self.stopping_reason_message = state_dict.get("stopping_reason_message")
+        if state_dict["patience"] != self.patience:  # That is how a user says that a stopped job is to go on.
+            self._forget_stop()
+
+    def _resume_state(self) -> dict[str, Any]:
+        return {"judged": self._judged, "criteria": self._criteria()}
+
+    def _load_resume_state(self, state: dict[str, Any]) -> None:
+        self._judged = state["judged"]
+        if state["criteria"] != self._criteria():
+            self._forget_stop()
+
+    def _forget_stop(self) -> None:
+        self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
+
+    def _criteria(self) -> list[float | None]:
+        criteria = (self.min_delta, self.check_finite, self.stopping_threshold, self.divergence_threshold)
+        return [None if each is None else float(each) for each in criteria]
+
+    def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        if stage == "fit":
+            self._forget_stop()
+            self._judged = None
+
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if trainer.ckpt_path is not None and self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED:
+            trainer._stop_requests.set_for(self, True)
+            trainer.print(
+                f"Early stopping had ended this job: {self.stopping_reason_message} To train on, give "
+                f"`{type(self).__name__}` another patience or threshold."
+            )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         if self._checks_at_epoch_end(trainer):
@@ -105,12 +137,17 @@ class EarlyStopping(Callback):
                 raise RuntimeError(monitoring.not_logged(self, self.monitor, trainer))
             warnings.warn(monitoring.not_logged(self, self.monitor, trainer), RuntimeWarning, stacklevel=1)
             return
-        reason, finding = self._judge(score)
+        measured = trainer._metrics.measured_after.get(self.monitor)
+        is_repeat = monitoring.is_stale(trainer, self.monitor) and measured == self._judged
+        if trainer.strategy._from_first_rank(f"a check of {self.monitor!r}", is_repeat):
+            return  # The same value again says nothing about progress.
+        self._judged = measured
+        self.stopping_reason, finding = self._judge(score)
         message = f"{self.monitor} is {score:.4g}, {finding}."
-        if reason is not EarlyStoppingReason.NOT_STOPPED:
-            trainer.should_stop = True
-            self.stopped_epoch = trainer.current_epoch
-            self.stopping_reason, self.stopping_reason_message = reason, message
+        stops = self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED
+        trainer._stop_requests.set_for(self, stops)  # Until `min_epochs`, a later check can take it back.
+        self.stopped_epoch, self.stopping_reason_message = (trainer.current_epoch, message) if stops else (0, None)
+        if stops:
             message += " Stopping."
         if self.verbose:
             trainer.print(message)

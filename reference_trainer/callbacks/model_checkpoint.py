@@ -18,8 +18,9 @@ from torch import Tensor
 from reference_trainer.callbacks import monitoring
 from reference_trainer.callbacks.callback import Checkpoint
 from reference_trainer.callbacks.checkpoint_names import fill_template
+from reference_trainer.checkpoints.files import read_checkpoint
 from reference_trainer.checkpoints.writing import link_checkpoint
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer.errors import CheckpointError, MisconfigurationException
 from reference_trainer.loggers.calls import call_logger
 from reference_trainer.loggers.folder import version_folder
 from reference_trainer.paths import PathLike, local_path
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
 
 _RANKING = ("best_model_score", "best_k_models", "kth_best_model_path", "kth_value", "last_model_path")
+_RHYTHM = ("last_global_step_saved", "last_saved", "saved_after", "triggered_at", "waiting_since", "has_validated")
+"""What tells a resumed run which saves have been made, and which are still to come."""
 
 
 class ModelCheckpoint(Checkpoint):
@@ -98,7 +101,12 @@ class ModelCheckpoint(Checkpoint):
         self._last_global_step_saved = 0
         self._last_saved = ""
         self._timer_started = 0.0
-        self._awaits_validation = False
+        self._saved_after = 0
+        """How many training batches there had been at the latest save."""
+        self._triggered_at = 0
+        """The latest step at which `every_n_train_steps` was due. Under accumulation, a step lasts several batches."""
+        self._waiting_since: int | None = None
+        """Set, to the number of training batches so far, while a save waits for a current value of `monitor`."""
         self._has_validated = False
         self._ranking_left_in: str | None = None
 
@@ -132,9 +140,15 @@ class ModelCheckpoint(Checkpoint):
         )
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            name: getattr(self, name) for name in ("monitor", "dirpath", "best_model_path", "current_score", *_RANKING)
-        }
+        names = ("monitor", "dirpath", "best_model_path", "current_score", *_RANKING)
+        return {name: getattr(self, name) for name in names}
+
+    def _resume_state(self) -> dict[str, Any]:
+        return {"dirpath": self.dirpath} | {name: getattr(self, f"_{name}") for name in _RHYTHM}
+
+    def _load_resume_state(self, state: dict[str, Any]) -> None:
+        if state["dirpath"] == self.dirpath:
+            vars(self).update({f"_{name}": state[name] for name in _RHYTHM})
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_model_path = state_dict["best_model_path"]
@@ -184,36 +198,36 @@ class ModelCheckpoint(Checkpoint):
             due = time.monotonic() - self._timer_started >= self._train_time_interval.total_seconds()
             due = trainer.strategy._on_any_rank("a look at the clock", due)
         else:
-            due = self._every_n_train_steps > 0 and trainer.global_step % self._every_n_train_steps == 0
-        if not due:
-            return
-        if self._score_is_outstanding(trainer):
-            self._awaits_validation, self._timer_started = True, time.monotonic()
-        elif self._may_save(trainer):
-            self._save_ranked(trainer)
-            self._save_last(trainer)
+            step, every = trainer.global_step, self._every_n_train_steps
+            due = every > 0 and step % every == 0 and step != self._triggered_at
+        if due and self._may_save(trainer):
+            self._triggered_at = trainer.global_step
+            if self._lacks_current_score(trainer) and trainer._run.validation_due():
+                self._wait_for_score(trainer)
+            else:
+                self._save_ranked(trainer, monitor_may_be_missing=True)
+                self._save_last(trainer)
             self._timer_started = time.monotonic()
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         self._has_validated |= not trainer.sanity_checking
-        if self._saves_at_epoch_end(trainer) or not self._may_save(trainer):
-            return
-        if self._awaits_validation:
-            self._awaits_validation = False
-            self._save_ranked(trainer)
-            self._save_last(trainer)
-        else:
-            self._save_for_epoch(trainer)
+        self._save_if_due(trainer, for_epoch=not self._saves_at_epoch_end(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if self._saves_at_epoch_end(trainer) and self._may_save(trainer):
-            self._save_for_epoch(trainer)
+        self._save_if_due(trainer, for_epoch=self._saves_at_epoch_end(trainer))
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if not self._last_saved and monitoring.is_real_fit(trainer):
+        if not monitoring.is_real_fit(trainer):
+            return
+        if not self._last_saved:
             self._save_last(trainer)
-        if self._awaits_validation and self.monitor not in self._metrics(trainer):
+        if self.last_model_path and not self.save_last and trainer.ckpt_path == self.last_model_path:
+            self._save_to_resume(trainer)  # A signal wrote it. Left as it is, it would have a restart train again.
+        if self._waiting_since is not None and self.monitor not in self._metrics(trainer):
             warnings.warn(monitoring.not_logged(self, self.monitor, trainer), stacklevel=1)
+        elif self._waiting_since is not None:
+            self._warn_of_stale_score("The latest weights are not ranked")
+        self._waiting_since = None
 
     def on_exception(self, trainer: Trainer, pl_module: Module, exception: BaseException) -> None:
         if self.save_on_exception and self._may_save(trainer):
@@ -221,7 +235,12 @@ class ModelCheckpoint(Checkpoint):
             self._save_last(trainer)
 
     def _may_save(self, trainer: Trainer) -> bool:
-        return monitoring.is_real_fit(trainer) and trainer.global_step != self._last_global_step_saved
+        return monitoring.is_real_fit(trainer) and not self._has_saved_these_weights(trainer)
+
+    def _has_saved_these_weights(self, trainer: Trainer) -> bool:
+        if trainer.lightning_module is not None and not trainer.lightning_module.automatic_optimization:
+            return trainer._progress.total_batches == self._saved_after  # It may step in ways that are not counted.
+        return trainer.global_step == self._last_global_step_saved
 
     def _saves_at_epoch_end(self, trainer: Trainer) -> bool:
         if self._save_on_train_epoch_end is not None:
@@ -230,34 +249,69 @@ class ModelCheckpoint(Checkpoint):
             return monitoring.validates_once_an_epoch(trainer)
         return trainer.check_val_every_n_epoch == 1
 
-    def _score_is_outstanding(self, trainer: Trainer) -> bool:
-        """Whether `monitor` has no value yet, or one that this epoch's closing validation is about to replace."""
+    def _is_logged(self, trainer: Trainer) -> bool:
+        return trainer.strategy._from_first_rank(
+            f"a search for {self.monitor!r}", self.monitor in self._metrics(trainer)
+        )
+
+    def _lacks_current_score(self, trainer: Trainer) -> bool:
         if self.monitor is None:
             return False
-        validates = (
-            trainer.enable_validation and (trainer.current_epoch + 1) % (trainer.check_val_every_n_epoch or 1) == 0
+        lacks = self.monitor not in self._metrics(trainer) or monitoring.is_stale(trainer, self.monitor)
+        return trainer.strategy._from_first_rank(f"a search for {self.monitor!r}", lacks)
+
+    def _wait_for_score(self, trainer: Trainer) -> None:
+        if self._waiting_since is None:
+            self._waiting_since = trainer._progress.total_batches
+
+    def _warn_of_stale_score(self, consequence: str) -> None:
+        warnings.warn(
+            f"`ModelCheckpoint` was due to save while {self.monitor!r} was stale: it had been measured before the "
+            f"latest training steps. {consequence}. Save as often as you validate (see `val_check_interval`).",
+            stacklevel=1,
         )
-        is_stale = validates and trainer.is_last_batch and not self._saves_at_epoch_end(trainer)
-        is_missing = self.monitor not in self._metrics(trainer)
-        return is_stale or trainer.strategy._from_first_rank(f"a search for {self.monitor!r}", is_missing)
 
-    def _save_for_epoch(self, trainer: Trainer) -> None:
-        if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+    def _save_if_due(self, trainer: Trainer, *, for_epoch: bool) -> None:
+        """After a validation or an epoch, which may have brought the value that an earlier save waits for."""
+        if not monitoring.is_real_fit(trainer):
+            return
+        if self._waiting_since is not None and not self._lacks_current_score(trainer):
+            if self._waiting_since < trainer._progress.total_batches:
+                self._warn_of_stale_score("The weights were ranked later, once it was current")
             self._save_ranked(trainer)
-        if self._last_global_step_saved == trainer.global_step or (self.save_last == "link" and self._last_saved):
             self._save_last(trainer)
+        elif self._waiting_since == trainer._progress.total_batches and trainer.validating and not self.every_n_epochs:
+            self._save_ranked(trainer, monitor_may_be_missing=True)  # The validation has not brought it.
+            self._save_last(trainer)
+        elif for_epoch and self._may_save(trainer):
+            if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+                self._save_ranked(trainer)
+            if self._has_saved_these_weights(trainer) or (self.save_last == "link" and self._last_saved):
+                self._save_last(trainer)
 
-    def _save_ranked(self, trainer: Trainer) -> None:
+    def _save_ranked(self, trainer: Trainer, *, monitor_may_be_missing: bool = False) -> None:
         if self.save_top_k == 0:
+            self._waiting_since = None
             return
         if self.monitor is None:
             previous = self.best_model_path
             path = self._free_path(trainer, reusable=previous)
             self._replace(trainer, path, previous if self.save_top_k == 1 else "", best_model_path=path)
+        elif monitor_may_be_missing and not self._is_logged(trainer):
+            self._wait_for_score(trainer)
         elif (score := self._score(trainer, self.monitor)) is not None:
             is_full = 0 < self.save_top_k <= len(self.best_k_models)
             worst = self._ranked(self.best_k_models)[1] if is_full else ""
             is_kept = not is_full or monitoring.beats(self.mode, score, self.best_k_models[worst])
+            if not self._lacks_current_score(trainer):
+                self._waiting_since = None
+            elif self.save_top_k == -1:  # Every file is wanted, but this one must not pass for the best.
+                self._warn_of_stale_score("The file is kept, and ranked last")
+                score = monitoring.worst_score(self.mode)
+            else:
+                if is_kept or not self.every_n_epochs:
+                    self._wait_for_score(trainer)
+                return
             if is_kept:
                 self._save_among_best(trainer, score, worst)
             if self.verbose:
@@ -283,7 +337,7 @@ class ModelCheckpoint(Checkpoint):
         path = self._free_path(trainer, reusable=displaced)
         scores = {kept: value for kept, value in self.best_k_models.items() if kept != displaced} | {path: score}
         best, worst = self._ranked(scores)
-        state = {"best_k_models": scores, "best_model_path": best, "best_model_score": scores[best]}
+        state: dict[str, Any] = {"best_k_models": scores, "best_model_path": best, "best_model_score": scores[best]}
         if len(scores) == (len(self.best_k_models) + 1 if self.save_top_k == -1 else self.save_top_k):
             state |= {"kth_best_model_path": worst, "kth_value": scores[worst]}
         self._replace(trainer, path, displaced, current_score=score, **state)
@@ -306,14 +360,16 @@ class ModelCheckpoint(Checkpoint):
         previous, weights_only = self.last_model_path, self.save_weights_only
         path = self._free_path(trainer, self.CHECKPOINT_NAME_LAST, reusable=previous)
         self.save_weights_only = False
-        try:
-            self._replace(trainer, path, previous, last_model_path=path)
+        try:  # The file does not count as a save, since an uninterrupted run would not have made it.
+            self._replace(trainer, path, previous, counts=False, last_model_path=path)
         finally:
             self.save_weights_only = weights_only
         return path
 
-    def _replace(self, trainer: Trainer, path: str, displaced: str, **state: Any) -> None:
+    def _replace(self, trainer: Trainer, path: str, displaced: str, *, counts: bool = True, **state: Any) -> None:
         """Take on `state`, which the file has to hold, and save. `displaced` goes only once the new file is safe."""
+        if counts:
+            state |= self._just_saved(trainer, path)
         before = {name: getattr(self, name) for name in state}
         vars(self).update(state)
         try:
@@ -326,9 +382,13 @@ class ModelCheckpoint(Checkpoint):
             self._save_last(trainer)  # The link may lead to the file that is about to go.
         self._remove_if_ours(trainer, displaced, path)
 
+    def _just_saved(self, trainer: Trainer, path: str) -> dict[str, Any]:
+        batches = trainer._progress.total_batches
+        return {"_last_global_step_saved": trainer.global_step, "_saved_after": batches, "_last_saved": path}
+
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         trainer.save_checkpoint(filepath, self.save_weights_only)
-        self._last_global_step_saved, self._last_saved = trainer.global_step, filepath
+        vars(self).update(self._just_saved(trainer, filepath))
         for logger in trainer.loggers:
             call_logger(trainer, logger, "after_save_checkpoint", self)
 
@@ -353,7 +413,11 @@ class ModelCheckpoint(Checkpoint):
         versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
         paths = (self.format_checkpoint_name(metrics, template, version) for version in versions)
         free = next(
-            path for path in paths if path == reusable or not self._enable_version_counter or not os.path.exists(path)
+            path
+            for path in paths
+            if path == reusable
+            or not (self._enable_version_counter and os.path.exists(path))
+            or (template is None and _was_saved_by_lost_run(trainer, path))
         )
         return trainer.strategy._from_first_rank("naming a checkpoint", free)
 
@@ -366,3 +430,17 @@ class ModelCheckpoint(Checkpoint):
         version = rf"({re.escape(self.CHECKPOINT_JOIN_CHAR)}v\d+)?"
         pattern = ".*".join(map(re.escape, parts)) + version + re.escape(self.FILE_EXTENSION)
         return [path for path in self._folder().glob("*") if re.fullmatch(pattern, path.name) and path.is_file()]
+
+
+def _was_saved_by_lost_run(trainer: Trainer, path: str) -> bool:
+    """A job that was killed does the steps after `last.ckpt` again, and should not end with two files for each."""
+    if trainer.ckpt_path is None or trainer.lightning_module is None or not trainer.is_global_zero:
+        return False
+    try:
+        earlier = read_checkpoint(Path(path), weights_only=True)
+    except (CheckpointError, OSError):
+        return False
+    then, now = earlier["state_dict"], trainer.lightning_module.state_dict()
+    if earlier.get("global_step") != trainer.global_step or then.keys() != now.keys():
+        return False
+    return all(torch.equal(then[name], each.cpu()) for name, each in now.items() if type(each) is Tensor)

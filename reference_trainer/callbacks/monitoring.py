@@ -32,6 +32,11 @@ def read_score(trainer: Trainer, monitor: str) -> Tensor | None:
     return trainer.strategy._from_first_rank(f"a check of {monitor!r}", score)
 
 
+def is_stale(trainer: Trainer, monitor: str) -> bool:
+    """Whether there has been training since the epoch or the validation that gave this value."""
+    return trainer._metrics.publish().measured_after.get(monitor, math.inf) < trainer._progress.total_batches
+
+
 def is_real_fit(trainer: Trainer) -> bool:
     return trainer.state.fn is TrainerFn.FITTING and not trainer.sanity_checking and not trainer.fast_dev_run
 

@@ -85,7 +85,7 @@ class Timer(Callback):
 
     def _check(self, trainer: Trainer) -> None:
         remaining = self.time_remaining()
-        if remaining is not None and remaining <= 0 and not trainer.should_stop:
+        if remaining is not None and remaining <= 0 and not trainer._stop_requests.by_program:
             trainer.should_stop = True
             if self._verbose:
                 trainer.print(f"The time limit of {self._duration} is reached. Stopping.")

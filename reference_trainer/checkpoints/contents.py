@@ -28,6 +28,7 @@ Checkpoint = dict[str, Any]
 
 _OWN_LOOP = "hookspec"
 """The key in `loops` for what this trainer needs in order to resume, and Lightning has no place for."""
+_ADDED_COUNTERS = ("updates", "update_pending", "validation_rows")
 
 
 def gather(run: Run, *, weights_only: bool) -> Checkpoint:
@@ -43,7 +44,13 @@ def gather(run: Run, *, weights_only: bool) -> Checkpoint:
     }
     if not weights_only:
         checkpoint["loops"][_OWN_LOOP] = {
-            "progress": progress,
+            # The first release refuses names in `progress` that it does not know.
+            "progress": {name: value for name, value in progress.items() if name not in _ADDED_COUNTERS},
+            "added_progress": {name: progress[name] for name in _ADDED_COUNTERS},
+            # A program that stops itself may well be resumed. One that a signal interrupted has yet to stop.
+            "stop_requested": bool(run.signals.heard or run.signals.received) and trainer._stop_requests.by_program,
+            "callbacks": {each.state_key: state for each in trainer.callbacks if (state := each._resume_state())},
+            "measured_after": dict(trainer._metrics.measured_after),
             **gather_process_state(run, Progress(**progress)),
             # A plateau scheduler that is still due a step when the run resumes needs the value that it monitors.
             "callback_metrics": dict(trainer.callback_metrics),
@@ -104,7 +111,9 @@ def require_training_state(run: Run, checkpoint: Checkpoint, path: Path) -> None
 
 def _read_progress(run: Run, checkpoint: Checkpoint) -> Progress:
     if own := checkpoint["loops"].get(_OWN_LOOP):
-        return Progress(**own["progress"])
+        saved = own["progress"]
+        added = own.get("added_progress", {"updates": saved["global_step"], "update_pending": saved["window_pending"]})
+        return Progress(**saved, **added)
     trainer = run.trainer
     return from_lightning(
         checkpoint, accumulation=trainer.accumulate_grad_batches, batch_limit=trainer.limit_train_batches
@@ -141,6 +150,10 @@ def restore_user_state(run: Run, checkpoint: Checkpoint) -> None:
             warnings.warn(f"The checkpoint has state for callbacks that are absent: {sorted(unclaimed)}.", stacklevel=2)
         announce(run.hooks, "on_load_checkpoint", Owner.CALLBACK, checkpoint)
         load_states(run.hooks, Owner.CALLBACK, checkpoint["callbacks"])
+    states = checkpoint["loops"].get(_OWN_LOOP, {}).get("callbacks", {}) if run.fn is TrainerFn.FITTING else {}
+    for callback in run.trainer.callbacks:
+        if callback.state_key in states:
+            callback._load_resume_state(states[callback.state_key])
 
 
 def restore_precision(run: Run, checkpoint: Checkpoint) -> None:
@@ -174,6 +187,9 @@ def restore_training_state(run: Run, checkpoint: Checkpoint) -> None:
         run.training_data.forget()  # `estimated_stepping_batches` had it shared out with this run's own seed.
     restore_process_state(run, own)
     trainer.callback_metrics.update(own.get("callback_metrics", {}))
+    trainer._metrics.measured_after.update(own.get("measured_after", {}))
+    if own.get("stop_requested"):
+        trainer.should_stop = True
 
 
 def announce(hooks: Dispatcher, key: str, owner: Owner, checkpoint: Checkpoint) -> None:

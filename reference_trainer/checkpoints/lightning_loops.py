@@ -55,6 +55,7 @@ def from_lightning(checkpoint: dict[str, Any], *, accumulation: int, batch_limit
         epoch=epochs["processed"],
         global_step=checkpoint["global_step"],
         total_batches=batches["total"]["processed"],
+        updates=checkpoint["global_step"],
         logger_step=loop["epoch_loop.state_dict"]["_batches_that_stepped"],
     )
     epoch_closed = epochs["processed"] == epochs["ready"]
@@ -66,5 +67,5 @@ def from_lightning(checkpoint: dict[str, Any], *, accumulation: int, batch_limit
     else:
         progress.epoch_started, progress.last_batch = True, last_batch
         progress.validation_pending = batches["current"]["completed"] < done
-        progress.window_pending = last_batch or done % accumulation == 0
+        progress.window_pending = progress.update_pending = last_batch or done % accumulation == 0
     return progress

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from reference_trainer.checkpoints import switches
 from reference_trainer.data.loader_state import LoaderState
+from reference_trainer.errors import warn_inexact
 from reference_trainer.metrics import unfinished
 
 if TYPE_CHECKING:
@@ -96,10 +96,6 @@ def _change_world_size(run: Run, earlier: int) -> None:
         applied = batches - batches % window
         progress.batches = applied * earlier // trainer.world_size // window * window
         progress.pulled = progress.pulled * progress.batches // max(batches, 1)
-
-
-def warn_inexact(reason: str) -> None:
-    warnings.warn(f"Resuming may not be exact: {reason}.", stacklevel=1)
 
 
 def _parameters(run: Run) -> list[Tensor]:

@@ -95,8 +95,8 @@ class CombinedPass:
     def __init__(self, combined: CombinedLoader) -> None:
         self._combined = combined
         self.ended: set[int] = set()
-        self.before_restart: Callable[[int], None] = lambda index: None
-        """Is told which loader is about to be cycled."""
+        self.before_restart: list[Callable[[int], None]] = []
+        """Each is told which loader is about to be started again."""
         # In sequence, a loader starts its workers only when its turn comes.
         starting = combined.flattened[:1] if combined.mode == "sequential" else combined.flattened
         self.iterators = [iter(loader) for loader in starting]
@@ -112,11 +112,13 @@ class CombinedPass:
         batches = [self._next_from(index) for index in range(len(self.iterators))]
         return _fill(self._combined._shape, batches)
 
-    def fast_forward(self, count: int, already_there: Collection[int]) -> None:
+    def fast_forward(self, count: int, already_there: Collection[int], between: Callable[[], None]) -> None:
         """Pass over `count` batches of each loader but those."""
-        for index in range(len(self.iterators)):
-            with suppress(StopIteration):
-                for _ in range(0 if index in already_there else count):
+        behind = [index for index in range(len(self.iterators)) if index not in already_there]
+        for _ in range(count if behind else 0):
+            between()
+            for index in behind:
+                with suppress(StopIteration):
                     self._next_from(index)
 
     def mark_ended(self, indices: Iterable[int]) -> None:
@@ -126,13 +128,13 @@ class CombinedPass:
             if self._combined.mode != "max_size_cycle":
                 self.iterators[index] = iter(())
 
-    def restart_if_spent(self, indices: Iterable[int]) -> None:
+    def restart_if_spent(self, indices: Iterable[int], before_restart: Callable[[int], None]) -> None:
         for index in sorted(indices):
-            first = next(self.iterators[index], END)
-            spent = first is END
-            self.iterators[index] = (
-                iter(self._combined.flattened[index]) if spent else chain([first], self.iterators[index])
-            )
+            if (first := next(self.iterators[index], END)) is END:
+                before_restart(index)
+                self.iterators[index] = iter(self._combined.flattened[index])
+            else:
+                self.iterators[index] = chain([first], self.iterators[index])
 
     def _next_in_sequence(self) -> Any:
         while (batch := next(self.iterators[-1], END)) is END:
@@ -150,7 +152,8 @@ class CombinedPass:
             raise StopIteration
         if self._combined.mode == "max_size":
             return None
-        self.before_restart(index)
+        for listener in self.before_restart:
+            listener(index)
         self.iterators[index] = iter(self._combined.flattened[index])
         batch = next(self.iterators[index], END)
         if batch is not END:

@@ -4,15 +4,21 @@ from __future__ import annotations
 
 import copy
 import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING, Any
 
-from reference_trainer.data.combined import CombinedLoader, CombinedPass
+from reference_trainer.data.combined import END, CombinedLoader, CombinedPass
+from reference_trainer.data.fingerprint import fingerprint
+from reference_trainer.data.streaming_libraries import forget_loaded_state, is_only_a_count, late_start
+from reference_trainer.errors import warn_inexact
 
 if TYPE_CHECKING:
     from reference_trainer.progress import Progress
 
 Snapshot = dict[str, Any]
 """`states` maps a loader's place in its collection to its state; `ended` lists those that ran out in this pass."""
+_COMPARED_PULLS = 3
 
 
 def is_stateful(loader: Any) -> bool:
@@ -36,6 +42,11 @@ class LoaderState:
         self._epoch = progress.epoch
         self._pulled = 0
         self._before_pull: dict[int, Snapshot] = {}
+        self._loaded: dict[int, Any] = {}
+        """The loaders that have not been started again since they got their state back."""
+        self._late_starts: list[AbstractContextManager[None]] = []
+        self._first_pulls: list[list[int | None]] = []
+        """Fingerprints from the start of the pass that was resumed partway, and of the one after it."""
 
     def begin_pass(self, loader: Any) -> None:
         """Call this ahead of `iter(loader)`. The first call hands the checkpoint's state back."""
@@ -43,10 +54,18 @@ class LoaderState:
         self.stateful = {index: member for index, member in enumerate(members) if is_stateful(member)}
         self._pulled, self._before_pull, self._ended, self._epoch = 0, {}, set(), self._progress.epoch
         if self.restored is not None:
+            for index in list(self._loaded):
+                self.before_restart(index)
+            self._first_pulls = [*self._first_pulls, []] if len(self._first_pulls) == 1 else []
             return
         states = self._saved["states"] if self._saved else {}
-        self.restored = states.keys() & self.stateful.keys()
-        if unclaimed := sorted(states.keys() - self.restored):
+        self._loaded = {
+            index: member
+            for index, member in self.stateful.items()
+            if index in states and not is_only_a_count(member, states[index])
+        }
+        self.restored = set(self._loaded)
+        if unclaimed := sorted(states.keys() - self.stateful.keys()):
             warnings.warn(
                 f"The checkpoint has state for the training loaders {unclaimed}, which have no `load_state_dict` now.",
                 stacklevel=1,
@@ -56,11 +75,16 @@ class LoaderState:
         if not self.restored:
             self._saved = None
 
-    def catch_up(self, batches: CombinedPass) -> None:
+    def before_restart(self, index: int) -> None:
+        if index in self._loaded:
+            forget_loaded_state(self._loaded.pop(index))
+
+    def catch_up(self, batches: CombinedPass, between_batches: Callable[[], None]) -> None:
         """Bring the loaders that got no state level with those that did."""
         assert self._saved is not None
         self._pulled = self._progress.pulled
-        batches.fast_forward(self._pulled, already_there=self.stateful.keys() & self._saved["states"].keys())
+        self._first_pulls, self._late_starts = [[]], [late_start(each) for each in self._loaded.values()]
+        batches.fast_forward(self._pulled, self.restored or (), between_batches)
         batches.mark_ended(self._saved["ended"])
 
     def pull(self, batches: CombinedPass, default: Any) -> Any:
@@ -70,10 +94,28 @@ class LoaderState:
         notes[self._pulled] = self._saved or self._capture()
         if self._saved and not self._pulled:
             # State from the end of an epoch may put a loader at the end of its pass, with nothing to give.
-            batches.restart_if_spent(self.stateful.keys() & self._saved["states"].keys())
+            batches.restart_if_spent(list(self._loaded), self.before_restart)
         self._saved = None
         self._pulled += 1
-        return next(batches, default)
+        if self.before_restart not in batches.before_restart:
+            batches.before_restart.append(self.before_restart)
+        with ExitStack() as starting:
+            while self._late_starts:
+                starting.enter_context(self._late_starts.pop())
+            batch = next(batches, default)
+        if self._first_pulls and len(self._first_pulls[-1]) < _COMPARED_PULLS:
+            self._compare_passes(None if batch is END else fingerprint(batch))
+        return batch
+
+    def _compare_passes(self, pulled: int | None) -> None:
+        resumed, latest = self._first_pulls[0], self._first_pulls[-1]
+        latest.append(pulled)
+        is_informative = len(set(resumed)) > 1 or (len(resumed) == 1 and resumed[0] != fingerprint(None))
+        if latest is not resumed and latest == resumed and is_informative:
+            warn_inexact(
+                "the training loader has started another pass where the checkpoint was, so each epoch now leaves out "
+                "its first batches. Have it forget the state from `load_state_dict` once a pass has begun"
+            )
 
     def snapshot(self) -> Snapshot | None:
         """The state from which the next batch to train on comes, or `None` if no loader has state."""

@@ -30,9 +30,11 @@ class Agreement:
         run.signals.needs_agreement = True
 
     def vote_on_stopping(self) -> None:
-        trainer = self._run.trainer
-        self.should_stop = any(self._vote("the end of a step", bool(trainer.should_stop)))
-        trainer.should_stop = self.should_stop or trainer.should_stop
+        requests = self._run.trainer._stop_requests
+        votes = self._vote("the end of a step", 2 if requests.by_program else int(requests.by_monitor))
+        self.should_stop = any(votes)
+        if max(votes) == 2 or (self.should_stop and not requests.any):
+            requests.assign(True)
 
     def common_count(self, count: float) -> float:
         """How many training batches every rank has."""

@@ -45,9 +45,10 @@ class EvaluationLoop:
         self.predictions: list[list[Any]] | None = None
         """Set this to an empty list to have it filled, with one list of step results for each loader."""
         self._self_fed = takes_dataloader_iter(getattr(run.module, f"{stage}_step"))
+        in_fit = run.fn is TrainerFn.FITTING
         self._short_name = "val" if stage == "validation" else stage
         self._feeds: list[Feed] | None = None
-        self._logger_steps: Counter[int] = Counter()
+        self._logger_steps: Counter[int] = Counter(run.trainer._progress.validation_rows if in_fit else {})
         self.take_hooks()
 
     def take_hooks(self) -> None:
@@ -100,6 +101,7 @@ class EvaluationLoop:
             trainer.strategy._before_evaluation()
             outer_fetcher = trainer.data_fetcher
             logged = Collection(training=False, self_fed=self._self_fed)
+            logged.note_filled_metrics(trainer._metrics.collection, "training")
             outer_metrics = trainer._metrics.switch_to(logged)
             try:
                 results = self._evaluate(feeds, counts)
@@ -125,11 +127,13 @@ class EvaluationLoop:
             finally:
                 fetcher._release()
             metrics.collection.compute_metrics()
+            metrics.collection.note_filled_metrics(metrics.collection, f"loader {index}")
             if self.run.agreement is not None:
                 self.run.agreement.after_evaluation_loader()
         if self.run.fn is TrainerFn.FITTING and not trainer.sanity_checking:
             trainer._progress.validation_pending = False  # From here on, a checkpoint resumes after this validation.
-        metrics.end_epoch()
+            trainer._progress.validation_rows = dict(self._logger_steps)
+        metrics.end_epoch(trainer._progress.total_batches)
         hooks.epoch_end()
 
         rows = [metrics.collection.epoch_row(index) for index in range(len(feeds))]

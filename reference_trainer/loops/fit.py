@@ -16,7 +16,7 @@ from reference_trainer.data.feed import StepIterator
 from reference_trainer.errors import EndOfData
 from reference_trainer.loops.evaluation import EvaluationLoop
 from reference_trainer.loops.optimization import AutomaticOptimization, ManualOptimization
-from reference_trainer.loops.schedulers import step_schedulers
+from reference_trainer.loops.schedulers import Schedulers
 from reference_trainer.metrics import unfinished
 from reference_trainer.randomness import isolated_randomness
 from reference_trainer.states import RunningStage
@@ -42,6 +42,8 @@ class FitLoop:
         self._built_for: tuple[bool, bool] | None = None
         self._follow_changes()
         self._validated_at = time.monotonic()
+        self.schedulers = Schedulers(run)
+        run.validation_due = self._validation_due
 
     def _follow_changes(self) -> None:
         """Hooks may change the callbacks, other hooks, the kind of optimization, and whether to validate."""
@@ -101,25 +103,28 @@ class FitLoop:
 
     def _epochs(self) -> None:
         try:
-            while not (self._finished() or self.signals.received):
+            while not self._finished():
+                if self.signals.received:
+                    self.run.stop_for_signal()
                 self._epoch()
+            return
         except Exception as error:
             if not (self.signals.received and self.signals.killed_workers(error)):
                 raise
-        if self.signals.received:
-            self.run.stop_for_signal()
+        self.run.stop_for_signal()
 
     def _sanity_check(self) -> None:
         if self.validation is None or not self.trainer.num_sanity_val_steps:
             return
         self.trainer.state.stage = RunningStage.SANITY_CHECKING
-        restored = dict(self.trainer.callback_metrics)
+        restored, measured_after = dict(self.trainer.callback_metrics), dict(self.trainer._metrics.measured_after)
         with isolated_randomness(self.run.device):
             self.hooks.on_sanity_check_start()
             self.validation.evaluate()
             self.hooks.on_sanity_check_end()
         self.trainer._metrics.clear()
         self.trainer.callback_metrics.update(restored)
+        self.trainer._metrics.measured_after.update(measured_after)
 
     def _epoch(self) -> None:
         trainer, progress, data = self.trainer, self.progress, self.data
@@ -149,13 +154,14 @@ class FitLoop:
         data.stop()
 
         progress.close_epoch()
-        trainer._metrics.end_epoch()
+        trainer._metrics.end_epoch(progress.total_batches)
         self._announce_epoch_end()
         self._step_epoch_plateau(progress.epoch + 1)
         if trainer.loggers:
             self.run.send_to_loggers(self.logged.epoch_row(), default_step=progress.logger_step - 1)
         trainer._metrics.reset_epoch()
         progress.epoch += 1
+        self.optimization.end_epoch()
         self._follow_changes()
 
     def _announce_epoch_start(self) -> None:
@@ -237,10 +243,10 @@ class FitLoop:
         progress.total_batches += 1
         progress.pulled, progress.batch_open, progress.last_batch_pending = pulled, False, False
         progress.validation_pending, progress.window_pending = self.validation is not None, closes_window
-        if closes_window and self.trainer.lr_scheduler_configs:
-            step_schedulers(self.run, "step", progress.batches, plateau=False)
+        if progress.update_pending and self.trainer.lr_scheduler_configs:
+            self.schedulers.step("step", progress.updates, plateau=False)
         if progress.last_batch:
-            step_schedulers(self.run, "epoch", progress.epoch + 1, plateau=False)
+            self.schedulers.step("epoch", progress.epoch + 1, plateau=False)
 
     def _end_batch(self, outputs: Any, batch: Any, batch_idx: int, closes_window: bool) -> None:
         trainer, progress = self.trainer, self.progress
@@ -259,15 +265,15 @@ class FitLoop:
         if progress.validation_pending:
             self._validate_if_due()
         if progress.window_pending:
-            progress.window_pending = False
-            if self.trainer.lr_scheduler_configs:
-                step_schedulers(self.run, "step", progress.batches, plateau=True)
+            updated, progress.window_pending, progress.update_pending = progress.update_pending, False, False
+            if updated and self.trainer.lr_scheduler_configs:
+                self.schedulers.step("step", progress.updates, plateau=True)
             progress.logger_step += 1
 
     def _step_epoch_plateau(self, epochs_done: int) -> None:
         if self.progress.plateau_pending:
             self.progress.plateau_pending = False
-            step_schedulers(self.run, "epoch", epochs_done, plateau=True)
+            self.schedulers.step("epoch", epochs_done, plateau=True)
 
     def _end_unforeseen(self) -> None:
         """Nobody knew that the previous batch was the last, so do now what a last batch is owed."""
@@ -277,9 +283,10 @@ class FitLoop:
         progress.last_batch = True
         if progress.batches % trainer.accumulate_grad_batches:
             self.optimization.apply_pending(progress.batches - 1)
-            step_schedulers(self.run, "step", progress.batches, plateau=False)
+            if progress.update_pending:
+                self.schedulers.step("step", progress.updates, plateau=False)
             progress.window_pending = True
-        step_schedulers(self.run, "epoch", progress.epoch + 1, plateau=False)
+        self.schedulers.step("epoch", progress.epoch + 1, plateau=False)
         self._follow_up()
 
     def _validate_if_due(self) -> None:
@@ -319,14 +326,16 @@ class FitLoop:
     def _stop_granted(self) -> bool:
         trainer, progress = self.trainer, self.progress
         return (
-            (trainer if self.agreement is None else self.agreement).should_stop
+            (trainer._stop_requests.any if self.agreement is None else self.agreement.should_stop)
             and progress.epoch >= (trainer.min_epochs or 0)
             and progress.global_step >= (trainer.min_steps or 0)
         )
 
     def _must_stop(self) -> bool:
         trainer = self.trainer
-        return 0 <= trainer.max_steps <= self.progress.global_step or (trainer.should_stop and self._stop_granted())
+        return 0 <= trainer.max_steps <= self.progress.global_step or (
+            trainer._stop_requests.any and self._stop_granted()
+        )
 
     def _agree(self) -> None:
         if self.agreement is not None:
@@ -334,4 +343,7 @@ class FitLoop:
 
     def _finished(self) -> bool:
         self._agree()
-        return 0 <= self.trainer.max_epochs <= self.progress.epoch or self._must_stop()
+        if 0 <= self.trainer.max_epochs <= self.progress.epoch:
+            return True
+        # A checkpoint from the last step leaves its validation and the end of its epoch to the resumed run.
+        return self._must_stop() and not (self.progress.epoch_started and self.progress.batches)

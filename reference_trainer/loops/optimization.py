@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reference_trainer.errors import MisconfigurationException
+from reference_trainer.loops.updates import moves_weights
 from reference_trainer.shortcuts import UPDATE
 
 if TYPE_CHECKING:
     from reference_trainer.run import Run
 
 Outputs = dict[str, Any]
+_LONG_EPOCH = 1000
 # These run their closure once, before anything else, so it can as well be run ahead of their step.
 _CLOSURE_FIRST = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
 
@@ -27,6 +29,8 @@ class ManualOptimization:
 
     def __init__(self, run: Run) -> None:
         self._hooks = run.hooks
+        self._trainer = run.trainer
+        self._progress = run.trainer._progress
 
     def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
         """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""
@@ -35,7 +39,18 @@ class ManualOptimization:
         outputs = _as_outputs(result)
         if isinstance(outputs.get("loss"), Tensor):
             outputs["loss"] = outputs["loss"].detach()
+        if self._progress.batches == _LONG_EPOCH:
+            self.end_epoch()
         return outputs
+
+    def end_epoch(self) -> None:
+        trainer = self._trainer
+        if not trainer.global_step and (trainer.max_steps > 0 or any(each.param_groups for each in trainer.optimizers)):
+            warnings.warn(
+                "`global_step` is still 0, so `max_steps` and a checkpoint's `every_n_train_steps` are never reached. "
+                "Only the steps of what `self.optimizers()` returns are counted.",
+                stacklevel=1,
+            )
 
     def apply_pending(self, batch_idx: int) -> None:
         """Nothing is accumulated on the module's behalf."""
@@ -51,6 +66,7 @@ class AutomaticOptimization:
         self._run = run
         self._plain_update = run.hooks.skipping(UPDATE, self._closure_then_step)
         self._global_pre_hooks = _global_pre_hooks()
+        self._has_custom_step = run.hooks.is_overridden("optimizer_step")
         self._outputs: Outputs | None = None
         self._take_optimizer()
 
@@ -66,6 +82,7 @@ class AutomaticOptimization:
         optimizer = trainer.optimizers[0]
         if optimizer is not self._optimizer or optimizer.__dict__.get("step") is not self._assigned_step:
             self._take_optimizer()
+        updated = closes_window
         if not closes_window:
             self._closure(step, source, batch_idx)
         elif (
@@ -75,16 +92,33 @@ class AutomaticOptimization:
         ):
             self._plain_update(step, source, batch_idx)
         else:
-            closure = partial(self._closure, step, source, batch_idx)
-            self._hooks.optimizer_step(self._progress.epoch, batch_idx, self._tracked, closure)
+            updated = self._step(partial(self._closure, step, source, batch_idx), batch_idx)
         outputs, self._outputs = self._outputs, None
         if outputs is None:
             raise MisconfigurationException(
                 "`optimizer_step` never ran `optimizer_closure`, so the training step did not run. "
                 "Call `optimizer.step(closure=optimizer_closure)`, or the closure itself."
             )
-        self._progress.global_step += closes_window
+        if closes_window:
+            progress = self._progress
+            progress.update_pending = updated and ("loss" in outputs or self._has_gradients())
+            progress.global_step += 1
+            progress.updates += progress.update_pending
         return outputs
+
+    def end_epoch(self) -> None:
+        """There is nothing to check."""
+
+    def _step(self, closure: Callable[[], Any], batch_idx: int) -> bool:
+        """Whether the weights moved. Finding that out can wait for the device, so it is done only for a scheduler."""
+        step = partial(self._hooks.optimizer_step, self._progress.epoch, batch_idx, self._tracked, closure)
+        if any(config.interval == "step" for config in self._trainer.lr_scheduler_configs):
+            return moves_weights(step, self._optimizer, self._trainer.scaler, is_custom=self._has_custom_step)
+        step()
+        return True
+
+    def _has_gradients(self) -> bool:
+        return any(each.grad is not None for group in self._optimizer.param_groups for each in group["params"])
 
     def _closure_then_step(self, step: Callable[..., Any], source: Any, batch_idx: int) -> None:
         self._closure(step, source, batch_idx)
@@ -118,8 +152,10 @@ class AutomaticOptimization:
     def apply_pending(self, batch_idx: int) -> None:
         """Step on the gradients of a window that the data ended in the middle of."""
         self._trainer.strategy._before_late_update()
-        self._hooks.optimizer_step(self._progress.epoch, batch_idx, self._tracked, lambda: None)
-        self._progress.global_step += 1
+        progress = self._progress
+        progress.update_pending = self._has_gradients() & self._step(lambda: None, batch_idx)
+        progress.global_step += 1
+        progress.updates += progress.update_pending
 
 
 def _global_pre_hooks() -> Any:

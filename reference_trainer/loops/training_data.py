@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 
 from torch.utils.data import DataLoader, IterableDataset
 
-from reference_trainer.checkpoints.process_state import warn_inexact
 from reference_trainer.data.between_passes import members_of
-from reference_trainer.data.combined import END, CombinedLoader, CombinedPass, length_of
+from reference_trainer.data.combined import CombinedLoader, CombinedPass, length_of
 from reference_trainer.data.feed import Feed
 from reference_trainer.data.fetcher import DataFetcher
 from reference_trainer.data.loader_state import is_stateful
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer.data.streaming_libraries import starts_each_pass_afresh
+from reference_trainer.errors import MisconfigurationException, warn_inexact
 from reference_trainer.signatures import takes_dataloader_iter
 
 if TYPE_CHECKING:
@@ -93,8 +93,9 @@ class TrainingData:
         for index, loader in enumerate(members_of(self._feed.loader)):
             has_state = index in (trainer._loader_state.restored or ())
             was_live = any(loader is each for each in live)
-            if (between_passes and isinstance(loader, DataLoader)) if has_state else was_live:
+            if (between_passes and starts_each_pass_afresh(loader)) if has_state else was_live:
                 bookmarks.start_again([loader])
+                trainer._loader_state.before_restart(index)
             elif has_state and between_passes and (length := length_of(loader)) and self.count % length:
                 warn_inexact("the last epoch ended partway through a loader, which goes on from its `state_dict`")
             if was_live or (has_state and not between_passes and getattr(loader, "num_workers", 0) > 0):
@@ -104,6 +105,12 @@ class TrainingData:
                 )
             if not has_state and isinstance(loader, Iterator) and trainer.current_epoch:
                 warn_inexact(f"a training loader is an iterator, which earlier epochs had moved on. {_GIVE_STATE}")
+            may_hide_state = isinstance(loader, DataLoader) and not has_state and trainer.current_epoch
+            if may_hide_state and not trainer._progress.pulled and bookmarks.has_hidden_state(loader):
+                warn_inexact(
+                    "a sampler shuffles with state that is not saved. Keep its generator as an attribute, or seed "
+                    "it in `set_epoch`"
+                )
 
     def catch_up(self) -> None:
         """Pass over the batches that a resumed epoch has had, and keep the lookahead short of `max_steps`."""
@@ -134,17 +141,18 @@ class TrainingData:
             if len(state.restored) < len(fetcher.loader_iters):
                 warn_inexact(f"only some of the loaders have state, and the others skip {pulled} batches")
             bookmarks.visit("pull.0")
-            state.catch_up(fetcher._iterator)
+            state.catch_up(fetcher._iterator, self._run._stop_if_signalled)
             fetcher.fetched = pulled
         else:
             for _ in range(pulled):
-                if fetcher._next_or_end() is END:
-                    break
+                self._run._stop_if_signalled()  # A replay can take hours.
+                fetcher._next_or_end()
         if bookmarks.saved is None:
             return
         fetcher._look_ahead(len(bookmarks.saved["in_hand"]))
         if not bookmarks.replayed_alike():
-            warn_inexact(f"the training loader does not give the batches that it gave before. {_GIVE_STATE}")
+            advice = "Its `state_dict` lacks something, such as a shuffle buffer" if state.restored else _GIVE_STATE
+            warn_inexact(f"the training loader does not give the batches that it gave before. {advice}")
 
     def stop(self) -> None:
         if self.fetcher is not None:

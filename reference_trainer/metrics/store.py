@@ -30,6 +30,23 @@ class Collection:
         self.series: dict[tuple[str, str, int | None], Series] = {}
         self.unsent: dict[Series, None] = {}
         """The step series with a value that no logger has had yet, in order."""
+        self._filled: dict[int, tuple[int, str]] = {}
+        """For each torchmetrics object that holds other batches: how many, and whose."""
+
+    def note_filled_metrics(self, source: Collection, filler: str) -> None:
+        for series in source.series.values():
+            if series.metric is not None and series.metric.update_count:
+                self._filled[id(series.metric)] = (series.metric.update_count, filler)
+
+    def check_unmixed(self, series: Series) -> None:
+        """Call this on a series' first value. An object that was reset in between has fewer updates, or as many."""
+        updates, filler = self._filled.get(id(series.metric), (0, ""))
+        if updates and series.on_epoch and self.batch is not None and series.metric.update_count > updates:
+            warnings.warn(
+                f"`self.log({series.name!r})` got a {type(series.metric).__name__} that still holds the batches of "
+                f"{filler}, so its value mixes both. Give each loader and stage a metric object of its own.",
+                stacklevel=4,
+            )
 
     def batch_size(self, name: str) -> int:
         if self.batch is None:
@@ -82,6 +99,9 @@ class MetricStore:
         self.callback: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
         self.progress_bar: dict[str, Tensor] = {}
+        self.measured_after: dict[str, int] = {}
+        """For each epoch value in `callback`, how many training batches there had been. Step values are current."""
+        self._epoch_ended_after = 0
         self.cut_short: dict[str, Any] = {}
         """The sums of the epoch that the latest `fit` stopped in, for a checkpoint that is saved afterwards."""
         self.sharing: SharedMetrics | None = None
@@ -96,6 +116,7 @@ class MetricStore:
         collection = self.collection
         key = (hook.name, name, collection.dataloader_idx if per_loader else None)
         series = collection.series.get(key)
+        is_first = series is None
         if series is None or hook.logging is None:
             series = Series(hook, name, options, key[2])
         elif series.options != options:
@@ -109,6 +130,8 @@ class MetricStore:
             needs_size = series.is_weighted and (type(value) is Tensor or not is_metric_object(value))
             batch_size = collection.batch_size(name) if needs_size else 1
         series.add(value, batch_size)
+        if is_first and series.metric is not None:
+            collection.check_unmixed(series)
         collection.series[key] = series  # Only now, so that a refused value leaves nothing behind.
         self._unpublished[series] = None
         if series.on_step:
@@ -121,8 +144,11 @@ class MetricStore:
         for series in self._unpublished:
             if series.on_epoch and collection.epoch_over:
                 self._publish(series, series.epoch_name, series.epoch_value(), to_callbacks=True)
+                self.measured_after |= dict.fromkeys((series.name, series.epoch_name), self._epoch_ended_after)
             elif series.on_step and (value := series.step_value()) is not None:
                 self._publish(series, series.step_name, value, to_callbacks=collection.training)
+                if collection.training:
+                    self.measured_after.pop(series.name, None)
         self._unpublished.clear()
         return self
 
@@ -140,10 +166,10 @@ class MetricStore:
         previous, self.collection = self.collection, collection
         return previous
 
-    def end_epoch(self) -> None:
+    def end_epoch(self, batches_trained: int) -> None:
         """Make the epoch values visible, ahead of the hooks that announce the end."""
         self.publish()
-        collection = self.collection
+        collection, self._epoch_ended_after = self.collection, batches_trained
         if self.sharing is not None:
             self.sharing.end_epoch(collection)
         collection.compute_metrics()
@@ -157,6 +183,7 @@ class MetricStore:
     def clear(self) -> None:
         """Start new dicts: programs keep `trainer.callback_metrics` from `fit` while they run `test`."""
         self.callback, self.logged, self.progress_bar, self._unpublished = {}, {}, {}, {}
+        self.measured_after = {}
 
 
 def _reconcile(known: Series, asked: Series) -> Series:

@@ -35,6 +35,7 @@ from reference_trainer.profilers import Profiler
 from reference_trainer.progress import Progress
 from reference_trainer.run import Run
 from reference_trainer.states import TrainerFn, TrainerState, TrainerStatus
+from reference_trainer.stop_requests import StopRequests
 from reference_trainer.strategies import Precision, Strategy
 from reference_trainer.trainer import arguments, components
 from reference_trainer.trainer.arguments import batch_amount, whole_number, whole_number_or_none
@@ -159,8 +160,7 @@ class Trainer(TrainerView):
         _choose_algorithms(deterministic, benchmark)
 
         self.state = TrainerState()
-        self.should_stop = False
-        """Set this to end `fit` after the current batch, once `min_epochs` and `min_steps` are met."""
+        self._stop_requests = StopRequests()
         self.optimizers: list[Any] = []
         self.lr_scheduler_configs: list[SchedulerConfig] = []
         self.data_fetcher: DataFetcher | None = None
@@ -195,7 +195,7 @@ class Trainer(TrainerView):
             warnings.warn("Neither `max_epochs` nor `max_steps` is set, so `fit` runs 1000 epochs.", stacklevel=2)
         self.should_stop = False
         self._progress.loaded_at.clear()
-        self._progress.sampler_seed = None
+        self._progress.sampler_seed, self._progress.updates, self._progress.validation_rows = None, 0, {}
         self._loader_state = LoaderState(self._progress)
         self._bookmarks, self._metrics.cut_short = Bookmarks(run.device), {}
         run.execute(lambda: FitLoop(run).fit(resumed=self.ckpt_path is not None), ckpt_path, weights_only)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from reference_trainer.paths import PathLike
     from reference_trainer.progress import Progress
     from reference_trainer.run import Run
+    from reference_trainer.stop_requests import StopRequests
     from reference_trainer.strategies import Precision, Strategy
 
 
@@ -34,6 +35,7 @@ class TrainerView:
     num_sanity_val_steps: float
     _run: Run
     _progress: Progress
+    _stop_requests: StopRequests
     _savers_as_given: list[ModelCheckpoint]
     _metrics: MetricStore
     _loaders: dict[str, Any]
@@ -54,6 +56,15 @@ class TrainerView:
     @ckpt_path.setter
     def ckpt_path(self, path: PathLike | None) -> None:
         self._ckpt_path = self._assigned_ckpt_path = None if path is None else str(path)
+
+    @property
+    def should_stop(self) -> bool:
+        """Set this to end `fit` after the current batch, once `min_epochs` and `min_steps` are met."""
+        return self._stop_requests.any
+
+    @should_stop.setter
+    def should_stop(self, wanted: bool) -> None:
+        self._stop_requests.assign(bool(wanted))
 
     @property
     def global_step(self) -> int:

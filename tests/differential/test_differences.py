@@ -63,6 +63,52 @@ def teardown_and_train_mode_after_a_failed_validation(library):
     return bool(torn_down), model.training
 
 
+@differs(ours=2, lightning=0)
+def a_step_schedulers_frequency_spans_epochs(library):
+    def configure_optimizers(self):
+        optimizer = torch.optim.SGD(self.parameters(), lr=0.1)
+        self.schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
+        return [optimizer], [{"scheduler": self.schedule, "interval": "step", "frequency": 5}]
+
+    trainer(library, max_epochs=3).fit(model := module(library, configure_optimizers=configure_optimizers), Sized(4))
+    return model.schedule.last_epoch
+
+
+def scored(library, scores):
+    def validation_step(self, batch):
+        self.log("score", float(scores[self.global_step]))
+
+    return module(library, validation_step=validation_step)
+
+
+@differs(ours="step=2", lightning="step=3")
+def the_best_of_checkpoints_every_few_steps(library):
+    saver = library.callbacks.ModelCheckpoint(".", "{step}", monitor="score", every_n_train_steps=1)
+    fitted = trainer(library, callbacks=[saver], enable_checkpointing=True, val_check_interval=1)
+    fitted.fit(scored(library, [9, 3, 1, 2, 4]), Sized(4), Sized(1))
+    return Path(saver.best_model_path).stem.removesuffix("-v1")
+
+
+@differs(ours=5, lightning=3)
+def an_improvement_before_min_epochs_takes_a_stop_back(library):
+    stopper = library.callbacks.EarlyStopping("score", patience=1)
+    fitted = trainer(library, callbacks=[stopper], min_epochs=3, max_epochs=6)
+    fitted.fit(scored(library, [9, 5, 6, 4, 3, 9, 1]), Sized(1), Sized(1))
+    return fitted.current_epoch
+
+
+@differs(ours=2, lightning=4)
+def a_job_that_stopped_early_is_started_again(library):
+    for _ in range(2):
+        callbacks = [
+            library.callbacks.ModelCheckpoint("saved", save_last=True),
+            library.callbacks.EarlyStopping("score", patience=1),
+        ]
+        fitted = trainer(library, callbacks=callbacks, enable_checkpointing=True, max_epochs=6)
+        fitted.fit(scored(library, [1] * 7), Sized(1), Sized(1), ckpt_path="last")
+    return fitted.global_step
+
+
 @differs(ours="StopIteration", lightning=0)
 def stop_iteration_from_a_hook(library):
     return steps(library, on_train_batch_start=raising(StopIteration))

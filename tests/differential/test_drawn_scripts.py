@@ -41,12 +41,25 @@ STOPPERS = st.none() | options(
 SCORES = st.lists(st.sampled_from([1.0, 2.0, 3.0, 4.0, 0.5, math.nan]), min_size=5, max_size=5)
 
 
+def on_current_values(flags, saver, stopper):
+    """Without what makes Lightning decide on a stale value. There the two differ, as `test_differences.py` shows."""
+    if saver["monitor"] == "score":
+        saver = {name: value for name, value in saver.items() if name != "every_n_train_steps"}
+        if flags["max_steps"] > 0 or flags["val_check_interval"] or flags["check_val_every_n_epoch"] > 1:
+            saver["save_on_train_epoch_end"] = False
+    if stopper and (flags["max_steps"] > 0 or flags["check_val_every_n_epoch"] > 1):
+        stopper = stopper | {"check_on_train_epoch_end": False}
+    return flags | {"min_epochs": None} if stopper else flags, saver, stopper
+
+
 @seed(5)
 @settings(
     max_examples=60, deadline=None, database=None, phases=[Phase.generate], suppress_health_check=list(HealthCheck)
 )
 @given(FLAGS, SAVERS, STOPPERS, SCORES, st.sampled_from([None, "step", "epoch"]))
 def test_drawn_flags_and_callbacks(flags, saver, stopper, scores, lr_interval):
+    flags, saver, stopper = on_current_values(flags, saver, stopper)
+
     def training_step(self, batch):
         self.log("loss", loss := self.loss(batch), on_epoch=True)
         return loss

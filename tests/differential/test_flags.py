@@ -53,8 +53,9 @@ def training_step(self, batch, batch_idx):
 
 def configure_optimizers(self):
     optimizer = torch.optim.Adam(self.parameters(), lr=0.05)
-    by_step = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "interval": "step", "frequency": 2}
-    return [optimizer], [by_step, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)]
+    by_step = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.9), "interval": "step"}
+    by_epoch = {"scheduler": torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5), "frequency": 2}
+    return [optimizer], [by_step, by_epoch]
 
 
 def fit(flags, train, val):

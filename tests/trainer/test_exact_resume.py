@@ -209,10 +209,10 @@ def test_an_optimizer_that_the_start_of_training_replaces_is_pointed_out():
 class PrivatelyShuffled(Sized):
     def __init__(self):
         super().__init__(8)
-        self.random = random.Random(0)
+        self.shuffle = random.Random(0).sample  # A generator that was an attribute would be saved.
 
     def _batches(self):
-        return map(batch, self.random.sample(range(8), 8))
+        return map(batch, self.shuffle(range(8), 8))
 
 
 class ShuffleBuffer(IterableDataset):

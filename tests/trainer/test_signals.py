@@ -1,7 +1,10 @@
 """SIGTERM and SIGINT end a run at a batch boundary, with a checkpoint that resumes exactly."""
 
 import os
+import shutil
 import signal
+import subprocess
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -11,26 +14,18 @@ import torch
 
 from reference_trainer import seed_everything
 from reference_trainer.callbacks import ModelCheckpoint
+from tests.conftest import ROOT
 from tests.programs import Regression, trainer, weights
 from tests.trainer.children import exit_status
 from tests.trainer.helpers import Recorder, Sized, callback, module
 from tests.trainer.noisy import Noisy, shuffled
 
-pytestmark = pytest.mark.filterwarnings("error:Resuming", "ignore:This DataLoader will create")
+pytestmark = [
+    pytest.mark.filterwarnings("error:Resuming", "ignore:This DataLoader will create"),
+    pytest.mark.usefixtures("guarded_signals"),
+]
 
 STATUS = {signal.SIGTERM: 143, signal.SIGINT: 130}
-
-
-@pytest.fixture(autouse=True)
-def earlier_handlers():
-    """Stand-ins, so that a signal that the trainer misses fails the test and spares pytest."""
-
-    def missed(number, frame):
-        raise AssertionError("The trainer did not take the signal.")
-
-    originals = {number: signal.signal(number, missed) for number in STATUS}
-    yield
-    assert [signal.signal(number, handler) for number, handler in originals.items()] == [missed, missed]
 
 
 def sender(hook, nth, send=lambda: signal.raise_signal(signal.SIGTERM), **methods):
@@ -119,9 +114,29 @@ def test_workers_that_the_signal_kills_during_a_fetch_do_not_cost_the_checkpoint
     assert torch.load("saved/last.ckpt")["loops"]["hookspec"]["progress"]["batches"] == 2
 
 
+JOB = """
+import os, signal, time
+from tests.trainer.test_signals import Noisy, fit, sender
+
+def time_is_up():
+    os.kill(os.getppid(), signal.SIGALRM)
+    time.sleep(0.5)
+
+fit(Noisy(), sender("on_before_backward", 2, time_is_up))
+"""
+
+
+@pytest.mark.skipif(not shutil.which("timeout"), reason="needs GNU timeout")
+def test_under_gnu_timeout_which_signals_the_job_and_then_its_group():
+    command = ["timeout", "--preserve-status", "600", sys.executable, "-c", JOB]
+    assert subprocess.run(command, env=os.environ | {"PYTHONPATH": str(ROOT)}, check=False).returncode == 143
+    assert torch.load("saved/last.ckpt")["loops"]["hookspec"]["progress"]["batches"] == 2
+
+
 def test_a_second_signal_stops_at_once():
     def send():
         signal.raise_signal(signal.SIGINT)
+        time.sleep(1.1)
         signal.raise_signal(signal.SIGINT)
 
     model, told = Noisy(), []

@@ -1,0 +1,210 @@
+"""Ranking, stopping and scheduling rest on what is current, or a warning names the cause."""
+
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+from torchmetrics import MeanMetric
+
+import reference_trainer as L
+from reference_trainer.callbacks import EarlyStopping, ModelCheckpoint
+from reference_trainer.plugins import MixedPrecision
+from tests.programs import trainer, with_hooks
+from tests.trainer.helpers import Sized, Unsized, callback
+
+pytestmark = pytest.mark.filterwarnings("error", "ignore:`training_step` returned", "ignore:Detected call of `lr_sch")
+
+
+class Climber(L.Module):
+    """Each update adds 1 to its weight, and validation reads the score of that weight from a table."""
+
+    def __init__(self, scores=(), **scheduling):
+        super().__init__()
+        self.weight, self.scores, self.scheduling = torch.nn.Parameter(torch.zeros(())), scores, scheduling
+
+    def training_step(self, batch, batch_idx):
+        return -self.weight
+
+    def validation_step(self, batch, batch_idx):
+        self.log("score", float(self.scores[round(self.weight.item())]))
+
+    def configure_optimizers(self):
+        self.sgd = torch.optim.SGD(self.parameters(), lr=1)
+        self.counter = torch.optim.lr_scheduler.LambdaLR(self.sgd, lambda _: 1)
+        return [self.sgd], [{"scheduler": self.counter, "interval": "step", **self.scheduling}]
+
+
+def fit(model, *callbacks, train=None, **flags):
+    flags["enable_checkpointing"] = any(isinstance(each, ModelCheckpoint) for each in callbacks)
+    fitted = trainer(callbacks=list(callbacks), num_sanity_val_steps=0, **flags)
+    fitted.fit(model, train or Sized(4), Sized(1) if model.scores else None)
+    return fitted
+
+
+def ranked_weights(saver):
+    return {
+        torch.load(path)["state_dict"]["weight"].item(): score.item() for path, score in saver.best_k_models.items()
+    }
+
+
+DISTANCE_FROM_6 = [abs(weight - 6) for weight in range(20)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "frequency", "steps"),
+    [
+        ({"max_epochs": 5}, 5, 4),
+        ({"max_epochs": 3, "accumulate_grad_batches": 2}, 2, 3),
+        ({"max_epochs": 3, "accumulate_grad_batches": 3}, 3, 2),
+        ({"max_epochs": 3, "accumulate_grad_batches": 3, "train": Unsized(4), "prefetch_batches": 0}, 3, 2),
+    ],
+)
+def test_a_step_schedulers_frequency_counts_updates_across_epochs(flags, frequency, steps):
+    fit(model := Climber(frequency=frequency), **flags)
+    assert model.counter.last_epoch == steps
+
+
+def _skip_odd(self, epoch, batch_idx, optimizer, closure):
+    closure() if batch_idx % 2 else optimizer.step(closure)
+
+
+def _by_hand(self, epoch, batch_idx, optimizer, closure):
+    closure()
+    self.weight.data -= self.weight.grad * (batch_idx % 2)
+
+
+SKIPS = {
+    "no loss": ({"training_step": lambda self, batch, batch_idx: None if batch_idx % 2 else -self.weight}, {}),
+    "the epoch is ended": ({"on_train_batch_start": lambda self, batch, index: -1 if index == 2 else None}, {}),
+    "optimizer_step skips": ({"optimizer_step": _skip_odd}, {}),
+    "optimizer_step writes": ({"optimizer_step": _by_hand}, {}),
+    "overflow": (
+        {"training_step": lambda self, batch, batch_idx: -self.weight * (torch.inf if batch_idx % 2 else 1)},
+        {"plugins": MixedPrecision("16-mixed", "cpu")},
+    ),
+}
+
+
+@pytest.mark.parametrize("why", SKIPS)
+def test_a_step_that_moves_no_weight_moves_no_scheduler(why):
+    methods, flags = SKIPS[why]
+    fit(model := with_hooks(Climber, **methods)(), **flags)
+    assert (model.weight.item(), model.counter.last_epoch) == (2, 2)
+
+
+def test_a_resumed_scheduler_keeps_its_rhythm():
+    fit(Climber(frequency=3), ModelCheckpoint(".", "first"))
+    model = Climber(frequency=3)
+    trainer(max_steps=6, callbacks=ModelCheckpoint("."), enable_checkpointing=True).fit(
+        model, Sized(4), ckpt_path="first.ckpt"
+    )
+    assert model.counter.last_epoch == 2
+
+
+@pytest.mark.parametrize(
+    ("saving", "flags"),
+    [
+        ({"every_n_train_steps": 3}, {"val_check_interval": 3, "check_val_every_n_epoch": None}),
+        ({"every_n_train_steps": 4}, {}),
+        ({"every_n_train_steps": 2}, {"val_check_interval": 1}),
+        ({"every_n_train_steps": 1}, {"accumulate_grad_batches": 2, "val_check_interval": 2}),
+        ({"train_time_interval": timedelta(0)}, {"val_check_interval": 1}),
+    ],
+)
+def test_a_save_waits_for_the_validation_that_is_due(saving, flags):
+    saver = ModelCheckpoint(".", monitor="score", save_top_k=-1, **saving)
+    fit(Climber(DISTANCE_FROM_6), saver, max_steps=12, **flags)
+    ranked = ranked_weights(saver)
+    assert len(ranked) >= 3
+    assert ranked == {weight: abs(weight - 6) for weight in ranked}
+
+
+@pytest.mark.parametrize("top_k", [1, 2, -1])
+@pytest.mark.parametrize(
+    ("saving", "flags"),
+    [
+        ({"every_n_train_steps": 2}, {"val_check_interval": 3}),
+        ({"save_on_train_epoch_end": True}, {"val_check_interval": 3}),
+    ],
+)
+def test_no_file_gets_the_score_of_other_weights(top_k, saving, flags):
+    saver = ModelCheckpoint(".", monitor="score", save_top_k=top_k, save_last=True, **saving)
+    with pytest.warns(UserWarning, match="'score' was stale"):
+        fit(Climber(DISTANCE_FROM_6), saver, max_steps=12, **flags)
+    assert all(score in (abs(weight - 6), torch.inf) for weight, score in ranked_weights(saver).items())
+    assert Path(saver.best_model_path).exists()
+    assert Path("last.ckpt").exists()
+
+
+def test_steps_that_are_not_counted_are_still_saved():
+    def training_step(self, batch, batch_idx):
+        self.sgd.zero_grad()
+        self.manual_backward(-self.weight)
+        self.sgd.step()
+
+    model = with_hooks(Climber, training_step=training_step, automatic_optimization=False)(DISTANCE_FROM_6)
+    saver = ModelCheckpoint(".", monitor="score")
+    with pytest.warns(UserWarning, match="`global_step` is still 0"):
+        fit(model, saver, max_epochs=3, val_check_interval=2)
+    assert ranked_weights(saver) == {6: 0}
+
+
+def test_early_stopping_judges_each_value_once():
+    stopper = EarlyStopping("score", patience=2, check_on_train_epoch_end=True, strict=False)
+    with pytest.warns(RuntimeWarning, match="has not been logged"):
+        fitted = fit(Climber(range(99, 0, -1)), stopper, max_epochs=9, check_val_every_n_epoch=3)
+    assert (fitted.current_epoch, stopper.wait_count) == (9, 0)
+
+
+@pytest.mark.parametrize(("program_stops", "epochs"), [(False, 5), (True, 3)])
+def test_a_stop_that_waits_for_min_epochs_is_taken_back_by_an_improvement(program_stops, epochs):
+    def on_train_epoch_start(self, trainer, module):
+        if program_stops and trainer.current_epoch == 2:
+            trainer.should_stop = True
+
+    model = Climber({4: 5, 8: 6, 12: 4, 16: 3, 20: 9, 24: 1})
+    stoppers = EarlyStopping("score", patience=1), callback(on_train_epoch_start=on_train_epoch_start)
+    assert fit(model, *stoppers, min_epochs=3, max_epochs=6).current_epoch == epochs
+
+
+def test_a_plateau_scheduler_that_outpaces_validation_draws_a_warning():
+    def configure_optimizers(self):
+        sgd = torch.optim.SGD(self.parameters(), lr=1)
+        plateau = torch.optim.lr_scheduler.ReduceLROnPlateau(sgd)
+        return [sgd], [{"scheduler": plateau, "monitor": "score", "interval": "step", **self.scheduling}]
+
+    kind = with_hooks(Climber, configure_optimizers=configure_optimizers)
+    fit(kind(DISTANCE_FROM_6, frequency=4), max_epochs=2)
+    with pytest.warns((UserWarning, RuntimeWarning)) as caught:
+        fit(kind(DISTANCE_FROM_6, frequency=2, strict=False), max_epochs=2)
+    assert any("stepped more often than 'score' is measured" in str(each.message) for each in caught)
+
+
+class Averager(Climber):
+    def __init__(self, resets=False):
+        super().__init__(scores=[0])
+        self.mean, self.resets = MeanMetric(), resets
+
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        if self.resets and not batch_idx:
+            self.mean.reset()
+        self.mean.update(dataloader_idx)
+        self.log("mean", self.mean)
+
+
+def test_a_metric_object_that_two_loaders_share_draws_a_warning_unless_it_is_reset():
+    with pytest.warns(UserWarning, match="'mean/dataloader_idx_1'.*holds the batches of loader 0"):
+        trainer().validate(Averager(), [Sized(1), Sized(2)], verbose=False)
+    results = trainer().validate(Averager(resets=True), [Sized(1), Sized(2)], verbose=False)
+    assert results == [{"mean/dataloader_idx_0": 0}, {"mean/dataloader_idx_1": 1}]
+
+
+def test_a_metric_object_that_training_and_validation_share_draws_a_warning():
+    def training_step(self, batch, batch_idx):
+        self.mean(9)
+        self.log("training_mean", self.mean)
+        return -self.weight
+
+    with pytest.warns(UserWarning, match="holds the batches of training"):
+        fit(with_hooks(Averager, training_step=training_step)())
