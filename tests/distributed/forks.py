@@ -1,18 +1,19 @@
-"""Runs a function on several ranks, each in a fork with `torchrun`'s variables: a fresh process would cost seconds."""
+"""Runs a function on several ranks, each in a process with `torchrun`'s variables."""
 
-import multiprocessing
 import os
 import pickle
 import socket
 import sys
 import traceback
 import warnings
+from functools import partial
 from multiprocessing.connection import wait
 
-import torch
+import cloudpickle
 import torch.distributed as dist
 
 from tests.programs import trainer
+from tests.trainer.children import CONTEXT, start_child
 
 LOOPBACK = "127.0.0.1"
 LOOPBACK_INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
@@ -40,14 +41,12 @@ def caught(call, *args, **kwargs):
 
 def on_ranks(work, size=2, dying=(), patience=HANG):
     """Each rank's result. That of a rank in `dying` is its exit status."""
-    torch.optim.SGD([torch.zeros(1)], lr=1)  # Imports torch's compiler once, and not in each fork.
-    context, children, connections, results = multiprocessing.get_context("fork"), [], {}, {}
+    children, connections, results = [], {}, {}
     try:
         with socket.create_server((LOOPBACK, 0)) as listener:
             for number in range(size):
-                connection, far_end = context.Pipe()
-                children.append(context.Process(target=_serve, args=(work, number, size, listener, far_end)))
-                children[-1].start()
+                connection, far_end = CONTEXT.Pipe()
+                children.append(start_child(partial(_serve, work, number, size), listener, far_end))
                 far_end.close()
                 connections[connection] = number
         while waiting := [each for each, number in connections.items() if number not in results]:
@@ -81,5 +80,5 @@ def _serve(work, number, size, listener, connection):
         reply = (None, work())
     except BaseException:
         reply = (traceback.format_exc(), None)
-    connection.send_bytes(pickle.dumps(reply))
+    connection.send_bytes(cloudpickle.dumps(reply))
     connection.poll(HANG)  # Stays alive, as a program that goes on after the trainer would.

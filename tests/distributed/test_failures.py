@@ -97,13 +97,12 @@ def test_a_killed_rank_is_noticed():
     assert "Rank 0 has lost another rank" in error
 
 
-def test_a_rank_that_does_not_notice_is_ended(monkeypatch, capfd):
+def test_a_rank_that_does_not_notice_is_ended(capfd):
     def training_step(self, batch):
         fail_on(1)(self)
+        watch.GRACE = 0.1
         time.sleep(2 * HANG)
 
-    monkeypatch.setattr(watch, "GRACE", 0.1)
-    monkeypatch.setattr("sys.stderr", open(2, "w", closefd=False))  # noqa: SIM115
     status, _ = on_ranks(lambda: caught(ddp().fit, module(training_step=training_step), [torch.ones(1)]), dying=[0])
     assert status == 1
     assert "Rank 1 of 2 failed first" in capfd.readouterr().err
