@@ -10,15 +10,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from reference_trainer.distributed.tensors import sum_over_ranks
+
+_PLAIN_FORWARD = nn.BatchNorm1d.forward  # All of torch's batch norm layers share it.
 
 
 @contextmanager
 def synchronized(module: nn.Module) -> Iterator[None]:
     """The layers stay in place, so that names, optimizers and references to them hold."""
-    layers = [each for each in module.modules() if type(each).forward is _BatchNorm.forward]
+    layers = [each for each in module.modules() if type(each).forward is _PLAIN_FORWARD]
     for layer in layers:
         vars(layer)["forward"] = partial(_forward, layer)
     try:
@@ -30,7 +31,7 @@ def synchronized(module: nn.Module) -> Iterator[None]:
 
 def _forward(layer: Any, batch: Tensor) -> Tensor:
     if not (layer.training and dist.is_initialized()):
-        return _BatchNorm.forward(layer, batch)
+        return _PLAIN_FORWARD(layer, batch)
     if batch.is_cuda:  # Torch has kernels for this, but none for the CPU.
         twin = nn.SyncBatchNorm.__new__(nn.SyncBatchNorm)
         vars(twin).update(vars(layer), process_group=None)

@@ -7,21 +7,18 @@ import os
 from datetime import timedelta
 
 import torch.distributed as dist
-from torch._C._distributed_c10d import PrefixStore, Store
-from torch.distributed.rendezvous import rendezvous
 
 from reference_trainer.distributed.launch import Launch, follow_first_rank
 from reference_trainer.distributed.layout import Layout, launched_as
 from reference_trainer.distributed.ranks import Ranks
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer.distributed.rendezvous import connect, new_attempt
 
 
 class _Job:
     def __init__(self) -> None:
         self._launch: Launch | None = None
-        self._store: Store | None = None
+        self._store: dist.Store | None = None
         self._ranks: Ranks | None = None
-        self._attempts = 0
         self._pid = 0
 
     def join(self, layout: Layout, backend: str, timeout: timedelta) -> Ranks:
@@ -36,13 +33,10 @@ class _Job:
             self._launch = Launch(layout.size, self._is_over)
         if self._store is None:
             follow_first_rank()
-            self._store = _rendezvous(layout, timeout)
+            self._store = connect(layout, timeout)
             self._pid = os.getpid()
             atexit.register(self._leave)  # Runs before `Launch` waits for the others, who may be waiting for this.
-        # The store outlives process groups, and `torchrun`'s restarts, whose keys must not be taken for this one's.
-        self._attempts += 1
-        restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        store = PrefixStore(f"trainer/{restarts}/{self._attempts}", self._store)
+        store = new_attempt(self._store, layout, timeout)
         owned = not dist.is_initialized()
         if owned:
             dist.init_process_group(backend, store=store, rank=layout.rank, world_size=layout.size, timeout=timeout)
@@ -60,15 +54,6 @@ class _Job:
     def _leave(self) -> None:
         if self._ranks is not None and os.getpid() == self._pid:
             self._ranks.close()
-
-
-def _rendezvous(layout: Layout, timeout: timedelta) -> Store:
-    if dist.is_initialized():
-        return dist.distributed_c10d._get_default_store()
-    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
-        raise MisconfigurationException(f"The ranks cannot find each other without {missing[0]}. Use `torchrun`.")
-    store: Store = next(rendezvous("env://", layout.rank, layout.size, timeout=timeout))[0]
-    return store
 
 
 _JOB = _Job()

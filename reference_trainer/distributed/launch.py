@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import contextlib
 import os
 import signal
 import socket
@@ -15,10 +14,10 @@ from collections.abc import Callable
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import TCPStore
 
 from reference_trainer.distributed import watch
 from reference_trainer.distributed.layout import STARTING_FOLDER
+from reference_trainer.distributed.rendezvous import tcp_store
 from reference_trainer.errors import MisconfigurationException
 
 _LOOPBACK = "127.0.0.1"
@@ -33,7 +32,7 @@ class Launch:
         # Given only an address, the store would listen on every interface.
         listener = socket.create_server((_LOOPBACK, 0))
         port = listener.getsockname()[1]
-        self._store = TCPStore(
+        self._store = tcp_store(
             _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         _describe_job(size, port)
@@ -127,17 +126,13 @@ def _describe_job(size: int, port: int) -> None:
 
 
 def _start_others(size: int) -> dict[int, subprocess.Popen[bytes]]:
-    from torch.distributed.elastic.multiprocessing import DefaultLogsSpecs, SubprocessContext
-
-    ranks = dict(enumerate(range(1, size)))
-    own = {_FIRST_RANK: str(os.getpid())}
-    context = SubprocessContext(
-        name="trainer",
-        entrypoint=sys.executable,
-        args=dict.fromkeys(ranks, tuple(sys.orig_argv[1:])),
-        envs={index: {**own, "RANK": str(rank), "LOCAL_RANK": str(rank)} for index, rank in ranks.items()},
-        logs_specs=DefaultLogsSpecs(os.devnull),
-    )
-    with contextlib.chdir(STARTING_FOLDER):
-        context._start()  # `start` would also take over this process's signals.
-    return {ranks[index]: handler.proc for index, handler in context.subprocess_handlers.items()}
+    """In sessions of their own, so that Ctrl-C reaches only the first rank, which tells the others."""
+    return {
+        rank: subprocess.Popen(
+            [sys.executable, *sys.orig_argv[1:]],
+            cwd=STARTING_FOLDER,
+            env={**os.environ, _FIRST_RANK: str(os.getpid()), "RANK": str(rank), "LOCAL_RANK": str(rank)},
+            start_new_session=True,
+        )
+        for rank in range(1, size)
+    }

@@ -6,6 +6,7 @@ is a meeting that names its occasion: ranks that have gone different ways get an
 
 from __future__ import annotations
 
+import threading
 import traceback
 import zlib
 from collections.abc import Callable, Iterator
@@ -15,9 +16,8 @@ from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import Store
 
-from reference_trainer.distributed import watch
+from reference_trainer.distributed import process_groups, watch
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.profilers import PassThroughProfiler, Profiler
 from reference_trainer.profilers.phases import WAITING_ROW
@@ -39,7 +39,7 @@ _UNUSED = (
 
 
 class Ranks:
-    def __init__(self, store: Store, timeout: timedelta, *, owns_default_group: bool) -> None:
+    def __init__(self, store: dist.Store, timeout: timedelta, *, owns_default_group: bool) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.failed = False
         """From then on, nothing here communicates."""
@@ -51,11 +51,18 @@ class Ranks:
         self.before_closing: Callable[[], None] | None = None
         self._owns_default_group = owns_default_group
         self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._aborting = threading.Lock()
+        self._exchanges = 0
         self._latest = (0, self._collectives())
-        self.watch = watch.Watch(store, self.rank, self.size, self._position)
+        """How many meetings this rank has come to, and its collectives up to the latest."""
+        self.watch = watch.Watch(store, self.rank, self.size, self._position, self._interrupt)
 
     def is_open(self) -> bool:
-        return self._group in dist.distributed_c10d._world.pg_map
+        return process_groups.is_registered(self._group)
+
+    def count_exchange(self) -> None:
+        """Note a backward pass that exchanges gradients. The next meeting checks that every rank has had it."""
+        self._exchanges += 1
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -112,16 +119,33 @@ class Ranks:
             error.add_note(f"Rank {self.rank} has lost another rank, which was killed, has exited or hangs.")
         else:
             error.add_note(f"Raised on rank {self.rank} of {self.size}.")
+        self._release()
+        # On NCCL, destroying a group or copying from the device would wait for collectives that can no longer end.
+        with self._aborting:
+            if self._owns_default_group:
+                process_groups.abort_groups()
+            else:
+                process_groups.abort_collectives()
         self.close()
 
     def close(self) -> None:
         """A group's sockets close with the last reference to it, which frees any rank that waits on them."""
-        self.watch.stop()
-        if self.before_closing is not None:
-            self.before_closing()
+        self._release()
         if self.is_open():
             dist.destroy_process_group(None if self._owns_default_group else self._group)
         self._group = None
+        self.watch.stop()  # Last, since any of those steps can get stuck.
+
+    def _release(self) -> None:
+        """While the group is registered. If DDP held the last reference, it would wait for gloo under the GIL."""
+        if self.before_closing is not None:
+            self.before_closing()
+
+    def _interrupt(self) -> None:
+        """Another rank has failed, and this one may be waiting for a device that waits for that rank."""
+        with self._aborting:
+            if not self.failed:
+                process_groups.abort_collectives()
 
     def _then(self, occasion: str, exchange: Callable[[], Any]) -> None:
         self.meet(occasion)
@@ -134,12 +158,17 @@ class Ranks:
             return work()
 
     def _meet(self, occasion: str, number: int) -> list[int]:
-        position = self._position()
-        own = torch.tensor([zlib.crc32(occasion.encode(errors="replace")), position[1], number], device="cpu")
+        (meetings, before), now = self._latest, self._collectives()
+        position = (meetings, now.total - before.total)
+        # A rank that is alone in a collective on the host never gets here. One that has only queued it does.
+        begun = position[1] if self.uneven else now.on_device - before.on_device
+        own = torch.tensor(
+            [zlib.crc32(occasion.encode(errors="replace")), self._exchanges, begun, number], device="cpu"
+        )
         parts = [torch.empty_like(own) for _ in range(self.size)]
-        self._latest = (position[0] + 1, self._latest[1] + position[1])
+        self._latest, self._exchanges = (meetings + 1, now), 0
         self.profiler.timed(WAITING_ROW, self._wait)(self._group.allgather([parts], [own]), occasion, position)
-        occasions, collectives, numbers = zip(*(part.tolist() for part in parts), strict=True)
+        occasions, exchanges, collectives, numbers = zip(*(part.tolist() for part in parts), strict=True)
         if len(set(occasions)) > 1:
             names: list[Any] = [None] * self.size
             dist.all_gather_object(names, (occasion, self.uneven), self._group)
@@ -147,9 +176,11 @@ class Ranks:
             raise MisconfigurationException(
                 f"Rank 0 has come to {names[0][0]}, but rank {other} to {names[other][0]}. "
                 + (_UNEVEN if any(uneven for _, uneven in names) else _SAME_ON_ALL)
+                + (f" {_UNUSED}" if len(set(exchanges)) > 1 else "")
             )
-        if self.uneven and len(set(collectives)) > 1:  # One that does not block, as on NCCL.
-            raise self._left_alone(collectives.index(max(collectives)), occasion)
+        for counts in (exchanges, collectives):
+            if len(set(counts)) > 1:
+                raise self._left_alone(counts.index(max(counts)), occasion)
         return list(numbers)
 
     def _wait(self, work: Any, occasion: str, position: watch.Position) -> None:
@@ -173,13 +204,9 @@ class Ranks:
         )
 
     def _position(self) -> watch.Position:
-        meetings, collectives = self._latest
-        return meetings, self._collectives() - collectives
+        meetings, before = self._latest
+        return meetings, self._collectives().total - before.total
 
-    def _collectives(self) -> int:
-        """How many this rank has begun in the program's groups of all ranks."""
-        groups = list(dist.distributed_c10d._world.pg_group_ranks.items())
-        spanning: list[Any] = [
-            group for group, members in groups if len(members) == self.size and group is not self._group
-        ]
-        return sum(group._get_sequence_number_for_group() for group in spanning)
+    def _collectives(self) -> process_groups.Collectives:
+        """Those in the program's groups of all ranks."""
+        return process_groups.count_collectives(self.size, but_for=self._group)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch._C._distributed_c10d import _broadcast_coalesced
 from torch.nn.parallel import DistributedDataParallel
 
 
@@ -134,4 +133,5 @@ def touch(parameters: Iterable[Tensor]) -> None:
 
 def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
     if ready := [each.detach() for each in tensors if not nn.parameter.is_lazy(each)]:
-        _broadcast_coalesced(dist.distributed_c10d._get_default_group(), ready, 250 * 2**20, 0)
+        assert dist.group.WORLD is not None
+        dist._broadcast_coalesced(dist.group.WORLD, ready, 250 * 2**20, 0)

@@ -9,25 +9,31 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from torch._C._distributed_c10d import Store
+import torch.distributed as dist
 
 INTERVAL = 0.5
 GRACE = 10.0
-"""Seconds that a rank gets to notice another's failure by itself, and so to clean up."""
+"""Seconds that a rank gets after a failure to leave its process groups, and so to clean up."""
 
 Position = tuple[int, int]
 """How many meetings a rank has come to, and how many other collectives it has begun since the latest."""
 
 
 class Watch:
-    """A thread that goes on when the rank is stuck in a collective, which nothing can interrupt."""
+    """A thread that goes on when the rank is stuck in a collective.
 
-    def __init__(self, store: Store, rank: int, size: int, position: Callable[[], Position]) -> None:
+    After a failure it calls `interrupt`, and ends the process unless it is stopped in time.
+    """
+
+    def __init__(
+        self, store: dist.Store, rank: int, size: int, position: Callable[[], Position], interrupt: Callable[[], None]
+    ) -> None:
         self.failure: str | None = None
-        """Another rank's, once it has been seen."""
+        """The job's first, once it has been seen."""
         self.active = False
         """Between entry points, the store's host is free to exit."""
         self._store, self._rank, self._size, self._position = store, rank, size, position
+        self._interrupt = interrupt
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="watch ranks", daemon=True)
         self._thread.start()
@@ -67,9 +73,11 @@ class Watch:
             except RuntimeError as error:
                 if self.active:
                     self.failure = f"The process that hosts the job's rendezvous is gone: {error}"
+        if self.active and not self._stopped.is_set():  # In a thread of its own, since it may get stuck too.
+            threading.Thread(target=self._interrupt, name="abort collectives", daemon=True).start()
         while not self._stopped.wait(GRACE):
             if self.active:
-                exit_now(f"{self.failure}\nRank {self._rank} has not noticed in {GRACE:g} seconds, and ends here.")
+                exit_now(f"{self.failure}\nRank {self._rank} is still stuck after {GRACE:g} seconds, and ends here.")
 
 
 def exit_now(reason: str) -> NoReturn:

@@ -37,7 +37,8 @@ class DDPStrategy(Strategy):
     """What `strategy="ddp"` uses. On one device it makes no process group, and exchanges nothing.
 
     Args:
-        process_group_backend: By default "nccl" on CUDA, and "gloo" on the CPU.
+        process_group_backend: By default "nccl" on CUDA, and "gloo" on the CPU. Or one for each kind of device, as in
+            "cpu:gloo,cuda:nccl".
         timeout: How long a rank waits for the others, when they meet and in each collective.
         settings: `find_unused_parameters`, `static_graph`, `gradient_as_bucket_view`, `bucket_cap_mb` and
             `broadcast_buffers` (or `forward_sync_buffers`), for torch's `DistributedDataParallel`.
@@ -101,6 +102,8 @@ class DDPStrategy(Strategy):
             self.barrier("a profiled backward pass")
         if not self.lightning_module.automatic_optimization:
             self._replica.expect_backward(loss)
+        if self._ranks is not None and not self._replica.has_own_gradients:
+            self._ranks.count_exchange()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path) -> None:
         if self.is_global_zero:
@@ -148,8 +151,13 @@ class DDPStrategy(Strategy):
                 )
 
     def _backend_fits(self) -> bool:
-        name, known = str(self.process_group_backend), torch.distributed.Backend.backend_capability
-        return self.root_device.type in known.get(name, ()) and torch.distributed.is_backend_available(name)
+        dist, device = torch.distributed, self.root_device.type
+        entries = str(self.process_group_backend).lower().split(",")
+        backends = {kind or device: name for kind, _, name in (entry.rpartition(":") for entry in entries)}
+        return device in backends and all(
+            kind in dist.Backend.backend_capability.get(name, ()) and dist.is_backend_available(name)
+            for kind, name in backends.items()
+        )
 
     @contextmanager
     def _session(self, run: Run) -> Iterator[None]:

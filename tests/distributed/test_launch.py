@@ -102,6 +102,11 @@ def test_sigterm_to_one_rank_stops_both_and_leaves_a_checkpoint(start):
     assert torch.load("elsewhere/checkpoints/last.ckpt")["global_step"] == 3
 
 
+def test_the_others_end_when_the_first_rank_is_killed(start):
+    Path("job.py").write_text(JOB.read_text().replace("== (1, 2) and ending.", "== (0, 2) and ending."))
+    assert finish(start("job.py", 2, 1, "SIGKILL"))[0] == -9
+
+
 @pytest.mark.parametrize(
     ("ending", "message"),
     [("raise", r"Rank 1 of 2 failed first:(?s:.*)planted in rank 1"), ("SIGKILL", "Rank 1 was killed by signal 9")],
@@ -121,6 +126,7 @@ def test_a_failure_of_one_rank_ends_the_job(start, ending, message):
         ({"devices": [0, 0]}, {}, "different indices"),
         ({"devices": "two"}, {}, "a number from 1 up"),
         ({"devices": 2, "strategy": L.strategies.DDPStrategy(process_group_backend="nccl")}, {}, "no 'nccl' backend"),
+        ({"devices": 2, "strategy": L.strategies.DDPStrategy(process_group_backend="cuda:gloo")}, {}, "for cpu"),
         ({"strategy": "ddp"}, {"WORLD_SIZE": 2}, "no number for RANK"),
         ({"devices": 2}, {"WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2, "RANK": 3, "LOCAL_RANK": 1}, "num_nodes=2"),
         ({"strategy": "ddp"}, {"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 2, "RANK": 0, "LOCAL_RANK": 0}, "every node"),
