@@ -29,7 +29,7 @@ def open_loggers(trainer: Trainer) -> None:
         numbered = [logger for logger in trainer.loggers if isinstance(logger, FolderLogger)]
         versions = trainer.strategy._from_first_rank("opening the loggers", [each.version for each in numbered])
         for logger, version in zip(numbered, versions, strict=False):
-            logger._version = version
+            logger.share_version(version)
 
 
 def describe_run(run: Run) -> None:

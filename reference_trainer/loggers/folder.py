@@ -39,6 +39,10 @@ class FolderLogger(Logger):
             self._version = max((int(name[1]) for name in names if name), default=-1) + 1
         return self._version
 
+    def share_version(self, version: int | str) -> None:
+        """Take the first rank's version, since another rank would take its folder for an earlier run's."""
+        self._version = version
+
     @property
     def save_dir(self) -> str:
         return self._save_dir

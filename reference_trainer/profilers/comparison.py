@@ -1,14 +1,20 @@
-"""Two profiles side by side."""
+"""Profiles side by side: one before and one after a change, or those of a job's ranks."""
 
-from reference_trainer.profilers.profile import Profile
+from collections.abc import Sequence
+
+from reference_trainer.profilers.phases import WAITING_ROW
+from reference_trainer.profilers.record import ProfileRecord
 from reference_trainer.profilers.rows import Row
 from reference_trainer.profilers.text import count, duration, fitted
 
 _MOST_ROWS = 8
 _NAME = 52
+_MOST_RANKS = 12
+_MOST_CAUSES = 3
+_SHOWN = ("fetch", "transfer", "forward", "backward", "optimizer")
 
 
-def compare(before: Profile, after: Profile) -> str:
+def compare(before: ProfileRecord, after: ProfileRecord) -> str:
     lines = [_line("Phase", "Before", "After", "Change"), _times("whole run", before.wall_time, after.wall_time)]
     earlier, later = before.split(), after.split()
     for split in (earlier, later):
@@ -41,3 +47,32 @@ def _times(name: str, before: float, after: float, calls: str = "") -> str:
 
 def _line(name: str, before: str, after: str, change: str, calls: str = "") -> str:
     return f"{fitted(name, _NAME)} {before:>7} {after:>7} {change:>8}  {calls}".rstrip()
+
+
+def across_ranks(profiles: Sequence[ProfileRecord]) -> str:
+    if len(profiles) < 2:
+        raise ValueError("A view across ranks needs the profiles of at least two.")
+    splits = [profile.split() for profile in profiles]
+    waiting = [split.get("waiting", 0.0) for split in splits]
+    busy = [profile.wall_time - waited for profile, waited in zip(profiles, waiting, strict=True)]
+    order = sorted(range(len(profiles)), key=lambda rank: -busy[rank])
+    slowest, fastest = order[0], order[-1]
+    shown = sorted({*order[: _MOST_RANKS - 1], fastest})
+    left_out = f" (the {len(shown) - 1} slowest, and the fastest)" if len(shown) < len(order) else ""
+    lines = [f"Profile of {len(profiles)} ranks{left_out}", _rank_line("Rank", "busy", "waiting", *_SHOWN, "the rest")]
+    for rank in shown:
+        phases = [splits[rank][phase] for phase in _SHOWN]
+        times = (busy[rank], waiting[rank], *phases, max(0.0, busy[rank] - sum(phases)))
+        lines.append(_rank_line(str(rank), *map(duration, times)))
+    lead = duration(busy[slowest] - busy[fastest])
+    lines += ["", f"Slowest: rank {slowest}, busy for {lead} longer than rank {fastest}. Most of that is in:"]
+    slow, fast = ({row.name: row.self_time for row in profiles[rank].rows()} for rank in (slowest, fastest))
+    excess = {name: seconds - fast.get(name, 0.0) for name, seconds in slow.items() if name != WAITING_ROW}
+    for name in sorted(excess, key=lambda name: -excess[name])[:_MOST_CAUSES]:
+        if excess[name] > 0:
+            lines.append(f"  {fitted(name, 60)} {'+' + duration(excess[name]):>8}")
+    return "\n".join(lines)
+
+
+def _rank_line(rank: str, *cells: str) -> str:
+    return f"{rank:<6}" + "".join(f"{cell:>10}" for cell in cells)

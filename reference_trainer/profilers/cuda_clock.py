@@ -9,10 +9,7 @@ from __future__ import annotations
 import os
 from collections import deque
 from collections.abc import Callable
-from time import perf_counter
 from typing import Any, NamedTuple
-
-import torch
 
 from reference_trainer.profilers.call_tree import CallTree, never_started
 
@@ -28,12 +25,17 @@ class _Mark(NamedTuple):
 
 
 class CudaClock:
-    """Passes starts and stops on to the tree once their events have happened."""
+    """Passes starts and stops on to the tree once their events have happened.
 
-    def __init__(self, tree: CallTree, device: torch.device) -> None:
+    It is handed `torch.cuda.Event`, the run's stream and `torch.cuda.is_current_stream_capturing`.
+    """
+
+    def __init__(
+        self, tree: CallTree, clock: Callable[[], float], event: type, stream: Any, capturing: Callable[[], bool]
+    ) -> None:
         self.open_spans = tree.open_spans()
-        self._tree = tree
-        self._stream = torch.cuda.current_stream(device)
+        self._tree, self._clock = tree, clock
+        self._event_class, self._stream, self._is_capturing = event, stream, capturing
         self._process = os.getpid()
         self._unread: deque[_Mark] = deque()
         self._spare: list[Any] = []
@@ -41,7 +43,7 @@ class CudaClock:
         self._failed = False
         self._latest_event = self._record()
         self._latest_event.synchronize()  # Ties the device's clock to the host's.
-        self._latest_time = perf_counter()
+        self._latest_time = self._clock()
 
     def start(self, name: str) -> None:
         self.open_spans.append((name, self._mark(self._tree.start, name)))
@@ -62,12 +64,12 @@ class CudaClock:
         return self._latest_time
 
     def _record(self) -> Any:
-        event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
+        event = self._spare.pop() if self._spare else self._event_class(enable_timing=True)
         event.record(self._stream)
         return event
 
     def _mark(self, apply: Callable[[str, float], None], name: str) -> float:
-        now, event = perf_counter(), None
+        now, event = self._clock(), None
         if os.getpid() != self._process:
             return now  # A forked loader worker must not touch CUDA, and nobody reads its copy of the profile.
         if not self._failed:
@@ -78,7 +80,7 @@ class CudaClock:
         self._unread.append(_Mark(apply, name, event, now))
         self._marks += 1
         # Asking after an event would break the capture of a CUDA graph.
-        if self._marks % _READ_EVERY == 0 and (self._failed or not torch.cuda.is_current_stream_capturing()):
+        if self._marks % _READ_EVERY == 0 and (self._failed or not self._is_capturing()):
             self._read(leaving=_MOST_UNREAD)
         return now
 

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from reference_trainer.profilers.histogram import count_into
-from reference_trainer.profilers.rows import Row
+from reference_trainer.profilers.rows import Row, RowPath, count_into
 
 _FOLDED_AT_ONCE = 2048
 
@@ -49,14 +48,14 @@ class Node:
 
     def rows_below(self, running: dict[Node, float]) -> Iterator[Row]:
         """Each row before those inside it. `running` holds the time so far of the spans that are open."""
-        waiting: list[tuple[Node, tuple[str, ...]]] = [(self, ())]
+        waiting: list[tuple[Node, RowPath]] = [(self, ())]
         while waiting:
             node, path = waiting.pop()
             waiting += [(child, (*path, child.name)) for child in reversed(list(node.children.values()))]
             if path:
-                yield node._row(path, running)
+                yield node.row(path, running)
 
-    def _row(self, path: tuple[str, ...], running: dict[Node, float]) -> Row:
+    def row(self, path: RowPath, running: dict[Node, float]) -> Row:
         if self.pending:
             self.fold()
         self_time, warm_up = self._self_time(running), 0.0
@@ -66,9 +65,9 @@ class Node:
         total = self._total + (running.get(self, 0.0) if self.stopped is None else 0.0)
         return Row(path, self._calls, total, self_time, self._first, warm_up, dict(self._histogram))
 
-    def _time_here(self, running: dict[Node, float]) -> float:
+    def time_here(self, running: dict[Node, float]) -> float:
         return self._total + sum(self.pending) + self.correction + running.get(self, 0.0)
 
     def _self_time(self, running: dict[Node, float]) -> float:
-        inside = sum(child._time_here(running) for child in self.children.values())
-        return max(0.0, self._time_here(running) - inside)  # Rounding can leave a trace below zero.
+        inside = sum(child.time_here(running) for child in self.children.values())
+        return max(0.0, self.time_here(running) - inside)  # Rounding can leave a trace below zero.

@@ -1,77 +1,37 @@
-"""A profile's figures at one moment, apart from the profiler that took them."""
-
-from __future__ import annotations
+"""A profile's record, with the ways to show and keep it."""
 
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Self
 
-from reference_trainer.profilers.phases import split
-from reference_trainer.profilers.rows import Row, by_name
+from reference_trainer.profilers.comparison import across_ranks, compare
+from reference_trainer.profilers.record import ProfileRecord
+from reference_trainer.profilers.saved import read_profile, write_profile
+from reference_trainer.profilers.summary import summarize
 
-Clock = Literal["host", "cuda"]
 
-
-class Profile:
-    """What `SimpleProfiler.snapshot` and `Profile.load` return.
-
-    The text and file modules are imported on use, so that runs without a profiler do not pay for them.
-
-    Attributes:
-        clock: "cuda" if spans were timed with CUDA events, else "host".
-        phases: The phase of each custom hook that states one, by the hook's name.
-    """
-
-    def __init__(self, tree: Iterable[Row], clock: Clock = "host", *, phases: Mapping[str, str] | None = None) -> None:
-        self._tree = tuple(tree)
-        self.clock = clock
-        self.phases = dict(phases or {})
-
-    @property
-    def wall_time(self) -> float:
-        """The seconds spent in the outermost spans, which is the sum of all self times."""
-        return sum(row.self_time for row in self._tree)
-
-    def tree(self) -> list[Row]:
-        """One row for each place at which a span ran, each before the rows inside it."""
-        return list(self._tree)
-
-    def rows(self) -> list[Row]:
-        """One row for each span name, the largest self time first."""
-        return by_name(self._tree)
-
-    def split(self) -> dict[str, float]:
-        """The wall time, in seconds for each phase: fetch, transfer, forward, backward and so on."""
-        return split(self._tree, self.phases)
+class Profile(ProfileRecord):
+    """What `SimpleProfiler.snapshot` and `Profile.load` return."""
 
     def summary(self) -> str:
         """The split and the rows that matter, in at most 100 columns and 24 lines."""
-        from reference_trainer.profilers.summary import summarize
-
         return summarize(self)
 
-    def compare(self, after: Profile) -> str:
+    def compare(self, after: ProfileRecord) -> str:
         """What has changed from this profile to `after`, the largest change first."""
-        from reference_trainer.profilers.comparison import compare
-
         return compare(self, after)
 
     @staticmethod
-    def across_ranks(profiles: Sequence[Profile]) -> str:
+    def across_ranks(profiles: Sequence[ProfileRecord]) -> str:
         """One profile for each rank, in order, side by side: who waits, who is slowest, and in what."""
-        from reference_trainer.profilers.ranks import across_ranks
-
         return across_ranks(profiles)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        from reference_trainer.profilers.saved import write_profile
-
         write_profile(self, Path(path).expanduser())
 
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> Profile:
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a saved profile. A file that is not one raises `ValueError`, with the cause."""
-        from reference_trainer.profilers.saved import read_profile
-
-        return read_profile(Path(path).expanduser())
+        record = read_profile(Path(path).expanduser())
+        return cls(record.tree(), record.clock, phases=record.phases)

@@ -11,12 +11,11 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from reference_trainer.profilers.rows import RowPath
 from spec import Registry
 from spec.files import write_text
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
-RowPath = tuple[str, ...]
-"""The names from the running span down to a row."""
 
 
 class Profiler(ABC):

@@ -13,7 +13,7 @@ from typing import Any
 from reference_trainer.profilers.call_tree import CallTree, OpenSpan
 from reference_trainer.profilers.cuda_clock import CudaClock
 from reference_trainer.profilers.node import Node
-from reference_trainer.profilers.profiler import RowPath
+from reference_trainer.profilers.rows import RowPath
 from reference_trainer.profilers.trace import Trace
 
 _ENTRY_POINT = "[Trainer]."

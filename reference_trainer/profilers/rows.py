@@ -1,10 +1,18 @@
-"""The figures of a profile."""
+"""The figures of a profile.
+
+Durations are counted in logarithmic buckets: quantiles to within 1%, in constant memory, that add up across rows.
+"""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from reference_trainer.profilers.histogram import quantile
+import numpy as np
+
+RowPath = tuple[str, ...]
+"""The names from one span down to another."""
+_GROWTH = 1.02
+"""Bucket `i` holds the durations from `_GROWTH ** i` up to `_GROWTH ** (i + 1)` nanoseconds."""
 
 
 @dataclass(frozen=True)
@@ -18,7 +26,7 @@ class Row:
         warm_up: How much more self time the first call took than the later ones did on average.
     """
 
-    path: tuple[str, ...]
+    path: RowPath
     calls: int
     total_time: float
     self_time: float
@@ -32,11 +40,31 @@ class Row:
 
     @property
     def p50(self) -> float:
-        return quantile(self._histogram, 0.5, if_empty=self.first_time)
+        return self._quantile(0.5)
 
     @property
     def p95(self) -> float:
-        return quantile(self._histogram, 0.95, if_empty=self.first_time)
+        return self._quantile(0.95)
+
+    @property
+    def histogram(self) -> dict[int, int]:
+        """The calls after the first, by bucket, the shortest first."""
+        return dict(sorted(self._histogram.items()))
+
+    def _quantile(self, share: float) -> float:
+        remaining = share * sum(self._histogram.values())
+        for bucket, calls in self.histogram.items():
+            remaining -= calls
+            if remaining <= 0:
+                return float(_GROWTH ** (bucket + 0.5)) / 1e9
+        return self.first_time
+
+
+def count_into(histogram: Counter[int], seconds: Sequence[float]) -> None:
+    nanoseconds = np.maximum(np.fromiter(seconds, float, len(seconds)) * 1e9, 1)
+    counts = np.bincount((np.log(nanoseconds) / np.log(_GROWTH)).astype(np.intp))
+    (used,) = counts.nonzero()
+    histogram.update(dict(zip(used.tolist(), counts[used].tolist(), strict=True)))
 
 
 def by_name(tree: Iterable[Row]) -> list[Row]:
@@ -50,7 +78,7 @@ def by_name(tree: Iterable[Row]) -> list[Row]:
 def _added_up(rows: list[Row]) -> Row:
     histogram: Counter[int] = Counter()
     for row in rows:
-        histogram.update(row._histogram)
+        histogram.update(row.histogram)
     return Row(
         path=(rows[0].name,),
         calls=sum(row.calls for row in rows),

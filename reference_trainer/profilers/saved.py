@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from reference_trainer.profilers.profile import Clock, Profile
+from reference_trainer.profilers.record import Clock, ProfileRecord
 from reference_trainer.profilers.rows import Row
 from spec import Phase
 from spec.files import FileError, Limits, parse_json, read_bytes, write_text
@@ -15,6 +15,7 @@ KIND = "trainer-hookspec profile"
 FORMAT = 1
 LIMITS = Limits(mebibytes=256, values=20_000_000, containers=4_000_000)
 _LAST_BUCKET = 2500
+_FIGURES = ("path", "calls", "total_time", "self_time", "first_time", "warm_up", "p50", "p95", "histogram")
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _Seconds = Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False, strict=True)]
@@ -48,7 +49,7 @@ class _SavedProfile(BaseModel):
     tree: list[Any]  # Checked row by row, since Pydantic would list the mistakes of millions of rows.
 
 
-def write_profile(profile: Profile, path: Path) -> None:
+def write_profile(profile: ProfileRecord, path: Path) -> None:
     contents = {
         "kind": KIND,
         "format": FORMAT,
@@ -56,17 +57,12 @@ def write_profile(profile: Profile, path: Path) -> None:
         "phases": profile.phases,
         "wall_time": profile.wall_time,
         "split": profile.split(),
-        "tree": [_as_saved(row) for row in profile.tree()],
+        "tree": [{name: getattr(row, name) for name in _FIGURES} for row in profile.tree()],
     }
     write_text(path, json.dumps(contents, indent=1) + "\n")
 
 
-def _as_saved(row: Row) -> dict[str, Any]:
-    figures = ("path", "calls", "total_time", "self_time", "first_time", "warm_up", "p50", "p95")
-    return {name: getattr(row, name) for name in figures} | {"histogram": dict(sorted(row._histogram.items()))}
-
-
-def read_profile(path: Path) -> Profile:
+def read_profile(path: Path) -> ProfileRecord:
     contents = _read_json(path)
     if isinstance(contents, dict) and "traceEvents" in contents:
         raise ValueError(f"{path} is a trace, not a saved profile. Open it in Perfetto, or use `export_json`'s file.")
@@ -89,7 +85,7 @@ def read_profile(path: Path) -> Profile:
         if names in rows or (len(names) > 1 and names[:-1] not in rows):
             raise ValueError(f"{path} is damaged at `tree.{index}`: the row is repeated, or lacks the one around it.")
         rows[names] = Row(names, row.calls, row.total_time, row.self_time, row.first_time, row.warm_up, row.histogram)
-    return Profile(rows.values(), saved.clock, phases={name: phase.value for name, phase in saved.phases.items()})
+    return ProfileRecord(rows.values(), saved.clock, phases={name: phase.value for name, phase in saved.phases.items()})
 
 
 def _validated(model: type[_Model], value: Any, path: Path, *place: str | int) -> _Model:

@@ -16,9 +16,9 @@ from reference_trainer.errors import MisconfigurationException
 from reference_trainer.profilers.cuda_clock import CudaClock
 from reference_trainer.profilers.phases import added_phases, is_trainers
 from reference_trainer.profilers.profile import Profile
-from reference_trainer.profilers.profiler import Profiler, RowPath, _Call, print_anywhere
+from reference_trainer.profilers.profiler import Profiler, _Call, print_anywhere
 from reference_trainer.profilers.recorder import Recorder
-from reference_trainer.profilers.rows import Row
+from reference_trainer.profilers.rows import Row, RowPath
 from reference_trainer.profilers.trace import Trace
 from spec import Registry
 from spec.files import write_text
@@ -129,7 +129,8 @@ class SimpleProfiler(Profiler):
     def begin_entry_point(self, stage: str, default_folder: str, device: torch.device, registry: Registry) -> None:
         self._phases |= added_phases(registry)
         if device.type == "cuda" and self._cuda_events and self._recorder.cuda is None:
-            self._recorder.cuda, self._used_cuda = CudaClock(self._recorder.tree, device), True
+            cuda = (torch.cuda.Event, torch.cuda.current_stream(device), torch.cuda.is_current_stream_capturing)
+            self._recorder.cuda, self._used_cuda = CudaClock(self._recorder.tree, perf_counter, *cuda), True
         super().begin_entry_point(stage, default_folder, device, registry)
 
     def end_entry_point(self, stage: str, default_folder: str) -> None:

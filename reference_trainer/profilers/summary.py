@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from reference_trainer.profilers.phases import is_trainers
-from reference_trainer.profilers.profile import Profile
+from reference_trainer.profilers.record import ProfileRecord
 from reference_trainer.profilers.rows import Row
 from reference_trainer.profilers.text import count, duration, fitted, wrapped
 
@@ -14,7 +14,7 @@ _NAME = 52
 _DEEPEST_INDENT = 6
 
 
-def summarize(profile: Profile) -> str:
+def summarize(profile: ProfileRecord) -> str:
     tree = profile.tree()
     if not tree:
         return ""

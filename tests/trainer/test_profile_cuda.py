@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from reference_trainer.profilers import PassThroughProfiler, SimpleProfiler, cuda_clock, simple
+from reference_trainer.profilers import PassThroughProfiler, SimpleProfiler, simple
 from tests.programs import Regression, trainer
 from tests.trainer.helpers import Sized, calls, module
 from tests.trainer.simulated_gpu import SimulatedGpu, needs_cuda
@@ -20,8 +20,7 @@ def gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Event", gpu.Event)
     monkeypatch.setattr(torch.cuda, "current_stream", gpu.current_stream)
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
-    for place in (simple, cuda_clock):
-        monkeypatch.setattr(place, "perf_counter", lambda: gpu.now)
+    monkeypatch.setattr(simple, "perf_counter", lambda: gpu.now)
     return gpu
 
 
