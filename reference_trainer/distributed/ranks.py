@@ -20,7 +20,7 @@ import torch.distributed as dist
 from reference_trainer.distributed import process_groups, watch
 from reference_trainer.errors import MisconfigurationException
 from reference_trainer.profilers import PassThroughProfiler, Profiler
-from reference_trainer.profilers.phases import WAITING_ROW
+from spec.profiling.phases import WAITING_ROW
 
 _Value = TypeVar("_Value")
 

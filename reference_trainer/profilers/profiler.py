@@ -11,9 +11,9 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from reference_trainer.profilers.rows import RowPath
 from spec import Registry
 from spec.files import write_text
+from spec.profiling.rows import RowPath
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
 

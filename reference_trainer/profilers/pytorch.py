@@ -13,10 +13,10 @@ import torch
 from torch.autograd.profiler_util import FunctionEventAvg
 
 from reference_trainer.errors import MisconfigurationException
-from reference_trainer.profilers.phases import is_trainers
 from reference_trainer.profilers.simple import SimpleProfiler
 from spec import Registry
 from spec.files import replacing
+from spec.profiling.phases import is_trainers
 
 _OWN_WORK = "[Trainer].torch_profiler"
 

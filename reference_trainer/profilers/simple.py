@@ -13,15 +13,15 @@ from typing import cast
 import torch
 
 from reference_trainer.errors import MisconfigurationException
-from reference_trainer.profilers.cuda_clock import CudaClock
-from reference_trainer.profilers.phases import added_phases, is_trainers
-from reference_trainer.profilers.profile import Profile
 from reference_trainer.profilers.profiler import Profiler, _Call, print_anywhere
-from reference_trainer.profilers.recorder import Recorder
-from reference_trainer.profilers.rows import Row, RowPath
-from reference_trainer.profilers.trace import Trace
 from spec import Registry
 from spec.files import write_text
+from spec.profiling.cuda_clock import CudaClock
+from spec.profiling.phases import added_phases, is_trainers
+from spec.profiling.profile import Profile
+from spec.profiling.recorder import Recorder
+from spec.profiling.rows import Row, RowPath
+from spec.profiling.trace import Trace
 
 
 @cache

@@ -11,10 +11,10 @@ from collections.abc import Iterator
 from functools import partial
 from typing import NamedTuple
 
-from reference_trainer.profilers.node import Node
-from reference_trainer.profilers.phases import is_trainers
-from reference_trainer.profilers.rows import Row
-from reference_trainer.profilers.trace import Trace
+from spec.profiling.node import Node
+from spec.profiling.phases import is_trainers
+from spec.profiling.rows import Row
+from spec.profiling.trace import Trace
 
 _DURATIONS_KEPT = 1000
 _OUTLIVING_KEPT = 1000  # Bounds the memory of spans that are started again and again, and never stopped.

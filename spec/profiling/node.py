@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
-from reference_trainer.profilers.rows import Row, RowPath, count_into
+from spec.profiling.rows import Row, RowPath, count_into
 
 _FOLDED_AT_ONCE = 2048
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
-from reference_trainer.profilers.comparison import across_ranks, compare
-from reference_trainer.profilers.record import ProfileRecord
-from reference_trainer.profilers.saved import read_profile, write_profile
-from reference_trainer.profilers.summary import summarize
+from spec.profiling.comparison import across_ranks, compare
+from spec.profiling.record import ProfileRecord
+from spec.profiling.saved import read_profile, write_profile
+from spec.profiling.summary import summarize
 
 
 class Profile(ProfileRecord):

@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from reference_trainer.profilers.call_tree import CallTree, never_started
+from spec.profiling.call_tree import CallTree, never_started
 
 _READ_EVERY = 256
 _MOST_UNREAD = 65536

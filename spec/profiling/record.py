@@ -3,8 +3,8 @@
 from collections.abc import Iterable, Mapping
 from typing import Literal
 
-from reference_trainer.profilers.phases import split
-from reference_trainer.profilers.rows import Row, by_name
+from spec.profiling.phases import split
+from spec.profiling.rows import Row, by_name
 
 Clock = Literal["host", "cuda"]
 

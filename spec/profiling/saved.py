@@ -6,10 +6,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
-from reference_trainer.profilers.record import Clock, ProfileRecord
-from reference_trainer.profilers.rows import Row
 from spec import Phase
 from spec.files import FileError, Limits, parse_json, read_bytes, write_text
+from spec.profiling.record import Clock, ProfileRecord
+from spec.profiling.rows import Row
 
 KIND = "trainer-hookspec profile"
 FORMAT = 1

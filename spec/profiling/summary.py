@@ -3,10 +3,10 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from reference_trainer.profilers.phases import is_trainers
-from reference_trainer.profilers.record import ProfileRecord
-from reference_trainer.profilers.rows import Row
-from reference_trainer.profilers.text import count, duration, fitted, wrapped
+from spec.profiling.phases import is_trainers
+from spec.profiling.record import ProfileRecord
+from spec.profiling.rows import Row
+from spec.profiling.text import count, duration, fitted, wrapped
 
 _MOST_ROWS = 16
 _LEAST_SHARE = 0.002

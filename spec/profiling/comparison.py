@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from reference_trainer.profilers.phases import WAITING_ROW
-from reference_trainer.profilers.record import ProfileRecord
-from reference_trainer.profilers.rows import Row
-from reference_trainer.profilers.text import count, duration, fitted
+from spec.profiling.phases import WAITING_ROW
+from spec.profiling.record import ProfileRecord
+from spec.profiling.rows import Row
+from spec.profiling.text import count, duration, fitted
 
 _MOST_ROWS = 8
 _NAME = 52

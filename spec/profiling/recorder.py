@@ -10,11 +10,11 @@ from itertools import accumulate
 from threading import RLock, get_ident
 from typing import Any
 
-from reference_trainer.profilers.call_tree import CallTree, OpenSpan
-from reference_trainer.profilers.cuda_clock import CudaClock
-from reference_trainer.profilers.node import Node
-from reference_trainer.profilers.rows import RowPath
-from reference_trainer.profilers.trace import Trace
+from spec.profiling.call_tree import CallTree, OpenSpan
+from spec.profiling.cuda_clock import CudaClock
+from spec.profiling.node import Node
+from spec.profiling.rows import RowPath
+from spec.profiling.trace import Trace
 
 _ENTRY_POINT = "[Trainer]."
 _SAVING = "[Trainer].save_checkpoint"

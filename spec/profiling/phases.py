@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Mapping
 
-from reference_trainer.profilers.rows import Row
 from spec import REGISTRY, Phase, Registry
+from spec.profiling.rows import Row
 
 WAITING_ROW = "[Trainer].wait_for_ranks"
 """Its phase, "waiting", exists only in the profile of one rank among several."""
