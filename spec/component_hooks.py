@@ -1,26 +1,25 @@
 """One record for each strategy and precision hook that a step or a checkpoint goes through."""
 
+from functools import partial
 from typing import Any
 
-from spec.hooks import BATCH, CHECKPOINT, LOADER_IDX, LOSS, OPTIMIZER, hook
+from spec.hooks import BATCH, CHECKPOINT, DEVICE, LOADER_IDX, LOSS, OPTIMIZER, hook
 from spec.model import Default, Hook, Level, Owner, Parameter, Phase, Stage
 
 CLOSURE = Parameter(name="closure", annotation="Callable[[], Any]")
 MODEL = Parameter(name="model")
 PATH = Parameter(name="path", annotation="Path")
 OPTIMIZER_IF_AUTOMATIC = Parameter(name="optimizer", annotation="Optimizer | None")
+_TRANSFER = {"returns": "Any", "phase": Phase.TRANSFER}
+_BACKWARD = {"forwards_extras": True, "stage": "train", "phase": Phase.BACKWARD}
+_UPDATE = {"forwards_extras": True, "returns": "Any", "stage": "train", "phase": Phase.OPTIMIZER}
 
 
 def _inner(owner: Owner, name: str, doc: str, *parameters: Parameter, **facts: Any) -> Hook:
     return hook(name, (owner,), doc, *parameters, **{"default": Default.BUILT_IN, "level": Level.SHOULD, **facts})
 
 
-def _strategy(name: str, doc: str, *parameters: Parameter, **facts: Any) -> Hook:
-    return _inner(Owner.STRATEGY, name, doc, *parameters, **facts)
-
-
-def _precision(name: str, doc: str, *parameters: Parameter, **facts: Any) -> Hook:
-    return _inner(Owner.PRECISION, name, doc, *parameters, **facts)
+_strategy, _precision = partial(_inner, Owner.STRATEGY), partial(_inner, Owner.PRECISION)
 
 
 def _step(stage: Stage) -> tuple[Hook, Hook]:
@@ -33,21 +32,14 @@ def _step(stage: Stage) -> tuple[Hook, Hook]:
 
 
 COMPONENT_HOOKS = (
-    _precision(
-        "convert_input",
-        "Return the batch with its floats in the training dtype.",
-        BATCH,
-        returns="Any",
-        phase=Phase.TRANSFER,
-    ),
+    _precision("convert_input", "Return the batch with its floats in the training dtype.", BATCH, **_TRANSFER),
     _strategy(
         "batch_to_device",
         "Move a batch through `transfer_batch_to_device` and `on_after_batch_transfer`.",
         BATCH,
-        Parameter(name="device", annotation="torch.device"),
+        DEVICE,
         LOADER_IDX,
-        returns="Any",
-        phase=Phase.TRANSFER,
+        **_TRANSFER,
     ),
     *(each for stage in Stage for each in _step(stage)),
     _strategy("post_training_step", "The training step has returned.", default=Default.NOTHING, stage="train"),
@@ -56,9 +48,7 @@ COMPONENT_HOOKS = (
         "Run the backward pass through the precision's three hooks.",
         LOSS,
         OPTIMIZER_IF_AUTOMATIC,
-        forwards_extras=True,
-        stage="train",
-        phase=Phase.BACKWARD,
+        **_BACKWARD,
     ),
     _strategy("pre_backward", "The backward pass is about to begin.", LOSS, default=Default.NOTHING, stage="train"),
     _strategy("post_backward", "The backward pass is complete.", LOSS, default=Default.NOTHING, stage="train"),
@@ -70,37 +60,16 @@ COMPONENT_HOOKS = (
         returns="Tensor",
         stage="train",
     ),
-    _precision(
-        "backward",
-        "Run the module's `backward`.",
-        LOSS,
-        MODEL,
-        OPTIMIZER_IF_AUTOMATIC,
-        forwards_extras=True,
-        stage="train",
-        phase=Phase.BACKWARD,
-    ),
+    _precision("backward", "Run the module's `backward`.", LOSS, MODEL, OPTIMIZER_IF_AUTOMATIC, **_BACKWARD),
     _precision("post_backward", "Announce that the backward pass has run.", LOSS, MODEL, stage="train"),
-    _strategy(
-        "optimizer_step",
-        "Step an optimizer through the precision.",
-        OPTIMIZER,
-        CLOSURE,
-        forwards_extras=True,
-        returns="Any",
-        stage="train",
-        phase=Phase.OPTIMIZER,
-    ),
+    _strategy("optimizer_step", "Step an optimizer through the precision.", OPTIMIZER, CLOSURE, **_UPDATE),
     _precision(
         "optimizer_step",
         "Run the closure, `on_before_optimizer_step` and clipping, and update the weights.",
         OPTIMIZER,
         MODEL,
         CLOSURE,
-        forwards_extras=True,
-        returns="Any",
-        stage="train",
-        phase=Phase.OPTIMIZER,
+        **_UPDATE,
     ),
     _precision(
         "clip_gradients",

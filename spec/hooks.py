@@ -1,5 +1,6 @@
 """One record for each hook that a module, datamodule or callback implements."""
 
+from functools import partial
 from typing import Any
 
 from spec.model import Calling, Default, Hook, LoggingOptions, Owner, Parameter, Phase, Stage
@@ -39,6 +40,8 @@ CLIPPING = (
     Parameter(name="gradient_clip_algorithm", annotation="str | None", optional=True),
 )
 _STEP = {"is_step": True, "via_strategy": True, "phase": Phase.FORWARD}
+_UPDATE = {"default": Default.BUILT_IN, "phase": Phase.OPTIMIZER}
+_STATE = {"calling": Calling.EACH, "phase": Phase.CHECKPOINTS}
 
 
 def hook(name: str, owners: tuple[Owner, ...], doc: str, *parameters: Parameter, **facts: Any) -> Hook:
@@ -46,13 +49,16 @@ def hook(name: str, owners: tuple[Owner, ...], doc: str, *parameters: Parameter,
     return Hook(name=name, owners=owners, doc=doc, parameters=parameters, **facts)
 
 
-def _provided(name: str, phase: Phase, default: Default, doc: str, *parameters: Parameter, **facts: Any) -> Hook:
-    facts |= {"returns": "Any", "calling": Calling.PROVIDER, "default": default, "phase": phase}
-    return hook(name, DATA_SOURCES, doc, *parameters, **facts)
+_provided = partial(hook, returns="Any", calling=Calling.PROVIDER)
 
 
 def _loader(stage: Stage, doc: str) -> Hook:
-    return _provided(f"{stage.short_name}_dataloader", Phase.FETCH, Default.REQUIRED, doc, stage=stage)
+    name = f"{stage.short_name}_dataloader"
+    return _provided(name, DATA_SOURCES, doc, default=Default.REQUIRED, phase=Phase.FETCH, stage=stage)
+
+
+def _transfer(name: str, default: Default, doc: str, *parameters: Parameter) -> Hook:
+    return _provided(name, DATA_SOURCES, doc, *parameters, default=default, phase=Phase.TRANSFER)
 
 
 def _optimization(name: str, owners: tuple[Owner, ...], doc: str, *parameters: Parameter, **facts: Any) -> Hook:
@@ -109,26 +115,23 @@ DATA = (
     _loader(Stage.VALIDATION, "Return the validation loader, or several to run one after another."),
     _loader(Stage.TEST, "Return the test loader, or several to run one after another."),
     _loader(Stage.PREDICT, "Return the prediction loader, or several to run one after another."),
-    _provided(
+    _transfer(
         "on_before_batch_transfer",
-        Phase.TRANSFER,
         Default.PASS_THROUGH,
         "Change a batch while it is still where the loader made it, and return it.",
         BATCH,
         LOADER_IDX,
     ),
-    _provided(
+    _transfer(
         "transfer_batch_to_device",
-        Phase.TRANSFER,
         Default.BUILT_IN,
         "Return the batch on `device`. The default moves everything with a `.to()`, inside any nesting of containers.",
         BATCH,
         DEVICE,
         LOADER_IDX,
     ),
-    _provided(
+    _transfer(
         "on_after_batch_transfer",
-        Phase.TRANSFER,
         Default.PASS_THROUGH,
         "Change a batch once it is on the device, and return it.",
         BATCH,
@@ -193,20 +196,10 @@ OPTIMIZATION = (
         BATCH_IDX,
         OPTIMIZER,
         Parameter(name="optimizer_closure", annotation="Callable[[], Any] | None", optional=True),
-        default=Default.BUILT_IN,
-        phase=Phase.OPTIMIZER,
+        **_UPDATE,
     ),
     _optimization("on_before_zero_grad", LISTENERS, "The gradients are about to be cleared.", OPTIMIZER),
-    _optimization(
-        "optimizer_zero_grad",
-        MODULE,
-        "Clear the gradients.",
-        EPOCH,
-        BATCH_IDX,
-        OPTIMIZER,
-        default=Default.BUILT_IN,
-        phase=Phase.OPTIMIZER,
-    ),
+    _optimization("optimizer_zero_grad", MODULE, "Clear the gradients.", EPOCH, BATCH_IDX, OPTIMIZER, **_UPDATE),
     _optimization("on_before_backward", LISTENERS, "The backward pass is about to run.", LOSS),
     _optimization(
         "backward",
@@ -225,17 +218,15 @@ OPTIMIZATION = (
         MODULE,
         "Clip the gradients under automatic optimization. The default calls `clip_gradients`.",
         *CLIPPING,
-        default=Default.BUILT_IN,
-        phase=Phase.OPTIMIZER,
+        **_UPDATE,
     ),
     _optimization(
         "clip_gradients",
         MODULE,
         "Clip by `norm` or by `value`. An argument left as `None` takes the trainer's setting.",
         *CLIPPING,
-        default=Default.BUILT_IN,
         user_called=True,
-        phase=Phase.OPTIMIZER,
+        **_UPDATE,
     ),
     hook(
         "lr_scheduler_step",
@@ -243,18 +234,18 @@ OPTIMIZATION = (
         "Step a scheduler. `metric` is the monitored value for a plateau scheduler, else `None`.",
         Parameter(name="scheduler"),
         Parameter(name="metric"),
-        default=Default.BUILT_IN,
         stage="train",
-        phase=Phase.OPTIMIZER,
+        **_UPDATE,
     ),
 )
 
 
 def _evaluation(stage: Stage, noun: str) -> tuple[Hook, ...]:
-    """The hooks of validation, testing or prediction, which differ only in that prediction logs nothing."""
+    """The hooks of validation, testing or prediction, of which prediction logs nothing and has no `model_train`."""
     logs = stage != "predict"
     batches = {"stage": stage, "logging": PER_EPOCH if logs else None}
     epochs = {"stage": stage, "logging": EPOCH_ONLY if logs else None}
+    leave = "Leave eval mode. The default gives each submodule the mode that it had before."
     position = (BATCH, BATCH_IDX, LOADER_IDX_IF_SEVERAL)
     return (
         hook(f"on_{stage}_model_eval", MODULE, "Put the module in eval mode.", default=Default.BUILT_IN, stage=stage),
@@ -285,12 +276,8 @@ def _evaluation(stage: Stage, noun: str) -> tuple[Hook, ...]:
         ),
         hook(f"on_{stage}_epoch_end", LISTENERS, f"The pass over the {noun} loaders has ended.", **epochs),
         hook(f"on_{stage}_end", LISTENERS_AND_STRATEGY, f"A {noun} run has ended.", stage=stage),
+        *([hook(f"on_{stage}_model_train", MODULE, leave, default=Default.BUILT_IN, stage=stage)] if logs else []),
     )
-
-
-def _model_train(stage: Stage) -> Hook:
-    doc = "Leave eval mode. The default gives each submodule the mode that it had before."
-    return hook(f"on_{stage}_model_train", MODULE, doc, default=Default.BUILT_IN, stage=stage)
 
 
 EVALUATION = (
@@ -302,9 +289,7 @@ EVALUATION = (
         stage="train",
     ),
     *_evaluation(Stage.VALIDATION, "validation"),
-    _model_train(Stage.VALIDATION),
     *_evaluation(Stage.TEST, "test"),
-    _model_train(Stage.TEST),
     *_evaluation(Stage.PREDICT, "prediction"),
 )
 
@@ -315,35 +300,31 @@ CHECKPOINTS = (
         _STATEFUL,
         "Return the state to keep in a checkpoint. Empty state is not saved.",
         returns="dict[str, Any]",
-        calling=Calling.EACH,
         default=Default.EMPTY_DICT,
         callback_context=False,
-        phase=Phase.CHECKPOINTS,
+        **_STATE,
     ),
     hook(
         "load_state_dict",
         _STATEFUL,
         "Restore what `state_dict` returned.",
         Parameter(name="state_dict", annotation="dict[str, Any]"),
-        calling=Calling.EACH,
         callback_context=False,
-        phase=Phase.CHECKPOINTS,
+        **_STATE,
     ),
     hook(
         "on_save_checkpoint",
         (Owner.PRECISION, *LISTENERS),
         "A checkpoint is about to be written. Change it in place.",
         CHECKPOINT,
-        calling=Calling.EACH,
-        phase=Phase.CHECKPOINTS,
+        **_STATE,
     ),
     hook(
         "on_load_checkpoint",
         (Owner.MODULE, Owner.CALLBACK, Owner.PRECISION),
         "A checkpoint was read, and this owner's state is about to be restored from it.",
         CHECKPOINT,
-        calling=Calling.EACH,
-        phase=Phase.CHECKPOINTS,
+        **_STATE,
     ),
 )
 

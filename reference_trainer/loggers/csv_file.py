@@ -1,7 +1,5 @@
 """Adds rows to a CSV file in whatever state a crash, an editor or a spreadsheet has left it."""
 
-from __future__ import annotations
-
 import csv
 import os
 import re

@@ -1,7 +1,5 @@
 """What the loggers that write to `<save_dir>/<name>/version_<n>` share."""
 
-from __future__ import annotations
-
 import os
 import re
 from argparse import Namespace

@@ -84,6 +84,7 @@ class TensorBoardLogger(FolderLogger):
 
     def log_hyperparams(self, params: Any, metrics: Any = None, step: int | None = None) -> None:
         """Also show them in the HParams tab, beside `metrics`: a dict, or one number for `hp_metric`."""
+        from torch.utils.tensorboard import FileWriter
         from torch.utils.tensorboard.summary import hparams
 
         super().log_hyperparams(params)
@@ -94,8 +95,9 @@ class TensorBoardLogger(FolderLogger):
         if metrics and not rank_zero_only.rank:
             self.log_metrics(metrics, step)
             flat = dict(_flattened(plain(vars(params) if isinstance(params, Namespace) else params or {})))
-            for summary in hparams(flat, dict(metrics)):  # `add_hparams` would put them in a run of their own.
-                self.experiment._get_file_writer().add_summary(summary, step)
+            writer = self.experiment.file_writer or FileWriter(self.log_dir)  # `add_hparams` would start another run.
+            for summary in hparams(flat, dict(metrics)):
+                writer.add_summary(summary, step)
 
     def log_graph(self, model: Module, input_array: Any = None) -> None:
         example = model.example_input_array if input_array is None else input_array

@@ -1,5 +1,6 @@
 """Where a run's time goes."""
 
+from reference_trainer.profilers import old_pickles  # noqa: F401
 from reference_trainer.profilers.profiler import PassThroughProfiler, Profiler
 from reference_trainer.profilers.pytorch import PyTorchProfiler
 from reference_trainer.profilers.simple import SimpleProfiler

@@ -55,15 +55,7 @@ class Profiler(ABC):
 
     def describe(self) -> None:
         """Print the summary or, with a `filename`, write the files."""
-        if self.filename:
-            try:
-                self._write_files()
-                return
-            except OSError as error:  # Raising would hide the error of a failed run, or fail one that has finished.
-                warnings.warn(f"The profile cannot be written, so it is printed: {error}", stacklevel=2)
-        elif self._rank:
-            return
-        if summary := self.summary():
+        if not self._written(self._write_files) and (self.filename or not self._rank) and (summary := self.summary()):
             print_anywhere(summary)
 
     @contextmanager
@@ -107,6 +99,15 @@ class Profiler(ABC):
             self.describe()
         finally:
             self.teardown(stage=stage)
+
+    def _written(self, write: Callable[[], None]) -> bool:
+        if self.filename:
+            try:
+                write()
+                return True
+            except OSError as error:  # Raising would hide the error of a failed run, or fail one that has finished.
+                warnings.warn(f"The profile cannot be written, so it is printed: {error}", stacklevel=3)
+        return False
 
     def _write_files(self) -> None:
         if summary := self.summary():

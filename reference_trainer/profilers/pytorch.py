@@ -1,7 +1,5 @@
 """Runs `torch.profiler`, with each span as a label in it."""
 
-from __future__ import annotations
-
 import inspect
 import os
 import threading
@@ -126,7 +124,7 @@ class PyTorchProfiler(SimpleProfiler):
                     session.export_chrome_trace(str(partial))
             except OSError as error:
                 warnings.warn(f"Torch's trace cannot be written: {error}", stacklevel=1)
-        sort_by = self._sort_by_key or ("self_device_time_total" if self._used_cuda else "self_cpu_time_total")
+        sort_by = self._sort_by_key or f"self_{'device' if self._recorder.timed_on == 'cuda' else 'cpu'}_time_total"
         averages = session.key_averages(group_by_input_shape=bool(self._options.get("record_shapes")))
         self._table = averages.table(sort_by=sort_by, row_limit=self._row_limit)
 

@@ -1,14 +1,11 @@
 """The profiler that accounts for a whole run, in constant memory."""
 
-from __future__ import annotations
-
 import os
-import warnings
 from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
 from time import perf_counter
-from typing import cast
+from typing import Any, cast
 
 import torch
 
@@ -16,12 +13,10 @@ from reference_trainer.errors import MisconfigurationException
 from reference_trainer.profilers.profiler import Profiler, _Call, print_anywhere
 from spec import Registry
 from spec.files import write_text
-from spec.profiling.cuda_clock import CudaClock
 from spec.profiling.phases import added_phases, is_trainers
 from spec.profiling.profile import Profile
 from spec.profiling.recorder import Recorder
 from spec.profiling.rows import Row, RowPath
-from spec.profiling.trace import Trace
 
 
 @cache
@@ -60,11 +55,8 @@ class SimpleProfiler(Profiler):
         _finish_importing_torch()
         self.rank_profiles: list[Profile] = []
         """Among several ranks: each one's profile, as of the latest entry point that succeeded."""
-        self._trace = Trace(trace_window) if trace_window else None
-        self._recorder = Recorder(perf_counter, self._trace)
+        self._recorder = Recorder(perf_counter, trace_window)
         self._cuda_events = cuda_events
-        self._used_cuda = False
-        self._phases: dict[str, str] = {}
 
     def start(self, action_name: str) -> None:
         if not isinstance(action_name, str):
@@ -82,8 +74,7 @@ class SimpleProfiler(Profiler):
 
     def snapshot(self) -> Profile:
         """The figures so far. On CUDA, it waits for the device."""
-        rows = self._recorder.tree.rows(self._recorder.now())
-        return Profile(rows, "cuda" if self._used_cuda else "host", phases=self._phases)
+        return self._recorder.snapshot()
 
     def rows(self) -> list[Row]:
         """One row for each span name, the largest self time first."""
@@ -109,12 +100,12 @@ class SimpleProfiler(Profiler):
 
     def export_chrome_trace(self, path: str | os.PathLike[str]) -> None:
         """Save the latest `trace_window` spans as a timeline that Perfetto and `chrome://tracing` open."""
-        if self._trace is None:
+        if self._recorder.trace is None:
             raise MisconfigurationException(
                 "This profiler kept no trace. Run with `SimpleProfiler(trace_window=100_000)` to keep that many spans."
             )
         self._recorder.now()
-        self._trace.write(Path(path).expanduser())
+        self._recorder.trace.write(Path(path).expanduser())
 
     def timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
         if self._needs_start_and_stop() or type(self).timed is not SimpleProfiler.timed:
@@ -124,13 +115,13 @@ class SimpleProfiler(Profiler):
     def _needs_start_and_stop(self) -> bool:
         """Whether anything but the tree has to hear of each span, such as a subclass."""
         methods = (getattr(self.start, "__func__", None), getattr(self.stop, "__func__", None))
-        return methods != _OWN_METHODS or self._trace is not None or self._recorder.cuda is not None
+        return methods != _OWN_METHODS or self._recorder.trace is not None or self._recorder.cuda is not None
 
     def begin_entry_point(self, stage: str, default_folder: str, device: torch.device, registry: Registry) -> None:
-        self._phases |= added_phases(registry)
-        if device.type == "cuda" and self._cuda_events and self._recorder.cuda is None:
-            cuda = (torch.cuda.Event, torch.cuda.current_stream(device), torch.cuda.is_current_stream_capturing)
-            self._recorder.cuda, self._used_cuda = CudaClock(self._recorder.tree, perf_counter, *cuda), True
+        self._recorder.phases |= added_phases(registry)
+        if device.type == "cuda" and self._cuda_events:
+            stream = torch.cuda.current_stream(device)
+            self._recorder.enter_cuda(torch.cuda.Event, stream, torch.cuda.is_current_stream_capturing)
         super().begin_entry_point(stage, default_folder, device, registry)
 
     def end_entry_point(self, stage: str, default_folder: str) -> None:
@@ -140,21 +131,21 @@ class SimpleProfiler(Profiler):
     def _write_files(self) -> None:
         super()._write_files()
         self.export_json(self._file(".json"))
-        if self._trace is not None:
+        if self._recorder.trace is not None:
             self.export_chrome_trace(self._file(".trace.json"))
 
     def describe_ranks(self, profiles: list[Profile]) -> None:
         self.rank_profiles = profiles
-        if self._rank:
-            return
-        view = Profile.across_ranks(profiles)
-        if self.filename:
-            try:
-                write_text(self._file("-ranks.txt", per_rank=False), view + "\n")
-                return
-            except OSError as error:
-                warnings.warn(f"The view across ranks cannot be written, so it is printed: {error}", stacklevel=2)
-        print_anywhere("\n" + view)
+        if not self._rank:
+            view = Profile.across_ranks(profiles)
+            if not self._written(lambda: write_text(self._file("-ranks.txt", per_rank=False), view + "\n")):
+                print_anywhere("\n" + view)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "_recorder" not in state:  # Release 0.1.0 kept these parts on the profiler.
+            self._recorder = Recorder()
+            self._recorder.tree, self._recorder.trace = state["_tree"], state["_trace"]
 
 
 _OWN_METHODS = (SimpleProfiler.start, SimpleProfiler.stop)

@@ -4,8 +4,6 @@ Spans nearly always nest. One that a user starts in one hook and stops in anothe
 duration as its total, and the hooks that it overlaps keep their self time.
 """
 
-from __future__ import annotations
-
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
@@ -32,12 +30,14 @@ def never_started(name: str) -> ValueError:
 
 
 class CallTree:
+    stopped_early = 0
+    """How many spans on the stack were stopped inside a hook that has not returned yet."""
+
     def __init__(self, trace: Trace | None) -> None:
         self.root = self.top = Node("", None)
         self.recent: defaultdict[str, deque[float]] = defaultdict(partial(deque, maxlen=_DURATIONS_KEPT))
         self._trace = trace
         self._outliving: deque[OpenSpan] = deque(maxlen=_OUTLIVING_KEPT)
-        self.stopped_early = 0
 
     def start(self, name: str, now: float) -> None:
         node = self.top = self.top.child(name)

@@ -4,8 +4,6 @@ Each start and stop records an event on the run's stream. An idle GPU passes an 
 work ahead of it, so the events' times follow the wall clock, and self times still add up to it.
 """
 
-from __future__ import annotations
-
 import os
 from collections import deque
 from collections.abc import Callable
@@ -25,10 +23,7 @@ class _Mark(NamedTuple):
 
 
 class CudaClock:
-    """Passes starts and stops on to the tree once their events have happened.
-
-    It is handed `torch.cuda.Event`, the run's stream and `torch.cuda.is_current_stream_capturing`.
-    """
+    """Passes starts and stops on to the tree once their events have happened."""
 
     def __init__(
         self, tree: CallTree, clock: Callable[[], float], event: type, stream: Any, capturing: Callable[[], bool]

@@ -17,6 +17,8 @@ class ProfileRecord:
         phases: The phase of each custom hook that states one, by the hook's name.
     """
 
+    phases: Mapping[str, str] = {}  # For pickles of release 0.1.0.
+
     def __init__(self, tree: Iterable[Row], clock: Clock = "host", *, phases: Mapping[str, str] | None = None) -> None:
         self._tree = tuple(tree)
         self.clock = clock

@@ -1,18 +1,19 @@
 """Times the spans of any thread, and keeps those of one thread in a call tree."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import reduce
 from itertools import accumulate
 from threading import RLock, get_ident
+from time import perf_counter
 from typing import Any
 
 from spec.profiling.call_tree import CallTree, OpenSpan
 from spec.profiling.cuda_clock import CudaClock
 from spec.profiling.node import Node
+from spec.profiling.profile import Profile
+from spec.profiling.record import Clock
 from spec.profiling.rows import RowPath
 from spec.profiling.trace import Trace
 
@@ -29,8 +30,12 @@ class Recorder:
     A span of any other thread is counted beside the tree, without self time, since the tree covers that time already.
     """
 
-    def __init__(self, clock: Callable[[], float], trace: Trace | None = None) -> None:
-        self.tree = CallTree(trace)
+    def __init__(self, clock: Callable[[], float] = perf_counter, trace_window: int = 0) -> None:
+        self.trace = Trace(trace_window) if trace_window else None
+        self.tree = CallTree(self.trace)
+        self.phases: dict[str, str] = {}
+        """See `phases.added_phases`."""
+        self.timed_on: Clock = "host"
         self.thread = self._maker = get_ident()
         self.cuda: CudaClock | None = None
         self._clock = clock
@@ -141,6 +146,13 @@ class Recorder:
     def now(self) -> float:
         """The time, once the tree holds everything up to it."""
         return self._clock() if self.cuda is None else self.cuda.catch_up()
+
+    def snapshot(self) -> Profile:
+        return Profile(self.tree.rows(self.now()), self.timed_on, phases=self.phases)
+
+    def enter_cuda(self, event: type, stream: Any, capturing: Callable[[], bool]) -> None:
+        """Takes `torch.cuda.Event`, the run's stream and `torch.cuda.is_current_stream_capturing`."""
+        self.cuda, self.timed_on = self.cuda or CudaClock(self.tree, self._clock, event, stream, capturing), "cuda"
 
     def leave_cuda(self) -> None:
         self.now()

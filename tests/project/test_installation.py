@@ -74,5 +74,6 @@ def test_the_suite_and_the_library_run_once_installed(source, tmp_path, monkeypa
 
     for own_file in ("spec.py", "conformance.py"):
         (work / own_file).write_text("raise RuntimeError('a user file was imported')")
+    assert "val_loss" in run(python, "first_run.py", cwd=work)
     run(script, "run", "-n", "2", "-k", "transfer/results", "--json", "report.json", "--html", "report.html", cwd=work)
     assert {result["status"] for result in json.loads((work / "report.json").read_text())["results"]} == {"pass"}

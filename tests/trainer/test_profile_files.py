@@ -2,6 +2,7 @@
 
 import io
 import json
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -116,3 +117,13 @@ def test_the_command_names_a_missing_file(capsys):
     with pytest.raises(SystemExit, match="2"):
         main(["absent.json"])
     assert "absent.json" in capsys.readouterr().err
+
+
+def test_a_profiler_that_the_first_release_pickled_into_a_checkpoint_still_works():
+    profiler = pickle.loads((ROOT / "tests/trainer/released_profiler.pickle").read_bytes())
+    assert profiler.rank_profiles[0].split()["forward"] > 0
+    profiler.stop("mine")
+    profiler.stop("[Trainer].fit")
+    profiler.describe()
+    calls = {row.name: row.calls for row in Profile.load("profile-run.json").rows()}
+    assert calls == {"[Trainer].fit": 1, "[Module]M.training_step": 1, "mine": 1}
