@@ -2,8 +2,8 @@
 
 import argparse
 
+from reference_trainer.profilers import Profile
 from reference_trainer.profilers.profiler import print_anywhere
-from spec.profiling.profile import Profile
 
 
 def main(argv: list[str] | None = None) -> None:
