@@ -48,8 +48,11 @@ class CSVFile:
         raw, text = self._read()
         with _cells_of_any_length():
             delimiter, titles, header, rows = _table(text)
+            padded = {name for name in header if name not in names and name.strip() in names.difference(header)}
+            header = [name.strip() if name in padded else name for name in header]
             is_clean = delimiter == "," and text.endswith("\n") and text.count('"') % 2 == 0
-            if is_clean and names.issubset(header) and raw.endswith(text.encode()) and not text.startswith("sep="):
+            is_clean = is_clean and not padded and not text.startswith("sep=") and raw.endswith(text.encode())
+            if is_clean and names.issubset(header):
                 self._columns = header
                 return
             columns = sorted([*header, *names.difference(header)], key=lambda name: (not name, name))
@@ -76,8 +79,8 @@ def _table(text: str) -> tuple[str, list[list[str]], list[str], Iterator[list[st
         rows = _rows(text, delimiter)
         titles: list[list[str]] = []
         for row in islice(rows, _MOST_TITLE_ROWS):
-            if _KEY_COLUMN in (header := [name.strip() if name.strip() == _KEY_COLUMN else name for name in row]):
-                return delimiter, titles, header, rows
+            if _KEY_COLUMN in map(str.strip, row):
+                return delimiter, titles, row, rows
             titles.append(row)
     rows = _rows(text, ",")
     return ",", [], next(rows, []), rows
@@ -85,7 +88,7 @@ def _table(text: str) -> tuple[str, list[list[str]], list[str], Iterator[list[st
 
 def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
     lines = (line[0] for line in re.finditer(r"[^\r\n]*+(?:\r\n?|\n|\Z)", text))
-    rows = filter(any, csv.reader(lines, delimiter=delimiter))
+    rows = (row for row in csv.reader(lines, delimiter=delimiter) if "".join(row).strip())
     if delimiter == ",":
         return rows
     return ([cell.replace(",", ".") if _DECIMAL_COMMA.fullmatch(cell) else cell for cell in row] for row in rows)

@@ -46,6 +46,7 @@ SAVED_AS = {
     "semicolons": CLEAN.replace(",", ";").replace(".", ","),
     "sep line": "sep=;\r\n" + CLEAN.replace(",", ";"),
     "blank lines": "\r\n" + CLEAN.replace("\n", "\n\r\n,\r\n"),
+    "padded names": CLEAN.replace("größe,step", "größe , step"),
     "moved columns": '"step","größe"\n"0","0.5"\n"1","0.25"\n',
 }
 
