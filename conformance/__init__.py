@@ -1,7 +1,8 @@
 """Judges any trainer against the hook contract. Run `python -m conformance --help`."""
 
 from conformance import _find_spec  # noqa: F401
-from conformance.adapter import Adapter, Capabilities, Controls, Feature, Profile, ProfileRow, Unsupported
+from conformance.adapter import Adapter
+from conformance.contract import Capabilities, Controls, Feature, Profile, ProfileRow, Unsupported
 from conformance.scenario import Call, Scenario, Settings
 
 __all__ = [

@@ -11,8 +11,8 @@ from typing import Any, cast
 
 import torch
 
-from conformance.adapter import AdapterError, Capabilities, Controls, Unsupported
-from conformance.ledger import Kind, Ledger, Outcome
+from conformance.contract import AdapterError, Capabilities, Controls, Unsupported
+from conformance.ledger import Ledger, Outcome
 from conformance.probes import faults
 from conformance.probes.batches import MoveWatcher, identify
 from conformance.probes.bodies import Bodies
@@ -22,6 +22,7 @@ from conformance.probes.grafting import graft
 from conformance.probes.loaders import build_loader, watching_other_loaders
 from conformance.probes.network import Network
 from conformance.scenario import STAGES, Call, Scenario
+from conformance.trace import Kind
 from spec import Owner, Registry
 
 _PLANTED_DELAY = 0.002

@@ -1,17 +1,14 @@
-"""The report, which is also the JSON format."""
+"""Each check's result, and the report that holds them, which is also the JSON format."""
 
 from __future__ import annotations
 
 from collections import Counter
 from enum import StrEnum
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, FailFast, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, FailFast, field_validator
 
-from conformance.report.files import UsageError
 from spec import Level
-from spec.files import parse_json, read_text
 
 # Validation stops at the first mistake, since a million of them would exhaust memory.
 _Texts = Annotated[tuple[str, ...], FailFast()]
@@ -106,23 +103,3 @@ class Report(_Model):
 
     def exit_status(self, *, strict: bool) -> int:
         return {"PASSED": 0, "FAILED": 1}.get(self.verdict(strict=strict), 2)
-
-
-def render_json(report: Report, *, strict: bool) -> str:
-    """The same whether or not the run is strict, since it holds no verdict."""
-    return report.model_dump_json(indent=1, exclude_none=True) + "\n"
-
-
-def read_report(path: Path) -> Report:
-    try:
-        return Report.model_validate(parse_json(read_text(path), path))
-    except ValidationError as error:
-        first = error.errors()[0]
-        if first["loc"] == ("format",):
-            raise UsageError(
-                f"{path} has report format {first['input']!s:.40}. Upgrade trainer-hookspec to read it."
-            ) from None
-        place = ".".join(map(str, first["loc"]))
-        raise UsageError(
-            f"{path} is not a report from `run --json`: {place}{': ' * bool(place)}{first['msg']}"
-        ) from None

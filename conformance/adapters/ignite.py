@@ -13,7 +13,7 @@ from ignite.engine import Engine, Events, _prepare_batch, create_supervised_eval
 from ignite.handlers import HandlersTimeProfiler
 from ignite.handlers.param_scheduler import LRScheduler
 
-from conformance.adapter import Capabilities, Feature, Profile, ProfileRow, Unsupported
+from conformance.contract import Capabilities, Feature, Profile, ProfileRow, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 

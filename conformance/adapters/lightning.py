@@ -10,9 +10,9 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from conformance.adapter import AdapterError, Capabilities, Feature, Profile
 from conformance.adapters.lightning_bridges import Bridges
 from conformance.adapters.lightning_like import OVERRIDES, Classes, LightningLikeAdapter
+from conformance.contract import AdapterError, Capabilities, Feature, Profile
 from conformance.kit import Kit
 from conformance.scenario import Scenario
 from spec import REGISTRY, Owner

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from conformance.adapter import Capabilities, Profile, ProfileRow
+from conformance.contract import Capabilities, Profile, ProfileRow
 from conformance.kit import Kit
 from conformance.scenario import STAGES, Call, Scenario
 from spec import REGISTRY, Owner

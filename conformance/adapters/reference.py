@@ -5,8 +5,8 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 import reference_trainer
-from conformance.adapter import Capabilities, Feature
 from conformance.adapters.lightning_like import OVERRIDES, Classes, LightningLikeAdapter
+from conformance.contract import Capabilities, Feature
 from conformance.kit import Kit
 from conformance.scenario import Call
 from spec import Owner

@@ -17,7 +17,7 @@ from torchtnt.framework.state import ActivePhase
 from torchtnt.framework.train import train
 from torchtnt.utils.timer import Timer
 
-from conformance.adapter import Capabilities, Feature, Profile, ProfileRow, Unsupported
+from conformance.contract import Capabilities, Feature, Profile, ProfileRow, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 

@@ -12,7 +12,7 @@ import transformers
 from torch.utils.data import default_collate
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
-from conformance.adapter import Capabilities, Feature, Unsupported
+from conformance.contract import Capabilities, Feature, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 

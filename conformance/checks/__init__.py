@@ -1,48 +1,27 @@
-"""Every check, by family."""
+"""Every check. The one with the id `<family>/<name>` is in the file `<family>.py`.
+
+A family's `checks()` yields its checks. If it has some for each custom hook, `custom_checks(hook)` yields those.
+"""
 
 from functools import cache
+from importlib import import_module
 
-from conformance.checks import (
-    arguments,
-    custom,
-    devices,
-    effects,
-    errors,
-    fetch,
-    isolation,
-    logging,
-    mishaps,
-    order,
-    profiling,
-    ranks,
-    resume,
-    transfer,
-)
 from conformance.judging.judge import Check
 from spec import Hook
 
-_FAMILIES = (
-    profiling,
-    transfer,
-    fetch,
-    order,
-    arguments,
-    logging,
-    resume,
-    errors,
-    isolation,
-    effects,
-    devices,
-    mishaps,
-    ranks,
+FAMILIES = (
+    *("profiling", "transfer", "fetch", "order", "arguments", "logging"),
+    *("resume", "errors", "isolation", "effects", "devices"),
 )
 
 
 @cache
 def all_checks(custom_hooks: tuple[Hook, ...] = ()) -> dict[str, Check]:
     """The checks by id, family after family, and then those of each custom hook."""
-    checks = [check for family in _FAMILIES for check in family.checks()]
-    checks += [check for hook in custom_hooks for check in custom.checks(hook)]
+    families = [import_module(f"{__name__}.{name}") for name in FAMILIES]
+    checks = [check for family in families for check in family.checks()]
+    extensible = [family for family in families if hasattr(family, "custom_checks")]
+    checks += [check for hook in custom_hooks for family in extensible for check in family.custom_checks(hook)]
     by_id = {check.id: check for check in checks}
     assert len(by_id) == len(checks), "two checks share an id"
     return by_id

@@ -5,16 +5,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance.adapter import Unsupported
 from conformance.checks.effects import expect_weights_by_hand
 from conformance.checks.fetch import expect_planned_batches
+from conformance.contract import Feature, Unsupported
 from conformance.judging.coverage import USER_SITES, runs_of
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.judging.plan import PlannedStep, plan
-from conformance.ledger import Event, Kind, Ledger
-from conformance.scenario import STAGE_OF, Scenario
+from conformance.ledger import Ledger
+from conformance.scenario import STAGE_OF, Scenario, custom_arguments
 from conformance.scenario.matrix import MATRIX
-from spec import Level, Site
+from conformance.trace import Event, Kind
+from spec import Hook, Level, Site
 
 _POSITIONAL = ("batch", "outputs", "batch_idx", "dataloader_idx", "epoch")
 _VARIED = (
@@ -65,6 +66,12 @@ def checks() -> Iterator[Check]:
         reason = "A step behind a `functools.wraps` decorator gets the same arguments as a bare one."
         decorated = replace(MATRIX[matrix_name], steps="decorated")
         yield Check(f"arguments/decorated.{name}", Level.MUST, reason, partial(_positions, decorated))
+
+
+def custom_checks(hook: Hook) -> Iterator[Check]:
+    reason = "A custom hook gets the arguments that it was called with, or it acts on the wrong thing."
+    for site in (Site(owner, hook) for owner in hook.owners if hook.parameters):
+        yield Check(f"arguments/{site}", hook.level, reason, partial(_custom, site))
 
 
 def _from_step(parameter: str, step: PlannedStep) -> Any:
@@ -130,3 +137,10 @@ def _positions(scenario: Scenario, judge: Judge) -> None:
     expect(ledger.select(Kind.STEP), "steps", "none", ledger)
     for site in USER_SITES:
         _expect_positions(site, ledger)
+
+
+def _custom(site: Site, judge: Judge) -> None:
+    judge.require_feature(Feature.CUSTOM_HOOKS)  # Otherwise only the trainer knows what it passes.
+    (ledger,) = runs_of(judge, site)
+    seen = [entry["arguments"] for entry in ledger.entries(site)]
+    expect_sequence(f"{site} to get", [custom_arguments(site.hook)] * len(seen), seen, ledger)

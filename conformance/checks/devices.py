@@ -8,9 +8,10 @@ from functools import partial
 from conformance.checks.effects import expect_weights_by_hand
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.judging.plan import plan
-from conformance.ledger import Event, Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import Loader, Scenario
 from conformance.scenario.matrix import MATRIX, fit, scenario
+from conformance.trace import Event, Kind
 from spec import Level
 
 

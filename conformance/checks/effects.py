@@ -6,13 +6,15 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance.adapter import Feature
+from conformance.contract import Feature
+from conformance.judging.coverage import called_owners, custom_scenario
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.judging.plan import plan
-from conformance.ledger import Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import Loader, Scenario, arithmetic
-from conformance.scenario.matrix import MATRIX, SIZED, VAL, fit, scenario
-from spec import Level
+from conformance.scenario.matrix import MATRIX, RANKS_FIT, SIZED, VAL, fit, scenario
+from conformance.trace import Kind
+from spec import Calling, Hook, Level, Owner, Site
 
 _Vector = list[float]
 _FROM_MATRIX = (
@@ -111,6 +113,14 @@ def checks() -> Iterator[Check]:
         yield Check(
             f"effects/predictions.{name.removeprefix('predict_')}", Level.MUST, reason, partial(_predictions, name)
         )
+    reason = "Each optimizer step uses the mean gradient of all ranks, or the replicas drift apart."
+    yield Check("effects/ranks", Level.MUST, reason, _ranks_weights)
+
+
+def custom_checks(hook: Hook) -> Iterator[Check]:
+    reason = "A custom hook's caller gets the result of the module or provider, or that work is dropped."
+    if hook.calling is Calling.PROVIDER or Owner.MODULE in hook.owners:
+        yield Check(f"effects/custom.{hook.name}", hook.level, reason, partial(_custom, hook))
 
 
 def _clipped(gradient: _Vector, each: Scenario) -> _Vector:
@@ -215,3 +225,27 @@ def _predictions(name: str, judge: Judge) -> None:
     ledger = judge.run(MATRIX[name])
     expected = [step.batches[0] for step in plan(ledger).steps]
     expect_sequence("predictions for", expected, ledger.outcomes[0].returned, ledger)
+
+
+def _ranks_weights(judge: Judge) -> None:
+    """The shards may be shuffled, so the calculation follows the batches that were seen."""
+    ledger = judge.run(RANKS_FIT)
+    weights, velocity = list(arithmetic.INITIAL_WEIGHTS), [0.0, 0.0]
+    together = list(zip(*(rank.select(Kind.STEP, "train") for rank in ledger.ranks()), strict=False))
+    expect(together, "training steps", "none", ledger)
+    for steps in together:
+        gradients = [arithmetic.gradient(weights, step["batches"][0].number) for step in steps]
+        mean = [sum(parts) / len(steps) for parts in zip(*gradients, strict=True)]
+        weights, velocity = arithmetic.updated(weights, velocity, mean)
+    for number, rank in enumerate(ledger.ranks()):
+        expected, seen = ([round(part, 4) for part in each] for each in (weights, rank.outcomes[0].weights))
+        expect(math.dist(expected, seen) < 1e-3, f"rank {number} to end with the weights {expected}", seen, ledger)
+
+
+def _custom(hook: Hook, judge: Judge) -> None:
+    judge.require_feature(Feature.CUSTOM_HOOKS)
+    giver = called_owners(hook)[0] if hook.calling is Calling.PROVIDER else Site(Owner.MODULE, hook)
+    ledger = judge.run(custom_scenario(hook, with_datamodule=Site(Owner.DATAMODULE, hook) in called_owners(hook)))
+    seen = [call["returned"] for call in ledger.select(Kind.CUSTOM_CALL)]
+    expect(seen, "steps", "none", ledger)
+    expect_sequence("the caller to get", [f"the result of {giver}"] * len(seen), seen, ledger)

@@ -5,15 +5,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance.adapter import Feature, Unsupported
 from conformance.checks.fetch import expect_steps
+from conformance.contract import Feature, Unsupported
 from conformance.judging.coverage import USER_SITES, runs_of
 from conformance.judging.judge import Check, Failure, Judge, expect, expect_sequence
 from conformance.judging.plan import plan
-from conformance.ledger import Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import Moment, Scenario
-from conformance.scenario.matrix import COVERAGE, MATRIX, SIZED, again, evaluate, scenario
-from spec import Level, Site
+from conformance.scenario.matrix import COVERAGE, MATRIX, SIZED, again, evaluate, fit, scenario
+from conformance.trace import Kind
+from spec import Hook, Level, Site
 
 _FAULTY_SITES = [site for site in USER_SITES if not site.hook.event_driven]
 # The scenario, the stage whose last loader breaks, and the batch that it breaks at.
@@ -37,15 +38,17 @@ _CORNERS = {
 }
 _Problem = Callable[[Judge, Ledger], str | None]
 """Says what is wrong after a fault, if anything."""
+_TERMINATED = scenario("terminated", replace(fit(SIZED), terminate_at=Moment("module.training_step", 2)))
+_STRAY_METHODS = {"misspelt": "on_trian_start", "removed": "on_epoch_end"}
 
 
-def check_of(site: Site) -> Check:
+def _check_of(site: Site) -> Check:
     reason = "An exception from a hook ends the run and reaches the caller unchanged, or a failure is hidden."
     return Check(f"errors/{site}", site.hook.level, reason, partial(_propagates, site))
 
 
 def checks() -> Iterator[Check]:
-    yield from map(check_of, _FAULTY_SITES)
+    yield from map(_check_of, _FAULTY_SITES)
     for name, level, reason, problem, options in _AFTER_ANY_FAULT:
         yield Check(f"errors/{name}", level, reason, partial(_every_hook, problem, options))
     reason = "An exception while fetching reaches the caller, or a broken dataset looks like a short one."
@@ -57,6 +60,17 @@ def checks() -> Iterator[Check]:
         yield Check(f"errors/during.{name}", Level.MUST, reason, partial(_corner, faulty))
     reason = "After a failed call the trainer works again, and nothing of the failed call is left in it."
     yield Check("errors/reusable", Level.SHOULD, reason, _reusable)
+    reason = "SIGTERM ends a run after its batch, with a failing status, or a scheduler takes the run for finished."
+    yield Check("errors/sigterm.status", Level.SHOULD, reason, _sigterm_status)
+    reason = "What was set up is torn down after SIGTERM, or resources leak."
+    yield Check("errors/sigterm.teardown", Level.SHOULD, reason, _sigterm_teardown)
+    reason = "A method that looks like a hook and is never called draws a warning, or its code is skipped in silence."
+    for kind, name in _STRAY_METHODS.items():
+        yield Check(f"errors/{kind}_hook", Level.SHOULD, reason, partial(_stray, name))
+
+
+def custom_checks(hook: Hook) -> Iterator[Check]:
+    return (_check_of(Site(owner, hook)) for owner in hook.owners)
 
 
 def _with_fault(judge: Judge, site: Site, fault: Any = "error", profiled: bool = False) -> Ledger:
@@ -192,3 +206,29 @@ def _reusable(judge: Judge) -> None:
     ledger = judge.run(scenario("after_a_fault", *calls))
     expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook never ran", ledger)
     expect_steps("the next call's steps", plan(ledger, sound).steps, ledger, call=1)
+
+
+def after_sigterm(judge: Judge) -> Ledger:
+    ledger = judge.attempt(_TERMINATED)
+    expect(ledger.select(Kind.FAULT), "the step that gets the signal to run", "it never did", ledger)
+    return ledger
+
+
+def _sigterm_status(judge: Judge) -> None:
+    ledger = after_sigterm(judge)
+    updates, outcome = len(ledger.select(Kind.UPDATE)), ledger.outcomes[0]
+    expect(updates == 2, "the run to end after the 2 updates that it had begun", f"{updates} updates", ledger)
+    expect(outcome.fails_process, "a failing exit status", outcome.error or "a normal return", ledger)
+
+
+def _sigterm_teardown(judge: Judge) -> None:
+    judge.require("module.teardown")
+    ledger = after_sigterm(judge)
+    count = len(ledger.entries("module.teardown"))
+    expect(count == 1, "module.teardown once", f"{count} times", ledger)
+
+
+def _stray(name: str, judge: Judge) -> None:
+    ledger = judge.attempt(scenario("stray_method", fit(SIZED, max_epochs=1), stray_method=name))
+    told = [ledger.outcomes[0].error or "", *(each.name for each in ledger.select(Kind.NOTICE))]
+    expect(any(name in each for each in told), f"`{name}` to be called, or named in a warning", "neither", ledger)

@@ -8,9 +8,10 @@ from typing import Any
 
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.judging.plan import PlannedStep, plan
-from conformance.ledger import Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import Loader, Scenario
-from conformance.scenario.matrix import MATRIX, SIZED, VAL, evaluate, fit, scenario
+from conformance.scenario.matrix import MATRIX, RANKS_FIT, RANKS_TEST, SIZED, VAL, evaluate, fit, scenario
+from conformance.trace import BatchId, Kind
 from spec import Level
 
 _NOTHING_TO_TRAIN_ON = (
@@ -106,6 +107,11 @@ def checks() -> Iterator[Check]:
         yield Check(f"fetch/set_epoch.{stage}", Level.SHOULD, reason, partial(_told_the_epoch, stage))
     reason = "A reloaded loader is started once, since each start forks workers and draws a seed."
     yield Check("fetch/starts.reload", Level.MUST, reason, partial(_starts, _reloading(1)))
+    reason = "The ranks' shards are disjoint and complete in every epoch, or samples are repeated or lost."
+    for stage in ("train", "val"):
+        yield Check(f"fetch/ranks.{stage}", Level.MUST, reason, partial(_shards, stage, RANKS_FIT))
+    reason = "Evaluation does not pad uneven shards, or the repeated samples skew its results."
+    yield Check("fetch/ranks.uneven", Level.SHOULD, reason, partial(_shards, "test", RANKS_TEST))
 
 
 def stepped_batches(ledger: Ledger, call: int | None = None) -> list[object]:
@@ -240,3 +246,15 @@ def _told_the_epoch(stage: str, judge: Judge) -> None:
     kinds = [event.kind for event in ledger.events if event.kind in (Kind.SET_EPOCH, Kind.PULL)]
     expect(Kind.PULL in kinds, "batches to be pulled", "none", ledger)
     expect(kinds[0] is Kind.SET_EPOCH, "`set_epoch` before the first batch is drawn", "no such call", ledger)
+
+
+def _shards(stage: str, each: Scenario, judge: Judge) -> None:
+    ledger, call = judge.run(each), each.calls[0]
+    samples = [BatchId(stage, 0, number) for number in range(call.loaders(stage)[0].batches)]
+    shards = [[step["batches"][0] for step in rank.select(Kind.STEP, stage)] for rank in ledger.ranks()]
+    passes = call.settings.max_epochs
+    for index in range(passes):
+        used = [batch for shard in shards for batch in shard[index * len(shard) // passes :][: len(shard) // passes]]
+        expect_sequence(f"the ranks together to step, in pass {index + 1}, on", samples, sorted(used), ledger)
+    expect(all(shards), "steps on every rank", [len(shard) for shard in shards], ledger)
+    expect(sum(map(len, shards)) == passes * len(samples), "no other steps", shards, ledger)

@@ -4,12 +4,14 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
+from conformance.checks.errors import after_sigterm
 from conformance.checks.fetch import expect_steps
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.judging.plan import plan
-from conformance.ledger import Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, arithmetic
 from conformance.scenario.matrix import ENTRY_POINTS, MATRIX, SIZED, VAL, again, evaluate, fit, scenario
+from conformance.trace import Kind
 from spec import Level
 
 _FIT = fit(SIZED, val=(VAL,))
@@ -53,6 +55,8 @@ def checks() -> Iterator[Check]:
     yield Check("isolation/frozen_part", Level.SHOULD, reason, _frozen_part)
     reason = "The sanity check leaves the random generator as it was, or turning it off changes the training run."
     yield Check("isolation/sanity_check_randomness", Level.SHOULD, reason, _sanity_randomness)
+    reason = "A run gives the SIGTERM handler back, or the program cannot be ended afterwards."
+    yield Check("isolation/sigterm_handler", Level.SHOULD, reason, _sigterm_handler)
 
 
 def _sequel(name: str, calls: tuple[Call, Call], judge: Judge, provider: str = "argument") -> None:
@@ -126,3 +130,8 @@ def _sanity_randomness(judge: Judge) -> None:
     ledger = judge.run(scenario("with_and_without_sanity_check", _FIT, with_check))
     draws = [_training_steps(ledger, "random_draw", call) for call in (0, 1)]
     expect_sequence("the training steps to draw", draws[0], draws[1], ledger)
+
+
+def _sigterm_handler(judge: Judge) -> None:
+    ledger = after_sigterm(judge)
+    expect(ledger.outcomes[0].restored_handler, "the earlier handler afterwards", "the trainer's own", ledger)

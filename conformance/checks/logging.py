@@ -9,11 +9,11 @@ from typing import Any
 from conformance.judging.coverage import USER_SITES, runs_of
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.judging.plan import PlannedStep, plan
-from conformance.ledger import Event, Kind, Ledger
-from conformance.probes.log_calls import LOGGING_HOOKS
-from conformance.scenario import SPEC_STAGE, Loader, Scenario
+from conformance.ledger import Ledger
+from conformance.scenario import LOGGING_HOOKS, SPEC_STAGE, Loader, Scenario
 from conformance.scenario.matrix import MATRIX, SIZED, VAL, again, evaluate, fit, scenario
-from spec import Level, LoggingOptions, Site
+from conformance.trace import Event, Kind
+from spec import Hook, Level, LoggingOptions, Site
 
 _STEP_ROWS = {
     "every_step": MATRIX["sized"],
@@ -50,13 +50,13 @@ _MONITORED = {
 }
 
 
-def check_of(site: Site) -> Check:
+def _check_of(site: Site) -> Check:
     reason = "`self.log` in a hook accepts and defaults to what its record says, or values vanish or are misnamed."
     return Check(f"logging/{site}", site.hook.level, reason, partial(_options, site))
 
 
 def checks() -> Iterator[Check]:
-    yield from map(check_of, USER_SITES)
+    yield from map(_check_of, USER_SITES)
     for name, each in _STEP_ROWS.items():
         reason = "A logger gets each step value once, at the step that it belongs to, or curves are shifted."
         yield Check(f"logging/steps.{name}", Level.MUST, reason, partial(_step_rows, _logged(each)))
@@ -102,6 +102,10 @@ def checks() -> Iterator[Check]:
     yield Check("logging/withheld", Level.MUST, reason, _withheld)
     reason = "Logging under names of one's own goes on working when the number of loaders changes."
     yield Check("logging/loader_count_changes", Level.MUST, reason, _loader_count_changes)
+
+
+def custom_checks(hook: Hook) -> Iterator[Check]:
+    return (_check_of(Site(owner, hook)) for owner in hook.owners)
 
 
 def _logged(each: Scenario) -> Scenario:

@@ -5,15 +5,16 @@ from dataclasses import replace
 from functools import partial
 
 from conformance.checks.fetch import expect_steps
-from conformance.judging.coverage import USER_SITES
+from conformance.judging.coverage import USER_SITES, called_owners, custom_scenario
 from conformance.judging.judge import Check, Failure, Judge, expect, expect_sequence
 from conformance.judging.lifecycle import END_OF_CALL, Matcher, facts_of, lifecycle_of
 from conformance.judging.plan import plan
-from conformance.ledger import Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.results import Traces
 from conformance.scenario import SPEC_STAGE, STAGES, TRANSFER_HOOKS, Call, Moment, Scenario
 from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, UNSIZED, VAL, evaluate, fit, scenario
-from spec import REGISTRY, Calling, Level, Owner, Site
+from conformance.trace import Kind
+from spec import REGISTRY, Calling, Hook, Level, Owner, Site
 
 _COMPLETE = {name: each for name, each in COVERAGE.items() if not any(each.moments())}
 _WHOLE = {**_COMPLETE, **{name: MATRIX[name] for name in ("accumulation", "manual", "skipped_step", "test_several")}}
@@ -58,6 +59,11 @@ def checks() -> Iterator[Check]:
         reason = "Every callback gets every hook, in the order given, since later ones build on earlier ones."
         several = scenario(f"callbacks_{name}", call, callbacks=3)
         yield Check(f"order/callbacks.{name}", Level.MUST, reason, partial(_callbacks, several))
+
+
+def custom_checks(hook: Hook) -> Iterator[Check]:
+    reason = "Each call of a custom hook reaches the owners that its record names, once each and in order."
+    yield Check(f"order/custom.{hook.name}", hook.level, reason, partial(_custom, hook))
 
 
 def _match(judge: Judge, ledger: Ledger, wanted: Callable[[Site], bool], *, nested: bool) -> int:
@@ -182,3 +188,13 @@ def _callbacks(each: Scenario, judge: Judge) -> None:
     expect(expected, "the first callback's hooks to run", "none did", ledger)
     named = ([f"{name} on callback {host}" for name, host in both] for both in (expected, seen))
     expect_sequence("the calls", next(named), next(named), ledger)
+
+
+def _custom(hook: Hook, judge: Judge) -> None:
+    sites = list(filter(judge.has, called_owners(hook))) or called_owners(hook)
+    judge.require(*sites)
+    ledger = judge.run(custom_scenario(hook, with_datamodule=any(site.owner is Owner.DATAMODULE for site in sites)))
+    seen = [entry.name for entry in ledger.select(Kind.ENTER) if entry.name.endswith(f".{hook.name}")]
+    expect(seen, f"{hook.name} to run", "it never did", ledger)
+    calls = len(ledger.select(Kind.CUSTOM_CALL)) or max(1, seen.count(str(sites[0])))
+    expect_sequence("the calls", list(map(str, sites)) * calls, seen, ledger)

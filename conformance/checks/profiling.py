@@ -4,13 +4,24 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from conformance.adapter import ProfileRow, Unsupported
+from conformance.contract import ProfileRow, Unsupported
 from conformance.judging.coverage import USER_SITES, runs_of
 from conformance.judging.judge import Check, Failure, Judge, expect
-from conformance.ledger import Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import STAGES, Loader, Moment, Scenario
-from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, again, evaluate, fit, scenario
-from spec import REGISTRY, Level, Owner, Site
+from conformance.scenario.matrix import (
+    COVERAGE,
+    ENTRY_POINTS,
+    MATRIX,
+    RANKS_FIT,
+    SIZED,
+    again,
+    evaluate,
+    fit,
+    scenario,
+)
+from conformance.trace import Kind
+from spec import REGISTRY, Hook, Level, Owner, Site
 
 _FETCHES = {
     "train": ("train", "sized"),
@@ -55,7 +66,7 @@ _VARIED = {
 }
 
 
-def check_of(site: Site) -> Check:
+def _check_of(site: Site) -> Check:
     reason = "A hook has a profiler row that counts and encloses each of its calls, or its time is hidden."
     if site.owner.is_component:
         reason = "A strategy's or precision's hook has a profiler row, which splits a step's time further."
@@ -63,7 +74,7 @@ def check_of(site: Site) -> Check:
 
 
 def checks() -> Iterator[Check]:
-    yield from (check_of(site) for site in REGISTRY.sites() if site.hook.profiled)
+    yield from (_check_of(site) for site in REGISTRY.sites() if site.hook.profiled)
     reason = "A delay planted in a hook shows in its row, or the profile does not measure what it names."
     yield Check("profiling/planted_delay", Level.MUST, reason, _planted_delay)
     reason = "A backward pass that the module starts itself is profiled too, or it is counted as the step's own time."
@@ -84,6 +95,12 @@ def checks() -> Iterator[Check]:
             "A hook's or a fetch's span holds no step that is not part of it, or time is put down to the wrong row."
         )
         yield Check(f"profiling/tight.{name}", Level.MUST, reason, partial(_tight, varied))
+    reason = "Every rank's profile counts and encloses that rank's hooks, or a slow rank cannot be found."
+    yield Check("profiling/ranks", Level.MUST, reason, _ranks)
+
+
+def custom_checks(hook: Hook) -> Iterator[Check]:
+    return (_check_of(Site(owner, hook)) for owner in hook.owners if hook.profiled)
 
 
 def _rows(ledger: Ledger, subject: str) -> list[ProfileRow]:
@@ -186,10 +203,10 @@ def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
 
 
 def _counts(unprofiled: Scenario, judge: Judge) -> None:
-    expect_counts(judge, judge.run(replace(unprofiled, profiled=True)))
+    _expect_counts(judge, judge.run(replace(unprofiled, profiled=True)))
 
 
-def expect_counts(judge: Judge, ledger: Ledger) -> None:
+def _expect_counts(judge: Judge, ledger: Ledger) -> None:
     ran = [site for site in USER_SITES if ledger.entries(site)]
     expect(any(_hook_rows(ledger, site) for site in ran), "profiler rows for the hooks that ran", "none", ledger)
     for site in ran:
@@ -234,3 +251,8 @@ def _balance(unprofiled: Scenario, judge: Judge) -> None:
             innermost = started.pop() if started else "no span"
             expect(innermost == event.name, f"{innermost} to stop next", f"{event.name} stopped", ledger)
     expect(not started, "no span left open", ", ".join(started), ledger)
+
+
+def _ranks(judge: Judge) -> None:
+    for rank in judge.run(replace(RANKS_FIT, profiled=True)).ranks():
+        _expect_counts(judge, rank)

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
-from conformance.ledger import Event, Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, Scenario
-from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, SAVE, evaluate, fit, scenario
+from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, SAVE, SIZED, evaluate, fit, scenario
+from conformance.trace import Event, Kind
 from spec import Level
 
 _PLAIN, _STATEFUL, _VAL = Loader(4), Loader(4, stateful=True), (Loader(1),)
@@ -257,6 +258,15 @@ def _callback_states(judge: Judge) -> None:
     expect_sequence("(callback, whose state it got)", [(host, f"callback{host}") for host in range(3)], seen, ledger)
 
 
+def _damaged(how: str, judge: Judge) -> None:
+    resuming = replace(fit(SIZED), resume=True, damage=how)
+    ledger = judge.attempt(scenario(f"resume_{how}", fit(SIZED, max_epochs=1), SAVE, resuming))
+    saved = ledger.call == 2 and ledger.select(Kind.UPDATE, call=0)
+    expect(saved, "the first fit to train and be saved", ledger.outcomes[ledger.call].error or "no update", ledger)
+    error = ledger.outcomes[2].error or "a normal return"
+    expect("saved.ckpt" in error, "an error that names saved.ckpt", error, ledger)
+
+
 def checks() -> Iterator[Check]:
     for name, call in (("epochs", fit(_PLAIN)), ("steps", fit(_PLAIN, max_steps=6))):
         reason = "Resuming a run that has reached its limit trains no further, or a restarted job changes its result."
@@ -272,3 +282,6 @@ def checks() -> Iterator[Check]:
             yield Check(
                 f"resume/{name}.{each.name.removeprefix('resume_')}", level, reason, partial(_judge, aspect, each)
             )
+    reason = "A damaged checkpoint is refused with an error that names the file, or wrong weights are trained on."
+    for how in ("truncated", "flipped"):
+        yield Check(f"resume/damaged.{how}", Level.SHOULD, reason, partial(_damaged, how))

@@ -6,9 +6,10 @@ from functools import partial
 from typing import Any
 
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
-from conformance.ledger import Event, Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import SPEC_STAGE, TRANSFER_HOOKS, Scenario
-from conformance.scenario.matrix import COVERAGE, MATRIX
+from conformance.scenario.matrix import COVERAGE, MATRIX, RANKS_FIT, RANKS_TEST
+from conformance.trace import Event, Kind
 from spec import Level
 
 _ONCE = {name: each for name, each in MATRIX.items() if each.steps != "dataloader_iter"}
@@ -57,6 +58,9 @@ def checks() -> Iterator[Check]:
     yield Check("transfer/reshaped", Level.MUST, reason, _reshaped)
     reason = "A datamodule's transfer hooks take the place of the module's, or a batch is transformed twice."
     yield Check("transfer/precedence", Level.MUST, reason, _precedence)
+    reason = "On every rank, each transfer hook runs once for each batch, or copies are repeated or missed."
+    for name, each in (("fit", RANKS_FIT), ("test", RANKS_TEST)):
+        yield Check(f"transfer/ranks.{name}", Level.MUST, reason, partial(_once_on_ranks, each))
 
 
 def _sites(judge: Judge, scenario: Scenario) -> list[str]:
@@ -74,10 +78,10 @@ def _steps(ledger: Ledger, stage: str | None = None) -> list[Event]:
 
 def _once(scenario: Scenario, judge: Judge) -> None:
     _sites(judge, scenario)
-    expect_transferred_once(judge, judge.run(scenario))
+    _expect_once(judge, judge.run(scenario))
 
 
-def expect_transferred_once(judge: Judge, ledger: Ledger) -> None:
+def _expect_once(judge: Judge, ledger: Ledger) -> None:
     sites = _sites(judge, ledger.scenario)
     stepped = [step["batches"] for step in _steps(ledger)]
     for site in sites:
@@ -175,3 +179,8 @@ def _split(judge: Judge) -> None:
     ledger = judge.run(replace(MATRIX["datamodule"], transfer="split"))
     ran = [entry.name for entry in ledger.select(Kind.ENTER) if entry.name.partition(".")[2] in TRANSFER_HOOKS]
     expect_sequence("the transfer hooks", expected * len(_steps(ledger)), ran, ledger)
+
+
+def _once_on_ranks(each: Scenario, judge: Judge) -> None:
+    for rank in judge.run(each).ranks():
+        _expect_once(judge, rank)

@@ -9,19 +9,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from conformance.adapter import AdapterError
 from conformance.checks import all_checks
 from conformance.cli import catalogue
 from conformance.cli.new_adapter import write_adapter
 from conformance.cli.pytest_run import RunOptions, run_checks
+from conformance.contract import AdapterError
 from conformance.execution.targets import SHIPPED, locate
 from conformance.report import terminal
 from conformance.report.diff import compare
-from conformance.report.files import UsageError, check_writable, write_text
+from conformance.report.files import UsageError, check_writable, read_report, render_json, write_text
 from conformance.report.junit import render_junit
 from conformance.report.known_failures import KnownFailures
 from conformance.report.page import render_page
-from conformance.results import read_report, render_json
 from spec import REGISTRY, FileError, Registry, load_registry
 
 _INTERRUPTED = 130

@@ -4,8 +4,8 @@ import difflib
 from collections import defaultdict
 from contextlib import suppress
 
-from conformance.adapter import Capabilities, Feature
 from conformance.checks import all_checks
+from conformance.contract import Capabilities, Feature
 from conformance.judging.judge import Check, Judge
 from conformance.ledger import Ledger
 from conformance.report.files import UsageError

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import pytest
 
-from conformance.adapter import AdapterError
 from conformance.cli.pytest_run import RESULT_PROPERTY, SOURCE, RunOptions
+from conformance.contract import AdapterError
 from conformance.judging.judge import Check, Judge
 from conformance.testing import end_test
 

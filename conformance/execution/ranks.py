@@ -14,16 +14,12 @@ from contextlib import ExitStack
 from multiprocessing.connection import Connection, Pipe, wait
 from typing import Any
 
-from conformance.adapter import AdapterError, Unsupported
+from conformance.contract import AdapterError, TrainerDied, Unsupported
 from conformance.ledger import Ledger
 
 _LOOPBACK = "127.0.0.1"
 _GRACE = 20.0
 """Seconds that the other ranks get once one has finished."""
-
-
-class TrainerDied(Exception):
-    """A process of the trainer's hung or ended. The message says which."""
 
 
 def run_on_ranks(count: int, run: Callable[[], Ledger], pickle_run: Callable[[], bytes]) -> Ledger:

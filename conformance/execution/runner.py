@@ -18,7 +18,8 @@ import cloudpickle
 import torch
 from pydantic import ValidationError
 
-from conformance.adapter import Adapter, AdapterError, Capabilities, Feature, Profile, Unsupported
+from conformance.adapter import Adapter
+from conformance.contract import AdapterError, Capabilities, Feature, Profile, Unsupported
 from conformance.execution.ranks import run_on_ranks
 from conformance.execution.targets import load_adapter
 from conformance.kit import Kit

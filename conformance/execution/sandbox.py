@@ -13,8 +13,7 @@ from typing import Any
 
 import psutil
 
-from conformance.adapter import AdapterError, Capabilities, Unsupported
-from conformance.execution.ranks import TrainerDied
+from conformance.contract import AdapterError, Capabilities, TrainerDied, Unsupported
 from conformance.ledger import Ledger
 from conformance.scenario import Scenario
 from spec import REGISTRY, Registry

@@ -10,7 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from conformance.adapter import Adapter, AdapterError
+from conformance.adapter import Adapter
+from conformance.contract import AdapterError
 
 ENTRY_POINT_GROUP = "trainer_hookspec.adapters"
 SHIPPED = {

@@ -9,7 +9,7 @@ from conformance.judging.lifecycle import reachable_sites
 from conformance.ledger import Ledger
 from conformance.scenario import STAGE_OF, Scenario
 from conformance.scenario.matrix import COVERAGE, SIZED, evaluate, fit, scenario
-from spec import REGISTRY, Hook, Owner, Site
+from spec import REGISTRY, Calling, Hook, Owner, Site
 from spec.registry import STANDARD_KEYS
 
 USER_SITES = [site for site in REGISTRY.sites() if not site.owner.is_component]
@@ -60,3 +60,9 @@ def runs_of(judge: Judge, site: Site, **options: Any) -> list[Ledger]:
     if not fired:
         raise Failure(f"{site} to run", "it never did", possible[-1], cause=f"{site} is declared, but never runs.")
     return fired
+
+
+def called_owners(hook: Hook) -> list[Site]:
+    """The sites that one call of a hook reaches, if every owner has it."""
+    sites = [Site(owner, hook) for owner in hook.owners]
+    return sites[:1] if hook.calling is Calling.PROVIDER else sites

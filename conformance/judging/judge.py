@@ -6,8 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from conformance.adapter import AdapterError, Capabilities, Feature, Unsupported
-from conformance.execution.ranks import TrainerDied
+from conformance.contract import AdapterError, Capabilities, Feature, TrainerDied, Unsupported
 from conformance.ledger import Ledger
 from conformance.results import Detail, Result, Status, Traces
 from conformance.scenario import Scenario

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from itertools import permutations
 
-from conformance.adapter import Capabilities
+from conformance.contract import Capabilities
 from conformance.judging.plan import validation_follows_epoch
 from conformance.scenario import Call, Scenario
 from spec import REGISTRY, Calling, Site, tree

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, field
 
-from conformance.adapter import Capabilities
-from conformance.ledger import BatchId, Ledger
+from conformance.contract import Capabilities
+from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader
+from conformance.trace import BatchId
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from conformance.ledger import BatchId, Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import STAGES
+from conformance.trace import BatchId, Kind
 
 _STAGE, _LOADER, _NUMBER, _MADE_AT, _TRAIL = _COLUMNS = range(5)
 

@@ -10,11 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from conformance.adapter import AdapterError, Feature
-from conformance.ledger import Kind
+from conformance.contract import AdapterError, Feature
 from conformance.probes import batches, faults, log_calls
-from conformance.probes.custom import custom_arguments
-from conformance.scenario import STAGE_OF, TRANSFER_HOOKS, Moment, arithmetic, is_a_step
+from conformance.scenario import STAGE_OF, TRANSFER_HOOKS, Moment, arithmetic, custom_arguments, is_a_step
+from conformance.trace import Kind
 from spec import Calling, Default, Hook, Owner, Site
 
 if TYPE_CHECKING:

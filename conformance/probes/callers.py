@@ -8,7 +8,7 @@ import traceback
 from enum import Enum, auto
 from types import CodeType, FrameType
 
-from conformance.adapter import AdapterError
+from conformance.contract import AdapterError
 from conformance.scenario import is_a_step
 from spec import Site
 

@@ -5,7 +5,7 @@ import struct
 from pathlib import Path
 from typing import Any
 
-from conformance.adapter import Unsupported
+from conformance.contract import Unsupported
 
 
 def termination_handler() -> Any:

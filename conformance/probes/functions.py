@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-from conformance.adapter import AdapterError
+from conformance.contract import AdapterError
 from conformance.probes import batches
 from conformance.probes.bodies import Bodies, Invocation, idle_default
 from spec import Registry, Site

@@ -5,9 +5,9 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from conformance.ledger import Kind
 from conformance.probes.bodies import Bodies, Invocation
 from conformance.scenario import Scenario, is_a_step
+from conformance.trace import Kind
 from spec import REGISTRY, Owner, Site
 
 _Parameter = inspect.Parameter

@@ -7,9 +7,10 @@ from unittest.mock import patch
 
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
-from conformance.ledger import BatchId, Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.probes.batches import collate_unevenly, make_sample
 from conformance.scenario import Loader
+from conformance.trace import BatchId, Kind
 
 
 class _Samples:

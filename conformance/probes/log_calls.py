@@ -4,18 +4,14 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from conformance.adapter import AdapterError
-from conformance.ledger import Event, Kind
+from conformance.contract import AdapterError
+from conformance.scenario import LOGGING_HOOKS
+from conformance.trace import Event, Kind
 from spec import Site
 
 if TYPE_CHECKING:
     from conformance.kit import Kit
 
-LOGGING_HOOKS = [
-    f"on_{stage}_{moment}"
-    for stage in ("train", "validation", "test")
-    for moment in ("epoch_start", "batch_start", "batch_end", "epoch_end")
-]
 # Both false is left out: that logs nothing anywhere.
 _OPTIONS = [
     (step, epoch) for step in (None, True, False) for epoch in (None, True, False) if (step, epoch) != (False, False)

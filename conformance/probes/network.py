@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from conformance.ledger import BatchId, Kind, Ledger
+from conformance.ledger import Ledger
 from conformance.scenario import arithmetic
+from conformance.trace import BatchId, Kind
 
 
 class Network(torch.nn.Module):

@@ -1,1 +1,1 @@
-"""A run's results, and the forms that they are shown and stored in."""
+"""The forms in which a run's results are shown and stored, and the user's list of known failures."""

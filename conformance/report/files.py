@@ -1,8 +1,11 @@
-"""Writes the files that users name on the command line."""
+"""Reads and writes the files that users name on the command line."""
 
 import os
 from pathlib import Path
 
+from pydantic import ValidationError
+
+from conformance.results import Report
 from spec import files
 
 
@@ -28,3 +31,23 @@ def write_text(path: Path, text: str) -> None:
         files.write_text(path, text)
     except OSError as error:
         raise UsageError(f"Cannot write {path}: {error.strerror}.") from None
+
+
+def render_json(report: Report, *, strict: bool) -> str:
+    """The same whether or not the run is strict, since it holds no verdict."""
+    return report.model_dump_json(indent=1, exclude_none=True) + "\n"
+
+
+def read_report(path: Path) -> Report:
+    try:
+        return Report.model_validate(files.parse_json(files.read_text(path), path))
+    except ValidationError as error:
+        first = error.errors()[0]
+        if first["loc"] == ("format",):
+            raise UsageError(
+                f"{path} has report format {first['input']!s:.40}. Upgrade trainer-hookspec to read it."
+            ) from None
+        place = ".".join(map(str, first["loc"]))
+        raise UsageError(
+            f"{path} is not a report from `run --json`: {place}{': ' * bool(place)}{first['msg']}"
+        ) from None

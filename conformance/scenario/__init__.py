@@ -6,18 +6,28 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
-from conformance.adapter import Feature
+from conformance.contract import Feature
 from spec import REGISTRY, Calling, Default, Hook, Owner, Site
 from spec.registry import STANDARD_KEYS
 
 STAGES = ("train", "val", "test", "predict")
 SPEC_STAGE = {"train": "train", "val": "validation", "test": "test", "predict": "predict"}
 TRANSFER_HOOKS = [hook.name for hook in REGISTRY.hooks if hook.calling is Calling.PROVIDER and hook.parameters]
+LOGGING_HOOKS = [
+    f"on_{stage}_{moment}"
+    for stage in ("train", "validation", "test")
+    for moment in ("epoch_start", "batch_start", "batch_end", "epoch_end")
+]
 STAGE_OF = {spec_stage: stage for stage, spec_stage in SPEC_STAGE.items()}
 
 
 def is_a_step(hook: Hook) -> bool:
     return hook.via_strategy and hook.name.endswith("_step")
+
+
+def custom_arguments(hook: Hook) -> dict[str, str]:
+    """What a step passes to a custom hook."""
+    return {each.name: f"the value of {each.name}" for each in hook.parameters}
 
 
 @dataclass(frozen=True)

@@ -144,3 +144,6 @@ MATRIX = _by_name(
         )
     ),
 )
+
+RANKS_FIT = scenario("ranks_fit", fit(Loader(6), val=(Loader(4),)), ranks=2)
+RANKS_TEST = scenario("ranks_uneven_test", evaluate("test", Loader(5)), ranks=2)

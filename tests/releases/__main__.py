@@ -9,8 +9,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from conformance.report.files import read_report
 from conformance.report.terminal import WRAPPER_VARIABLE
-from conformance.results import read_report
 from tests.releases import recorded
 from tests.releases.install import import_path
 

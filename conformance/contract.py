@@ -1,0 +1,157 @@
+"""What an adapter declares, returns and raises."""
+
+from collections.abc import Iterable, Mapping
+from enum import StrEnum
+from typing import Any, Literal, Protocol
+
+from pydantic import Field, field_validator
+
+from spec.model import Record
+
+
+class AdapterError(Exception):
+    """The adapter cannot be loaded or misbehaves. The message says what to do."""
+
+
+class Unsupported(Exception):
+    """The trainer lacks what a check is about. An adapter raises it, with the reason, to decline a scenario."""
+
+
+class TrainerDied(Exception):
+    """A process of the trainer's hung or ended. The message says which."""
+
+
+class Feature(StrEnum):
+    """Something that a scenario needs, beyond training on one loader for some epochs."""
+
+    VALIDATION = "validation in fit"
+    SANITY_CHECK = "a sanity check"
+    VALIDATE = "a validate entry point"
+    TEST = "a test entry point"
+    PREDICT = "a predict entry point"
+    SEVERAL_LOADERS = "several evaluation loaders"
+    COMBINED_LOADERS = "combined training loaders"
+    LOADER_HOOKS = "loaders from hooks"
+    DATAMODULE = "a datamodule"
+    RELOADS = "loader reloads"
+    LOADER_STATE = "loader state in checkpoints"
+    DATALOADER_ITER = "steps that take dataloader_iter"
+    BATCH_LIMITS = "a limit on an epoch's batches"
+    EVALUATION_LIMITS = "a limit on an evaluation's batches"
+    FRACTIONS = "limits and intervals given as fractions"
+    STEP_LIMIT = "a step limit"
+    STOP_REQUESTS = "stop requests"
+    MINIMUM_EPOCHS = "a minimum number of epochs"
+    MINIMUM_STEPS = "a minimum number of steps"
+    EARLY_EPOCH_END = "a batch start hook that ends the epoch"
+    STEP_ESTIMATE = "an estimate of the number of steps"
+    VALIDATION_EVERY_N_EPOCHS = "validation every few epochs"
+    VALIDATION_WITHIN_EPOCHS = "validation intervals within an epoch"
+    VALIDATION_ACROSS_EPOCHS = "validation intervals that span epochs"
+    ACCUMULATION = "gradient accumulation"
+    CLIPPING = "gradient clipping by norm"
+    CLIPPING_BY_VALUE = "gradient clipping by value"
+    EPOCH_SCHEDULERS = "schedulers that step each epoch"
+    STEP_SCHEDULERS = "schedulers that step with the optimizer"
+    SCHEDULER_FREQUENCY = "a frequency for schedulers"
+    PLATEAU_SCHEDULERS = "schedulers that monitor a metric"
+    MANUAL_OPTIMIZATION = "manual optimization"
+    SKIPPED_STEPS = "steps that return None"
+    SHORT_SIGNATURES = "steps that leave out batch_idx"
+    HOOK_METHODS = "hooks that are found as methods, by name"
+    RETURNED_PREDICTIONS = "a predict that returns its results"
+    SEVERAL_CALLBACKS = "several callbacks"
+    REPEATED_CALLS = "several calls on one trainer"
+    CUSTOM_HOOKS = "custom hooks called by name"
+    COUNTERS = "epoch and step counters"
+    LOGGING = "logging from hooks"
+    LOGGERS = "loggers"
+    CHECKPOINTS = "checkpoints"
+    COMPONENTS = "replaceable strategy and precision"
+    DEVICE_STATS = "a monitor of device stats"
+    RANKS = "training on several ranks"
+    PROFILER = "a profiler"
+
+
+class Capabilities(Record):
+    """What a trainer has, and which way it goes where sound trainers differ. Checks hold it to this."""
+
+    name: str = Field(min_length=1)
+    version: str
+    hooks: frozenset[str]
+    """Each hook that the trainer has, as `<owner>.<hook>`."""
+    features: frozenset[Feature] = frozenset()
+    reasons: dict[Feature, str] = Field(default_factory=dict)
+    """For a feature that is left out, why: the report shows it for each check that is `unsupported`."""
+    profile_detail: Literal["spans", "totals"] = "totals"
+    """`spans` if the adapter tells the kit when each of the profiler's spans starts and stops."""
+    sized_lookahead: int = Field(default=0, ge=0)
+    unsized_lookahead: int = Field(default=0, ge=0)
+    transfers_before_batch_start: bool = True
+    transfers_lookahead: bool = False
+    """A batch is transferred as soon as it is fetched, ahead of the step before it."""
+    ends_epoch_at_step_limit: bool = True
+    ends_epoch_at_stop: bool = True
+    validates_before_epoch_end: bool = True
+    validates_cut_short_epoch: bool = False
+    """An epoch that a step limit or a stop cuts short still gets the validation that was due at its end."""
+    restarts_limited_loader: bool = True
+    """Otherwise an epoch is a number of batches, and goes on from where the last one stopped."""
+    closes_window_at_epoch_end: bool = True
+    """Otherwise an accumulation window runs on into the next epoch."""
+    averages_short_window: bool = False
+    """An epoch's last accumulation window is divided by its own size, and not by the full one."""
+    overrides: tuple[str, ...] = ()
+    """Each part of the trainer that the adapter replaces or adds to, beyond what any of its users writes."""
+    bridges: tuple[str, ...] = ()
+    """What the adapter does to run this release on today's Python and torch."""
+
+    @field_validator("hooks")
+    @classmethod
+    def _has_a_step(cls, hooks: frozenset[str]) -> frozenset[str]:
+        if "module.training_step" not in hooks:
+            raise ValueError("every trainer has `module.training_step`; add it")
+        return hooks
+
+
+class ProfileRow(Record):
+    """One row of the trainer's profile, and what it claims to measure."""
+
+    name: str
+    subjects: tuple[str, ...] = ()
+    """Each is `<owner>.<hook>`, or `fetch.` and then `train`, `val`, `test` or `predict`."""
+    calls: int | None = None
+    """`None` if the profiler keeps no counts."""
+    total_time: float = Field(ge=0)
+    """In seconds."""
+
+
+class Profile(Record):
+    rows: tuple[ProfileRow, ...]
+
+
+class Controls(Protocol):
+    """What hook bodies ask of the running trainer. Each is needed only with its feature."""
+
+    def counters(self) -> tuple[int, int]:
+        """The trainer's own current epoch and global step."""
+
+    def log(self, name: str, value: float, **options: Any) -> None: ...
+
+    def metrics(self) -> Mapping[str, Any]:
+        """The logged values that callbacks can read."""
+
+    def optimize(self, loss: Any, clip_norm: float | None) -> None:
+        """Under manual optimization: clear gradients, run the backward pass, clip if asked, and step."""
+
+    def combine(self, loaders: Iterable[Any], mode: str) -> Any: ...
+
+    def request_stop(self) -> None: ...
+
+    def save_checkpoint(self) -> None:
+        """Save to `kit.checkpoint_path`."""
+
+    def estimated_steps(self) -> float: ...
+
+    def call_hook(self, name: str, *args: Any) -> Any:
+        """Have the trainer call a custom hook of `kit.registry`."""
