@@ -9,12 +9,12 @@ from conformance.checks.effects import expect_weights_by_hand
 from conformance.checks.fetch import expect_planned_batches
 from conformance.contract import Feature, Unsupported
 from conformance.judging.coverage import USER_SITES, runs_of
-from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Ledger
 from conformance.scenario import STAGE_OF, Scenario, custom_arguments
 from conformance.scenario.matrix import MATRIX
-from conformance.trace import Event, Kind
+from conformance.trace import Event
 from spec import Hook, Level, Site
 
 _POSITIONAL = ("batch", "outputs", "batch_idx", "dataloader_idx", "epoch")
@@ -134,7 +134,7 @@ def _hook(site: Site, judge: Judge) -> None:
 
 def _positions(scenario: Scenario, judge: Judge) -> None:
     ledger = judge.run(scenario)
-    expect(ledger.select(Kind.STEP), "steps", "none", ledger)
+    steps_of(ledger)
     for site in USER_SITES:
         _expect_positions(site, ledger)
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from conformance.contract import Feature
 from conformance.judging.coverage import called_owners, custom_scenario
-from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
 from conformance.scenario import Loader, Scenario, arithmetic
@@ -213,8 +213,7 @@ def _epoch_in_hooks(judge: Judge) -> None:
 
 def _modes(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    expect(ledger.select(Kind.STEP), "steps", "none", ledger)
-    for step in ledger.select(Kind.STEP):
+    for step in steps_of(ledger):
         wanted, modes = step.name == "train", (step["modes"]["training"], step["modes"]["grad"])
         seen = f"training={modes[0]}, grad={modes[1]}"
         expect(modes == (wanted, wanted), f"training={wanted}, grad={wanted} in a {step.name} step", seen, ledger)

@@ -165,8 +165,7 @@ def _modes(judge: Judge, ledger: Ledger) -> str | None:
 
 
 def _open_spans(judge: Judge, ledger: Ledger) -> str | None:
-    if judge.capabilities.profile_detail != "spans":
-        raise Unsupported("The trainer's profiler gives totals, not spans.")
+    judge.require_spans()
     spans = list(ledger.spans())
     if not spans and ledger.select(Kind.STEP):
         return "the profiler had seen no span at all"

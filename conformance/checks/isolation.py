@@ -6,7 +6,7 @@ from functools import partial
 
 from conformance.checks.errors import after_sigterm
 from conformance.checks.fetch import expect_steps
-from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, arithmetic
@@ -66,7 +66,7 @@ def _sequel(name: str, calls: tuple[Call, Call], judge: Judge, provider: str = "
 
 def _state(name: str, judge: Judge) -> None:
     ledger = judge.run(replace(MATRIX[name], keeps_defaults=True))
-    expect(ledger.select(Kind.STEP), "steps", "none", ledger)
+    steps_of(ledger)
     outcome = ledger.outcomes[0]
     expect_sequence("the weights", arithmetic.INITIAL_WEIGHTS, outcome.weights, ledger)
     expect(outcome.modes["grad"], "grad mode on afterwards", "off", ledger)
@@ -74,7 +74,7 @@ def _state(name: str, judge: Judge) -> None:
 
 def _mode(name: str, judge: Judge) -> None:
     ledger = judge.run(replace(MATRIX[name], keeps_defaults=True))
-    expect(ledger.select(Kind.STEP), "steps", "none", ledger)
+    steps_of(ledger)
     modes = ledger.outcomes[0].modes
     expect(modes["training"] and modes["frozen part training"], "training mode afterwards", modes, ledger)
 

@@ -6,11 +6,11 @@ from functools import partial
 
 from conformance.checks.fetch import expect_steps
 from conformance.judging.coverage import USER_SITES, called_owners, custom_scenario
-from conformance.judging.judge import Check, Failure, Judge, expect, expect_sequence
-from conformance.judging.lifecycle import END_OF_CALL, Matcher, facts_of, lifecycle_of
+from conformance.judging.judge import Check, Judge, expect, expect_none, expect_sequence, steps_of
+from conformance.judging.lifecycle import facts_of
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
-from conformance.results import Traces
+from conformance.rules.lifecycle import LifecycleOrder
 from conformance.scenario import SPEC_STAGE, STAGES, TRANSFER_HOOKS, Call, Moment, Scenario
 from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, UNSIZED, VAL, evaluate, fit, scenario
 from conformance.trace import Kind
@@ -26,7 +26,6 @@ _STOPS = {
     "batch_end": (fit(UNSIZED), Moment("callback.on_train_batch_end", 4), 4),
 }
 _WORK = {Kind.BACKWARD: "the backward pass", Kind.UPDATE: "the update"}
-_SITES = {str(site): site for site in REGISTRY.sites()}
 
 
 def checks() -> Iterator[Check]:
@@ -66,25 +65,15 @@ def custom_checks(hook: Hook) -> Iterator[Check]:
     yield Check(f"order/custom.{hook.name}", hook.level, reason, partial(_custom, hook))
 
 
-def _match(judge: Judge, ledger: Ledger, wanted: Callable[[Site], bool], *, nested: bool) -> int:
-    """Hold each call's trace of the wanted hooks to the lifecycle, and return how many entries that was."""
-
-    def judged(site: Site) -> bool:
-        return judge.has(site) and not site.hook.event_driven and wanted(site)
-
-    each, entries = ledger.scenario, 0
-    kinds = (Kind.ENTER, Kind.EXIT) if nested else (Kind.ENTER,)
+def _expect_order(judge: Judge, ledger: Ledger, wanted: Callable[[Site], bool], *, nested: bool) -> bool:
+    """Hold the wanted hooks of each call to the lifecycle, and return whether any of them ran."""
+    each = ledger.scenario
+    judged = {str(site) for site in REGISTRY.sites() if wanted(site) and judge.has(site) and not site.hook.event_driven}
     for index, call in enumerate(each.calls):
-        events = [event for event in ledger.events if event.call == index and event.kind in kinds]
-        trace = [f"{'end of ' * (e.kind is Kind.EXIT)}{e.name}" for e in events if judged(_SITES[e.name])]
-        entries += len(trace)
-        matcher = Matcher(each, facts_of(each, call, judge.capabilities), judged, nested=nested)
-        if mismatch := matcher.mismatch(lifecycle_of(call), trace):
-            at, allowed = mismatch
-            choices, after = " or ".join(allowed), trace[at - 1] if at else f"the start of {call.entry_point}"
-            traces = Traces(expected=(*trace[:at], choices), observed=tuple(trace), first_difference=at)
-            raise Failure(f"{choices} after {after}", [*trace, END_OF_CALL][at], each, traces=traces)
-    return entries
+        facts = facts_of(each, call, judge.capabilities)
+        rule = LifecycleOrder(call.entry_point, facts, defined=each.defines, judged=judged, nested=nested)
+        expect_none(rule(event for event in ledger if event.call == index), ledger)
+    return any(entry.name in judged for entry in ledger.select(Kind.ENTER))
 
 
 def _is_core(owner: Owner, site: Site) -> bool:
@@ -97,7 +86,7 @@ def _is_core(owner: Owner, site: Site) -> bool:
 def _core(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     owners = (Owner.MODULE, Owner.CALLBACK, Owner.DATAMODULE)
-    entries = sum(_match(judge, ledger, partial(_is_core, owner), nested=False) for owner in owners)
+    entries = sum(_expect_order(judge, ledger, partial(_is_core, owner), nested=False) for owner in owners)
     expect(entries and ledger.select(Kind.STEP), "steps", "none", ledger)
 
 
@@ -105,7 +94,7 @@ def _whole(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     # A transfer that comes with the lookahead has no fixed place. The transfer family judges it.
     unplaced = TRANSFER_HOOKS if judge.capabilities.transfers_lookahead else []
-    entries = _match(judge, ledger, lambda site: site.hook.name not in unplaced, nested=True)
+    entries = _expect_order(judge, ledger, lambda site: site.hook.name not in unplaced, nested=True)
     expect(entries and ledger.select(Kind.STEP), "steps", "none", ledger)
 
 
@@ -136,7 +125,7 @@ def _planned_counts(ledger: Ledger) -> dict[str, int]:
 def _counts(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     planned = _planned_counts(ledger)
-    expect(ledger.select(Kind.STEP), "steps", "none", ledger)
+    steps_of(ledger)
     sites = [site for site in USER_SITES if site.hook.name in planned and judge.has(site) and each.defines(site)]
     pairs = [(str(site), planned[site.hook.name], len(ledger.entries(site))) for site in sites]
     for name, kind in (("backward passes", Kind.BACKWARD), ("weight updates", Kind.UPDATE)):

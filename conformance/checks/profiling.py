@@ -6,8 +6,9 @@ from functools import partial
 
 from conformance.contract import ProfileRow, Unsupported
 from conformance.judging.coverage import USER_SITES, runs_of
-from conformance.judging.judge import Check, Failure, Judge, expect
+from conformance.judging.judge import Check, Failure, Judge, expect, expect_none
 from conformance.ledger import Ledger
+from conformance.rules.spans import SpanBalance, SpanCover
 from conformance.scenario import STAGES, Loader, Moment, Scenario
 from conformance.scenario.matrix import (
     COVERAGE,
@@ -113,13 +114,6 @@ def _hook_rows(ledger: Ledger, site: Site) -> list[ProfileRow]:
     return own or (_rows(ledger, f"{Owner.STRATEGY}.{site.hook.name}") if site.hook.via_strategy else [])
 
 
-def _outside(ledger: Ledger, rows: list[ProfileRow], intervals: list[tuple[int, int]]) -> int:
-    """How many of the intervals no span of these rows encloses."""
-    names = {row.name for row in rows}
-    spans = [(start, stop) for name, start, stop in ledger.spans() if name in names and stop is not None]
-    return sum(not any(start < first and last < stop for start, stop in spans) for first, last in intervals)
-
-
 def _expect_covered(judge: Judge, ledger: Ledger, site: Site) -> None:
     entries, rows = ledger.entries(site), _hook_rows(ledger, site)
     expect(entries, f"{site} to run", "it never did", ledger)
@@ -132,8 +126,7 @@ def _expect_covered(judge: Judge, ledger: Ledger, site: Site) -> None:
         shared = len(rows) == 1 and site.owner is Owner.CALLBACK and calls * ledger.scenario.callbacks == ran
         expect(calls == ran or shared, f"{ran} calls of {site} in the profile", calls, ledger)
     if judge.capabilities.profile_detail == "spans":
-        outside = _outside(ledger, rows, [(entry.at, entry["exit"]) for entry in entries])
-        expect(not outside, f"each call of {site} inside a span of its row", f"{outside} outside", ledger)
+        expect_none(SpanCover({row.name for row in rows}, Kind.ENTER, str(site))(ledger), ledger)
     else:
         _expect_delay(ledger, site)
 
@@ -176,8 +169,7 @@ def _default_transfer(unprofiled: Scenario, judge: Judge) -> None:
     rows = _rows(ledger, "module.transfer_batch_to_device") + _rows(ledger, "strategy.batch_to_device")
     expect(rows, "a profiler row for the transfer", "no such row", ledger)
     if judge.capabilities.profile_detail == "spans":
-        outside = _outside(ledger, rows, [(move.at, move.at) for move in moves])
-        expect(not outside, f"all {len(moves)} moves inside a span", f"{outside} outside", ledger)
+        expect_none(SpanCover({row.name for row in rows}, Kind.MOVE)(ledger), ledger)
 
 
 def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
@@ -186,8 +178,7 @@ def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
     expect(pulls, f"the {stage} loader to be used", "no batch was pulled", ledger)
     expect(rows, f"a profiler row for the {len(pulls)} {stage} fetches", "no row for that stage", ledger)
     if judge.capabilities.profile_detail == "spans":
-        outside = _outside(ledger, rows, [(pull.at, pull.at) for pull in pulls])
-        expect(not outside, f"all {len(pulls)} {stage} fetches inside a span", f"{outside} outside", ledger)
+        expect_none(SpanCover({row.name for row in rows}, Kind.PULL, stage)(ledger), ledger)
     else:
         inside, recorded = sum(pull["seconds"] for pull in pulls), sum(row.total_time for row in rows)
         expect(recorded >= inside, "the fetch row to include a delay planted in the dataset", "less time", ledger)
@@ -225,8 +216,7 @@ def _usually_has_a_row(judge: Judge, site: Site) -> bool:
 
 def _tight(unprofiled: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(unprofiled, profiled=True))
-    if judge.capabilities.profile_detail != "spans":
-        raise Unsupported("The trainer's profiler gives totals, not spans.")
+    judge.require_spans()
     steps, spans = ledger.select(Kind.STEP), list(ledger.spans())
     expect(steps and spans, "steps and spans", f"{len(steps)} steps and {len(spans)} spans", ledger)
     beside_steps = [str(site) for site in USER_SITES if not site.hook.name.endswith("_step")]
@@ -240,17 +230,9 @@ def _tight(unprofiled: Scenario, judge: Judge) -> None:
 
 def _balance(unprofiled: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(unprofiled, profiled=True))
-    if judge.capabilities.profile_detail != "spans":
-        raise Unsupported("The trainer's profiler gives totals, not spans.")
+    judge.require_spans()
     expect(ledger.select(Kind.SPAN_START), "spans", "none", ledger)
-    started: list[str] = []
-    for event in ledger.events:
-        if event.kind is Kind.SPAN_START:
-            started.append(event.name)
-        elif event.kind is Kind.SPAN_STOP:
-            innermost = started.pop() if started else "no span"
-            expect(innermost == event.name, f"{innermost} to stop next", f"{event.name} stopped", ledger)
-    expect(not started, "no span left open", ", ".join(started), ledger)
+    expect_none(SpanBalance()(ledger), ledger)
 
 
 def _ranks(judge: Judge) -> None:

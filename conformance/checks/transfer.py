@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
-from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.judge import Check, Judge, expect, expect_none, expect_sequence, steps_of
 from conformance.ledger import Ledger
+from conformance.rules.transfer import TransferOnce
 from conformance.scenario import SPEC_STAGE, TRANSFER_HOOKS, Scenario
 from conformance.scenario.matrix import COVERAGE, MATRIX, RANKS_FIT, RANKS_TEST
-from conformance.trace import Event, Kind
+from conformance.trace import Kind
 from spec import Level
 
 _ONCE = {name: each for name, each in MATRIX.items() if each.steps != "dataloader_iter"}
@@ -70,46 +70,23 @@ def _sites(judge: Judge, scenario: Scenario) -> list[str]:
     raise judge.unsupported([*judge.lacks(scenario), f"a transfer hook of the {owner}"])
 
 
-def _steps(ledger: Ledger, stage: str | None = None) -> list[Event]:
-    steps = ledger.select(Kind.STEP, stage)
-    expect(steps, "steps", "none", ledger)
-    return steps
-
-
 def _once(scenario: Scenario, judge: Judge) -> None:
     _sites(judge, scenario)
     _expect_once(judge, judge.run(scenario))
 
 
 def _expect_once(judge: Judge, ledger: Ledger) -> None:
-    sites = _sites(judge, ledger.scenario)
-    stepped = [step["batches"] for step in _steps(ledger)]
+    sites, declared = _sites(judge, ledger.scenario), judge.capabilities
+    steps_of(ledger)
+    lookahead = max(declared.sized_lookahead, declared.unsized_lookahead) * declared.transfers_lookahead
     for site in sites:
-        # Stage by stage, because a trainer may transfer the next training batch before it validates.
-        for stage in dict.fromkeys(batches[0].stage for batches in stepped if batches):
-            received = [entry["arguments"]["batch"] for entry in ledger.entries(site)]
-            expected, seen = (
-                [each for each in both if each and each[0].stage == stage] for both in (stepped, received)
-            )
-            seen = _without_lookahead(seen, expected, ledger)
-            expect_sequence(f"{site} to get the batches", _flat(expected), _flat(seen), ledger)
-
-
-def _without_lookahead(seen: list[Any], stepped: list[Any], ledger: Ledger) -> list[Any]:
-    """Leave out what a trainer that transfers as it fetches was still holding when the run ended."""
-    declared, held = ledger.capabilities, seen[len(stepped) :]
-    allowed = max(declared.sized_lookahead, declared.unsized_lookahead) * declared.transfers_lookahead
-    return seen[: len(stepped)] if len(held) <= allowed and stepped[-1] not in held else seen
-
-
-def _flat(batches: list[tuple[object, ...]]) -> list[str]:
-    return ["+".join(map(str, parts)) for parts in batches]
+        expect_none(TransferOnce(site, lookahead)(ledger), ledger)
 
 
 def _results(stage: str | None, scenario: Scenario, judge: Judge) -> None:
     names = [site.partition(".")[2] for site in _sites(judge, scenario)]
     ledger = judge.run(scenario)
-    for step in _steps(ledger, stage):
+    for step in steps_of(ledger, stage):
         for trail in step["trails"] or [""]:
             passed = [TRANSFER_HOOKS[int(digit) - 1] for digit in trail]
             expect_sequence(f"the {step.name} step's batch to be the result of", names, passed, ledger)
@@ -120,7 +97,7 @@ def _around(stage: str, scenario: Scenario, judge: Judge) -> None:
     moments = ("start", "end") if judge.capabilities.transfers_before_batch_start else ("end",)
     sites = [f"{owner}.on_{SPEC_STAGE[stage]}_batch_{each}" for owner in ("module", "callback") for each in moments]
     ledger = judge.run(scenario)
-    expected = [step["trails"] for step in _steps(ledger, stage)]
+    expected = [step["trails"] for step in steps_of(ledger, stage)]
     given = [site for site in sites if any("batch" in entry["arguments"] for entry in ledger.entries(site))]
     if not given and (any(map(ledger.entries, sites)) or not any(map(judge.has, sites))):
         raise judge.unsupported(["a hook around a step that gets the batch"])
@@ -134,19 +111,19 @@ def _point(stage: str, scenario: Scenario, judge: Judge) -> None:
     transfer, start = _sites(judge, scenario)[-1], next(filter(judge.has, starts), starts[0])
     judge.require(start)
     ledger = judge.run(scenario)
-    stepped = [step["batches"] for step in _steps(ledger, stage)]
+    stepped = [step["batches"] for step in steps_of(ledger, stage)]
     entries = [each for each in ledger.select(Kind.ENTER) if each.name in (transfer, start)]
     expected = [transfer, start] if judge.capabilities.transfers_before_batch_start else [start, transfer]
     # A start hook that is not given the batch belongs to the step that follows it.
-    following = {each.at: next((s["batches"] for s in _steps(ledger) if s.at > each.at), None) for each in entries}
+    following = {each.at: next((s["batches"] for s in steps_of(ledger) if s.at > each.at), None) for each in entries}
     for batch in dict.fromkeys(stepped):
         seen = [each.name for each in entries if each["arguments"].get("batch", following[each.at]) == batch]
-        expect_sequence(f"the batch {_flat([batch])[0]} to meet", expected * stepped.count(batch), seen, ledger)
+        expect_sequence(f"the batch {'+'.join(map(str, batch))} to meet", expected * stepped.count(batch), seen, ledger)
 
 
 def _default(scenario: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(scenario, transfer="default"))
-    stepped = [batch for step in _steps(ledger) for batch in step["batches"]]
+    stepped = [batch for step in steps_of(ledger) for batch in step["batches"]]
     moved = [batch for move in ledger.select(Kind.MOVE) for batch in move["batches"]]
     if not moved:
         judge.require("module.transfer_batch_to_device")
@@ -158,7 +135,7 @@ def _reshaped(judge: Judge) -> None:
     scenario = replace(MATRIX["validation"], transfer="reshape")
     _once(scenario, judge)
     ledger = judge.run(scenario)
-    containers = {step["container"] for step in _steps(ledger)}
+    containers = {step["container"] for step in steps_of(ledger)}
     expect(
         containers == {"tuple"}, "steps to get the tuple that a hook returned", ", ".join(sorted(containers)), ledger
     )
@@ -178,7 +155,7 @@ def _split(judge: Judge) -> None:
     judge.require(*expected)
     ledger = judge.run(replace(MATRIX["datamodule"], transfer="split"))
     ran = [entry.name for entry in ledger.select(Kind.ENTER) if entry.name.partition(".")[2] in TRANSFER_HOOKS]
-    expect_sequence("the transfer hooks", expected * len(_steps(ledger)), ran, ledger)
+    expect_sequence("the transfer hooks", expected * len(steps_of(ledger)), ran, ledger)
 
 
 def _once_on_ranks(each: Scenario, judge: Judge) -> None:

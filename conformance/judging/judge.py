@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from conformance.contract import AdapterError, Capabilities, Feature, TrainerDied, Unsupported
 from conformance.ledger import Ledger
 from conformance.results import Detail, Result, Status, Traces
+from conformance.rules import Violation, difference
 from conformance.scenario import Scenario
+from conformance.trace import Event, Kind
 from spec import Level
-
-_CONTEXT = 3
 
 
 @dataclass(frozen=True)
@@ -44,18 +44,18 @@ def expect_sequence(what: str, expected: Sequence[Any], observed: Sequence[Any],
     """Fail at the first difference. An empty expectation is the check's own mistake, since it could not fail."""
     if not expected:
         raise ValueError(f"The check expects no {what} in {ledger.scenario.name}.")
-    if list(expected) == list(observed):
-        return
-    shared = min(len(expected), len(observed))
-    at = next((index for index in range(shared) if expected[index] != observed[index]), shared)
+    expect_none(difference(what, expected, observed), ledger)
 
-    def excerpt(items: Sequence[Any]) -> str:
-        start, stop = max(0, at - _CONTEXT), at + _CONTEXT + 1
-        parts = ["..."] * (start > 0) + [str(item) for item in items[start:stop]] + ["..."] * (stop < len(items))
-        return f"[{', '.join(parts)}] ({len(items)} in all)"
 
-    traces = Traces(expected=tuple(map(str, expected)), observed=tuple(map(str, observed)), first_difference=at)
-    raise Failure(f"{what} {excerpt(expected)}", excerpt(observed), ledger.scenario, traces=traces)
+def expect_none(violations: Iterable[Violation], ledger: Ledger) -> None:
+    for violation in violations:
+        raise Failure(violation.expected, violation.seen, ledger.scenario, traces=violation.traces)
+
+
+def steps_of(ledger: Ledger, stage: str | None = None) -> list[Event]:
+    """The steps that ran. It fails if there are none, since nothing passes for lack of evidence."""
+    expect(steps := ledger.select(Kind.STEP, stage), "steps", "none", ledger)
+    return steps
 
 
 class ScenarioSource(Protocol):
@@ -96,6 +96,10 @@ class Judge:
         if feature not in self.capabilities.features:
             raise self.unsupported([feature])
 
+    def require_spans(self) -> None:
+        if self.capabilities.profile_detail != "spans":
+            raise Unsupported("The trainer's profiler gives totals, not spans.")
+
     def unsupported(self, missing: Sequence[str]) -> Unsupported:
         """The suite cannot tell whether the trainer lacks something or only its adapter, unless the adapter says."""
         reasons = {str(feature): reason for feature, reason in self.capabilities.reasons.items()}
@@ -128,9 +132,6 @@ class Judge:
         ledger = self.attempt(scenario)
         for index, outcome in (each for rank in ledger.ranks() for each in rank.outcomes.items()):
             if outcome.error and not scenario.calls[index].fault_at:
-                expected, cause = (
-                    f"{scenario.calls[index].entry_point} to finish",
-                    f"The trainer raised {outcome.error}",
-                )
-                raise Failure(expected, outcome.error.rstrip("."), scenario, cause=cause)
+                expected, cause = f"{scenario.calls[index].entry_point} to finish", "The trainer raised "
+                raise Failure(expected, outcome.error.rstrip("."), scenario, cause=cause + outcome.error)
         return ledger

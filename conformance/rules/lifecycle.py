@@ -1,0 +1,104 @@
+"""Hooks run in an order that the lifecycle, read as a grammar, allows."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence, Set
+from itertools import permutations
+
+from conformance.results import Traces
+from conformance.rules import KEPT, Rule, Violation
+from conformance.trace import Event, Kind
+from spec import REGISTRY, Calling, Site, tree
+from spec.tree import Condition, Node
+
+Facts = dict[Condition, bool]
+"""Conditions whose truth holds for a whole call. One that is absent may go either way, each time."""
+_Place = tuple[object, ...]
+"""The path from the lifecycle's root to a node."""
+_END = "the end of the call"
+
+
+def lifecycle_of(entry_point: str) -> Node:
+    return next(each for each in REGISTRY.lifecycle if each.label == entry_point)
+
+
+def called_sites(node: tree.Call, defined: Callable[[Site], bool]) -> list[Site]:
+    """The defined hooks that run, in order, where the lifecycle places this call."""
+    hook = REGISTRY.hook(node.hook)
+    sites = list(filter(defined, (Site(owner, hook) for owner in hook.owners if node.owner in (None, owner))))
+    return sites[:1] if hook.calling is Calling.PROVIDER else sites
+
+
+class LifecycleOrder(Rule):
+    """In one call of an entry point, the `judged` hooks are entered in order and, if `nested`, left in order too.
+
+    The state is the set of places in the lifecycle at which the latest hook may stand, so nothing backtracks.
+    """
+
+    def __init__(
+        self, entry_point: str, facts: Facts, *, defined: Callable[[Site], bool], judged: Set[str], nested: bool
+    ) -> None:
+        self._entry_point, self._facts, self._defined, self._judged = entry_point, facts, defined, judged
+        self._prefixes = {Kind.ENTER: "", Kind.EXIT: "end of "} if nested else {Kind.ENTER: ""}
+        self._choices_after: dict[frozenset[_Place], dict[str, frozenset[_Place]]] = {}
+        self._matched: deque[str] = deque(maxlen=KEPT)
+        self._unmatched: list[str] = []
+        self._move_to(frozenset())
+
+    def see(self, event: Event) -> None:
+        if event.kind in self._prefixes and event.name in self._judged:
+            token = self._prefixes[event.kind] + event.name
+            if not self._unmatched and token in self._choices:
+                self._matched.append(token)
+                self._move_to(self._choices[token])
+            elif len(self._unmatched) < KEPT:
+                self._unmatched.append(token)
+
+    def violations(self) -> Iterator[Violation]:
+        if self._unmatched or _END not in self._choices:
+            matched, choices = tuple(self._matched), " or ".join(self._choices)
+            after, observed = matched[-1] if matched else f"the start of {self._entry_point}", self._unmatched
+            traces = Traces(expected=(*matched, choices), observed=(*matched, *observed), first_difference=len(matched))
+            yield Violation(f"{choices} after {after}", [*observed, _END][0], traces)
+
+    def _move_to(self, places: frozenset[_Place]) -> None:
+        """Find what may come next, and where each choice would stand. No place at all is the start."""
+        self._choices = self._choices_after.setdefault(places, {})
+        if not self._choices:
+            self._around = {place[:length] for place in places for length in range(len(place) + 1)}
+            self._token(_END, (_END,), self._node(lifecycle_of(self._entry_point), (), not places))
+
+    # Each of these is told whether its part may start now, and answers whether it may have ended by now.
+
+    def _token(self, token: str, place: _Place, may_start: bool) -> bool:
+        if may_start:
+            self._choices[token] = self._choices.get(token, frozenset()) | {place}
+        return place in self._around
+
+    def _sequence(self, body: Sequence[Node], place: _Place, may_start: bool) -> bool:
+        for index, node in enumerate(body):
+            if may_start or (*place, index) in self._around:
+                may_start = self._node(node, (*place, index), may_start)
+        return may_start
+
+    def _node(self, node: Node, place: _Place, may_start: bool) -> bool:
+        match node:
+            case tree.Sequence():
+                return self._sequence(node.body, place, may_start)
+            case tree.Unordered():
+                orders = enumerate(permutations(node.body))
+                return True in [self._sequence(order, (*place, index), may_start) for index, order in orders]
+            case tree.When():
+                holds = self._facts.get(node.condition)
+                return (holds is not False and self._sequence(node.body, place, may_start)) or (may_start and not holds)
+            case tree.Repeat():
+                if (ended := self._sequence(node.body, place, may_start)) and not may_start:
+                    self._sequence(node.body, place, True)
+                return ended or may_start
+        sites = [site for site in map(str, called_sites(node, self._defined)) if site in self._judged]
+        for site in sites:
+            may_start = self._token(site, (*place, site), may_start)
+            if site is sites[-1]:
+                may_start = self._sequence(node.body, place, may_start)
+            if Kind.EXIT in self._prefixes:
+                may_start = self._token(f"end of {site}", (*place, f"end of {site}"), may_start)
+        return may_start if sites else self._sequence(node.body, place, may_start)
