@@ -11,28 +11,25 @@ from typing import Any, cast
 
 import torch
 
-from conformance.contract import AdapterError, Capabilities, Controls, Unsupported
+from conformance.contract import AdapterError, Controls, Unsupported
 from conformance.ledger import Ledger, Outcome
 from conformance.probes import faults
 from conformance.probes.batches import MoveWatcher, identify
 from conformance.probes.bodies import Bodies
-from conformance.probes.callers import Origins
+from conformance.probes.callers import Callers
 from conformance.probes.functions import as_function, find_site
 from conformance.probes.grafting import graft
-from conformance.probes.loaders import build_loader, watching_other_loaders
+from conformance.probes.loaders import watching_other_loaders
 from conformance.probes.network import Network
-from conformance.scenario import STAGES, Call, Scenario
+from conformance.scenario import STAGES, Call
 from conformance.trace import Kind
 from spec import Owner, Registry
-
-_PLANTED_DELAY = 0.002
 
 
 class Kit:
     """The model, the loaders and the hook bodies of a scenario.
 
     Attributes:
-        network: The `torch.nn.Module` to train. It is a new one for each call with `new_module`.
         controls: Set this to an object with the `Controls` methods that the declared features need.
         registry: The registry, with any custom hooks.
         folder: An empty folder for whatever the trainer writes.
@@ -40,28 +37,30 @@ class Kit:
 
     controls: Any = None
 
-    def __init__(
-        self, scenario: Scenario, capabilities: Capabilities, registry: Registry, origins: Origins, folder: Path
-    ) -> None:
-        self.scenario = scenario
+    def __init__(self, ledger: Ledger, registry: Registry, callers: Callers, folder: Path) -> None:
+        self.scenario = ledger.scenario
         self.registry = registry
         self.folder = folder
         self.checkpoint_path = folder / "saved.ckpt"
-        needs_delay = scenario.delayed or (scenario.profiled and capabilities.profile_detail == "totals")
-        self._ledger = Ledger(scenario, capabilities, planted_delay=_PLANTED_DELAY if needs_delay else 0.0)
-        self._origins = origins
+        self._ledger = ledger
         self._controls = cast(Controls, _RequiredControls(self))
-        self._call = scenario.calls[0]
-        self._earlier_handler = faults.termination_handler()
-        self._bodies = Bodies(self)
-        self.network = Network(self._ledger)
+        self._bodies = Bodies(ledger, self._controls, callers)
+
+    @property
+    def network(self) -> Network:
+        """The `torch.nn.Module` to train. It is a new one for each call with `new_module`."""
+        return self._bodies.network
+
+    @network.setter
+    def network(self, network: Network) -> None:
+        self._bodies.network = network
 
     def calls(self) -> Iterator[Call]:
         """The calls to make, in order. They end early if the trainer raises."""
         ledger = self._ledger
         for index, call in enumerate(self.scenario.calls):
             if call.despite_error or not any(outcome.error for outcome in ledger.outcomes.values()):
-                ledger.call, self._call = index, call
+                ledger.call = index
                 if call.new_module:
                     self.network = Network(ledger)
                     torch.manual_seed(0)
@@ -98,19 +97,19 @@ class Kit:
         """The loader or loaders to pass for `train`, `val`, `test` or `predict`; `None` if there are none to pass."""
         if stage not in STAGES:
             raise AdapterError(f"There is no stage {stage!r}. Use one of {', '.join(STAGES)}.")
-        return self._build_loaders(stage) if self.scenario.provider == "argument" else None
+        return self._bodies.build_loaders(stage) if self.scenario.provider == "argument" else None
 
     def dataset(self, stage: str) -> Any:
         """The stage's dataset, for a trainer that builds its own loader. Batch it singly and in order."""
         loader = self.loaders(stage)
-        if any(each.epoch_sampler for each in self._call.loaders(stage)):
+        if any(each.epoch_sampler for each in self._ledger.current_call.loaders(stage)):
             raise Unsupported("The trainer builds its own loaders, so it takes no sampler.")
         return None if loader is None else loader.dataset
 
     def attempt(self, trainer_call: Callable[[], Any]) -> None:
         """Run the current call. What it raises is held against the trainer; anything else, against the adapter."""
         returned, error = None, None
-        self._earlier_handler = faults.termination_handler()
+        self._bodies.sigterm.remember()
         try:
             with ExitStack() as watchers:
                 watchers.enter_context(watching_other_loaders())
@@ -121,7 +120,7 @@ class Kit:
                     warnings.showwarning = lambda text, *_, **__: self._ledger.add(Kind.NOTICE, str(text))  # type: ignore[assignment]
                 returned = trainer_call()
         except (Exception, SystemExit) as raised:
-            if isinstance(raised, AdapterError | Unsupported) or self._origins.is_adapters_typo(raised):
+            if isinstance(raised, AdapterError | Unsupported) or self._bodies.callers.is_adapters_typo(raised):
                 raise
             error = raised
         if self.scenario.logs:
@@ -131,7 +130,7 @@ class Kit:
             error=None if error is None else self._describe(error),
             raised_the_fault=error is not None and error is self._bodies.fault,
             fails_process=bool(error.code if isinstance(error, SystemExit) else error),
-            restored_handler=faults.termination_handler() == self._earlier_handler,
+            restored_handler=self._bodies.sigterm.is_unchanged(),
             returned=identify(returned),
             results=_as_results(returned),
             weights=self.network.weight.tolist(),
@@ -152,14 +151,6 @@ class Kit:
     def device_measured(self, stats: Mapping[str, float]) -> None:
         """Call this each time that the trainer measures its device, if `scenario.device_stats`."""
         self._ledger.add(Kind.SAMPLE, stats={name: float(value) for name, value in stats.items()})
-
-    def _build_loaders(self, stage: str) -> Any:
-        made_at = self._controls.counters()[0] if self._call.settings.reload_dataloaders_every_n_epochs else 0
-        wanted = enumerate(self._call.loaders(stage))
-        loaders = [build_loader(self._ledger, loader, stage, position, made_at) for position, loader in wanted]
-        if stage == "train" and self.scenario.combine:
-            return self._controls.combine(loaders, self.scenario.combine)
-        return loaders[0] if len(loaders) == 1 else loaders or None
 
     def _describe(self, error: BaseException) -> str:
         """The error in one line that is the same from run to run."""

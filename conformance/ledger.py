@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from conformance.contract import Capabilities, Profile
-from conformance.scenario import Scenario
+from conformance.scenario import Call, Scenario
 from conformance.trace import Trace
 
 
@@ -37,6 +37,10 @@ class Ledger(Trace):
     """The ledgers of the other ranks."""
     planted_delay: float = 0.0
     """Seconds that each hook and each pull takes, to be found in the profile."""
+
+    @property
+    def current_call(self) -> Call:
+        return self.scenario.calls[self.call]
 
     def ranks(self) -> list[Ledger]:
         return [self, *self.peers]

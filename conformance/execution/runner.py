@@ -1,7 +1,5 @@
 """Runs scenarios through an adapter, in this process."""
 
-from __future__ import annotations
-
 import sys
 import tempfile
 import time
@@ -25,13 +23,14 @@ from conformance.execution.targets import load_adapter
 from conformance.kit import Kit
 from conformance.ledger import Ledger
 from conformance.probes import faults
-from conformance.probes.callers import Origins
+from conformance.probes.callers import Callers
 from conformance.probes.functions import find_site
 from conformance.scenario import STAGES, Scenario
 from spec import REGISTRY, Registry, Site
 
 # A profiler may read a coarser clock, or count a span that nests in itself twice.
 _CLOCK_SLACK = 3
+_PLANTED_DELAY = 0.002
 
 
 class Runner:
@@ -39,12 +38,12 @@ class Runner:
         """`source` is an adapter, its class or another function that makes one, or a `--trainer` target."""
         self._source = source
         self._registry = registry
-        with blaming_the_adapter(f"Loading {source if isinstance(source, str) else 'the adapter'}"):
+        with _as_adapter_error(f"Loading {source if isinstance(source, str) else 'the adapter'}"):
             adapter: Any = load_adapter(source) if isinstance(source, str) else source
             if isinstance(adapter, type) or not hasattr(adapter, "describe"):
                 adapter = adapter()
         self._adapter: Adapter = adapter
-        with blaming_the_adapter("The adapter's `describe`"):
+        with _as_adapter_error("The adapter's `describe`"):
             described = adapter.describe()
         if not isinstance(described, Capabilities):
             kind = type(described).__name__
@@ -57,34 +56,35 @@ class Runner:
 
     def run(self, scenario: Scenario) -> Ledger:
         if scenario.ranks == 1:
-            return self._run(scenario)
-        return run_on_ranks(scenario.ranks, partial(self._run, scenario), partial(self._pickled_run, scenario))
+            return self.run_here(scenario)
+        return run_on_ranks(scenario.ranks, partial(self.run_here, scenario), partial(self._pickled_run, scenario))
 
     def _pickled_run(self, scenario: Scenario) -> bytes:
         module = sys.modules.get(type(self._adapter).__module__)
         if module and module.__name__ != "__main__" and not PathFinder.find_spec(module.__name__.partition(".")[0]):
             cloudpickle.register_pickle_by_value(module)  # It was loaded by its path, as pytest can load a test file.
         try:
-            return bytes(cloudpickle.dumps(partial(Runner._run_anew, self._source, self._registry, scenario)))
+            return bytes(cloudpickle.dumps(partial(_run_anew, self._source, self._registry, scenario)))
         except Exception as error:
             raise AdapterError(
                 f"After a backward pass on a machine with a GPU, ranks start as new processes, and the adapter cannot "
                 f"be sent to them ({error}). Give its class, or a target such as file.py:Class."
             ) from None
 
-    @staticmethod
-    def _run_anew(source: Any, registry: Registry, scenario: Scenario) -> Ledger:
-        return Runner(source, registry)._run(scenario)
-
-    def _run(self, scenario: Scenario) -> Ledger:
-        origins, started = Origins(type(self._adapter)), time.perf_counter()
-        handler = faults.termination_handler()
+    def run_here(self, scenario: Scenario) -> Ledger:
+        """The evidence of this process alone, which may be one rank of several."""
+        callers, started = Callers(type(self._adapter), outermost=__name__), time.perf_counter()
+        needs_delay = scenario.delayed or (scenario.profiled and self.capabilities.profile_detail == "totals")
+        ledger, sigterm = (
+            Ledger(scenario, self.capabilities, planted_delay=_PLANTED_DELAY * needs_delay),
+            faults.Sigterm(),
+        )
         # Whatever grad mode or signal handler a trainer leaves behind ends with its scenario.
         with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.enable_grad():
             warnings.simplefilter("ignore")
-            kit = Kit(scenario, self.capabilities, self._registry, origins, Path(folder))
+            kit = Kit(ledger, self._registry, callers, Path(folder))
             try:
-                with blaming_the_adapter("The adapter's `run`"):
+                with _as_adapter_error("The adapter's `run`"):
                     profile = self._adapter.run(scenario, kit)
             except Unsupported as reason:
                 if scenario.is_basic():
@@ -93,9 +93,8 @@ class Runner:
                     ) from None
                 raise
             finally:
-                faults.restore_handler(handler)
-        origins.check()
-        ledger = kit._ledger
+                sigterm.restore()
+        callers.check()
         raised = any(outcome.error for outcome in ledger.outcomes.values())
         if len(ledger.outcomes) < len(scenario.calls) and not raised:
             raise AdapterError("The adapter's `run` left calls out. Make each of `kit.calls()` in `kit.attempt`.")
@@ -127,8 +126,12 @@ class Runner:
                 raise AdapterError(f"{field}: {error}") from None
 
 
+def _run_anew(source: Any, registry: Registry, scenario: Scenario) -> Ledger:
+    return Runner(source, registry).run_here(scenario)
+
+
 @contextmanager
-def blaming_the_adapter(activity: str) -> Iterator[None]:
+def _as_adapter_error(activity: str) -> Iterator[None]:
     """Turn anything raised in the block into a short `AdapterError` that says where, and what to do."""
     try:
         yield

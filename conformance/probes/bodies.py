@@ -1,23 +1,22 @@
 """What the suite's hooks do: write to the ledger, carry out the scenario, and otherwise behave as a user's would."""
 
-from __future__ import annotations
-
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from conformance.contract import AdapterError, Feature
+from conformance.contract import AdapterError, Controls, Feature
+from conformance.ledger import Ledger
 from conformance.probes import batches, faults, log_calls
+from conformance.probes.callers import Callers
+from conformance.probes.loaders import build_loader
+from conformance.probes.network import Network
 from conformance.scenario import STAGE_OF, TRANSFER_HOOKS, Moment, arithmetic, custom_arguments, is_a_step
 from conformance.trace import Kind
 from spec import Calling, Default, Hook, Owner, Site
-
-if TYPE_CHECKING:
-    from conformance.kit import Kit
 
 _CHECKPOINT_MARK = "conformance_mark"
 _MONITORING_HOOKS = ("callback.on_train_epoch_end", "callback.on_validation_end", "callback.on_test_end")
@@ -43,10 +42,12 @@ def idle_default(hook: Hook) -> Callable[..., Any]:
 
 
 class Bodies:
-    def __init__(self, kit: Kit) -> None:
-        self.kit = kit
-        self.scenario = kit.scenario
-        self.ledger = kit._ledger
+    """The hook bodies of one scenario, with the network, the optimizer and the loaders that they work on."""
+
+    def __init__(self, ledger: Ledger, controls: Controls, callers: Callers) -> None:
+        self.ledger, self.scenario, self.callers, self._controls = ledger, ledger.scenario, callers, controls
+        self.network = Network(ledger)
+        self.sigterm = faults.Sigterm()
         self.fault: BaseException | None = None
         self._runs: Counter[tuple[int, str]] = Counter()
         self._optimizer: torch.optim.Optimizer | None = None
@@ -55,7 +56,7 @@ class Bodies:
 
     def run(self, invocation: Invocation) -> Any:
         site, name = invocation.site, str(invocation.site)
-        self.kit._origins.note(site)
+        self.callers.note(site)
         declared = [] if site.owner.is_component else [each.name for each in site.hook.parameters]
         given = {each: invocation.arguments[each] for each in declared if each in invocation.arguments}
         # A custom hook's parameters mean nothing to the suite, whatever their names.
@@ -64,18 +65,20 @@ class Bodies:
         trails = batches.trails(invocation.arguments.get("batch"))
         entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen, trails=trails)
         if self.scenario.uses_counters and site.hook.name.startswith("on_"):
-            entry.data["counters"] = self.kit._controls.counters()
+            entry.data["counters"] = self._controls.counters()
         if self.scenario.logs == "values" and name in _MONITORING_HOOKS:
-            entry.data["metrics"] = {key: float(value) for key, value in self.kit._controls.metrics().items()}
+            entry.data["metrics"] = {key: float(value) for key, value in self._controls.metrics().items()}
         started = time.perf_counter()
         try:
             self.ledger.pause()
             now = self._act(name)
-            log_calls.log_in_hook(self.kit, site, now.nth)
-            log_calls.try_every_option(self.kit, site)
+            log_calls.log_in_hook(self.ledger, self._controls, site, now.nth)
+            log_calls.try_every_option(self.ledger, self._controls, site)
             result = self._behave(invocation)
-            log_calls.try_every_option(self.kit, site)  # Again: the hooks that ran inside must not change the rules.
-            return -1 if now == self.kit._call.end_epoch_at else result
+            log_calls.try_every_option(
+                self.ledger, self._controls, site
+            )  # Again: the hooks that ran inside must not change the rules.
+            return -1 if now == self.ledger.current_call.end_epoch_at else result
         finally:
             entry.data["seconds"] = time.perf_counter() - started
             entry.data["exit"] = self.ledger.add(Kind.EXIT, name).at
@@ -98,9 +101,9 @@ class Bodies:
             case "exception":
                 return value is self.fault
             case "device":
-                return value == self.kit.network.weight.device
+                return value == self.network.weight.device
             case "checkpoint":
-                return isinstance(value, Mapping) and (not self.kit._call.resume or _CHECKPOINT_MARK in value)
+                return isinstance(value, Mapping) and (not self.ledger.current_call.resume or _CHECKPOINT_MARK in value)
             case "optimizer_closure":
                 return callable(value)
             case "state_dict":
@@ -108,7 +111,7 @@ class Bodies:
         return _plain(value)
 
     def _act(self, name: str) -> Moment:
-        call, controls = self.kit._call, self.kit._controls
+        call, controls = self.ledger.current_call, self._controls
         self._runs[self.ledger.call, name] += 1
         now = Moment(name, self._runs[self.ledger.call, name])
         if now == call.stop_at:
@@ -118,7 +121,7 @@ class Bodies:
             controls.save_checkpoint()
         if now == call.terminate_at:
             self.ledger.add(Kind.FAULT, name)
-            faults.terminate(self.kit._earlier_handler)
+            self.sigterm.send()
         if now == call.fault_at:
             self.ledger.add(Kind.FAULT, name)
             self.fault = (StopIteration if call.fault == "StopIteration" else PlantedFault)(f"planted in {name}")
@@ -136,7 +139,7 @@ class Bodies:
         if hook.name in TRANSFER_HOOKS:
             return self._transfer(invocation)
         if hook.calling is Calling.PROVIDER and hook.default is Default.REQUIRED:
-            return self.kit._build_loaders(STAGE_OF[str(hook.stage)])
+            return self.build_loaders(STAGE_OF[str(hook.stage)])
         if is_a_step(hook):
             return self._step(STAGE_OF[str(hook.stage)], invocation.arguments)
         if hook.name == "configure_optimizers":
@@ -151,11 +154,20 @@ class Bodies:
         batch = batches.stamped(invocation.default(), digit)
         return tuple(batch.values()) if self.scenario.transfer == "reshape" and isinstance(batch, dict) else batch
 
+    def build_loaders(self, stage: str) -> Any:
+        call = self.ledger.current_call
+        made_at = self._controls.counters()[0] if call.settings.reload_dataloaders_every_n_epochs else 0
+        wanted = enumerate(call.loaders(stage))
+        loaders = [build_loader(self.ledger, loader, stage, position, made_at) for position, loader in wanted]
+        if stage == "train" and self.scenario.combine:
+            return self._controls.combine(loaders, self.scenario.combine)
+        return loaders[0] if len(loaders) == 1 else loaders or None
+
     def configure_optimizers(self) -> Any:
         scenario = self.scenario
         if scenario.reads_estimated_steps:
-            self.ledger.add(Kind.ESTIMATE, steps=self.kit._controls.estimated_steps())
-        optimizer = self._optimizer = self.kit.network.build_optimizer()
+            self.ledger.add(Kind.ESTIMATE, steps=self._controls.estimated_steps())
+        optimizer = self._optimizer = self.network.build_optimizer()
         if scenario.scheduler is None:
             return optimizer
         if scenario.monitor:
@@ -171,7 +183,7 @@ class Bodies:
         return {"optimizer": optimizer, "lr_scheduler": settings}
 
     def _step(self, stage: str, arguments: dict[str, Any]) -> Any:
-        kit, scenario = self.kit, self.scenario
+        scenario = self.scenario
         if not arguments.keys() & {"batch", "dataloader_iter"}:
             raise AdapterError(f"The {stage} step got no `batch`. Pass it the trainer's batch first.")
         batch = next(arguments["dataloader_iter"]) if "dataloader_iter" in arguments else arguments["batch"]
@@ -184,20 +196,18 @@ class Bodies:
             made_at=batches.made_at(batch),
             container=type(batch).__name__,
             batch_idx=arguments.get("batch_idx"),
-            counters=kit._controls.counters() if Feature.COUNTERS in self.ledger.capabilities.features else None,
-            weights=kit.network.weight.tolist(),
+            counters=self._controls.counters() if Feature.COUNTERS in self.ledger.capabilities.features else None,
+            weights=self.network.weight.tolist(),
             learning_rate=self._optimizer and self._optimizer.param_groups[0]["lr"],
-            modes=kit.network.modes(),
-            metrics=sorted(kit._controls.metrics()) if scenario.logs == "values" else [],
+            modes=self.network.modes(),
+            metrics=sorted(self._controls.metrics()) if scenario.logs == "values" else [],
             random_draw=torch.rand(()).item(),
         )
-        log_calls.log_values(kit, step)
-        if scenario.custom_hook and Feature.CUSTOM_HOOKS in self.ledger.capabilities.features:
-            returned = kit._controls.call_hook(
-                scenario.custom_hook.name, *custom_arguments(scenario.custom_hook).values()
-            )
+        log_calls.log_values(self.ledger, self._controls, step)
+        if (custom := scenario.custom_hook) and Feature.CUSTOM_HOOKS in self.ledger.capabilities.features:
+            returned = self._controls.call_hook(custom.name, *custom_arguments(custom).values())
             self.ledger.add(Kind.CUSTOM_CALL, returned=_plain(returned))
-        loss = kit.network(identity)
+        loss = self.network(identity)
         self._loss = loss.item()
         # Trainers move predictions to the CPU, which must not be taken for a second move of the batch.
         outputs = {} if scenario.transfer == "default" else {"id": list(batches.tags(batch))}
@@ -206,7 +216,7 @@ class Bodies:
         if identity and identity[0].number == scenario.skipped_batch:
             return None
         if scenario.manual:
-            kit._controls.optimize(loss, scenario.manual_clip_norm)
+            self._controls.optimize(loss, scenario.manual_clip_norm)
             return outputs
         return {"loss": loss, **outputs}
 

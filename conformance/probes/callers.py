@@ -1,7 +1,6 @@
 """Tells a hook that the trainer called from one that its adapter made up."""
 
-from __future__ import annotations
-
+import inspect
 import sys
 import threading
 import traceback
@@ -13,22 +12,22 @@ from conformance.scenario import is_a_step
 from spec import Site
 
 # Code that only passes a call on, as decorators and `nn.Module.__call__` do.
-_GO_BETWEENS = sys.stdlib_module_names | {"torch", "conformance"}
-_RUNNER = "conformance.execution.runner"
+_WRAPPER_PACKAGES = sys.stdlib_module_names | {"torch", "conformance"}
 
 
 class _Author(Enum):
-    GO_BETWEEN = auto()
+    WRAPPER = auto()
     ADAPTER = auto()
     ADAPTERS_FILE = auto()
     """In the adapter's file but outside its class: a helper, or a trainer that shares the file."""
     TRAINER = auto()
 
 
-class Origins:
-    """Looks at the stack under each hook of one scenario."""
+class Callers:
+    """Looks at the stack under each hook of one scenario, as far as the first frame of the module `outermost`."""
 
-    def __init__(self, adapter_class: type) -> None:
+    def __init__(self, adapter_class: type, outermost: str) -> None:
+        self._outermost = outermost
         self._classes = [each for each in adapter_class.__mro__ if hasattr(each, "describe")]
         self._authors: dict[CodeType, _Author] = {}
         self._callers: list[tuple[Site, set[_Author]]] = []
@@ -42,10 +41,10 @@ class Origins:
         if self.on_another_thread():
             return  # Its stack does not show who handed it the work.
         authors: set[_Author] = set()
-        frame: FrameType | None = sys._getframe(1)
-        while frame and frame.f_globals.get("__name__") != _RUNNER and _Author.TRAINER not in authors:
+        frame = inspect.currentframe()
+        while frame and frame.f_globals.get("__name__") != self._outermost and _Author.TRAINER not in authors:
             author = self._author(frame)
-            if author in (_Author.ADAPTER, _Author.ADAPTERS_FILE) and authors <= {_Author.GO_BETWEEN}:
+            if author in (_Author.ADAPTER, _Author.ADAPTERS_FILE) and authors <= {_Author.WRAPPER}:
                 self._called_from.setdefault(frame, {})[str(site)] = is_a_step(site.hook)
             authors.add(author)
             frame = frame.f_back
@@ -92,6 +91,6 @@ class Origins:
             elif neighbours:
                 self._authors[code] = _Author.ADAPTERS_FILE
             else:
-                is_go_between = module.partition(".")[0] in _GO_BETWEENS
-                self._authors[code] = _Author.GO_BETWEEN if is_go_between else _Author.TRAINER
+                is_wrapper = module.partition(".")[0] in _WRAPPER_PACKAGES
+                self._authors[code] = _Author.WRAPPER if is_wrapper else _Author.TRAINER
         return self._authors[code]

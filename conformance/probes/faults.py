@@ -3,25 +3,30 @@
 import signal
 import struct
 from pathlib import Path
-from typing import Any
 
 from conformance.contract import Unsupported
 
 
-def termination_handler() -> Any:
-    return signal.getsignal(signal.SIGTERM)
+class Sigterm:
+    """Compares the process's SIGTERM handler with the one that it had at `remember`."""
 
+    def __init__(self) -> None:
+        self.remember()
 
-def restore_handler(handler: Any) -> None:
-    if termination_handler() != handler:
-        signal.signal(signal.SIGTERM, handler)
+    def remember(self) -> None:
+        self._earlier = signal.getsignal(signal.SIGTERM)
 
+    def is_unchanged(self) -> bool:
+        return signal.getsignal(signal.SIGTERM) == self._earlier
 
-def terminate(earlier_handler: Any) -> None:
-    """Send SIGTERM to this process, if the trainer has prepared for it."""
-    if termination_handler() == earlier_handler:
-        raise Unsupported("The trainer does not handle SIGTERM, which therefore ends its process at once.")
-    signal.raise_signal(signal.SIGTERM)
+    def restore(self) -> None:
+        if not self.is_unchanged():
+            signal.signal(signal.SIGTERM, self._earlier)
+
+    def send(self) -> None:
+        if self.is_unchanged():
+            raise Unsupported("The trainer does not handle SIGTERM, which therefore ends its process at once.")
+        signal.raise_signal(signal.SIGTERM)
 
 
 def damage(checkpoint: Path, how: str, weights: list[float]) -> None:

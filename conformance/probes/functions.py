@@ -45,7 +45,7 @@ def as_function(bodies: Bodies, site: Site, host: int, default: Callable[..., An
         if bodies.scenario.defines(site):
             return bodies.run(Invocation(site, host, arguments, run_default))
         # The kit's own watcher sees only the thread that it was started on.
-        with batches.MoveWatcher(bodies.ledger) if bodies.kit._origins.on_another_thread() else nullcontext():
+        with batches.MoveWatcher(bodies.ledger) if bodies.callers.on_another_thread() else nullcontext():
             return run_default()
 
     function.__name__ = function.__qualname__ = str(site)

@@ -1,16 +1,10 @@
 """The calls of `self.log` that scenarios make."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
-from conformance.contract import AdapterError
+from conformance.contract import AdapterError, Controls
+from conformance.ledger import Ledger
 from conformance.scenario import LOGGING_HOOKS
 from conformance.trace import Event, Kind
 from spec import Site
-
-if TYPE_CHECKING:
-    from conformance.kit import Kit
 
 # Both false is left out: that logs nothing anywhere.
 _OPTIONS = [
@@ -18,47 +12,47 @@ _OPTIONS = [
 ]
 
 
-def try_every_option(kit: Kit, site: Site) -> None:
-    if kit.scenario.logs != "every option" or site.owner.is_component:
+def try_every_option(ledger: Ledger, controls: Controls, site: Site) -> None:
+    if ledger.scenario.logs != "every option" or site.owner.is_component:
         return
     for on_step, on_epoch in _OPTIONS:
         metric = f"{site}:{on_step}:{on_epoch}"
         given = {name: value for name, value in (("on_step", on_step), ("on_epoch", on_epoch)) if value is not None}
         try:
-            kit._controls.log(metric, 1.0, batch_size=1, **given)
+            controls.log(metric, 1.0, batch_size=1, **given)
         except AdapterError:
             raise
         except Exception:  # A trainer may refuse with any error.
             accepted = False
         else:
             accepted = True
-        kit._ledger.add(Kind.LOG, str(site), metric=metric, on_step=on_step, on_epoch=on_epoch, accepted=accepted)
+        ledger.add(Kind.LOG, str(site), metric=metric, on_step=on_step, on_epoch=on_epoch, accepted=accepted)
 
 
-def log_in_hook(kit: Kit, site: Site, nth: int) -> None:
+def log_in_hook(ledger: Ledger, controls: Controls, site: Site, nth: int) -> None:
     """Each hook around a batch or an epoch logs how often it has run."""
-    if kit.scenario.logs == "values in hooks" and site.hook.name in LOGGING_HOOKS:
-        kit._controls.log(str(site), float(nth), on_step=False, on_epoch=True, batch_size=1)
+    if ledger.scenario.logs == "values in hooks" and site.hook.name in LOGGING_HOOKS:
+        controls.log(str(site), float(nth), on_step=False, on_epoch=True, batch_size=1)
 
 
-def log_values(kit: Kit, step: Event) -> None:
+def log_values(ledger: Ledger, controls: Controls, step: Event) -> None:
     """Each step logs its own place in the scenario, from 1, weighted by its batch's number, from 1."""
     if not step["batches"] or step.name == "predict":
         return
-    batch, value = step["batches"][0], float(len(kit._ledger.select(Kind.STEP)))
+    batch, value = step["batches"][0], float(len(ledger.select(Kind.STEP)))
     weight = batch.number + 1
-    if kit.scenario.logs == "values":
-        kit._controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True, batch_size=weight)
-        kit._controls.log(f"{step.name}_sum", value, on_step=False, on_epoch=True, batch_size=1, reduce_fx="sum")
-        kit._controls.log(f"{step.name}_now", value, on_step=True, on_epoch=False, batch_size=weight)
-        kit._controls.log(f"{step.name}_both", value, on_step=True, on_epoch=True, batch_size=weight)
-        kit._controls.log(f"{step.name}_private", value, on_step=True, on_epoch=True, batch_size=1, logger=False)
+    if ledger.scenario.logs == "values":
+        controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True, batch_size=weight)
+        controls.log(f"{step.name}_sum", value, on_step=False, on_epoch=True, batch_size=1, reduce_fx="sum")
+        controls.log(f"{step.name}_now", value, on_step=True, on_epoch=False, batch_size=weight)
+        controls.log(f"{step.name}_both", value, on_step=True, on_epoch=True, batch_size=weight)
+        controls.log(f"{step.name}_private", value, on_step=True, on_epoch=True, batch_size=1, logger=False)
         # Negated, since a running extreme that starts from zero is right for one sign only.
-        kit._controls.log(f"{step.name}_max", -value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="max")
-        kit._controls.log(f"{step.name}_min", value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="min")
-    elif kit.scenario.logs == "no batch size":
-        kit._controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True)
-    elif kit.scenario.logs == "batch numbers":
-        kit._controls.log("number", float(batch.number), on_step=False, on_epoch=True, batch_size=1)
-    elif kit.scenario.logs == "one name for each loader":
-        kit._controls.log(f"loader_{batch.loader}", value, batch_size=weight, add_dataloader_idx=False)
+        controls.log(f"{step.name}_max", -value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="max")
+        controls.log(f"{step.name}_min", value, on_step=False, on_epoch=True, batch_size=weight, reduce_fx="min")
+    elif ledger.scenario.logs == "no batch size":
+        controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True)
+    elif ledger.scenario.logs == "batch numbers":
+        controls.log("number", float(batch.number), on_step=False, on_epoch=True, batch_size=1)
+    elif ledger.scenario.logs == "one name for each loader":
+        controls.log(f"loader_{batch.loader}", value, batch_size=weight, add_dataloader_idx=False)
