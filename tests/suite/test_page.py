@@ -14,7 +14,7 @@ from conformance.results import Detail, Traces, TrainerName
 from tests.suite.commands import report_of
 
 BROWSER = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-MARKUP = '"></li><script>window.injected = 1</script><img src=x onerror="window.injected = 1"> $trainer'
+MARKUP = '"></li><script>window.injected = 1</script><img src=x onerror="window.injected = 1"> {{ 7 * 7 }}'
 FLAGS = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking"]
 FLAGS += ["--disable-component-update", "--disable-sync"]
 FLAGS += ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []

@@ -7,6 +7,7 @@ import pytest
 
 from conformance.cli import main
 from conformance.report.junit import render_junit
+from conformance.report.page import render_page
 from conformance.report.terminal import summary
 from tests.suite.commands import report_of
 
@@ -73,6 +74,12 @@ def test_junit_fails_just_what_fails_the_run_and_stays_well_formed():
     }
     assert [suite.get(name) for name in ("tests", "failures", "errors", "skipped")] == ["6", "1", "1", "3"]
     assert suite.find("testcase/failure").text == "<b>&\ufffd\ufffd"
+
+
+def test_the_page_keeps_text_as_text():
+    page = render_page(report_of({"a/one": "fail"}, version="<i>", message="<b>{{ 7 * 7 }}"))
+    assert "trainer &lt;i&gt;" in page
+    assert "<p>&lt;b&gt;{{ 7 * 7 }}</p>" in page
 
 
 def test_the_verdict_shows_how_much_was_judged_and_groups_by_cause():
