@@ -1,7 +1,5 @@
 """What the suite hands to an adapter for one scenario."""
 
-from __future__ import annotations
-
 import re
 import warnings
 from collections.abc import Callable, Iterator, Mapping

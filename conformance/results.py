@@ -1,7 +1,5 @@
 """Each check's result, and the report that holds them, which is also the JSON format."""
 
-from __future__ import annotations
-
 from collections import Counter
 from enum import StrEnum
 from typing import Annotated, Any, Literal

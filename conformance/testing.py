@@ -1,7 +1,5 @@
 """Runs the checks inside a user's own pytest suite."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from functools import cache

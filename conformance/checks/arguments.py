@@ -13,36 +13,16 @@ from conformance.judging.judge import Check, Judge, expect, expect_sequence, ste
 from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Ledger
 from conformance.scenario import STAGE_OF, Scenario, custom_arguments
-from conformance.scenario.matrix import MATRIX
+from conformance.scenario.matrix import MATRIX, from_matrix
 from conformance.trace import Event
 from spec import Hook, Level, Site
 
 _POSITIONAL = ("batch", "outputs", "batch_idx", "dataloader_idx", "epoch")
-_VARIED = (
-    "several_validation_loaders",
-    "sanity_check",
-    "validation_interval",
-    "unsized",
-    "limit_below",
-    "manual",
-    "validate_several",
-    "test_several",
-    "predict_several",
-    "test_several_limit",
-    "datamodule",
-    "datamodule_several",
-    "sanity_check_several",
-    "accumulation",
-    "accumulation_validation",
-    "unsized_validation_interval",
-    "combined_cycled",
-    "workers",
-    "step_limit",
-    "stop_before_min_epochs",
-    "validate_several_unsized",
-    "test_several_unsized",
-    "predict_several_unsized",
-    "predict_several_limit",
+_VARIED = from_matrix(
+    "several_validation_loaders sanity_check validation_interval unsized limit_below manual validate_several",
+    "test_several predict_several test_several_limit datamodule datamodule_several sanity_check_several accumulation",
+    "accumulation_validation unsized_validation_interval combined_cycled workers step_limit stop_before_min_epochs",
+    "validate_several_unsized test_several_unsized predict_several_unsized predict_several_limit",
 )
 _STEPS = {"fit": "validation", "train": "sized", "test": "test_sized", "predict": "predict_sized"}
 
@@ -52,9 +32,9 @@ def checks() -> Iterator[Check]:
         if site.hook.parameters:
             reason = "A hook's arguments have the values that its parameters promise, or it acts on the wrong thing."
             yield Check(f"arguments/{site}", site.hook.level, reason, partial(_hook, site))
-    for name in _VARIED:
+    for name, each in _VARIED.items():
         reason = "The batch, `batch_idx` and `dataloader_idx` agree in every hook, whatever the loaders and flags."
-        yield Check(f"arguments/positions.{name}", Level.MUST, reason, partial(_positions, MATRIX[name]))
+        yield Check(f"arguments/positions.{name}", Level.MUST, reason, partial(_positions, each))
     for name, matrix_name in _STEPS.items():
         reason = "A step may leave out the parameters that it does not use, as much real code does."
         shortened = replace(MATRIX[matrix_name], steps="shortened")

@@ -12,32 +12,18 @@ from conformance.judging.judge import Check, Judge, expect, expect_sequence, ste
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
 from conformance.scenario import Loader, Scenario, arithmetic
-from conformance.scenario.matrix import MATRIX, RANKS_FIT, SIZED, VAL, fit, scenario
+from conformance.scenario.matrix import MATRIX, RANKS_FIT, SIZED, VAL, fit, from_matrix, scenario
 from conformance.trace import Kind
 from spec import Calling, Hook, Level, Owner, Site
 
 _Vector = list[float]
-_FROM_MATRIX = (
-    "sized",
-    "unsized",
-    "accumulation",
-    "unsized_accumulation",
-    "accumulation_step_limit",
-    "validation",
-    "sanity_check",
-    "manual",
-    "skipped_step",
-    "dataloader_iter",
-    "combined_cycled",
-    "limit_below",
-    "accumulation_validation",
-    "accumulation_above_length",
-    "manual_step_limit",
-    "step_limit",
-    "stop_before_min_steps",
+_FROM_MATRIX = from_matrix(
+    "sized unsized accumulation unsized_accumulation accumulation_step_limit validation sanity_check manual",
+    "skipped_step dataloader_iter combined_cycled limit_below accumulation_validation accumulation_above_length",
+    "manual_step_limit step_limit stop_before_min_steps",
 )
 _WEIGHTS = (
-    *(MATRIX[name] for name in _FROM_MATRIX),
+    *_FROM_MATRIX.values(),
     scenario("accumulation_at_limit", fit(Loader(5), accumulate_grad_batches=2, limit_train_batches=3)),
     scenario("validation_in_window", fit(Loader(6), val=(VAL,), accumulate_grad_batches=3, val_check_interval=2)),
     scenario("clip_norm", fit(SIZED, gradient_clip_val=0.5, gradient_clip_algorithm="norm")),
@@ -61,19 +47,18 @@ _SCHEDULES = (
     scenario("each_epoch_accumulated", fit(SIZED, max_epochs=3, accumulate_grad_batches=2), scheduler="epoch"),
 )
 _RISING: dict[str, Any] = {"logs": "values", "scheduler": "epoch"}
+_VALIDATED_TWICE = fit(VAL, val=(VAL,), max_epochs=4, val_check_interval=1)
 _PLATEAUS = (
     scenario("plateau", fit(VAL, val=(VAL,), max_epochs=4, num_sanity_val_steps=1), monitor="val_mean", **_RISING),
     scenario("plateau_in_training", fit(VAL, max_epochs=4), monitor="train_mean", **_RISING),
-    scenario(
-        "plateau_validated_twice",
-        fit(VAL, val=(VAL,), max_epochs=4, val_check_interval=1),
-        monitor="val_mean",
-        **_RISING,
-    ),
+    scenario("plateau_validated_twice", _VALIDATED_TWICE, monitor="val_mean", **_RISING),
 )
 _ESTIMATES = ("sized", "limit_fraction", "accumulation", "step_limit", "accumulation_step_limit")
 _COUNTED = ("unsized_accumulation", "accumulation_validation", "sanity_check", "stop_before_min_epochs")
-_IN_MODES = ("several_validation_loaders", "manual", "accumulation_validation", "predict_several", "test_several")
+_IN_MODES = from_matrix(
+    "sized validation validation_interval sanity_check validate_sized test_sized predict_sized",
+    "several_validation_loaders manual accumulation_validation predict_several test_several",
+)
 
 
 def checks() -> Iterator[Check]:
@@ -96,23 +81,12 @@ def checks() -> Iterator[Check]:
         yield Check(f"effects/counters.{name}", Level.MUST, reason, partial(_counters, MATRIX[name]))
     reason = "Epoch hooks and validation see the epoch that they belong to, or checkpoints and logs are misnumbered."
     yield Check("effects/counters.in_hooks", Level.MUST, reason, _epoch_in_hooks)
-    stages = (
-        "sized",
-        "validation",
-        "validation_interval",
-        "sanity_check",
-        "validate_sized",
-        "test_sized",
-        "predict_sized",
-    )
-    for name in (*stages, *_IN_MODES):
+    for name, each in _IN_MODES.items():
         reason = "Training steps run in train mode with gradients, and the others in eval mode without."
-        yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(_modes, MATRIX[name]))
-    for name in ("predict_sized", "predict_unsized", "predict_several_limit", "predict_several_unsized"):
+        yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(_modes, each))
+    for name in ("sized", "unsized", "several_limit", "several_unsized"):
         reason = "`predict` returns every step's result, in order, or predictions do not line up with inputs."
-        yield Check(
-            f"effects/predictions.{name.removeprefix('predict_')}", Level.MUST, reason, partial(_predictions, name)
-        )
+        yield Check(f"effects/predictions.{name}", Level.MUST, reason, partial(_predictions, f"predict_{name}"))
     reason = "Each optimizer step uses the mean gradient of all ranks, or the replicas drift apart."
     yield Check("effects/ranks", Level.MUST, reason, _ranks_weights)
 
@@ -189,9 +163,8 @@ def _estimate(each: Scenario, judge: Judge) -> None:
     seen = [event["steps"] for event in ledger.select(Kind.ESTIMATE)]
     expect_sequence("the estimate", [sum(step.updates for step in plan(ledger).steps)], seen, ledger)
     expected = [step.batches for step in plan(ledger).steps]
-    expect_sequence(
-        "steps, after the estimate, on", expected, [step["batches"] for step in ledger.select(Kind.STEP)], ledger
-    )
+    seen = [step["batches"] for step in ledger.select(Kind.STEP)]
+    expect_sequence("steps, after the estimate, on", expected, seen, ledger)
 
 
 def _counters(each: Scenario, judge: Judge) -> None:

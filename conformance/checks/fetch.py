@@ -54,14 +54,8 @@ _RELOADS = {
 }
 # Errors that say nothing about the data: the trainer tripped over it.
 _UNCLEAR_ERRORS = (
-    "AssertionError",
-    "AttributeError",
-    "IndexError",
-    "KeyError",
-    "StopIteration",
-    "TypeError",
-    "UnboundLocalError",
-    "ZeroDivisionError",
+    *("AssertionError", "AttributeError", "IndexError", "KeyError"),
+    *("StopIteration", "TypeError", "UnboundLocalError", "ZeroDivisionError"),
 )
 
 
@@ -95,11 +89,10 @@ def checks() -> Iterator[Check]:
         reason = "A sampler is told the epoch before its first batch is drawn, or every epoch has the same order."
         level = Level.MUST if stage == "train" else Level.SHOULD
         yield Check(f"fetch/set_epoch.{name}", level, reason, partial(_set_epoch, stage, each))
+    reason = "Loaders are rebuilt in just the epochs that the reload setting names, or data goes stale."
     for every in (0, 1, 2):
         for stage in ("train", "val"):
-            reason = "Loaders are rebuilt in just the epochs that the reload setting names, or data goes stale."
             yield Check(f"fetch/reload.{stage}.every_{every}", Level.MUST, reason, partial(_reload, stage, every))
-    reason = "Loaders are rebuilt in just the epochs that the reload setting names, or data goes stale."
     for name, (stage, each, epochs) in _RELOADS.items():
         yield Check(f"fetch/reload.{name}", Level.MUST, reason, partial(_reloaded_in, stage, each, epochs))
     for stage in ("test", "predict"):
@@ -114,7 +107,7 @@ def checks() -> Iterator[Check]:
     yield Check("fetch/ranks.uneven", Level.SHOULD, reason, partial(_shards, "test", RANKS_TEST))
 
 
-def stepped_batches(ledger: Ledger, call: int | None = None) -> list[object]:
+def stepped_batches(ledger: Ledger, call: int | None = None) -> list[BatchId]:
     return [batch for step in ledger.select(Kind.STEP, call=call) for batch in step["batches"]]
 
 
@@ -135,11 +128,11 @@ def _starts(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     starts = Counter((event.name, event["loader"]) for event in ledger.select(Kind.ITER))
     # Passes are counted as they were seen, so that a missed validation is not reported here as well.
-    batches = [batch for step in ledger.select(Kind.STEP) for batch in step["batches"]]
+    batches = stepped_batches(ledger)
     expect(batches, "steps", "none", ledger)
     planned = Counter((trip.stage, trip.position) for trip in plan(ledger).passes)
     if not ledger.capabilities.restarts_limited_loader:  # Then it starts the loader again wherever that ends.
-        planned["train", 0] = max(planned["train", 0], batches.count(("train", 0, 0)))
+        planned["train", 0] = max(planned["train", 0], batches.count(BatchId("train", 0, 0)))
     for stage, loader in dict.fromkeys(batch[:2] for batch in batches):
         seen, passes = starts[stage, loader], planned[stage, loader]
         expect(0 < seen <= passes, f"{passes} `iter()` calls on {stage} loader {loader}", seen, ledger)
@@ -181,13 +174,8 @@ def _nothing(each: Scenario, judge: Judge) -> None:
     if error:
         _expect_clear(error, ledger)
         available = available[: len(stepped)]
-    steps = len(ledger.select(Kind.STEP))
-    expect(
-        stepped == available and steps == len(stepped),
-        f"steps on just the {len(available)} batches there are",
-        stepped,
-        ledger,
-    )
+    is_exact = stepped == available and len(ledger.select(Kind.STEP)) == len(stepped)
+    expect(is_exact, f"steps on just the {len(available)} batches there are", stepped, ledger)
 
 
 def _refused(each: Scenario, judge: Judge) -> None:
@@ -225,12 +213,8 @@ def _reloading(every: int) -> Scenario:
 
 def _reload(stage: str, every: int, judge: Judge) -> None:
     each = _reloading(every)
-    ledger = judge.run(each)
-    made_at = [step.epoch - step.epoch % every if every else 0 for step in plan(ledger).of(stage)]
-    seen = [epoch for step in ledger.select(Kind.STEP, stage) for epoch in step["made_at"]]
-    expect_sequence(f"{stage} batches from loaders built in the epochs", made_at, seen, ledger)
-    built = len(ledger.entries(f"module.{stage}_dataloader"))
-    expect(built == len(set(made_at)), f"{len(set(made_at))} calls of {stage}_dataloader", built, ledger)
+    epochs = [step.epoch - step.epoch % every if every else 0 for step in plan(judge.run(each)).of(stage)]
+    _reloaded_in(stage, each, epochs, judge)
 
 
 def _reloaded_in(stage: str, each: Scenario, epochs: list[int], judge: Judge) -> None:

@@ -43,10 +43,10 @@ _EPOCH_ROWS = {
     "validate.several": ("val", "validate_several"),
 }
 _MONITORED = {
-    "train": "on_train_epoch_end",
-    "val.interval": "on_validation_end",
-    "val.several": "on_validation_end",
-    "test": "on_test_end",
+    "train": "callback.on_train_epoch_end",
+    "val.interval": "callback.on_validation_end",
+    "val.several": "callback.on_validation_end",
+    "test": "callback.on_test_end",
 }
 
 
@@ -60,44 +60,36 @@ def checks() -> Iterator[Check]:
     for name, each in _STEP_ROWS.items():
         reason = "A logger gets each step value once, at the step that it belongs to, or curves are shifted."
         yield Check(f"logging/steps.{name}", Level.MUST, reason, partial(_step_rows, _logged(each)))
-    for name, (stage, matrix_name) in _EPOCH_ROWS.items():
+    for name, stage, each in _epoch_cases(*_EPOCH_ROWS):
         reason = "An epoch value reduces that epoch's steps alone, weighted by batch size, or the metric is wrong."
-        each = _logged(MATRIX[matrix_name])
         yield Check(f"logging/epochs.{name}", Level.MUST, reason, partial(_epoch_rows, stage, each))
-    for name in ("train", "val", "val.several", "test"):
-        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+    for name, stage, each in _epoch_cases("train", "val", "val.several", "test"):
         reason = "A maximum or a minimum is taken over that epoch's values alone, or the metric is wrong."
         yield Check(f"logging/extremes.{name}", Level.MUST, reason, partial(_extremes, stage, each))
         reason = "A value logged for both step and epoch arrives under both names, or one of its curves is wrong."
         yield Check(f"logging/forked.{name}", Level.MUST, reason, partial(_forked, stage, each))
-    for name in ("val", "val.several", "val.sanity_check", "test", "test.several"):
-        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+    for name, stage, each in _epoch_cases("val", "val.several", "val.sanity_check", "test", "test.several"):
         reason = (
             "Each evaluation step's value reaches the logger once, at a step of its own, or points overwrite others."
         )
         yield Check(f"logging/evaluation_steps.{name}", Level.MUST, reason, partial(_evaluation_rows, stage, each))
-    for name in ("train", "train.accumulation", "val", "val.interval"):
-        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+    for name, stage, each in _epoch_cases("train", "train.accumulation", "val", "val.interval"):
         reason = "An epoch value is logged at the step of the latest training value, or its curve is shifted."
         yield Check(f"logging/epoch_steps.{name}", Level.SHOULD, reason, partial(_epoch_steps, stage, each))
     for stage, name in (("train", "validation"), ("val", "validation"), ("test", "test_sized")):
         reason = "What a batch or epoch hook logs is reduced over one epoch and then reset, or old values pile up."
         each = replace(MATRIX[name], logs="values in hooks", logger=True)
         yield Check(f"logging/hook_values.{stage}", Level.MUST, reason, partial(_hook_values, stage, each))
-    for name in ("validate.several", "test", "test.several"):
-        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+    for name, stage, each in _epoch_cases("validate.several", "test", "test.several"):
         reason = "`validate` and `test` return each loader's own metrics, or scores are put down to the wrong data."
         yield Check(f"logging/returned.{name}", Level.MUST, reason, partial(_returned, stage, each))
-    for name in ("train", "train.validation_interval", "val.several", "test"):
-        stage, each = _EPOCH_ROWS[name][0], replace(MATRIX[_EPOCH_ROWS[name][1]], logs="no batch size", logger=True)
+    for name, stage, each in _epoch_cases("train", "train.validation_interval", "val.several", "test"):
+        each = replace(each, logs="no batch size")
         reason = "Without `batch_size=`, each value is weighted by its own batch's size, or uneven batches skew a mean."
         yield Check(f"logging/batch_size.{name}", Level.MUST, reason, partial(_means, stage, each))
-    for name, hook in _MONITORED.items():
-        stage, each = _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])
+    for name, stage, each in _epoch_cases(*_MONITORED):
         reason = "Callbacks can read an epoch's values as it ends, or early stopping and checkpoints go by stale ones."
-        yield Check(
-            f"logging/monitored.{name}", Level.MUST, reason, partial(_monitored, f"callback.{hook}", stage, each)
-        )
+        yield Check(f"logging/monitored.{name}", Level.MUST, reason, partial(_monitored, _MONITORED[name], stage, each))
     reason = "A value logged with `logger=False` stays away from loggers, since it may be private or costly to send."
     yield Check("logging/withheld", Level.MUST, reason, _withheld)
     reason = "Logging under names of one's own goes on working when the number of loaders changes."
@@ -110,6 +102,10 @@ def custom_checks(hook: Hook) -> Iterator[Check]:
 
 def _logged(each: Scenario) -> Scenario:
     return replace(each, logs="values", logger=True)
+
+
+def _epoch_cases(*names: str) -> list[tuple[str, str, Scenario]]:
+    return [(name, _EPOCH_ROWS[name][0], _logged(MATRIX[_EPOCH_ROWS[name][1]])) for name in names]
 
 
 def _resolved(rule: LoggingOptions | None, attempt: Event) -> tuple[bool, bool] | None:

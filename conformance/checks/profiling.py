@@ -19,6 +19,7 @@ from conformance.scenario.matrix import (
     again,
     evaluate,
     fit,
+    from_matrix,
     scenario,
 )
 from conformance.trace import Kind
@@ -42,17 +43,12 @@ _FETCHES = {
     "val.validate": ("val", "validate_sized"),
     "val.unsized": ("val", "validate_unsized"),
     **{stage: (stage, f"{stage}_sized") for stage in ("test", "predict")},
-    **{
-        f"{stage}.{kind}": (stage, f"{stage}_{kind}")
-        for stage in ("test", "predict")
-        for kind in ("unsized", "several")
-    },
+    **{f"{of}.{kind}": (of, f"{of}_{kind}") for of in ("test", "predict") for kind in ("unsized", "several")},
 }
 _VARIED = {
-    **{name: MATRIX[name] for name in ("unsized", "accumulation", "step_limit", "manual", "skipped_step")},
-    **{name: MATRIX[name] for name in ("stop_request", "dataloader_iter", "test_several", "predict_unsized")},
-    **{name: MATRIX[name] for name in ("validation_interval", "datamodule_several", "combined_limit")},
-    **{name: MATRIX[name] for name in ("predict_several", "validate_unsized", "limit_below")},
+    **from_matrix("unsized accumulation step_limit manual skipped_step stop_request dataloader_iter test_several"),
+    **from_matrix("predict_unsized validation_interval datamodule_several combined_limit predict_several"),
+    **from_matrix("validate_unsized limit_below"),
     "reload": scenario("reload", fit(SIZED, val=(SIZED,), reload_dataloaders_every_n_epochs=1), provider="module"),
     "resume": scenario(
         "resume",
@@ -185,12 +181,8 @@ def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
     # Finding that a loader has ended takes a fetch too.
     calls, passes = _calls(rows), len(ledger.select(Kind.ITER, stage))
     fetches = len(pulls) // (len(unprofiled.calls[0].train) if unprofiled.combine else 1)
-    expect(
-        calls is None or fetches <= calls <= len(pulls) + passes,
-        f"{fetches} {stage} fetches in the profile",
-        calls,
-        ledger,
-    )
+    is_counted = calls is None or fetches <= calls <= len(pulls) + passes
+    expect(is_counted, f"{fetches} {stage} fetches in the profile", calls, ledger)
 
 
 def _counts(unprofiled: Scenario, judge: Judge) -> None:

@@ -8,25 +8,18 @@ from conformance.judging.judge import Check, Judge, expect, expect_none, expect_
 from conformance.ledger import Ledger
 from conformance.rules.transfer import TransferOnce
 from conformance.scenario import SPEC_STAGE, TRANSFER_HOOKS, Scenario
-from conformance.scenario.matrix import COVERAGE, MATRIX, RANKS_FIT, RANKS_TEST
+from conformance.scenario.matrix import COVERAGE, MATRIX, RANKS_FIT, RANKS_TEST, from_matrix
 from conformance.trace import Kind
 from spec import Level
 
 _ONCE = {name: each for name, each in MATRIX.items() if each.steps != "dataloader_iter"}
 _STAGES = {"train": "sized", "val": "validation", "test": "test_sized", "predict": "predict_sized"}
-_CORNERS = (
-    "unsized_validation",
-    "accumulation_validation",
-    "sanity_check_several",
-    "datamodule_several",
-    "combined_cycled",
-    "manual",
-    "workers",
-    "step_limit",
-    "validate_several_unsized",
-    "test_several_unsized",
-    "predict_several_unsized",
+_CORNERS = from_matrix(
+    "unsized_validation accumulation_validation sanity_check_several datamodule_several combined_cycled manual",
+    "workers step_limit validate_several_unsized test_several_unsized predict_several_unsized",
 )
+_RESULTS = "The transfer hooks run in order, and each one's result goes on, or the step gets the wrong data."
+_DEFAULT = "Without overrides, each batch is moved to the device once, since every move can be a copy."
 
 
 def checks() -> Iterator[Check]:
@@ -34,24 +27,18 @@ def checks() -> Iterator[Check]:
         reason = "Each transfer hook runs once for each batch, or augmentations and copies are repeated or missed."
         yield Check(f"transfer/once.{name}", Level.MUST, reason, partial(_once, scenario))
     for stage, name in _STAGES.items():
-        reason = "The transfer hooks run in order, and each one's result goes on, or the step gets the wrong data."
-        yield Check(f"transfer/results.{stage}", Level.MUST, reason, partial(_results, stage, MATRIX[name]))
-        from_datamodule = replace(MATRIX[name], provider="datamodule")
-        yield Check(
-            f"transfer/results.{stage}.datamodule", Level.MUST, reason, partial(_results, stage, from_datamodule)
-        )
+        yield Check(f"transfer/results.{stage}", Level.MUST, _RESULTS, partial(_results, stage, MATRIX[name]))
+        provided = replace(MATRIX[name], provider="datamodule")
+        yield Check(f"transfer/results.{stage}.datamodule", Level.MUST, _RESULTS, partial(_results, stage, provided))
         reason = "The batch is transferred on the side of batch start that the adapter declares, which hooks rely on."
         yield Check(f"transfer/point.{stage}", Level.MUST, reason, partial(_point, stage, MATRIX[name]))
-        reason = "Without overrides, each batch is moved to the device once, since every move can be a copy."
-        yield Check(f"transfer/default.{stage}", Level.MUST, reason, partial(_default, MATRIX[name]))
+        yield Check(f"transfer/default.{stage}", Level.MUST, _DEFAULT, partial(_default, MATRIX[name]))
         reason = "The hooks around a step get the transferred batch too, or they read it on the wrong device."
         yield Check(f"transfer/around.{stage}", Level.SHOULD, reason, partial(_around, stage, MATRIX[name]))
-    for name in _CORNERS:
-        reason = "The transfer hooks run in order, and each one's result goes on, or the step gets the wrong data."
-        yield Check(f"transfer/results.{name}", Level.MUST, reason, partial(_results, None, MATRIX[name]))
+    for name, scenario in _CORNERS.items():
+        yield Check(f"transfer/results.{name}", Level.MUST, _RESULTS, partial(_results, None, scenario))
     for name in ("unsized_validation", "combined_cycled", "sanity_check_several", "predict_several"):
-        reason = "Without overrides, each batch is moved to the device once, since every move can be a copy."
-        yield Check(f"transfer/default.{name}", Level.MUST, reason, partial(_default, MATRIX[name]))
+        yield Check(f"transfer/default.{name}", Level.MUST, _DEFAULT, partial(_default, MATRIX[name]))
     reason = "A datamodule takes over only the transfer hooks that it has, or the module's others are skipped."
     yield Check("transfer/precedence.split", Level.MUST, reason, _split)
     reason = "A transfer hook may return another kind of container, and the batch still passes each hook once."
@@ -135,10 +122,8 @@ def _reshaped(judge: Judge) -> None:
     scenario = replace(MATRIX["validation"], transfer="reshape")
     _once(scenario, judge)
     ledger = judge.run(scenario)
-    containers = {step["container"] for step in steps_of(ledger)}
-    expect(
-        containers == {"tuple"}, "steps to get the tuple that a hook returned", ", ".join(sorted(containers)), ledger
-    )
+    containers = ", ".join(sorted({step["container"] for step in steps_of(ledger)}))
+    expect(containers == "tuple", "steps to get the tuple that a hook returned", containers, ledger)
 
 
 def _precedence(judge: Judge) -> None:
@@ -149,9 +134,7 @@ def _precedence(judge: Judge) -> None:
 
 
 def _split(judge: Judge) -> None:
-    expected = [
-        f"{owner}.{name}" for owner, name in zip(("module", "datamodule", "module"), TRANSFER_HOOKS, strict=True)
-    ]
+    expected = list(map("{}.{}".format, ("module", "datamodule", "module"), TRANSFER_HOOKS))
     judge.require(*expected)
     ledger = judge.run(replace(MATRIX["datamodule"], transfer="split"))
     ran = [entry.name for entry in ledger.select(Kind.ENTER) if entry.name.partition(".")[2] in TRANSFER_HOOKS]

@@ -1,7 +1,5 @@
 """Runs the checks under pytest, and gathers their results from however many workers ran them."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -111,10 +109,8 @@ class _Collector:
         else:
             crash = getattr(report.longrepr, "reprcrash", None)
             message = f"The check could not be carried out: {crash.message if crash else report.longrepr}"
-            result, detail = (
-                Result(id=check.id, level=check.level, status=Status.ERROR, message=message),
-                Detail(cause=message),
-            )
+            result = Result(id=check.id, level=check.level, status=Status.ERROR, message=message)
+            detail = Detail(cause=message)
         self.results[check.id] = result
         if detail:
             self.details[check.id] = detail

@@ -1,7 +1,5 @@
 """Runs one scenario on several ranks, each in a process with the environment that `torchrun` would give it."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import pickle

@@ -1,7 +1,5 @@
 """Runs scenarios in a child process, so that a trainer that hangs or dies takes only its scenario with it."""
 
-from __future__ import annotations
-
 import multiprocessing
 import os
 import signal

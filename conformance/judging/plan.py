@@ -1,7 +1,5 @@
 """What a call has to do, worked out from its flags, its loaders and what the adapter declares."""
 
-from __future__ import annotations
-
 from collections import Counter
 from dataclasses import dataclass, field
 

@@ -17,13 +17,9 @@ def _change(old: Result | None, new: Result | None) -> str | None:
         return None if new.status is Status.PASS else _REGRESSIONS
     if failed:
         return None if new.failed else "Fixed" if new.status is Status.PASS else "No longer judged"
-    return (
-        "Newly judged, and failing"
-        if new.failed
-        else "Newly judged, and passing"
-        if new.status is Status.PASS
-        else None
-    )
+    if new.failed:
+        return "Newly judged, and failing"
+    return "Newly judged, and passing" if new.status is Status.PASS else None
 
 
 def compare(old: Report, new: Report) -> tuple[str, bool]:
@@ -44,8 +40,6 @@ def compare(old: Report, new: Report) -> tuple[str, bool]:
             lines.append(f"  {check} ({result.level})")
             if heading == _REGRESSIONS:
                 lines.append(f"      now {result.status}: {result.message}")
-    lines += [
-        "",
-        f"{len(changes[_REGRESSIONS])} regressed, {len(changes['Fixed'])} fixed, {len(changes[None])} unchanged",
-    ]
-    return "\n".join(map(plain, lines)), bool(changes[_REGRESSIONS])
+    regressed, fixed, unchanged = (len(changes[each]) for each in (_REGRESSIONS, "Fixed", None))
+    lines += ["", f"{regressed} regressed, {fixed} fixed, {unchanged} unchanged"]
+    return "\n".join(map(plain, lines)), bool(regressed)

@@ -23,24 +23,15 @@ def render_junit(report: Report, *, strict: bool) -> str:
     if report.unfinished and report.verdict(strict=strict) == "UNFINISHED":
         cases.append(("run", "run/finished", "error", "unfinished", report.unfinished))
     counts = Counter(outcome for _, _, outcome, _, _ in cases)
-    totals = {
-        "tests": len(cases),
-        "failures": counts["failure"],
-        "errors": counts["error"],
-        "skipped": counts["skipped"],
-    }
+    totals = {"failures": counts["failure"], "errors": counts["error"], "skipped": counts["skipped"]}
 
     root = ElementTree.Element("testsuites")
-    suite = ElementTree.SubElement(
-        root, "testsuite", {key: str(total) for key, total in totals.items()}, name=str(report.trainer)
-    )
+    suite = ElementTree.SubElement(root, "testsuite", tests=str(len(cases)))
+    suite.attrib |= {key: str(value) for key, value in (*totals.items(), ("name", report.trainer))}
     for family, name, outcome, status, message in cases:
         case = ElementTree.SubElement(suite, "testcase", classname=family, name=name)
         if outcome:
             ElementTree.SubElement(case, outcome, type=status, message=message).text = message
     ElementTree.indent(root)
-    return (
-        '<?xml version="1.0" encoding="utf-8"?>\n'
-        + _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode"))
-        + "\n"
-    )
+    text = _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode"))
+    return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'

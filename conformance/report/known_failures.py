@@ -1,7 +1,5 @@
 """The user's file of failures that they know about."""
 
-from __future__ import annotations
-
 import difflib
 import re
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Progress while the checks run, and a verdict that fits one screen."""
 
-from __future__ import annotations
-
 import os
 import re
 import shlex
@@ -55,11 +53,8 @@ def _table(report: Report) -> Iterator[str]:
     yield f"{'':<11}" + "".join(f"{status:>{len(status) + 3}}" for status in Status) + f"{'judged':>13}"
     for name, counts in (*families.items(), ("all", report.count())):
         judged = f"{counts.total() - counts[Status.UNSUPPORTED] - counts[Status.ERROR]}/{counts.total()}"
-        yield (
-            f"{name:<11}"
-            + "".join(f"{counts[status] or '.':>{len(status) + 3}}" for status in Status)
-            + f"{judged:>13}"
-        )
+        cells = "".join(f"{counts[status] or '.':>{len(status) + 3}}" for status in Status)
+        yield f"{name:<11}{cells}{judged:>13}"
 
 
 def _groups(report: Report) -> list[tuple[str, list[Result]]]:
@@ -67,9 +62,8 @@ def _groups(report: Report) -> list[tuple[str, list[Result]]]:
     groups: dict[tuple[bool, bool, str], list[Result]] = defaultdict(list)
     for result in report.results:
         if result.status in (Status.FAIL, Status.ERROR):
-            groups[result.status is Status.FAIL, result.level is Level.SHOULD, report.details[result.id].cause].append(
-                result
-            )
+            cause = report.details[result.id].cause
+            groups[result.status is Status.FAIL, result.level is Level.SHOULD, cause].append(result)
     ordered = sorted(groups.items(), key=lambda group: (*group[0][:2], -len(group[1])))
     return [(cause, results) for (*_, cause), results in ordered]
 
@@ -79,12 +73,8 @@ def _causes(groups: list[tuple[str, list[Result]]]) -> Iterator[str]:
     for place, (cause, results) in enumerate(groups[:_CAUSES_LISTED]):
         first = results[0]
         label = "ERROR" if first.status is Status.ERROR else first.level.upper()
-        yield from _wrapped(
-            f"{label} {', '.join(result.id for result in results[:4])}"
-            + (f" and {len(results) - 4} more" if len(results) > 4 else ""),
-            "",
-            2,
-        )
+        more = f" and {len(results) - 4} more" if len(results) > 4 else ""
+        yield from _wrapped(f"{label} {', '.join(result.id for result in results[:4])}{more}", "", 2)
         if few:
             yield from (line for result in results for line in _wrapped(result.message, "    "))
         elif place < _CAUSES_EXPLAINED:
@@ -121,10 +111,7 @@ def summary(report: Report, target: str, *, strict: bool, spec_file: Path | None
         lines += [f"... and {len(problems) - _PROBLEMS_SHOWN} more such entries. --update-known-failures mends them."]
     lines += _wrapped(report.unfinished or "", "", 5)
     must = sum(result.status is Status.FAIL and result.level is Level.MUST for result in report.results)
-    tally = f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed" + (
-        f" ({must} must)" if counts[Status.FAIL] else ""
-    )
-    tally += "".join(
-        f", {counts[each]} {each}" for each in (Status.KNOWN, Status.UNSUPPORTED, Status.ERROR) if counts[each]
-    )
+    tally = f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed{f' ({must} must)' * bool(counts[Status.FAIL])}"
+    others = (Status.KNOWN, Status.UNSUPPORTED, Status.ERROR)
+    tally += "".join(f", {counts[each]} {each}" for each in others if counts[each])
     return "\n".join([*lines, "", f"{report.verdict(strict=strict)} ({report.extent()}): {tally}"])

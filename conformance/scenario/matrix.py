@@ -145,5 +145,11 @@ MATRIX = _by_name(
     ),
 )
 
+
+def from_matrix(*names: str) -> dict[str, Scenario]:
+    """Some of the matrix. Each argument holds one name, or several with spaces between them."""
+    return {name: MATRIX[name] for name in " ".join(names).split()}
+
+
 RANKS_FIT = scenario("ranks_fit", fit(Loader(6), val=(Loader(4),)), ranks=2)
 RANKS_TEST = scenario("ranks_uneven_test", evaluate("test", Loader(5)), ranks=2)
