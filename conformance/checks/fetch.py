@@ -130,7 +130,7 @@ def _starts(each: Scenario, judge: Judge) -> None:
     # Passes are counted as they were seen, so that a missed validation is not reported here as well.
     batches = stepped_batches(ledger)
     expect(batches, "steps", "none", ledger)
-    planned = Counter((trip.stage, trip.position) for trip in plan(ledger).passes)
+    planned = Counter((one.stage, one.position) for one in plan(ledger).passes)
     if not ledger.capabilities.restarts_limited_loader:  # Then it starts the loader again wherever that ends.
         planned["train", 0] = max(planned["train", 0], batches.count(BatchId("train", 0, 0)))
     for stage, loader in dict.fromkeys(batch[:2] for batch in batches):
@@ -143,9 +143,9 @@ def _count(each: Scenario, judge: Judge) -> None:
     pulled = Counter(event["batch"][:2] for event in ledger.select(Kind.PULL))
     expect(pulled, "batches to be pulled", "none", ledger)
     allowed: Counter[tuple[str, int]] = Counter()
-    for trip in plan(ledger).passes:
-        lookahead = capabilities.sized_lookahead if trip.loader.sized else capabilities.unsized_lookahead
-        allowed[trip.stage, trip.position] += min(trip.used + lookahead, max(trip.used, trip.loader.batches))
+    for one in plan(ledger).passes:
+        lookahead = capabilities.sized_lookahead if one.loader.sized else capabilities.unsized_lookahead
+        allowed[one.stage, one.position] += min(one.used + lookahead, max(one.used, one.loader.batches))
     for (stage, loader), count in pulled.items():
         most = allowed[stage, loader]
         expect(count <= most, f"at most {most} batches pulled from {stage} loader {loader}", count, ledger)

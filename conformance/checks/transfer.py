@@ -74,8 +74,8 @@ def _results(stage: str | None, scenario: Scenario, judge: Judge) -> None:
     names = [site.partition(".")[2] for site in _sites(judge, scenario)]
     ledger = judge.run(scenario)
     for step in steps_of(ledger, stage):
-        for trail in step["trails"] or [""]:
-            passed = [TRANSFER_HOOKS[int(digit) - 1] for digit in trail]
+        for digits in step["stamps"] or [""]:
+            passed = [TRANSFER_HOOKS[int(digit) - 1] for digit in digits]
             expect_sequence(f"the {step.name} step's batch to be the result of", names, passed, ledger)
 
 
@@ -84,12 +84,12 @@ def _around(stage: str, scenario: Scenario, judge: Judge) -> None:
     moments = ("start", "end") if judge.capabilities.transfers_before_batch_start else ("end",)
     sites = [f"{owner}.on_{SPEC_STAGE[stage]}_batch_{each}" for owner in ("module", "callback") for each in moments]
     ledger = judge.run(scenario)
-    expected = [step["trails"] for step in steps_of(ledger, stage)]
+    expected = [step["stamps"] for step in steps_of(ledger, stage)]
     given = [site for site in sites if any("batch" in entry["arguments"] for entry in ledger.entries(site))]
     if not given and (any(map(ledger.entries, sites)) or not any(map(judge.has, sites))):
         raise judge.unsupported(["a hook around a step that gets the batch"])
     for site in given or filter(judge.has, sites):
-        seen = [entry["trails"] for entry in ledger.entries(site)]
+        seen = [entry["stamps"] for entry in ledger.entries(site)]
         expect_sequence(f"{site} to get batches with the transfer stamps", expected, seen, ledger)
 
 

@@ -14,21 +14,21 @@ from spec import REGISTRY, Registry
 from spec.generate.reference_page import NOTICE
 
 
-class _Curious:
+class _ScenarioRecorder:
     """Stands in for a trainer, to learn which scenario a check asks for first."""
 
-    asked: Scenario | None = None
+    first: Scenario | None = None
 
     def __init__(self, registry: Registry) -> None:
         hooks = frozenset(map(str, registry.sites()))
         self.capabilities = Capabilities(name="any", version="", hooks=hooks, features=frozenset(Feature))
 
     def run(self, scenario: Scenario) -> Ledger:
-        self.asked = scenario
-        raise _Asked
+        self.first = scenario
+        raise _Recorded
 
 
-class _Asked(BaseException):
+class _Recorded(BaseException):
     """Ends a check at its first request, past anything that the check catches."""
 
 
@@ -45,10 +45,10 @@ def explanation(check_id: str, registry: Registry = REGISTRY) -> str:
         close = difflib.get_close_matches(check_id, checks, n=3)
         hint = f"Did you mean {' or '.join(close)}?" if close else "The `list` command shows the ids."
         raise UsageError(f"There is no check {check_id!r}. {hint}")
-    trainer = _Curious(registry)
-    with suppress(_Asked):
+    trainer = _ScenarioRecorder(registry)
+    with suppress(_Recorded):
         check.judge(Judge(trainer))
-    return f"{check.id} ({check.level})\n{check.reason}\nIts first scenario is {trainer.asked}"
+    return f"{check.id} ({check.level})\n{check.reason}\nIts first scenario is {trainer.first}"
 
 
 def render_catalogue() -> str:

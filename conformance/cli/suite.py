@@ -25,7 +25,7 @@ def options(pytestconfig: pytest.Config) -> RunOptions:
 
 
 @pytest.fixture(scope="session")
-def bench(pytestconfig: pytest.Config, options: RunOptions) -> Iterator[Judge]:
+def judge(pytestconfig: pytest.Config, options: RunOptions) -> Iterator[Judge]:
     try:
         sandbox = pytestconfig.stash.get(SOURCE, None) or options.start_sandbox()
     except AdapterError as error:
@@ -35,7 +35,7 @@ def bench(pytestconfig: pytest.Config, options: RunOptions) -> Iterator[Judge]:
 
 
 # No word of this function's name, or of its file's, may be one that a user would give to `-k`.
-def holds(check: Check, bench: Judge, options: RunOptions, record_property: Callable[[str, object], None]) -> None:
-    result, detail = bench.verdict(check)
+def holds(check: Check, judge: Judge, options: RunOptions, record_property: Callable[[str, object], None]) -> None:
+    result, detail = judge.verdict(check)
     record_property(RESULT_PROPERTY, [result.model_dump_json(), detail and detail.model_dump_json()])
     end_test(result, excused=check.id in options.excused, strict=options.strict)  # `-x` goes by this outcome.

@@ -25,7 +25,7 @@ class PlannedStep:
 
 @dataclass
 class Pass:
-    """One trip over one loader."""
+    """One iteration over one loader."""
 
     stage: str
     position: int
@@ -91,18 +91,18 @@ class _Planner:
         granted = granted and self.global_step >= (self.settings.min_steps or 0)
         return granted or self.global_step == self.settings.max_steps
 
-    def _next_batch(self, trip: Pass) -> BatchId:
+    def _next_batch(self, current: Pass) -> BatchId:
         """Advance a pass. A stream goes on from its earlier passes, and a cycled loader starts again."""
-        same = [each for each in self.plan.passes if (each.stage, each.position) == (trip.stage, trip.position)]
-        goes_on = trip.loader.stream or (trip.stage == "train" and not self.declared.restarts_limited_loader)
-        index = (sum(each.used for each in same) if goes_on else trip.used) % trip.loader.batches
-        trip.used += 1
-        return BatchId(trip.stage, trip.position, index)
+        same = [each for each in self.plan.passes if (each.stage, each.position) == (current.stage, current.position)]
+        goes_on = current.loader.stream or (current.stage == "train" and not self.declared.restarts_limited_loader)
+        index = (sum(each.used for each in same) if goes_on else current.used) % current.loader.batches
+        current.used += 1
+        return BatchId(current.stage, current.position, index)
 
     def _train_epoch(self) -> None:
         settings = self.settings
-        trips = [Pass("train", position, loader) for position, loader in enumerate(self.call.train)]
-        self.plan.passes += trips
+        passes = [Pass("train", position, loader) for position, loader in enumerate(self.call.train)]
+        self.plan.passes += passes
         self.plan.runs["train"] += 1
         choose = min if self.scenario.combine == "min_size" else max
         # An epoch that is a number of batches, and not a pass, is as long as the loader says.
@@ -116,7 +116,7 @@ class _Planner:
             if self._stopped():
                 self._cut_short(validates)
                 return
-            batches = tuple(map(self._next_batch, trips))
+            batches = tuple(map(self._next_batch, passes))
             updates, window = self._window(batch_idx, count)
             last = batch_idx == count - 1
             self.plan.steps.append(
@@ -146,13 +146,13 @@ class _Planner:
         loaders = self.call.loaders(stage) if self.settings.limit(stage) else ()
         self.plan.runs[stage] += bool(loaders)
         for position, loader in enumerate(loaders):
-            trip = Pass(stage, position, loader)
-            self.plan.passes.append(trip)
+            current = Pass(stage, position, loader)
+            self.plan.passes.append(current)
             count = _limited(loader.batches, self.settings.limit(stage))
             if sanity and self.settings.num_sanity_val_steps != -1:
                 count = min(count, self.settings.num_sanity_val_steps)
             for batch_idx in range(count):
-                batches = (self._next_batch(trip),)
+                batches = (self._next_batch(current),)
                 self.plan.steps.append(
                     PlannedStep(stage, batch_idx, batches, self.epoch, self.global_step, sanity=sanity)
                 )

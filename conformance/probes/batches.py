@@ -11,7 +11,7 @@ from conformance.ledger import Ledger
 from conformance.scenario import STAGES
 from conformance.trace import BatchId, Kind
 
-_STAGE, _LOADER, _NUMBER, _MADE_AT, _TRAIL = _COLUMNS = range(5)
+_STAGE, _LOADER, _NUMBER, _MADE_AT, _STAMPS = _COLUMNS = range(5)
 
 
 def make_sample(batch_id: BatchId, made_at: int) -> dict[str, Tensor]:
@@ -47,9 +47,9 @@ def made_at(batch: Any) -> list[int]:
     return [int(tag[0, _MADE_AT]) for tag in tags(batch)]
 
 
-def trails(batch: Any) -> list[str]:
+def stamps(batch: Any) -> list[str]:
     """For each part of the batch, the stamps on it, oldest first."""
-    return [str(int(tag[0, _TRAIL]) or "") for tag in tags(batch)]
+    return [str(int(tag[0, _STAMPS]) or "") for tag in tags(batch)]
 
 
 def changed(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
@@ -68,7 +68,7 @@ def stamped(batch: Any, digit: int) -> Any:
 
     def stamp(tag: Tensor) -> Tensor:
         copy = tag.clone()
-        copy[0, _TRAIL] = copy[0, _TRAIL] % 10**12 * 10 + digit
+        copy[0, _STAMPS] = copy[0, _STAMPS] % 10**12 * 10 + digit
         return copy
 
     return changed(batch, stamp)

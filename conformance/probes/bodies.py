@@ -62,8 +62,8 @@ class Bodies:
         # A custom hook's parameters mean nothing to the suite, whatever their names.
         is_custom = site.hook == self.scenario.custom_hook
         seen = {each: _plain(value) if is_custom else self._observe(each, value) for each, value in given.items()}
-        trails = batches.trails(invocation.arguments.get("batch"))
-        entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen, trails=trails)
+        stamps = batches.stamps(invocation.arguments.get("batch"))
+        entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen, stamps=stamps)
         if self.scenario.uses_counters and site.hook.name.startswith("on_"):
             entry.data["counters"] = self._controls.counters()
         if self.scenario.logs == "values" and name in _MONITORING_HOOKS:
@@ -192,7 +192,7 @@ class Bodies:
             Kind.STEP,
             stage,
             batches=identity,
-            trails=batches.trails(batch),
+            stamps=batches.stamps(batch),
             made_at=batches.made_at(batch),
             container=type(batch).__name__,
             batch_idx=arguments.get("batch_idx"),
