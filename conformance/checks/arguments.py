@@ -12,7 +12,7 @@ from conformance.judging.coverage import USER_SITES, runs_of
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Ledger
-from conformance.scenario import STAGE_OF, Scenario, custom_arguments
+from conformance.scenario import Scenario, custom_arguments, stage_of
 from conformance.scenario.matrix import MATRIX, from_matrix
 from conformance.trace import Event
 from spec import Hook, Level, Site
@@ -85,7 +85,7 @@ def _expect_positions(site: Site, ledger: Ledger) -> None:
     for parameter in [name for name in _POSITIONAL if entries and name in entries[0]["arguments"]]:
         seen = [entry["arguments"][parameter] for entry in entries]
         if site.hook.stage is not None:
-            steps = plan(ledger).of(STAGE_OF[site.hook.stage])
+            steps = plan(ledger).of(stage_of(site.hook))
             expected = [_from_step(parameter, step) for step in _reaching(site, steps, ledger.scenario)]
         elif parameter == "dataloader_idx":  # A transfer hook, whose batches its own family judges.
             expected = [batch.loader for entry in entries for batch in entry["arguments"]["batch"][:1]]

@@ -232,7 +232,8 @@ def _hook_values(stage: str, each: Scenario, judge: Judge) -> None:
     sites = [site for site in USER_SITES if site.hook.name in LOGGING_HOOKS and site.hook.stage == SPEC_STAGE[stage]]
     for site in list(filter(judge.has, sites)) or sites:
         judge.require(site)
-        calls = len(planned.of(stage)) // planned.runs[stage] if "batch" in site.hook.name else 1
+        takes_a_batch = any(each.name == "batch" for each in site.hook.parameters)
+        calls = len(planned.of(stage)) // planned.runs[stage] if takes_a_batch else 1
         _expect_values(str(site), [run * calls + (calls + 1) / 2 for run in range(planned.runs[stage])], ledger)
 
 

@@ -23,7 +23,7 @@ from conformance.scenario.matrix import (
     scenario,
 )
 from conformance.trace import Kind
-from spec import REGISTRY, Hook, Level, Owner, Site
+from spec import REGISTRY, Hook, Level, Owner, Site, tree
 
 _FETCHES = {
     "train": ("train", "sized"),
@@ -60,6 +60,14 @@ _VARIED = {
     "every_entry_point": scenario(
         "every_entry_point", fit(SIZED), *(again(evaluate(stage, SIZED)) for stage in ENTRY_POINTS)
     ),
+}
+# The steps, and the hooks that the lifecycle runs one inside.
+_AROUND_STEPS = {
+    node.hook
+    for entry_point in REGISTRY.lifecycle
+    for call, path in tree.calls(entry_point)
+    for node in (*path, call)
+    if REGISTRY.hook(call.hook).is_step and isinstance(node, tree.Call)
 }
 
 
@@ -211,7 +219,7 @@ def _tight(unprofiled: Scenario, judge: Judge) -> None:
     judge.require_spans()
     steps, spans = ledger.select(Kind.STEP), list(ledger.spans())
     expect(steps and spans, "steps and spans", f"{len(steps)} steps and {len(spans)} spans", ledger)
-    beside_steps = [str(site) for site in USER_SITES if not site.hook.name.endswith("_step")]
+    beside_steps = [str(site) for site in USER_SITES if site.hook.key not in _AROUND_STEPS]
     subjects = [*beside_steps, *(f"fetch.{stage}" for stage in STAGES)]
     names = {row.name for subject in subjects for row in _rows(ledger, subject)}
     for name, start, stop in spans:

@@ -1,6 +1,5 @@
 """Describes the checks: for `list`, for `explain`, and as a page of the manual."""
 
-import difflib
 from collections import defaultdict
 from contextlib import suppress
 
@@ -12,6 +11,7 @@ from conformance.report.files import UsageError
 from conformance.scenario import Scenario
 from spec import REGISTRY, Registry
 from spec.generate.reference_page import NOTICE
+from spec.spelling import closest
 
 
 class _ScenarioRecorder:
@@ -42,7 +42,7 @@ def explanation(check_id: str, registry: Registry = REGISTRY) -> str:
     checks = all_checks(registry.custom_hooks())
     check = checks.get(check_id)
     if check is None:
-        close = difflib.get_close_matches(check_id, checks, n=3)
+        close = closest(check_id, checks, count=3)
         hint = f"Did you mean {' or '.join(close)}?" if close else "The `list` command shows the ids."
         raise UsageError(f"There is no check {check_id!r}. {hint}")
     trainer = _ScenarioRecorder(registry)

@@ -1,6 +1,5 @@
 """Finds the adapter that a `--trainer` value names."""
 
-import difflib
 import importlib
 import importlib.util
 import os
@@ -12,6 +11,7 @@ from typing import Any
 
 from conformance.adapter import Adapter
 from conformance.contract import AdapterError
+from spec.spelling import did_you_mean
 
 ENTRY_POINT_GROUP = "trainer_hookspec.adapters"
 SHIPPED = {
@@ -29,9 +29,8 @@ def locate(target: str) -> tuple[str, str]:
     known = {each.name: each.value for each in entry_points(group=ENTRY_POINT_GROUP)} | SHIPPED
     where, _, name = known.get(target, target).rpartition(":")
     if not where or not name.isidentifier():
-        close = difflib.get_close_matches(target, known, n=1)
         raise AdapterError(
-            f"There is no trainer {target!r}.{f' Did you mean {close[0]!r}?' if close else ''} "
+            f"There is no trainer {target!r}.{did_you_mean(target, known)} "
             f"Use one of {', '.join(sorted(known))}, or name an adapter as package.module:Class or file.py:Class."
         )
     if where.endswith(".py") and not Path(where).is_file():

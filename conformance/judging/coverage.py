@@ -7,7 +7,7 @@ from typing import Any
 from conformance.judging.judge import Failure, Judge
 from conformance.judging.lifecycle import reachable_sites
 from conformance.ledger import Ledger
-from conformance.scenario import STAGE_OF, Scenario
+from conformance.scenario import Scenario, stage_of
 from conformance.scenario.matrix import COVERAGE, SIZED, evaluate, fit, scenario
 from spec import REGISTRY, Calling, Hook, Owner, Site
 from spec.registry import STANDARD_KEYS
@@ -34,7 +34,7 @@ def _concerns(run: Scenario, site: Site) -> bool:
 
 
 def custom_scenario(hook: Hook, *, with_datamodule: bool) -> Scenario:
-    stage = STAGE_OF[hook.stage or "train"]
+    stage = stage_of(hook)
     call = fit(SIZED) if stage == "train" else evaluate(stage, SIZED)
     return scenario("custom_hook", call, custom_hook=hook, provider="datamodule" if with_datamodule else "argument")
 

@@ -14,7 +14,7 @@ from conformance.probes import batches, faults, log_calls
 from conformance.probes.callers import Callers
 from conformance.probes.loaders import build_loader
 from conformance.probes.network import Network
-from conformance.scenario import STAGE_OF, TRANSFER_HOOKS, Moment, arithmetic, custom_arguments, is_a_step
+from conformance.scenario import TRANSFER_HOOKS, Moment, arithmetic, custom_arguments, stage_of
 from conformance.trace import Kind
 from spec import Calling, Default, Hook, Owner, Site
 
@@ -64,7 +64,7 @@ class Bodies:
         seen = {each: _plain(value) if is_custom else self._observe(each, value) for each, value in given.items()}
         stamps = batches.stamps(invocation.arguments.get("batch"))
         entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen, stamps=stamps)
-        if self.scenario.uses_counters and site.hook.name.startswith("on_"):
+        if self.scenario.uses_counters and site.hook.stage and Owner.CALLBACK in site.hook.owners:
             entry.data["counters"] = self._controls.counters()
         if self.scenario.logs == "values" and name in _MONITORING_HOOKS:
             entry.data["metrics"] = {key: float(value) for key, value in self._controls.metrics().items()}
@@ -139,9 +139,9 @@ class Bodies:
         if hook.name in TRANSFER_HOOKS:
             return self._transfer(invocation)
         if hook.calling is Calling.PROVIDER and hook.default is Default.REQUIRED:
-            return self.build_loaders(STAGE_OF[str(hook.stage)])
-        if is_a_step(hook):
-            return self._step(STAGE_OF[str(hook.stage)], invocation.arguments)
+            return self.build_loaders(stage_of(hook))
+        if hook.is_step:
+            return self._step(stage_of(hook), invocation.arguments)
         if hook.name == "configure_optimizers":
             return self.configure_optimizers()
         if owner is Owner.MODULE and hook.name == "on_save_checkpoint":

@@ -8,7 +8,6 @@ from enum import Enum, auto
 from types import CodeType, FrameType
 
 from conformance.contract import AdapterError
-from conformance.scenario import is_a_step
 from spec import Site
 
 # Code that only passes a call on, as decorators and `nn.Module.__call__` do.
@@ -45,7 +44,7 @@ class Callers:
         while frame and frame.f_globals.get("__name__") != self._outermost and _Author.TRAINER not in authors:
             author = self._author(frame)
             if author in (_Author.ADAPTER, _Author.ADAPTERS_FILE) and authors <= {_Author.WRAPPER}:
-                self._called_from.setdefault(frame, {})[str(site)] = is_a_step(site.hook)
+                self._called_from.setdefault(frame, {})[str(site)] = site.hook.is_step
             authors.add(author)
             frame = frame.f_back
         self._callers.append((site, authors))
@@ -60,7 +59,7 @@ class Callers:
         return authors[-1] is _Author.ADAPTER or (authors[-1] is _Author.ADAPTERS_FILE and _Author.TRAINER in authors)
 
     def check(self) -> None:
-        steps = [authors for site, authors in self._callers if is_a_step(site.hook)]
+        steps = [authors for site, authors in self._callers if site.hook.is_step]
         trainer_is_elsewhere = bool(steps) and all(_Author.TRAINER in authors for authors in steps)
         trainers = {_Author.TRAINER} if trainer_is_elsewhere else {_Author.TRAINER, _Author.ADAPTERS_FILE}
         for site, authors in self._callers:

@@ -1,6 +1,5 @@
 """Turns hook bodies into plain functions, for trainers whose classes do not use the spec's names."""
 
-import difflib
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -9,6 +8,7 @@ from conformance.contract import AdapterError
 from conformance.probes import batches
 from conformance.probes.bodies import Bodies, Invocation, idle_default
 from spec import Registry, Site
+from spec.spelling import closest
 
 _MOVING_HOOK = "transfer_batch_to_device"
 
@@ -16,7 +16,7 @@ _MOVING_HOOK = "transfer_batch_to_device"
 def find_site(registry: Registry, name: str) -> Site:
     sites = {str(site): site for site in registry.sites()}
     if name not in sites:
-        close = [each for each in sites if each.endswith(f".{name}")] or difflib.get_close_matches(name, sites, n=1)
+        close = [each for each in sites if each.endswith(f".{name}")] or closest(name, sites)
         hint = f"Did you mean {close[0]!r}?" if close else "Write it as `<owner>.<hook>`."
         raise AdapterError(f"{name!r} is not in the registry. {hint} A hook of your own needs `--spec FILE`.")
     return sites[name]

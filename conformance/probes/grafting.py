@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from conformance.probes.bodies import Bodies, Invocation
-from conformance.scenario import Scenario, is_a_step
+from conformance.scenario import Scenario
 from conformance.trace import Kind
 from spec import REGISTRY, Owner, Site
 
@@ -42,7 +42,7 @@ def _declared(site: Site) -> Callable[..., Any]:
 
 
 def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int) -> Callable[..., Any]:
-    is_step = site.owner is Owner.MODULE and is_a_step(site.hook)
+    is_step = site.owner is Owner.MODULE and site.hook.is_step
     # Any other hook keeps the trainer's own signature, which in some releases has more parameters than the spec's.
     signature = _step_signature(_style(bodies.scenario, site), site) if is_step else inspect.signature(inherited)
 

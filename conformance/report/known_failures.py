@@ -1,6 +1,5 @@
 """The user's file of failures that they know about."""
 
-import difflib
 import re
 from collections.abc import Collection
 from fnmatch import fnmatchcase
@@ -13,14 +12,13 @@ from tomlkit.exceptions import TOMLKitError
 from conformance.report.files import UsageError, write_text
 from conformance.results import Report, Result, Status
 from spec.files import parse_toml, read_text
+from spec.spelling import closest
 
 FORMAT = 1
 ENTRY_LIMIT = 5000
 ID_LIMIT = 1000
 # Keeping comments takes a parser that needs a hundred times the text's size.
 _UPDATE_MEBIBYTES, _UPDATE_LINES = 2, 100_000
-_SUGGESTIONS = 10
-"""How many stale entries are compared with every id, which is slow."""
 _SHAPE = 'Write each entry as a [[failure]] table with id = "..." and reason = "...".'
 
 
@@ -46,9 +44,7 @@ class KnownFailures:
     def refuse_unknown_ids(self) -> None:
         for number, entry in enumerate(self._entries, start=1):
             if not entry.checks:
-                raise UsageError(
-                    f"{self._path}, entry {number} ({entry.pattern}): {self._problem(entry, {}, suggest=True)}"
-                )
+                raise UsageError(f"{self._path}, entry {number} ({entry.pattern}): {self._problem(entry, {})}")
 
     def apply(self, report: Report) -> Report:
         """The report with listed failures marked `known`, and with what is wrong with the list."""
@@ -64,7 +60,7 @@ class KnownFailures:
         by_id = {result.id: result for result in report.results}
         problems: list[str] = []
         for number, entry in enumerate(self._entries, start=1):
-            if problem := self._problem(entry, by_id, suggest=len(problems) < _SUGGESTIONS):
+            if problem := self._problem(entry, by_id):
                 problems.append(f"{self._path}, entry {number} ({entry.pattern}): {problem}")
         return report.model_copy(update={"results": results, "known_failure_problems": tuple(problems)})
 
@@ -105,9 +101,9 @@ class KnownFailures:
         except TOMLKitError as error:
             raise UsageError(f"{self._path} is not valid TOML: {error}") from None
 
-    def _problem(self, entry: Entry, results: dict[str, Result], *, suggest: bool = False) -> str | None:
+    def _problem(self, entry: Entry, results: dict[str, Result]) -> str | None:
         if not entry.checks:
-            close = suggest and difflib.get_close_matches(entry.pattern, self._check_ids, n=1)
+            close = closest(entry.pattern, self._check_ids)
             return "stale, since no check has this id." + (f" Did you mean {close[0]}?" if close else " Remove it.")
         judged = [results[check] for check in entry.checks if check in results]
         if passed := [result.id for result in judged if result.status is Status.PASS]:

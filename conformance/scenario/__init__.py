@@ -7,22 +7,22 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from conformance.contract import Feature
-from spec import REGISTRY, Calling, Default, Hook, Owner, Site
+from spec import REGISTRY, Calling, Default, Hook, Owner, Site, Stage
 from spec.registry import STANDARD_KEYS
 
-STAGES = ("train", "val", "test", "predict")
-SPEC_STAGE = {"train": "train", "val": "validation", "test": "test", "predict": "predict"}
+SPEC_STAGE = {stage.short_name: stage for stage in Stage}
+STAGES = tuple(SPEC_STAGE)
 TRANSFER_HOOKS = [hook.name for hook in REGISTRY.hooks if hook.calling is Calling.PROVIDER and hook.parameters]
 LOGGING_HOOKS = [
     f"on_{stage}_{moment}"
     for stage in ("train", "validation", "test")
     for moment in ("epoch_start", "batch_start", "batch_end", "epoch_end")
 ]
-STAGE_OF = {spec_stage: stage for stage, spec_stage in SPEC_STAGE.items()}
 
 
-def is_a_step(hook: Hook) -> bool:
-    return hook.via_strategy and hook.name.endswith("_step")
+def stage_of(hook: Hook) -> str:
+    """The short name of the hook's stage. One that has none runs in training too."""
+    return (hook.stage or Stage.TRAIN).short_name
 
 
 def custom_arguments(hook: Hook) -> dict[str, str]:
@@ -197,7 +197,7 @@ class Scenario:
         if hook.refuses_dataloader_iter and self.steps == "dataloader_iter":
             return False
         if hook.calling is Calling.PROVIDER and hook.default is Default.REQUIRED:
-            return owner == self.provider and any(call.loaders(STAGE_OF[str(hook.stage)]) for call in self.calls)
+            return owner == self.provider and any(call.loaders(stage_of(hook)) for call in self.calls)
         return not (hook.calling is Calling.PROVIDER and self.transfer == "default")
 
     def needs(self) -> set[Feature]:

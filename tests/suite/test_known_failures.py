@@ -54,9 +54,9 @@ def test_an_entry_that_no_longer_holds_fails_the_run(pattern, problem):
     assert report.exit_status(strict=False) == 1
 
 
-def test_only_the_first_stale_entries_pay_for_a_suggestion():
+def test_each_of_many_stale_entries_gets_its_suggestion():
     problems = load(entries(*["b/finee"] * 500)).apply(report_of(RESULTS)).known_failure_problems
-    assert ["Did you mean" in problem for problem in problems] == [True] * 10 + [False] * 490
+    assert ["Did you mean" in problem for problem in problems] == [True] * 500
 
 
 def test_an_update_that_would_pass_the_limit_of_entries_leaves_the_file():
