@@ -41,7 +41,7 @@ _SCHEDULES = (
     scenario("each_epoch_limit", fit(Loader(4), max_epochs=3, limit_train_batches=2), scheduler="epoch"),
     scenario("each_epoch_validated", fit(Loader(4), val=(VAL,), val_check_interval=2), scheduler="epoch"),
     scenario("each_window", fit(Loader(5), accumulate_grad_batches=2), scheduler="step"),
-    scenario("every_other_step", fit(Loader(4)), scheduler="step", scheduler_frequency=2),
+    scenario("every_other_step", fit(SIZED, max_epochs=3), scheduler="step", scheduler_frequency=2),
     scenario("every_other_epoch", fit(VAL, max_epochs=5), scheduler="epoch", scheduler_frequency=2),
     scenario("each_step_validated", fit(Loader(4), val=(VAL,), val_check_interval=2), scheduler="step"),
     scenario("each_epoch_accumulated", fit(SIZED, max_epochs=3, accumulate_grad_batches=2), scheduler="epoch"),
@@ -138,10 +138,19 @@ def expect_weights_by_hand(each: Scenario, judge: Judge) -> None:
 
 
 def _schedule(each: Scenario, judge: Judge) -> None:
-    ledger, rate, expected = judge.run(each), arithmetic.LEARNING_RATE, []
+    _expect_rates(judge.run(each))
+    if each.scheduler == "step" and each.scheduler_frequency > 1:
+        accumulating = replace(each, calls=(fit(Loader(6), accumulate_grad_batches=2),))
+        if not judge.lacks(accumulating):
+            _expect_rates(judge.run(accumulating))
+
+
+def _expect_rates(ledger: Ledger) -> None:
+    """A frequency counts optimizer updates, or epochs, from the start of the run."""
+    each, rate, expected = ledger.scenario, arithmetic.LEARNING_RATE, []
     for step in plan(ledger).of("train"):
         expected.append(rate)
-        due, elapsed = (step.updates, step.batch_idx) if each.scheduler == "step" else (step.ends_epoch, step.epoch)
+        due, elapsed = (step.updates, step.global_step) if each.scheduler == "step" else (step.ends_epoch, step.epoch)
         if due and (elapsed + 1) % each.scheduler_frequency == 0:
             rate *= arithmetic.DECAY
     seen = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")]

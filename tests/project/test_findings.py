@@ -40,6 +40,7 @@ LAST_LINES = {
     "lightning/evaluation_padded": "two ranks: expected 3.0, seen 2.625",
     "lightning/damaged_checkpoint": "one bit flipped: expected an error, seen other weights",
     "lightning/resume_not_exact": "which differs in ['draw', 'gradient', 'mean']",
+    "lightning/scheduler_frequency": "expected 3 scheduler steps, seen 6",
     "lightning/sigterm_succeeds": "seen status 0 and teardown=False",
     "lightning/stray_hooks_ignored": "expected a warning for each, seen one for []",
     **{f"{name}/nothing_to_train_on": "a normal return after 3 steps" for name in ("lightning", "ignite", "torchtnt")},

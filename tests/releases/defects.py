@@ -70,5 +70,6 @@ DEFECTS = (
     Defect("Resuming runs a stray validation step", ("resume/validation.after_validation",), "2.4.0", "2.5.2"),
     Defect("Logging fails when the loader count changes", ("logging/loader_count_changes",), "2.6.6", None),
     Defect("Validation erases accumulated gradients", ("effects/weights.validation_in_window",), "2.0.9", "2.1.4"),
+    Defect("A scheduler's frequency counts an epoch's batches", ("effects/schedule.every_other_step",), "2.6.6", None),
     Defect("A stop request survives into the next `fit`", ("isolation/stop_request",), "2.4.0", "2.5.2"),
 )
