@@ -91,7 +91,9 @@ def run_to_the_end(stops, loader, savers, patience, **flags):
     for stop in [*stops, None]:
         seed_everything(0, verbose=False)
         model = Job({**LOADERS, **STREAMS}[loader], lambda: LOADERS["shuffled"](count=4))
-        callbacks = SAVERS[savers]() + ([EarlyStopping("val_mean", patience=patience)] if patience else [])
+        callbacks = SAVERS[savers]() + (
+            [EarlyStopping("val_mean", patience=patience, strict=False)] if patience else []
+        )
         fitted = trainer(
             callbacks=callbacks + ([Signaller(*stop)] if stop else []), enable_checkpointing=True, max_epochs=4, **flags
         )
