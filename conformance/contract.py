@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from enum import StrEnum
-from typing import Any, Literal, Protocol
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, Protocol
 
 from pydantic import Field, field_validator
 
@@ -71,6 +72,16 @@ class Feature(StrEnum):
     DEVICE_STATS = "a monitor of device stats"
     RANKS = "training on several ranks"
     PROFILER = "a profiler"
+    RANKED_CHECKPOINTS = "checkpoints that are saved and ranked by the trainer"
+    LINKED_CHECKPOINTS = "a last checkpoint that is a link"
+    EARLY_STOPPING = "early stopping"
+    RATE_MONITOR = "a monitor of learning rates"
+    DOUBLE_PRECISION = "training in float64"
+    AUTOCAST = "training under bfloat16 autocast"
+    LOSS_SCALING = "training under float16 autocast with a gradient scaler"
+    METRIC_OBJECTS = "logging torchmetrics objects"
+    SYNCED_METRICS = "metrics that are reduced over ranks"
+    BATCH_SAMPLERS = "loaders with a batch sampler"
 
 
 class Capabilities(Record):
@@ -130,13 +141,21 @@ class Profile(Record):
     rows: tuple[ProfileRow, ...]
 
 
+class Ranking(NamedTuple):
+    """What a trainer says of the checkpoints that it has saved by itself."""
+
+    best: str | Path | None
+    best_score: float | None
+    last: str | Path | None = None
+
+
 class Controls(Protocol):
     """What hook bodies ask of the running trainer. Each is needed only with its feature."""
 
     def counters(self) -> tuple[int, int]:
         """The trainer's own current epoch and global step."""
 
-    def log(self, name: str, value: float, **options: Any) -> None: ...
+    def log(self, name: str, value: Any, **options: Any) -> None: ...
 
     def metrics(self) -> Mapping[str, Any]:
         """The logged values that callbacks can read."""
@@ -150,6 +169,14 @@ class Controls(Protocol):
 
     def save_checkpoint(self) -> None:
         """Save to `kit.checkpoint_path`."""
+
+    def checkpoints(self) -> Iterable[Path]:
+        """With `scenario.checkpointing`: each checkpoint that is now under `kit.folder / "kept"`, at any depth."""
+
+    def saved_weights(self, checkpoint: Path) -> Mapping[str, Any]:
+        """The model's `state_dict` in one of those."""
+
+    def ranking(self) -> Ranking: ...
 
     def estimated_steps(self) -> float: ...
 

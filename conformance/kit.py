@@ -1,6 +1,7 @@
 """What the suite hands to an adapter for one scenario."""
 
 import re
+import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
@@ -19,6 +20,7 @@ from conformance.probes.functions import as_function, find_site
 from conformance.probes.grafting import graft
 from conformance.probes.loaders import watching_other_loaders
 from conformance.probes.network import Network
+from conformance.probes.saved_files import note_saved_files
 from conformance.scenario import STAGES, Call
 from conformance.trace import Kind
 from spec import Owner, Registry
@@ -62,6 +64,8 @@ class Kit:
                 if call.new_module:
                     self.network = Network(ledger)
                     torch.manual_seed(0)
+                if call.resets_weights:
+                    self.network.reset_weights()
                 if call.damage and self.checkpoint_path.exists():
                     faults.damage(self.checkpoint_path, call.damage, ledger.outcomes[index - 1].weights)
                 if call.entry_point == "save_checkpoint":
@@ -113,7 +117,7 @@ class Kit:
                 watchers.enter_context(watching_other_loaders())
                 if self.scenario.transfer == "default":
                     watchers.enter_context(MoveWatcher(self._ledger))
-                if self.scenario.stray_method:
+                if self.scenario.hears_warnings:
                     watchers.enter_context(warnings.catch_warnings(action="always"))
                     warnings.showwarning = lambda text, *_, **__: self._ledger.add(Kind.NOTICE, str(text))  # type: ignore[assignment]
                 returned = trainer_call()
@@ -124,7 +128,10 @@ class Kit:
         if self.scenario.logs:
             metrics = self._controls.metrics()
             self._ledger.add(Kind.METRICS, values={name: float(each) for name, each in metrics.items()})
+        if self.scenario.checkpointing:
+            note_saved_files(self._ledger, self._controls, self.folder / "kept")
         self._ledger.outcomes[self._ledger.call] = Outcome(
+            traceback=None if error is None else self._traceback(error),
             error=None if error is None else self._describe(error),
             raised_the_fault=error is not None and error is self._bodies.fault,
             fails_process=bool(error.code if isinstance(error, SystemExit) else error),
@@ -149,6 +156,10 @@ class Kit:
     def device_measured(self, stats: Mapping[str, float]) -> None:
         """Call this each time that the trainer measures its device, if `scenario.device_stats`."""
         self._ledger.add(Kind.SAMPLE, stats={name: float(value) for name, value in stats.items()})
+
+    def _traceback(self, error: BaseException) -> str:
+        text = "".join(traceback.format_exception(error, limit=-30)).replace(str(self.folder), "<folder>")
+        return re.sub(r"0x[0-9a-fA-F]{6,}", "0x...", text)[-10_000:]
 
     def _describe(self, error: BaseException) -> str:
         """The error in one line that is the same from run to run."""

@@ -25,6 +25,7 @@ class Outcome:
     """The metrics of each loader, if that is what the call returned."""
     weights: list[float]
     modes: dict[str, bool]
+    traceback: str | None = None
 
 
 @dataclass

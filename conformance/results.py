@@ -51,6 +51,8 @@ class Detail(_Model):
 
     cause: str
     traces: Traces | None = None
+    traceback: str | None = None
+    """Where the trainer raised, if that is the failure."""
 
 
 class TrainerName(_Model):

@@ -45,6 +45,10 @@ class Kind(Enum):
     """The trainer called the scenario's stray method, or gave a warning. Named after that, or its text."""
     SAVE = auto()
     FAULT = auto()
+    VALUE = auto()
+    """The suite logged a `value` as a `metric`, with some `options`. Named after the hook that did."""
+    FILES = auto()
+    """The checkpoints that the trainer had saved by itself when a call ended."""
 
 
 @dataclass

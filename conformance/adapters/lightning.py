@@ -55,13 +55,19 @@ class LightningAdapter(LightningLikeAdapter):
             profiler=self._find("profilers:SimpleProfiler", "profiler:SimpleProfiler"),
             logger=self._find("loggers:Logger", "loggers:LightningLoggerBase"),
             device_monitor=self._find("callbacks:DeviceStatsMonitor"),
+            callbacks=self._library.callbacks,
+            mixed_precision=self._find("plugins:MixedPrecision", "plugins:MixedPrecisionPlugin"),
         )
         self._bridges = Bridges(self._library)
+        # Precisions got their present names in the release that renamed this argument.
+        self._names_precisions = "use_distributed_sampler" in inspect.signature(self.classes.trainer).parameters
 
     def describe(self) -> Capabilities:
         every_n_epochs = inspect.signature(self.classes.trainer.__init__).parameters["check_val_every_n_epoch"]
         present = {
             Feature.CUSTOM_HOOKS: False,
+            Feature.LOSS_SCALING: self._names_precisions,
+            Feature.LINKED_CHECKPOINTS: "link" in str(inspect.signature(self.classes.callbacks.ModelCheckpoint)),
             Feature.DEVICE_STATS: "cpu_stats" in inspect.signature(self.classes.device_monitor).parameters,
             Feature.VALIDATION_ACROSS_EPOCHS: every_n_epochs.annotation not in (int, "int"),
             Feature.COMPONENTS: Owner.STRATEGY in self.classes.owners,
@@ -81,9 +87,17 @@ class LightningAdapter(LightningLikeAdapter):
         )
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
-        with self._bridges.applied(kit.checkpoint_path):
+        with self._bridges.applied(kit.folder):
             profile = super().run(scenario, kit)
         return profile and _without_shared_claims(profile)
+
+    def without_sharding(self) -> dict[str, Any]:
+        return super().without_sharding() if self._names_precisions else {"replace_sampler_ddp": False}
+
+    def precision_arguments(self, kit: Kit) -> dict[str, Any]:
+        if self._names_precisions or not kit.scenario.precision:
+            return super().precision_arguments(kit)
+        return {"precision": 64 if kit.scenario.precision == "64-true" else "bf16"}
 
     def build(self, kit: Kit, owner: Owner, index: int = 0) -> Any:
         probe = kit.graft(owner, self.classes.owners[owner], index)

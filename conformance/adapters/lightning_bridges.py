@@ -27,11 +27,11 @@ class Bridges:
         return tuple(description for description, needed in bridges.items() if needed)
 
     @contextmanager
-    def applied(self, own_checkpoint: Path) -> Iterator[None]:
+    def applied(self, own_folder: Path) -> Iterator[None]:
         real_load = torch.load
 
         def load(source: Any, *args: Any, **kwargs: Any) -> Any:
-            if Path(getattr(source, "path", None) or getattr(source, "name", "")) == own_checkpoint:
+            if Path(getattr(source, "path", None) or getattr(source, "name", "")).is_relative_to(own_folder):
                 kwargs["weights_only"] = False
             return real_load(source, *args, **kwargs)
 

@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
-from conformance.contract import Capabilities, Profile, ProfileRow
+import torch
+
+from conformance.contract import Capabilities, Profile, ProfileRow, Ranking
 from conformance.kit import Kit
 from conformance.scenario import STAGES, Call, Scenario
 from spec import REGISTRY, Owner
@@ -30,6 +33,9 @@ class Classes:
     profiler: type
     logger: type
     device_monitor: type
+    callbacks: Any = None
+    """The module that has `ModelCheckpoint`, `EarlyStopping` and `LearningRateMonitor`."""
+    mixed_precision: Any = None
 
     def hooks(self) -> frozenset[str]:
         return frozenset(str(site) for site in REGISTRY.sites() if hasattr(self.owners.get(site.owner), site.hook.name))
@@ -72,11 +78,31 @@ class LightningLikeAdapter:
             arguments |= {"strategy": "ddp", "devices": scenario.ranks}
         if scenario.components:
             arguments |= {"strategy": self.build(kit, Owner.STRATEGY), "plugins": [self.build(kit, Owner.PRECISION)]}
-        return arguments
+        if scenario.checkpointing:
+            saver = self.classes.callbacks.ModelCheckpoint
+            arguments["callbacks"].append(saver(kit.folder / "kept" / call.subfolder, **asdict(scenario.checkpointing)))
+            arguments["enable_checkpointing"] = True
+        if scenario.early_stop:
+            arguments["callbacks"].append(self.classes.callbacks.EarlyStopping(**asdict(scenario.early_stop)))
+        if scenario.rate_monitor:
+            arguments["callbacks"].append(self.classes.callbacks.LearningRateMonitor("step"))
+        if scenario.logs == "synced":
+            arguments |= self.without_sharding()
+        return arguments | self.precision_arguments(kit)
+
+    def without_sharding(self) -> dict[str, Any]:
+        return {"use_distributed_sampler": False}
+
+    def precision_arguments(self, kit: Kit) -> dict[str, Any]:
+        if kit.scenario.precision == "16-mixed":  # By name, a trainer may refuse it on the CPU.
+            return {"plugins": [self.classes.mixed_precision("16-mixed", "cpu", kit.network.build_scaler())]}
+        return {"precision": kit.scenario.precision} if kit.scenario.precision else {}
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
         controls = kit.controls = _Controls(self.classes, kit)
         profiler = _watched_profiler(self.classes.profiler, kit) if scenario.profiled else None
+        if scenario.unwatched_profiler:
+            profiler = self.classes.profiler()
         for call in kit.calls():
             if call.new_module:
                 controls.module = self.build(kit, Owner.MODULE)
@@ -109,6 +135,7 @@ class _Controls:
 
     def make_call(self, call: Call, trainer_arguments: dict[str, Any] | None, datamodule: Any) -> Any:
         kit = self._kit
+        earlier = self.ranking() if call.resume_from else None
         if trainer_arguments is not None:
             self.trainer = self._classes.trainer(**trainer_arguments)
             if kit.scenario.device_stats:
@@ -118,12 +145,14 @@ class _Controls:
         stages = {"fit": ("train", "val"), "validate": ("val",)}.get(call.entry_point, (call.entry_point,))
         entry_point: Callable[..., Any] = getattr(self.trainer, call.entry_point)
         checkpoint = str(kit.checkpoint_path) if call.resume else None
+        if call.resume_from:
+            checkpoint = str(getattr(earlier, call.resume_from)) if call.new_trainer else call.resume_from
         return entry_point(self.module, *map(kit.loaders, stages), datamodule=datamodule, ckpt_path=checkpoint)
 
     def counters(self) -> tuple[int, int]:
         return self.trainer.current_epoch, self.trainer.global_step
 
-    def log(self, name: str, value: float, **options: Any) -> None:
+    def log(self, name: str, value: Any, **options: Any) -> None:
         self.module.log(name, value, **options)
 
     def metrics(self) -> Mapping[str, Any]:
@@ -145,6 +174,18 @@ class _Controls:
 
     def save_checkpoint(self) -> None:
         self.trainer.save_checkpoint(str(self._kit.checkpoint_path))
+
+    def checkpoints(self) -> Iterable[Path]:
+        return (self._kit.folder / "kept").rglob("*.ckpt")
+
+    def saved_weights(self, checkpoint: Path) -> Any:
+        return torch.load(checkpoint, weights_only=False)["state_dict"]
+
+    def ranking(self) -> Ranking:
+        if self.trainer is None:
+            return Ranking(None, None)
+        saver = self.trainer.checkpoint_callback
+        return Ranking(saver.best_model_path, saver.best_model_score, saver.last_model_path)
 
     def estimated_steps(self) -> float:
         return float(self.trainer.estimated_stepping_batches)

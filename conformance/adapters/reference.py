@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from importlib.metadata import PackageNotFoundError, version
+from importlib.util import find_spec
 from typing import Any
 
 import reference_trainer
@@ -27,6 +28,8 @@ class ReferenceAdapter(LightningLikeAdapter):
             profiler=reference_trainer.profilers.SimpleProfiler,
             logger=reference_trainer.loggers.Logger,
             device_monitor=reference_trainer.callbacks.DeviceStatsMonitor,
+            callbacks=reference_trainer.callbacks,
+            mixed_precision=reference_trainer.strategies.MixedPrecision,
         )
 
     def describe(self) -> Capabilities:
@@ -38,7 +41,8 @@ class ReferenceAdapter(LightningLikeAdapter):
             name="reference",
             version=installed,
             hooks=self.classes.hooks(),
-            features=frozenset(Feature),
+            features=frozenset(Feature) - (set() if find_spec("torchmetrics") else {Feature.METRIC_OBJECTS}),
+            reasons={Feature.METRIC_OBJECTS: "torchmetrics is not installed."},
             profile_detail="spans",
             unsized_lookahead=1,
             overrides=OVERRIDES,

@@ -27,12 +27,20 @@ class Check:
 
 class Failure(Exception):
     def __init__(
-        self, expected: str, seen: str, scenario: Scenario, *, traces: Traces | None = None, cause: str | None = None
+        self,
+        expected: str,
+        seen: str,
+        scenario: Scenario,
+        *,
+        traces: Traces | None = None,
+        cause: str | None = None,
+        traceback: str | None = None,
     ) -> None:
         """`cause` groups failures in the summary. By default that is the check's reason."""
         super().__init__(f"Expected {expected}. Seen: {seen}. Scenario {scenario}")
         self.traces = traces
         self.cause = cause
+        self.traceback = traceback
 
 
 def expect(holds: object, expected: str, seen: object, ledger: Ledger) -> None:
@@ -80,7 +88,7 @@ class Judge:
             status, message = Status.UNSUPPORTED, str(lack)
         except Failure as failure:
             status, message = Status.FAIL, str(failure)
-            detail = Detail(cause=failure.cause or check.reason, traces=failure.traces)
+            detail = Detail(cause=failure.cause or check.reason, traces=failure.traces, traceback=failure.traceback)
         except AdapterError as error:
             status, message, detail = Status.ERROR, str(error), Detail(cause=str(error))
         return Result(id=check.id, level=check.level, status=status, message=message), detail
@@ -133,5 +141,6 @@ class Judge:
         for index, outcome in (each for rank in ledger.ranks() for each in rank.outcomes.items()):
             if outcome.error and not scenario.calls[index].fault_at:
                 expected, cause = f"{scenario.calls[index].entry_point} to finish", "The trainer raised "
-                raise Failure(expected, outcome.error.rstrip("."), scenario, cause=cause + outcome.error)
+                seen = outcome.error.rstrip(".")
+                raise Failure(expected, seen, scenario, cause=cause + outcome.error, traceback=outcome.traceback)
         return ledger

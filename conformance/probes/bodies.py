@@ -13,7 +13,8 @@ from conformance.ledger import Ledger
 from conformance.probes import batches, faults, log_calls
 from conformance.probes.callers import Callers
 from conformance.probes.loaders import build_loader
-from conformance.probes.network import Network
+from conformance.probes.logged_values import LoggedValues
+from conformance.probes.network import HalvingSchedule, Network
 from conformance.scenario import TRANSFER_HOOKS, Moment, arithmetic, custom_arguments, stage_of
 from conformance.trace import Kind
 from spec import Calling, Default, Hook, Owner, Site
@@ -53,6 +54,7 @@ class Bodies:
         self._optimizer: torch.optim.Optimizer | None = None
         self.scheduler: Any = None
         self._loss: float | None = None
+        self._values = LoggedValues(ledger, controls)
 
     def run(self, invocation: Invocation) -> Any:
         site, name = invocation.site, str(invocation.site)
@@ -68,11 +70,14 @@ class Bodies:
             entry.data["counters"] = self._controls.counters()
         if self.scenario.logs == "values" and name in _MONITORING_HOOKS:
             entry.data["metrics"] = {key: float(value) for key, value in self._controls.metrics().items()}
+        if site.hook.name == "on_before_optimizer_step" and self.network.weight.grad is not None:
+            entry.data["gradient"] = self.network.weight.grad.tolist()
         started = time.perf_counter()
         try:
             self.ledger.pause()
             now = self._act(name)
             log_calls.log_in_hook(self.ledger, self._controls, site, now.nth)
+            self._values.log_in_hook(site, invocation.host, now.nth)
             log_calls.try_every_option(self.ledger, self._controls, site)
             result = self._behave(invocation)
             log_calls.try_every_option(
@@ -173,7 +178,7 @@ class Bodies:
         if scenario.monitor:
             self.scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=arithmetic.DECAY, patience=0)
         else:
-            self.scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, arithmetic.DECAY)
+            self.scheduler = HalvingSchedule(optimizer)
         settings = {
             "scheduler": self.scheduler,
             "interval": scenario.scheduler,
@@ -202,8 +207,11 @@ class Bodies:
             modes=self.network.modes(),
             metrics=sorted(self._controls.metrics()) if scenario.logs == "values" else [],
             random_draw=torch.rand(()).item(),
+            updates=self.network.count_updates(),
+            number_format=scenario.precision and self.network.number_format(),
         )
         log_calls.log_values(self.ledger, self._controls, step)
+        self._values.log_in_step(step, self.network)
         if (custom := scenario.custom_hook) and Feature.CUSTOM_HOOKS in self.ledger.capabilities.features:
             returned = self._controls.call_hook(custom.name, *custom_arguments(custom).values())
             self.ledger.add(Kind.CUSTOM_CALL, returned=_plain(returned))
@@ -215,6 +223,11 @@ class Bodies:
             return outputs if stage == "predict" else {"loss": loss, **outputs}
         if identity and identity[0].number == scenario.skipped_batch:
             return None
+        if scenario.raw_optimizer and self._optimizer:
+            self._optimizer.zero_grad()
+            loss.backward()
+            self._optimizer.step()
+            return outputs
         if scenario.manual:
             self._controls.optimize(loss, scenario.manual_clip_norm)
             return outputs

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
 from conformance.ledger import Ledger
 from conformance.probes.batches import collate_unevenly, make_sample
@@ -72,6 +72,15 @@ class _DistributedSampler(DistributedSampler[int]):
         self.dataset.note(Kind.SET_EPOCH, epoch=epoch)
 
 
+class _EpochBatchSampler(BatchSampler):
+    """A user's own. It takes the arguments of torch's, so that a trainer can build it again around another sampler."""
+
+    def set_epoch(self, epoch: int) -> None:
+        samples: Any = getattr(self.sampler, "data_source", None) or getattr(self.sampler, "dataset", None)
+        if isinstance(samples, _Samples):
+            samples.note(Kind.SET_EPOCH, epoch=epoch)
+
+
 class _WatchedLoader(DataLoader[Any]):
     dataset: Any
 
@@ -88,6 +97,14 @@ class _StatefulLoader(_WatchedLoader):
         self.dataset.upcoming, self.dataset.resuming = state["upcoming"], True
 
 
+class _OwnArgumentsLoader(_WatchedLoader):
+    """A trainer that builds a loader again, to shard it, has to pass what this one was given."""
+
+    def __init__(self, label: str, samples: Any, **options: Any) -> None:
+        super().__init__(options.pop("dataset", samples), **options)
+        self.label, self.samples = label, samples
+
+
 def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made_at: int) -> DataLoader[Any]:
     is_iterable_style = loader.claims or loader.stream or loader.stateful
     kind = _Unsized if not loader.sized else _Sized if is_iterable_style else _Indexed
@@ -96,9 +113,15 @@ def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made
     if loader.distributed:
         sampler = _DistributedSampler(dataset, num_replicas=1, rank=0, shuffle=False)
     collate = collate_unevenly if ledger.scenario.logs == "no batch size" else None
-    return (_StatefulLoader if loader.stateful else _WatchedLoader)(
-        dataset, sampler=sampler, num_workers=loader.workers, collate_fn=collate
-    )
+    options: dict[str, Any] = {"sampler": sampler}
+    if loader.batch_sampler == "own":
+        options = {"batch_sampler": _EpochBatchSampler(SequentialSampler(dataset), 1, drop_last=False)}
+    elif loader.batch_sampler == "torch":
+        options = {"batch_sampler": BatchSampler(_EpochSampler(dataset), 1, drop_last=False)}
+    options |= {"num_workers": loader.workers, "persistent_workers": loader.persistent_workers, "collate_fn": collate}
+    if loader.subclass:
+        return _OwnArgumentsLoader("own", dataset, **options)
+    return (_StatefulLoader if loader.stateful else _WatchedLoader)(dataset, **options)
 
 
 def watching_other_loaders() -> AbstractContextManager[Any]:

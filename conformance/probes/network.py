@@ -4,10 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.lr_scheduler import _LRScheduler
 
 from conformance.ledger import Ledger
-from conformance.scenario import arithmetic
+from conformance.scenario import arithmetic, builtins
 from conformance.trace import BatchId, Kind
+
+
+class HalvingSchedule(_LRScheduler):  # Trainers from before torch 2 know no other base class.
+    """Works each rate out from its own count of steps, so that it shows if its state is lost."""
+
+    def get_lr(self) -> list[Any]:
+        return [rate * arithmetic.DECAY**self.last_epoch for rate in self.base_lrs]
 
 
 class Network(torch.nn.Module):
@@ -19,26 +27,56 @@ class Network(torch.nn.Module):
         self.frozen = torch.nn.Identity()
         self.frozen.train(not ledger.scenario.frozen_part)
         self._ledger = ledger
+        if ledger.scenario.counts_updates:
+            self.register_buffer("updates", torch.tensor(0))
+
+    def reset_weights(self) -> None:
+        with torch.no_grad():
+            self.weight.copy_(torch.tensor(arithmetic.INITIAL_WEIGHTS))
+            for counter in self.buffers():
+                counter.zero_()
+
+    def count_updates(self) -> int | None:
+        """The updates behind the weights, which go with them into a checkpoint, if the scenario counts them."""
+        return int(self.get_buffer("updates")) if self._ledger.scenario.counts_updates else None
+
+    def score(self) -> float:
+        """What checkpoints are ranked by, and what early stopping watches."""
+        return builtins.score(self.count_updates() or 0)
+
+    def number_format(self) -> dict[str, Any]:
+        """The type that a matrix product has here, and the weights as that product sees them."""
+        product = self.weight @ torch.eye(2, dtype=self.weight.dtype)
+        return {"dtype": str(product.dtype), "weights": product.tolist(), "grad": product.requires_grad}
 
     def forward(self, batches: tuple[BatchId, ...]) -> Tensor:
         """The loss of a batch, summed over its parts."""
         loss = self.weight.sum() * 0
         for batch in batches:
             inputs, target = arithmetic.example(batch.number)
-            loss = loss + (self.weight @ self.weight.new_tensor(inputs) - target) ** 2
+            # Autocast leaves these operations alone, so the weights can be worked out by hand under any precision.
+            loss = loss + ((self.weight * self.weight.new_tensor(inputs)).sum() - target) ** 2
+            if batch.stage == "train" and batch.number == self._ledger.scenario.overflowing_batch:
+                loss = loss * 1e38
         if loss.requires_grad:
             loss.register_hook(self._note_backward)
         return loss
 
     def _note_backward(self, gradient: Tensor) -> None:
-        self._ledger.add(Kind.BACKWARD)
+        self._ledger.add(Kind.BACKWARD, scale=float(gradient))
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         optimizer = torch.optim.SGD(self.parameters(), lr=arithmetic.LEARNING_RATE, momentum=arithmetic.MOMENTUM)
         optimizer.register_step_post_hook(self._note_update)
         return optimizer
 
+    def build_scaler(self) -> torch.amp.GradScaler:
+        """One whose scale changes every few steps, so that it shows if its state is lost."""
+        return torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=3)
+
     def _note_update(self, *step_arguments: Any) -> None:
+        if self._ledger.scenario.counts_updates:
+            self.get_buffer("updates").add_(1)
         self._ledger.add(Kind.UPDATE)
 
     def modes(self) -> dict[str, bool]:

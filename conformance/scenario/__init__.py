@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal
 
 from conformance.contract import Feature
+from conformance.scenario.builtins import Checkpointing, EarlyStop
 from spec import REGISTRY, Calling, Default, Hook, Owner, Site, Stage
 from spec.registry import STANDARD_KEYS
 
@@ -44,7 +45,12 @@ class Loader:
     """Its sampler has `set_epoch`."""
     distributed: bool = False
     """That sampler is torch's `DistributedSampler`."""
+    batch_sampler: Literal["own", "torch"] | None = None
+    """It has a batch sampler: its own, which has `set_epoch`, or torch's, around a sampler that has."""
+    subclass: bool = False
+    """Its class takes other arguments than `DataLoader` does."""
     workers: int = 0
+    persistent_workers: bool = False
     fails_at: int | None = None
     """The number of a batch whose dataset raises."""
 
@@ -118,6 +124,12 @@ class Call:
     """What happens to the checkpoint before this call: it is `truncated`, or has a bit `flipped`."""
     despite_error: bool = False
     """Make this call even if an earlier one raised."""
+    resume_from: Literal["best", "last"] | None = None
+    """Load that one of the checkpoints which the trainer has saved by itself."""
+    subfolder: str = "first"
+    """Where, in `kit.folder / "kept"`, a new trainer saves those."""
+    resets_weights: bool = False
+    """The suite puts the first weights back into the module, so that the call can be compared with a first one."""
 
     def loaders(self, stage: str) -> tuple[Loader, ...]:
         loaders: tuple[Loader, ...] = getattr(self, stage)
@@ -142,7 +154,21 @@ class Scenario:
     """Turn on the trainer's own monitor of device stats."""
     logs: (
         Literal[
-            "every option", "values", "values in hooks", "no batch size", "batch numbers", "one name for each loader"
+            "every option",
+            "values",
+            "values in hooks",
+            "no batch size",
+            "batch numbers",
+            "one name for each loader",
+            "score",
+            "in steps",
+            "in hooks",
+            "some batches",
+            "tensors",
+            "reserved names",
+            "metric objects",
+            "shared metric object",
+            "synced",
         ]
         | None
     ) = None
@@ -170,6 +196,29 @@ class Scenario:
     """Each hook and each pull takes a moment, to be found in the profile."""
     custom_hook: Hook | None = None
     """The one hook from outside the standard registry that has bodies here."""
+    checkpointing: Checkpointing | None = None
+    early_stop: EarlyStop | None = None
+    rate_monitor: bool = False
+    """Turn on the trainer's own logging of the learning rate, at each step."""
+    precision: Literal["64-true", "bf16-mixed", "16-mixed"] | None = None
+    """With `16-mixed`, give the trainer `kit.network.build_scaler()`."""
+    overflowing_batch: int | None = None
+    """The gradient of the training batch with this number is infinite."""
+    raw_optimizer: bool = False
+    """A manual step uses the optimizer that it built, and not the trainer's wrapper of it."""
+    hooks_on: Literal["all", "module", "callback", "none"] = "all"
+    """Which owners have the hooks that only notify."""
+    unwatched_profiler: bool = False
+    """Use the trainer's profiler as it is, without telling the kit of its spans."""
+
+    @property
+    def counts_updates(self) -> bool:
+        """Whether the model keeps the number of its updates among its weights, as its score needs."""
+        return bool(self.checkpointing or self.early_stop or self.logs == "score")
+
+    @property
+    def hears_warnings(self) -> bool:
+        return bool(self.stray_method or self.raw_optimizer or self.checkpointing or "metric object" in str(self.logs))
 
     def __str__(self) -> str:
         options = _changes(self, "name", "calls")
@@ -186,6 +235,8 @@ class Scenario:
             return False  # It would hide the datamodule's.
         if owner.is_component:
             return self.components
+        if self.hooks_on not in ("all", owner) and _only_notifies(hook):
+            return any(moment.site == str(site) for moment in self.moments())
         if owner is Owner.DATAMODULE and self.provider != "datamodule":
             return False
         if owner is Owner.DATAMODULE and self.transfer == "split" and hook.name in TRANSFER_HOOKS:
@@ -225,6 +276,15 @@ class Scenario:
             Feature.STEP_ESTIMATE: self.reads_estimated_steps,
             Feature.SKIPPED_STEPS: self.skipped_batch is not None,
             Feature.COUNTERS: self.uses_counters,
+            Feature.RANKED_CHECKPOINTS: self.checkpointing,
+            Feature.LINKED_CHECKPOINTS: self.checkpointing and self.checkpointing.save_last == "link",
+            Feature.EARLY_STOPPING: self.early_stop,
+            Feature.RATE_MONITOR: self.rate_monitor,
+            Feature.DOUBLE_PRECISION: self.precision == "64-true",
+            Feature.AUTOCAST: self.precision == "bf16-mixed",
+            Feature.LOSS_SCALING: self.precision == "16-mixed",
+            Feature.METRIC_OBJECTS: "metric object" in str(self.logs),
+            Feature.SYNCED_METRICS: self.logs == "synced",
         }
         return {feature for feature, needed in needs.items() if needed}.union(*map(_needs_of, self.calls))
 
@@ -232,7 +292,7 @@ class Scenario:
         """Whether it only trains on one ordinary loader, which no adapter may decline."""
         ordinary = all(loader == Loader(loader.batches) for call in self.calls for loader in call.train)
         undisturbed = not any(call.terminate_at for call in self.calls)
-        return ordinary and undisturbed and not self.needs() and self.custom_hook is None
+        return ordinary and undisturbed and not self.needs() and self.custom_hook is None and self.hooks_on == "all"
 
     def moments(self) -> Iterator[Moment]:
         for call in self.calls:
@@ -240,6 +300,10 @@ class Scenario:
 
 
 _REPLACEMENTS = {hook.replaced_by for hook in REGISTRY.hooks}
+
+
+def _only_notifies(hook: Hook) -> bool:
+    return hook.name.startswith("on_") and hook.calling is Calling.BROADCAST and Owner.CALLBACK in hook.owners
 
 
 def _needs_of(call: Call) -> set[Feature]:
@@ -253,6 +317,7 @@ def _needs_of(call: Call) -> set[Feature]:
         Feature.CHECKPOINTS: call.entry_point == "save_checkpoint" or call.resume or call.save_at,
         Feature.SEVERAL_LOADERS: max(len(call.val), len(call.test), len(call.predict)) > 1,
         Feature.LOADER_STATE: any(loader.stateful for loader in call.train),
+        Feature.BATCH_SAMPLERS: any(loader.batch_sampler for stage in STAGES for loader in call.loaders(stage)),
         Feature.STOP_REQUESTS: call.stop_at,
         Feature.MINIMUM_EPOCHS: settings.min_epochs,
         Feature.MINIMUM_STEPS: settings.min_steps,
@@ -288,6 +353,8 @@ def _changes(record: Any, *leave_out: str) -> str:
             continue
         if isinstance(value, Settings):
             parts.append(_changes(value))
+        elif isinstance(value, Checkpointing | EarlyStop):
+            parts.append(f"{each.name}=[{_changes(value)}]")
         elif isinstance(value, Moment):
             parts.append(f"{each.name}={value.site} #{value.nth}")
         elif isinstance(value, Hook):

@@ -1,0 +1,103 @@
+"""Calls of `self.log` that are written to the ledger, so that what has to arrive follows from what was logged."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+
+from conformance.contract import Controls, Feature
+from conformance.ledger import Ledger
+from conformance.probes.network import Network
+from conformance.scenario import LOGGING_HOOKS
+from conformance.trace import Event, Kind
+from spec import Site
+
+_AROUND_BACKWARD = ("on_before_backward", "on_after_backward", "on_before_optimizer_step")
+_BOTH = {"on_step": True, "on_epoch": True}
+_EPOCH = {"on_step": False, "on_epoch": True}
+
+
+class LoggedValues:
+    def __init__(self, ledger: Ledger, controls: Controls) -> None:
+        self._ledger, self._controls, self._scenario = ledger, controls, ledger.scenario
+        self._steps: Counter[int] = Counter()
+        self._reused = torch.zeros(())
+
+    def log_in_hook(self, site: Site, host: int, nth: int) -> None:
+        if self._scenario.logs != "in hooks" or host or site.hook.name not in (*LOGGING_HOOKS, *_AROUND_BACKWARD):
+            return
+        options = site.hook.logging
+        assert options is not None
+        defaults = {"on_step": options.default_on_step, "on_epoch": options.default_on_epoch}
+        self._note(str(site), str(site), nth, defaults)
+        self._controls.log(str(site), float(nth), batch_size=1)
+        self._log(str(site), f"{site}.sum", nth, **_EPOCH, reduce_fx="sum")
+
+    def log_in_step(self, step: Event, network: Network) -> None:
+        """Each step logs its own place in the call, from 1, weighted by its batch's number, from 1."""
+        if not step["batches"] or step.name == "predict":
+            return
+        self._steps[step.call] += 1
+        stage, batch, value = step.name, step["batches"][0], self._steps[step.call]
+        weight = {"batch_size": batch.number + 1}
+        if self._scenario.counts_updates and stage == "val" and not batch.loader:
+            self._log_score(network.score())
+        match self._scenario.logs:
+            case "in steps":
+                self._log(stage, f"{stage}_now", value, on_step=True, on_epoch=False)
+                self._log(stage, f"{stage}_both", value, **_BOTH, **weight)
+                self._log(stage, f"{stage}_sum", value, **_EPOCH, reduce_fx="sum")
+                self._log(stage, f"{stage}_max", -value, **_EPOCH, reduce_fx="max")
+                self._log(stage, f"{stage}_number", batch.number, **_EPOCH)
+            case "some batches" if batch.number % 2 == 0:
+                self._log(stage, f"{stage}_both", value, **_BOTH, **weight)
+            case "tensors":
+                self._log_tensors(stage, value)
+            case "reserved names" if stage == "train":
+                self._log(stage, "epoch", value + 100, on_step=True, on_epoch=False)
+            case "metric objects" | "shared metric object":
+                shared = self._scenario.logs == "shared metric object"
+                self._log_object(stage, f"{stage}_object{'' if shared else batch.loader}", value, network)
+            case "synced":
+                rank = torch.distributed.get_rank()
+                for how in ("mean", "sum", "max"):
+                    size = weight["batch_size"] + rank * (batch.number == 0) if how == "mean" else 1
+                    options = {**_EPOCH, "reduce_fx": how, "batch_size": size, "sync_dist": True}
+                    self._log(stage, f"{stage}_{how}", value + 10 * rank, **options)
+                self._log(stage, f"{stage}_equal", value + 10 * rank, **_EPOCH, sync_dist=True)
+
+    def _log_score(self, score: float) -> None:
+        if Feature.LOGGING not in self._ledger.capabilities.features:
+            return  # The adapter reports `kit.network.score()` in the trainer's own way.
+        watchers = (self._scenario.checkpointing, self._scenario.early_stop, self._scenario)
+        names = {each.monitor for each in watchers if each and each.monitor} - {"train_mean", "val_mean"}
+        for name, value in (*((name, score) for name in sorted(names)), ("score_doubled", 2 * score)):
+            self._controls.log(name, value, **_EPOCH, batch_size=1, add_dataloader_idx=False)
+
+    def _log_tensors(self, stage: str, value: int) -> None:
+        # bfloat16 holds each of these values exactly, and not their sum.
+        coarse = 129 + 2 * (value % 60)
+        self._log(stage, f"{stage}_coarse", coarse, torch.tensor(coarse, dtype=torch.bfloat16), **_EPOCH)
+        self._log(stage, f"{stage}_whole", value, torch.tensor(value), **_EPOCH)
+        self._log(stage, f"{stage}_reused", value, self._reused.fill_(value), **_BOTH)
+        self._reused.fill_(-1)
+        if self._scenario.precision == "64-true":
+            self._log(stage, f"{stage}_fine", 2**30 + value, **_EPOCH)
+
+    def _log_object(self, stage: str, name: str, value: int, network: Network) -> None:
+        import torchmetrics  # Only these scenarios need it.
+
+        if not hasattr(network, name):
+            with torch.inference_mode(False):
+                network.add_module(name, torchmetrics.SumMetric())
+        metric = getattr(network, name)
+        metric.update(float(value))
+        self._log(stage, name, value, metric, **_EPOCH, metric_attribute=f"network.{name}")
+
+    def _log(self, where: str, metric: str, value: float, logged: Any = None, **options: Any) -> None:
+        is_object = isinstance(logged, torch.nn.Module)
+        self._note(where, metric, value, {**options, "reduce_fx": "sum"} if is_object else options)
+        self._controls.log(metric, float(value) if logged is None else logged, **{"batch_size": 1, **options})
+
+    def _note(self, where: str, metric: str, value: float, options: dict[str, Any]) -> None:
+        self._ledger.add(Kind.VALUE, where, metric=metric, value=float(value), options=options)

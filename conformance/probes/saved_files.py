@@ -1,0 +1,33 @@
+"""Reads what a trainer's own checkpointing has left."""
+
+from pathlib import Path
+from typing import Any
+
+from conformance.contract import Controls
+from conformance.ledger import Ledger
+from conformance.trace import Kind
+
+
+def note_saved_files(ledger: Ledger, controls: Controls, folder: Path) -> None:
+    """Each file is named by its path in `folder`, and known by the number of updates behind its weights."""
+    folder = folder.resolve()
+    ranking = controls.ranking()
+
+    def name(path: Any) -> str | None:
+        return (Path(path).parent.resolve() / Path(path).name).relative_to(folder).as_posix() if path else None
+
+    paths = sorted(controls.checkpoints())
+    ledger.add(
+        Kind.FILES,
+        updates={name(path): _updates(controls, path) for path in paths},
+        links=[name(path) for path in paths if path.is_symlink()],
+        best=name(ranking.best),
+        best_score=None if ranking.best_score is None else float(ranking.best_score),
+        last=name(ranking.last),
+    )
+
+
+def _updates(controls: Controls, path: Path) -> int | None:
+    if not path.exists():  # A link to nothing.
+        return None
+    return next(int(value) for key, value in controls.saved_weights(path).items() if key.endswith("updates"))

@@ -1,0 +1,39 @@
+"""How a scenario sets up a trainer's own checkpoint ranking and early stopping, and the score that they go by."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+# No two are the same, and both the lowest and the highest so far change several times.
+_SCORES = (50, 47, 58, 41, 63, 36, 52, 66, 31, 55, 44, 71, 39, 27, 60, 49, 74, 34, 57, 45, 22, 68, 42, 53, 77, 30, 61)
+
+
+def score(updates: int) -> float:
+    """What the model scores after this many optimizer updates, so a checkpoint's true score follows from the file."""
+    return _SCORES[updates % len(_SCORES)] + updates // len(_SCORES) / 4
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    """The trainer's own saving of checkpoints, with the names and meanings of Lightning's `ModelCheckpoint`."""
+
+    monitor: str | None = "score"
+    """Validation steps log the score under this name. Without one, the latest files are kept."""
+    mode: Literal["min", "max"] = "min"
+    save_top_k: int = 1
+    save_last: bool | Literal["link"] = False
+    every_n_train_steps: int | None = None
+    every_n_epochs: int | None = None
+    save_on_train_epoch_end: bool | None = None
+    filename: str | None = None
+
+
+@dataclass(frozen=True)
+class EarlyStop:
+    """The trainer's own early stopping, with the names and meanings of Lightning's `EarlyStopping`."""
+
+    monitor: str = "score"
+    mode: Literal["min", "max"] = "min"
+    patience: int = 1
+    min_delta: float = 0.0
+    stopping_threshold: float | None = None
+    divergence_threshold: float | None = None
