@@ -34,7 +34,7 @@ def checks() -> Iterator[Check]:
             yield Check(f"arguments/{site}", site.hook.level, reason, partial(_hook, site))
     for name, each in _VARIED.items():
         reason = "The batch, `batch_idx` and `dataloader_idx` agree in every hook, whatever the loaders and flags."
-        yield Check(f"arguments/positions.{name}", Level.MUST, reason, partial(_positions, each))
+        yield Check(f"arguments/positions.{name}", Level.MUST, reason, partial(expect_positions, each))
     for name, matrix_name in _STEPS.items():
         reason = "A step may leave out the parameters that it does not use, as much real code does."
         shortened = replace(MATRIX[matrix_name], steps="shortened")
@@ -45,7 +45,7 @@ def checks() -> Iterator[Check]:
     for name, matrix_name in {**_STEPS, "several": "test_several"}.items():
         reason = "A step behind a `functools.wraps` decorator gets the same arguments as a bare one."
         decorated = replace(MATRIX[matrix_name], steps="decorated")
-        yield Check(f"arguments/decorated.{name}", Level.MUST, reason, partial(_positions, decorated))
+        yield Check(f"arguments/decorated.{name}", Level.MUST, reason, partial(expect_positions, decorated))
 
 
 def custom_checks(hook: Hook) -> Iterator[Check]:
@@ -112,7 +112,7 @@ def _hook(site: Site, judge: Judge) -> None:
                 expect(seen == expected, f"{site} to get {wanted} for `{parameter}`", got, ledger)
 
 
-def _positions(scenario: Scenario, judge: Judge) -> None:
+def expect_positions(scenario: Scenario, judge: Judge) -> None:
     ledger = judge.run(scenario)
     steps_of(ledger)
     for site in USER_SITES:

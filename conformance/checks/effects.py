@@ -75,15 +75,15 @@ def checks() -> Iterator[Check]:
         yield Check(f"effects/schedule.{each.name}", Level.MUST, reason, partial(_plateau, each))
     for name in _ESTIMATES:
         reason = "The estimated number of optimizer steps is the number taken, or a schedule built on it ends wrongly."
-        yield Check(f"effects/estimate.{name}", Level.MUST, reason, partial(_estimate, MATRIX[name]))
+        yield Check(f"effects/estimate.{name}", Level.MUST, reason, partial(expect_estimate, MATRIX[name]))
     for name in ("sized", "accumulation", "manual", "validation_interval", "skipped_step", *_COUNTED):
         reason = "The epoch and the global step count epochs and optimizer steps, which limits and loggers go by."
-        yield Check(f"effects/counters.{name}", Level.MUST, reason, partial(_counters, MATRIX[name]))
+        yield Check(f"effects/counters.{name}", Level.MUST, reason, partial(expect_counters, MATRIX[name]))
     reason = "Epoch hooks and validation see the epoch that they belong to, or checkpoints and logs are misnumbered."
     yield Check("effects/counters.in_hooks", Level.MUST, reason, _epoch_in_hooks)
     for name, each in _IN_MODES.items():
         reason = "Training steps run in train mode with gradients, and the others in eval mode without."
-        yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(_modes, each))
+        yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(expect_modes, each))
     for name in ("sized", "unsized", "several_limit", "several_unsized"):
         reason = "`predict` returns every step's result, in order, or predictions do not line up with inputs."
         yield Check(f"effects/predictions.{name}", Level.MUST, reason, partial(_predictions, f"predict_{name}"))
@@ -138,14 +138,14 @@ def expect_weights_by_hand(each: Scenario, judge: Judge) -> None:
 
 
 def _schedule(each: Scenario, judge: Judge) -> None:
-    _expect_rates(judge.run(each))
+    expect_rates(judge.run(each))
     if each.scheduler == "step" and each.scheduler_frequency > 1:
         accumulating = replace(each, calls=(fit(Loader(6), accumulate_grad_batches=2),))
         if not judge.lacks(accumulating):
-            _expect_rates(judge.run(accumulating))
+            expect_rates(judge.run(accumulating))
 
 
-def _expect_rates(ledger: Ledger) -> None:
+def expect_rates(ledger: Ledger) -> None:
     """A frequency counts optimizer updates, or epochs, from the start of the run."""
     each, rate, expected = ledger.scenario, arithmetic.LEARNING_RATE, []
     for step in plan(ledger).of("train"):
@@ -167,7 +167,7 @@ def _plateau(each: Scenario, judge: Judge) -> None:
     expect_sequence("the learning rates", expected, seen, ledger)
 
 
-def _estimate(each: Scenario, judge: Judge) -> None:
+def expect_estimate(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(each, reads_estimated_steps=True))
     seen = [event["steps"] for event in ledger.select(Kind.ESTIMATE)]
     expect_sequence("the estimate", [sum(step.updates for step in plan(ledger).steps)], seen, ledger)
@@ -176,7 +176,7 @@ def _estimate(each: Scenario, judge: Judge) -> None:
     expect_sequence("steps, after the estimate, on", expected, seen, ledger)
 
 
-def _counters(each: Scenario, judge: Judge) -> None:
+def expect_counters(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(each, uses_counters=True))
     expected = [(step.epoch, step.global_step) for step in plan(ledger).of("train")]
     seen = [tuple(step["counters"]) for step in ledger.select(Kind.STEP, "train")]
@@ -193,7 +193,7 @@ def _epoch_in_hooks(judge: Judge) -> None:
         expect_sequence(f"{site} to see the epochs", range(plan(ledger).runs["train"]), seen, ledger)
 
 
-def _modes(each: Scenario, judge: Judge) -> None:
+def expect_modes(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     for step in steps_of(ledger):
         wanted, modes = step.name == "train", (step["modes"]["training"], step["modes"]["grad"])

@@ -84,10 +84,10 @@ def _with_fault(judge: Judge, site: Site, fault: Any = "error", profiled: bool =
 
 
 def _propagates(site: Site, judge: Judge) -> None:
-    _expect_raised(_with_fault(judge, site))
+    expect_raised(_with_fault(judge, site))
 
 
-def _expect_raised(ledger: Ledger) -> None:
+def expect_raised(ledger: Ledger) -> None:
     fault, outcome = ledger.select(Kind.FAULT)[0], ledger.outcomes[ledger.call]
     expect(outcome.raised_the_fault, f"the exception from {fault.name}", outcome.error or "a normal return", ledger)
     later = sum(step.at > fault.at for step in ledger.select(Kind.STEP))
@@ -99,7 +99,7 @@ def _corner(each: Scenario, judge: Judge) -> None:
         each = replace(each, callbacks=2)
     ledger = judge.run(each)
     expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook did not run that often", ledger)
-    _expect_raised(ledger)
+    expect_raised(ledger)
     if judge.has("callback.on_exception"):
         told = [entry["host"] for entry in ledger.entries("callback.on_exception")]
         expect_sequence("`on_exception` on the callbacks", range(each.callbacks), told, ledger)

@@ -66,12 +66,12 @@ def checks() -> Iterator[Check]:
         # Workers pull in another process, and a cycled loader has passes of its own.
         if each.combine != "max_size_cycle":
             reason = "A loader is started once for each pass, since each start forks workers and draws a seed."
-            yield Check(f"fetch/starts.{name}", Level.MUST, reason, partial(_starts, each))
+            yield Check(f"fetch/starts.{name}", Level.MUST, reason, partial(expect_fetch_starts, each))
         # A combination finds its end by pulling from its other loaders too.
         ends_itself = each.combine and each.calls[0].settings.limit_train_batches == 1.0
         if not (ends_itself or any(loader.workers for loader in each.calls[0].train + each.calls[0].val)):
             reason = "No more is pulled than is used, plus the declared lookahead, since a stream loses the rest."
-            yield Check(f"fetch/count.{name}", Level.MUST, reason, partial(_count, each))
+            yield Check(f"fetch/count.{name}", Level.MUST, reason, partial(expect_fetch_count, each))
     for kind in ("sized", "unsized"):
         reason = "The trainer looks ahead by what its adapter declares, which bounds memory and what a stop loses."
         yield Check(f"fetch/lookahead.{kind}", Level.MUST, reason, partial(_lookahead, kind))
@@ -99,7 +99,7 @@ def checks() -> Iterator[Check]:
         reason = "An evaluation loader's sampler is told the epoch too, or a distributed one may refuse to start."
         yield Check(f"fetch/set_epoch.{stage}", Level.SHOULD, reason, partial(_told_the_epoch, stage))
     reason = "A reloaded loader is started once, since each start forks workers and draws a seed."
-    yield Check("fetch/starts.reload", Level.MUST, reason, partial(_starts, _reloading(1)))
+    yield Check("fetch/starts.reload", Level.MUST, reason, partial(expect_fetch_starts, _reloading(1)))
     reason = "The ranks' shards are disjoint and complete in every epoch, or samples are repeated or lost."
     for stage in ("train", "val"):
         yield Check(f"fetch/ranks.{stage}", Level.MUST, reason, partial(_shards, stage, RANKS_FIT))
@@ -124,7 +124,7 @@ def expect_steps(what: str, planned: list[PlannedStep], ledger: Ledger, call: in
     expect_sequence(what, [(step.batch_idx if indexed else None, step.batches) for step in planned], seen, ledger)
 
 
-def _starts(each: Scenario, judge: Judge) -> None:
+def expect_fetch_starts(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     starts = Counter((event.name, event["loader"]) for event in ledger.select(Kind.ITER))
     # Passes are counted as they were seen, so that a missed validation is not reported here as well.
@@ -138,7 +138,7 @@ def _starts(each: Scenario, judge: Judge) -> None:
         expect(0 < seen <= passes, f"{passes} `iter()` calls on {stage} loader {loader}", seen, ledger)
 
 
-def _count(each: Scenario, judge: Judge) -> None:
+def expect_fetch_count(each: Scenario, judge: Judge) -> None:
     ledger, capabilities = judge.run(each), judge.capabilities
     pulled = Counter(event["batch"][:2] for event in ledger.select(Kind.PULL))
     expect(pulled, "batches to be pulled", "none", ledger)

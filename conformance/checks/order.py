@@ -31,10 +31,10 @@ _WORK = {Kind.BACKWARD: "the backward pass", Kind.UPDATE: "the update"}
 def checks() -> Iterator[Check]:
     for name, each in {**MATRIX, "full_fit": COVERAGE["full_fit"], "checkpoint": COVERAGE["checkpoint"]}.items():
         reason = "Start hooks, steps and end hooks come in order and in pairs, which hooks that keep state rely on."
-        yield Check(f"order/core.{name}", Level.MUST, reason, partial(_core, each))
+        yield Check(f"order/core.{name}", Level.MUST, reason, partial(expect_core_order, each))
     for name, each in MATRIX.items():
         reason = "Each hook, backward pass and optimizer step happens as often as the flags call for."
-        yield Check(f"order/counts.{name}", Level.MUST, reason, partial(_counts, each))
+        yield Check(f"order/counts.{name}", Level.MUST, reason, partial(expect_counts, each))
     for name, each in _WHOLE.items():
         reason = "Every hook has the place, the nesting and the order among owners that the lifecycle gives it."
         yield Check(f"order/lifecycle.{name}", Level.SHOULD, reason, partial(_whole, each))
@@ -83,7 +83,7 @@ def _is_core(owner: Owner, site: Site) -> bool:
     return site.owner is owner and (notifies or hook.via_strategy)
 
 
-def _core(each: Scenario, judge: Judge) -> None:
+def expect_core_order(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     owners = (Owner.MODULE, Owner.CALLBACK, Owner.DATAMODULE)
     entries = sum(_expect_order(judge, ledger, partial(_is_core, owner), nested=False) for owner in owners)
@@ -122,7 +122,7 @@ def _planned_counts(ledger: Ledger) -> dict[str, int]:
     return counts | dict.fromkeys(automatic, 0 if each.manual else updates) | {"setup": 1, "teardown": 1}
 
 
-def _counts(each: Scenario, judge: Judge) -> None:
+def expect_counts(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     planned = _planned_counts(ledger)
     steps_of(ledger)
@@ -165,7 +165,7 @@ def _stop(call: Call, steps: int, judge: Judge) -> None:
     if not ledger.capabilities.validates_before_epoch_end:  # It may or may not run the validation that was to follow.
         expected, seen = ([each for each in both if each[0].stage == "train"] for both in (expected, seen))
     expect_sequence("steps on", expected, seen, ledger)
-    _core(ledger.scenario, judge)
+    expect_core_order(ledger.scenario, judge)
 
 
 def _callbacks(each: Scenario, judge: Judge) -> None:

@@ -90,12 +90,17 @@ def checks() -> Iterator[Check]:
         yield Check(check_id, Level.MUST, reason, partial(_default_transfer, MATRIX[name]))
     for name, (stage, scenario_name) in _FETCHES.items():
         reason = "Every fetch happens inside a span of its stage's fetch row, or a slow loader goes unnoticed."
-        yield Check(f"profiling/fetch.{name}", Level.MUST, reason, partial(_fetches, stage, MATRIX[scenario_name]))
+        yield Check(
+            f"profiling/fetch.{name}",
+            Level.MUST,
+            reason,
+            partial(expect_profiled_fetches, stage, MATRIX[scenario_name]),
+        )
     for name, varied in _VARIED.items():
         reason = "A hook that has a row is counted and enclosed by it whatever the flags, or the profile misleads."
-        yield Check(f"profiling/counts.{name}", Level.MUST, reason, partial(_counts, varied))
+        yield Check(f"profiling/counts.{name}", Level.MUST, reason, partial(expect_profiled_counts, varied))
         reason = "Every span that starts also stops, inside the span around it, or times are wrong."
-        yield Check(f"profiling/balance.{name}", Level.MUST, reason, partial(_balance, varied))
+        yield Check(f"profiling/balance.{name}", Level.MUST, reason, partial(expect_balanced_spans, varied))
         reason = (
             "A hook's or a fetch's span holds no step that is not part of it, or time is put down to the wrong row."
         )
@@ -176,7 +181,7 @@ def _default_transfer(unprofiled: Scenario, judge: Judge) -> None:
         expect_none(SpanCover({row.name for row in rows}, Kind.MOVE)(ledger), ledger)
 
 
-def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
+def expect_profiled_fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(unprofiled, profiled=True))
     pulls, rows = ledger.select(Kind.PULL, stage), _rows(ledger, f"fetch.{stage}")
     expect(pulls, f"the {stage} loader to be used", "no batch was pulled", ledger)
@@ -193,7 +198,7 @@ def _fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
     expect(is_counted, f"{fetches} {stage} fetches in the profile", calls, ledger)
 
 
-def _counts(unprofiled: Scenario, judge: Judge) -> None:
+def expect_profiled_counts(unprofiled: Scenario, judge: Judge) -> None:
     _expect_counts(judge, judge.run(replace(unprofiled, profiled=True)))
 
 
@@ -228,7 +233,7 @@ def _tight(unprofiled: Scenario, judge: Judge) -> None:
             expect(not inside, f"no step inside a span of {name}", inside, ledger)
 
 
-def _balance(unprofiled: Scenario, judge: Judge) -> None:
+def expect_balanced_spans(unprofiled: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(unprofiled, profiled=True))
     judge.require_spans()
     expect(ledger.select(Kind.SPAN_START), "spans", "none", ledger)

@@ -25,18 +25,25 @@ _DEFAULT = "Without overrides, each batch is moved to the device once, since eve
 def checks() -> Iterator[Check]:
     for name, scenario in _ONCE.items():
         reason = "Each transfer hook runs once for each batch, or augmentations and copies are repeated or missed."
-        yield Check(f"transfer/once.{name}", Level.MUST, reason, partial(_once, scenario))
+        yield Check(f"transfer/once.{name}", Level.MUST, reason, partial(expect_transferred_once, scenario))
     for stage, name in _STAGES.items():
-        yield Check(f"transfer/results.{stage}", Level.MUST, _RESULTS, partial(_results, stage, MATRIX[name]))
+        yield Check(
+            f"transfer/results.{stage}", Level.MUST, _RESULTS, partial(expect_transfer_results, stage, MATRIX[name])
+        )
         provided = replace(MATRIX[name], provider="datamodule")
-        yield Check(f"transfer/results.{stage}.datamodule", Level.MUST, _RESULTS, partial(_results, stage, provided))
+        yield Check(
+            f"transfer/results.{stage}.datamodule",
+            Level.MUST,
+            _RESULTS,
+            partial(expect_transfer_results, stage, provided),
+        )
         reason = "The batch is transferred on the side of batch start that the adapter declares, which hooks rely on."
         yield Check(f"transfer/point.{stage}", Level.MUST, reason, partial(_point, stage, MATRIX[name]))
         yield Check(f"transfer/default.{stage}", Level.MUST, _DEFAULT, partial(_default, MATRIX[name]))
         reason = "The hooks around a step get the transferred batch too, or they read it on the wrong device."
         yield Check(f"transfer/around.{stage}", Level.SHOULD, reason, partial(_around, stage, MATRIX[name]))
     for name, scenario in _CORNERS.items():
-        yield Check(f"transfer/results.{name}", Level.MUST, _RESULTS, partial(_results, None, scenario))
+        yield Check(f"transfer/results.{name}", Level.MUST, _RESULTS, partial(expect_transfer_results, None, scenario))
     for name in ("unsized_validation", "combined_cycled", "sanity_check_several", "predict_several"):
         yield Check(f"transfer/default.{name}", Level.MUST, _DEFAULT, partial(_default, MATRIX[name]))
     reason = "A datamodule takes over only the transfer hooks that it has, or the module's others are skipped."
@@ -57,7 +64,7 @@ def _sites(judge: Judge, scenario: Scenario) -> list[str]:
     raise judge.unsupported([*judge.lacks(scenario), f"a transfer hook of the {owner}"])
 
 
-def _once(scenario: Scenario, judge: Judge) -> None:
+def expect_transferred_once(scenario: Scenario, judge: Judge) -> None:
     _sites(judge, scenario)
     _expect_once(judge, judge.run(scenario))
 
@@ -70,7 +77,7 @@ def _expect_once(judge: Judge, ledger: Ledger) -> None:
         expect_none(TransferOnce(site, lookahead)(ledger), ledger)
 
 
-def _results(stage: str | None, scenario: Scenario, judge: Judge) -> None:
+def expect_transfer_results(stage: str | None, scenario: Scenario, judge: Judge) -> None:
     names = [site.partition(".")[2] for site in _sites(judge, scenario)]
     ledger = judge.run(scenario)
     for step in steps_of(ledger, stage):
@@ -120,7 +127,7 @@ def _default(scenario: Scenario, judge: Judge) -> None:
 
 def _reshaped(judge: Judge) -> None:
     scenario = replace(MATRIX["validation"], transfer="reshape")
-    _once(scenario, judge)
+    expect_transferred_once(scenario, judge)
     ledger = judge.run(scenario)
     containers = ", ".join(sorted({step["container"] for step in steps_of(ledger)}))
     expect(containers == "tuple", "steps to get the tuple that a hook returned", containers, ledger)
