@@ -1,0 +1,205 @@
+"""The trainer's own checkpointing keeps the right files, and says true things about them."""
+
+import math
+import string
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.plan import plan
+from conformance.ledger import Ledger
+from conformance.scenario import Call, Loader, Moment, Scenario
+from conformance.scenario.builtins import Checkpointing, score
+from conformance.scenario.matrix import again, evaluate, fit, scenario
+from conformance.trace import Event, Kind
+from spec import Level
+
+_ONE = (Loader(1),)
+_FIT = fit(Loader(2), val=_ONE, max_epochs=6)
+_SHORT = fit(Loader(2), val=_ONE, max_epochs=3)
+_UNVALIDATED = fit(Loader(3), max_epochs=3)
+_EVERY_THIRD = fit(Loader(12), val=_ONE, max_epochs=1, val_check_interval=3)
+_CRASHING = replace(_FIT, fault_at=Moment("module.training_step", 10))
+_FROM_LAST = replace(_FIT, resume_from="last", despite_error=True)
+
+
+def _saving(name: str, *calls: Call, **options: Any) -> Scenario:
+    return scenario(name, *calls, checkpointing=Checkpointing(**options))
+
+
+_RANKED = (
+    _saving("lowest", _FIT),
+    _saving("highest", _FIT, mode="max", save_top_k=2),
+    _saving("top_three", _FIT, save_top_k=3, save_last=True),
+    _saving("sanity_check", fit(Loader(2), val=_ONE, num_sanity_val_steps=1)),
+    _saving("within_epochs", _EVERY_THIRD, save_top_k=2),
+    _saving("every_n_steps", _EVERY_THIRD, every_n_train_steps=3),
+    _saving("every_n_epochs", _FIT, every_n_epochs=3, save_top_k=2),
+    _saving("sparse_validation", fit(Loader(2), val=_ONE, max_epochs=5, check_val_every_n_epoch=2), save_top_k=-1),
+    _saving("resumed", _SHORT, _FROM_LAST, save_top_k=2, mode="max", save_last=True),
+    _saving("after_a_crash", _CRASHING, _FROM_LAST, save_top_k=2, save_last=True),
+    _saving("after_validate", replace(evaluate("val", *_ONE), settings=_SHORT.settings), again(_SHORT), save_top_k=-1),
+)
+_UNRANKED = (
+    _saving("latest", _UNVALIDATED, monitor=None),
+    _saving("each_epoch", _UNVALIDATED, monitor=None, save_top_k=-1),
+    _saving("steps", _UNVALIDATED, monitor=None, save_top_k=-1, every_n_train_steps=2),
+    _saving("windows", fit(Loader(6), accumulate_grad_batches=2), monitor=None, save_top_k=-1, every_n_train_steps=2),
+    _saving("one_name", _FIT, filename="model", save_top_k=3),
+)
+_LAST = (
+    _RANKED[2],
+    _saving("alone", _SHORT, monitor=None, save_top_k=0, save_last=True),
+    _saving("steps", _UNVALIDATED, monitor=None, every_n_train_steps=2, save_last=True),
+    _saving("no_validation", _UNVALIDATED, monitor=None, save_on_train_epoch_end=False, save_last=True),
+    _saving("link", _FIT, save_last="link"),
+    _saving("link_to_latest", _SHORT, monitor=None, save_top_k=-1, save_last="link"),
+    _saving("link_alone", _SHORT, monitor=None, save_top_k=0, save_last="link"),
+    _saving("link_resumed", _SHORT, _FROM_LAST, save_top_k=-1, save_last="link"),
+    _RANKED[8],
+)
+_NAMED = (
+    _saving("counters", _SHORT, save_top_k=-1, filename="{epoch}-{step}"),
+    _saving("metrics", _SHORT, save_top_k=-1, filename="{score:.1f}-{score_doubled:.1f}"),
+    _saving("dotted", _SHORT, monitor="val.score", filename="{val.score:.1f}"),
+    _saving("fixed", fit(Loader(2), val=_ONE, max_epochs=4), filename="model", monitor=None),
+)
+_EARLIER_FILES = (
+    _saving("new_folder", _SHORT, replace(_FROM_LAST, subfolder="second"), save_last=True),
+    _saving("new_folder_unranked", _SHORT, replace(_FROM_LAST, subfolder="second"), monitor=None, save_last=True),
+    _saving("another_run", _SHORT, _FIT),
+    _saving("evaluation", _SHORT, again(evaluate("val", *_ONE)), save_last=True),
+)
+
+KEPT = "The checkpoints that are kept are those that the settings ask for, or the best model is deleted or never saved."
+BEST = "The checkpoint that is called best has the best score, and that score is its own, or the wrong model is used."
+LAST = "The last checkpoint exists and is no older than any other, or a restarted job loses its progress."
+
+
+def checks() -> Iterator[Check]:
+    for each in (*_RANKED, *_UNRANKED):
+        if each.name != "every_n_steps":  # Which is kept follows from which is best.
+            yield Check(f"checkpoints/kept.{each.name}", Level.MUST, KEPT, partial(expect_kept, each))
+    for each in _RANKED:
+        yield Check(f"checkpoints/best.{each.name}", Level.MUST, BEST, partial(expect_best, each))
+    for each in _LAST:
+        yield Check(f"checkpoints/last.{each.name}", Level.MUST, LAST, partial(expect_last, each))
+    reason = "A checkpoint's name holds its own counters and metrics, or people and scripts pick the wrong file."
+    for each in _NAMED:
+        yield Check(f"checkpoints/names.{each.name}", Level.MUST, reason, partial(_names, each))
+    reason = "A call leaves alone the checkpoints of another folder or run, or finished work is deleted."
+    for each in _EARLIER_FILES:
+        yield Check(f"checkpoints/untouched.{each.name}", Level.MUST, reason, partial(_untouched, each))
+    reason = "Evaluating the best or the last checkpoint uses that file's weights, or the scores are another model's."
+    for which in ("best", "last"):
+        yield Check(f"checkpoints/loaded.{which}", Level.MUST, reason, partial(_loaded, which))
+    reason = "A module that steps its own optimizer gets checkpoints or a warning, or the run ends with nothing."
+    yield Check("checkpoints/raw_optimizer", Level.MUST, reason, _raw_optimizer)
+
+
+def _settings(ledger: Ledger) -> Checkpointing:
+    assert ledger.scenario.checkpointing is not None
+    return ledger.scenario.checkpointing
+
+
+def _files(ledger: Ledger, call: int | None = None) -> Event:
+    steps_of(ledger, "train")
+    return ledger.select(Kind.FILES, call=call)[-1]
+
+
+def _others(files: Event) -> dict[str, int]:
+    """The updates behind each file but the last one."""
+    return {name: updates for name, updates in files["updates"].items() if name != files["last"]}
+
+
+def _occasions(ledger: Ledger) -> list[int]:
+    """After how many updates a checkpoint was due. A ranked one is due only where its score was measured."""
+    settings = _settings(ledger)
+    if settings.monitor:
+        steps = [
+            (step["updates"], step["counters"][0] if settings.every_n_epochs else 0)
+            for step in ledger.select(Kind.STEP, "val")
+            if ledger.scenario.calls[step.call].entry_point == "fit"
+        ]
+    else:
+        planned = [(step.global_step + step.updates, step.epoch) for step in plan(ledger).of("train")]
+        ends = {epoch: updates for updates, epoch in planned}
+        steps = planned if settings.every_n_train_steps else [(updates, epoch) for epoch, updates in ends.items()]
+    every_step, every_epoch = settings.every_n_train_steps or 1, settings.every_n_epochs or 1
+    return sorted({at for at, epoch in steps if at and at % every_step == 0 and (epoch + 1) % every_epoch == 0})
+
+
+def _best_first(ledger: Ledger) -> list[int]:
+    settings = _settings(ledger)
+    if not settings.monitor:
+        return _occasions(ledger)[::-1]
+    return sorted(_occasions(ledger), key=score, reverse=settings.mode == "max")
+
+
+def expect_kept(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    count, seen = _settings(ledger).save_top_k, sorted(_others(_files(ledger)).values())
+    expected = sorted(_best_first(ledger)[: None if count == -1 else count])
+    expect(seen == expected, f"checkpoints from after {expected} updates", f"from after {seen}", ledger)
+
+
+def expect_best(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    files, ranked = _files(ledger), _best_first(ledger)
+    updates, claimed = files["updates"].get(files["best"]), files["best_score"]
+    if not ranked:
+        expect(updates is None, "no best checkpoint, as no score was measured", files["best"], ledger)
+        return
+    expected = f"the best checkpoint to be from after {ranked[0]} updates, with the score {score(ranked[0]):g}"
+    expect(updates is not None and claimed is not None, expected, "there is none", ledger)
+    seen = f"one from after {updates}, which scores {score(updates):g} and is said to score {claimed:g}"
+    expect(updates == ranked[0] and math.isclose(claimed, score(updates), rel_tol=1e-4), expected, seen, ledger)
+
+
+def expect_last(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    files, settings = _files(ledger), _settings(ledger)
+    newest = max(_others(files).values() if settings.monitor else _occasions(ledger), default=None)
+    if newest is None and not _occasions(ledger):
+        return
+    updates = files["updates"].get(files["last"])
+    seen = "none that can be read" if updates is None else f"one from after {updates}"
+    expect((updates or 0) >= (newest or 1), f"a last checkpoint from after {newest} updates or more", seen, ledger)
+    if settings.save_last == "link" and settings.save_top_k:
+        expect(files["last"] in files["links"], "the last checkpoint to be a link", "a copy", ledger)
+
+
+def _names(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    files, template = _others(_files(ledger)), _settings(ledger).filename or ""
+    expect(files, "checkpoints", "none", ledger)
+    epochs = {step.global_step + 1: step.epoch for step in plan(ledger).of("train")}
+    for name, updates in files.items():
+        values = {"epoch": epochs[updates], "step": updates, "score_doubled": 2 * score(updates)}
+        expected = "".join(
+            text + (f"{key}={values.get(key, score(updates)):{form}}" if key else "")
+            for text, key, form, _ in string.Formatter().parse(template)
+        )
+        expect_sequence("the name", [f"first/{expected}"], [name.removesuffix(".ckpt")], ledger)
+
+
+def _untouched(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    before, after = (_files(ledger, call)["updates"] for call in (0, 1))
+    expect_sequence("the earlier files", list(before.items()), [(name, after.get(name)) for name in before], ledger)
+
+
+def _loaded(which: Any, judge: Judge) -> None:
+    evaluation = replace(again(evaluate("test", *_ONE)), resume_from=which, resets_weights=True)
+    ledger = judge.run(_saving(f"test_{which}", _FIT, evaluation, mode="max", save_last=True))
+    files, seen = _files(ledger, 0), [step["updates"] for step in steps_of(ledger, "test")]
+    expect_sequence("a test of the weights from after the updates", [files["updates"].get(files[which])], seen, ledger)
+
+
+def _raw_optimizer(judge: Judge) -> None:
+    ledger = judge.run(replace(_saving("raw_optimizer", _SHORT), manual=True, raw_optimizer=True))
+    warnings = [each.name.lower() for each in ledger.select(Kind.NOTICE)]
+    warned = any("global_step" in text or "checkpoint" in text for text in warnings)
+    expect(_files(ledger)["updates"] or warned, "a checkpoint or a warning", "neither", ledger)

@@ -1,0 +1,253 @@
+"""Rules that compare two runs, and so need no expectation of their own."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from conformance.contract import Unsupported
+from conformance.explore import scenarios
+from conformance.explore.features import Case, without
+from conformance.judging.judge import Judge, expect, expect_none
+from conformance.judging.plan import plan
+from conformance.ledger import Ledger
+from conformance.rules import difference
+from conformance.rules.pairs import StartsHaveEnds
+from conformance.scenario import Scenario
+from conformance.trace import Event, Kind
+
+View = Callable[[Event], Any]
+
+
+def _expect_same(what: str, expected: Sequence[Any], seen: Sequence[Any], ledger: Ledger) -> None:
+    if not (expected or seen):
+        raise Unsupported("Neither run has any.")
+    expect_none(difference(what, expected, seen), ledger)
+
+
+def batches(step: Event) -> str:
+    return "+".join(map(str, step["batches"]))
+
+
+def weights(step: Event) -> tuple[float, ...]:
+    return tuple(round(each, 5) for each in step["weights"])
+
+
+def rate(step: Event) -> Any:
+    return step["learning_rate"]
+
+
+def _rows(ledger: Ledger, call: int, after: int = -1) -> list[tuple[str, Any, float]]:
+    """What the suite logged, as it reached the logger."""
+    rows = (row for row in ledger.select(Kind.ROW, call=call) if row.at > after)
+    own = ("train_", "val_", "test_")
+    return [
+        (name, row["step"], round(value, 3))
+        for row in rows
+        for name, value in sorted(row["metrics"].items())
+        if name.startswith(own)
+    ]
+
+
+def _training(step: Event) -> tuple[Any, ...]:
+    return batches(step), weights(step), step["modes"]["training"], step["modes"]["grad"]
+
+
+def unchanged_by_neutral_features(case: Case, judge: Judge) -> None:
+    plain = scenarios.alone(without(case, scenarios.NEUTRAL))
+    if plain.name == scenarios.alone(case).name:
+        raise Unsupported("The scenario has no such feature.")
+    ledger, other = judge.run(scenarios.alone(case)), judge.attempt(plain)
+    if other.outcomes[0].error:
+        raise Unsupported("The run to compare with fails.")
+    expected, seen = (list(map(_training, each.select(Kind.STEP))) for each in (other, ledger))
+    _expect_same(f"as with `{plain.name}`, (batch, weights, training, grad)", expected, seen, ledger)
+    if _rows(other, 0):
+        _expect_same(f"as with `{plain.name}`, the logged (name, step, value)", _rows(other, 0), _rows(ledger, 0), ledger)
+
+
+def resumed_scenario(case: Case, judge: Judge) -> Scenario:
+    steps = plan(judge.run(scenarios.alone(case))).of("train")
+    return scenarios.resumed(case, sum(step.epoch == 0 for step in steps))
+
+
+class Resumed:
+    """The uninterrupted run from the place of the checkpoint on, beside the run that resumes there."""
+
+    def __init__(self, case: Case, judge: Judge) -> None:
+        self.whole = judge.run(scenarios.whole(case))
+        self.ledger = ledger = judge.run(resumed_scenario(case, judge))
+        self.call = len(ledger.scenario.calls) - 1
+        saves = {save.call: save.at for save in ledger.select(Kind.SAVE)}
+        trained = ledger.select(Kind.STEP, "train")
+        done = sum(step.call < self.call and step.at < saves.get(step.call, len(ledger.events) * 2) for step in trained)
+        before = self.whole.select(Kind.STEP, "train")
+        self.expected, self.seen = before[done:], ledger.select(Kind.STEP, "train", self.call)
+        self.last_before = before[min(done, len(before)) - 1]
+        self.is_inside_epoch = bool(self.expected) and plan(self.whole).of("train")[done].batch_idx > 0
+        self.is_inside_window = not plan(self.whole).of("train")[min(done, len(before)) - 1].updates
+
+    def same(self, what: str, view: View) -> None:
+        _expect_same(f"after resuming, {what}", list(map(view, self.expected)), list(map(view, self.seen)), self.ledger)
+
+
+def resumed_finishes(case: Case, judge: Judge) -> None:
+    each = resumed_scenario(case, judge)
+    ledger = judge.attempt(each)
+    saving = [index for index, call in enumerate(each.calls) if call.save_at and index in ledger.outcomes]
+    if any(not ledger.outcomes[index].error and not ledger.select(Kind.SAVE, call=index) for index in saving):
+        raise Unsupported("The run ends before the place at which it was to be saved.")
+    judge.run(each)
+    if Resumed(case, judge).is_inside_epoch and not judge.capabilities.resumes_within_epoch:
+        raise Unsupported("The trainer resumes from the ends of epochs only.")
+
+
+def resumed_steps(case: Case, judge: Judge) -> None:
+    def place(step: Event) -> str:
+        counted = step["counters"] and not judge.capabilities.restarts_counters
+        return f"batch {step['batch_idx']}" + (" of epoch {} at step {}".format(*step["counters"]) if counted else "")
+
+    Resumed(case, judge).same("the training steps", place)
+
+
+def resumed_batches(case: Case, judge: Judge) -> None:
+    Resumed(case, judge).same("steps on", batches)
+
+
+def resumed_rates(case: Case, judge: Judge) -> None:
+    Resumed(case, judge).same("the learning rates", rate)
+
+
+def resumed_loaders(case: Case, judge: Judge) -> None:
+    Resumed(case, judge).same("batches from loaders built in the epochs", lambda step: step["made_at"][:1])
+
+
+def resumed_weights(case: Case, judge: Judge, *, inside_window: bool) -> None:
+    runs = Resumed(case, judge)
+    if (runs.is_inside_window or {"twice", "accumulation"} <= case) != inside_window:
+        raise Unsupported("Another rule judges this position.")
+    runs.same("the weights", weights)
+    ends = (runs.whole.outcomes[0], runs.ledger.outcomes[runs.call])
+    expected, seen = ([round(each, 5) for each in end.weights] for end in ends)
+    _expect_same("after resuming, the final weights", expected, seen, runs.ledger)
+
+
+def resumed_validation(case: Case, judge: Judge) -> None:
+    """Before its first training step, a resumed run may check sanity, and may validate what was due."""
+    runs = Resumed(case, judge)
+
+    def validations(ledger: Ledger, trained: list[Event]) -> list[str]:
+        later = [step for step in ledger.select(Kind.STEP, "val") if trained and step.at > trained[0].at]
+        return [f"{batches(step)} after {sum(each.at < step.at for each in trained)} batches" for step in later]
+
+    expected, seen = validations(runs.whole, runs.expected), validations(runs.ledger, runs.seen)
+    if runs.expected and runs.seen and "sanity_check" not in case:
+        due = [step for step in runs.whole.select(Kind.STEP, "val") if runs.last_before.at < step.at < runs.expected[0].at]
+        early = [step for step in runs.ledger.select(Kind.STEP, "val", runs.call) if step.at < runs.seen[0].at]
+        is_sound = not early or list(map(batches, early)) == list(map(batches, due))
+        expect(is_sound, "no validation on resuming, or the whole of one that was due", [*map(batches, early)], runs.ledger)
+    _expect_same("after resuming, validation on", expected, seen, runs.ledger)
+
+
+def resumed_logging(case: Case, judge: Judge) -> None:
+    """The values count a call's own steps, so only their names and steps are compared."""
+    runs = Resumed(case, judge)
+    if not (runs.expected and runs.seen):
+        raise Unsupported("Nothing is left to train.")
+    expected, seen = (
+        [(name, step) for name, step, _ in rows if name.startswith("train_") or "_now" not in name]
+        for rows in (_rows(runs.whole, 0, runs.expected[0].at), _rows(runs.ledger, runs.call, runs.seen[0].at))
+    )
+    if "occasional_logs" in case:  # An epoch's values may all be from before the checkpoint.
+        expected, seen = ([each for each in rows if "_epoch" not in each[0]] for rows in (expected, seen))
+    by_step = ("val_both_step", "val_reused_step")  # These have a counter of their own.
+    expected, seen = ([each for each in rows if not each[0].startswith(by_step)] for rows in (expected, seen))
+    _expect_same("after resuming, the logged (name, step)", expected, seen, runs.ledger)
+
+
+def resumed_epoch_ends(case: Case, judge: Judge) -> None:
+    runs = Resumed(case, judge)
+    if not (runs.expected and runs.seen):
+        raise Unsupported("Nothing is left to train.")
+
+    def ends(ledger: Ledger, trained: list[Event]) -> list[str]:
+        hooks = [each for each in ledger.select(Kind.ENTER) if each.name.startswith("module.on_train_epoch_")]
+        hooks = hooks or [each for each in ledger.select(Kind.ENTER) if ".on_train_epoch_" in each.name and not case & {"few_hooks"}]
+        later = [each for each in hooks if each.at > trained[0].at]
+        return [f"{each.name} after {sum(step.at < each.at for step in trained)} batches" for each in later]
+
+    _expect_same("after resuming,", ends(runs.whole, runs.expected), ends(runs.ledger, runs.seen), runs.ledger)
+
+
+def resumed_sampler(case: Case, judge: Judge) -> None:
+    runs = Resumed(case, judge)
+    if case.isdisjoint({"sampler", "batch_sampler", "wrapped_sampler"}) or "workers" in case:
+        raise Unsupported("No sampler can be watched.")
+    expected = [told_epoch(runs.whole, step) for step in runs.expected]
+    seen = [told_epoch(runs.ledger, step) for step in runs.seen]
+    _expect_same("after resuming, batches drawn with the sampler at the epochs", expected, seen, runs.ledger)
+
+
+def told_epoch(ledger: Ledger, step: Event) -> int | None:
+    """The epoch that the sampler had last been told when the step's batch was drawn."""
+    pulls = ledger.select(Kind.PULL, step.name, step.call)
+    drawn = max((pull.at for pull in pulls if pull.at < step.at and pull["batch"] == step["batches"][0]), default=step.at)
+    told = ledger.select(Kind.SET_EPOCH, step.name, step.call)
+    epochs = [each["epoch"] for each in told if each.at < drawn and each["loader"] == step["batches"][0].loader]
+    return epochs[-1] if epochs else None
+
+
+def later_scenario(case: Case) -> Scenario:
+    each = scenarios.later(case)
+    if each is None:
+        raise Unsupported("A trainer's second fit may go on from its first.")
+    return each
+
+
+def later_steps(case: Case, judge: Judge) -> None:
+    first, ledger = judge.run(scenarios.alone(case)), judge.run(later_scenario(case))
+
+    def view(step: Event) -> tuple[Any, ...]:
+        counters = step["counters"] if step.name == "train" else None
+        return batches(step), step["batch_idx"], counters, weights(step)
+
+    expected, seen = (list(map(view, steps)) for steps in (first.select(Kind.STEP), ledger.select(Kind.STEP, call=1)))
+    _expect_same("as on new objects, (batch, index, counters, weights)", expected, seen, ledger)
+
+
+def later_modes(case: Case, judge: Judge) -> None:
+    first, ledger = judge.run(scenarios.alone(case)), judge.run(later_scenario(case))
+    runs = (first.select(Kind.STEP), ledger.select(Kind.STEP, call=1))
+    expected, seen = ([(step.name, step["modes"]["training"], step["modes"]["grad"]) for step in each] for each in runs)
+    _expect_same("as on new objects, (stage, training, grad)", expected, seen, ledger)
+
+
+def later_hooks(case: Case, judge: Judge) -> None:
+    first, ledger = judge.run(scenarios.alone(case)), judge.run(later_scenario(case))
+    planted = {moment.site for moment in ledger.scenario.moments()}
+    runs = (first.select(Kind.ENTER), ledger.select(Kind.ENTER, call=1))
+    expected, seen = ([each.name for each in run if ".on_" in each.name and each.name not in planted] for run in runs)
+    _expect_same("as on new objects, the hooks", expected, seen, ledger)
+
+
+def later_values(case: Case, judge: Judge) -> None:
+    first, ledger = judge.run(scenarios.alone(case)), judge.run(later_scenario(case))
+    if "logs" not in case or {"metric_objects", "earlier_fault"} <= case:
+        raise Unsupported("Nothing is logged, or a metric object holds what the failed call added.")
+    expected, seen = ([(name, value) for name, _, value in rows] for rows in (_rows(first, 0), _rows(ledger, 1)))
+    _expect_same("as on new objects, the logged (name, value)", expected, seen, ledger)
+    results = (first.outcomes[0].results or [], ledger.outcomes[1].results or [])
+    expected, seen = ([(name, round(each[name], 3)) for each in run for name in sorted(each)] for run in results)
+    expect_none(difference("as on new objects, the results", expected, seen), ledger)
+
+
+def starts_have_ends(ledger: Ledger) -> None:
+    declared, each = ledger.capabilities, ledger.scenario
+    defined = {entry.name for entry in ledger.select(Kind.ENTER)}
+    planted = {moment.site for moment in each.moments()} if each.hooks_on != "all" else set()
+    starts = {name for name in defined - planted if name.removesuffix("_start") + "_end" in declared.hooks}
+    if not (declared.ends_epoch_at_stop and declared.ends_epoch_at_step_limit):
+        starts = {name for name in starts if not name.endswith("on_train_epoch_start")}
+    if each.calls[-1].end_epoch_at:  # The batch that is turned down has no end.
+        starts = {name for name in starts if not name.endswith("on_train_batch_start")}
+    if not starts:
+        raise Unsupported("No start hook ran.")
+    expect_none(StartsHaveEnds(starts)(event for event in ledger if event.call == len(each.calls) - 1), ledger)

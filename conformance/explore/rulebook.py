@@ -1,0 +1,367 @@
+"""Every rule that `explore` applies. Their names are in ids, and so in users' files: keep them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from conformance.checks import arguments, checkpoints, effects, fetch, metrics, order, precision, profiling, stopping, transfer
+from conformance.explore import oracles, relations, scenarios
+from conformance.explore.features import Case
+from conformance.judging.judge import Judge
+from conformance.scenario import Scenario
+from spec import Level
+
+_Judging = Callable[[Case, Judge], object]
+
+
+@dataclass(frozen=True)
+class CaseRule:
+    name: str
+    reason: str
+    judge: _Judging
+    """Returns for a pass; raises `Failure` or `Unsupported` otherwise."""
+    after: str = "steps"
+    """The rules that have to hold first. What breaks one of them would break this one too, and is one cause."""
+    needs: str = ""
+    """The features that it is about. `a|b` is either of them."""
+    unless: str = ""
+    """The features under which it has no one right outcome, or cannot see."""
+    level: Level = Level.MUST
+
+    def applies(self, case: Case) -> bool:
+        has_all = all(not case.isdisjoint(each.split("|")) for each in self.needs.split())
+        return has_all and case.isdisjoint(self.unless.split())
+
+
+def _alone(judging: Callable[[Scenario, Judge], object]) -> _Judging:
+    return lambda case, judge: judging(scenarios.alone(case), judge)
+
+
+def _finishes(scenario: Callable[[Case], Scenario]) -> _Judging:
+    return lambda case, judge: judge.run(scenario(case))
+
+
+def _paired(scenario: Callable[[Case, Judge], Scenario]) -> _Judging:
+    return lambda case, judge: relations.starts_have_ends(judge.run(scenario(case, judge)))
+
+
+_EVALUATIONS = "validate test predict"
+_NO_UPDATE = "skipped_step overflow"
+_SAMPLERS = "sampler|batch_sampler|wrapped_sampler"
+_SCHEDULERS = "scheduler|epoch_scheduler|plateau"
+_EARLY = "early_end|stop_in_validation"
+_RULES = (
+    CaseRule("finishes", "A valid call runs to its end.", _finishes(scenarios.alone), after=""),
+    CaseRule(
+        "steps",
+        "Steps get exactly the batches that the loaders and flags call for, in order, or data is lost.",
+        _alone(oracles.planned_steps),
+        after="finishes",
+    ),
+    CaseRule(
+        "starts",
+        "A loader is started once for each pass, since each start forks workers and draws a seed.",
+        _alone(fetch.expect_fetch_starts),
+        unless="cycled",
+    ),
+    CaseRule(
+        "pulls",
+        "No more is pulled than is used, plus the declared lookahead, since a stream loses the rest.",
+        _alone(fetch.expect_fetch_count),
+        unless="combined workers",
+    ),
+    CaseRule(
+        "sampler",
+        "A sampler is told the epoch before its first batch is drawn, or every epoch has the same order.",
+        _alone(oracles.sampler_epochs),
+        needs=_SAMPLERS,
+    ),
+    CaseRule(
+        "reloads",
+        "Loaders are rebuilt in just the epochs that the reload setting names, or data goes stale.",
+        _alone(oracles.reloads),
+        needs="reloads",
+    ),
+    CaseRule(
+        "order",
+        "Start hooks, steps and end hooks come in the lifecycle's order, which hooks that keep state rely on.",
+        _alone(order.expect_core_order),
+        unless="checkpoints",
+    ),
+    CaseRule(
+        "pairs",
+        "Every start hook has its end, or what it opened is never closed.",
+        _paired(lambda case, _: scenarios.alone(case)),
+        after="finishes",
+    ),
+    CaseRule(
+        "counts",
+        "Each hook, backward pass and optimizer step happens as often as the flags call for.",
+        _alone(order.expect_counts),
+        after="steps weights",
+        unless="scaler",
+    ),
+    CaseRule(
+        "arguments",
+        "The batch, `batch_idx` and `dataloader_idx` agree in every hook, or it acts on the wrong thing.",
+        _alone(arguments.expect_positions),
+        after="steps weights",
+        unless="skipped_step default_transfer",
+    ),
+    CaseRule(
+        "transfer",
+        "Each transfer hook runs once for each batch, or augmentations and copies are repeated or missed.",
+        _alone(transfer.expect_transferred_once),
+        unless="dataloader_iter default_transfer few_hooks frozen_part",
+    ),
+    CaseRule(
+        "transferred",
+        "A step gets what the transfer hooks made of its batch, or it trains on the wrong data.",
+        _alone(partial(transfer.expect_transfer_results, None)),
+        unless="dataloader_iter default_transfer few_hooks frozen_part",
+    ),
+    CaseRule(
+        "rates",
+        "The learning rate at every step is the one that the scheduler's settings give.",
+        _alone(oracles.rates),
+        needs=_SCHEDULERS,
+        unless=_NO_UPDATE,
+    ),
+    CaseRule(
+        "weights",
+        "The weights at every step equal a hand calculation, or gradients are lost, stale or misscaled.",
+        _alone(effects.expect_weights_by_hand),
+    ),
+    CaseRule(
+        "gradients",
+        "The hook before an update sees the window's true gradient, or norms that it logs or clips by are wrong.",
+        _alone(effects.expect_gradients),
+        after="weights",
+        unless=f"{_EVALUATIONS} {_NO_UPDATE} manual few_hooks",
+    ),
+    CaseRule(
+        "counters",
+        "The epoch and the global step count epochs and optimizer steps, which limits and loggers go by.",
+        _alone(oracles.counters),
+        after="steps weights",
+        unless=_EVALUATIONS,
+    ),
+    CaseRule(
+        "estimate",
+        "The estimated number of optimizer steps is the number taken, or a schedule built on it ends wrongly.",
+        _alone(effects.expect_estimate),
+        needs="estimate",
+    ),
+    CaseRule(
+        "modes",
+        "Training steps run in train mode with gradients, and the others in eval mode without.",
+        _alone(effects.expect_modes),
+        after="finishes",
+    ),
+    CaseRule(
+        "frozen",
+        "A submodule that was put in eval mode stays there, or a frozen part starts to train.",
+        _alone(oracles.frozen_part),
+        needs="frozen_part",
+        level=Level.SHOULD,
+    ),
+    CaseRule("format", precision.FORMAT, _alone(precision.expect_format), after="finishes", needs="double|autocast|scaler"),
+    CaseRule(
+        "predictions",
+        "`predict` returns every step's result, in order, or predictions do not line up with inputs.",
+        _alone(oracles.predictions),
+        needs="predict",
+    ),
+    CaseRule("logged", metrics.ARRIVALS, _alone(metrics.expect_arrivals), after="steps weights", needs="logs"),
+    CaseRule("labels", metrics.LABELS, _alone(metrics.expect_labels), after="logged counters", needs="logs"),
+    CaseRule("results", metrics.RESULTS, _alone(metrics.expect_results), after="logged", needs="logs"),
+    CaseRule("logged_rates", metrics.RATES, _alone(metrics.expect_logged_rates), after="weights", needs="rate_monitor"),
+    CaseRule("best", checkpoints.BEST, _alone(checkpoints.expect_best), after="weights", needs="ranked"),
+    CaseRule("kept", checkpoints.KEPT, _alone(oracles.kept_checkpoints), after="weights best", needs="checkpoints"),
+    CaseRule(
+        "stopping",
+        stopping.STOP,
+        lambda case, judge: stopping.expect_stop(scenarios.whole(case), judge),
+        after="weights",
+        needs="early_stopping",
+    ),
+    CaseRule(
+        "profiled_hooks",
+        "A hook that has a row is counted and enclosed by it whatever the flags, or the profile misleads.",
+        _alone(profiling.expect_rows_are_right),
+        after="finishes",
+        needs="profiler",
+    ),
+    CaseRule(
+        "profiled_fetches",
+        "Every fetch happens inside a span of its stage's fetch row, or a slow loader goes unnoticed.",
+        _alone(oracles.profiled_fetches),
+        needs="profiler",
+        unless="workers cycled",
+    ),
+    CaseRule(
+        "spans",
+        "Every span that starts also stops, inside the span around it, or times are wrong.",
+        _alone(profiling.expect_balanced_spans),
+        after="finishes",
+        needs="profiler",
+    ),
+    CaseRule(
+        "neutral",
+        "A signature's form, the provider, workers, a profiler and unused hooks change nothing about a run.",
+        relations.unchanged_by_neutral_features,
+        after="steps weights logged",
+    ),
+    CaseRule(
+        "early_end",
+        "A run that a hook cuts short still finishes in order, with an end for each start hook.",
+        _paired(lambda case, _: scenarios.ended_early(case)),
+        after="steps pairs",
+        needs=_EARLY,
+    ),
+    CaseRule(
+        "later_epochs",
+        "Returning -1 from `on_train_batch_start` ends that epoch alone, or epochs are lost.",
+        oracles.early_end_spares_other_epochs,
+        after="early_end",
+        needs="early_end",
+        unless="step_limit stop_request stream stateful",
+    ),
+    CaseRule(
+        "fault",
+        "An exception from a hook or a dataset ends the run and reaches the caller, or a failure is hidden.",
+        oracles.fault_is_raised,
+        needs="fault",
+    ),
+    CaseRule(
+        "fault_told",
+        "Callbacks hear of a fault exactly once, which is their chance to save or report.",
+        oracles.fault_is_told,
+        after="fault",
+        needs="fault",
+    ),
+    CaseRule(
+        "fault_spans",
+        "A fault leaves no profiler span open, or the next run's profile is wrong.",
+        oracles.fault_closes_spans,
+        after="fault",
+        needs="fault profiler",
+        level=Level.SHOULD,
+    ),
+    CaseRule("resumes", "A run can be saved and resumed.", relations.resumed_finishes, needs="resume"),
+    *(
+        CaseRule(f"resumed_{name}", f"A resumed run {reason}", judge, after=after, needs=f"resume {needs}", level=level)
+        for name, reason, judge, after, needs, level in (
+            (
+                "steps",
+                "goes on at the next batch with the same counters, or steps are repeated or lost.",
+                relations.resumed_steps,
+                "resumes",
+                "",
+                Level.MUST,
+            ),
+            (
+                "batches",
+                "trains on the batches that were still to come, or data is repeated and skipped.",
+                relations.resumed_batches,
+                "resumed_steps",
+                "",
+                Level.MUST,
+            ),
+            (
+                "rates",
+                "goes on with its schedule, or it trains at other rates than the uninterrupted run.",
+                relations.resumed_rates,
+                "resumed_steps",
+                _SCHEDULERS,
+                Level.MUST,
+            ),
+            (
+                "weights",
+                "ends with the weights of the uninterrupted one, or some state was lost.",
+                partial(relations.resumed_weights, inside_window=False),
+                "resumed_batches resumed_rates",
+                "",
+                Level.MUST,
+            ),
+            (
+                "gradients",
+                "keeps the gradients of an open accumulation window, or its batches are lost.",
+                partial(relations.resumed_weights, inside_window=True),
+                "resumed_batches resumed_rates",
+                "accumulation",
+                Level.SHOULD,
+            ),
+            (
+                "validation",
+                "validates where the uninterrupted one would, or monitors see extra or missing results.",
+                relations.resumed_validation,
+                "resumed_steps",
+                "validation",
+                Level.MUST,
+            ),
+            (
+                "logging",
+                "logs on from its step, or it overwrites or shifts its own curves.",
+                relations.resumed_logging,
+                "resumed_steps resumed_validation",
+                "logs",
+                Level.MUST,
+            ),
+            (
+                "epochs",
+                "starts and ends just the epochs that are left, or epoch hooks act twice or not at all.",
+                relations.resumed_epoch_ends,
+                "resumed_steps",
+                "",
+                Level.MUST,
+            ),
+            (
+                "sampler",
+                "tells the sampler its epoch, or it repeats another epoch's order.",
+                relations.resumed_sampler,
+                "resumed_steps sampler",
+                _SAMPLERS,
+                Level.MUST,
+            ),
+            (
+                "loaders",
+                "reloads where the uninterrupted one would, or an epoch trains on stale data.",
+                relations.resumed_loaders,
+                "resumed_steps",
+                "reloads",
+                Level.MUST,
+            ),
+            (
+                "pairs",
+                "has an end for each start hook, or what that opened is never closed.",
+                _paired(relations.resumed_scenario),
+                "resumes pairs",
+                "",
+                Level.MUST,
+            ),
+        )
+    ),
+    CaseRule(
+        "later_call",
+        "A module or a trainer that has been used can be used again.",
+        _finishes(relations.later_scenario),
+        needs="earlier_call",
+    ),
+    *(
+        CaseRule(
+            f"later_{name}",
+            f"A later call {what} as the same call on new objects, or it depends on what ran before.",
+            judge,
+            after=after,
+            needs="earlier_call",
+        )
+        for name, what, judge, after in (
+            ("steps", "takes the same steps", relations.later_steps, "later_call"),
+            ("modes", "runs in the same modes", relations.later_modes, "later_steps"),
+            ("hooks", "calls the same hooks", relations.later_hooks, "later_steps"),
+            ("values", "logs and returns the same values", relations.later_values, "later_steps"),
+        )
+    ),
+)
+RULES = {rule.name: rule for rule in _RULES}

@@ -1,0 +1,145 @@
+"""Judges a case, and shrinks each failure to the fewest features that cause it."""
+
+import random
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from types import SimpleNamespace
+from typing import Any
+
+from conformance.contract import AdapterError, Capabilities, Unsupported
+from conformance.explore.features import Case, in_order, label, without
+from conformance.explore.rulebook import RULES
+from conformance.judging.judge import Failure, Judge, ScenarioSource
+
+
+class Outcome(Enum):
+    HELD = auto()
+    FAILED = auto()
+    ERROR = auto()
+    DECLINED = auto()
+    """The adapter would not run the case's call."""
+    HIDDEN = auto()
+    """A rule that has to hold first does not."""
+    NOT_JUDGED = auto()
+
+
+_WITH_A_CAUSE = (Outcome.FAILED, Outcome.ERROR, Outcome.DECLINED)
+
+
+@dataclass(frozen=True)
+class Verdict:
+    outcome: Outcome
+    problem: Exception | None = None
+
+
+@dataclass(frozen=True)
+class Cause:
+    rule: str
+    case: Case
+    verdict: Verdict = field(compare=False)
+
+    @property
+    def id(self) -> str:
+        return f"explore/{self.rule}.{label(self.case)}"
+
+
+@dataclass
+class Findings:
+    causes: list[Cause] = field(default_factory=list)
+    held: dict[Case, list[str]] = field(default_factory=dict)
+    """The rules that held of each case that was run."""
+
+
+Verdicts = dict[tuple[str, Case], Verdict]
+
+
+class Examination:
+    """Of one case and its parts. `verdicts` is shared: each depends on its rule and case alone."""
+
+    def __init__(self, source: ScenarioSource, settled: Capabilities, verdicts: Verdicts, known: Iterable[Cause]) -> None:
+        # A judge of its own, so that the evidence goes when the case is done. The conventions are settled already.
+        unobserved: Any = SimpleNamespace(
+            capabilities=settled.model_copy(update={"works_out_conventions": False}), run=source.run
+        )
+        self._judge = Judge(unobserved)
+        self._judge.capabilities = settled
+        self._verdicts, self._known = verdicts, list(known)
+        self._findings = Findings()
+
+    def examine(self, case: Case, rules: Iterable[str]) -> Findings:
+        """After each failure, the rules that it touches are tried again without it, so that it hides no other."""
+        chance, pending = random.Random(label(case)), list(rules)
+        while pending:
+            outcomes = {rule: self._verdict(rule, case).outcome for rule in pending}
+            self._findings.held[case] = [rule for rule, outcome in outcomes.items() if outcome is Outcome.HELD]
+            pending = [rule for rule, outcome in outcomes.items() if outcome in (*_WITH_A_CAUSE, Outcome.HIDDEN)]
+            causes = {rule: self._cause(self._culprit(rule, case), case) for rule in pending}
+            # A cause that needs no feature cannot be left out.
+            pending, rest = [rule for rule in pending if causes[rule].case], case
+            for cause in (causes[rule] for rule in pending):
+                if cause.case <= rest:
+                    rest = without(rest, [chance.choice(label(cause.case).split("+"))])
+            case = rest
+        return self._findings
+
+    def replay(self, rule: str, case: Case) -> Verdict:
+        """The rule's verdict, or that of the rule which hides it."""
+        return self._verdict(self._culprit(rule, case), case)
+
+    def _verdict(self, rule: str, case: Case) -> Verdict:
+        if (rule, case) not in self._verdicts:
+            self._verdicts[rule, case] = self._judged(rule, case)
+        return self._verdicts[rule, case]
+
+    def _judged(self, name: str, case: Case) -> Verdict:
+        rule = RULES[name]
+        if not rule.applies(case):
+            return Verdict(Outcome.NOT_JUDGED)
+        for first in filter(lambda each: RULES[each].applies(case), rule.after.split()):
+            verdict = self._verdict(first, case)
+            if verdict.outcome in (*_WITH_A_CAUSE, Outcome.HIDDEN):
+                return Verdict(Outcome.HIDDEN)
+            if verdict.outcome is Outcome.NOT_JUDGED and first == rule.after.split()[0]:
+                return verdict
+        try:
+            rule.judge(case, self._judge)
+        except Unsupported as lack:
+            return Verdict(Outcome.NOT_JUDGED if rule.after else Outcome.DECLINED, Unsupported(str(lack)))
+        except Failure as failure:
+            failure.__context__ = None
+            return Verdict(Outcome.FAILED, failure.with_traceback(None))  # Its frames hold the evidence.
+        except AdapterError as error:
+            return Verdict(Outcome.ERROR, AdapterError(str(error)))
+        return Verdict(Outcome.HELD)
+
+    def _culprit(self, rule: str, case: Case) -> str:
+        if self._verdict(rule, case).outcome is not Outcome.HIDDEN:
+            return rule
+        wrong = (*_WITH_A_CAUSE, Outcome.HIDDEN)
+        return self._culprit(next(each for each in RULES[rule].after.split() if self._verdict(each, case).outcome in wrong), case)
+
+    def _cause(self, rule: str, case: Case) -> Cause:
+        outcome = self._verdict(rule, case).outcome
+        for cause in self._known:
+            if cause.rule == rule and cause.case <= case and cause.verdict.outcome is outcome:
+                return cause
+        smallest = shrunk(case, lambda part: self._verdict(rule, part).outcome is outcome)
+        cause = Cause(rule, smallest, self._verdict(rule, smallest))
+        self._known.append(cause)
+        self._findings.causes.append(cause)
+        return cause
+
+
+def shrunk(case: Case, still_fails: Callable[[Case], bool]) -> Case:
+    """A part of the case that fails, and from which no one feature can go. Whole runs of features are tried first."""
+    size = max(1, len(case) // 3)
+    while True:
+        before, names = case, in_order(case)[::-1]
+        for start in range(0, len(names), size):
+            rest = without(case, names[start : start + size])
+            if rest != case and still_fails(rest):
+                case = rest
+        if size == 1 and case == before:
+            return case
+        size = max(1, size // 2)

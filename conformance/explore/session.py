@@ -1,0 +1,193 @@
+"""One exploration, from its seed to its report."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import islice
+from queue import SimpleQueue
+
+from conformance.explore import scenarios
+from conformance.explore.covering import Covering, groups
+from conformance.explore.features import CHOICES, Case, completed, label, parse
+from conformance.explore.rulebook import RULES
+from conformance.explore.search import Cause, Examination, Findings, Outcome, Verdict, Verdicts
+from conformance.judging.judge import Failure, Judge, ScenarioSource
+from conformance.results import EXPLORED, Detail, Exploration, Report, Result, Status, TrainerName
+from spec import REGISTRY
+
+DEFAULT_BUDGET = 400
+# Cases are examined in rounds, each knowing the causes from the rounds before, so workers do not change the report.
+_ROUND = 12
+_STATUS = {Outcome.HELD: Status.PASS, Outcome.FAILED: Status.FAIL, Outcome.ERROR: Status.ERROR}
+
+
+def parse_id(text: str) -> tuple[str, Case] | None:
+    """The rule and the case that an id names, if it is such an id."""
+    rule, _, features = text.removeprefix(EXPLORED).partition(".")
+    case = parse(features)
+    return (rule, case) if text.startswith(EXPLORED) and rule in RULES and case is not None else None
+
+
+@dataclass
+class Request:
+    seed: int = 0
+    budget: int = DEFAULT_BUDGET
+    """The number of generated scenarios."""
+    replays: Sequence[str] = ()
+    """Ids to judge first, as they are."""
+    selects: Callable[[str], bool] | None = None
+    """Whether to judge a rule on a scenario, given its id."""
+    stops_at: Callable[[Result], bool] = lambda result: False
+
+
+class Session:
+    def __init__(self, sources: Sequence[ScenarioSource], request: Request) -> None:
+        self._request, self._judge = request, Judge(sources[0])
+        self._workers = len(sources)
+        self._idle: SimpleQueue[ScenarioSource] = SimpleQueue()
+        for source in sources:
+            self._idle.put(source)
+        self._verdicts: Verdicts = {}
+        self._causes: dict[Cause, None] = {}
+        self._replayed: dict[str, tuple[str, Verdict]] = {}
+        self._held: dict[Case, set[str]] = {}
+        self._cases: list[Case] = []
+        self._covering: Covering | None = None
+        self._unfinished: str | None = "The run was interrupted."
+
+    def run(self, progress: Callable[[Sequence[Result], int, int], None]) -> None:
+        """`progress` is told the new results, how many scenarios are done, and how many there will be."""
+        request = self._request
+        progress(list(map(self._replay, request.replays)), 0, 0)
+        cases = self._generate() if request.budget else []
+        pool = ThreadPoolExecutor(self._workers)
+        try:
+            for start in range(0, len(cases), _ROUND):
+                batch, known = cases[start : start + _ROUND], list(self._causes)
+                found = [self._record(each) for each in pool.map(self._examine, batch, [known] * len(batch))]
+                self._cases += batch
+                results = [result for each in found for result in each]
+                progress(results, len(self._cases), len(cases))
+                if any(map(request.stops_at, results)) and len(self._cases) < len(cases):
+                    self._unfinished = f"{len(cases) - len(self._cases)} scenarios were not judged: -x stopped the run"
+                    return
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        self._unfinished = None
+
+    def _generate(self) -> list[Case]:
+        """Each feature comes alone first, if that is a small part of the budget, since such failures need no shrinking."""
+        request = self._request
+        self._covering = covering = Covering(CHOICES, self._is_possible, request.seed)
+        singles = [frozenset[str](), *(completed([name]) for name in covering.names)]
+        first = singles if 3 * len(singles) <= request.budget else []
+        return [*first, *islice(covering.cases(), request.budget - len(first))]
+
+    def _is_possible(self, case: Case) -> bool:
+        wanted = [scenarios.whole(case)]
+        wanted += [scenarios.resumed(case, 2)] if "resume" in case else []
+        wanted += [scenarios.faulty(case)] if "fault" in case else []
+        wanted += [scenarios.ended_early(case)] if case & {"early_end", "stop_in_validation"} else []
+        if "earlier_call" in case:
+            if scenarios.later(case) is None and "earlier_fit" in case:
+                return False
+            wanted += filter(None, [scenarios.later(case)])
+        return not any(map(self._judge.lacks, wanted))
+
+    def _examination(self, source: ScenarioSource, known: Sequence[Cause]) -> Examination:
+        return Examination(source, self._judge.capabilities, self._verdicts, known)
+
+    def _examine(self, case: Case, known: Sequence[Cause]) -> Findings:
+        selects, source = self._request.selects, self._idle.get()
+        try:
+            rules = [rule for rule in RULES if not selects or selects(f"{EXPLORED}{rule}.{label(case)}")]
+            return self._examination(source, known).examine(case, rules)
+        finally:
+            self._idle.put(source)
+
+    def _replay(self, text: str) -> Result:
+        parsed, source = parse_id(text), self._idle.get()
+        assert parsed is not None
+        rule, case = parsed
+        verdict = self._examination(source, ()).replay(rule, case)
+        self._idle.put(source)
+        if self._verdicts[rule, case].outcome is Outcome.HIDDEN:
+            verdict = Verdict(Outcome.NOT_JUDGED, Exception(f"Another rule fails first: {verdict.problem}"))
+        elif verdict.outcome is Outcome.FAILED:
+            self._causes[Cause(rule, case, verdict)] = None
+        self._replayed[text] = (rule, verdict)
+        return _result(text, rule, verdict)
+
+    def _record(self, findings: Findings) -> list[Result]:
+        for case, rules in findings.held.items():
+            self._held.setdefault(case, set()).update(rules)
+        new = [cause for cause in findings.causes if cause not in self._causes]
+        self._causes |= dict.fromkeys(new)
+        return [_result(each.id, each.rule, each.verdict) for each in new if each.verdict.outcome in _STATUS]
+
+    def report(self) -> Report:
+        """Of what has been judged so far."""
+        declared, request = self._judge.capabilities, self._request
+        verdicts = {cause.id: (cause.rule, cause.verdict) for cause in self._fewest()} | self._replayed
+        results = [_result(text, *each) for text, each in verdicts.items()]
+        results += self._rules_without_failures({rule for rule, each in verdicts.values() if each.outcome is Outcome.FAILED})
+        details = {text: _detail(text, *each) for text, each in verdicts.items() if each[1].outcome in (Outcome.FAILED, Outcome.ERROR)}
+        return Report(
+            spec=REGISTRY.version,
+            trainer=TrainerName(name=declared.name, version=declared.version),
+            complete=bool(request.budget) and not (self._unfinished or request.selects),
+            results=tuple(sorted(results, key=lambda result: result.id)),
+            overrides=declared.overrides,
+            bridges=declared.bridges,
+            conventions=self._judge.conventions(),
+            details=dict(sorted(details.items())),
+            unfinished=self._unfinished,
+            exploration=self._exploration(),
+        )
+
+    def _fewest(self) -> Iterator[Cause]:
+        """A cause is left out if a part of its features breaks the same rule in the same way."""
+        for cause in self._causes:
+            same = (each for each in self._causes if (each.rule, each.verdict.outcome) == (cause.rule, cause.verdict.outcome))
+            if not any(each.case < cause.case for each in same):
+                yield cause
+
+    def _rules_without_failures(self, failed: set[str]) -> Iterator[Result]:
+        for name, rule in RULES.items() if self._cases else ():
+            count = sum(name in rules for rules in self._held.values())
+            if name not in failed and (count or not self._request.selects):
+                message = f"It held in {count} scenarios." if count else "No scenario that the trainer ran calls for it."
+                status = Status.PASS if count else Status.UNSUPPORTED
+                yield Result(id=EXPLORED + name, level=rule.level, status=status, message=message)
+
+    def _exploration(self) -> Exploration | None:
+        if self._covering is None:
+            return None
+        # Only a scenario that the trainer got through covers anything.
+        ran = [case for case, rules in self._held.items() if rules and self._verdicts["finishes", case].outcome is Outcome.HELD]
+        pairs, triples = set(self._covering.pairs), set(self._covering.triples())
+        return Exploration(
+            seed=self._request.seed,
+            budget=self._request.budget,
+            scenarios=len(self._cases),
+            features=len(self._covering.names),
+            pairs=(len(pairs & {each for case in self._cases for each in groups(case, 2)}), len(pairs)),
+            triples=(len(triples & {each for case in self._cases for each in groups(case, 3)}), len(triples)),
+            finished_pairs=len(pairs & {each for case in ran for each in groups(case, 2)}),
+            held={"+".join(sorted(case)): " ".join(sorted(rules)) for case, rules in self._held.items() if rules},
+        )
+
+
+def _result(text: str, rule: str, verdict: Verdict) -> Result:
+    status = _STATUS.get(verdict.outcome, Status.UNSUPPORTED)
+    message = str(verdict.problem or "The rule is not about this scenario." * (status is Status.UNSUPPORTED))
+    return Result(id=text, level=RULES[rule].level, status=status, message=message)
+
+
+def _detail(text: str, rule: str, verdict: Verdict) -> Detail:
+    failure = verdict.problem
+    if not isinstance(failure, Failure):
+        return Detail(cause=str(failure))
+    features = text.partition(".")[2].replace("+", " and ")
+    cause = f"With {features}: {failure.cause or RULES[rule].reason}"
+    return Detail(cause=cause, traces=failure.traces, traceback=failure.traceback)
