@@ -59,6 +59,7 @@ class Feature(StrEnum):
     MANUAL_OPTIMIZATION = "manual optimization"
     SKIPPED_STEPS = "steps that return None"
     SHORT_SIGNATURES = "steps that leave out batch_idx"
+    OPEN_SIGNATURES = "steps that take **kwargs"
     HOOK_METHODS = "hooks that are found as methods, by name"
     RETURNED_PREDICTIONS = "a predict that returns its results"
     SEVERAL_CALLBACKS = "several callbacks"
@@ -84,8 +85,15 @@ class Feature(StrEnum):
     BATCH_SAMPLERS = "loaders with a batch sampler"
 
 
+Reported = Literal["train_loss", "epoch_loss", "val_loss", "val_metric"]
+
+
 class Capabilities(Record):
-    """What a trainer has, and which way it goes where sound trainers differ. Checks hold it to this."""
+    """What a trainer has, and which way it goes where sound trainers differ. Checks hold it to this.
+
+    The conventions are the fields from `sized_lookahead` to `evaluates_with_gradients`. The suite works out those that
+    are not given.
+    """
 
     name: str = Field(min_length=1)
     version: str
@@ -96,6 +104,12 @@ class Capabilities(Record):
     """For a feature that is left out, why: the report shows it for each check that is `unsupported`."""
     profile_detail: Literal["spans", "totals"] = "totals"
     """`spans` if the adapter tells the kit when each of the profiler's spans starts and stops."""
+    batches: Literal["dict", "tuple"] = "dict"
+    """What the suite's datasets give: `{"id": tensor}`, or `(tensor, target)`."""
+    reports: frozenset[Reported] = frozenset()
+    """The values that the adapter passes to `kit.reported`."""
+    works_out_conventions: bool = True
+    """Otherwise a convention that is not given has its default, as suits a trainer that follows Lightning."""
     sized_lookahead: int = Field(default=0, ge=0)
     unsized_lookahead: int = Field(default=0, ge=0)
     transfers_before_batch_start: bool = True
@@ -112,6 +126,27 @@ class Capabilities(Record):
     """Otherwise an accumulation window runs on into the next epoch."""
     averages_short_window: bool = False
     """An epoch's last accumulation window is divided by its own size, and not by the full one."""
+    closes_window_at_fit_end: bool = False
+    """Where windows run on across epochs, the last one of a fit is applied although it is short."""
+    validates_at_fit_end: bool = False
+    """A fit ends with a validation, whether or not one is due."""
+    stops_at_epoch_end: bool = False
+    """A stop request lets the epoch finish."""
+    step_limit_counts_batches: bool = False
+    counts_batches: bool = False
+    """The step counter counts batches, and not updates."""
+    restarts_counters: bool = False
+    """The step counter starts from 0 in each fit, a resumed one too."""
+    advances_epoch_early: bool = False
+    """The epoch counter has moved on by the time of the epoch's end hook, or of its validation."""
+    sets_sampler_epoch: Literal["always", "distributed", "never"] = "always"
+    """Which samplers get `set_epoch`: all that have it, only a `DistributedSampler`, or none."""
+    first_sampler_epoch: Literal[0, 1] = 0
+    fit_hooks_around_evaluation: bool = False
+    """The start and end hooks of a fit and of an epoch also run around the other entry points."""
+    resumes_within_epoch: bool = True
+    """Otherwise the trainer resumes from the ends of epochs only."""
+    evaluates_with_gradients: bool = False
     overrides: tuple[str, ...] = ()
     """Each part of the trainer that the adapter replaces or adds to, beyond what any of its users writes."""
     bridges: tuple[str, ...] = ()
@@ -168,7 +203,7 @@ class Controls(Protocol):
     def request_stop(self) -> None: ...
 
     def save_checkpoint(self) -> None:
-        """Save to `kit.checkpoint_path`."""
+        """Save a file or a folder at `kit.checkpoint_path`: now, or before the next training step."""
 
     def checkpoints(self) -> Iterable[Path]:
         """With `scenario.checkpointing`: each checkpoint that is now under `kit.folder / "kept"`, at any depth."""

@@ -21,7 +21,8 @@ from conformance.probes.grafting import graft
 from conformance.probes.loaders import watching_other_loaders
 from conformance.probes.network import Network
 from conformance.probes.saved_files import note_saved_files
-from conformance.scenario import STAGES, Call
+from conformance.probes.updates import UpdateWatcher
+from conformance.scenario import STAGES, Call, arithmetic
 from conformance.trace import Kind
 from spec import Owner, Registry
 
@@ -33,9 +34,13 @@ class Kit:
         controls: Set this to an object with the `Controls` methods that the declared features need.
         registry: The registry, with any custom hooks.
         folder: An empty folder for whatever the trainer writes.
+        checkpoint_path: The file or folder to save to and resume from. Set it if the trainer chooses the place.
+        learning_rate, momentum: Those of the SGD that a trainer with its own optimizer has to use.
+        decay: What each step of a trainer's own scheduler has to multiply the rate by.
     """
 
     controls: Any = None
+    learning_rate, momentum, decay = arithmetic.LEARNING_RATE, arithmetic.MOMENTUM, arithmetic.DECAY
 
     def __init__(self, ledger: Ledger, registry: Registry, callers: Callers, folder: Path) -> None:
         self.scenario = ledger.scenario
@@ -55,6 +60,11 @@ class Kit:
     def network(self, network: Network) -> None:
         self._bodies.network = network
 
+    @property
+    def saves_after_call(self) -> bool:
+        """Whether the next call is `save_checkpoint`, for a trainer that can save only while it runs."""
+        return any(call.entry_point == "save_checkpoint" for call in self.scenario.calls[self._ledger.call + 1 :][:1])
+
     def calls(self) -> Iterator[Call]:
         """The calls to make, in order. They end early if the trainer raises."""
         ledger = self._ledger
@@ -66,8 +76,9 @@ class Kit:
                     torch.manual_seed(0)
                 if call.resets_weights:
                     self.network.reset_weights()
-                if call.damage and self.checkpoint_path.exists():
-                    faults.damage(self.checkpoint_path, call.damage, ledger.outcomes[index - 1].weights)
+                if call.damage:
+                    file = faults.damage(Path(self.checkpoint_path), call.damage, ledger.outcomes[index - 1].weights)
+                    ledger.add(Kind.FAULT, "damage", names=(file.name, Path(self.checkpoint_path).name))
                 if call.entry_point == "save_checkpoint":
                     ledger.add(Kind.SAVE)
                 yield call
@@ -102,7 +113,7 @@ class Kit:
         return self._bodies.build_loaders(stage) if self.scenario.provider == "argument" else None
 
     def dataset(self, stage: str) -> Any:
-        """The stage's dataset, for a trainer that builds its own loader. Batch it singly and in order."""
+        """The stage's dataset, for a trainer that builds its own loader. Batch it in order, by `scenario.batch_size`."""
         loader = self.loaders(stage)
         if any(each.epoch_sampler for each in self._ledger.current_call.loaders(stage)):
             raise Unsupported("The trainer builds its own loaders, so it takes no sampler.")
@@ -115,13 +126,17 @@ class Kit:
         try:
             with ExitStack() as watchers:
                 watchers.enter_context(watching_other_loaders())
+                if "module.configure_optimizers" not in self._ledger.capabilities.hooks:
+                    watchers.enter_context(UpdateWatcher(self._ledger, lambda: self.network.weight.tolist()))
                 if self.scenario.transfer == "default":
                     watchers.enter_context(MoveWatcher(self._ledger))
                 if self.scenario.hears_warnings:
                     watchers.enter_context(warnings.catch_warnings(action="always"))
                     warnings.showwarning = lambda text, *_, **__: self._ledger.add(Kind.NOTICE, str(text))  # type: ignore[assignment]
                 returned = trainer_call()
-        except (Exception, SystemExit) as raised:
+        except (Exception, SystemExit, KeyboardInterrupt) as raised:
+            if isinstance(raised, KeyboardInterrupt) and not faults.is_same(raised, self._bodies.fault):
+                raise
             if isinstance(raised, AdapterError | Unsupported) or self._bodies.callers.is_adapters_typo(raised):
                 raise
             error = raised
@@ -133,7 +148,7 @@ class Kit:
         self._ledger.outcomes[self._ledger.call] = Outcome(
             traceback=None if error is None else self._traceback(error),
             error=None if error is None else self._describe(error),
-            raised_the_fault=error is not None and error is self._bodies.fault,
+            raised_the_fault=faults.is_same(error, self._bodies.fault),
             fails_process=bool(error.code if isinstance(error, SystemExit) else error),
             restored_handler=self._bodies.sigterm.is_unchanged(),
             returned=identify(returned),
@@ -152,6 +167,13 @@ class Kit:
     def logger_received(self, metrics: Mapping[str, Any], step: int | None) -> None:
         """Call this from a logger that the trainer has, if `scenario.logger`."""
         self._ledger.add(Kind.ROW, metrics={name: float(value) for name, value in metrics.items()}, step=step)
+
+    def reported(self, name: str, value: Any, step: int | None = None) -> None:
+        """Call this with each value of `Capabilities.reports`, as the trainer hands it to a logger or a history."""
+        if name not in self._ledger.capabilities.reports:
+            raise AdapterError(f"`kit.reported` got {name!r}, which is not in the adapter's `reports`. Declare it.")
+        if self.scenario.reports:
+            self._ledger.add(Kind.REPORT, name, value=float(value), step=None if step is None else int(step))
 
     def device_measured(self, stats: Mapping[str, float]) -> None:
         """Call this each time that the trainer measures its device, if `scenario.device_stats`."""

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from conformance.contract import Capabilities, Profile
 from conformance.scenario import Call, Scenario
-from conformance.trace import Trace
+from conformance.trace import Event, Kind, Trace
 
 
 @dataclass
@@ -38,6 +39,14 @@ class Ledger(Trace):
     """The ledgers of the other ranks."""
     planted_delay: float = 0.0
     """Seconds that each hook and each pull takes, to be found in the profile."""
+
+    before_event: Callable[[Kind], None] | None = None
+    """Is told of each event before it is added."""
+
+    def add(self, kind: Kind, name: str = "", /, **data: Any) -> Event:
+        if self.before_event:
+            self.before_event(kind)
+        return super().add(kind, name, **data)
 
     @property
     def current_call(self) -> Call:

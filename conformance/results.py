@@ -71,6 +71,8 @@ class Report(_Model):
     results: Annotated[tuple[Result, ...], FailFast()]
     overrides: _Texts = ()
     bridges: _Texts = ()
+    conventions: _Texts = ()
+    """Those that the suite worked out, where they are not the default."""
     details: dict[str, Detail] = {}
     known_failure_problems: _Texts = ()
     unfinished: str | None = None
@@ -91,7 +93,9 @@ class Report(_Model):
         return f"{judged} of {counts.total()} checks judged{'' if self.complete else '; not all checks ran'}"
 
     def adapter_notes(self) -> list[str]:
-        return [*(f"Overridden: {each}" for each in self.overrides), *(f"Bridged: {each}" for each in self.bridges)]
+        notes = [*(f"Overridden: {each}" for each in self.overrides), *(f"Bridged: {each}" for each in self.bridges)]
+        starts = range(0, len(self.conventions), 4)
+        return notes + [f"Conventions seen: {', '.join(self.conventions[start : start + 4])}" for start in starts]
 
     def verdict(self, *, strict: bool) -> str:
         if self.count()[Status.ERROR]:

@@ -34,6 +34,8 @@ class Kind(Enum):
     """The suite tried to log, and the trainer `accepted` it or not."""
     ROW = auto()
     """A logger received `metrics` at a `step`."""
+    REPORT = auto()
+    """The trainer reported a loss or a metric of its own: a `value`, perhaps at a `step`."""
     METRICS = auto()
     SAMPLE = auto()
     """The trainer measured its device, and got `stats`."""

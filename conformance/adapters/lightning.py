@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from conformance.adapters.lightning_bridges import Bridges
-from conformance.adapters.lightning_like import OVERRIDES, Classes, LightningLikeAdapter
+from conformance.adapters.lightning_like import OVERRIDES, REPORTS, Classes, LightningLikeAdapter
 from conformance.contract import AdapterError, Capabilities, Feature, Profile
 from conformance.kit import Kit
 from conformance.scenario import Scenario
@@ -81,6 +81,8 @@ class LightningAdapter(LightningLikeAdapter):
             hooks=self.classes.hooks(),
             features=frozenset(feature for feature in Feature if present.get(feature, True)),
             profile_detail="spans",
+            reports=REPORTS,
+            works_out_conventions=False,
             unsized_lookahead=1,
             overrides=OVERRIDES,
             bridges=self._bridges.descriptions(),

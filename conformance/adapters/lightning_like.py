@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from conformance.contract import Capabilities, Profile, ProfileRow, Ranking
+from conformance.contract import Capabilities, Profile, ProfileRow, Ranking, Reported
 from conformance.kit import Kit
 from conformance.scenario import STAGES, Call, Scenario
 from spec import REGISTRY, Owner
@@ -20,6 +20,7 @@ from spec import REGISTRY, Owner
 _HOOK_ROW = re.compile(r"\[(?:Lightning)?(Module|DataModule|Callback(?=\]Probe)|Strategy|Precision)\].*\.(\w+)")
 _FETCH_ROW = re.compile(r"\[\w+Loop\]\.(train|val|sanity|test|predict)_(?:\w+_)?next")
 OVERRIDES = ("the profiler's start and stop, and the accelerator's get_device_stats, to see their calls",)
+REPORTS: frozenset[Reported] = frozenset({"train_loss", "epoch_loss", "val_loss", "val_metric"})
 _QUIET = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 
 
@@ -70,7 +71,7 @@ class LightningLikeAdapter:
             "accelerator": "cpu",
             "default_root_dir": str(kit.folder),
             "callbacks": [self.build(kit, Owner.CALLBACK, index) for index in range(scenario.callbacks)],
-            "logger": scenario.logger and _forwarding_logger(self.classes.logger, kit),
+            "logger": (scenario.logger or scenario.reports) and _forwarding_logger(self.classes.logger, kit),
         }
         if scenario.device_stats:
             arguments["callbacks"] = [*arguments["callbacks"], self.classes.device_monitor()]
@@ -107,6 +108,8 @@ class LightningLikeAdapter:
             if call.new_module:
                 controls.module = self.build(kit, Owner.MODULE)
                 controls.module.network = kit.network
+                if scenario.reports:
+                    _log_losses(type(controls.module))
                 controls.module.automatic_optimization = not scenario.manual
             arguments = {**self.trainer_arguments(kit, call), "profiler": profiler} if call.new_trainer else None
             datamodule = self.build(kit, Owner.DATAMODULE) if scenario.provider == "datamodule" else None
@@ -194,6 +197,24 @@ class _Controls:
         return self.trainer.call_hook(name, *args)
 
 
+def _log_losses(probe: Any) -> None:
+    """Have the steps log their loss, as a user's would."""
+
+    def logging(step: Callable[..., Any], per_step: tuple[str, ...], per_epoch: tuple[str, ...]) -> Callable[..., Any]:
+        @wraps(step)
+        def logged(self: Any, batch: Any, *args: Any, **kwargs: Any) -> Any:
+            outputs = step(self, batch, *args, **kwargs)
+            for name in (*per_step, *per_epoch):
+                when = {"on_step": name in per_step, "on_epoch": name in per_epoch}
+                self.log(name, outputs["loss"], batch_size=len(batch["id"]), sync_dist=True, **when)
+            return outputs
+
+        return logged
+
+    probe.training_step = logging(probe.training_step, ("train_loss",), ("epoch_loss",))
+    probe.validation_step = logging(probe.validation_step, (), ("val_loss", "val_metric"))
+
+
 def _watched_profiler(base: Any, kit: Kit) -> Any:
     class Watched(base):  # type: ignore[misc]
         def start(self, action_name: str) -> None:
@@ -224,6 +245,8 @@ def _forwarding_logger(base: Any, kit: Kit) -> Any:
 
         def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
             kit.logger_received(metrics, step)
+            for name in REPORTS.intersection(metrics) if kit.scenario.reports else ():
+                kit.reported(name, metrics[name], step)
 
         def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
             """The suite's module has none."""

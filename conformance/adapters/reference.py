@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import reference_trainer
-from conformance.adapters.lightning_like import OVERRIDES, Classes, LightningLikeAdapter
+from conformance.adapters.lightning_like import OVERRIDES, REPORTS, Classes, LightningLikeAdapter
 from conformance.contract import Capabilities, Feature
 from conformance.kit import Kit
 from conformance.scenario import Call
@@ -44,6 +44,8 @@ class ReferenceAdapter(LightningLikeAdapter):
             features=frozenset(Feature) - (set() if find_spec("torchmetrics") else {Feature.METRIC_OBJECTS}),
             reasons={Feature.METRIC_OBJECTS: "torchmetrics is not installed."},
             profile_detail="spans",
+            reports=REPORTS,
+            works_out_conventions=False,
             unsized_lookahead=1,
             overrides=OVERRIDES,
         )

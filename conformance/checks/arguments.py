@@ -42,6 +42,10 @@ def checks() -> Iterator[Check]:
     reason = "A step that leaves out `batch_idx` is still called for each batch, and its gradients still accumulate."
     shortened = replace(MATRIX["accumulation"], steps="shortened")
     yield Check("arguments/shortened.accumulation", Level.MUST, reason, partial(expect_weights_by_hand, shortened))
+    reason = "A step that also takes `**kwargs` trains as one that does not, or a signature changes the result."
+    for name in ("sized", "accumulation"):
+        opened = replace(MATRIX[name], steps="open")
+        yield Check(f"arguments/open.{name}", Level.MUST, reason, partial(expect_weights_by_hand, opened))
     for name, matrix_name in {**_STEPS, "several": "test_several"}.items():
         reason = "A step behind a `functools.wraps` decorator gets the same arguments as a bare one."
         decorated = replace(MATRIX[matrix_name], steps="decorated")

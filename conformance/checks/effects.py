@@ -84,6 +84,8 @@ def checks() -> Iterator[Check]:
     for name, each in _IN_MODES.items():
         reason = "Training steps run in train mode with gradients, and the others in eval mode without."
         yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(expect_modes, each))
+    reason = "Evaluation builds no graph for gradients, which costs memory and time."
+    yield Check("effects/modes.no_gradients", Level.SHOULD, reason, _no_gradients)
     for name in ("sized", "unsized", "several_limit", "several_unsized"):
         reason = "`predict` returns every step's result, in order, or predictions do not line up with inputs."
         yield Check(f"effects/predictions.{name}", Level.MUST, reason, partial(_predictions, f"predict_{name}"))
@@ -178,7 +180,8 @@ def expect_estimate(each: Scenario, judge: Judge) -> None:
 
 def expect_counters(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(replace(each, uses_counters=True))
-    expected = [(step.epoch, step.global_step) for step in plan(ledger).of("train")]
+    by_batch, steps = judge.capabilities.counts_batches, plan(ledger).of("train")
+    expected = [(step.epoch, place if by_batch else step.global_step) for place, step in enumerate(steps)]
     seen = [tuple(step["counters"]) for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("(epoch, global step) at each step", expected, seen, ledger)
 
@@ -190,7 +193,8 @@ def _epoch_in_hooks(judge: Judge) -> None:
     for site in list(filter(judge.has, sites)) or sites:
         judge.require(site)
         seen = [entry["counters"][0] for entry in ledger.entries(site)]
-        expect_sequence(f"{site} to see the epochs", range(plan(ledger).runs["train"]), seen, ledger)
+        first = int(judge.capabilities.advances_epoch_early and "epoch_start" not in site and seen[:1] == [1])
+        expect_sequence(f"{site} to see the epochs", range(first, first + plan(ledger).runs["train"]), seen, ledger)
 
 
 def expect_modes(each: Scenario, judge: Judge) -> None:
@@ -198,7 +202,13 @@ def expect_modes(each: Scenario, judge: Judge) -> None:
     for step in steps_of(ledger):
         wanted, modes = step.name == "train", (step["modes"]["training"], step["modes"]["grad"])
         seen = f"training={modes[0]}, grad={modes[1]}"
-        expect(modes == (wanted, wanted), f"training={wanted}, grad={wanted} in a {step.name} step", seen, ledger)
+        grad = wanted or (judge.capabilities.evaluates_with_gradients and modes[1])
+        expect(modes == (wanted, grad), f"training={wanted}, grad={grad} in a {step.name} step", seen, ledger)
+
+
+def _no_gradients(judge: Judge) -> None:
+    ledger = judge.run(MATRIX["validation"])
+    expect(not any(step["modes"]["grad"] for step in steps_of(ledger, "val")), "grad mode off", "on", ledger)
 
 
 def _predictions(name: str, judge: Judge) -> None:

@@ -38,12 +38,18 @@ _CORNERS = {
 }
 _Problem = Callable[[Judge, Ledger], str | None]
 """Says what is wrong after a fault, if anything."""
+_KINDS = {
+    "no_message": "An exception without a message",
+    "subclass": "A user's subclass of a built-in exception",
+    "structured": "An exception with a constructor of its own",
+}
+_PLACES = ("module.training_step", "callback.on_train_batch_end", "callback.on_train_epoch_end")
 _TERMINATED = scenario("terminated", replace(fit(SIZED), terminate_at=Moment("module.training_step", 2)))
 _STRAY_METHODS = {"misspelt": "on_trian_start", "removed": "on_epoch_end"}
 
 
 def _check_of(site: Site) -> Check:
-    reason = "An exception from a hook ends the run and reaches the caller unchanged, or a failure is hidden."
+    reason = "An exception from a hook ends the run and reaches the caller with its type and text, or is hidden."
     return Check(f"errors/{site}", site.hook.level, reason, partial(_propagates, site))
 
 
@@ -58,6 +64,11 @@ def checks() -> Iterator[Check]:
         reason = "A fault reaches the caller, and every callback once, wherever in a run it happens."
         faulty = replace(each, calls=(replace(each.calls[0], fault_at=moment),))
         yield Check(f"errors/during.{name}", Level.MUST, reason, partial(_corner, faulty))
+    for kind, what in _KINDS.items():
+        reason = f"{what} reaches the caller as that type, or the caller's `except` misses it."
+        yield Check(f"errors/kind.{kind}", Level.MUST, reason, partial(_kind, kind))
+    reason = "Ctrl-C reaches the caller or fails the process, or a script goes on with a half-trained model."
+    yield Check("errors/interrupt", Level.SHOULD, reason, _interrupt)
     reason = "After a failed call the trainer works again, and nothing of the failed call is left in it."
     yield Check("errors/reusable", Level.SHOULD, reason, _reusable)
     reason = "SIGTERM ends a run after its batch, with a failing status, or a scheduler takes the run for finished."
@@ -92,6 +103,23 @@ def expect_raised(ledger: Ledger) -> None:
     expect(outcome.raised_the_fault, f"the exception from {fault.name}", outcome.error or "a normal return", ledger)
     later = sum(step.at > fault.at for step in ledger.select(Kind.STEP))
     expect(not later, f"no step after the fault in {fault.name}", f"{later} steps", ledger)
+
+
+def _raising(kind: Any, site: str, judge: Judge) -> Ledger:
+    ledger = judge.run(scenario(f"{kind}_fault", replace(fit(SIZED), fault_at=Moment(site), fault=kind)))
+    expect(ledger.select(Kind.FAULT), f"{site} to run", "it never did", ledger)
+    return ledger
+
+
+def _kind(kind: str, judge: Judge) -> None:
+    for site in filter(judge.has, _PLACES):
+        expect_raised(_raising(kind, site, judge))
+
+
+def _interrupt(judge: Judge) -> None:
+    ledger = _raising("KeyboardInterrupt", _PLACES[0], judge)
+    outcome = ledger.outcomes[0]
+    expect(outcome.fails_process, "the interrupt, or a failing status", outcome.error or "a normal return", ledger)
 
 
 def _corner(each: Scenario, judge: Judge) -> None:

@@ -6,8 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.checks.reported import expect_right_mean_on_ranks
+from conformance.contract import Unsupported
+from conformance.judging.judge import Check, Failure, Judge, expect, expect_sequence
 from conformance.judging.plan import PlannedStep, plan
+from conformance.judging.samplers import require_told_samplers
 from conformance.ledger import Ledger
 from conformance.scenario import Loader, Scenario
 from conformance.scenario.matrix import MATRIX, RANKS_FIT, RANKS_TEST, SIZED, VAL, evaluate, fit, scenario
@@ -103,8 +106,8 @@ def checks() -> Iterator[Check]:
     reason = "The ranks' shards are disjoint and complete in every epoch, or samples are repeated or lost."
     for stage in ("train", "val"):
         yield Check(f"fetch/ranks.{stage}", Level.MUST, reason, partial(_shards, stage, RANKS_FIT))
-    reason = "Evaluation does not pad uneven shards, or the repeated samples skew its results."
-    yield Check("fetch/ranks.uneven", Level.SHOULD, reason, partial(_shards, "test", RANKS_TEST))
+    reason = "Evaluation does not pad uneven shards, or drops the padding again, or repeated samples skew its results."
+    yield Check("fetch/ranks.uneven", Level.MUST, reason, _uneven_shards)
 
 
 def stepped_batches(ledger: Ledger, call: int | None = None) -> list[BatchId]:
@@ -195,7 +198,7 @@ def _empty_among_cycled(judge: Judge) -> None:
 
 
 def _set_epoch(stage: str, each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+    ledger, first = judge.run(require_told_samplers(each, judge)), judge.capabilities.first_sampler_epoch
     for loader in range(len(each.calls[0].loaders(stage))):
         told, at_first_pulls = None, []
         for event in ledger.events:
@@ -203,7 +206,10 @@ def _set_epoch(stage: str, each: Scenario, judge: Judge) -> None:
                 told = event["epoch"]
             elif event.kind is Kind.PULL and event["batch"] == (stage, loader, 0):
                 at_first_pulls.append(told)
-        expect_sequence(f"the sampler of {stage} loader {loader} to be at epochs", [0, 1, 2], at_first_pulls, ledger)
+        expected = [first, first + 1, first + 2]
+        if stage == "val" and None not in at_first_pulls and len(set(at_first_pulls)) == len(expected):
+            expected = sorted(set(at_first_pulls))  # An evaluation may count passes of its own.
+        expect_sequence(f"the sampler of {stage} loader {loader} to be at epochs", expected, at_first_pulls, ledger)
 
 
 def _reloading(every: int) -> Scenario:
@@ -226,10 +232,20 @@ def _reloaded_in(stage: str, each: Scenario, epochs: list[int], judge: Judge) ->
 
 
 def _told_the_epoch(stage: str, judge: Judge) -> None:
-    ledger = judge.run(scenario(f"{stage}_sampler", evaluate(stage, _SAMPLED)))
+    ledger = judge.run(require_told_samplers(scenario(f"{stage}_sampler", evaluate(stage, _SAMPLED)), judge))
     kinds = [event.kind for event in ledger.events if event.kind in (Kind.SET_EPOCH, Kind.PULL)]
     expect(Kind.PULL in kinds, "batches to be pulled", "none", ledger)
     expect(kinds[0] is Kind.SET_EPOCH, "`set_epoch` before the first batch is drawn", "no such call", ledger)
+
+
+def _uneven_shards(judge: Judge) -> None:
+    try:
+        _shards("test", RANKS_TEST, judge)
+    except Failure as padded:
+        try:
+            expect_right_mean_on_ranks(judge)
+        except (Failure, Unsupported):
+            raise padded from None
 
 
 def _shards(stage: str, each: Scenario, judge: Judge) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
+from conformance.checks import reported
 from conformance.judging.coverage import USER_SITES, runs_of
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.judging.plan import PlannedStep, plan
@@ -57,6 +58,7 @@ def _check_of(site: Site) -> Check:
 
 def checks() -> Iterator[Check]:
     yield from map(_check_of, USER_SITES)
+    yield from reported.checks()
     for name, each in _STEP_ROWS.items():
         reason = "A logger gets each step value once, at the step that it belongs to, or curves are shifted."
         yield Check(f"logging/steps.{name}", Level.MUST, reason, partial(_step_rows, _logged(each)))

@@ -7,7 +7,7 @@ from functools import partial
 from conformance.checks.fetch import expect_steps
 from conformance.judging.coverage import USER_SITES, called_owners, custom_scenario
 from conformance.judging.judge import Check, Judge, expect, expect_none, expect_sequence, steps_of
-from conformance.judging.lifecycle import facts_of
+from conformance.judging.lifecycle import facts_of, reachable_sites
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
 from conformance.rules.lifecycle import LifecycleOrder
@@ -160,9 +160,13 @@ def _early_epoch_end(nth: int, judge: Judge) -> None:
 
 def _stop(call: Call, steps: int, judge: Judge) -> None:
     ledger = judge.run(scenario("stop_from_a_callback", call))
-    expected = [step.batches for step in plan(ledger, replace(call, stop_at=None)).steps[:steps]]
+    planned = plan(ledger, replace(call, stop_at=None)).steps
+    if ledger.capabilities.stops_at_epoch_end:
+        steps = sum(step.epoch <= planned[steps - 1].epoch for step in planned)
+    expected = [step.batches for step in planned[:steps]]
     seen = [step["batches"] for step in ledger.select(Kind.STEP)]
-    if not ledger.capabilities.validates_before_epoch_end:  # It may or may not run the validation that was to follow.
+    if ledger.capabilities.validates_cut_short_epoch or not ledger.capabilities.validates_before_epoch_end:
+        # It may or may not run the validation that was to follow.
         expected, seen = ([each for each in both if each[0].stage == "train"] for both in (expected, seen))
     expect_sequence("steps on", expected, seen, ledger)
     expect_core_order(ledger.scenario, judge)
@@ -170,7 +174,8 @@ def _stop(call: Call, steps: int, judge: Judge) -> None:
 
 def _callbacks(each: Scenario, judge: Judge) -> None:
     sites = [str(site) for site in REGISTRY.sites(Owner.CALLBACK)]
-    judge.require(next(filter(judge.has, sites), sites[0]))
+    reached = [site for site in reachable_sites(each) if site in sites]
+    judge.require(next(filter(judge.has, reached), reached[-1]))
     ledger = judge.run(each)
     seen = [(entry.name, entry["host"]) for entry in ledger.select(Kind.ENTER) if entry.name in sites]
     expected = [(name, host) for name, first in seen if first == 0 for host in range(each.callbacks)]

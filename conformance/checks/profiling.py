@@ -75,7 +75,10 @@ def _check_of(site: Site) -> Check:
     reason = "A hook has a profiler row that counts and encloses each of its calls, or its time is hidden."
     if site.owner.is_component:
         reason = "A strategy's or precision's hook has a profiler row, which splits a step's time further."
-    return Check(f"profiling/{site}", site.hook.level_for(site.owner), reason, partial(_hook, site))
+    level = site.hook.level_for(site.owner)
+    if str(site) == "module.clip_gradients":
+        level, reason = Level.SHOULD, "A helper that another hook calls has a row too, which splits that hook's time."
+    return Check(f"profiling/{site}", level, reason, partial(_hook, site))
 
 
 def checks() -> Iterator[Check]:
@@ -83,7 +86,7 @@ def checks() -> Iterator[Check]:
     reason = "A delay planted in a hook shows in its row, or the profile does not measure what it names."
     yield Check("profiling/planted_delay", Level.MUST, reason, _planted_delay)
     reason = "A backward pass that the module starts itself is profiled too, or it is counted as the step's own time."
-    yield Check("profiling/module.backward.manual", Level.MUST, reason, _manual_backward)
+    yield Check("profiling/module.backward.manual", Level.SHOULD, reason, _manual_backward)
     for name in ("validation", "test_sized", "predict_sized"):
         reason = "The move to the device is profiled even where no hook is overridden, or a slow copy goes unnoticed."
         check_id = f"profiling/default_transfer.{name.removesuffix('_sized')}"

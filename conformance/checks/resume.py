@@ -5,7 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from conformance.checks import second_fit
+from conformance.contract import Feature, Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
+from conformance.judging.plan import plan
+from conformance.judging.samplers import require_told_samplers
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, Scenario
 from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, SAVE, SIZED, evaluate, fit, scenario
@@ -48,6 +52,12 @@ _POSITIONS: tuple[tuple[Scenario, tuple[str, ...]], ...] = (
     (_interrupted("in_window", fit(_STATEFUL, accumulate_grad_batches=2), _BATCH_END, 1), ("gradients",)),
     (_interrupted("logged", fit(_STATEFUL), _BATCH_END, 2, logs="batch numbers", logger=True), ("epoch_values",)),
     (_interrupted("second_epoch", fit(_PLAIN, max_epochs=3), _BATCH_END, 5), ("steps",)),
+    (
+        _interrupted("second_pass", fit(Loader(4, sized=False), max_epochs=3, max_steps=10), _BATCH_END, 6),
+        ("data_position",),
+    ),
+    (_interrupted("whole_windows", fit(_PLAIN, accumulate_grad_batches=2), _EPOCH_END, 1), ("weights",)),
+    (_continued("third_epoch", fit(Loader(2), max_epochs=4), max_epochs=2), ("weights",)),
     (_interrupted("step_limit", fit(_PLAIN, max_steps=6), _BATCH_END, 2), ("steps",)),
     (_interrupted("before_validation", _EVERY_OTHER_BATCH, _BATCH_END, 2), ("steps", "pending_validation")),
     (_interrupted("after_validation", _EVERY_OTHER_BATCH, "callback.on_validation_end", 1), ("steps", "validation")),
@@ -87,8 +97,67 @@ _POSITIONS: tuple[tuple[Scenario, tuple[str, ...]], ...] = (
 )
 
 
-def _counters(step: Event) -> str:
-    return f"epoch {step['counters'][0]} batch {step['batch_idx']} at step {step['counters'][1]}"
+def _fitted(each: Scenario, judge: Judge, *, needs_validation: bool) -> Scenario:
+    """The scenario without the features that the trainer lacks, where they only add to what is compared."""
+    declared, calls = judge.capabilities, each.calls
+    if not declared.resumes_within_epoch and any(map(_saves_within_epoch, calls)):
+        raise Unsupported("The trainer resumes from the ends of epochs only.")
+    schedulers: dict[Any, Feature] = {"step": Feature.STEP_SCHEDULERS, "epoch": Feature.EPOCH_SCHEDULERS}
+    choices = [each.scheduler, *schedulers] if each.scheduler else []
+    scheduler = next((name for name in choices if schedulers[name] in declared.features), None)
+    if not (needs_validation or each.monitor or Feature.VALIDATION in declared.features):
+        calls = tuple(replace(call, val=()) for call in calls)
+    if any(loader.epoch_sampler for loader in calls[0].train):
+        calls = require_told_samplers(each, judge).calls
+    counters = Feature.COUNTERS in declared.features
+    return replace(each, calls=calls, scheduler=each.scheduler if each.monitor else scheduler, uses_counters=counters)
+
+
+def _run(each: Scenario, judge: Judge, *, needs_validation: bool = False) -> Ledger:
+    fitted = _fitted(each, judge, needs_validation=needs_validation)
+    try:
+        return judge.run(fitted)
+    except Unsupported:
+        if fitted.monitor or not fitted.scheduler:
+            raise
+        return judge.run(replace(fitted, scheduler=None))  # The adapter may have declined the mix.
+
+
+def _saves_within_epoch(call: Call) -> bool:
+    return call.save_at is not None and (call.save_at.site == _BATCH_END or call.settings.val_check_interval != 1)
+
+
+def _has_counters(ledger: Ledger) -> bool:
+    return ledger.scenario.uses_counters and not ledger.capabilities.restarts_counters
+
+
+def _steps(ledger: Ledger) -> None:
+    def place(step: Event) -> str:
+        batch = "a batch" if step["batch_idx"] is None else f"batch {step['batch_idx']}"
+        return f"epoch {step['counters'][0]} {batch} at step {step['counters'][1]}" if _has_counters(ledger) else batch
+
+    _same("the training steps", "train", place, ledger)
+
+
+def _validation(ledger: Ledger) -> None:
+    whole, resumed = _tail(ledger, "val")
+    trained = _tail(ledger, "train")[0]
+    skipped = len(ledger.select(Kind.STEP, "train", 0)) - len(trained)
+
+    def place(step: Event) -> int:
+        before = sum(other.at < step.at for other in ledger.select(Kind.STEP, "train", step.call))
+        return int(step["counters"][1]) if _has_counters(ledger) else before + skipped * (step.call > 0)
+
+    saved_at = ledger.scenario.calls[0].save_at
+    if saved_at and saved_at.site == _EPOCH_END and not ledger.capabilities.validates_before_epoch_end:
+        # The saved epoch's validation follows the hook, and the trainer may save on either side of it.
+        later = [step for step in whole if step.at > trained[0].at]
+        whole = later if len(resumed) <= len(later) else whole
+    expect_sequence("validation at the steps", list(map(place, whole)), list(map(place, resumed)), ledger)
+
+
+def _epochs_left(ledger: Ledger) -> int:
+    return len({step.epoch for step in plan(ledger).of("train")[-len(_tail(ledger, "train")[0]) :]})
 
 
 def _tail(ledger: Ledger, stage: str) -> tuple[list[Event], list[Event]]:
@@ -109,32 +178,37 @@ def _same(what: str, stage: str, view: Callable[[Event], Any], ledger: Ledger) -
 
 
 def _weights(ledger: Ledger) -> None:
-    _same(
-        "(learning rate, weights) at each step", "train", lambda step: (step["learning_rate"], step["weights"]), ledger
-    )
+    # A trainer's own optimizer shows its rate in the weights alone.
+    if any(step["learning_rate"] is None for step in ledger.select(Kind.STEP, "train")):
+        _same("the weights at each step", "train", lambda step: step["weights"], ledger)
+    else:
+        what = "(learning rate, weights) at each step"
+        _same(what, "train", lambda step: (step["learning_rate"], step["weights"]), ledger)
     final = [ledger.outcomes[index].weights for index in (0, len(ledger.scenario.calls) - 1)]
     expect_sequence("the final weights", final[0], final[1], ledger)
 
 
 def _starts(ledger: Ledger) -> None:
-    epochs = len({step["counters"][0] for step in _tail(ledger, "train")[0]})
+    epochs = _epochs_left(ledger)
     starts = len(ledger.select(Kind.ITER, "train", len(ledger.scenario.calls) - 1))
     expect(starts == epochs, f"{epochs} `iter()` calls on the training loader after resuming", starts, ledger)
 
 
 def _sampler(ledger: Ledger) -> None:
-    told, seen = None, []
-    for event in ledger.events:
-        if event.call == ledger.call and event.kind is Kind.SET_EPOCH:
-            told = event["epoch"]
-        elif event.call == ledger.call and event.kind is Kind.PULL:
-            seen.append(told)
-    expected = [step["counters"][0] for step in _tail(ledger, "train")[0]]
-    expect_sequence("batches drawn with the sampler at the epochs", expected, seen, ledger)
+    def told(step: Event) -> Any:
+        pulls = ledger.select(Kind.PULL, "train", step.call)
+        drawn = max((pull.at for pull in pulls if pull.at < step.at and pull["batch"] in step["batches"]), default=-1)
+        epochs = [each["epoch"] for each in ledger.select(Kind.SET_EPOCH, "train", step.call) if each.at < drawn]
+        return epochs[-1] if epochs else None
+
+    whole, resumed = _tail(ledger, "train")
+    first = ledger.capabilities.first_sampler_epoch
+    expected = [first + step.epoch for step in plan(ledger).of("train")[-len(whole) :]]
+    expect_sequence("batches drawn with the sampler at the epochs", expected, list(map(told, resumed)), ledger)
 
 
 def _epoch_hooks(ledger: Ledger) -> None:
-    epochs = len({step["counters"][0] for step in _tail(ledger, "train")[0]})
+    epochs = _epochs_left(ledger)
     pair = ["callback.on_train_epoch_start", _EPOCH_END]
     seen = [entry.name for entry in ledger.select(Kind.ENTER, call=ledger.call) if entry.name in pair]
     expect_sequence("the epoch hooks", pair * epochs, seen, ledger)
@@ -159,22 +233,21 @@ def _epoch_values(ledger: Ledger) -> None:
 
 
 _BATCHES = partial(_same, "steps on", "train", lambda step: "+".join(map(str, step["batches"])))
-_VALIDATION = partial(_same, "validation at the steps", "val", lambda step: step["counters"][1])
 _ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
     "steps": (
         Level.MUST,
         "A resumed run goes on at the next batch with the same counters, or steps are repeated or lost.",
-        partial(_same, "the training steps", "train", _counters),
+        _steps,
     ),
     "validation": (
         Level.MUST,
         "A resumed run validates where the uninterrupted one would, or monitors see extra or missing results.",
-        _VALIDATION,
+        _validation,
     ),
     "pending_validation": (
         Level.SHOULD,
         "A validation that was due when the checkpoint was saved runs on resuming, or monitors miss a result.",
-        _VALIDATION,
+        _validation,
     ),
     "batches": (
         Level.MUST,
@@ -182,7 +255,7 @@ _ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
         _BATCHES,
     ),
     "data_position": (
-        Level.SHOULD,
+        Level.MUST,
         "Inside an epoch, even a loader without state goes on from its position, or data is repeated and skipped.",
         _BATCHES,
     ),
@@ -233,11 +306,21 @@ _ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
 def _judge(aspect: Callable[[Ledger], None], each: Scenario, judge: Judge) -> None:
     if aspect is _epoch_hooks:
         judge.require("callback.on_train_epoch_start", _EPOCH_END)
-    aspect(judge.run(each))
+    ledger = _run(each, judge, needs_validation=aspect is _validation)
+    if aspect is _weights and each.name == "resume_accumulation" and not judge.capabilities.closes_window_at_epoch_end:
+        raise Unsupported("A window is open at this epoch's end, which `resume/gradients.at_epoch_end` judges.")
+    aspect(ledger)
+
+
+def _open_window(judge: Judge) -> None:
+    each = _interrupted("accumulation", fit(Loader(3), accumulate_grad_batches=2), _EPOCH_END, 1)
+    _weights(_run(each, judge))
 
 
 def _nothing_left(call: Call, judge: Judge) -> None:
-    ledger = judge.run(scenario("resume_finished", call, SAVE, replace(call, resume=True)))
+    ledger = judge.attempt(scenario("resume_finished", call, SAVE, replace(call, resume=True)))
+    if ledger.call < 2 or not second_fit.is_refusal(ledger.outcomes[2].error):
+        judge.run(ledger.scenario)
     expect(ledger.select(Kind.STEP, "train", 0), "the first fit to train", "no steps", ledger)
     steps = len(ledger.select(Kind.STEP, "train", 2))
     expect(not steps, "no training step after resuming", f"{steps} steps", ledger)
@@ -258,13 +341,20 @@ def _callback_states(judge: Judge) -> None:
     expect_sequence("(callback, whose state it got)", [(host, f"callback{host}") for host in range(3)], seen, ledger)
 
 
+def _own_checkpoint(judge: Judge) -> None:
+    ledger = judge.run(replace(COVERAGE["checkpoint"], bridged=False))
+    first = [step["weights"] for step in ledger.select(Kind.STEP, "train", 2)[:1]]
+    expect_sequence("the resumed run to start from", [ledger.outcomes[0].weights], first, ledger)
+
+
 def _damaged(how: str, judge: Judge) -> None:
     resuming = replace(fit(SIZED), resume=True, damage=how)
     ledger = judge.attempt(scenario(f"resume_{how}", fit(SIZED, max_epochs=1), SAVE, resuming))
     saved = ledger.call == 2 and ledger.select(Kind.UPDATE, call=0)
     expect(saved, "the first fit to train and be saved", ledger.outcomes[ledger.call].error or "no update", ledger)
     error = ledger.outcomes[2].error or "a normal return"
-    expect("saved.ckpt" in error, "an error that names saved.ckpt", error, ledger)
+    names = ledger.select(Kind.FAULT)[0]["names"]
+    expect(any(name in error for name in names), f"an error that names {names[0]}", error, ledger)
 
 
 def checks() -> Iterator[Check]:
@@ -282,6 +372,10 @@ def checks() -> Iterator[Check]:
             yield Check(
                 f"resume/{name}.{each.name.removeprefix('resume_')}", level, reason, partial(_judge, aspect, each)
             )
+    yield Check("resume/gradients.at_epoch_end", Level.SHOULD, _ASPECTS["gradients"][1], _open_window)
+    reason = "A trainer loads its own checkpoint on the installed torch, with no workaround, or no run can be resumed."
+    yield Check("resume/own_checkpoint", Level.MUST, reason, _own_checkpoint)
+    yield from second_fit.checks()
     reason = "A damaged checkpoint is refused with an error that names the file, or wrong weights are trained on."
     for how in ("truncated", "flipped"):
         yield Check(f"resume/damaged.{how}", Level.SHOULD, reason, partial(_damaged, how))

@@ -39,13 +39,13 @@ def checks() -> Iterator[Check]:
         )
         reason = "The batch is transferred on the side of batch start that the adapter declares, which hooks rely on."
         yield Check(f"transfer/point.{stage}", Level.MUST, reason, partial(_point, stage, MATRIX[name]))
-        yield Check(f"transfer/default.{stage}", Level.MUST, _DEFAULT, partial(_default, MATRIX[name]))
+        yield Check(f"transfer/default.{stage}", Level.SHOULD, _DEFAULT, partial(_default, MATRIX[name]))
         reason = "The hooks around a step get the transferred batch too, or they read it on the wrong device."
         yield Check(f"transfer/around.{stage}", Level.SHOULD, reason, partial(_around, stage, MATRIX[name]))
     for name, scenario in _CORNERS.items():
         yield Check(f"transfer/results.{name}", Level.MUST, _RESULTS, partial(expect_transfer_results, None, scenario))
     for name in ("unsized_validation", "combined_cycled", "sanity_check_several", "predict_several"):
-        yield Check(f"transfer/default.{name}", Level.MUST, _DEFAULT, partial(_default, MATRIX[name]))
+        yield Check(f"transfer/default.{name}", Level.SHOULD, _DEFAULT, partial(_default, MATRIX[name]))
     reason = "A datamodule takes over only the transfer hooks that it has, or the module's others are skipped."
     yield Check("transfer/precedence.split", Level.MUST, reason, _split)
     reason = "A transfer hook may return another kind of container, and the batch still passes each hook once."

@@ -51,6 +51,7 @@ class _Collector:
         self._checks = checks
         self.results: dict[str, Result] = {}
         self.details: dict[str, Detail] = {}
+        self.conventions: tuple[str, ...] = ()
         self.selected = 0
         self.interrupted = False
         self.trouble = ""
@@ -104,6 +105,7 @@ class _Collector:
         if check.id in self.results or not (sent or report.failed):
             return
         if isinstance(sent, list):
+            self.conventions = tuple(sent[2])
             result = Result.model_validate_json(sent[0])
             detail = sent[1] and Detail.model_validate_json(sent[1])
         else:
@@ -153,6 +155,7 @@ def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
         results=tuple(result for _, result in sorted(collector.results.items())),
         overrides=capabilities.overrides,
         bridges=capabilities.bridges,
+        conventions=collector.conventions,
         details=dict(sorted(collector.details.items())),
         unfinished=collector.why_unfinished(options.exit_first),
     )

@@ -37,5 +37,6 @@ def judge(pytestconfig: pytest.Config, options: RunOptions) -> Iterator[Judge]:
 # No word of this function's name, or of its file's, may be one that a user would give to `-k`.
 def holds(check: Check, judge: Judge, options: RunOptions, record_property: Callable[[str, object], None]) -> None:
     result, detail = judge.verdict(check)
-    record_property(RESULT_PROPERTY, [result.model_dump_json(), detail and detail.model_dump_json()])
+    sent = [result.model_dump_json(), detail and detail.model_dump_json(), judge.conventions()]
+    record_property(RESULT_PROPERTY, sent)
     end_test(result, excused=check.id in options.excused, strict=options.strict)  # `-x` goes by this outcome.

@@ -21,6 +21,10 @@ SHIPPED = {
     "ignite": "conformance.adapters.ignite:IgniteAdapter",
     "transformers": "conformance.adapters.transformers:TransformersAdapter",
     "torchtnt": "conformance.adapters.torchtnt:TorchTNTAdapter",
+    "skorch": "conformance.adapters.skorch:SkorchAdapter",
+    "mmengine": "conformance.adapters.mmengine:MMEngineAdapter",
+    "fastai": "conformance.adapters.fastai:FastaiAdapter",
+    "keras": "conformance.adapters.keras:KerasAdapter",
 }
 
 

@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import copy
+import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 from conformance.contract import AdapterError, Capabilities, Feature, TrainerDied, Unsupported
+from conformance.judging import conventions
 from conformance.ledger import Ledger
 from conformance.results import Detail, Result, Status, Traces
 from conformance.rules import Violation, difference
-from conformance.scenario import Scenario
+from conformance.scenario import STAGES, Scenario
 from conformance.trace import Event, Kind
 from spec import Level
+
+_ABOUT_LENGTH = re.compile(r"\b(len|__len__|length|sized|unsized)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -73,12 +79,41 @@ class ScenarioSource(Protocol):
 
 
 class Judge:
-    """Runs each scenario at most once."""
+    """Runs each scenario at most once. Its `capabilities` are the adapter's, with the conventions that it saw."""
 
     def __init__(self, source: ScenarioSource) -> None:
         self.capabilities = source.capabilities
         self._source = source
         self._evidence: dict[tuple[str, Scenario], Ledger | AdapterError | Unsupported | TrainerDied] = {}
+        declared = source.capabilities
+        self._seen = conventions.observe(self._sound_run) if declared.works_out_conventions else {}
+        assumed = self._seen.keys() - declared.model_fields_set - conventions.COSTLY
+        self.capabilities = declared.model_copy(update={name: self._seen[name] for name in assumed})
+
+    def conventions(self) -> tuple[str, ...]:
+        """The conventions that were worked out and are not the default, as an adapter would declare them."""
+        declared = self._source.capabilities
+        changed = [name for name in self._seen if getattr(self.capabilities, name) != getattr(declared, name)]
+        return tuple(f"{name}={self._seen[name]!r}" for name in changed)
+
+    def _sound_run(self, scenario: Scenario) -> Ledger:
+        if not any(isinstance(each, TrainerDied) for each in self._evidence.values()):  # A hang is waited for once.
+            with suppress(Failure, AdapterError):
+                return self.run(scenario)
+        raise Unsupported
+
+    def _advice(self, check: Check) -> str:
+        """Names the conventions, if any, under which a failed check would not fail."""
+        others = {name: value for name, value in self._seen.items() if value != getattr(self.capabilities, name)}
+        for change in [{name: value} for name, value in others.items()] + [others] * (len(others) > 1):
+            trial = copy.copy(self)
+            trial.capabilities = self.capabilities.model_copy(update=change)
+            with suppress(Failure, AdapterError):
+                with suppress(Unsupported):
+                    check.judge(trial)
+                flags = ", ".join(f"`{name}={value!r}`" for name, value in change.items())
+                return f"If the trainer means to, declare {flags}, which explains this. "
+        return ""
 
     def verdict(self, check: Check) -> tuple[Result, Detail | None]:
         status, message, detail = Status.PASS, "", None
@@ -88,6 +123,8 @@ class Judge:
             status, message = Status.UNSUPPORTED, str(lack)
         except Failure as failure:
             status, message = Status.FAIL, str(failure)
+            if advice := self._advice(check):
+                message = message.replace(". Scenario ", f". {advice}Scenario ", 1)
             detail = Detail(cause=failure.cause or check.reason, traces=failure.traces, traceback=failure.traceback)
         except AdapterError as error:
             status, message, detail = Status.ERROR, str(error), Detail(cause=str(error))
@@ -133,7 +170,20 @@ class Judge:
             raise Failure("the trainer to finish", str(evidence), scenario, cause=f"The trainer was lost: {evidence}.")
         if isinstance(evidence, AdapterError | Unsupported):
             raise evidence
-        return evidence
+        if self.capabilities.works_out_conventions and (refusal := _refusal_of_unsized(evidence)):
+            raise Unsupported(f"The trainer refuses a loader without a length: {refusal}")
+        return self._under_conventions(evidence)
+
+    def _under_conventions(self, ledger: Ledger) -> Ledger:
+        events, calls = ledger.events, ledger.scenario.calls
+        if self.capabilities.fit_hooks_around_evaluation and not ledger.scenario.profiled:
+            events = [
+                each
+                for each in events
+                if calls[each.call].entry_point == "fit" or not each.name.endswith(conventions.FIT_HOOKS)
+            ]
+        peers = list(map(self._under_conventions, ledger.peers))
+        return replace(ledger, capabilities=self.capabilities, events=events, peers=peers)
 
     def run(self, scenario: Scenario) -> Ledger:
         """The evidence of a scenario in which the trainer has no excuse to raise, but for a planted fault."""
@@ -144,3 +194,14 @@ class Judge:
                 seen = outcome.error.rstrip(".")
                 raise Failure(expected, seen, scenario, cause=cause + outcome.error, traceback=outcome.traceback)
         return ledger
+
+
+def _refusal_of_unsized(ledger: Ledger) -> str | None:
+    """An error that asks for a length, before any step on a loader that has none."""
+    for index, outcome in ledger.outcomes.items():
+        call = ledger.scenario.calls[index]
+        stages = [stage for stage in STAGES if not all(loader.sized for loader in call.loaders(stage))]
+        stepped = any(ledger.select(Kind.STEP, stage, index) for stage in stages)
+        if stages and not stepped and _ABOUT_LENGTH.search(outcome.error or ""):
+            return outcome.error
+    return None

@@ -26,7 +26,7 @@ def facts_of(scenario: Scenario, call: Call, declared: Capabilities = _USUAL) ->
     follows = validation_follows_epoch(call, declared)
     if not call.val or follows:
         facts[Condition.VALIDATION_DUE] = False
-    if not (call.val and follows):
+    if not (call.val and (follows or declared.validates_at_fit_end)):
         facts[Condition.VALIDATION_FOLLOWS] = False
     if not call.resume:
         facts[Condition.EPOCH_IS_NEW] = True

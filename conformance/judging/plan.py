@@ -1,7 +1,7 @@
 """What a call has to do, worked out from its flags, its loaders and what the adapter declares."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from conformance.contract import Capabilities
 from conformance.ledger import Ledger
@@ -82,14 +82,35 @@ class _Planner:
         while self.epoch < self.settings.max_epochs and not self._stopped():
             self._train_epoch()
             self.epoch += 1
+        if self.declared.closes_window_at_fit_end and not self.declared.closes_window_at_epoch_end:
+            self._close_last_window()
+        stages = [step.stage for step in self.plan.steps]
+        if self.declared.validates_at_fit_end and stages[-1:] == ["train"] and not self._is_stop_granted():
+            self.epoch -= 1
+            self._evaluate("val")
         return self.plan
 
-    def _stopped(self) -> bool:
+    def _close_last_window(self) -> None:
+        steps = self.plan.steps
+        training = [place for place, step in enumerate(steps) if step.stage == "train"]
+        short = len(training) % self.settings.accumulate_grad_batches
+        for place in training[len(training) - short :]:
+            window = short if self.declared.averages_short_window else steps[place].window
+            steps[place] = replace(steps[place], window=window, updates=place == training[-1])
+
+    def _stopped(self, *, within_epoch: bool = False) -> bool:
+        waits = within_epoch and self.declared.stops_at_epoch_end
+        return self._is_at_limit() or (self._is_stop_granted() and not waits)
+
+    def _is_at_limit(self) -> bool:
+        taken = len(self.plan.of("train")) if self.declared.step_limit_counts_batches else self.global_step
+        return taken == self.settings.max_steps
+
+    def _is_stop_granted(self) -> bool:
         stop_at = self.call.stop_at
         requested = stop_at is not None and len(self.plan.of("train")) >= stop_at.nth
         granted = requested and self.epoch >= (self.settings.min_epochs or 0)
-        granted = granted and self.global_step >= (self.settings.min_steps or 0)
-        return granted or self.global_step == self.settings.max_steps
+        return granted and self.global_step >= (self.settings.min_steps or 0)
 
     def _next_batch(self, current: Pass) -> BatchId:
         """Advance a pass. A stream goes on from its earlier passes, and a cycled loader starts again."""
@@ -113,7 +134,7 @@ class _Planner:
         interval = interval if isinstance(interval, int) else max(1, int(count * interval))
         validates = (self.epoch + 1) % (settings.check_val_every_n_epoch or 1) == 0
         for batch_idx in range(count):
-            if self._stopped():
+            if self._stopped(within_epoch=True):
                 self._cut_short(validates)
                 return
             batches = tuple(map(self._next_batch, passes))
@@ -136,7 +157,7 @@ class _Planner:
         return batch_idx % size == actual - 1, actual if self.declared.averages_short_window else size
 
     def _cut_short(self, validates: bool) -> None:
-        at_limit = self.global_step == self.settings.max_steps
+        at_limit = self._is_at_limit()
         announced = self.declared.ends_epoch_at_step_limit if at_limit else self.declared.ends_epoch_at_stop
         self.plan.skips_epoch_end = not announced
         if validates and self.declared.validates_cut_short_epoch and _is_whole_epoch(self.settings.val_check_interval):

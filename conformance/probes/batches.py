@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.data import default_collate
 
 from conformance.ledger import Ledger
 from conformance.scenario import STAGES
@@ -19,10 +20,15 @@ def make_sample(batch_id: BatchId, made_at: int) -> dict[str, Tensor]:
     return {"id": torch.tensor([STAGES.index(batch_id.stage), batch_id.loader, batch_id.number, made_at, 0])}
 
 
-def collate_unevenly(samples: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+def as_tuple(sample: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """An input and a target, for trainers that unpack their batches. The target means nothing."""
+    return sample["id"], torch.zeros(1)
+
+
+def collate_unevenly(samples: list[Any]) -> Any:
     """A batch with as many rows as its number, from 1."""
-    tag = samples[0]["id"]
-    return {"id": tag.repeat(int(tag[_NUMBER]) + 1, 1)}
+    (tag,) = tags(default_collate(samples))
+    return default_collate(samples * (int(tag[0, _NUMBER]) + 1))
 
 
 def _is_tag(value: Any) -> bool:

@@ -23,10 +23,6 @@ _CHECKPOINT_MARK = "conformance_mark"
 _MONITORING_HOOKS = ("callback.on_train_epoch_end", "callback.on_validation_end", "callback.on_test_end")
 
 
-class PlantedFault(Exception):
-    """What a hook raises when a scenario asks it to fail."""
-
-
 @dataclass
 class Invocation:
     site: Site
@@ -104,16 +100,21 @@ class Bodies:
             case "metric" if isinstance(value, torch.Tensor):
                 return value.item()
             case "exception":
-                return value is self.fault
+                return faults.is_same(value, self.fault)
             case "device":
                 return value == self.network.weight.device
             case "checkpoint":
-                return isinstance(value, Mapping) and (not self.ledger.current_call.resume or _CHECKPOINT_MARK in value)
+                return isinstance(value, Mapping) and (not self.ledger.current_call.resume or self._is_the_saved(value))
             case "optimizer_closure":
                 return callable(value)
             case "state_dict":
                 return value.get("saved_by") if isinstance(value, Mapping) else None
         return _plain(value)
+
+    def _is_the_saved(self, checkpoint: Mapping[str, Any]) -> bool:
+        """Only a module's `on_save_checkpoint` marks a checkpoint. Without one, any contents will do."""
+        is_marked = self.ledger.entries("module.on_save_checkpoint")
+        return _CHECKPOINT_MARK in checkpoint if is_marked else bool(checkpoint)
 
     def _act(self, name: str) -> Moment:
         call, controls = self.ledger.current_call, self._controls
@@ -129,7 +130,7 @@ class Bodies:
             self.sigterm.send()
         if now == call.fault_at:
             self.ledger.add(Kind.FAULT, name)
-            self.fault = (StopIteration if call.fault == "StopIteration" else PlantedFault)(f"planted in {name}")
+            self.fault = faults.planted(call.fault, name)
             raise self.fault
         return now
 
@@ -157,7 +158,9 @@ class Bodies:
         """Stamp the batch with the hook's place among the three, from 1."""
         digit = TRANSFER_HOOKS.index(invocation.site.hook.name) + 1
         batch = batches.stamped(invocation.default(), digit)
-        return tuple(batch.values()) if self.scenario.transfer == "reshape" and isinstance(batch, dict) else batch
+        if self.scenario.transfer == "reshape" and isinstance(batch, dict | list):
+            return tuple(batch.values() if isinstance(batch, dict) else batch)
+        return batch
 
     def build_loaders(self, stage: str) -> Any:
         call = self.ledger.current_call

@@ -1,10 +1,40 @@
-"""What the suite does to a run from outside: signals, and damage to its checkpoint."""
+"""What the suite does to a run from outside: exceptions, signals, and damage to its checkpoint."""
 
 import signal
 import struct
 from pathlib import Path
 
 from conformance.contract import Unsupported
+
+
+class PlantedFault(Exception):
+    """What a hook raises when a scenario asks it to fail."""
+
+
+class PlantedTypeError(TypeError):
+    """A user's own kind of a built-in error."""
+
+
+class StructuredFault(Exception):
+    """It cannot be built again from a message alone."""
+
+    def __init__(self, *, site: str) -> None:
+        super().__init__(f"planted in {site}")
+
+
+def planted(kind: str, site: str) -> BaseException:
+    if kind == "structured":
+        return StructuredFault(site=site)
+    if kind == "no_message":
+        return PlantedFault()
+    kinds = {"StopIteration": StopIteration, "KeyboardInterrupt": KeyboardInterrupt, "subclass": PlantedTypeError}
+    fault: BaseException = kinds.get(kind, PlantedFault)(f"planted in {site}")
+    return fault
+
+
+def is_same(error: object, fault: BaseException | None) -> bool:
+    """Whether it is the fault, or one of its type that keeps its message and adds context."""
+    return fault is not None and (error is fault or (type(error) is type(fault) and str(fault) in str(error)))
 
 
 class Sigterm:
@@ -29,14 +59,21 @@ class Sigterm:
         signal.raise_signal(signal.SIGTERM)
 
 
-def damage(checkpoint: Path, how: str, weights: list[float]) -> None:
-    if not checkpoint.is_file():
-        raise Unsupported("The trainer's checkpoint is not a single file.")
-    contents = bytearray(checkpoint.read_bytes())
-    if how == "truncated":
-        del contents[len(contents) // 2 :]
-    elif (place := contents.find(struct.pack(f"={len(weights)}f", *weights))) >= 0:
-        contents[place + 2] ^= 0x10
-    else:
+def damage(checkpoint: Path, how: str, weights: list[float]) -> Path:
+    """Damage the checkpoint or, in a folder, the file that holds the weights. Return that file."""
+    files = [each for each in (checkpoint, *sorted(checkpoint.rglob("*"))) if each.is_file()]
+    if not files:
+        raise Unsupported("Nothing was saved at `kit.checkpoint_path`, so there is nothing to damage.")
+    packed = struct.pack(f"={len(weights)}f", *weights)
+    holders = [each for each in files if packed in each.read_bytes()]
+    if not holders and (how != "truncated" or len(files) > 1):
         raise Unsupported("The trainer's checkpoint does not hold the weights as plain bytes.")
-    checkpoint.write_bytes(contents)
+    # A folder may keep earlier copies, and any of them may be the one that is read.
+    for file in holders or files:
+        contents = bytearray(file.read_bytes())
+        if how == "truncated":
+            del contents[len(contents) // 2 :]
+        else:
+            contents[contents.find(packed) + 2] ^= 0x10
+        file.write_bytes(contents)
+    return (holders or files)[0]

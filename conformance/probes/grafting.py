@@ -74,7 +74,7 @@ def _step_signature(style: str, site: Site) -> inspect.Signature:
         if not (each.omittable and style == "shortened"):
             default = each.default if each.optional else _Parameter.empty
             parameters.append(_Parameter(each.name, _Parameter.POSITIONAL_OR_KEYWORD, default=default))
-    return inspect.Signature(parameters)
+    return inspect.Signature(parameters + [_Parameter("unused", _Parameter.VAR_KEYWORD)] * (style == "open"))
 
 
 def _decorated(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -8,7 +8,7 @@ from unittest.mock import patch
 from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
 
 from conformance.ledger import Ledger
-from conformance.probes.batches import collate_unevenly, make_sample
+from conformance.probes.batches import as_tuple, collate_unevenly, make_sample
 from conformance.scenario import Loader
 from conformance.trace import BatchId, Kind
 
@@ -27,7 +27,8 @@ class _Samples:
             raise OSError("planted in the dataset")
         self.ledger.add(Kind.PULL, self.stage, batch=batch_id, seconds=self.ledger.planted_delay)
         self.ledger.pause()
-        return make_sample(batch_id, self.made_at)
+        sample = make_sample(batch_id, self.made_at)
+        return as_tuple(sample) if self.ledger.capabilities.batches == "tuple" else sample
 
     def note(self, kind: Kind, **data: Any) -> None:
         self.ledger.add(kind, self.stage, loader=self.position, **data)
@@ -113,7 +114,7 @@ def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made
     if loader.distributed:
         sampler = _DistributedSampler(dataset, num_replicas=1, rank=0, shuffle=False)
     collate = collate_unevenly if ledger.scenario.logs == "no batch size" else None
-    options: dict[str, Any] = {"sampler": sampler}
+    options: dict[str, Any] = {"sampler": sampler, "batch_size": ledger.scenario.batch_size}
     if loader.batch_sampler == "own":
         options = {"batch_sampler": _EpochBatchSampler(SequentialSampler(dataset), 1, drop_last=False)}
     elif loader.batch_sampler == "torch":

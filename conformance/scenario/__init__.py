@@ -117,7 +117,7 @@ class Call:
     end_epoch_at: Moment | None = None
     """The hook returns -1."""
     fault_at: Moment | None = None
-    fault: Literal["error", "StopIteration"] = "error"
+    fault: Literal["error", "StopIteration", "no_message", "subclass", "structured", "KeyboardInterrupt"] = "error"
     terminate_at: Moment | None = None
     """The process gets SIGTERM."""
     damage: str | None = None
@@ -178,7 +178,7 @@ class Scenario:
     scheduler_frequency: int = 1
     monitor: str | None = None
     """Make the scheduler one that decays each time this metric has risen."""
-    steps: Literal["full", "shortened", "decorated", "dataloader_iter"] = "full"
+    steps: Literal["full", "shortened", "decorated", "dataloader_iter", "open"] = "full"
     skipped_batch: int | None = None
     """The training step returns `None` for the batch with this index."""
     transfer: Literal["stamp", "reshape", "default", "split"] = "stamp"
@@ -196,6 +196,12 @@ class Scenario:
     """Each hook and each pull takes a moment, to be found in the profile."""
     custom_hook: Hook | None = None
     """The one hook from outside the standard registry that has bodies here."""
+    bridged: bool = True
+    """Otherwise leave out the adapter's `bridges`, to show whether the trainer needs them."""
+    reports: bool = False
+    """Pass what the trainer itself reports to `kit.reported`."""
+    batch_size: int = 1
+    """With more than 1, which needs `reports`, a loader's `batches` are its samples."""
     checkpointing: Checkpointing | None = None
     early_stop: EarlyStop | None = None
     rate_monitor: bool = False
@@ -269,6 +275,7 @@ class Scenario:
             Feature.STEP_SCHEDULERS: self.scheduler == "step",
             Feature.SCHEDULER_FREQUENCY: self.scheduler_frequency > 1,
             Feature.HOOK_METHODS: self.steps == "decorated" or self.stray_method,
+            Feature.OPEN_SIGNATURES: self.steps == "open",
             Feature.SEVERAL_CALLBACKS: self.callbacks > 1,
             Feature.SHORT_SIGNATURES: self.steps == "shortened" or evaluates_from_iterator,
             Feature.DATALOADER_ITER: self.steps == "dataloader_iter",
@@ -292,7 +299,13 @@ class Scenario:
         """Whether it only trains on one ordinary loader, which no adapter may decline."""
         ordinary = all(loader == Loader(loader.batches) for call in self.calls for loader in call.train)
         undisturbed = not any(call.terminate_at for call in self.calls)
-        return ordinary and undisturbed and not self.needs() and self.custom_hook is None and self.hooks_on == "all"
+        return (
+            ordinary
+            and undisturbed
+            and not (self.needs() or self.reports)
+            and self.custom_hook is None
+            and self.hooks_on == "all"
+        )
 
     def moments(self) -> Iterator[Moment]:
         for call in self.calls:

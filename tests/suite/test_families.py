@@ -9,10 +9,11 @@ from conformance import checks
 from spec import Hook, Parameter
 
 HOOK = Hook(name="on_thing", doc="Runs.", owners=("module", "callback"), parameters=(Parameter(name="loss"),))
+PARTS = ("reported", "second_fit")  # Of `logging` and of `resume`.
 
 
 def test_every_file_is_a_family_that_runs():
-    assert sorted(each.name for each in pkgutil.iter_modules(checks.__path__)) == sorted(checks.FAMILIES)
+    assert sorted(each.name for each in pkgutil.iter_modules(checks.__path__)) == sorted([*checks.FAMILIES, *PARTS])
 
 
 @pytest.mark.parametrize("family", checks.FAMILIES)

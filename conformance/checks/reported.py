@@ -1,0 +1,167 @@
+"""The part of the `logging` family that needs no `self.log`: the losses and metrics that a trainer reports itself."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+from conformance.contract import Unsupported
+from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.plan import plan
+from conformance.ledger import Ledger
+from conformance.scenario import Call, Loader, Moment, Scenario, arithmetic
+from conformance.scenario.matrix import SIZED, VAL, again, evaluate, fit, scenario
+from conformance.trace import Event, Kind
+from spec import Level
+
+_FIVE = Loader(5)
+
+
+def _reporting(name: str, *calls: Call, **options: Any) -> Scenario:
+    return scenario(f"reported_{name}", *calls, reports=True, **options)
+
+
+def _resumed(call: Call) -> tuple[Call, Call]:
+    return replace(call, save_at=Moment("callback.on_train_epoch_end")), replace(call, resume=True)
+
+
+_TRAINING = {
+    "plain": _reporting("plain", fit(SIZED)),
+    "validated": _reporting("validated", fit(SIZED, val=(VAL,))),
+    "accumulation": _reporting("accumulation", fit(Loader(4), accumulate_grad_batches=2)),
+    "resumed": _reporting("resumed", *_resumed(fit(SIZED, max_epochs=3))),
+}
+_SPARSE = _reporting("sparse", fit(Loader(4), log_every_n_steps=2))
+_SHORT_BATCH = _reporting("short_batch", fit(_FIVE, val=(_FIVE,)), batch_size=2)
+_EVALUATION = {
+    "in_fit": _TRAINING["validated"],
+    "short_batch": _SHORT_BATCH,
+    "twice": _reporting("twice", evaluate("val", SIZED), again(evaluate("val", SIZED))),
+    "ranks": _reporting("ranks", evaluate("val", _FIVE), ranks=2),
+}
+
+
+def checks() -> Iterator[Check]:
+    for name, each in {**_TRAINING, "sparse": _SPARSE}.items():
+        reason = "A reported training loss is that of the latest batches, unscaled, or the curve is wrong."
+        yield Check(f"logging/reported.train_loss.{name}", Level.MUST, reason, partial(_train_loss, each))
+        reason = "A training loss is reported at the step that it belongs to, or curves shift and overwrite each other."
+        yield Check(f"logging/reported.steps.{name}", Level.MUST, reason, partial(_steps, each))
+    for name, each in {**_TRAINING, "short_batch": _SHORT_BATCH}.items():
+        reason = "An epoch's loss is the mean over that epoch's samples alone, or the curve is wrong."
+        yield Check(f"logging/reported.epoch_loss.{name}", Level.MUST, reason, partial(_epoch_loss, each))
+    for value in ("val_loss", "val_metric"):
+        for name, each in _EVALUATION.items():
+            reason = "An evaluation's value is the mean over its own samples, each once, or models are misjudged."
+            yield Check(f"logging/reported.{value}.{name}", Level.MUST, reason, partial(_evaluation, value, each))
+
+
+def expect_right_mean_on_ranks(judge: Judge) -> None:
+    _evaluation("val_metric" if "val_metric" in judge.capabilities.reports else "val_loss", _EVALUATION["ranks"], judge)
+
+
+def _run(name: str, each: Scenario, judge: Judge) -> Ledger:
+    if name not in judge.capabilities.reports:
+        raise Unsupported(f"The adapter does not declare `{name}` in `reports`.")
+    ledger = judge.run(each)
+    steps_of(ledger)
+    expect(ledger.select(Kind.REPORT, name), f"`{name}` to be reported", "it never was", ledger)
+    return ledger
+
+
+def _loss(step: Event) -> float:
+    """A batch's loss is that of its first sample."""
+    inputs, target = arithmetic.example(step["batches"][0].number)
+    return float(sum(weight * value for weight, value in zip(step["weights"], inputs, strict=True)) - target) ** 2
+
+
+def _mean(steps: Sequence[Event], ledger: Ledger) -> float:
+    def samples(step: Event) -> int:
+        loader = ledger.scenario.calls[step.call].loaders(step.name)[0]
+        return min(ledger.scenario.batch_size, loader.batches - int(step["batches"][0].number))
+
+    return sum(_loss(step) * samples(step) for step in steps) / sum(map(samples, steps)) if steps else math.nan
+
+
+def _passes(steps: list[Event]) -> list[list[Event]]:
+    """The steps of each pass over a loader."""
+    passes: list[list[Event]] = []
+    for step in steps:
+        if not passes or step["batches"][0].number == 0:
+            passes.append([])
+        passes[-1].append(step)
+    return passes
+
+
+def _agrees(expected: float, seen: float) -> bool:
+    """Some trainers round what they report to four places."""
+    return math.isclose(expected, seen, rel_tol=1e-3, abs_tol=1e-4)
+
+
+def _expect_values(what: str, expected: list[float], reports: list[Event], ledger: Ledger) -> None:
+    seen = [each["value"] for each in reports]
+    seen[: len(expected)] = [ours if _agrees(ours, one) else one for ours, one in zip(expected, seen, strict=False)]
+    expect_sequence(what, [round(each, 4) for each in expected], [round(each, 4) for each in seen], ledger)
+
+
+def _train_loss(each: Scenario, judge: Judge) -> None:
+    """A trainer may report any of four means, but always the same one."""
+    ledger = _run("train_loss", each, judge)
+    reports, window = ledger.select(Kind.REPORT, "train_loss"), each.calls[0].settings.accumulate_grad_batches
+
+    def since_last_report(steps: list[Event], report: Event) -> list[Event]:
+        last = max((other.at for other in reports if other.at < report.at), default=-1)
+        return [step for step in steps if step.at > last]
+
+    meanings: dict[str, Callable[[list[Event], Event], list[Event]]] = {
+        "the latest batch": lambda steps, report: steps[-1:],
+        "the latest accumulation window": lambda steps, report: steps[-window:],
+        "the batches since the last report": since_last_report,
+        "the epoch so far": lambda steps, report: _passes(steps)[-1] if steps else [],
+    }
+    so_far = [[step for step in ledger.select(Kind.STEP, "train", one.call) if step.at < one.at] for one in reports]
+    means = {
+        name: [_mean(choose(steps, report), ledger) for steps, report in zip(so_far, reports, strict=True)]
+        for name, choose in meanings.items()
+    }
+    nearest = max(means, key=lambda name: sum(map(_agrees, means[name], (one["value"] for one in reports))))
+    _expect_values(f"the mean loss of {nearest}:", means[nearest], reports, ledger)
+
+
+def _steps(each: Scenario, judge: Judge) -> None:
+    """Steps may count updates or batches, from 0 or from 1."""
+    ledger = _run("train_loss", each, judge)
+    whole, *resumed = (ledger.select(Kind.REPORT, "train_loss", call) for call in range(len(each.calls)))
+    if all(report["step"] is None for report in whole):
+        raise Unsupported("The trainer gives no step with its training loss.")
+    planned = plan(ledger).of("train")
+    batches = [sum(step.at < report.at for step in ledger.select(Kind.STEP, "train")) for report in whole]
+    updates = [sum(step.updates for step in planned[:count]) for count in batches]
+    seen = [report["step"] for report in whole]
+    sound = [[count - first for count in counts] for counts in (updates, batches) for first in (0, 1)]
+    nearest = max(sound, key=lambda steps: sum(ours == theirs for ours, theirs in zip(steps, seen, strict=True)))
+    expect_sequence("training losses at the steps", nearest, seen, ledger)
+    every = each.calls[0].settings.log_every_n_steps
+    due = updates[-1:] and sum(step.updates for step in planned) // every
+    expect(len(seen) >= (due or 1), f"{due} training losses or more", len(seen), ledger)
+    if resumed and not judge.capabilities.restarts_counters:
+        later = [step for step, count in zip(seen, batches, strict=True) if count > each.calls[0].train[0].batches]
+        expect_sequence("the resumed run's losses at the steps", later, [one["step"] for one in resumed[0]], ledger)
+
+
+def _epoch_loss(each: Scenario, judge: Judge) -> None:
+    ledger = _run("epoch_loss", each, judge)
+    expected = [_mean(epoch, ledger) for epoch in _passes(steps_of(ledger, "train"))]
+    _expect_values("the epochs' mean losses", expected, ledger.select(Kind.REPORT, "epoch_loss"), ledger)
+
+
+def _evaluation(name: str, each: Scenario, judge: Judge) -> None:
+    ledger = _run(name, each, judge)
+    passes = _passes(steps_of(ledger, "val"))
+    if each.ranks > 1:
+        steps = sorted((one for rank in ledger.ranks() for one in steps_of(rank)), key=lambda one: one["batches"])
+        passes = [[next(same) for _, same in groupby(steps, key=lambda one: one["batches"])]]
+    expected = [_mean(steps, ledger) for steps in passes]
+    _expect_values("the evaluations' means", expected, ledger.select(Kind.REPORT, name), ledger)

@@ -1,0 +1,97 @@
+"""The part of the `resume` family without a checkpoint: a second `fit` of the same trainer.
+
+A trainer may take its run for finished, go on from where it was, or start its counters, optimizer and schedule anew.
+What it may not do is a mixture that equals none of those.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+from typing import Any
+
+from conformance.contract import Unsupported
+from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.ledger import Ledger
+from conformance.scenario import Call, Moment, arithmetic
+from conformance.scenario.matrix import SIZED, again, fit, scenario
+from conformance.trace import Event, Kind
+from spec import Level
+
+_REFUSAL = re.compile(r"(?!Type|Key|Index|Attribute)\w+: .*(epoch|step|finish|complete|already|left)", re.I)
+
+
+def checks() -> Iterator[Check]:
+    for name, reason, judge in (
+        ("batches", "A second `fit` trains whole epochs or nothing, or data is silently left out.", _batches),
+        ("schedule", "A second `fit` goes on with the schedule or starts it anew, or a rate is skipped.", _schedule),
+        ("window", "A second `fit` finishes an open accumulation window or drops it, or an update is wrong.", _window),
+        ("after_resuming", "Having resumed does not change a later `fit`, or it silently trains less.", _after_resume),
+    ):
+        yield Check(f"resume/second_fit.{name}", Level.MUST, reason, judge)
+
+
+def is_refusal(error: str | None) -> bool:
+    """Whether the error says that nothing is left to train."""
+    return bool(_REFUSAL.match(error or ""))
+
+
+def _twice(name: str, call: Call, judge: Judge, **options: Any) -> tuple[Ledger, list[Event]]:
+    """The run, and the training steps of its second call."""
+    ledger = judge.attempt(scenario(f"second_fit_{name}", call, again(call), **options))
+    if ledger.call == 0 or not is_refusal(ledger.outcomes[1].error):
+        judge.run(ledger.scenario)
+    steps_of(ledger, "train")
+    return ledger, ledger.select(Kind.STEP, "train", 1)
+
+
+def _batches(judge: Judge) -> None:
+    ledger, second = _twice("plain", fit(SIZED), judge)
+    if second:
+        first = [step["batches"] for step in ledger.select(Kind.STEP, "train", 0)]
+        expect_sequence("the second fit's steps on", first, [step["batches"] for step in second], ledger)
+
+
+def _schedule(judge: Judge) -> None:
+    call = fit(SIZED)
+    by_epoch = not judge.lacks(scenario("scheduled", call, scheduler="epoch"))
+    ledger, second = _twice("scheduled", call, judge, scheduler="epoch" if by_epoch else "step")
+    first = ledger.select(Kind.STEP, "train", 0)
+    if any(step["learning_rate"] is None for step in second):
+        raise Unsupported("The weights do not show the rate of a trainer's own optimizer that has run before.")
+    if second:
+        anew = [step["learning_rate"] for step in first]
+        decays = call.settings.max_epochs if by_epoch else len(first)
+        onward = [rate and rate * arithmetic.DECAY**decays for rate in anew]
+        seen = [step["learning_rate"] for step in second]
+        expect_sequence("the second fit's rates", anew if seen[0] == anew[0] else onward, seen, ledger)
+
+
+def _window(judge: Judge) -> None:
+    ledger, second = _twice("accumulated", fit(SIZED, max_epochs=1, accumulate_grad_batches=2), judge)
+    if not second:
+        return
+    first, start = ledger.select(Kind.STEP, "train", 0), second[0]["weights"]
+    # The velocity is the first fit's last move. That fit ends with one batch, whose window may have stayed open.
+    is_open = start == first[-1]["weights"]
+    earlier = first[0 if is_open else -1]["weights"]
+    velocity = [(old - new) / arithmetic.LEARNING_RATE for old, new in zip(earlier, start, strict=True)]
+    sound = []
+    for numbers, kept in product([(0, 1), *[(2, 0)] * is_open], (velocity, [0.0, 0.0])):
+        slope = [sum(parts) / 2 for parts in zip(*(arithmetic.gradient(start, each) for each in numbers), strict=True)]
+        sound.append(arithmetic.updated(start, kept, slope)[0])
+    seen = next((step["weights"] for step in second if step["weights"] != start), start)
+    expected = f"the second fit's first update to be that of two batches, such as {[round(w, 4) for w in sound[0]]}"
+    expect(any(math.dist(each, seen) < 1e-4 for each in sound), expected, [round(w, 4) for w in seen], ledger)
+
+
+def _after_resume(judge: Judge) -> None:
+    call = fit(SIZED)
+    plain = len(_twice("plain", call, judge)[1])
+    saving, resuming = replace(call, save_at=Moment("callback.on_train_epoch_end")), replace(call, resume=True)
+    ledger = judge.attempt(scenario("second_fit_after_resuming", saving, resuming, again(call)))
+    if ledger.call < 2 or not is_refusal(ledger.outcomes[2].error):
+        judge.run(ledger.scenario)
+    seen = len(ledger.select(Kind.STEP, "train", 2))
+    expect(seen == plain, f"{plain} steps, as in a second fit that follows no resuming", f"{seen} steps", ledger)

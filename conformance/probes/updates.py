@@ -1,0 +1,82 @@
+"""Reads updates and learning rates from the weights, for a trainer that brings its own optimizer."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+from conformance.ledger import Ledger
+from conformance.scenario import arithmetic
+from conformance.trace import Event, Kind
+
+_Vector = list[float]
+
+
+class UpdateWatcher:
+    """Takes a change of the weights after a backward pass for an update, unless the suite's optimizer announces it."""
+
+    def __init__(self, ledger: Ledger, weights: Callable[[], _Vector]) -> None:
+        self._ledger, self._weights = ledger, weights
+        self._before: _Vector | None = None
+        self._updates: list[tuple[Event, _Vector]] = []
+
+    def __enter__(self) -> None:
+        self._ledger.before_event = self._look
+
+    def __exit__(self, *exception: object) -> None:
+        self._look(Kind.EXIT)
+        self._ledger.before_event = None
+        call = self._ledger.current_call
+        # Otherwise the velocity, or the gradient that the optimizer got, is not known.
+        if call.new_module and not (call.resume or call.settings.gradient_clip_val):
+            self._fill_in_rates()
+        elif self._updates:
+            for step in self._ledger.select(Kind.STEP, "train", self._ledger.call):
+                step.data["learning_rate"] = None
+
+    def _look(self, upcoming: Kind) -> None:
+        if upcoming is Kind.UPDATE:
+            self._before = None
+        elif self._before is not None and (weights := self._weights()) != self._before:
+            self._updates.append((self._ledger.add(Kind.UPDATE), weights))
+        if upcoming is Kind.BACKWARD:
+            self._before = self._weights()
+
+    def _fill_in_rates(self) -> None:
+        """SGD applies the rate to the velocity, as torch does, or to the gradient. The direction says which."""
+        steps = self._ledger.select(Kind.STEP, "train", self._ledger.call)
+        size = self._ledger.current_call.settings.accumulate_grad_batches
+        velocity, last_move, start = [0.0, 0.0], [0.0, 0.0], -1
+        for update, weights in self._updates:
+            window, start = [step for step in steps if start < step.at < update.at], update.at
+            if not window:
+                continue
+            before = window[0]["weights"]
+            slopes = [arithmetic.gradient(before, batch.number) for step in window for batch in step["batches"]]
+            move = _plus(before, -1, weights)
+            fits = []
+            for divisor in dict.fromkeys((size, len(window))):
+                slope = [sum(each[axis] for each in slopes) / divisor for axis in range(len(before))]
+                faster = _plus(slope, arithmetic.MOMENTUM, velocity)
+                fits += [(*_fit(move, faster), faster)]
+                fits += [(*_fit(_plus(move, -arithmetic.MOMENTUM, last_move), slope), faster)]
+            _, rate, velocity = min(fits, key=lambda each: each[0])
+            last_move = move
+            for step in window:
+                step.data["learning_rate"] = rate
+        # The steps of a window that never closed show no rate. They have the one that the schedule last gave.
+        for earlier, step in pairwise(steps):
+            if self._updates and step.at > start:
+                step.data["learning_rate"] = earlier["learning_rate"]
+
+
+def _plus(vector: _Vector, factor: float, other: _Vector) -> _Vector:
+    return [one + factor * two for one, two in zip(vector, other, strict=True)]
+
+
+def _fit(move: _Vector, direction: _Vector) -> tuple[float, float]:
+    """How much of the move the best rate leaves unexplained, and that rate, without float32's noise."""
+    length = math.hypot(*direction)
+    rate = sum(one * two for one, two in zip(move, direction, strict=True)) / length**2 if length else 0.0
+    rest = round(math.hypot(*_plus(move, -rate, direction)), 6)
+    scheduled = (arithmetic.LEARNING_RATE * arithmetic.DECAY**steps for steps in range(40))
+    return rest, next((each for each in scheduled if math.isclose(each, rate, rel_tol=0.05)), round(rate, 6))
