@@ -6,14 +6,14 @@ from reference_trainer import _find_spec  # noqa: F401
 
 # isort: split
 from reference_trainer import accelerators, callbacks, cli, loggers, plugins, profilers, strategies, tuner, utilities
+from reference_trainer._base.errors import CheckpointError, MisconfigurationException
+from reference_trainer._base.randomness import seed_everything
+from reference_trainer._data.combined import CombinedLoader
+from reference_trainer._data.fetcher import DataFetcher
+from reference_trainer._lightning.paths import add_lightning_paths
 from reference_trainer.callbacks import Callback
-from reference_trainer.data.combined import CombinedLoader
-from reference_trainer.data.fetcher import DataFetcher
 from reference_trainer.datamodule import DataModule
-from reference_trainer.errors import CheckpointError, MisconfigurationException
-from reference_trainer.lightning_paths import add_lightning_paths
 from reference_trainer.module import Module
-from reference_trainer.randomness import seed_everything
 from reference_trainer.trainer import Trainer
 
 LightningModule = Module

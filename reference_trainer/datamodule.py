@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any, Self
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from reference_trainer.class_only import class_only
-from reference_trainer.data.batches import map_members, move_to_device
+from reference_trainer._base.batches import map_members, move_to_device
+from reference_trainer._base.class_only import class_only
 from reference_trainer.hyperparameters import HasHyperparameters
 from spec.interfaces import DataModuleHooks
 
 if TYPE_CHECKING:
-    from reference_trainer.paths import PathLike
+    from reference_trainer._base.paths import PathLike
     from reference_trainer.trainer import Trainer
 
 
@@ -60,7 +60,7 @@ class DataModule(DataModuleHooks, HasHyperparameters):
         **kwargs: Any,
     ) -> Self:
         """A new datamodule with a checkpoint's hyperparameters and state, as in `Module.load_from_checkpoint`."""
-        from reference_trainer.checkpoints.rebuilding import rebuild  # It imports this file.
+        from reference_trainer._checkpoint_io.rebuilding import rebuild  # It imports this file.
 
         return rebuild(cls, checkpoint_path, map_location, hparams_file, None, weights_only, kwargs)
 

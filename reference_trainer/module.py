@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from reference_trainer.class_only import class_only
-from reference_trainer.data.batches import map_members, move_to_device
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer._base.batches import map_members, move_to_device
+from reference_trainer._base.class_only import class_only
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._optim.configuration import unwrap
 from reference_trainer.hyperparameters import HasHyperparameters
-from reference_trainer.optimizers import unwrap
 from spec.interfaces import ModuleHooks
 
 if TYPE_CHECKING:
+    from reference_trainer._base.paths import PathLike
     from reference_trainer.loggers import Logger
-    from reference_trainer.paths import PathLike
     from reference_trainer.trainer import Trainer
 
 _CALLS_OF_THE_TRAINER = ("log", "log_dict", "manual_backward", "optimizers", "toggle_optimizer", "untoggle_optimizer")
@@ -68,7 +68,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
 
         Unless `weights_only` is `False`, a file that could run code while loading is refused.
         """
-        from reference_trainer.checkpoints.rebuilding import rebuild  # It imports this file.
+        from reference_trainer._checkpoint_io.rebuilding import rebuild  # It imports this file.
 
         return rebuild(cls, checkpoint_path, map_location, hparams_file, strict, weights_only, kwargs)
 

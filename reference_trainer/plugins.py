@@ -1,7 +1,7 @@
 """What `Trainer(plugins=...)` takes, at the path where Lightning keeps it."""
 
+from reference_trainer._base.refusals import refusing
 from reference_trainer.strategies import MixedPrecision, Precision
-from reference_trainer.unsupported import refusing
 
 __all__ = ["MixedPrecision", "Precision"]
 

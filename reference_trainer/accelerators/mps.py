@@ -4,8 +4,8 @@ import platform
 
 import torch
 
+from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer.accelerators.accelerator import Accelerator, Device
-from reference_trainer.errors import MisconfigurationException
 
 
 class MPSAccelerator(Accelerator):

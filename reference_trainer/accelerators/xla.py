@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer.accelerators.accelerator import Accelerator, Device
 from reference_trainer.accelerators.cpu import CPUAccelerator
-from reference_trainer.errors import MisconfigurationException
 
 _NAMES = {
     "bytes_used": "allocated_memory_bytes",

@@ -1,5 +1,6 @@
 """Code that listens to a run from outside the module."""
 
+from reference_trainer._base.refusals import refusing
 from reference_trainer.callbacks.callback import Callback, Checkpoint
 from reference_trainer.callbacks.device_stats import DeviceStatsMonitor
 from reference_trainer.callbacks.early_stopping import EarlyStopping
@@ -8,7 +9,6 @@ from reference_trainer.callbacks.model_checkpoint import ModelCheckpoint
 from reference_trainer.callbacks.model_summary import ModelSummary, RichModelSummary
 from reference_trainer.callbacks.progress import ProgressBar, RichProgressBar, TQDMProgressBar
 from reference_trainer.callbacks.timer import Timer
-from reference_trainer.unsupported import refusing
 
 __all__ = [
     "Callback",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer._base.errors import MisconfigurationException
 from spec.interfaces import CallbackHooks
 
 if TYPE_CHECKING:

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from reference_trainer.errors import MisconfigurationException
-from reference_trainer.paths import as_file_name
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.paths import as_file_name
 
 # Not `str.format`, to which the dots and brackets in metric names mean attributes and items.
 _FIELD = re.compile(r"\{([^{}:]*)(?::([^{}]*))?\}")

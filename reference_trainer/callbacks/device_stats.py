@@ -8,9 +8,9 @@ from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING, Any
 
+from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer.accelerators import Accelerator, CPUAccelerator
 from reference_trainer.callbacks.callback import Callback
-from reference_trainer.errors import MisconfigurationException
 
 if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer.callbacks.callback import Callback
-from reference_trainer.errors import MisconfigurationException
 
 if TYPE_CHECKING:
     from reference_trainer.module import Module

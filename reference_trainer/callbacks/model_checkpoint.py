@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
+from reference_trainer._base.errors import CheckpointError, MisconfigurationException
+from reference_trainer._base.paths import PathLike, local_path
+from reference_trainer._checkpoint_io.files import read_checkpoint
+from reference_trainer._checkpoint_io.writing import link_checkpoint
+from reference_trainer._metrics.logger_set import call_logger
 from reference_trainer.callbacks import monitoring
 from reference_trainer.callbacks.callback import Checkpoint
 from reference_trainer.callbacks.checkpoint_names import fill_template
-from reference_trainer.checkpoints.files import read_checkpoint
-from reference_trainer.checkpoints.writing import link_checkpoint
-from reference_trainer.errors import CheckpointError, MisconfigurationException
-from reference_trainer.loggers.calls import call_logger
 from reference_trainer.loggers.folder import version_folder
-from reference_trainer.paths import PathLike, local_path
 
 if TYPE_CHECKING:
     from reference_trainer.module import Module

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from reference_trainer.errors import MisconfigurationException
-from reference_trainer.states import TrainerFn
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.states import TrainerFn
 
 if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer

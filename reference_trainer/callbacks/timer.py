@@ -5,10 +5,10 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any
 
+from reference_trainer._base.durations import DURATION_FORMS, Duration, read_duration
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.states import RunningStage
 from reference_trainer.callbacks.callback import Callback
-from reference_trainer.durations import DURATION_FORMS, Duration, read_duration
-from reference_trainer.errors import MisconfigurationException
-from reference_trainer.states import RunningStage
 
 if TYPE_CHECKING:
     from reference_trainer.module import Module

@@ -1,9 +1,9 @@
 """Where logged metrics go."""
 
+from reference_trainer._base.refusals import refusing
 from reference_trainer.loggers.csv_logs import CSVLogger
 from reference_trainer.loggers.logger import Logger
 from reference_trainer.loggers.tensorboard import TensorBoardLogger
-from reference_trainer.unsupported import refusing
 
 __all__ = ["CSVLogger", "Logger", "TensorBoardLogger"]
 

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
+from reference_trainer._base.paths import PathLike
 from reference_trainer.loggers.csv_file import CSVFile
 from reference_trainer.loggers.folder import FolderLogger
 from reference_trainer.loggers.logger import rank_zero_experiment
-from reference_trainer.paths import PathLike
 
 
 class CSVLogger(FolderLogger):

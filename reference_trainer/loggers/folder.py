@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reference_trainer.loggers.hparams_file import write_hparams
+from reference_trainer._base.paths import PathLike, local_path
+from reference_trainer._checkpoint_io.hparams_file import write_hparams
 from reference_trainer.loggers.logger import Logger
-from reference_trainer.paths import PathLike, local_path
 from reference_trainer.utilities.rank_zero import rank_zero_only
 
 

@@ -9,11 +9,11 @@ from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from reference_trainer.data.batches import move_to_device
+from reference_trainer._base.batches import move_to_device
+from reference_trainer._base.paths import PathLike, as_file_name
+from reference_trainer._checkpoint_io.hparams_file import plain, write_hparams
 from reference_trainer.loggers.folder import FolderLogger
-from reference_trainer.loggers.hparams_file import plain, write_hparams
 from reference_trainer.loggers.logger import rank_zero_experiment
-from reference_trainer.paths import PathLike, as_file_name
 from reference_trainer.utilities.rank_zero import rank_zero_only
 
 if TYPE_CHECKING:

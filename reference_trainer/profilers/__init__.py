@@ -1,10 +1,10 @@
 """Where a run's time goes."""
 
+from reference_trainer._base.refusals import refusing
 from reference_trainer.profilers import old_pickles  # noqa: F401
 from reference_trainer.profilers.profiler import PassThroughProfiler, Profiler
 from reference_trainer.profilers.pytorch import PyTorchProfiler
 from reference_trainer.profilers.simple import SimpleProfiler
-from reference_trainer.unsupported import refusing
 from spec.profiling.profile import Profile
 from spec.profiling.rows import Row
 

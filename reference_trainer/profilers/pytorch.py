@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.autograd.profiler_util import FunctionEventAvg
 
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer.profilers.simple import SimpleProfiler
 from spec import Registry
 from spec.files import replacing

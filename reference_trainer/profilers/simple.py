@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer.profilers.profiler import Profiler, _Call, print_anywhere
 from spec import Registry
 from spec.files import write_text

@@ -1,9 +1,9 @@
 """The components between the loops and the module: where a step runs, and in which number format."""
 
+from reference_trainer._base.refusals import refusing
 from reference_trainer.strategies.ddp import DDPStrategy
 from reference_trainer.strategies.precision import MixedPrecision, Precision, TruePrecision
 from reference_trainer.strategies.strategy import SingleDeviceStrategy, Strategy
-from reference_trainer.unsupported import refusing
 
 __all__ = ["DDPStrategy", "MixedPrecision", "Precision", "SingleDeviceStrategy", "Strategy", "TruePrecision"]
 

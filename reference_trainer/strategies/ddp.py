@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from reference_trainer.errors import MisconfigurationException
-from reference_trainer.randomness import global_seed, seed_everything, seeds_workers
-from reference_trainer.states import TrainerFn
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.randomness import global_seed, seed_everything, seeds_workers
+from reference_trainer._base.states import TrainerFn
 from reference_trainer.strategies.strategy import Strategy
 from reference_trainer.utilities.rank_zero import rank_zero_only
 
 if TYPE_CHECKING:
-    from reference_trainer.distributed.layout import Layout
-    from reference_trainer.distributed.replica import Replica
-    from reference_trainer.run import Run
+    from reference_trainer._distributed.layout import Layout
+    from reference_trainer._distributed.replica import Replica
+    from reference_trainer.trainer.entry_point import Run
 
 _Value = TypeVar("_Value")
 
@@ -70,7 +70,7 @@ class DDPStrategy(Strategy):
         super().setup()
         if self._ranks is None or self._replica is not None:
             return
-        from reference_trainer.distributed.replica import copy_from_first_rank
+        from reference_trainer._distributed.replica import copy_from_first_rank
 
         module = self.lightning_module
         if module.trainer.state.fn is TrainerFn.FITTING and self._needs_wrapping():
@@ -119,7 +119,7 @@ class DDPStrategy(Strategy):
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         if self._ranks is None:
             return tensor
-        from reference_trainer.distributed import tensors
+        from reference_trainer._distributed import tensors
 
         return tensors.reduce(self._ranks, torch.as_tensor(tensor, device=self.root_device), group, reduce_op)
 
@@ -127,7 +127,7 @@ class DDPStrategy(Strategy):
         """The result has a leading dimension with one entry for each process."""
         if self._ranks is None:
             return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
-        from reference_trainer.distributed import tensors
+        from reference_trainer._distributed import tensors
 
         return tensors.all_gather(self._ranks, tensor, group, sync_grads)
 
@@ -164,7 +164,8 @@ class DDPStrategy(Strategy):
         if self.world_size == 1:
             yield
             return
-        from reference_trainer.distributed import agreement, job, metrics, profiles
+        from reference_trainer._distributed import job, metrics, profiles
+        from reference_trainer._distributed import many_ranks as agreement
 
         trainer = run.trainer
         if seeds_workers():  # Their seeds come from the generator's state, which Lightning resets at this point.
@@ -191,7 +192,7 @@ class DDPStrategy(Strategy):
         return self._replica.is_outgrown(look_for_new=not module.trainer._progress.batches)
 
     def _wrap(self) -> None:
-        from reference_trainer.distributed import batch_norm, replica
+        from reference_trainer._distributed import batch_norm, replica
 
         assert self._ranks is not None
         module, trainer = self.lightning_module, self.lightning_module.trainer

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from reference_trainer.data.batches import cast_floats
-from reference_trainer.errors import MisconfigurationException
+from reference_trainer._base.batches import cast_floats
+from reference_trainer._base.errors import MisconfigurationException
 from spec.interfaces import PrecisionHooks
 
 if TYPE_CHECKING:
-    from reference_trainer.dispatch import Dispatcher
+    from reference_trainer._dispatch.dispatcher import Dispatcher
     from reference_trainer.module import Module
 
 _NO_CONTEXT = nullcontext()

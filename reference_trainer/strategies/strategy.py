@@ -11,20 +11,20 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
-from reference_trainer.errors import MisconfigurationException
-from reference_trainer.optimizers import SchedulerConfig, read_configuration
-from reference_trainer.strategies.optimizer_state import move_state_to_parameters
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._checkpoint_io.files import read_checkpoint, write_checkpoint
+from reference_trainer._optim.configuration import SchedulerConfig, read_configuration
+from reference_trainer._optim.placement import move_state_to_parameters
 from spec.interfaces import StrategyHooks
 
 if TYPE_CHECKING:
+    from reference_trainer._dispatch.dispatcher import Dispatcher
+    from reference_trainer._distributed.host_group import Ranks
     from reference_trainer.accelerators import Accelerator
-    from reference_trainer.dispatch import Dispatcher
-    from reference_trainer.distributed.ranks import Ranks
     from reference_trainer.module import Module
-    from reference_trainer.run import Run
     from reference_trainer.strategies.precision import Precision
     from reference_trainer.trainer import Trainer
+    from reference_trainer.trainer.entry_point import Run
 
 _Value = TypeVar("_Value")
 

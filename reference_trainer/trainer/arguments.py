@@ -9,9 +9,9 @@ from datetime import timedelta
 from numbers import Integral, Real
 from typing import Any
 
-from reference_trainer.durations import DURATION_FORMS, read_duration
-from reference_trainer.errors import MisconfigurationException
-from reference_trainer.paths import local_path
+from reference_trainer._base.durations import DURATION_FORMS, read_duration
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.paths import local_path
 
 # Lightning's other arguments, with the value that asks for nothing.
 _UNSUPPORTED: dict[str, Any] = {"barebones": False, "model_registry": None, "overfit_batches": 0}

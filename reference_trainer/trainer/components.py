@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._distributed.layout import find_layout, launched_as
 from reference_trainer.accelerators import Accelerator
 from reference_trainer.accelerators.lookup import accelerator_named
 from reference_trainer.callbacks import (
@@ -20,8 +22,6 @@ from reference_trainer.callbacks import (
     Timer,
     TQDMProgressBar,
 )
-from reference_trainer.distributed.layout import find_layout, launched_as
-from reference_trainer.errors import MisconfigurationException
 from reference_trainer.loggers import CSVLogger, Logger, TensorBoardLogger
 from reference_trainer.loggers.logger import DummyLogger
 from reference_trainer.loggers.tensorboard import tensorboard_is_installed

@@ -12,33 +12,33 @@ from typing import Any
 
 import torch
 
+from reference_trainer._base.durations import Duration
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.paths import PathLike, local_path
+from reference_trainer._base.position import Progress
+from reference_trainer._base.states import TrainerFn, TrainerState, TrainerStatus
+from reference_trainer._base.stop_requests import StopRequests
+from reference_trainer._data.fetcher import DataFetcher
+from reference_trainer._data.side_stream import check_overlap
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._loops.evaluation import EvaluationLoop
+from reference_trainer._loops.fit import FitLoop
+from reference_trainer._metrics.store import MetricStore
+from reference_trainer._optim.configuration import SchedulerConfig
+from reference_trainer._resume import checkpoint as contents
+from reference_trainer._resume.epoch_start_changes import Switches
+from reference_trainer._resume.loader_state import LoaderState
+from reference_trainer._resume.rng_snapshots import Bookmarks
 from reference_trainer.accelerators import Accelerator
-from reference_trainer.bookmarks import Bookmarks
 from reference_trainer.callbacks import Callback, ModelCheckpoint
-from reference_trainer.checkpoints import contents
-from reference_trainer.checkpoints.switches import Switches
-from reference_trainer.data.fetcher import DataFetcher
-from reference_trainer.data.loader_state import LoaderState
-from reference_trainer.data.side_stream import check_overlap
 from reference_trainer.datamodule import DataModule
-from reference_trainer.dispatch import Dispatcher
-from reference_trainer.durations import Duration
-from reference_trainer.errors import MisconfigurationException
 from reference_trainer.loggers import Logger
-from reference_trainer.loops.evaluation import EvaluationLoop
-from reference_trainer.loops.fit import FitLoop
-from reference_trainer.metrics.store import MetricStore
 from reference_trainer.module import Module
-from reference_trainer.optimizers import SchedulerConfig
-from reference_trainer.paths import PathLike, local_path
 from reference_trainer.profilers import Profiler
-from reference_trainer.progress import Progress
-from reference_trainer.run import Run
-from reference_trainer.states import TrainerFn, TrainerState, TrainerStatus
-from reference_trainer.stop_requests import StopRequests
 from reference_trainer.strategies import Precision, Strategy
 from reference_trainer.trainer import arguments, components
 from reference_trainer.trainer.arguments import batch_amount, whole_number, whole_number_or_none
+from reference_trainer.trainer.entry_point import Run
 from reference_trainer.trainer.view import TrainerView
 from spec import REGISTRY, Registry, Stage
 

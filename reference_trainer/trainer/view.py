@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from reference_trainer._base.refusals import missing_attribute
+from reference_trainer._base.states import RunningStage, TrainerState, TrainerStatus
 from reference_trainer.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
-from reference_trainer.states import RunningStage, TrainerState, TrainerStatus
-from reference_trainer.unsupported import missing_attribute
 
 if TYPE_CHECKING:
+    from reference_trainer._base.paths import PathLike
+    from reference_trainer._base.position import Progress
+    from reference_trainer._base.stop_requests import StopRequests
+    from reference_trainer._metrics.store import MetricStore
     from reference_trainer.accelerators import Accelerator
     from reference_trainer.loggers import Logger
-    from reference_trainer.metrics.store import MetricStore
     from reference_trainer.module import Module
-    from reference_trainer.paths import PathLike
-    from reference_trainer.progress import Progress
-    from reference_trainer.run import Run
-    from reference_trainer.stop_requests import StopRequests
     from reference_trainer.strategies import Precision, Strategy
+    from reference_trainer.trainer.entry_point import Run
 
 
 class TrainerView:

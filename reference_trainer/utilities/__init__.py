@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from reference_trainer.data.batches import move_to_device
-from reference_trainer.data.combined import CombinedLoader
+from reference_trainer._base.batches import move_to_device
+from reference_trainer._data.combined import CombinedLoader
 from reference_trainer.hyperparameters import AttributeDict
 from reference_trainer.utilities.grads import grad_norm
 from reference_trainer.utilities.rank_zero import rank_zero_info, rank_zero_only, rank_zero_warn

@@ -1,5 +1,5 @@
 """`CombinedLoader`, at the path where Lightning keeps it."""
 
-from reference_trainer.data.combined import CombinedLoader
+from reference_trainer._data.combined import CombinedLoader
 
 __all__ = ["CombinedLoader"]

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from reference_trainer.data.batches import move_to_device
+from reference_trainer._base.batches import move_to_device
 
 if TYPE_CHECKING:
     from reference_trainer.module import Module

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
-from reference_trainer.optimizers import SchedulerConfig
+from reference_trainer._optim.configuration import SchedulerConfig
 
 STEP_OUTPUT: TypeAlias = Tensor | Mapping[str, Any] | None
 TRAIN_DATALOADERS: TypeAlias = Any

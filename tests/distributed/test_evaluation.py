@@ -9,7 +9,7 @@ from torchmetrics.classification import BinaryAUROC
 from torchmetrics.retrieval import RetrievalMRR
 
 import reference_trainer as L
-from reference_trainer.distributed.samplers import shard
+from reference_trainer._distributed.samplers import shard
 from tests.distributed.forks import caught, ddp, on_ranks, rank
 from tests.programs import Regression, Stream, loader, trainer
 from tests.trainer.helpers import module

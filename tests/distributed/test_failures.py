@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from reference_trainer._distributed import watch
 from reference_trainer.callbacks import ModelCheckpoint
-from reference_trainer.distributed import watch
 from tests.distributed.forks import HANG, caught, ddp, on_ranks, rank
 from tests.programs import Regression, loader, weights
 from tests.trainer.helpers import module

@@ -11,8 +11,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from reference_trainer.distributed.layout import Layout
-from reference_trainer.distributed.rendezvous import new_attempt, tcp_store
+from reference_trainer._distributed.layout import Layout
+from reference_trainer._distributed.rendezvous import new_attempt, tcp_store
 from reference_trainer.strategies import DDPStrategy
 from tests.distributed.forks import LOOPBACK, caught, ddp, on_ranks, rank
 from tests.programs import Regression, loader, trainer, weights

@@ -135,7 +135,7 @@ def test_a_failure_of_one_rank_ends_the_job(start, ending, message):
     ],
 )
 def test_a_job_that_cannot_work_is_refused(monkeypatch, flags, variables, message):
-    monkeypatch.setattr("reference_trainer.distributed.launch._start_others", pytest.fail)
+    monkeypatch.setattr("reference_trainer._distributed.launch._start_others", pytest.fail)
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     with pytest.raises(MisconfigurationException, match=message):
@@ -143,7 +143,7 @@ def test_a_job_that_cannot_work_is_refused(monkeypatch, flags, variables, messag
 
 
 def test_a_prompt_cannot_launch(monkeypatch):
-    monkeypatch.setattr("reference_trainer.distributed.launch._start_others", pytest.fail)
+    monkeypatch.setattr("reference_trainer._distributed.launch._start_others", pytest.fail)
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
     with pytest.raises(MisconfigurationException, match="Move the code to a script"):
         trainer(devices=2).fit(Regression(), loader())

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from reference_trainer.distributed import watch
+from reference_trainer._distributed import watch
 from tests.distributed.forks import HANG, caught, ddp, on_ranks, rank
 from tests.distributed.simulated_nccl import SimulatedNccl
 from tests.programs import loader

@@ -3,16 +3,16 @@
 from dataclasses import replace
 
 from conformance.adapters.reference import ReferenceAdapter
-from reference_trainer.data.combined import END, CombinedLoader, CombinedPass
-from reference_trainer.data.feed import Feed, StepIterator
-from reference_trainer.data.fetcher import DataFetcher
-from reference_trainer.data.sources import LoaderSources
-from reference_trainer.dispatch import Dispatcher
-from reference_trainer.loops.evaluation import EvaluationLoop
-from reference_trainer.loops.fit import FitLoop
+from reference_trainer._data.combined import END, CombinedLoader, CombinedPass
+from reference_trainer._data.feed import Feed, StepIterator
+from reference_trainer._data.fetcher import DataFetcher
+from reference_trainer._data.sources import LoaderSources
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._loops.evaluation import EvaluationLoop
+from reference_trainer._loops.fit import FitLoop
 from reference_trainer.profilers import Profiler, SimpleProfiler
-from reference_trainer.run import Run
 from reference_trainer.strategies import Strategy
+from reference_trainer.trainer.entry_point import Run
 from spec import Owner
 from tests.mutants.mutation import Mutants
 

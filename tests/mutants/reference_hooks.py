@@ -3,14 +3,14 @@
 from dataclasses import replace
 
 from conformance.adapters.reference import ReferenceAdapter
-from reference_trainer import dispatch
-from reference_trainer.dispatch import Dispatcher
-from reference_trainer.loops.evaluation import EvaluationLoop
-from reference_trainer.loops.fit import FitLoop
-from reference_trainer.loops.optimization import AutomaticOptimization
-from reference_trainer.metrics.series import Series
-from reference_trainer.metrics.store import Collection, MetricStore
-from reference_trainer.run import Run
+from reference_trainer._dispatch import dispatcher as dispatch
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._loops.evaluation import EvaluationLoop
+from reference_trainer._loops.fit import FitLoop
+from reference_trainer._loops.optimization import AutomaticOptimization
+from reference_trainer._metrics.series import Series
+from reference_trainer._metrics.store import Collection, MetricStore
+from reference_trainer.trainer.entry_point import Run
 from spec import Owner
 from tests.mutants.mutation import Mutants
 

@@ -4,20 +4,20 @@ from contextlib import nullcontext, suppress
 
 from conformance.adapters.reference import ReferenceAdapter
 from reference_trainer import Trainer
-from reference_trainer.checkpoints import contents
-from reference_trainer.data.combined import END
-from reference_trainer.data.feed import Feed, StepIterator
-from reference_trainer.data.fetcher import DataFetcher
-from reference_trainer.data.sources import LoaderSources
-from reference_trainer.dispatch import Dispatcher
-from reference_trainer.errors import EndOfData
-from reference_trainer.loops import fit, optimization
-from reference_trainer.loops.evaluation import EvaluationLoop
-from reference_trainer.loops.fit import FitLoop
-from reference_trainer.metrics.store import MetricStore
-from reference_trainer.progress import Progress
-from reference_trainer.run import Run
+from reference_trainer._base.errors import EndOfData
+from reference_trainer._base.position import Progress
+from reference_trainer._data.combined import END
+from reference_trainer._data.feed import Feed, StepIterator
+from reference_trainer._data.fetcher import DataFetcher
+from reference_trainer._data.sources import LoaderSources
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._loops import fit, optimization
+from reference_trainer._loops.evaluation import EvaluationLoop
+from reference_trainer._loops.fit import FitLoop
+from reference_trainer._metrics.store import MetricStore
+from reference_trainer._resume import checkpoint as contents
 from reference_trainer.strategies import Strategy
+from reference_trainer.trainer.entry_point import Run
 from spec import Owner
 from tests.mutants.mutation import Mutants
 

@@ -2,7 +2,7 @@
 
 from conformance.adapters.reference import ReferenceAdapter
 from reference_trainer import Trainer
-from reference_trainer.run import Run
+from reference_trainer.trainer.entry_point import Run
 
 
 class Idle(Trainer):

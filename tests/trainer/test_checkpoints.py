@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from reference_trainer import CheckpointError, seed_everything
+from reference_trainer._checkpoint_io.files import read_checkpoint, write_checkpoint
 from reference_trainer.callbacks import ModelCheckpoint
-from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
 from tests.programs import Regression, trainer, weights
 from tests.trainer.helpers import Sized, callback, datamodule, module
 from tests.trainer.noisy import Noisy

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from reference_trainer import MisconfigurationException
+from reference_trainer._checkpoint_io.hparams_file import read_hparams, write_hparams
 from reference_trainer.loggers import CSVLogger, csv_file
-from reference_trainer.loggers.hparams_file import read_hparams, write_hparams
 
 FILE = Path("run/metrics.csv")
 CLEAN = "größe,step\r\n0.5,0\r\n0.25,1\r\n"

@@ -5,7 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from reference_trainer.strategies.optimizer_state import move_state_to_parameters
+from reference_trainer._optim.placement import move_state_to_parameters
 from tests.programs import Regression, trainer, weights
 from tests.trainer.helpers import Sized, module
 

@@ -15,8 +15,8 @@ import pytorch_lightning
 import torch
 
 from reference_trainer import CheckpointError, DataModule, MisconfigurationException
+from reference_trainer._checkpoint_io.files import read_checkpoint
 from reference_trainer.callbacks import ModelCheckpoint
-from reference_trainer.checkpoints.files import read_checkpoint
 from reference_trainer.utilities import AttributeDict
 from tests.programs import Regression, regression, trainer, weights
 from tests.trainer.helpers import Sized, callback

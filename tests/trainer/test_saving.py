@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from reference_trainer._checkpoint_io.files import read_checkpoint, write_checkpoint
 from reference_trainer.callbacks import ModelCheckpoint
-from reference_trainer.checkpoints.files import read_checkpoint, write_checkpoint
 from tests.programs import Regression, trainer
 from tests.trainer.children import exit_status
 from tests.trainer.helpers import Sized, callback

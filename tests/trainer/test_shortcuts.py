@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import reference_trainer as L
-from reference_trainer import shortcuts
+from reference_trainer.trainer import shortcuts
 from spec import REGISTRY, Owner
 from tests.benchmarks.contenders import CONTENDERS, Work, make_batches
 from tests.programs import trainer

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from reference_trainer import MisconfigurationException
+from reference_trainer._data import side_stream
 from reference_trainer.accelerators import CPUAccelerator
-from reference_trainer.data import side_stream
 from tests.programs import Regression, trainer, weights, with_hooks
 from tests.trainer.helpers import Recorder, Sized, Unsized, batch, callback, calls, module, number_of
 from tests.trainer.simulated_gpu import SimulatedGpu, needs_cuda

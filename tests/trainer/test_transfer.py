@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from reference_trainer import MisconfigurationException
-from reference_trainer.data.batches import move_to_device
+from reference_trainer._base.batches import move_to_device
 from tests.programs import trainer
 from tests.trainer.helpers import Sized, batch, datamodule, module
 

@@ -1,0 +1,122 @@
+"""Seeding, saving the random state, and keeping the random streams apart."""
+
+import os
+import random
+from array import array
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+
+from reference_trainer._base.errors import MisconfigurationException
+
+_SEED_VARIABLE = "PL_GLOBAL_SEED"
+_WORKERS_VARIABLE = "PL_SEED_WORKERS"
+
+
+def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
+    """Seed Python, NumPy and torch, and return the seed. Without one, use `PL_GLOBAL_SEED`, else 0.
+
+    torch derives the seeds of loader workers from this one. With `workers`, they also differ from rank to rank, in each
+    loader that has no `worker_init_fn`.
+    """
+    given = os.environ.get(_SEED_VARIABLE, 0) if seed is None else seed
+    try:
+        seed = int(given)
+    except (TypeError, ValueError):
+        seed = -1
+    if not 0 <= seed < 2**32:
+        raise MisconfigurationException(f"The seed must be a whole number from 0 to {2**32 - 1}, not {given!r}.")
+    os.environ[_SEED_VARIABLE], os.environ[_WORKERS_VARIABLE] = str(seed), "1" if workers else "0"
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+    if verbose:
+        print(f"Seed set to {seed}")
+    return seed
+
+
+def global_seed() -> int:
+    """The latest that `seed_everything` has set, else 0."""
+    return int(os.environ.get(_SEED_VARIABLE, 0))
+
+
+def seeds_workers() -> bool:
+    """Whether the latest `seed_everything` had `workers=True`."""
+    return os.environ.get(_WORKERS_VARIABLE) == "1"
+
+
+def capture(device: torch.device) -> dict[str, Any]:
+    """The state of the global generators, as values that can be compared, and loaded with `weights_only`."""
+    version, words, gauss = random.getstate()
+    state = {
+        "python": (version, array("I", words).tobytes(), gauss),
+        "numpy": _without_arrays(np.random.get_state(legacy=False)),
+        "cpu": as_bytes(torch.get_rng_state()),
+    }
+    if device.type in ("cuda", "mps"):
+        state[device.type] = as_bytes(getattr(torch, device.type).get_rng_state(device))
+    return state
+
+
+def restore(state: dict[str, Any], device: torch.device) -> None:
+    version, words, gauss = state["python"]
+    random.setstate((version, tuple(array("I", words)), gauss))
+    np.random.set_state(_with_arrays(state["numpy"]))
+    torch.set_rng_state(from_bytes(state["cpu"]))
+    if device.type != "cpu" and device.type in state:
+        getattr(torch, device.type).set_rng_state(from_bytes(state[device.type]), device)
+
+
+def capture_generator(generator: Any) -> Any:
+    """The state of a generator of Python, NumPy or torch, and `None` for anything else."""
+    if isinstance(generator, torch.Generator):
+        return as_bytes(generator.get_state())
+    if isinstance(generator, np.random.Generator):
+        return _without_arrays(generator.bit_generator.state)
+    if isinstance(generator, np.random.RandomState):
+        return _without_arrays(generator.get_state(legacy=False))
+    return generator.getstate() if type(generator) is random.Random else None
+
+
+def restore_generator(generator: Any, state: Any) -> None:
+    if isinstance(generator, torch.Generator):
+        generator.set_state(from_bytes(state))
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = _with_arrays(state)
+    elif isinstance(generator, np.random.RandomState):
+        generator.set_state(_with_arrays(state))
+    elif type(generator) is random.Random:
+        generator.setstate(state)
+
+
+def as_bytes(state: torch.Tensor) -> bytes:
+    return state.numpy().tobytes()
+
+
+def from_bytes(state: bytes) -> torch.Tensor:
+    return torch.frombuffer(bytearray(state), dtype=torch.uint8)
+
+
+def _without_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _without_arrays(part) for name, part in state.items()}
+    return (state.tobytes(), state.dtype.str) if isinstance(state, np.ndarray) else state
+
+
+def _with_arrays(state: Any) -> Any:
+    if isinstance(state, dict):
+        return {name: _with_arrays(part) for name, part in state.items()}
+    return np.frombuffer(state[0], state[1]) if isinstance(state, tuple) else state
+
+
+@contextmanager
+def isolated_randomness(device: torch.device) -> Iterator[None]:
+    """Undo whatever the block draws from the global generators."""
+    before = capture(device)
+    try:
+        yield
+    finally:
+        restore(before, device)

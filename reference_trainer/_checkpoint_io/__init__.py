@@ -1,0 +1,1 @@
+"""Checkpoint files: writing them safely, reading them, and building a module from one."""

@@ -1,0 +1,73 @@
+"""Reads a checkpoint file, unless it is damaged or could run code."""
+
+import pickle
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+from reference_trainer._base.errors import CheckpointError
+from reference_trainer._checkpoint_io.plain_types import with_attribute_dicts
+from reference_trainer._checkpoint_io.unpickling import PresentDevices, how_to_trust, is_trusted, unpickle
+from reference_trainer._checkpoint_io.writing import write_checkpoint
+
+__all__ = ["FORMAT", "FORMAT_KEY", "read_checkpoint", "write_checkpoint"]
+
+FORMAT_KEY = "hookspec_format"
+FORMAT = 1
+_FOLDER_FLAG = 0x10
+
+
+def read_checkpoint(path: Path, *, weights_only: bool | None, map_location: Any = "cpu") -> dict[str, Any]:
+    """With `map_location=None`, tensors go to the devices that they were saved from, as far as those are present."""
+    trusted = is_trusted(weights_only)
+    if not path.is_file():
+        raise FileNotFoundError(f"There is no checkpoint file at {path}.")
+    if not path.stat().st_size:
+        raise CheckpointError(f"{path} is damaged: it is empty.")
+    try:
+        _verify(path)
+        checkpoint = unpickle(path, PresentDevices() if map_location is None else map_location, trusted=trusted)
+    except PermissionError:
+        raise
+    except Exception as error:  # What torch raises depends on where in the file the damage is.
+        raise CheckpointError(f"{path} {_problem(error, trusted, map_location)}") from error
+    found = checkpoint.get(FORMAT_KEY, FORMAT) if isinstance(checkpoint, dict) else FORMAT
+    if not isinstance(found, int) or found > FORMAT:
+        raise CheckpointError(
+            f"{path} has checkpoint format {found!r}, and this release reads up to {FORMAT}. Upgrade trainer-hookspec."
+        )
+    if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
+        raise CheckpointError(
+            f"{path} is not a trainer's checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
+        )
+    return with_attribute_dicts(checkpoint)
+
+
+def _problem(error: Exception, trusted: bool, map_location: Any) -> str:
+    if not trusted and isinstance(error, pickle.UnpicklingError):
+        refused = re.search(r"GLOBAL (\S+)", str(error))
+        holds = f"holds a `{refused[1]}`, which" if refused else "is not a checkpoint, or holds objects that"
+        return f"{holds} could run code while loading. If you trust the file, {how_to_trust()}."
+    if isinstance(error, ImportError):
+        return f"holds an object of a package that cannot be imported: {error}"
+    if map_location != "cpu" and re.search(r"\bdevice\b|restore data location", str(error)):
+        return f'cannot be put where `map_location={map_location!r}` says. Try `"cpu"`. {error!r:.200}'
+    return f"is damaged or is not a checkpoint: {error!r:.200}"
+
+
+def _verify(path: Path) -> None:
+    """torch writes a checksum for each record, and never looks at it."""
+    with path.open("rb") as file:
+        if file.read(2) != b"PK":  # torch's older format has none.
+            return
+        if not zipfile.is_zipfile(file):
+            raise zipfile.BadZipFile("its end is missing")
+        with zipfile.ZipFile(file) as archive:
+            records = archive.infolist()
+            if any(record.external_attr & _FOLDER_FLAG and record.file_size for record in records):
+                raise zipfile.BadZipFile("a record is marked as a folder")  # torch would give uninitialised memory.
+            if not any(record.CRC for record in records):  # Saved after `set_crc32_options(False)`.
+                return
+            if (damaged := archive.testzip()) is not None:
+                raise zipfile.BadZipFile(f"the checksum of {damaged} is wrong")

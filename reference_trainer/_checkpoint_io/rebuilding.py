@@ -1,0 +1,108 @@
+"""Builds a module or a datamodule from a checkpoint, with no trainer of the caller's."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from reference_trainer._base.paths import PathLike, local_path
+from reference_trainer._checkpoint_io.files import read_checkpoint
+from reference_trainer._checkpoint_io.hparams_file import read_hparams
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._resume.checkpoint import Checkpoint, announce, load_states
+from reference_trainer.datamodule import DataModule
+from reference_trainer.hyperparameters import HasHyperparameters
+from reference_trainer.module import Module
+from reference_trainer.trainer import Trainer
+from spec import Owner
+
+_Built = TypeVar("_Built", bound=HasHyperparameters)
+
+
+def rebuild(
+    cls: type[_Built],
+    checkpoint_path: PathLike,
+    map_location: Any,
+    hparams_file: PathLike | None,
+    strict: bool | None,
+    weights_only: bool | None,
+    overrides: dict[str, Any],
+) -> _Built:
+    path = Path(local_path(checkpoint_path, "checkpoint_path"))
+    checkpoint = read_checkpoint(path, weights_only=weights_only, map_location=map_location)
+    if hparams_file is not None:
+        checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = read_hparams(Path(local_path(hparams_file, "hparams_file")))
+    built = cls(**_arguments(cls, checkpoint, overrides, path))
+    if isinstance(built, Module):
+        _restore_module(built, checkpoint, built.strict_loading if strict is None else strict)
+    elif isinstance(built, DataModule):
+        with _hooks_of(Module(), built) as hooks:
+            load_states(hooks, Owner.DATAMODULE, checkpoint)
+    return built
+
+
+def _arguments(
+    cls: type[HasHyperparameters], checkpoint: Checkpoint, overrides: dict[str, Any], path: Path
+) -> dict[str, Any]:
+    signature = inspect.signature(cls.__init__)
+    parameters = dict(list(signature.parameters.items())[1:])
+    named = {name for name, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
+    saved = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    saved.update(overrides)
+    whole = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
+    if whole in named:  # They were saved from one argument that holds them all.
+        annotation = parameters[whole].annotation
+        is_namespace = annotation is Namespace or str(annotation).endswith("Namespace")
+        arguments = {whole: Namespace(**saved) if is_namespace else saved, **overrides}
+    else:
+        arguments = dict(saved)
+    if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
+        if whole not in named and (unknown := sorted(overrides.keys() - named)):
+            warnings.warn(f"`{cls.__name__}` takes no {unknown}, so `load_from_checkpoint` drops them.", stacklevel=4)
+        arguments = {name: value for name, value in arguments.items() if name in named}
+    if missing := sorted(name for name in named - arguments.keys() if parameters[name].default is signature.empty):
+        raise TypeError(
+            f"`{cls.__name__}` needs {missing}, which {path} does not hold. Pass them to `load_from_checkpoint`, "
+            "or call `self.save_hyperparameters()` in `__init__` before training."
+        )
+    return arguments
+
+
+def _restore_module(module: Module, checkpoint: Checkpoint, strict: bool) -> None:
+    with _hooks_of(module, None) as hooks:
+        hooks.configure_model()
+        announce(hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
+    weights = checkpoint["state_dict"]
+    keys = module.load_state_dict(weights, strict=strict)
+    if keys and (keys.missing_keys or keys.unexpected_keys):
+        warnings.warn(
+            f"The checkpoint lacks the weights {keys.missing_keys}, and the module lacks {keys.unexpected_keys}.",
+            stacklevel=4,
+        )
+    module.to(next((each.device for each in weights.values() if isinstance(each, Tensor)), torch.device("cpu")))
+
+
+@contextmanager
+def _hooks_of(module: Module, datamodule: DataModule | None) -> Iterator[Dispatcher]:
+    """Dispatch needs a trainer, so it gets a bare one that the user's objects never see."""
+    bare = Trainer(
+        accelerator="cpu",
+        logger=False,
+        enable_checkpointing=False,
+        enable_progress_bar=False,
+        enable_model_summary=False,
+    )
+    hooks = Dispatcher(bare, module, datamodule, ())
+    try:
+        hooks.bind()
+        yield hooks
+    finally:
+        hooks.release()

@@ -1,0 +1,170 @@
+"""Several loaders, drawn from as one."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import Any, Final
+
+from reference_trainer._base.batches import map_members
+from reference_trainer._base.errors import MisconfigurationException
+
+END: Final = object()
+"""Stands for the batch after the last, since `None` can be a batch."""
+
+_MODES = ("min_size", "max_size_cycle", "max_size", "sequential")
+
+
+def length_of(loader: Any) -> int | None:
+    """The loader's length, or `None` if it has none. A `DataLoader` finds that out only when asked."""
+    try:
+        return len(loader)
+    except (TypeError, NotImplementedError):
+        return None
+
+
+def is_iterable(candidate: Any) -> bool:
+    return (isinstance(candidate, Iterable) or hasattr(candidate, "__getitem__")) and not isinstance(candidate, str)
+
+
+def holds_loaders(candidate: Any) -> bool:
+    """Tells a dict, list or tuple of loaders from a list of batches, which is itself a loader."""
+    if not isinstance(candidate, Mapping | list | tuple) or not candidate:
+        return False
+    return all(map(_looks_like_loader, candidate.values() if isinstance(candidate, Mapping) else candidate))
+
+
+def _looks_like_loader(candidate: Any) -> bool:
+    if isinstance(candidate, Mapping | tuple):
+        return holds_loaders(candidate)
+    if isinstance(candidate, list):  # `[x, y]` is how a `DataLoader` hands out one batch.
+        return not any(hasattr(member, "shape") for member in candidate)
+    return is_iterable(candidate) and not hasattr(candidate, "shape") and not hasattr(candidate, "to")
+
+
+class CombinedLoader:
+    """Draws from a dict, list or tuple of loaders, nested or not. Iterating gives `(batch, batch_idx, dataloader_idx)`.
+
+    | `mode` | Each batch | Ends |
+    |---|---|---|
+    | `min_size` | one from every loader, in the collection's shape | with the shortest loader |
+    | `max_size_cycle` | the same; shorter loaders start again | with the longest |
+    | `max_size` | the same; `None` for loaders that have ended | with the longest |
+    | `sequential` | one from one loader | after the last loader |
+    """
+
+    def __init__(self, iterables: Any, mode: str = "min_size") -> None:
+        if mode not in _MODES:
+            raise MisconfigurationException(f"`CombinedLoader(mode={mode!r})` is not a mode. Use one of {_MODES}.")
+        self.iterables = iterables
+        self.mode = mode
+        self.flattened: list[Any] = []
+        is_collection = isinstance(iterables, Mapping) or (
+            isinstance(iterables, list | tuple) and all(map(is_iterable, iterables))
+        )
+        self._shape = map_members(iterables, self._number) if is_collection else self._number(iterables)
+
+    def _number(self, member: Any) -> Any:
+        """`member` with each loader replaced by its place in `flattened`."""
+        if holds_loaders(member):
+            return map_members(member, self._number)
+        if not is_iterable(member):
+            raise MisconfigurationException(f"A collection of loaders holds {member!r:.100}, which is not iterable.")
+        self.flattened.append(member)
+        return len(self.flattened) - 1
+
+    def __len__(self) -> int:
+        lengths = [length for length in map(length_of, self.flattened) if length is not None]
+        if len(lengths) < len(self.flattened):
+            raise TypeError("This `CombinedLoader` has no length, because one of its loaders has none.")
+        if self.mode == "sequential":
+            return sum(lengths)
+        return min(lengths, default=0) if self.mode == "min_size" else max(lengths, default=0)
+
+    def __iter__(self) -> Iterator[tuple[Any, int, int]]:
+        passes = self.flattened if self.mode == "sequential" else [CombinedPass(self)]
+        for dataloader_idx, loader in enumerate(passes):
+            for batch_idx, batch in enumerate(loader):
+                yield batch, batch_idx, dataloader_idx
+
+
+class CombinedPass:
+    """One pass over a `CombinedLoader`, giving bare batches."""
+
+    def __init__(self, combined: CombinedLoader) -> None:
+        self._combined = combined
+        self.ended: set[int] = set()
+        self.before_restart: list[Callable[[int], None]] = []
+        """Each is told which loader is about to be started again."""
+        # In sequence, a loader starts its workers only when its turn comes.
+        starting = combined.flattened[:1] if combined.mode == "sequential" else combined.flattened
+        self.iterators = [iter(loader) for loader in starting]
+
+    def __iter__(self) -> CombinedPass:
+        return self
+
+    def __next__(self) -> Any:
+        if not self.iterators:
+            raise StopIteration
+        if self._combined.mode == "sequential":
+            return self._next_in_sequence()
+        batches = [self._next_from(index) for index in range(len(self.iterators))]
+        return _fill(self._combined._shape, batches)
+
+    def fast_forward(self, count: int, already_there: Collection[int], between: Callable[[], None]) -> None:
+        """Pass over `count` batches of each loader but those."""
+        behind = [index for index in range(len(self.iterators)) if index not in already_there]
+        for _ in range(count if behind else 0):
+            between()
+            for index in behind:
+                with suppress(StopIteration):
+                    self._next_from(index)
+
+    def mark_ended(self, indices: Iterable[int]) -> None:
+        """Take over which loaders had run out in the pass that this one continues."""
+        for index in set(indices).intersection(range(len(self.iterators))):
+            self.ended.add(index)
+            if self._combined.mode != "max_size_cycle":
+                self.iterators[index] = iter(())
+
+    def restart_if_spent(self, indices: Iterable[int], before_restart: Callable[[int], None]) -> None:
+        for index in sorted(indices):
+            if (first := next(self.iterators[index], END)) is END:
+                before_restart(index)
+                self.iterators[index] = iter(self._combined.flattened[index])
+            else:
+                self.iterators[index] = chain([first], self.iterators[index])
+
+    def _next_in_sequence(self) -> Any:
+        while (batch := next(self.iterators[-1], END)) is END:
+            if len(self.iterators) == len(self._combined.flattened):
+                raise StopIteration
+            self.iterators.append(iter(self._combined.flattened[len(self.iterators)]))
+        return batch
+
+    def _next_from(self, index: int) -> Any:
+        batch = next(self.iterators[index], END)
+        if batch is not END:
+            return batch
+        self.ended.add(index)
+        if self._combined.mode == "min_size" or len(self.ended) == len(self.iterators):
+            raise StopIteration
+        if self._combined.mode == "max_size":
+            return None
+        for listener in self.before_restart:
+            listener(index)
+        self.iterators[index] = iter(self._combined.flattened[index])
+        batch = next(self.iterators[index], END)
+        if batch is not END:
+            return batch
+        if all(next(later, END) is END for later in self.iterators[index + 1 :]) and self.ended >= set(range(index)):
+            raise StopIteration  # The others end here too, so nothing had to be cycled.
+        raise MisconfigurationException(
+            f"Loader {index} of this `CombinedLoader` is empty or spent, so `max_size_cycle` cannot start it again. "
+            'Remove it, pass one that can be iterated twice, or use `mode="max_size"`.'
+        )
+
+
+def _fill(shape: Any, batches: list[Any]) -> Any:
+    return batches[shape] if isinstance(shape, int) else map_members(shape, _fill, batches)

@@ -1,0 +1,1 @@
+"""Binds each hook of the registry to one callable."""

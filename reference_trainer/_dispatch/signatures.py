@@ -1,0 +1,113 @@
+"""Fits the signature that a user wrote to the one that the registry declares."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from reference_trainer._base.errors import MisconfigurationException
+from spec import Hook, Site
+
+_Kind = inspect.Parameter
+
+
+@dataclass
+class Fit:
+    """How a hook's arguments, by position in the declared signature, reach one implementation."""
+
+    declared: int
+    positional: list[int] = field(default_factory=list)
+    by_keyword: dict[str, int] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+    filled_in: dict[int, Any] = field(default_factory=dict)
+    """Values for optional arguments that the implementation gives no default."""
+
+    def adapt(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """`method`, callable with the declared signature. It is wrapped only where the two differ."""
+        kept = len(self.positional)
+        if not (self.by_keyword or self.filled_in) and self.positional == list(range(kept)):
+            return method if kept == self.declared else lambda *args: method(*args[:kept])
+
+        def rearranged(*args: Any, **kwargs: Any) -> Any:
+            given = self.filled_in | dict(enumerate(args))
+            named = {name: given[index] for name, index in self.by_keyword.items() if index in given}
+            leading = [given[index] for index in self.positional if index in given]
+            return method(*leading, *args[self.declared :], **named, **kwargs)
+
+        return rearranged
+
+
+def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fit:
+    """Match `method` to the hook's parameters, or raise an error that gives the signature to write."""
+    declared = site.hook.parameters_for(site.owner)
+    signature = _signature(method, follow_wrapped=False)
+    if any(each.kind in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD) for each in signature.parameters.values()):
+        signature = _signature(method)  # A decorator that hands everything on takes what it wraps.
+    written = list(signature.parameters.values())
+    slots = [each for each in written if each.kind in (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)]
+    keywords = {each.name: each for each in written if each.kind is _Kind.KEYWORD_ONLY}
+    kinds = {each.kind for each in written}
+
+    def refuse(cause: str) -> MisconfigurationException:
+        expected = ["self", *(f"{each.name}={each.default}" if each.optional else each.name for each in declared)]
+        return MisconfigurationException(
+            f"`{class_name}.{site.hook.name}` {cause}. Define it as `def {site.hook.name}({', '.join(expected)})`."
+        )
+
+    fit = Fit(len(declared))
+    for index, parameter in enumerate(declared):
+        later_names = [each.name for each in declared[index + 1 :]]
+        target = None
+        if parameter.omittable and slots and slots[0].name in later_names:
+            fit.left_out.append(parameter.name)
+        elif slots:
+            target = slots.pop(0)
+            fit.positional.append(index)
+        elif parameter.name in keywords:
+            target = keywords.pop(parameter.name)
+            fit.by_keyword[parameter.name] = index
+        elif _Kind.VAR_POSITIONAL in kinds:
+            fit.positional.append(index)
+        elif _Kind.VAR_KEYWORD in kinds:
+            fit.by_keyword[parameter.name] = index
+        elif parameter.omittable:
+            fit.left_out.append(parameter.name)
+        else:
+            raise refuse(f"has too few parameters to receive `{parameter.name}`")
+        if parameter.optional and target is not None and target.default is _Kind.empty:
+            fit.filled_in[index] = parameter.default
+
+    takes_anything = site.hook.forwards_extras and not declared
+    unfilled = [each.name for each in (*slots, *keywords.values()) if each.default is _Kind.empty]
+    if unfilled and not takes_anything:
+        raise refuse(f"requires `{unfilled[0]}`, which the trainer does not pass")
+    return fit
+
+
+def in_declared_order(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """The arguments of a call by name, as the positional ones that every bound hook takes."""
+    if not kwargs and len(args) == len(hook.parameters):
+        return args
+    signature = inspect.Signature(
+        [
+            _Kind(each.name, _Kind.POSITIONAL_OR_KEYWORD, default=each.default if each.optional else _Kind.empty)
+            for each in hook.parameters
+        ]
+    )
+    try:
+        bound = signature.bind(*args, **kwargs)
+    except TypeError as error:
+        raise MisconfigurationException(f"`{hook.name}` is declared as `{hook.name}{signature}`: {error}.") from None
+    bound.apply_defaults()
+    return bound.args
+
+
+def takes_dataloader_iter(step: Callable[..., Any]) -> bool:
+    return callable(step) and next(iter(_signature(step).parameters), None) == "dataloader_iter"
+
+
+def _signature(method: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    try:
+        return inspect.signature(method, follow_wrapped=follow_wrapped)
+    except ValueError:  # Some built-ins publish no signature.
+        return inspect.signature(lambda *args, **kwargs: None)

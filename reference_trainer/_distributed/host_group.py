@@ -1,0 +1,212 @@
+"""The trainer's own collectives.
+
+They run on the host, in a process group of their own, so they never wait for a device or pair up with a user's. Each
+is a meeting that names its occasion: ranks that have gone different ways get an error, not each other's data.
+"""
+
+from __future__ import annotations
+
+import threading
+import traceback
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._distributed import process_groups, watch
+from reference_trainer.profilers import PassThroughProfiler, Profiler
+from spec.profiling.phases import WAITING_ROW
+
+_Value = TypeVar("_Value")
+
+_SAME_ON_ALL = (
+    "Every rank has to make the same collective calls, in the same order: `save_checkpoint`, `all_gather`, "
+    "`self.log(sync_dist=True)` and the backward pass are among them."
+)
+_UNEVEN = (
+    "Evaluation does not pad, so a rank may have a batch fewer, and its steps cannot run collectives. Run them when "
+    "the epoch ends, or give the loader a `DistributedSampler`, which pads."
+)
+_UNUSED = (
+    "A backward pass waits like this if `training_step` returns `None` on only some ranks, or if a parameter gets no "
+    "gradient, which needs `DDPStrategy(find_unused_parameters=True)`."
+)
+
+
+class Ranks:
+    def __init__(self, store: dist.Store, timeout: timedelta, *, owns_default_group: bool) -> None:
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.failed = False
+        """From then on, nothing here communicates."""
+        self.agreed_exit: SystemExit | None = None
+        """What all ranks raise when they stop for a signal. It is no failure."""
+        self.uneven = False
+        """Set while some ranks evaluate batches that the others have no counterpart of."""
+        self.profiler: Profiler = PassThroughProfiler()
+        self.before_closing: Callable[[], None] | None = None
+        self._owns_default_group = owns_default_group
+        self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self._aborting = threading.Lock()
+        self._exchanges = 0
+        self._latest = (0, self._collectives())
+        """How many meetings this rank has come to, and its collectives up to the latest."""
+        self.watch = watch.Watch(store, self.rank, self.size, self._position, self._interrupt)
+
+    def is_open(self) -> bool:
+        return process_groups.is_registered(self._group)
+
+    def count_exchange(self) -> None:
+        """Note a backward pass that exchanges gradients. The next meeting checks that every rank has had it."""
+        self._exchanges += 1
+
+    @contextmanager
+    def watched(self) -> Iterator[None]:
+        """In this block, an error is the whole job's failure, and that of another rank is noticed."""
+        outer = (self.watch.active, self.profiler)
+        self.watch.active = True
+        try:
+            yield
+        except BaseException as error:
+            self.fail(error)
+            raise
+        finally:
+            self.watch.active, self.profiler = outer
+
+    @contextmanager
+    def together(self, occasion: str) -> Iterator[None]:
+        """Every rank waits for the others at the end of the block, and learns of an error in theirs."""
+        with self.watched():
+            yield
+            self.meet(f"the end of {occasion}")
+
+    def meet(self, occasion: str, number: int = 0) -> list[int]:
+        """Wait for every rank to come to the same occasion, and return each one's number."""
+        return self._guarded(occasion, lambda: self._meet(occasion, number))
+
+    def gather(self, occasion: str, value: _Value) -> list[_Value]:
+        """Every rank's `value`, by way of pickle."""
+        found: list[Any] = [None] * self.size
+        self._then(occasion, lambda: dist.all_gather_object(found, value, self._group))
+        return found
+
+    def gather_on_first(self, occasion: str, value: _Value) -> list[_Value]:
+        """`gather`, for large values: the other ranks get an empty list."""
+        found: list[Any] | None = None if self.rank else [None] * self.size
+        self._then(occasion, lambda: dist.gather_object(value, found, 0, self._group))
+        return found or []
+
+    def broadcast(self, occasion: str, value: _Value, source: int = 0) -> _Value:
+        box = [value]
+        self._then(occasion, lambda: dist.broadcast_object_list(box, source, self._group))
+        return box[0]
+
+    def fail(self, error: BaseException) -> None:
+        """Tell the others without a collective, note on `error` which rank failed first, and hang up."""
+        if self.failed or error is self.agreed_exit:
+            return
+        self.failed = True
+        text = "".join(traceback.format_exception(error)).rstrip()[-20_000:].encode(errors="replace").decode()
+        own = f"Rank {self.rank} of {self.size} failed first:\n{text}"
+        first = self.watch.report(own)
+        if first != own:
+            error.add_note(f"This is rank {self.rank}. {first}")
+        elif "gloo/transport" in str(error) or isinstance(error, dist.DistError):
+            error.add_note(f"Rank {self.rank} has lost another rank, which was killed, has exited or hangs.")
+        else:
+            error.add_note(f"Raised on rank {self.rank} of {self.size}.")
+        self._release()
+        # On NCCL, destroying a group or copying from the device would wait for collectives that can no longer end.
+        with self._aborting:
+            if self._owns_default_group:
+                process_groups.abort_groups()
+            else:
+                process_groups.abort_collectives()
+        self.close()
+
+    def close(self) -> None:
+        """A group's sockets close with the last reference to it, which frees any rank that waits on them."""
+        self._release()
+        if self.is_open():
+            dist.destroy_process_group(None if self._owns_default_group else self._group)
+        self._group = None
+        self.watch.stop()  # Last, since any of those steps can get stuck.
+
+    def _release(self) -> None:
+        """While the group is registered. If DDP held the last reference, it would wait for gloo under the GIL."""
+        if self.before_closing is not None:
+            self.before_closing()
+
+    def _interrupt(self) -> None:
+        """Another rank has failed, and this one may be waiting for a device that waits for that rank."""
+        with self._aborting:
+            if not self.failed:
+                process_groups.abort_collectives()
+
+    def _then(self, occasion: str, exchange: Callable[[], Any]) -> None:
+        self.meet(occasion)
+        self._guarded(occasion, exchange)
+
+    def _guarded(self, occasion: str, work: Callable[[], _Value]) -> _Value:
+        if self.failed or not self.is_open():
+            raise RuntimeError(f"There is no collective for {occasion}: the job has failed, or its group is closed.")
+        with self.watched(), torch.inference_mode(False):  # Gloo's threads could not write to tensors made in it.
+            return work()
+
+    def _meet(self, occasion: str, number: int) -> list[int]:
+        (meetings, before), now = self._latest, self._collectives()
+        position = (meetings, now.total - before.total)
+        # A rank that is alone in a collective on the host never gets here. One that has only queued it does.
+        begun = position[1] if self.uneven else now.on_device - before.on_device
+        own = torch.tensor(
+            [zlib.crc32(occasion.encode(errors="replace")), self._exchanges, begun, number], device="cpu"
+        )
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        self._latest, self._exchanges = (meetings + 1, now), 0
+        self.profiler.timed(WAITING_ROW, self._wait)(self._group.allgather([parts], [own]), occasion, position)
+        occasions, exchanges, collectives, numbers = zip(*(part.tolist() for part in parts), strict=True)
+        if len(set(occasions)) > 1:
+            names: list[Any] = [None] * self.size
+            dist.all_gather_object(names, (occasion, self.uneven), self._group)
+            other = next(rank for rank, code in enumerate(occasions) if code != occasions[0])
+            raise MisconfigurationException(
+                f"Rank 0 has come to {names[0][0]}, but rank {other} to {names[other][0]}. "
+                + (_UNEVEN if any(uneven for _, uneven in names) else _SAME_ON_ALL)
+                + (f" {_UNUSED}" if len(set(exchanges)) > 1 else "")
+            )
+        for counts in (exchanges, collectives):
+            if len(set(counts)) > 1:
+                raise self._left_alone(counts.index(max(counts)), occasion)
+        return list(numbers)
+
+    def _wait(self, work: Any, occasion: str, position: watch.Position) -> None:
+        suspect = None
+        while True:
+            with suppress(RuntimeError):
+                work.wait(timedelta(seconds=watch.INTERVAL))
+            if work.is_completed():
+                work.wait()  # Raises the collective's own error, if it has one.
+                return
+            if self.watch.failure is not None:
+                raise RuntimeError("Another rank has failed.")
+            earlier, suspect = suspect, self.watch.rank_ahead_of(position)
+            if suspect is not None and suspect == earlier:
+                raise self._left_alone(suspect, occasion)
+
+    def _left_alone(self, rank: int, occasion: str) -> MisconfigurationException:
+        return MisconfigurationException(
+            f"Rank {rank} has begun a collective that the others passed on their way to {occasion}. "
+            + (_UNEVEN if self.uneven else f"{_SAME_ON_ALL} {_UNUSED}")
+        )
+
+    def _position(self) -> watch.Position:
+        meetings, before = self._latest
+        return meetings, self._collectives().total - before.total
+
+    def _collectives(self) -> process_groups.Collectives:
+        """Those in the program's groups of all ranks."""
+        return process_groups.count_collectives(self.size, but_for=self._group)

@@ -1,0 +1,60 @@
+"""This process's membership of its job. It outlives trainers, and ends at exit."""
+
+from __future__ import annotations
+
+import atexit
+import os
+from datetime import timedelta
+
+import torch.distributed as dist
+
+from reference_trainer._distributed.host_group import Ranks
+from reference_trainer._distributed.launch import Launch, follow_first_rank
+from reference_trainer._distributed.layout import Layout, launched_as
+from reference_trainer._distributed.rendezvous import connect, new_attempt
+
+
+class _Job:
+    def __init__(self) -> None:
+        self._launch: Launch | None = None
+        self._store: dist.Store | None = None
+        self._ranks: Ranks | None = None
+        self._pid = 0
+
+    def join(self, layout: Layout, backend: str, timeout: timedelta) -> Ranks:
+        """The job's ranks. They meet anew after a failure, or if the program has destroyed the process group."""
+        if self._ranks is not None and self.is_open():
+            self._ranks.agreed_exit = None
+            return self._ranks
+        if self._ranks is not None:
+            self._ranks.close()
+        self._ranks = None
+        if launched_as() is None:
+            self._launch = Launch(layout.size, self._is_over)
+        if self._store is None:
+            follow_first_rank()
+            self._store = connect(layout, timeout)
+            self._pid = os.getpid()
+            atexit.register(self._leave)  # Runs before `Launch` waits for the others, who may be waiting for this.
+        store = new_attempt(self._store, layout, timeout)
+        owned = not dist.is_initialized()
+        if owned:
+            dist.init_process_group(backend, store=store, rank=layout.rank, world_size=layout.size, timeout=timeout)
+        self._ranks = Ranks(store, timeout, owns_default_group=owned)
+        if self._launch is not None:
+            self._launch.joined = True
+        return self._ranks
+
+    def is_open(self) -> bool:
+        return self._ranks is not None and self._ranks.is_open()
+
+    def _is_over(self) -> bool:
+        return self._ranks is not None and (self._ranks.failed or self._ranks.agreed_exit is not None)
+
+    def _leave(self) -> None:
+        if self._ranks is not None and os.getpid() == self._pid:
+            self._ranks.close()
+
+
+_JOB = _Job()
+join, is_open = _JOB.join, _JOB.is_open

@@ -1,0 +1,138 @@
+"""Makes a plain `python train.py` the first rank of a job, and runs the same command for the others."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._distributed import watch
+from reference_trainer._distributed.layout import STARTING_FOLDER
+from reference_trainer._distributed.rendezvous import tcp_store
+
+_LOOPBACK = "127.0.0.1"
+_FIRST_RANK = "REFERENCE_TRAINER_FIRST_RANK_PID"
+
+
+class Launch:
+    """The other ranks, as the first one's children. `is_over` tells whether it knows that the job is over."""
+
+    def __init__(self, size: int, is_over: Callable[[], bool]) -> None:
+        _check_launchable()
+        # Given only an address, the store would listen on every interface.
+        listener = socket.create_server((_LOOPBACK, 0))
+        port = listener.getsockname()[1]
+        self._store = tcp_store(
+            _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
+        )
+        _describe_job(size, port)
+        self._children = _start_others(size)
+        self._is_over = is_over
+        self._pid = os.getpid()
+        self._exiting = False
+        self.joined = False
+        """Until the ranks have met, even a child that exits cleanly would be waited for in vain."""
+        threading.Thread(target=self._supervise, name="supervise ranks", daemon=True).start()
+        atexit.register(self._wait_for_others)
+
+    def _first_failure(self) -> str | None:
+        for rank, child in self._children.items():
+            status = child.poll()
+            if status is not None and status < 0:
+                return f"Rank {rank} was killed by signal {-status} ({signal.strsignal(-status)})."
+            if status or (status == 0 and not self.joined):
+                return f"Rank {rank} exited with status {status}."
+        return None
+
+    def _supervise(self) -> None:
+        while (failure := self._first_failure()) is None:
+            time.sleep(watch.INTERVAL)
+        time.sleep(watch.GRACE if self.joined else 0)
+        while self._is_over() or self._exiting:
+            time.sleep(watch.INTERVAL)
+        self._kill_others()
+        watch.exit_now(failure)
+
+    def _wait_for_others(self) -> None:
+        if os.getpid() != self._pid:  # A fork inherits the exit handlers.
+            return
+        self._exiting = True
+        crashed, deadline = hasattr(sys, "last_value"), float("inf")
+        while any(child.poll() is None for child in self._children.values()) and time.monotonic() < deadline:
+            if crashed or self._is_over() or self._first_failure():
+                deadline = min(deadline, time.monotonic() + watch.GRACE)
+            time.sleep(0.02)
+        self._kill_others()
+        failure = self._first_failure()
+        if failure is not None and crashed:
+            print(failure, file=sys.stderr)
+        elif failure is not None and not (self._is_over() and self._all_stopped()):
+            watch.exit_now(failure)  # Nothing else lets an exit handler change the status.
+
+    def _all_stopped(self) -> bool:
+        return all(child.returncode - 128 in (signal.SIGTERM, signal.SIGINT) for child in self._children.values())
+
+    def _kill_others(self) -> None:
+        for child in self._children.values():
+            child.kill()
+            child.wait()
+
+
+def follow_first_rank() -> None:
+    """In a rank that `Launch` started: end when the first rank is gone, since nobody else would end this one."""
+
+    def follow(parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(watch.INTERVAL)
+        watch.exit_now("Rank 0 has died.")
+
+    if parent := os.environ.pop(_FIRST_RANK, None):
+        threading.Thread(target=follow, args=(int(parent),), name="follow rank 0", daemon=True).start()
+
+
+def _check_launchable() -> None:
+    if hasattr(sys, "ps1") or "ipykernel" in sys.modules or sys.argv[0] in ("", "-"):
+        problem = "A notebook or a prompt cannot be run again for each rank. Move the code to a script"
+    elif any(os.environ.get(name, "1") != "1" for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")):
+        problem = "The tasks of `srun` or `mpirun` would each start a job. Let them run one `torchrun` on each node"
+    elif dist.is_initialized():
+        problem = "This process has a process group, but not `torchrun`'s variables. Start the job with `torchrun`"
+    else:
+        return
+    raise MisconfigurationException(f"{problem}, or pass `devices=1`.")
+
+
+def _describe_job(size: int, port: int) -> None:
+    """From here on, this process has the environment that `torchrun` would have given it."""
+    numbers = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    os.environ.update({name: str(number) for name, number in numbers.items()})
+    os.environ.update(MASTER_ADDR=_LOOPBACK, MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+        if sys.platform != "win32":
+            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    if "OMP_NUM_THREADS" not in os.environ:  # Or each rank would take every core.
+        torch.set_num_threads(max(1, torch.get_num_threads() // size))
+        os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+
+
+def _start_others(size: int) -> dict[int, subprocess.Popen[bytes]]:
+    """In sessions of their own, so that Ctrl-C reaches only the first rank, which tells the others."""
+    return {
+        rank: subprocess.Popen(
+            [sys.executable, *sys.orig_argv[1:]],
+            cwd=STARTING_FOLDER,
+            env={**os.environ, _FIRST_RANK: str(os.getpid()), "RANK": str(rank), "LOCAL_RANK": str(rank)},
+            start_new_session=True,
+        )
+        for rank in range(1, size)
+    }

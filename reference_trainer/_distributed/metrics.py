@@ -1,0 +1,140 @@
+"""Combines logged values across ranks, at moments that all of them reach. Reading a metric never communicates."""
+
+from __future__ import annotations
+
+import warnings
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import Tensor, nn
+
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._distributed import job, tensors
+from reference_trainer._metrics.objects import metric_objects
+from reference_trainer._metrics.series import Options, Series
+
+if TYPE_CHECKING:
+    from reference_trainer._distributed.host_group import Ranks
+    from reference_trainer._metrics.store import Collection
+    from reference_trainer.trainer.entry_point import Run
+
+
+class _Part(NamedTuple):
+    """One rank's contribution to an epoch value: its sums, or else the name of its torchmetrics object."""
+
+    hook: str
+    options: Options
+    sums: tuple[float, int] | None
+    attribute: str | None
+    blanks: dict[str, Tensor]
+    """For each list that the object concatenates: no samples, of the type and shape that the list holds."""
+    lengths: dict[str, int]
+    """For each other list. Torchmetrics gathers those entry by entry."""
+
+
+class SharedMetrics:
+    def __init__(self, run: Run, ranks: Ranks) -> None:
+        self._run = run
+        self._ranks = ranks
+        self._warned = ranks.rank > 0
+
+    def logged(self, series: Series, sync_dist: bool, group: Any, rank_zero_only: bool) -> None:
+        """Follow up a call of `self.log`."""
+        ranks, collection = self._ranks, self._run.trainer._metrics.collection
+        call = f"`self.log({series.name!r})`"
+        if group is not None and group.size() < ranks.size:
+            raise MisconfigurationException(f"{call}: `sync_dist_group` is not supported. Log what `reduce` returns.")
+        is_shared = sync_dist if series.metric is None else getattr(series.metric, "sync_on_compute", True)
+        series.shared = is_shared and not rank_zero_only
+        series.settled = None
+        if ranks.failed:
+            return
+        if not series.shared:
+            if series.on_epoch and series.metric is None and not (collection.training or collection.epoch_over):
+                self._warn_once(call, unless=rank_zero_only)
+        elif series.on_epoch and collection.epoch_over:
+            series.settle(ranks.gather(call, series.sums()) if series.metric is None else [])
+        elif series.on_step and series.metric is None and not ranks.uneven:
+            value = series.step_value()
+            assert value is not None
+            value = value.to(self._run.device)  # One rank may have logged float64, and another not.
+            reduced = tensors.reduce(ranks, value.double(), None, series.meaning[4], call)
+            series.replace_latest(reduced.to(value.dtype))
+
+    def end_epoch(self, collection: Collection) -> None:
+        """A rank without batches has logged nothing, and takes part all the same."""
+        attributes = {id(each): name for name, each in self._run.module.named_modules()}
+        own = {
+            key: _Part(
+                each.hook.key,
+                each.meaning,
+                each.sums() if each.metric is None else None,
+                attributes.get(id(each.metric)),
+                *_describe_lists(each.metric),
+            )
+            for key, each in collection.series.items()
+            if each.shared and each.on_epoch
+        }
+        merged = defaultdict(list)
+        for parts in self._ranks.gather("the end of an epoch", own):
+            for key, part in parts.items():
+                merged[key].append(part)
+        for key, found in merged.items():
+            self._require_equal_lists(key[1], found)
+            if key not in own:
+                collection.series[key] = self._stand_in(key[1], key[2], found[0])
+            collection.series[key].settle([part.sums for part in found if part.sums is not None])
+
+    def _stand_in(self, name: str, dataloader_idx: int | None, part: _Part) -> Series:
+        series = Series(self._run.trainer.registry.hook(part.hook), name, part.options, dataloader_idx)
+        if part.sums is None and part.attribute is None:
+            raise MisconfigurationException(
+                f"Rank {self._ranks.rank} has not logged {name!r}, but has to help compute it. "
+                "Make that torchmetrics object an attribute of the module."
+            )
+        if part.attribute is not None:
+            series.metric = self._run.module.get_submodule(part.attribute)
+            for state, blank in part.blanks.items():  # Gloo aborts the process if the ranks' types differ.
+                getattr(series.metric, state).append(blank.to(series.metric.device))
+        return series
+
+    def _require_equal_lists(self, name: str, parts: list[_Part]) -> None:
+        lengths = parts[0].lengths
+        if any(each.lengths != lengths for each in parts) or (any(lengths.values()) and len(parts) < self._ranks.size):
+            raise MisconfigurationException(
+                f"The torchmetrics object of {name!r} needs as many entries on every rank, and the shards differ in "
+                "size. Give the loader a `DistributedSampler`, which pads."
+            )
+
+    def _warn_once(self, call: str, *, unless: bool) -> None:
+        if not (self._warned or unless):
+            self._warned = True
+            warnings.warn(f"{call} covers only this rank's samples. Pass `sync_dist=True` for all.", stacklevel=4)
+
+
+@contextmanager
+def kept_local(module: nn.Module) -> Iterator[None]:
+    """For a one-device run after a distributed one, whose process group torchmetrics would go on using."""
+    found = list(metric_objects(module).values()) if job.is_open() else []
+    before = [metric.distributed_available_fn for metric in found]
+    for metric in found:
+        metric.distributed_available_fn = bool  # Gives `False`, and can be pickled.
+    try:
+        yield
+    finally:
+        for metric, function in zip(found, before, strict=True):
+            metric.distributed_available_fn = function
+
+
+def _describe_lists(metric: Any) -> tuple[dict[str, Tensor], dict[str, int]]:
+    blanks, lengths = {}, {}
+    for name, state in ({} if metric is None else metric.metric_state).items():
+        if not isinstance(state, list):
+            continue
+        if getattr(metric._reductions[name], "__name__", None) != "dim_zero_cat":
+            lengths[name] = len(state)
+        elif state:
+            blanks[name] = state[0].new_empty((0, *state[0].shape[1:]), device="cpu")
+    return blanks, lengths

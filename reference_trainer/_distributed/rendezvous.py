@@ -1,0 +1,65 @@
+"""The store through which ranks find each other, and a fresh part of it for each time that they do."""
+
+from __future__ import annotations
+
+import os
+import time
+import uuid
+from datetime import timedelta
+from typing import Any
+
+import torch.distributed as dist
+
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._distributed import process_groups
+from reference_trainer._distributed.layout import Layout
+
+
+def tcp_store(host: str, port: int, **options: Any) -> dist.Store:
+    try:
+        return dist.TCPStore(host, port, use_libuv=os.environ.get("USE_LIBUV", "1") == "1", **options)
+    except RuntimeError as error:
+        if "libuv" not in str(error):
+            raise
+    return dist.TCPStore(host, port, use_libuv=False, **options)  # Builds for Windows lack it, and tell no other way.
+
+
+def connect(layout: Layout, timeout: timedelta) -> dist.Store:
+    """As torch's "env://" does, which insists on libuv for a launcher's store."""
+    if dist.is_initialized():
+        return process_groups.default_store()
+    if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
+        raise MisconfigurationException(f"The ranks cannot find each other without {missing[0]}. Use `torchrun`.")
+    is_host = layout.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    return tcp_store(host, port, world_size=layout.size, is_master=is_host, multi_tenant=is_host, timeout=timeout)
+
+
+def new_attempt(store: dist.Store, layout: Layout, timeout: timedelta) -> dist.Store:
+    """A part of `store` that all ranks share, and that nothing has used.
+
+    The store outlives failures and `torchrun`'s restarts, and each node counts those for itself. So rank 0 makes up a
+    name, and each other rank asks for it under a new token, to which no earlier attempt can have left an answer.
+    """
+    store, name = dist.PrefixStore("trainer", store), uuid.uuid4().hex
+    if layout.rank == 0:
+        _announce(store, name, layout.size, timeout)
+    else:
+        token = name
+        store.set(f"token/{layout.rank}", token)
+        store.wait([f"answer/{token}"], timeout)
+        name = store.get(f"answer/{token}").decode()
+        store.set(f"{name}/joined/{layout.rank}", "1")
+    return dist.PrefixStore(name, store)
+
+
+def _announce(store: dist.Store, name: str, size: int, timeout: timedelta) -> None:
+    """A token may be a dead process's, so answer each rank's latest until that rank confirms."""
+    absent, deadline = list(range(1, size)), time.monotonic() + timeout.total_seconds()
+    while absent := [rank for rank in absent if not store.check([f"{name}/joined/{rank}"])]:
+        if time.monotonic() > deadline:
+            raise dist.DistStoreError(f"The ranks {absent} have not joined the job within {timeout}.")
+        for rank in absent:
+            if store.check([f"token/{rank}"]):
+                store.set(f"answer/{store.get(f'token/{rank}').decode()}", name)
+        time.sleep(0.01)

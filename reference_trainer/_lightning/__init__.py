@@ -1,0 +1,1 @@
+"""What makes programs that were written for Lightning find their way here."""

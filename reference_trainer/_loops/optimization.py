@@ -1,0 +1,194 @@
+"""What happens to one training batch: the step and, if optimization is automatic, the update."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._optim.updates import moves_weights
+from reference_trainer.trainer.shortcuts import UPDATE
+
+if TYPE_CHECKING:
+    from reference_trainer.trainer.entry_point import Run
+
+Outputs = dict[str, Any]
+_LONG_EPOCH = 1000
+# These run their closure once, before anything else, so it can as well be run ahead of their step.
+_CLOSURE_FIRST = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.optim.RMSprop)
+
+
+class ManualOptimization:
+    """The module does the work itself."""
+
+    def __init__(self, run: Run) -> None:
+        self._hooks = run.hooks
+        self._trainer = run.trainer
+        self._progress = run.trainer._progress
+
+    def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
+        """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""
+        result = step(source, batch_idx)
+        self._hooks.strategy_post_training_step()
+        outputs = _as_outputs(result)
+        if isinstance(outputs.get("loss"), Tensor):
+            outputs["loss"] = outputs["loss"].detach()
+        if self._progress.batches == _LONG_EPOCH:
+            self.end_epoch()
+        return outputs
+
+    def end_epoch(self) -> None:
+        trainer = self._trainer
+        if not trainer.global_step and (trainer.max_steps > 0 or any(each.param_groups for each in trainer.optimizers)):
+            warnings.warn(
+                "`global_step` is still 0, so `max_steps` and a checkpoint's `every_n_train_steps` are never reached. "
+                "Only the steps of what `self.optimizers()` returns are counted.",
+                stacklevel=1,
+            )
+
+    def apply_pending(self, batch_idx: int) -> None:
+        """Nothing is accumulated on the module's behalf."""
+
+
+class AutomaticOptimization:
+    """Clears gradients, runs the backward pass and steps the one optimizer, with accumulation."""
+
+    def __init__(self, run: Run) -> None:
+        self._trainer = run.trainer
+        self._hooks = run.hooks
+        self._progress = run.trainer._progress
+        self._run = run
+        self._plain_update = run.hooks.skipping(UPDATE, self._closure_then_step)
+        self._global_pre_hooks = _global_pre_hooks()
+        self._has_custom_step = run.hooks.is_overridden("optimizer_step")
+        self._outputs: Outputs | None = None
+        self._take_optimizer()
+
+    def _take_optimizer(self) -> None:
+        optimizer = self._optimizer = self._trainer.optimizers[0]
+        self._tracked = self._run.tracked(optimizer)
+        self._assigned_step = vars(optimizer).get("step")
+        self._is_plain = type(optimizer) in _CLOSURE_FIRST and _has_its_own_step(optimizer)
+
+    def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
+        """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""
+        trainer, self._outputs = self._trainer, None
+        optimizer = trainer.optimizers[0]
+        if optimizer is not self._optimizer or optimizer.__dict__.get("step") is not self._assigned_step:
+            self._take_optimizer()
+        updated = closes_window
+        if not closes_window:
+            self._closure(step, source, batch_idx)
+        elif (
+            self._plain_update
+            and self._is_plain
+            and not (trainer.gradient_clip_val or optimizer._optimizer_step_pre_hooks or self._global_pre_hooks)
+        ):
+            self._plain_update(step, source, batch_idx)
+        else:
+            updated = self._step(partial(self._closure, step, source, batch_idx), batch_idx)
+        outputs, self._outputs = self._outputs, None
+        if outputs is None:
+            raise MisconfigurationException(
+                "`optimizer_step` never ran `optimizer_closure`, so the training step did not run. "
+                "Call `optimizer.step(closure=optimizer_closure)`, or the closure itself."
+            )
+        if closes_window:
+            progress = self._progress
+            progress.update_pending = updated and ("loss" in outputs or self._has_gradients())
+            progress.global_step += 1
+            progress.updates += progress.update_pending
+        return outputs
+
+    def end_epoch(self) -> None:
+        """There is nothing to check."""
+
+    def _step(self, closure: Callable[[], Any], batch_idx: int) -> bool:
+        """Whether the weights moved. Finding that out can wait for the device, so it is done only for a scheduler."""
+        step = partial(self._hooks.optimizer_step, self._progress.epoch, batch_idx, self._tracked, closure)
+        if any(config.interval == "step" for config in self._trainer.lr_scheduler_configs):
+            return moves_weights(step, self._optimizer, self._trainer.scaler, is_custom=self._has_custom_step)
+        step()
+        return True
+
+    def _has_gradients(self) -> bool:
+        return any(each.grad is not None for group in self._optimizer.param_groups for each in group["params"])
+
+    def _closure_then_step(self, step: Callable[..., Any], source: Any, batch_idx: int) -> None:
+        self._closure(step, source, batch_idx)
+        self._optimizer.step()
+
+    def _closure(self, step: Callable[..., Any], source: Any, batch_idx: int) -> Tensor | None:
+        """The step and its backward pass."""
+        if not torch.is_grad_enabled():  # Some optimizers run their closure under `no_grad`.
+            with torch.enable_grad():
+                return self._closure(step, source, batch_idx)
+        hooks, progress, optimizer = self._hooks, self._progress, self._optimizer
+        window = self._trainer.accumulate_grad_batches
+        loss = step(source, batch_idx)
+        hooks.strategy_post_training_step()
+        outputs: Outputs = {}
+        if type(loss) is not Tensor or window != 1:
+            outputs = _as_outputs(loss)
+            loss = None if loss is None else _loss(outputs, window)
+        self._outputs = outputs
+        if progress.batches % window == 0:
+            hooks.on_before_zero_grad(optimizer)
+            hooks.optimizer_zero_grad(progress.epoch, batch_idx, optimizer)
+        if loss is None:
+            warnings.warn("`training_step` returned `None`, so its batch has no backward pass.", stacklevel=1)
+            return None
+        hooks.strategy_backward(loss, optimizer)
+        detached: Tensor = loss.detach()
+        outputs["loss"] = detached
+        return detached
+
+    def apply_pending(self, batch_idx: int) -> None:
+        """Step on the gradients of a window that the data ended in the middle of."""
+        self._trainer.strategy._before_late_update()
+        progress = self._progress
+        progress.update_pending = self._has_gradients() & self._step(lambda: None, batch_idx)
+        progress.global_step += 1
+        progress.updates += progress.update_pending
+
+
+def _global_pre_hooks() -> Any:
+    """torch's live dict of the hooks that run before every optimizer's step. Only a hook's handle leads to it."""
+    with register_optimizer_step_pre_hook(lambda *_: None) as handle:
+        return handle.hooks_dict_ref()
+
+
+def _has_its_own_step(optimizer: Any) -> bool:
+    """Whether nothing has wrapped `step`, but for a scheduler, which only notes that it ran."""
+    step = vars(optimizer).get("step")
+    by_scheduler = getattr(step, "__globals__", {}).get("__name__") == "torch.optim.lr_scheduler"
+    return step is None or (by_scheduler and step.__wrapped__ is type(optimizer).step)
+
+
+def _as_outputs(result: Any) -> Outputs:
+    if isinstance(result, Tensor):
+        return {"loss": result}
+    if result is None:
+        return {}
+    if isinstance(result, Mapping):
+        return dict(result)
+    raise MisconfigurationException(
+        f"`training_step` returned a {type(result).__name__}. "
+        "Return the loss tensor, a dict with a `loss` key, or `None`."
+    )
+
+
+def _loss(outputs: Outputs, window: int) -> Tensor:
+    loss = outputs.get("loss")
+    if not isinstance(loss, Tensor):
+        raise MisconfigurationException(
+            f"`training_step` returned a dict whose `loss` is {'missing' if loss is None else 'not a tensor'}. "
+            'Return `{"loss": <tensor>, ...}`, or `None` to skip the batch.'
+        )
+    return loss if window == 1 else loss / window

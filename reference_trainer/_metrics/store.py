@@ -1,0 +1,199 @@
+"""Collects the series of each loop, and publishes them when somebody looks."""
+
+from __future__ import annotations
+
+import warnings
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from reference_trainer._base.batches import batch_sizes
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._metrics.objects import is_metric_object
+from reference_trainer._metrics.series import Options, Series
+from spec import Hook
+
+if TYPE_CHECKING:
+    from reference_trainer._distributed.metrics import SharedMetrics
+
+
+class Collection:
+    """What one training epoch, or one evaluation run, has logged. The loop keeps the public fields current."""
+
+    def __init__(self, *, training: bool, self_fed: bool = False) -> None:
+        self.training = training
+        self.self_fed = self_fed
+        self.batch: Any = None
+        self.dataloader_idx: int | None = None
+        """Set only where there are several loaders."""
+        self.epoch_over = False
+        self.series: dict[tuple[str, str, int | None], Series] = {}
+        self.unsent: dict[Series, None] = {}
+        """The step series with a value that no logger has had yet, in order."""
+        self._filled: dict[int, tuple[int, str]] = {}
+        """For each torchmetrics object that holds other batches: how many, and whose."""
+
+    def note_filled_metrics(self, source: Collection, filler: str) -> None:
+        for series in source.series.values():
+            if series.metric is not None and series.metric.update_count:
+                self._filled[id(series.metric)] = (series.metric.update_count, filler)
+
+    def check_unmixed(self, series: Series) -> None:
+        """Call this on a series' first value. An object that was reset in between has fewer updates, or as many."""
+        updates, filler = self._filled.get(id(series.metric), (0, ""))
+        if updates and series.on_epoch and self.batch is not None and series.metric.update_count > updates:
+            warnings.warn(
+                f"`self.log({series.name!r})` got a {type(series.metric).__name__} that still holds the batches of "
+                f"{filler}, so its value mixes both. Give each loader and stage a metric object of its own.",
+                stacklevel=4,
+            )
+
+    def batch_size(self, name: str) -> int:
+        if self.batch is None:
+            return 1
+        sizes = batch_sizes(self.batch)
+        if not sizes:
+            raise MisconfigurationException(
+                f"`self.log({name!r})` weights its mean by batch size, but this batch holds no tensor to tell that "
+                "from. Pass `batch_size=`."
+            )
+        if min(sizes) != max(sizes):
+            message = f"`self.log({name!r})` takes the batch size from the first of tensors that differ in length."
+            warnings.warn(f"{message} Pass `batch_size=`.", stacklevel=4)
+        return sizes[0]
+
+    def compute_metrics(self) -> None:
+        """Fix the values of torchmetrics objects, before a hook resets them or another loader adds to them."""
+        for series in self.series.values():
+            if series.metric is not None and series.on_epoch and not series.shared:  # Ranks do that together.
+                series.epoch_value()
+
+    def reset(self) -> None:
+        for series in self.series.values():
+            if series.metric is not None:
+                series.metric.reset()
+        self.series.clear()
+        self.unsent.clear()
+        self.epoch_over = False
+
+    def take_step_row(self) -> dict[str, Tensor]:
+        values = {series.step_name: series.step_value() for series in self.unsent if series.to_logger}
+        self.unsent.clear()
+        return {name: value for name, value in values.items() if value is not None}
+
+    def epoch_row(self, dataloader_idx: int | None = None) -> dict[str, Tensor]:
+        """The epoch values for the loggers, optionally without those of the other loaders."""
+        return {
+            series.epoch_name: series.epoch_value()
+            for series in self.series.values()
+            if series.on_epoch and series.to_logger
+            if dataloader_idx is None or series.dataloader_idx in (None, dataloader_idx)
+        }
+
+
+class MetricStore:
+    """A trainer's metrics. Tensors are made when a reader asks, not when a step logs."""
+
+    def __init__(self) -> None:
+        self.collection = Collection(training=False)
+        self.callback: dict[str, Tensor] = {}
+        self.logged: dict[str, Tensor] = {}
+        self.progress_bar: dict[str, Tensor] = {}
+        self.measured_after: dict[str, int] = {}
+        """For each epoch value in `callback`, how many training batches there had been. Step values are current."""
+        self._epoch_ended_after = 0
+        self.cut_short: dict[str, Any] = {}
+        """The sums of the epoch that the latest `fit` stopped in, for a checkpoint that is saved afterwards."""
+        self.sharing: SharedMetrics | None = None
+        """Set where there are several ranks."""
+        self._unpublished: dict[Series, None] = {}
+
+    def log(
+        self, hook: Hook | None, name: str, value: Any, options: Options, per_loader: bool, batch_size: int | None
+    ) -> Series:
+        if hook is None:
+            raise MisconfigurationException(f"`self.log({name!r})` works only inside a hook that the trainer called.")
+        collection = self.collection
+        key = (hook.name, name, collection.dataloader_idx if per_loader else None)
+        series = collection.series.get(key)
+        is_first = series is None
+        if series is None or hook.logging is None:
+            series = Series(hook, name, options, key[2])
+        elif series.options != options:
+            series = _reconcile(series, Series(hook, name, options, key[2]))
+        if batch_size is None:
+            if collection.self_fed and collection.batch is not None:
+                raise MisconfigurationException(
+                    f"`self.log({name!r})` cannot tell the batch size of a step that takes `dataloader_iter`. "
+                    "Pass `batch_size=`."
+                )
+            needs_size = series.is_weighted and (type(value) is Tensor or not is_metric_object(value))
+            batch_size = collection.batch_size(name) if needs_size else 1
+        series.add(value, batch_size)
+        if is_first and series.metric is not None:
+            collection.check_unmixed(series)
+        collection.series[key] = series  # Only now, so that a refused value leaves nothing behind.
+        self._unpublished[series] = None
+        if series.on_step:
+            collection.unsent[series] = None
+        return series
+
+    def publish(self) -> MetricStore:
+        """Bring `callback`, `logged` and `progress_bar` up to date."""
+        collection = self.collection
+        for series in self._unpublished:
+            if series.on_epoch and collection.epoch_over:
+                self._publish(series, series.epoch_name, series.epoch_value(), to_callbacks=True)
+                self.measured_after |= dict.fromkeys((series.name, series.epoch_name), self._epoch_ended_after)
+            elif series.on_step and (value := series.step_value()) is not None:
+                self._publish(series, series.step_name, value, to_callbacks=collection.training)
+                if collection.training:
+                    self.measured_after.pop(series.name, None)
+        self._unpublished.clear()
+        return self
+
+    def _publish(self, series: Series, name: str, value: Tensor, *, to_callbacks: bool) -> None:
+        if to_callbacks:
+            self.callback[series.name] = self.callback[name] = value
+        if series.to_logger:
+            self.logged[name] = value
+        if series.prog_bar:
+            self.progress_bar[name] = value
+
+    def switch_to(self, collection: Collection) -> Collection:
+        """Log into `collection` from now on, and return the one that was in use."""
+        self.publish()
+        previous, self.collection = self.collection, collection
+        return previous
+
+    def end_epoch(self, batches_trained: int) -> None:
+        """Make the epoch values visible, ahead of the hooks that announce the end."""
+        self.publish()
+        collection, self._epoch_ended_after = self.collection, batches_trained
+        if self.sharing is not None:
+            self.sharing.end_epoch(collection)
+        collection.compute_metrics()
+        collection.epoch_over, collection.batch, collection.dataloader_idx = True, None, None
+        self._unpublished = {series: None for series in collection.series.values() if series.on_epoch}
+
+    def reset_epoch(self) -> None:
+        self.publish()
+        self.collection.reset()
+
+    def clear(self) -> None:
+        """Start new dicts: programs keep `trainer.callback_metrics` from `fit` while they run `test`."""
+        self.callback, self.logged, self.progress_bar, self._unpublished = {}, {}, {}, {}
+        self.measured_after = {}
+
+
+def _reconcile(known: Series, asked: Series) -> Series:
+    """The series to add to, when a name is logged again with options that are spelt differently."""
+    if known.meaning == asked.meaning:
+        known.options = asked.options
+        return known
+    if known.carried_over:  # The code has changed since the checkpoint was saved.
+        return asked
+    raise MisconfigurationException(
+        f"`self.log({known.name!r})` was called twice in `{known.hook.name}` with different options. "
+        "Use the same options, or another name."
+    )

@@ -1,0 +1,1 @@
+"""Optimizers and schedulers: reading their configuration, and following their steps."""

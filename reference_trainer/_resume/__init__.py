@@ -1,0 +1,1 @@
+"""Gathers a checkpoint, and makes a `fit` go on from one as if it had never stopped."""

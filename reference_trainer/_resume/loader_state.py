@@ -1,0 +1,132 @@
+"""The state of training loaders that have `state_dict` and `load_state_dict`, kept in step with training."""
+
+from __future__ import annotations
+
+import copy
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
+from typing import TYPE_CHECKING, Any
+
+from reference_trainer._base.errors import warn_inexact
+from reference_trainer._data.combined import END, CombinedLoader, CombinedPass
+from reference_trainer._resume.fingerprint import fingerprint
+from reference_trainer._resume.streaming_libraries import forget_loaded_state, is_only_a_count, late_start
+
+if TYPE_CHECKING:
+    from reference_trainer._base.position import Progress
+
+Snapshot = dict[str, Any]
+"""`states` maps a loader's place in its collection to its state; `ended` lists those that ran out in this pass."""
+_COMPARED_PULLS = 3
+
+
+def is_stateful(loader: Any) -> bool:
+    return callable(getattr(loader, "state_dict", None)) and callable(getattr(loader, "load_state_dict", None))
+
+
+class LoaderState:
+    """Follows the passes of one `fit`.
+
+    A loader runs ahead of training, by the lookahead and by the batch in use. So its state is noted before each pull,
+    and a checkpoint gets the note from before the first batch that is not done.
+    """
+
+    def __init__(self, progress: Progress, saved: Snapshot | None = None) -> None:
+        self.restored: set[int] | None = None
+        """The places of the loaders that got their state back, once the first pass has begun."""
+        self.stateful: dict[int, Any] = {}
+        self._progress = progress
+        self._saved = saved
+        self._ended: set[int] = set()
+        self._epoch = progress.epoch
+        self._pulled = 0
+        self._before_pull: dict[int, Snapshot] = {}
+        self._loaded: dict[int, Any] = {}
+        """The loaders that have not been started again since they got their state back."""
+        self._late_starts: list[AbstractContextManager[None]] = []
+        self._first_pulls: list[list[int | None]] = []
+        """Fingerprints from the start of the pass that was resumed partway, and of the one after it."""
+
+    def begin_pass(self, loader: Any) -> None:
+        """Call this ahead of `iter(loader)`. The first call hands the checkpoint's state back."""
+        members = loader.flattened if isinstance(loader, CombinedLoader) else []
+        self.stateful = {index: member for index, member in enumerate(members) if is_stateful(member)}
+        self._pulled, self._before_pull, self._ended, self._epoch = 0, {}, set(), self._progress.epoch
+        if self.restored is not None:
+            for index in list(self._loaded):
+                self.before_restart(index)
+            self._first_pulls = [*self._first_pulls, []] if len(self._first_pulls) == 1 else []
+            return
+        states = self._saved["states"] if self._saved else {}
+        self._loaded = {
+            index: member
+            for index, member in self.stateful.items()
+            if index in states and not is_only_a_count(member, states[index])
+        }
+        self.restored = set(self._loaded)
+        if unclaimed := sorted(states.keys() - self.stateful.keys()):
+            warnings.warn(
+                f"The checkpoint has state for the training loaders {unclaimed}, which have no `load_state_dict` now.",
+                stacklevel=1,
+            )
+        for index in sorted(self.restored):
+            self.stateful[index].load_state_dict(copy.deepcopy(states[index]))
+        if not self.restored:
+            self._saved = None
+
+    def before_restart(self, index: int) -> None:
+        if index in self._loaded:
+            forget_loaded_state(self._loaded.pop(index))
+
+    def catch_up(self, batches: CombinedPass, between_batches: Callable[[], None]) -> None:
+        """Bring the loaders that got no state level with those that did."""
+        assert self._saved is not None
+        self._pulled = self._progress.pulled
+        self._first_pulls, self._late_starts = [[]], [late_start(each) for each in self._loaded.values()]
+        batches.fast_forward(self._pulled, self.restored or (), between_batches)
+        batches.mark_ended(self._saved["ended"])
+
+    def pull(self, batches: CombinedPass, default: Any) -> Any:
+        """`next`, noting the state first."""
+        self._ended = batches.ended
+        notes = self._before_pull = {at: each for at, each in self._before_pull.items() if at >= self._progress.pulled}
+        notes[self._pulled] = self._saved or self._capture()
+        if self._saved and not self._pulled:
+            # State from the end of an epoch may put a loader at the end of its pass, with nothing to give.
+            batches.restart_if_spent(list(self._loaded), self.before_restart)
+        self._saved = None
+        self._pulled += 1
+        if self.before_restart not in batches.before_restart:
+            batches.before_restart.append(self.before_restart)
+        with ExitStack() as starting:
+            while self._late_starts:
+                starting.enter_context(self._late_starts.pop())
+            batch = next(batches, default)
+        if self._first_pulls and len(self._first_pulls[-1]) < _COMPARED_PULLS:
+            self._compare_passes(None if batch is END else fingerprint(batch))
+        return batch
+
+    def _compare_passes(self, pulled: int | None) -> None:
+        resumed, latest = self._first_pulls[0], self._first_pulls[-1]
+        latest.append(pulled)
+        is_informative = len(set(resumed)) > 1 or (len(resumed) == 1 and resumed[0] != fingerprint(None))
+        if latest is not resumed and latest == resumed and is_informative:
+            warn_inexact(
+                "the training loader has started another pass where the checkpoint was, so each epoch now leaves out "
+                "its first batches. Have it forget the state from `load_state_dict` once a pass has begun"
+            )
+
+    def snapshot(self) -> Snapshot | None:
+        """The state from which the next batch to train on comes, or `None` if no loader has state."""
+        progress = self._progress
+        if self._saved or not self.stateful:
+            return self._saved
+        epoch_complete = progress.last_batch and not progress.last_batch_pending
+        between_passes = not progress.pulled and progress.epoch > self._epoch
+        noted = None if epoch_complete or between_passes else self._before_pull.get(progress.pulled)
+        return noted or self._capture()
+
+    def _capture(self) -> Snapshot:
+        states = {index: copy.deepcopy(member.state_dict()) for index, member in self.stateful.items()}
+        return {"states": states, "ended": sorted(self._ended)}

@@ -1,1 +1,0 @@
-"""What a checkpoint holds, and how it gets to a file and back."""
