@@ -12,11 +12,12 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from reference_trainer._base.batches import map_members, move_to_device
 from reference_trainer._base.class_only import class_only
+from reference_trainer._base.paths import PathLike
+from reference_trainer._checkpoint_io.rebuilding import rebuild_datamodule
 from reference_trainer.hyperparameters import HasHyperparameters
 from spec.interfaces import DataModuleHooks
 
 if TYPE_CHECKING:
-    from reference_trainer._base.paths import PathLike
     from reference_trainer.trainer import Trainer
 
 
@@ -60,9 +61,7 @@ class DataModule(DataModuleHooks, HasHyperparameters):
         **kwargs: Any,
     ) -> Self:
         """A new datamodule with a checkpoint's hyperparameters and state, as in `Module.load_from_checkpoint`."""
-        from reference_trainer._checkpoint_io.rebuilding import rebuild  # It imports this file.
-
-        return rebuild(cls, checkpoint_path, map_location, hparams_file, None, weights_only, kwargs)
+        return rebuild_datamodule(cls, DataModule, checkpoint_path, map_location, hparams_file, weights_only, kwargs)
 
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return move_to_device(batch, device)

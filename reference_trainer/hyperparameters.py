@@ -84,6 +84,15 @@ class HasHyperparameters:
         self._log_hyperparams = logger
 
 
+def logs_hyperparameters(owner: HasHyperparameters) -> bool:
+    return owner._log_hyperparams  # noqa: SLF001
+
+
+def argument_name(owner: HasHyperparameters) -> str | None:
+    """The argument of `__init__` that held them all, or "kwargs"."""
+    return owner._hparams_name  # noqa: SLF001
+
+
 def _is_same(argument: Any, saved: Any) -> bool:
     return argument is saved or (isinstance(argument, Mapping | Namespace) and argument == saved)
 

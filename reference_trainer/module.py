@@ -15,16 +15,18 @@ from torch.optim import Optimizer
 from reference_trainer._base.batches import map_members, move_to_device
 from reference_trainer._base.class_only import class_only
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._optim.configuration import unwrap
+from reference_trainer._base.paths import PathLike
+from reference_trainer._checkpoint_io.rebuilding import rebuild_module
+from reference_trainer._dispatch import patches
+from reference_trainer._dispatch.default_calls import default_calls
+from reference_trainer._optim.tracked import unwrap
+from reference_trainer._session import Session
 from reference_trainer.hyperparameters import HasHyperparameters
 from spec.interfaces import ModuleHooks
 
 if TYPE_CHECKING:
-    from reference_trainer._base.paths import PathLike
     from reference_trainer.loggers import Logger
     from reference_trainer.trainer import Trainer
-
-_CALLS_OF_THE_TRAINER = ("log", "log_dict", "manual_backward", "optimizers", "toggle_optimizer", "untoggle_optimizer")
 
 
 class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
@@ -49,8 +51,6 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._routed: dict[str, Any] = {}
-        self._compiled: dict[str, Any] = {}
         self._toggled: list[Tensor] = []
         self._placement = (torch.device("cpu"), torch.get_default_dtype())
 
@@ -68,9 +68,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
 
         Unless `weights_only` is `False`, a file that could run code while loading is refused.
         """
-        from reference_trainer._checkpoint_io.rebuilding import rebuild  # It imports this file.
-
-        return rebuild(cls, checkpoint_path, map_location, hparams_file, strict, weights_only, kwargs)
+        return rebuild_module(cls, Module, checkpoint_path, map_location, hparams_file, strict, weights_only, kwargs)
 
     @property
     def trainer(self) -> Trainer:
@@ -82,7 +80,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
     def trainer(self, trainer: Trainer | None) -> None:
         for module in self.modules():
             if isinstance(module, Module):
-                module._trainer = trainer
+                module._trainer = trainer  # noqa: SLF001
 
     @property
     def current_epoch(self) -> int:
@@ -163,8 +161,9 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
             warnings.warn(f"`self.log({name!r})` is ignored: the module is not attached to a `Trainer`.", stacklevel=2)
             return
         options = (prog_bar, logger is not False, on_step, on_epoch, reduce_fx, enable_graph)
-        metrics = self._trainer._metrics
-        series = metrics.log(self._trainer.hooks.running, name, value, options, add_dataloader_idx, batch_size)
+        session = self._trainer._session  # noqa: SLF001 (`session_of`, without the call)
+        metrics = session.metrics
+        series = metrics.log(session.hooks.running, name, value, options, add_dataloader_idx, batch_size)
         if metrics.sharing is not None:
             metrics.sharing.logged(series, sync_dist, sync_dist_group, rank_zero_only)
 
@@ -178,7 +177,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
     def optimizers(self, use_pl_optimizer: bool = True) -> Any:
         """The optimizer, or a list if there are several. Their steps count in `global_step` and run the hooks."""
         trainer = self.trainer
-        found = [trainer._run.tracked(each) if use_pl_optimizer else each for each in trainer.optimizers]
+        found = [session_of(trainer).optimizers[each] if use_pl_optimizer else each for each in trainer.optimizers]
         return found[0] if len(found) == 1 else found
 
     def lr_schedulers(self) -> Any:
@@ -204,7 +203,8 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
                     self._toggled.append(parameter)
 
     def untoggle_optimizer(self, optimizer: Optimizer) -> None:
-        self._untoggle()
+        while self._toggled:
+            self._toggled.pop().requires_grad = True
 
     @contextmanager
     def toggled_optimizer(self, optimizer: Optimizer) -> Iterator[None]:
@@ -214,16 +214,13 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         finally:
             self.untoggle_optimizer(optimizer)
 
-    def _untoggle(self) -> None:
-        while self._toggled:
-            self._toggled.pop().requires_grad = True
-
     def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         return move_to_device(batch, device)
 
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         return self(kwargs["batch"] if "batch" in kwargs else args[0])
 
+    @default_calls("strategy.optimizer_step")
     def optimizer_step(
         self, epoch: int, batch_idx: int, optimizer: Optimizer, optimizer_closure: Callable[[], Any] | None = None
     ) -> None:
@@ -236,22 +233,16 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         try:
             loss.backward(*args, **kwargs)
         except RuntimeError as error:
-            if not loss.requires_grad:
-                raise MisconfigurationException(
-                    "The loss from `training_step` has no gradient. Compute it from the parameters, without "
-                    "`detach` or `no_grad`, or return `None` to skip the batch."
-                ) from error
-            if loss.numel() != 1 and not args and "gradient" not in kwargs:
-                raise MisconfigurationException(
-                    f"The loss from `training_step` has the shape {tuple(loss.shape)}. Reduce it, as with `.mean()`."
-                ) from error
+            explain_failed_backward(error, loss, has_gradient=bool(args) or "gradient" in kwargs)
             raise
 
+    @default_calls("clip_gradients")
     def configure_gradient_clipping(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         self.clip_gradients(optimizer, gradient_clip_val, gradient_clip_algorithm)
 
+    @default_calls("precision.clip_gradients")
     def clip_gradients(
         self, optimizer: Optimizer, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
@@ -279,52 +270,41 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         self.eval()
 
     def on_validation_model_train(self) -> None:
-        self.trainer._run.restore_modes()
+        session_of(self.trainer).eval_modes.restore()
 
     def on_test_model_train(self) -> None:
-        self.trainer._run.restore_modes()
+        session_of(self.trainer).eval_modes.restore()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Every move and cast goes through here, also a parent's, and also for a module without parameters.
         sample = fn(torch.empty(0, device=self.device, dtype=self.dtype))
         self._placement = (sample.device, sample.dtype)
-        torch.nn.Module._apply(self, fn, recurse)
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 
-    def _route_call(self, name: str, call: Callable[..., Any]) -> None:
-        """Make `self.<name>(...)` in the module's own code go through dispatch, whoever overrides the method."""
-        self._routed[name] = vars(self).get(name)
-        vars(self)[name] = call
-
-    def _unroute_calls(self) -> None:
-        _take_back(vars(self), "_routed")
-
-    def _compile_calls(self, compiler: Callable[..., Any], names: list[str]) -> None:
-        """Until `_uncompile_calls`, run those methods as `torch.compile` would, and trace none of the trainer."""
-        self._uncompile_calls()
-        calls = {name: compiler(getattr(self, name)) for name in names}
-        calls |= {name: torch.compiler.disable(getattr(self, name)) for name in _CALLS_OF_THE_TRAINER}
-        self._compiled = {name: vars(self).get(name) for name in calls}
-        vars(self).update(calls)
-
-    def _uncompile_calls(self) -> None:
-        _take_back(vars(self), "_compiled")
-
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = {**torch.nn.Module.__getstate__(self), "_trainer": None}
-        _take_back(state, "_routed")
-        _take_back(state, "_compiled")
-        return state
+        return patches.unpatch({**torch.nn.Module.__getstate__(self), "_trainer": None}, "dispatch", "compile")
 
 
-def _take_back(attributes: dict[str, Any], record: str) -> None:
-    """Undo the assignments whose earlier values are in `attributes[record]`."""
-    for name, assigned in attributes[record].items():
-        if assigned is None:
-            del attributes[name]
-        else:
-            attributes[name] = assigned
-    attributes[record] = {}
+def attached_trainer(module: Module) -> Trainer | None:
+    return module._trainer  # noqa: SLF001
+
+
+def session_of(trainer: Trainer) -> Session:
+    """That of the trainer's current or latest call. This is how modules and built-in callbacks reach its parts."""
+    return trainer._session  # noqa: SLF001
+
+
+def explain_failed_backward(error: RuntimeError, loss: Tensor, *, has_gradient: bool) -> None:
+    if not loss.requires_grad:
+        raise MisconfigurationException(
+            "The loss from `training_step` has no gradient. Compute it from the parameters, without "
+            "`detach` or `no_grad`, or return `None` to skip the batch."
+        ) from error
+    if loss.numel() != 1 and not has_gradient:
+        raise MisconfigurationException(
+            f"The loss from `training_step` has the shape {tuple(loss.shape)}. Reduce it, as with `.mean()`."
+        ) from error
 
 
 def _agree(name: str, passed: Any, on_trainer: Any) -> Any:

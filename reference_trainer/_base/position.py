@@ -1,65 +1,173 @@
 """How far training has come."""
 
-from dataclasses import asdict, dataclass, field, replace
+from __future__ import annotations
+
+import copy
+from enum import Enum, auto
 from typing import Any
 
 
-@dataclass(slots=True)
-class Progress:
-    """The counters of `fit`. They carry over to a trainer's next `fit`, and into checkpoints."""
+class Phase(Enum):
+    BEFORE_EPOCH = auto()
+    READY = auto()
+    IN_BATCH = auto()
+    EPOCH_ENDING = auto()
+    EPOCH_ENDED = auto()
 
-    epoch: int = 0
-    global_step: int = 0
-    total_batches: int = 0
-    logger_step: int = 0
-    """Accumulation windows so far: the step at which loggers get training metrics."""
-    batches: int = 0
-    """Steps run in this epoch."""
-    pulled: int = 0
-    """Batches that those steps used. It differs from `batches` when the step takes `dataloader_iter`."""
-    epoch_started: bool = False
-    batch_open: bool = False
-    """A batch has been handed to the hooks, and is not counted yet."""
-    last_batch: bool = False
-    last_batch_pending: bool = False
-    """The last batch has been fetched, but not trained on yet."""
-    validation_pending: bool = False
-    """The latest batch may still be due a validation."""
-    window_pending: bool = False
-    """The latest batch closed a window, whose plateau schedulers and logger step have not moved yet."""
-    plateau_pending: bool = False
-    """An epoch is complete, but its plateau schedulers have not been stepped yet."""
-    next_epoch: int | None = None
-    """Set once an epoch's end is announced: the one after it, or the same one if a limit cut it short."""
-    loaded_at: dict[str, int] = field(default_factory=dict)
-    """The epoch from which the next reload of the `train` and of the `val` loaders is counted."""
-    sampler_seed: int | None = None
-    """What all ranks shuffle with, once a loader has been shared out."""
-    updates: int = 0
-    """Steps of this `fit` that moved the weights. A loss scaler, for one, skips some."""
-    update_pending: bool = False
-    """The latest batch made an update, after which plateau schedulers have not been stepped yet."""
-    validation_rows: dict[int, int] = field(default_factory=dict)
-    """For each validation loader, the step at which loggers get its next batch's values."""
+
+_READY, _IN_BATCH = Phase.READY, Phase.IN_BATCH  # Looking a member up is slow, for something done twice a step.
+# The names are the keys of checkpoint format 1.
+_COUNTERS = ("epoch", "global_step", "total_batches", "logger_step", "batches", "pulled")
+_FLAGS = ("last_batch", "validation_pending", "window_pending", "plateau_pending")
+
+
+class Position:
+    """Where the fit loop is. Anyone may read it, and only its methods write it.
+
+    ```text
+    BEFORE_EPOCH --open_epoch--> READY --open_batch--> IN_BATCH
+         ^                       |   ^                    |
+         |                       |   +----close_batch-----+
+     next_epoch             close_epoch
+         |                       v
+    EPOCH_ENDED <--count_epoch-- EPOCH_ENDING
+    ```
+
+    | Saved in | A resumed run |
+    |---|---|
+    | `BEFORE_EPOCH` | Starts that epoch |
+    | `READY` | Does the work that is pending, and goes on with the next batch |
+    | `IN_BATCH` | Trains on that batch again |
+    | `EPOCH_ENDING`, `EPOCH_ENDED` | Starts the next epoch or, if a limit cut this one short, takes it up again |
+
+    The counters carry over to a trainer's next `fit`.
+    """
+
+    def __init__(self) -> None:
+        self.epoch = self.global_step = self.total_batches = 0
+        self.logger_step = 0
+        """Accumulation windows so far: the step at which loggers get training metrics."""
+        self.begin_fit()
+
+    def begin_fit(self) -> None:
+        self.updates = 0
+        """Steps of this `fit` that moved the weights. A loss scaler, for one, skips some."""
+        self.plateau_pending = False
+        """An epoch is complete, but its plateau schedulers have not been stepped yet."""
+        self.next_epoch()
+
+    def next_epoch(self) -> None:
+        self.phase = Phase.BEFORE_EPOCH
+        self.batches = 0
+        """Steps run in this epoch."""
+        self.pulled = 0
+        """Batches that those steps used. It differs from `batches` when the step takes `dataloader_iter`."""
+        self.last_batch = False
+        self.closes_window = False
+        """Whether the current or latest batch ends an accumulation window."""
+        self.validation_pending = False
+        """The latest batch may still be due a validation."""
+        self.window_pending = False
+        """The latest batch closed a window, which `logger_step` does not count yet."""
+        self.update_pending = False
+        """The latest batch made an update, after which plateau schedulers have not been stepped yet."""
+
+    def open_epoch(self) -> bool:
+        """Whether its start is still to be announced, which it is not once it has had a batch."""
+        was_open, self.phase = self.is_inside_epoch, _READY
+        return not was_open
+
+    def open_batch(self, is_last: bool, window: int) -> None:
+        self.phase, self.last_batch = _IN_BATCH, is_last
+        self.closes_window = is_last or (self.batches + 1) % window == 0
+
+    def close_batch(self, pulled: int, updated: bool | None, may_validate: bool) -> None:
+        """From here on, a checkpoint resumes after this batch. `updated` is `None` unless the trainer has stepped."""
+        self.phase, self.pulled = _READY, pulled
+        self.batches += 1
+        self.total_batches += 1
+        self.validation_pending, self.window_pending = may_validate, self.closes_window
+        if updated is not None:
+            self.global_step += 1
+            self.updates += updated
+            self.update_pending = updated
+
+    def abandon_epoch(self) -> None:
+        """A hook has ended the epoch at the open batch, which counts but is not trained on."""
+        self.close_batch(self.batches + 1, None, may_validate=False)
+        self.last_batch, self.window_pending = True, False
+
+    def end_data(self, *, may_validate: bool) -> None:
+        """The loader has ended, although its latest batch was not known to be the last."""
+        self.phase, self.last_batch, self.validation_pending = _READY, True, may_validate
+        self.closes_window = True
+
+    def count_late_step(self, updated: bool) -> None:
+        """The step of the window that `end_data` has cut short."""
+        self.global_step += 1
+        self.updates += updated
+        self.window_pending, self.update_pending = True, updated
+
+    def count_manual_step(self) -> None:
+        self.global_step += 1
+
+    def finish_validation(self) -> None:
+        self.validation_pending = False
+
+    def finish_window(self) -> None:
+        self.logger_step += 1
+        self.window_pending = self.update_pending = False
 
     def close_epoch(self) -> None:
-        self.epoch_started, self.plateau_pending = False, self.last_batch
-        self.next_epoch = self.epoch + 1 if self.last_batch else self.epoch
+        self.phase, self.plateau_pending = Phase.EPOCH_ENDING, self.last_batch
 
-    def rewind(self) -> None:
-        """Go to the beginning of an epoch."""
-        self.batches = self.pulled = 0
-        self.epoch_started = self.batch_open = self.last_batch = self.last_batch_pending = False
-        self.validation_pending = self.window_pending = self.update_pending = False
-        self.next_epoch = None
+    def finish_plateau(self) -> None:
+        self.plateau_pending = False
 
-    def resume_point(self) -> dict[str, Any]:
-        """The counters from which a resumed run does what an uninterrupted one would do next."""
-        point = replace(self, next_epoch=None)
-        if self.last_batch_pending:
-            point.last_batch = point.last_batch_pending = False
-        if self.next_epoch is not None:
-            point.epoch = self.next_epoch
+    def count_epoch(self) -> None:
+        self.phase = Phase.EPOCH_ENDED
+        self.epoch += 1
+
+    @property
+    def is_inside_epoch(self) -> bool:
+        return self.phase in (_READY, _IN_BATCH) and self.batches > 0
+
+    @property
+    def is_past_last_batch(self) -> bool:
+        return self.last_batch and self.phase is not _IN_BATCH
+
+    def is_inside_window(self, window: int) -> bool:
+        return not self.last_batch and self.batches % window != 0
+
+    def resume_point(self) -> Position:
+        """The position from which a resumed run does what an uninterrupted one would do next."""
+        point = copy.copy(self)
+        point.last_batch = self.is_past_last_batch
+        if self.phase in (Phase.EPOCH_ENDING, Phase.EPOCH_ENDED):
+            point.epoch += self.last_batch - (self.phase is Phase.EPOCH_ENDED)
+            point.phase = Phase.BEFORE_EPOCH
             if self.last_batch:
-                point.rewind()
-        return asdict(point)
+                point.next_epoch()
+        return point
+
+    def rescale(self, earlier_ranks: int, ranks: int, window: int) -> None:
+        """Go on after as many samples as another number of ranks had seen, from the start of a window."""
+        if not self.last_batch:
+            batches = self.batches
+            self.batches = (batches - batches % window) * earlier_ranks // ranks // window * window
+            self.pulled = self.pulled * self.batches // max(batches, 1)
+
+    def state_dict(self) -> dict[str, Any]:
+        point = self.resume_point()
+        progress = {name: getattr(point, name) for name in (*_COUNTERS, *_FLAGS)}
+        progress |= {"epoch_started": point.phase is not Phase.BEFORE_EPOCH, "batch_open": point.phase is _IN_BATCH}
+        progress |= {"last_batch_pending": False, "next_epoch": None}
+        # The first release refuses names in `progress` that it does not know.
+        return {"progress": progress, "updates": point.updates, "update_pending": point.update_pending}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        progress = saved["progress"]
+        vars(self).update({name: progress[name] for name in (*_COUNTERS, *_FLAGS)})
+        self.phase = _READY if progress["epoch_started"] else Phase.BEFORE_EPOCH
+        self.updates = saved.get("updates", self.global_step)
+        self.update_pending = saved.get("update_pending", self.window_pending)

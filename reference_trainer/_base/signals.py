@@ -7,9 +7,10 @@ import signal
 import threading
 import time
 import traceback
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 from torch.utils.data import get_worker_info
 
@@ -22,15 +23,18 @@ _ECHO_SECONDS = 1.0
 class Signals:
     """Owns the handlers during one run, and gives the earlier ones back."""
 
-    def __init__(self) -> None:
+    def __init__(self, before_exit: Callable[[], None], *, needs_agreement: bool) -> None:
+        """`before_exit` saves what an orderly stop should leave behind."""
         self.received = 0
         """The number of the signal that has asked the run to stop."""
         self.heard = 0
         """The one that this process got. With `needs_agreement`, it counts as received only after the ranks' vote."""
-        self.needs_agreement = False
+        self.orderly_exit: SystemExit | None = None
+        """What `stop` has raised. On several ranks it is no failure, since all of them raise it."""
+        self._before_exit = before_exit
+        self._needs_agreement = needs_agreement
         self._first_heard: dict[int, float] = {}
-        self.can_wait = False
-        """Set once there is work to lose. Until then a signal stops the run at once."""
+        self._can_wait = False
         self._earlier: dict[int, Any] = {}
         self._process = os.getpid()
 
@@ -48,7 +52,7 @@ class Signals:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._give_back()
         if (self.received or self.heard) and kind is None:  # It came after the last boundary.
-            raise self.as_exit()
+            raise self._as_exit()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if os.getpid() != self._process:
@@ -63,10 +67,10 @@ class Signals:
         if self.heard:  # SIGTERM after a scheduler's warning still leaves time to save.
             return
         self.heard = number
-        if not self.needs_agreement:
+        if not self._needs_agreement:
             self.received = number
-        if not self.can_wait:
-            raise self.as_exit()
+        if not self._can_wait:
+            raise self._as_exit()
         # A signal to the whole group kills loader workers, which torch would report by raising inside the step.
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -75,13 +79,39 @@ class Signals:
         with suppress(OSError):
             os.write(2, message.encode())  # `print` fails if it is what the signal interrupted.
 
+    def wait_for_boundaries(self) -> None:
+        """There is work to lose from now on. Until then, a signal stops the run at once."""
+        self._can_wait = True
+
+    def count_votes(self, heard: list[int]) -> None:
+        self.received = max(heard)
+
+    def stop_if_received(self) -> None:
+        if self.received:
+            self.stop()
+
+    def stop(self) -> NoReturn:
+        """End the run at this batch boundary."""
+        self._before_exit()
+        self.orderly_exit = self._as_exit()
+        raise self.orderly_exit
+
+    @contextmanager
+    def stopping_on_killed_workers(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not (self.received and self.killed_workers(error)):
+                raise
+            self.stop()
+
     def killed_workers(self, error: Exception) -> bool:
         """Whether this comes from loader workers that the signal hit too, while they were awaited or handing over."""
         modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
         in_handover = isinstance(error, EOFError | OSError) and "multiprocessing.queues" in modules
         return bool(self.heard) and (in_handover or str(error).startswith("DataLoader worker"))
 
-    def as_exit(self) -> SystemExit:
+    def _as_exit(self) -> SystemExit:
         """With the status that a shell reports for the signal."""
         return SystemExit(128 + (self.received or self.heard))
 

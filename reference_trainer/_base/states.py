@@ -3,12 +3,22 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from spec import Stage
+
 
 class TrainerFn(StrEnum):
     FITTING = "fit"
     VALIDATING = "validate"
     TESTING = "test"
     PREDICTING = "predict"
+
+
+STAGES: dict[TrainerFn, tuple[Stage, ...]] = {
+    TrainerFn.FITTING: (Stage.TRAIN, Stage.VALIDATION),
+    TrainerFn.VALIDATING: (Stage.VALIDATION,),
+    TrainerFn.TESTING: (Stage.TEST,),
+    TrainerFn.PREDICTING: (Stage.PREDICT,),
+}
 
 
 class RunningStage(StrEnum):

@@ -4,23 +4,36 @@
 class StopRequests:
     """`min_epochs` or `min_steps` can put a stop off, and its reason may be gone by then. So each is kept apart."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, needs_agreement: bool) -> None:
         self.any = False
         self.by_program = False
         """Whether `trainer.should_stop` was assigned, which may have happened on this rank alone."""
+        self.agreed = False
+        """`any`, as of the ranks' latest vote. A thread or a signal handler may have made a request since."""
+        self._needs_agreement = needs_agreement
         self._monitors: set[int] = set()
 
     def assign(self, wanted: bool) -> None:
         """What `trainer.should_stop = wanted` does. `False` overrules the monitors too."""
+        self.by_program = wanted
         if not wanted:
             self._monitors.clear()
-        self.any = self.by_program = wanted
+        self._update()
 
     def set_for(self, monitor: object, wanted: bool) -> None:
-        """Make or take back the request of a callback that decides alike on all ranks."""
+        """Make or take back the request of a callback that watches a metric."""
         (self._monitors.add if wanted else self._monitors.discard)(id(monitor))
-        self.any = self.by_program or bool(self._monitors)
+        self._update()
 
-    @property
-    def by_monitor(self) -> bool:
-        return bool(self._monitors)
+    def vote(self) -> int:
+        return 2 if self.by_program else int(self.any)
+
+    def count_votes(self, votes: list[int]) -> None:
+        self.agreed = any(votes)
+        if max(votes) == 2 or (self.agreed and not self.any):
+            self.assign(True)
+
+    def _update(self) -> None:
+        self.any = self.by_program or bool(self._monitors)
+        if not self._needs_agreement:
+            self.agreed = self.any

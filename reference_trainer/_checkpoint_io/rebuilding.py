@@ -17,18 +17,17 @@ from reference_trainer._base.paths import PathLike, local_path
 from reference_trainer._checkpoint_io.files import read_checkpoint
 from reference_trainer._checkpoint_io.hparams_file import read_hparams
 from reference_trainer._dispatch.dispatcher import Dispatcher
-from reference_trainer._resume.checkpoint import Checkpoint, announce, load_states
-from reference_trainer.datamodule import DataModule
+from reference_trainer._dispatch.states import Checkpoint, announce, load_states
 from reference_trainer.hyperparameters import HasHyperparameters
-from reference_trainer.module import Module
-from reference_trainer.trainer import Trainer
-from spec import Owner
+from reference_trainer.profilers import PassThroughProfiler
+from spec import REGISTRY, Owner
 
 _Built = TypeVar("_Built", bound=HasHyperparameters)
 
 
-def rebuild(
+def rebuild_module(
     cls: type[_Built],
+    base: type,
     checkpoint_path: PathLike,
     map_location: Any,
     hparams_file: PathLike | None,
@@ -36,17 +35,43 @@ def rebuild(
     weights_only: bool | None,
     overrides: dict[str, Any],
 ) -> _Built:
+    """`base` is the class that has the default hooks."""
+    module, checkpoint = _construct(cls, checkpoint_path, map_location, hparams_file, weights_only, overrides)
+    with _hooks_of(Owner.MODULE, module, base) as hooks:
+        hooks.configure_model()
+        announce(hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
+    _load_weights(module, checkpoint["state_dict"], strict)
+    return module
+
+
+def rebuild_datamodule(
+    cls: type[_Built],
+    base: type,
+    checkpoint_path: PathLike,
+    map_location: Any,
+    hparams_file: PathLike | None,
+    weights_only: bool | None,
+    overrides: dict[str, Any],
+) -> _Built:
+    datamodule, checkpoint = _construct(cls, checkpoint_path, map_location, hparams_file, weights_only, overrides)
+    with _hooks_of(Owner.DATAMODULE, datamodule, base) as hooks:
+        load_states(hooks, Owner.DATAMODULE, checkpoint)
+    return datamodule
+
+
+def _construct(
+    cls: type[_Built],
+    checkpoint_path: PathLike,
+    map_location: Any,
+    hparams_file: PathLike | None,
+    weights_only: bool | None,
+    overrides: dict[str, Any],
+) -> tuple[_Built, Checkpoint]:
     path = Path(local_path(checkpoint_path, "checkpoint_path"))
     checkpoint = read_checkpoint(path, weights_only=weights_only, map_location=map_location)
     if hparams_file is not None:
         checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = read_hparams(Path(local_path(hparams_file, "hparams_file")))
-    built = cls(**_arguments(cls, checkpoint, overrides, path))
-    if isinstance(built, Module):
-        _restore_module(built, checkpoint, built.strict_loading if strict is None else strict)
-    elif isinstance(built, DataModule):
-        with _hooks_of(Module(), built) as hooks:
-            load_states(hooks, Owner.DATAMODULE, checkpoint)
-    return built
+    return cls(**_arguments(cls, checkpoint, overrides, path)), checkpoint
 
 
 def _arguments(
@@ -66,7 +91,7 @@ def _arguments(
         arguments = dict(saved)
     if not any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         if whole not in named and (unknown := sorted(overrides.keys() - named)):
-            warnings.warn(f"`{cls.__name__}` takes no {unknown}, so `load_from_checkpoint` drops them.", stacklevel=4)
+            warnings.warn(f"`{cls.__name__}` takes no {unknown}, so `load_from_checkpoint` drops them.", stacklevel=5)
         arguments = {name: value for name, value in arguments.items() if name in named}
     if missing := sorted(name for name in named - arguments.keys() if parameters[name].default is signature.empty):
         raise TypeError(
@@ -76,12 +101,8 @@ def _arguments(
     return arguments
 
 
-def _restore_module(module: Module, checkpoint: Checkpoint, strict: bool) -> None:
-    with _hooks_of(module, None) as hooks:
-        hooks.configure_model()
-        announce(hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
-    weights = checkpoint["state_dict"]
-    keys = module.load_state_dict(weights, strict=strict)
+def _load_weights(module: Any, weights: Checkpoint, strict: bool | None) -> None:
+    keys = module.load_state_dict(weights, strict=module.strict_loading if strict is None else strict)
     if keys and (keys.missing_keys or keys.unexpected_keys):
         warnings.warn(
             f"The checkpoint lacks the weights {keys.missing_keys}, and the module lacks {keys.unexpected_keys}.",
@@ -91,16 +112,8 @@ def _restore_module(module: Module, checkpoint: Checkpoint, strict: bool) -> Non
 
 
 @contextmanager
-def _hooks_of(module: Module, datamodule: DataModule | None) -> Iterator[Dispatcher]:
-    """Dispatch needs a trainer, so it gets a bare one that the user's objects never see."""
-    bare = Trainer(
-        accelerator="cpu",
-        logger=False,
-        enable_checkpointing=False,
-        enable_progress_bar=False,
-        enable_model_summary=False,
-    )
-    hooks = Dispatcher(bare, module, datamodule, ())
+def _hooks_of(owner: Owner, instance: object, base: type) -> Iterator[Dispatcher]:
+    hooks = Dispatcher(REGISTRY, lambda: [(owner, instance)], {owner: base}, PassThroughProfiler())
     try:
         hooks.bind()
         yield hooks

@@ -74,6 +74,10 @@ class CombinedLoader:
         self.flattened.append(member)
         return len(self.flattened) - 1
 
+    def assemble(self, batches: list[Any]) -> Any:
+        """One batch from each of `flattened`, in the collection's shape."""
+        return _fill(self._shape, batches)
+
     def __len__(self) -> int:
         lengths = [length for length in map(length_of, self.flattened) if length is not None]
         if len(lengths) < len(self.flattened):
@@ -87,6 +91,14 @@ class CombinedLoader:
         for dataloader_idx, loader in enumerate(passes):
             for batch_idx, batch in enumerate(loader):
                 yield batch, batch_idx, dataloader_idx
+
+
+def members_of(loader: Any) -> list[Any]:
+    return loader.flattened if isinstance(loader, CombinedLoader) else [loader]
+
+
+def is_stateful(loader: Any) -> bool:
+    return callable(getattr(loader, "state_dict", None)) and callable(getattr(loader, "load_state_dict", None))
 
 
 class CombinedPass:
@@ -110,7 +122,7 @@ class CombinedPass:
         if self._combined.mode == "sequential":
             return self._next_in_sequence()
         batches = [self._next_from(index) for index in range(len(self.iterators))]
-        return _fill(self._combined._shape, batches)
+        return self._combined.assemble(batches)
 
     def fast_forward(self, count: int, already_there: Collection[int], between: Callable[[], None]) -> None:
         """Pass over `count` batches of each loader but those."""

@@ -1,18 +1,15 @@
-"""One loader as a loop sees it: limited, profiled and told the epoch."""
+"""One loader as a loop sees it: limited, and told the epoch."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from reference_trainer._base.errors import EndOfData, MisconfigurationException
-from reference_trainer._data.combined import END, CombinedLoader, holds_loaders, is_iterable, length_of
-from reference_trainer._data.fetcher import DataFetcher
-from reference_trainer._data.side_stream import SideStreamFetcher
-
-if TYPE_CHECKING:
-    from reference_trainer.trainer import Trainer
+from reference_trainer._base.settings import Settings
+from reference_trainer._data.combined import END, CombinedLoader, holds_loaders, is_iterable, length_of, members_of
+from reference_trainer._data.loader_pass import LoaderPass
 
 
 def as_loader(given: Any, source: str, mode: str) -> Any:
@@ -32,15 +29,16 @@ def as_loader(given: Any, source: str, mode: str) -> Any:
 class Feed:
     """A loader under the trainer's `limit_*_batches` argument of the name `limit_name`."""
 
-    def __init__(self, trainer: Trainer, loader: Any, limit_name: str, *, self_fed: bool) -> None:
+    def __init__(self, settings: Settings, loader: Any, limit_name: str, *, self_fed: bool) -> None:
         self.loader = loader
-        self._trainer = trainer
+        self.self_fed = self_fed
+        """Whether the step takes `dataloader_iter`, and pulls its own batches."""
+        self._settings = settings
         self._limit_name = limit_name
-        self._self_fed = self_fed
 
     def count(self) -> float:
         """How many batches a pass has; infinite if that is unknown."""
-        limit, length = getattr(self._trainer, self._limit_name), length_of(self.loader)
+        limit, length = getattr(self._settings, self._limit_name), length_of(self.loader)
         if isinstance(limit, int) or limit == 0:
             return int(limit) if length is None else min(length, int(limit))
         if length is None:
@@ -57,30 +55,11 @@ class Feed:
         return int(length * limit)
 
     def set_epoch(self, epoch: int) -> None:
-        for loader in self.loader.flattened if isinstance(self.loader, CombinedLoader) else [self.loader]:
+        for loader in members_of(self.loader):
             batch_sampler = getattr(loader, "batch_sampler", None)
             samplers = (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None), batch_sampler)
             for sampler in {id(each): each for each in samplers if hasattr(each, "set_epoch")}.values():
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
-
-    def start(self, count: float, start_row: str, next_row: str, pull: Callable[..., Any] = next) -> DataFetcher:
-        """Begin a pass of `count` batches, profiled under the two row names, and make it `trainer.data_fetcher`."""
-        trainer = self._trainer
-        if self._self_fed:
-            lookahead = 0
-        elif trainer.prefetch_batches is not None:
-            lookahead = trainer.prefetch_batches
-        else:
-            lookahead = 1 if length_of(self.loader) is None else 0
-        fetcher = DataFetcher(lookahead)
-        if trainer.overlap_transfer and not self._self_fed:
-            fetcher = SideStreamFetcher(lookahead, trainer.strategy.root_device, trainer.profiler)
-        trainer.data_fetcher = fetcher
-        fetcher.setup(self.loader)
-        fetcher._limit = math.inf if self._self_fed else count  # `StepIterator` applies the limit, between steps.
-        fetcher._start = trainer.profiler.timed(start_row, fetcher._start)
-        fetcher._pull = trainer.profiler.timed(next_row, pull)
-        return iter(fetcher)
 
 
 class StepIterator:
@@ -90,11 +69,11 @@ class StepIterator:
     runs once more to find that out, since it may be holding a batch that it pulled ahead.
     """
 
-    def __init__(self, fetcher: DataFetcher, limit: float, dataloader_idx: int, *, indexed: bool) -> None:
+    def __init__(self, batches: LoaderPass, limit: float, dataloader_idx: int, *, indexed: bool) -> None:
         self.latest: Any = None
         self.ended = False
         """Whether a step has been told that there are no more batches."""
-        self._fetcher = fetcher
+        self._batches = batches
         self._limit = limit
         self._closed = False
         self._dataloader_idx = dataloader_idx
@@ -102,15 +81,15 @@ class StepIterator:
 
     @property
     def fetched(self) -> int:
-        return self._fetcher.fetched
+        return self._batches.fetched
 
     @property
     def done(self) -> bool:
-        return self.ended or self._closed or self._fetcher.done
+        return self.ended or self._closed or self._batches.done
 
     def feed(self, step: Callable[..., Any], *position: int) -> Any:
         """Run `step` on this iterator. This is the one place where a user's `StopIteration` is caught."""
-        self._closed = self._fetcher.fetched >= self._limit
+        self._closed = self._batches.fetched >= self._limit
         try:
             return step(self, *position)
         except StopIteration:
@@ -120,9 +99,9 @@ class StepIterator:
         return self
 
     def __next__(self) -> Any:
-        batch = END if self._closed else self._fetcher._next_or_end()
+        batch = END if self._closed else self._batches.next_or_end()
         if batch is END:
             self.ended = True
             raise StopIteration
         self.latest = batch
-        return (batch, self._fetcher.fetched - 1, self._dataloader_idx) if self._indexed else batch
+        return (batch, self._batches.fetched - 1, self._dataloader_idx) if self._indexed else batch

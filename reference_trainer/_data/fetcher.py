@@ -1,29 +1,17 @@
-"""Pulls batches from a loader, with a fixed lookahead."""
+"""The public face of a pass over a loader."""
 
 from __future__ import annotations
 
-import math
-from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._data.combined import END, CombinedLoader, CombinedPass, length_of
-
-Transfer = Callable[[Any, int], Any]
-
-
-def _start(loader: Any) -> Iterator[Any]:
-    return CombinedPass(loader) if isinstance(loader, CombinedLoader) else iter(loader)
+from reference_trainer._data.combined import END, CombinedLoader, CombinedPass
+from reference_trainer._data.loader_pass import LoaderPass
 
 
 class DataFetcher:
-    """Iterates a loader's batches, keeping `prefetch_batches` in hand so that it can tell which is the last.
-
-    Attributes:
-        fetched: How many batches have been pulled from the loader in this pass.
-        done: Whether the pass is known to have no more batches.
-    """
+    """Iterates a loader's batches, pulling `prefetch_batches` ahead so that it can tell which is the last."""
 
     def __init__(self, prefetch_batches: int = 0) -> None:
         if not isinstance(prefetch_batches, int) or prefetch_batches < 0:
@@ -31,22 +19,23 @@ class DataFetcher:
                 f"`prefetch_batches` must be a whole number from 0 up, not {prefetch_batches!r}."
             )
         self.prefetch_batches = prefetch_batches
-        self.fetched = 0
-        self.done = False
         self._loader: Any = None
-        self._iterator: Iterator[Any] | None = None
-        self._in_hand: deque[Any] = deque()
-        self._end: float = math.inf
-        # The trainer sets these: where a pass ends, where looking ahead ends, and timed forms of `iter` and `next`.
-        self._limit: float = math.inf
-        self._horizon: float = math.inf
-        self._start: Callable[[Any], Iterator[Any]] = _start
-        self._pull: Callable[..., Any] = next
+        self._batches: LoaderPass | None = None
 
     def setup(self, loader: Any) -> None:
         """Choose the loader: any iterable, or a `CombinedLoader`."""
         self._loader = loader
-        self._release()
+        self._close()
+
+    @property
+    def fetched(self) -> int:
+        """How many batches have been pulled from the loader in this pass."""
+        return 0 if self._batches is None else self._batches.fetched
+
+    @property
+    def done(self) -> bool:
+        """Whether the pass is known to have no more batches."""
+        return self._batches is not None and self._batches.done
 
     @property
     def loaders(self) -> Any:
@@ -58,57 +47,30 @@ class DataFetcher:
     @property
     def loader_iters(self) -> list[Iterator[Any]]:
         """The live iterator of each loader."""
-        if self._iterator is None:
+        if self._batches is None or (iterator := self._batches.iterator) is None:
             raise MisconfigurationException("`loader_iters` exists only once iteration has started. Call `iter` first.")
-        return self._iterator.iterators if isinstance(self._iterator, CombinedPass) else [self._iterator]
+        return iterator.iterators if isinstance(iterator, CombinedPass) else [iterator]
 
     def __iter__(self) -> DataFetcher:
         self.loaders  # noqa: B018 (raises without a loader)
-        self._release()
-        self.fetched, self.done = 0, False
-        length = length_of(self._loader)
-        self._end = self._limit if length is None else min(length, self._limit)
-        self._iterator = self._start(self._loader)
+        self._close()
+        self._batches = LoaderPass(self._loader, self.prefetch_batches)
         return self
 
     def __next__(self) -> Any:
-        if self._iterator is None:
+        if self._batches is None or self._batches.iterator is None:
             raise MisconfigurationException("This `DataFetcher` has not been started. Call `iter` on it first.")
-        batch = self._next_or_end()
-        if batch is END:
+        if (batch := self._batches.next_or_end()) is END:
             raise StopIteration
         return batch
 
-    def _next_or_end(self) -> Any:
-        in_hand = self._in_hand
-        while len(in_hand) <= self.prefetch_batches and self.fetched < self._end:
-            if in_hand and self.fetched >= self._horizon:
-                break
-            batch = self._pull(self._iterator, END)
-            if batch is END:
-                self._end = self.fetched
-            else:
-                in_hand.append(batch)
-                self.fetched += 1
-        batch = in_hand.popleft() if in_hand else END
-        self.done = not in_hand and self.fetched >= self._end
-        return batch
+    def _close(self) -> None:
+        if self._batches is not None:
+            self._batches.close()
 
-    def _look_ahead(self, count: int) -> None:
-        """Have up to `count` batches in hand, as a pass that is being resumed had."""
-        while len(self._in_hand) < min(count, self.prefetch_batches) and self.fetched < min(self._end, self._horizon):
-            batch = self._pull(self._iterator, END)
-            if batch is END:
-                self._end = self.fetched
-            else:
-                self._in_hand.append(batch)
-                self.fetched += 1
 
-    def _transferring(self, transfer: Transfer) -> Transfer:
-        """What a loop calls in place of `transfer`, on each batch that it is handed."""
-        return transfer
+class TrainersFetcher(DataFetcher):
+    """What `trainer.data_fetcher` is: a view of a pass that a loop has started."""
 
-    def _release(self) -> None:
-        """Let go of the iterator, which stops its workers."""
-        self._iterator = None
-        self._in_hand.clear()
+    def __init__(self, batches: LoaderPass) -> None:
+        self.prefetch_batches, self._loader, self._batches = batches.lookahead, batches.loader, batches

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from reference_trainer._base.batches import map_members
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._data.fetcher import DataFetcher, Transfer
-
-if TYPE_CHECKING:
-    from reference_trainer.profilers import Profiler
+from reference_trainer._data.loader_pass import LoaderPass
+from reference_trainer._data.transfer import BatchTransfer
+from reference_trainer.profilers import Profiler
 
 
 def check_overlap(overlap: Any, device: torch.device, prefetch_batches: int | None) -> bool:
@@ -23,58 +22,56 @@ def check_overlap(overlap: Any, device: torch.device, prefetch_batches: int | No
     elif overlap and device.type not in ("cuda", "cpu"):
         fix = f"it on CUDA: {device.type} has no side streams"
     elif overlap and prefetch_batches == 0:
-        fix = "either it or `prefetch_batches=0`: overlapping needs the next batch in hand"
+        fix = "either it or `prefetch_batches=0`: overlapping needs a lookahead"
     else:
         return overlap
     raise MisconfigurationException(f"`Trainer(overlap_transfer={overlap!r:.100})` is not valid. Use {fix}.")
 
 
-class SideStreamFetcher(DataFetcher):
-    """Hands out batches as they came, and has the one after each under way by the time that it is transferred.
+class OverlappedTransfer:
+    """Has the batch after each under way by the time that it returns that one.
 
-    Batches that are only passed over, as on resuming, are therefore never transferred. On the CPU, torch's streams
-    do nothing: the hooks run in the same order, and nothing overlaps.
+    Batches that are only passed over, as on resuming, are never transferred. On the CPU, torch's streams do nothing:
+    the hooks run in the same order, and nothing overlaps.
     """
 
-    def __init__(self, prefetch_batches: int, device: torch.device, profiler: Profiler) -> None:
-        super().__init__(max(prefetch_batches, 1))
-        self._device = device
-        self._streams = getattr(torch, device.type)
-        self._side = _side_stream(device)
+    def __init__(self, batches: LoaderPass, transfer: BatchTransfer, profiler: Profiler) -> None:
+        self._batches = batches
+        self._transfer = transfer
+        self._device = transfer.device
+        self._streams = getattr(torch, self._device.type)
+        self._side = _side_stream(self._device)
         self._under_way: list[Any] = []
         self._join = profiler.timed("[Trainer].wait_for_transfer", self._wait_for_side)
 
-    def _transferring(self, transfer: Transfer) -> Transfer:
-        def overlapped(batch: Any, dataloader_idx: int) -> Any:
-            if not self._under_way:
-                self._launch(transfer, batch, dataloader_idx)
-            moved = self._under_way.pop()
-            self._join()
-            _record_use(moved, self._streams.current_stream(self._device))
-            if self._in_hand:
-                self._launch(transfer, self._in_hand[0], dataloader_idx)
-            return moved
+    def run(self, batch: Any, dataloader_idx: int) -> Any:
+        if not self._under_way:
+            self._launch(batch, dataloader_idx)
+        moved = self._under_way.pop()
+        self._join()
+        _record_use(moved, self._streams.current_stream(self._device))
+        if self._batches.waiting:
+            self._launch(self._batches.waiting[0], dataloader_idx)
+        return moved
 
-        return overlapped
-
-    def _launch(self, transfer: Transfer, batch: Any, dataloader_idx: int) -> None:
+    def _launch(self, batch: Any, dataloader_idx: int) -> None:
         # The hooks may read what earlier steps wrote. Waiting also keeps memory that those steps still read from
         # being reused here, even inside objects that `_record_use` cannot see into. The coming step is not held up.
         self._side.wait_stream(self._streams.current_stream(self._device))
         _record_use(batch, self._side)
         with self._streams.stream(self._side):
-            self._under_way.append(transfer(batch, dataloader_idx))
+            self._under_way.append(self._transfer.run(batch, dataloader_idx))
 
     def _wait_for_side(self) -> None:
         self._streams.current_stream(self._device).wait_stream(self._side)
 
-    def _release(self) -> None:
+    def close(self) -> None:
         # After an early end, the side stream may still be using the batch or the module's buffers.
-        if self._iterator is not None:
+        if self._batches.iterator is not None:
             with suppress(RuntimeError):  # A device that has failed would only say so again.
                 self._wait_for_side()
         self._under_way.clear()
-        super()._release()
+        self._batches.close()
 
 
 @cache

@@ -1,66 +1,124 @@
-"""Where a run's loaders come from: the caller's arguments, or the loader hooks."""
+"""Where a call's loaders come from: the caller's arguments, or the loader hooks."""
 
-from __future__ import annotations
-
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from reference_trainer._base.position import Position
 from reference_trainer._base.randomness import global_seed
-from reference_trainer._base.states import TrainerFn
-from reference_trainer._data.feed import as_loader
+from reference_trainer._base.ranks import OneRank
+from reference_trainer._base.settings import Settings
+from reference_trainer._data.combined import members_of
+from reference_trainer._data.feed import Feed, as_loader
+from reference_trainer._data.fetch_chain import FetchChain, build_fetch_chain
+from reference_trainer._data.fetcher import DataFetcher, TrainersFetcher
+from reference_trainer._data.transfer import BatchTransfer
 from reference_trainer._data.worker_seeds import add_worker_seeding
-from reference_trainer._resume.shuffle_state import members_of, stop_workers
+from reference_trainer._data.workers import stop_workers
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer.profilers import Profiler
 
-if TYPE_CHECKING:
-    from reference_trainer.trainer.entry_point import Run
+Request = Callable[[str, str], Any]
+"""`LoaderSources.request`, or something that wraps it."""
+
+
+@dataclass
+class LatestLoaders:
+    """What `trainer.train_dataloader`, `num_val_batches` and their like show. `LoaderSources` keeps it current."""
+
+    given: dict[str, Any] = field(default_factory=dict)
+    counts: dict[str, list[float]] = field(default_factory=dict)
+    fetcher: DataFetcher | None = None
 
 
 class LoaderSources:
-    """Each method takes a stage's name: `train`, `val`, `test` or `predict`."""
+    """Gets, starts and stops the loaders of one call. A `name` is a stage's: `train`, `val`, `test` or `predict`."""
 
-    def __init__(self, run: Run, passed: dict[str, Any]) -> None:
-        self.run = run
-        self.trainer = run.trainer
+    def __init__(
+        self,
+        passed: dict[str, Any],
+        latest: LatestLoaders,
+        hooks: Dispatcher,
+        transfer: BatchTransfer,
+        settings: Settings,
+        position: Position,
+        ranks: OneRank,
+        profiler: Profiler,
+    ) -> None:
         self.given = {f"{name}_dataloader": given for name, given in passed.items() if given is not None}
+        self.latest = latest
+        self._hooks = hooks
+        self._settings = settings
+        self._position = position
+        self._ranks = ranks
+        self._build = partial(build_fetch_chain, settings=settings, profiler=profiler, ranks=ranks, transfer=transfer)
         self._in_use: dict[str, Any] = {}
+        self._open: list[FetchChain] = []
+        self._loaded_at: dict[str, int] = {}
+        """The epoch from which the next reload of the `train` and of the `val` loaders is counted."""
+        self._sampler_seed: int | None = None
 
     def has(self, name: str) -> bool:
         key = f"{name}_dataloader"
-        return key in self.given or self.run.hooks.is_overridden(key)
+        return key in self.given or self._hooks.is_overridden(key)
+
+    def can_validate(self) -> bool:
+        return (
+            self._settings.limit_val_batches != 0 and self.has("val") and self._hooks.is_overridden("validation_step")
+        )
 
     def request(self, name: str, mode: str) -> Any:
         """What the caller passed, else what the loader hook returns, as one iterable. Collections use `mode`."""
-        if self.run.fn is not TrainerFn.FITTING:
-            return self._request(name, mode)
-        is_new = self.reload_due(name) and f"{name}_dataloader" not in self.given
-        return self.trainer._bookmarks.load(name, partial(self._request, name, mode), is_new=is_new)
-
-    def _request(self, name: str, mode: str) -> Any:
         key = f"{name}_dataloader"
         if key in self.given:
-            given, source = self.given[key], f"The call of `Trainer.{self.run.fn}`"
+            given, source = self.given[key], f"The call of `Trainer.{self._settings.state.fn}`"
         else:
-            given, source = getattr(self.run.hooks, key)(), f"`{key}`"
-        if (trainer := self.trainer).world_size > 1 and trainer.use_distributed_sampler:
-            from reference_trainer._distributed.samplers import shard
-
-            given = shard(given, trainer.global_rank, trainer.world_size, name == "train", self._sampler_seed())
-        trainer._loaders[name] = given
+            given, source = getattr(self._hooks, key)(), f"`{key}`"
+        if self._settings.use_distributed_sampler:
+            given = self._ranks.shard(given, name == "train", self._shared_seed)
+        self.latest.given[name] = given
         self._in_use[name] = as_loader(given, source, mode)
-        add_worker_seeding(members_of(self._in_use[name]), trainer.global_rank)
+        add_worker_seeding(members_of(self._in_use[name]), self._ranks.rank)
         return self._in_use[name]
 
-    def _sampler_seed(self) -> int:
+    def _shared_seed(self) -> int:
         """The first rank's. Programs often seed each rank apart, and shares of different shuffles would overlap."""
-        progress = self.trainer._progress
-        if progress.sampler_seed is None:
-            progress.sampler_seed = self.trainer.strategy._from_first_rank("sharing out a loader", global_seed())
-        return progress.sampler_seed
+        if self._sampler_seed is None:
+            self._sampler_seed = self._ranks.from_first("sharing out a loader", global_seed())
+        return self._sampler_seed
 
     def reload_due(self, name: str) -> bool:
-        every, loaded_at = self.trainer.reload_dataloaders_every_n_epochs, self.trainer._progress.loaded_at.get(name)
-        return every > 0 and (loaded_at is None or self.trainer.current_epoch - loaded_at >= every)
+        every, loaded_at = self._settings.reload_dataloaders_every_n_epochs, self._loaded_at.get(name)
+        return every > 0 and (loaded_at is None or self._position.epoch - loaded_at >= every)
 
-    def stop_workers(self) -> None:
+    def note_reload(self, name: str) -> None:
+        self._loaded_at[name] = self._position.epoch
+
+    def note_counts(self, name: str, counts: list[float]) -> None:
+        self.latest.counts[name] = counts
+
+    def start(self, feed: Feed, count: float, rows: tuple[str, str], **links: Any) -> FetchChain:
+        """Begin a pass, as `build_fetch_chain` does, and show it as `trainer.data_fetcher`."""
+        self._open.append(chain := self._build(feed, count, rows, **links))
+        self.latest.fetcher = TrainersFetcher(chain.batches)
+        return chain
+
+    def stop(self, chain: FetchChain) -> None:
+        chain.close()
+        self._open.remove(chain)
+
+    def show_fetcher(self, fetcher: DataFetcher | None) -> None:
+        self.latest.fetcher = fetcher
+
+    def close(self) -> None:
+        while self._open:
+            self._open.pop().close()
         for loader in self._in_use.values():
             stop_workers(loader)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"loaded_at": dict(self._loaded_at), "sampler_seed": self._sampler_seed}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._loaded_at, self._sampler_seed = dict(saved.get("loaded_at", {})), saved.get("sampler_seed")

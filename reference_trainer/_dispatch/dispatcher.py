@@ -6,34 +6,22 @@ no-op, the single implementation, or a loop over a tuple.
 
 from __future__ import annotations
 
-import difflib
-from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._dispatch import patches
+from reference_trainer._dispatch.default_calls import called_by
+from reference_trainer._dispatch.hosts import Host, name_hosts
 from reference_trainer._dispatch.signatures import fit_signature, in_declared_order
-from reference_trainer.callbacks import Callback
-from reference_trainer.datamodule import DataModule
-from reference_trainer.module import Module
-from reference_trainer.strategies import Precision, Strategy
-from reference_trainer.trainer.shortcuts import Chain, take_shortcuts
-from spec import Calling, Default, Hook, Owner, Site
+from reference_trainer.profilers import Profiler
+from spec import Calling, Default, Hook, Owner, Registry, Site
 from spec.interfaces import HookCalls
-
-if TYPE_CHECKING:
-    from reference_trainer.trainer import Trainer
+from spec.spelling import did_you_mean
 
 HookCall = Callable[..., Any]
 
-_BASE_CLASSES = {
-    Owner.MODULE: Module,
-    Owner.DATAMODULE: DataModule,
-    Owner.CALLBACK: Callback,
-    Owner.STRATEGY: Strategy,
-    Owner.PRECISION: Precision,
-}
 _OWN_HOOKS = HookCalls.__annotations__
 
 
@@ -48,54 +36,50 @@ def _pass_through(value: Any, *args: Any) -> Any:
 _IDLE_DEFAULTS: dict[Default, HookCall] = {Default.NOTHING: _do_nothing, Default.PASS_THROUGH: _pass_through}
 
 
-class Host(NamedTuple):
-    """An object that implements hooks."""
-
-    owner: Owner
-    instance: Any
-    name: str
-
-    def row(self, hook: Hook) -> str:
-        return f"[{self.owner.label}]{self.name}.{hook.name}"
-
-    def overrides(self, hook: Hook) -> bool:
-        """Whether the object, by its class or by assignment, has anything but the default for this hook."""
-        method = getattr(self.instance, hook.name, None)
-        default = getattr(_BASE_CLASSES[self.owner], hook.name, None)
-        return method is not None and getattr(method, "__func__", method) is not default
-
-
 class Dispatcher(HookCalls):
-    """The hooks of one `fit`, `validate`, `test` or `predict` call, as attributes named after their records."""
+    """The hooks of one `fit`, `validate`, `test` or `predict` call, as attributes named after their records.
 
-    def __init__(self, trainer: Trainer, module: Module, datamodule: DataModule | None, stages: Collection[str]):
+    Args:
+        instances: Gives the objects that implement hooks, as they are at that moment.
+        bases: The class that has each owner's defaults.
+        stages: Only their hooks are bound, and those of no stage.
+        context: What a callback's hooks get ahead of their own arguments: the trainer and the module.
+    """
+
+    def __init__(
+        self,
+        registry: Registry,
+        instances: Callable[[], list[tuple[Owner, Any]]],
+        bases: Mapping[Owner, type],
+        profiler: Profiler,
+        stages: Collection[str] = (),
+        context: tuple[Any, ...] = (),
+    ) -> None:
+        self.registry = registry
         self.running: Hook | None = None
         """The innermost hook that is running. Its record rules `self.log`."""
-        self.only_move: HookCall | None = None
-        """Takes a batch and a device, and stands for the whole transfer where nobody overrides any of it."""
-        self._trainer = trainer
-        self._module = module
-        self._datamodule = datamodule
+        self._instances = instances
+        self._bases = bases
+        self._profiler = profiler
         self._stages = stages
-        self._records = {hook.key: hook for hook in trainer.registry.hooks}
-        self._names = {hook.name for hook in trainer.registry.hooks}
+        self._context = context
+        self._records = {hook.key: hook for hook in registry.hooks}
+        self._names = {hook.name for hook in registry.hooks}
         self._hosts: list[Host] = []
         self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
         self._left_out: list[tuple[Host, Hook, str]] = []
-        self._default_rows: dict[str, list[str]] = {}
-        """The profiler rows of each hook that nobody overrides."""
+        self._not_overridden: dict[str, list[Host]] = {}
         self._custom: dict[str, tuple[Hook, HookCall]] = {}
 
     def bind(self) -> None:
         """Resolve every hook of the registry against the objects as they are now."""
         self.release()
-        self._hosts = list(self._find_hosts())
-        self._left_out, self._default_rows = [], {}
-        for hook in self._trainer.registry.hooks:
+        self._hosts = name_hosts(self._instances(), self._bases)
+        self._left_out, self._not_overridden = [], {}
+        for hook in self.registry.hooks:
             # A `test_step` with a signature of its own is no reason to refuse `fit`.
             if hook.stage is None or hook.stage in self._stages:
                 self._bind_hook(hook)
-        take_shortcuts(self, self._trainer, self._module)
         self._bound_to = self._implementers()
 
     def is_stale(self) -> bool:
@@ -103,12 +87,13 @@ class Dispatcher(HookCalls):
         return self._implementers() != self._bound_to
 
     def _implementers(self) -> list[tuple[int, dict[str, Any]]]:
-        owners = (self._module, *self._trainer.callbacks)
-        return [(id(each), {name: vars(each)[name] for name in vars(each).keys() & self._names}) for each in owners]
+        users = [each for owner, each in self._instances() if owner in (Owner.MODULE, Owner.CALLBACK)]
+        return [(id(each), {name: vars(each)[name] for name in vars(each).keys() & self._names}) for each in users]
 
     def release(self) -> None:
         """Take back the calls that `bind` put on the module."""
-        self._module._unroute_calls()
+        for host in self.hosts(Owner.MODULE):
+            patches.unpatch(vars(host.instance), "dispatch")
 
     def each(self, key: str, owner: Owner) -> list[tuple[Any, HookCall]]:
         """Each object of one kind, with its own call of a hook whose owners are called separately."""
@@ -133,11 +118,8 @@ class Dispatcher(HookCalls):
     def _why_not_callable(self, name: str) -> str:
         declared = self._records
         if name not in declared:
-            close = difflib.get_close_matches(name, self._custom, n=1)
-            hint = (
-                f"Did you mean {close[0]!r}?" if close else "Add it, and pass the registry as `Trainer(registry=...)`."
-            )
-            return f"The trainer's registry has no hook {name!r}. {hint}"
+            hint = did_you_mean(name, self._custom) or " Add it, and pass the registry as `Trainer(registry=...)`."
+            return f"The trainer's registry has no hook {name!r}.{hint}"
         if declared[name].attribute in _OWN_HOOKS:
             return f"`{name}` is called by the trainer itself. `call_hook` is for hooks added to the registry."
         return f"`{name}` belongs to the {declared[name].stage} stage, which this run does not have."
@@ -153,44 +135,41 @@ class Dispatcher(HookCalls):
         hook = self._records[key]
         return any(host.overrides(hook) for host in self.hosts(*hook.owners))
 
-    def skipping(self, chain: Chain, work: HookCall) -> HookCall | None:
-        """`work`, profiled as the whole chain. `None` if a link is overridden, or the profiler has to see each one."""
+    def skipping(self, keys: Sequence[str], work: HookCall, worker: str = "", keeps: str = "") -> HookCall | None:
+        """`work`, profiled as those hooks and all that their defaults call, with its time in the row of `worker`.
+
+        `None` if one of them is overridden, or the profiler has to see each. `keeps` is one that `work` itself calls.
+        """
         rows: list[tuple[str, ...]] = []
         working: tuple[str, ...] = ()
-        waiting: list[tuple[tuple[str, ...], str, Any]] = [
-            ((), key, inside) for key, inside in reversed(chain.calls.items())
-        ]
+        waiting: list[tuple[tuple[str, ...], str]] = [((), key) for key in reversed(keys)]
         while waiting:
-            around, key, inside = waiting.pop()
-            if key not in self._default_rows:
+            around, key = waiting.pop()
+            if key not in self._not_overridden:
                 return None
-            own = [(*around, name) for name in self._default_rows[key]]
+            hook, hosts = self._records[key], self._not_overridden[key]
+            own = [(*around, host.row(hook)) for host in hosts if hook.profiled]
             rows += own
             path = own[-1] if own else around
-            working = path if key == chain.worker else working
-            waiting += [(path, inner, deeper) for inner, deeper in reversed(inside.items())]
-        return self._trainer.profiler.timed_together(rows, working, work)
+            working = path if key == worker else working
+            inner = called_by(hosts[-1].default(hook)) if hosts else ()
+            waiting += [(path, each) for each in reversed(inner) if each != keeps]
+        return self._profiler.timed_together(rows, working, work)
+
+    def shorten(self, key: str, work: HookCall, worker: str = "", keeps: str = "") -> None:
+        """Bind a hook to `work` itself, if `skipping` allows it."""
+        if call := self.skipping([key], work, worker or key, keeps):
+            setattr(self, self._records[key].attribute, call)
+
+    def call_last(self, key: str, instances: Collection[int]) -> None:
+        """Have the objects of those ids come after all other owners of a hook."""
+        calls = sorted(self._separate[key], key=lambda each: id(each[0].instance) in instances)
+        setattr(self, self._records[key].attribute, _combine([each for each in calls if each[1] is not _do_nothing]))
 
     def leaving_out(self, parameter: str, stage: str) -> list[str]:
         """The implementations of a stage's hooks that cannot receive `parameter`."""
         found = self._left_out
         return [f"{host.name}.{hook.name}" for host, hook, name in found if (name, hook.stage) == (parameter, stage)]
-
-    def _find_hosts(self) -> Iterator[Host]:
-        trainer = self._trainer
-        instances = [
-            (Owner.MODULE, self._module),
-            (Owner.DATAMODULE, self._datamodule),
-            *((Owner.CALLBACK, callback) for callback in trainer.callbacks),
-            (Owner.STRATEGY, trainer.strategy),
-            (Owner.PRECISION, trainer.precision_plugin),
-        ]
-        seen: Counter[tuple[Owner, str]] = Counter()
-        for owner, instance in instances:
-            if instance is not None:
-                name = type(instance).__name__
-                seen[owner, name] += 1
-                yield Host(owner, instance, name if seen[owner, name] == 1 else f"{name}#{seen[owner, name]}")
 
     def _bind_hook(self, hook: Hook) -> None:
         hosts = self.hosts(*hook.owners)
@@ -200,15 +179,16 @@ class Dispatcher(HookCalls):
         self._separate[hook.key] = calls
         combined = _combine([(host, call) for host, call in calls if call is not _do_nothing])
         if not any(host.overrides(hook) for host in hosts):
-            self._default_rows[hook.key] = [host.row(hook) for host in hosts if hook.profiled]
+            self._not_overridden[hook.key] = hosts
             if hook.default is Default.NOTHING:
-                combined = self.skipping(Chain({hook.key: {}}), _do_nothing) or combined
+                combined = self.skipping([hook.key], _do_nothing) or combined
         if hook.attribute in _OWN_HOOKS:
             setattr(self, hook.attribute, combined)
         else:
             self._custom[hook.key] = (hook, combined)
-        if hook.user_called:
-            self._module._route_call(hook.name, combined)
+        # So that `self.<hook>(...)` in the module's own code goes through dispatch, whoever overrides the method.
+        for host in self.hosts(Owner.MODULE) if hook.user_called else ():
+            patches.patch(host.instance, "dispatch", hook.name, combined)
 
     def _bind_one(self, host: Host, hook: Hook) -> HookCall:
         if not host.overrides(hook) and hook.default in _IDLE_DEFAULTS:
@@ -217,12 +197,12 @@ class Dispatcher(HookCalls):
             call = self._implementation(host, hook)  # It logs nothing, and the hooks that it calls set their context.
         else:
             call = self._as_running(hook, self._implementation(host, hook))
-        return self._trainer.profiler.timed(host.row(hook), call) if hook.profiled else call
+        return self._profiler.timed(host.row(hook), call) if hook.profiled else call
 
     def _implementation(self, host: Host, hook: Hook) -> HookCall:
         method: HookCall = getattr(host.instance, hook.name)
         if method is None:  # Assigning `None` takes an override away.
-            method = partial(getattr(_BASE_CLASSES[host.owner], hook.name), host.instance)
+            method = partial(host.default(hook), host.instance)
         if not callable(method):
             raise MisconfigurationException(
                 f"`{host.name}.{hook.name}` is of type {type(method).__name__}, but `{hook.name}` is a hook and must "
@@ -234,7 +214,7 @@ class Dispatcher(HookCalls):
             if not hook.user_called:  # Those get whatever arguments the module's own code passes.
                 method = fit.adapt(method)
         if host.owner is Owner.CALLBACK and hook.callback_context:
-            return partial(method, self._trainer, self._module)
+            return partial(method, *self._context)
         return method
 
     def _as_running(self, hook: Hook, method: HookCall) -> HookCall:

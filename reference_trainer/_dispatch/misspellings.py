@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import difflib
 import inspect
 import warnings
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from reference_trainer._dispatch.hosts import Host
 from spec import Registry, interfaces
-
-if TYPE_CHECKING:
-    from reference_trainer._dispatch.dispatcher import Host
+from spec.spelling import closest
 
 
 def warn_of_misspelt_hooks(host: Host, registry: Registry) -> None:
@@ -24,7 +22,7 @@ def warn_of_misspelt_hooks(host: Host, registry: Registry) -> None:
         is_event = name.startswith("on_")
         owners = [owner for owner, hook in registry.sites() if hook.name == name and not owner.is_component]
         spelt_out = name.replace("on_val_", "on_validation_")
-        close = difflib.get_close_matches(spelt_out, hooks, n=1, cutoff=0.8 if is_event else 0.86)
+        close = closest(spelt_out, hooks, cutoff=0.8 if is_event else 0.86)
         if is_event and owners:
             advice = f"Move it to a {' or a '.join(owners)}."
         elif close and not _may_be_helper(name, close[0], host.overrides(hooks[close[0]])):

@@ -36,7 +36,7 @@ def _forward(layer: Any, batch: Tensor) -> Tensor:
         twin = nn.SyncBatchNorm.__new__(nn.SyncBatchNorm)
         vars(twin).update(vars(layer), process_group=None)
         return nn.SyncBatchNorm.forward(twin, batch)
-    layer._check_input_dim(batch)
+    layer._check_input_dim(batch)  # noqa: SLF001
     others, shape = [0, *range(2, batch.dim())], (-1, *[1] * (batch.dim() - 2))
     precise = batch.double()  # The variance is a difference of large sums.
     own = precise.sum(others)

@@ -38,17 +38,17 @@ _UNUSED = (
 )
 
 
-class Ranks:
+class HostGroup:
     def __init__(self, store: dist.Store, timeout: timedelta, *, owns_default_group: bool) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.failed = False
         """From then on, nothing here communicates."""
-        self.agreed_exit: SystemExit | None = None
+        self.agreed_exit: BaseException | None = None
         """What all ranks raise when they stop for a signal. It is no failure."""
         self.uneven = False
         """Set while some ranks evaluate batches that the others have no counterpart of."""
-        self.profiler: Profiler = PassThroughProfiler()
-        self.before_closing: Callable[[], None] | None = None
+        self._profiler: Profiler = PassThroughProfiler()
+        self._before_closing: Callable[[], None] | None = None
         self._owns_default_group = owns_default_group
         self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
         self._aborting = threading.Lock()
@@ -60,6 +60,24 @@ class Ranks:
     def is_open(self) -> bool:
         return process_groups.is_registered(self._group)
 
+    def expect_exit(self, stop: BaseException | None) -> None:
+        self.agreed_exit = stop
+
+    def set_uneven(self, uneven: bool) -> None:
+        self.uneven = uneven
+
+    def call_before_closing(self, release: Callable[[], None] | None) -> None:
+        self._before_closing = release
+
+    @contextmanager
+    def timed_by(self, profiler: Profiler) -> Iterator[None]:
+        """In this block, waiting for the other ranks has a row in the profile."""
+        outer, self._profiler = self._profiler, profiler
+        try:
+            yield
+        finally:
+            self._profiler = outer
+
     def count_exchange(self) -> None:
         """Note a backward pass that exchanges gradients. The next meeting checks that every rank has had it."""
         self._exchanges += 1
@@ -67,7 +85,7 @@ class Ranks:
     @contextmanager
     def watched(self) -> Iterator[None]:
         """In this block, an error is the whole job's failure, and that of another rank is noticed."""
-        outer = (self.watch.active, self.profiler)
+        outer = self.watch.active
         self.watch.active = True
         try:
             yield
@@ -75,7 +93,7 @@ class Ranks:
             self.fail(error)
             raise
         finally:
-            self.watch.active, self.profiler = outer
+            self.watch.active = outer
 
     @contextmanager
     def together(self, occasion: str) -> Iterator[None]:
@@ -138,8 +156,8 @@ class Ranks:
 
     def _release(self) -> None:
         """While the group is registered. If DDP held the last reference, it would wait for gloo under the GIL."""
-        if self.before_closing is not None:
-            self.before_closing()
+        if self._before_closing is not None:
+            self._before_closing()
 
     def _interrupt(self) -> None:
         """Another rank has failed, and this one may be waiting for a device that waits for that rank."""
@@ -167,7 +185,7 @@ class Ranks:
         )
         parts = [torch.empty_like(own) for _ in range(self.size)]
         self._latest, self._exchanges = (meetings + 1, now), 0
-        self.profiler.timed(WAITING_ROW, self._wait)(self._group.allgather([parts], [own]), occasion, position)
+        self._profiler.timed(WAITING_ROW, self._wait)(self._group.allgather([parts], [own]), occasion, position)
         occasions, exchanges, collectives, numbers = zip(*(part.tolist() for part in parts), strict=True)
         if len(set(occasions)) > 1:
             names: list[Any] = [None] * self.size

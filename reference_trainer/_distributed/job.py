@@ -8,7 +8,7 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from reference_trainer._distributed.host_group import Ranks
+from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._distributed.launch import Launch, follow_first_rank
 from reference_trainer._distributed.layout import Layout, launched_as
 from reference_trainer._distributed.rendezvous import connect, new_attempt
@@ -18,13 +18,13 @@ class _Job:
     def __init__(self) -> None:
         self._launch: Launch | None = None
         self._store: dist.Store | None = None
-        self._ranks: Ranks | None = None
+        self._ranks: HostGroup | None = None
         self._pid = 0
 
-    def join(self, layout: Layout, backend: str, timeout: timedelta) -> Ranks:
+    def join(self, layout: Layout, backend: str, timeout: timedelta) -> HostGroup:
         """The job's ranks. They meet anew after a failure, or if the program has destroyed the process group."""
         if self._ranks is not None and self.is_open():
-            self._ranks.agreed_exit = None
+            self._ranks.expect_exit(None)
             return self._ranks
         if self._ranks is not None:
             self._ranks.close()
@@ -40,7 +40,7 @@ class _Job:
         owned = not dist.is_initialized()
         if owned:
             dist.init_process_group(backend, store=store, rank=layout.rank, world_size=layout.size, timeout=timeout)
-        self._ranks = Ranks(store, timeout, owns_default_group=owned)
+        self._ranks = HostGroup(store, timeout, owns_default_group=owned)
         if self._launch is not None:
             self._launch.joined = True
         return self._ranks

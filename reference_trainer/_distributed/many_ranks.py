@@ -1,19 +1,29 @@
-"""What the loops ask all ranks at a batch boundary: whether to stop, and whether each has another batch."""
-
-from __future__ import annotations
+"""What the loops ask of the job's processes, answered by meetings of all of them."""
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
+import torch
+
+from reference_trainer._base.ranks import Fetch, OneRank
+from reference_trainer._base.signals import Signals
+from reference_trainer._base.stop_requests import StopRequests
 from reference_trainer._data.combined import END
+from reference_trainer._data.loader_pass import LoaderPass
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._distributed.host_group import HostGroup
+from reference_trainer._distributed.layout import Layout
+from reference_trainer._distributed.metrics import SharedMetrics
+from reference_trainer._distributed.samplers import shard
+from reference_trainer._distributed.wrapping import Wrapping
+from reference_trainer._metrics.store import MetricStore
+from reference_trainer.profilers import PassThroughProfiler, Profiler, SimpleProfiler
 
-if TYPE_CHECKING:
-    from reference_trainer._data.fetcher import DataFetcher
-    from reference_trainer._distributed.host_group import Ranks
-    from reference_trainer.trainer.entry_point import Run
+_Value = TypeVar("_Value")
 
 _ENDED, _LAST, _MORE = range(3)
 _UNEQUAL = (
@@ -21,76 +31,155 @@ _UNEQUAL = (
 )
 
 
-class Agreement:
-    def __init__(self, run: Run, ranks: Ranks) -> None:
-        self.ranks = ranks
-        self.should_stop = False
-        """As of the latest vote. A thread or a signal handler may have set the trainer's since."""
-        self._run = run
-        run.signals.needs_agreement = True
+class ManyRanks(OneRank):
+    """`join` makes the ranks meet, and gives their group. `call` names the entry point."""
 
-    def vote_on_stopping(self) -> None:
-        requests = self._run.trainer._stop_requests
-        votes = self._vote("the end of a step", 2 if requests.by_program else int(requests.by_monitor))
-        self.should_stop = any(votes)
-        if max(votes) == 2 or (self.should_stop and not requests.any):
-            requests.assign(True)
+    _group: HostGroup
+
+    def __init__(
+        self,
+        layout: Layout,
+        join: Callable[[], HostGroup],
+        wrapping: Wrapping,
+        call: str,
+        *,
+        signals: Signals,
+        stop_requests: StopRequests,
+        metrics: MetricStore,
+        hooks: Dispatcher,
+        profiler: Profiler,
+    ) -> None:
+        super().__init__(signals)
+        self.rank, self.size, self._local_rank = layout.rank, layout.size, layout.local_rank
+        self._join = join
+        self._wrapping = wrapping
+        self._call = call
+        self._stop_requests = stop_requests
+        self._metrics = metrics
+        self._registry = hooks.registry
+        self._profiler = profiler
+
+    @contextmanager
+    def joined(self) -> Iterator[None]:
+        group = self._group = self._join()
+        profiler = self._profiler
+        self.allows_inference_mode = "gloo" not in torch.distributed.get_backend()  # Its threads write to tensors.
+        self._metrics.share_through(SharedMetrics(group, self._metrics, self._wrapping.module, self._registry))
+        with group.watched():
+            profiler.join_ranks(self.rank, self._local_rank)
+            # Only if every rank has a profiler may they meet for its sake.
+            is_profiled = all(group.meet(self._call, type(profiler) is not PassThroughProfiler))
+            with self._wrapping.in_group(group, is_profiled=is_profiled), group.timed_by(profiler):
+                try:
+                    yield
+                except SystemExit as stop:
+                    if (
+                        self._is_orderly(stop) and not group.failed
+                    ):  # The first to exit has the launcher end the others.
+                        group.meet("a barrier (exiting)")
+                    raise
+            if all(group.meet(occasion := f"the end of {self._call}", isinstance(profiler, SimpleProfiler))):
+                assert isinstance(profiler, SimpleProfiler)
+                profiler.describe_ranks(group.gather(occasion, profiler.snapshot()))
+
+    def _is_orderly(self, error: BaseException) -> bool:
+        if is_orderly := error is self._signals.orderly_exit:
+            self._group.expect_exit(error)
+        return is_orderly
+
+    def fail(self, error: BaseException) -> None:
+        if not self._is_orderly(error):
+            self._group.fail(error)
+
+    def together(self, occasion: str) -> AbstractContextManager[None]:
+        return nullcontext() if self._group.failed else self._group.together(occasion)
+
+    def from_first(self, occasion: str, value: _Value) -> _Value:
+        return value if self._group.failed else self._group.broadcast(occasion, value)
+
+    def on_any(self, occasion: str, flag: bool) -> bool:
+        return any(self._group.meet(occasion, flag))
+
+    def agree_on_stopping(self) -> None:
+        self._stop_requests.count_votes(self._vote("the end of a step", self._stop_requests.vote()))
+
+    def stop_if_signalled(self) -> None:
+        self.agree_on_stopping()
+        super().stop_if_signalled()
+
+    def shard(self, loader: Any, shuffles: bool, seed: Callable[[], int]) -> Any:
+        return shard(loader, self.rank, self.size, shuffles, seed())
 
     def common_count(self, count: float) -> float:
-        """How many training batches every rank has."""
-        counts = self.ranks.meet("a training loader", -1 if count == math.inf else int(count))
+        counts = self._group.meet("a training loader", -1 if count == math.inf else int(count))
         if len(set(counts)) > 1:
             warnings.warn(_UNEQUAL, stacklevel=1)
         return min((each for each in counts if each >= 0), default=math.inf)
 
-    def fetch_together(self, fetcher: DataFetcher) -> None:
-        """For a loader that can end on one rank alone, whose gradients the others would then wait for."""
-        fetcher._next_or_end = partial(self._fetch_together, fetcher, fetcher._next_or_end)  # type: ignore[method-assign]
+    def fetching_alone(self, fetch: Fetch) -> Fetch:
+        return partial(self._fetch_despite_signal, fetch)
 
-    def _fetch_together(self, fetcher: DataFetcher, fetch: Callable[[], Any]) -> Any:
-        batch = self.fetch_despite_signal(fetch)
-        states = self._vote("a training batch", _ENDED if batch is END else _LAST if fetcher.done else _MORE)
-        if self._run.signals.received:
-            if batch is not END:
-                fetcher._in_hand.appendleft(batch)  # To a checkpoint, it is then one that was looked ahead to.
-            self._run.stop_for_signal()
+    def fetching_together(self, batches: LoaderPass) -> Fetch:
+        return partial(self._fetch_together, batches)
+
+    def _fetch_together(self, batches: LoaderPass) -> Any:
+        batch = self._fetch_despite_signal(batches.next_or_end)
+        states = self._vote("a training batch", _ENDED if batch is END else _LAST if batches.done else _MORE)
+        if self._signals.received:
+            batches.put_back(batch)  # To a checkpoint, it is then one that was looked ahead to.
+            self._signals.stop()
         if len(set(states)) > 1:
             warnings.warn(_UNEQUAL, stacklevel=1)
-        fetcher.done = min(states) != _MORE
+        batches.set_done(min(states) != _MORE)
         return END if min(states) == _ENDED else batch
 
-    def fetch_despite_signal(self, fetch: Callable[[], Any]) -> Any:
+    def _fetch_despite_signal(self, fetch: Fetch) -> Any:
         """`torchrun` signals a rank's loader workers too. The rank must still get to the vote that follows."""
         try:
             return fetch()
         except Exception as error:
-            if self._run.signals.killed_workers(error):
+            if self._signals.killed_workers(error):
                 return END
             raise
 
+    def before_late_update(self) -> None:
+        self._wrapping.exchange_pending()
+
+    def before_evaluation(self) -> None:
+        self._wrapping.share_buffers()
+
     def before_evaluation_step(self) -> None:
         """Ranks evaluate in step until one of them runs out of batches, and the others then go on alone."""
-        if not self.ranks.uneven:
-            self.ranks.uneven = not all(self._vote_in_evaluation("an evaluation batch", True))
+        if not self._group.uneven:
+            self._group.set_uneven(not all(self._vote_in_evaluation("an evaluation batch", True)))
 
     def after_evaluation_loader(self) -> None:
-        ranks = self.ranks
-        if not ranks.uneven:
-            ranks.uneven = any(self._vote_in_evaluation("an evaluation batch", False))
-        if ranks.uneven:
+        group = self._group
+        if not group.uneven:
+            group.set_uneven(any(self._vote_in_evaluation("an evaluation batch", False)))
+        if group.uneven:
             self._vote_in_evaluation("the end of an evaluation loader", False)
-            ranks.uneven = False
+            group.set_uneven(False)
+
+    def gather_state(self, own: dict[str, Any]) -> dict[str, Any]:
+        if self._group.failed:  # The others cannot be asked for theirs.
+            return {"world_size": self.size}
+        part = self._wrapping.without_shared_state(own) if self.rank else {}
+        others = self._group.gather_on_first("`save_checkpoint`", part)[1:]
+        return {"world_size": self.size, "other_ranks": others, **self._wrapping.state_dict()}
+
+    def restore_state(self, saved: dict[str, Any]) -> None:
+        self._wrapping.load_state_dict(saved)
 
     def _vote_in_evaluation(self, occasion: str, has_batch: bool) -> list[int]:
         answers = self._vote(occasion, has_batch)
-        if self._run.signals.received:
-            self.ranks.uneven = False
-            self._run.stop_for_signal()
+        if self._signals.received:
+            self._group.set_uneven(False)
+            self._signals.stop()
         return answers
 
     def _vote(self, occasion: str, answer: int) -> list[int]:
         """Every vote also passes on a signal that any rank has had."""
-        signals = self._run.signals
-        votes = [divmod(each, 4) for each in self.ranks.meet(occasion, 4 * signals.heard + answer)]
-        signals.received = max(number for number, _ in votes)
+        votes = [divmod(each, 4) for each in self._group.meet(occasion, 4 * self._signals.heard + answer)]
+        self._signals.count_votes([number for number, _ in votes])
         return [each for _, each in votes]

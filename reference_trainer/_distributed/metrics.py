@@ -6,19 +6,17 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._distributed import job, tensors
+from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._metrics.objects import metric_objects
 from reference_trainer._metrics.series import Options, Series
-
-if TYPE_CHECKING:
-    from reference_trainer._distributed.host_group import Ranks
-    from reference_trainer._metrics.store import Collection
-    from reference_trainer.trainer.entry_point import Run
+from reference_trainer._metrics.store import Collection, MetricStore
+from spec import Registry
 
 
 class _Part(NamedTuple):
@@ -35,14 +33,16 @@ class _Part(NamedTuple):
 
 
 class SharedMetrics:
-    def __init__(self, run: Run, ranks: Ranks) -> None:
-        self._run = run
+    def __init__(self, ranks: HostGroup, store: MetricStore, module: Any, registry: Registry) -> None:
+        self._store = store
+        self._module = module
+        self._registry = registry
         self._ranks = ranks
         self._warned = ranks.rank > 0
 
     def logged(self, series: Series, sync_dist: bool, group: Any, rank_zero_only: bool) -> None:
         """Follow up a call of `self.log`."""
-        ranks, collection = self._ranks, self._run.trainer._metrics.collection
+        ranks, collection = self._ranks, self._store.collection
         call = f"`self.log({series.name!r})`"
         if group is not None and group.size() < ranks.size:
             raise MisconfigurationException(f"{call}: `sync_dist_group` is not supported. Log what `reduce` returns.")
@@ -59,13 +59,13 @@ class SharedMetrics:
         elif series.on_step and series.metric is None and not ranks.uneven:
             value = series.step_value()
             assert value is not None
-            value = value.to(self._run.device)  # One rank may have logged float64, and another not.
+            value = value.to(self._module.device)  # One rank may have logged float64, and another not.
             reduced = tensors.reduce(ranks, value.double(), None, series.meaning[4], call)
             series.replace_latest(reduced.to(value.dtype))
 
     def end_epoch(self, collection: Collection) -> None:
         """A rank without batches has logged nothing, and takes part all the same."""
-        attributes = {id(each): name for name, each in self._run.module.named_modules()}
+        attributes = {id(each): name for name, each in self._module.named_modules()}
         own = {
             key: _Part(
                 each.hook.key,
@@ -84,18 +84,18 @@ class SharedMetrics:
         for key, found in merged.items():
             self._require_equal_lists(key[1], found)
             if key not in own:
-                collection.series[key] = self._stand_in(key[1], key[2], found[0])
+                collection.adopt(key[1], self._stand_in(key[1], key[2], found[0]))
             collection.series[key].settle([part.sums for part in found if part.sums is not None])
 
     def _stand_in(self, name: str, dataloader_idx: int | None, part: _Part) -> Series:
-        series = Series(self._run.trainer.registry.hook(part.hook), name, part.options, dataloader_idx)
+        series = Series(self._registry.hook(part.hook), name, part.options, dataloader_idx)
         if part.sums is None and part.attribute is None:
             raise MisconfigurationException(
                 f"Rank {self._ranks.rank} has not logged {name!r}, but has to help compute it. "
                 "Make that torchmetrics object an attribute of the module."
             )
         if part.attribute is not None:
-            series.metric = self._run.module.get_submodule(part.attribute)
+            series.metric = self._module.get_submodule(part.attribute)
             for state, blank in part.blanks.items():  # Gloo aborts the process if the ranks' types differ.
                 getattr(series.metric, state).append(blank.to(series.metric.device))
         return series
@@ -133,7 +133,7 @@ def _describe_lists(metric: Any) -> tuple[dict[str, Tensor], dict[str, int]]:
     for name, state in ({} if metric is None else metric.metric_state).items():
         if not isinstance(state, list):
             continue
-        if getattr(metric._reductions[name], "__name__", None) != "dim_zero_cat":
+        if getattr(metric._reductions[name], "__name__", None) != "dim_zero_cat":  # noqa: SLF001
             lengths[name] = len(state)
         elif state:
             blanks[name] = state[0].new_empty((0, *state[0].shape[1:]), device="cpu")

@@ -68,7 +68,7 @@ class Replica(DistributedDataParallel):
         if self._exchanges and self._order:
             self._stop_noting_order()
         self._exchanges += 1
-        self.reducer._rebuild_buckets()
+        self.reducer._rebuild_buckets()  # noqa: SLF001
         self.reducer.prepare_for_backward([loss] if self.find_unused_parameters and not self.static_graph else [])
 
     def buffers_are_due(self) -> bool:
@@ -115,6 +115,10 @@ class Replica(DistributedDataParallel):
         for parameter, gradient in pending.items():
             parameter.grad = gradient
 
+    def go_on(self, *, buffers_due: bool, has_own_gradients: bool) -> None:
+        """As the wrapper of a checkpoint's run would have."""
+        self.require_forward_param_sync, self.has_own_gradients = buffers_due, has_own_gradients
+
     def release(self) -> None:
         """Let go of the process group, although a traceback or the program may still hold this object."""
         self._stop_noting_order()
@@ -134,4 +138,4 @@ def touch(parameters: Iterable[Tensor]) -> None:
 def copy_from_first_rank(tensors: Iterable[Tensor]) -> None:
     if ready := [each.detach() for each in tensors if not nn.parameter.is_lazy(each)]:
         assert dist.group.WORLD is not None
-        dist._broadcast_coalesced(dist.group.WORLD, ready, 250 * 2**20, 0)
+        dist._broadcast_coalesced(dist.group.WORLD, ready, 250 * 2**20, 0)  # noqa: SLF001

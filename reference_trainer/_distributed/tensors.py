@@ -9,12 +9,12 @@ import torch.distributed as dist
 from torch import Tensor
 
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._distributed.host_group import Ranks
+from reference_trainer._distributed.host_group import HostGroup
 
 _OPERATIONS = {"sum": "SUM", "mean": "SUM", "avg": "SUM", "max": "MAX", "min": "MIN", "product": "PRODUCT"}
 
 
-def reduce(ranks: Ranks, tensor: Tensor, group: Any, operation: Any, call: str = "`reduce`") -> Tensor:
+def reduce(ranks: HostGroup, tensor: Tensor, group: Any, operation: Any, call: str = "`reduce`") -> Tensor:
     name = "sum" if operation is None else str(getattr(operation, "name", operation)).lower()
     if name not in _OPERATIONS:
         raise MisconfigurationException(f"`reduce_op={operation!r}` is not valid. Use one of {list(_OPERATIONS)}.")
@@ -24,7 +24,7 @@ def reduce(ranks: Ranks, tensor: Tensor, group: Any, operation: Any, call: str =
     return result / dist.get_world_size(group) if name in ("mean", "avg") else result
 
 
-def all_gather(ranks: Ranks, tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
+def all_gather(ranks: HostGroup, tensor: Tensor, group: Any, sync_grads: bool) -> Tensor:
     _check_alike(ranks, "`all_gather`", tensor, group)
     gathered: Tensor = _Gather.apply(tensor if sync_grads else tensor.detach(), group)  # type: ignore[no-untyped-call]
     return gathered
@@ -36,7 +36,7 @@ def sum_over_ranks(tensor: Tensor, group: Any = None) -> Tensor:
     return total
 
 
-def _check_alike(ranks: Ranks, call: str, tensor: Tensor, group: Any) -> None:
+def _check_alike(ranks: HostGroup, call: str, tensor: Tensor, group: Any) -> None:
     """Gloo aborts the process on tensors that differ, and NCCL hangs. A smaller group has no meeting to ask at."""
     if group is not None and dist.get_world_size(group) < ranks.size:
         return

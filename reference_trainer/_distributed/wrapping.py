@@ -1,59 +1,147 @@
-"""Brings each rank's part of a checkpoint to the first rank, and hands the parts out again."""
+"""Keeps the module in a `Replica` during `fit`, and runs its steps through that."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
+from torch import Tensor
 
-from reference_trainer._distributed.replica import touch
-from reference_trainer.strategies import DDPStrategy
-
-if TYPE_CHECKING:
-    from reference_trainer._distributed.replica import Replica
-    from reference_trainer.trainer.entry_point import Run
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.position import Position
+from reference_trainer._base.settings import Settings
+from reference_trainer._base.states import TrainerFn
+from reference_trainer._distributed import batch_norm
+from reference_trainer._distributed.host_group import HostGroup
+from reference_trainer._distributed.replica import Replica, copy_from_first_rank, touch
 
 State = dict[str, Any]
 
 
-def gather(run: Run, own: State) -> State:
-    """What to add to the first rank's state. After a failure, the others cannot be asked for theirs."""
-    ranks, replica = run.trainer.strategy._ranks, _replica(run)
-    assert ranks is not None
-    if ranks.failed:
-        return {"world_size": ranks.size}
-    part = dict(own) if ranks.rank else {}
-    if ranks.rank and replica is not None:
-        gradients = part.pop("gradients")
-        if replica.has_own_gradients:
-            part["gradients"] = [None if each is None else each.to("cpu", copy=True) for each in gradients]
-        if not replica.buffers_are_due():
-            part["buffers"] = {name: each.to("cpu", copy=True) for name, each in replica.replicated_buffers()}
-    added = {"world_size": ranks.size, "other_ranks": ranks.gather_on_first("`save_checkpoint`", part)[1:]}
-    if replica is not None:
-        added |= {"gradient_order": replica.gradient_order(), "buffers_due": replica.require_forward_param_sync}
-    return added
+class Wrapping:
+    """`options` are for torch's `DistributedDataParallel`."""
 
+    _group: HostGroup
 
-def restore(run: Run, saved: State) -> None:
-    """Put the wrapper where it was, once the parameters have their gradients back."""
-    strategy = run.trainer.strategy
-    if isinstance(strategy, DDPStrategy) and strategy._needs_wrapping():  # The checkpoint has unfrozen parameters.
-        strategy._wrap()
-    if (replica := _replica(run)) is None:
-        return
-    if run.trainer.world_size > 2:
-        replica.rehearse(saved.get("gradient_order", []))
-    if replica.find_unused_parameters:  # It exchanges only the gradients that it has seen arrive.
-        touch(each for each in run.module.parameters() if each.requires_grad and each.grad is not None)
-    replica.require_forward_param_sync = saved.get("buffers_due", True)
-    replica.has_own_gradients = bool(saved.get("gradients"))
-    with torch.no_grad():
-        for name, buffer in replica.replicated_buffers():
-            if name in saved.get("buffers", ()):
-                buffer.copy_(saved["buffers"][name])
+    def __init__(
+        self, module: Any, device: torch.device, options: dict[str, Any], settings: Settings, position: Position
+    ) -> None:
+        self.module = module
+        self.replica: Replica | None = None
+        self._latest: Replica | None = None
+        """It outlives `fit`, for a checkpoint that is saved afterwards."""
+        self._device = device
+        self._options = options
+        self._settings = settings
+        self._position = position
+        self._is_profiled = False
+        self._cleanup = ExitStack()
 
+    @contextmanager
+    def in_group(self, group: HostGroup, *, is_profiled: bool) -> Iterator[None]:
+        self._group, self._is_profiled = group, is_profiled
+        with self._cleanup:
+            self._cleanup.callback(self._unwrap)
+            yield
 
-def _replica(run: Run) -> Replica | None:
-    replica: Replica | None = getattr(run.trainer.strategy, "_latest_replica", None)
-    return replica if replica is not None and replica.module is run.module else None
+    def setup(self) -> None:
+        """Give every rank the first one's weights."""
+        if self.replica is not None:
+            return
+        if self._settings.state.fn is TrainerFn.FITTING and self._is_needed():
+            self._wrap()
+        else:
+            copy_from_first_rank([*self.module.parameters(), *self.module.buffers()])
+
+    def training_step(self, step: Callable[[], Any]) -> Any:
+        if self._is_needed():
+            self._wrap()
+        if (replica := self.replica) is None:
+            return step()
+        if self._is_profiled and replica.buffers_are_due():
+            self._barrier("a profiled step")
+        if not self.module.automatic_optimization:
+            return replica.manual_step(step)
+        closes_window, has_pending = self._position.closes_window, replica.has_own_gradients
+        result = replica.step(step, exchange=closes_window)
+        if result is None and closes_window and has_pending:
+            self.exchange_pending()
+        return result
+
+    def pre_backward(self, loss: Tensor) -> None:
+        if (replica := self.replica) is None:
+            return
+        # Otherwise, waiting for a slower rank would hide in the backward pass's exchange.
+        if self._is_profiled and replica.require_backward_grad_sync and self._position.closes_window:
+            self._barrier("a profiled backward pass")
+        if not self.module.automatic_optimization:
+            replica.expect_backward(loss)
+        if not replica.has_own_gradients:
+            self._group.count_exchange()
+
+    def exchange_pending(self) -> None:
+        if self.replica is not None:
+            self._barrier("a window that ends without a backward pass")
+            self.replica.exchange_pending()
+
+    def share_buffers(self) -> None:
+        if self.replica is not None:
+            self.replica.share_buffers()  # Or each shard would be judged with its own running statistics.
+
+    def without_shared_state(self, own: State) -> State:
+        """A later rank's part of a checkpoint: with gradients and buffers only where they differ from the first's."""
+        part = dict(own)
+        if (replica := self._latest) is not None:
+            gradients = part.pop("gradients")
+            if replica.has_own_gradients:
+                part["gradients"] = [None if each is None else each.to("cpu", copy=True) for each in gradients]
+            if not replica.buffers_are_due():
+                part["buffers"] = {name: each.to("cpu", copy=True) for name, each in replica.replicated_buffers()}
+        return part
+
+    def state_dict(self) -> State:
+        if (replica := self._latest) is None:
+            return {}
+        return {"gradient_order": replica.gradient_order(), "buffers_due": replica.require_forward_param_sync}
+
+    def load_state_dict(self, saved: State) -> None:
+        if self._is_needed():  # The checkpoint has unfrozen parameters.
+            self._wrap()
+        if (replica := self.replica) is None:
+            return
+        if self._group.size > 2:
+            replica.rehearse(saved.get("gradient_order", []))
+        if replica.find_unused_parameters:  # It exchanges only the gradients that it has seen arrive.
+            touch(each for each in self.module.parameters() if each.requires_grad and each.grad is not None)
+        replica.go_on(buffers_due=saved.get("buffers_due", True), has_own_gradients=bool(saved.get("gradients")))
+        with torch.no_grad():
+            for name, buffer in replica.replicated_buffers():
+                if name in saved.get("buffers", ()):
+                    buffer.copy_(saved["buffers"][name])
+
+    def _barrier(self, name: str) -> None:
+        if not self._group.failed:
+            self._group.meet(f"a barrier ({name})")
+
+    def _is_needed(self) -> bool:
+        if self.replica is None:  # Torch refuses a module with nothing to train.
+            return any(each.requires_grad for each in self.module.parameters())
+        return self.replica.is_outgrown(look_for_new=not self._position.batches)
+
+    def _wrap(self) -> None:
+        is_plain = self._settings.accumulate_grad_batches == 1 and self.module.automatic_optimization
+        if self._options.get("static_graph") and not is_plain:
+            raise MisconfigurationException(
+                "`static_graph=True` works with neither accumulation nor manual optimization. Leave it out."
+            )
+        if self.replica is None and self._settings.sync_batchnorm:
+            self._cleanup.enter_context(batch_norm.synchronized(self.module))
+        self._unwrap()
+        self.replica = self._latest = Replica(self.module, self._device, self._options)
+        self._group.call_before_closing(self._unwrap)
+
+    def _unwrap(self) -> None:
+        if self.replica is not None:
+            self.replica.release()
+            self.replica = None
+            self._group.call_before_closing(None)

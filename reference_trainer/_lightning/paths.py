@@ -8,7 +8,7 @@ _PACKAGE = "reference_trainer"
 # Each path, with the module that has its names, and those that go by another name there.
 _PATHS: dict[str, tuple[str, dict[str, str]]] = {
     **{path: ("", {}) for path in ("core", "core.module", "core.datamodule", "utilities.seed")},
-    "core.optimizer": ("._optim.configuration", {"LightningOptimizer": "TrackedOptimizer"}),
+    "core.optimizer": ("._optim.tracked", {"LightningOptimizer": "TrackedOptimizer"}),
     "core.mixins": (".hyperparameters", {"HyperparametersMixin": "HasHyperparameters"}),
     "utilities.parsing": (".utilities", {}),
     "utilities.warnings": ("._base.errors", {}),
@@ -16,6 +16,7 @@ _PATHS: dict[str, tuple[str, dict[str, str]]] = {
     **{f"callbacks.progress.{name}": (".callbacks", {}) for name in ("progress_bar", "rich_progress", "tqdm_progress")},
     **{f"loggers.{name}": (".loggers", {}) for name in ("comet", "mlflow", "neptune", "wandb")},
     **{f"plugins.{name}": (".plugins", {}) for name in ("environments", "io", "precision")},
+    "states": ("._base.states", {}),  # Files from the first release name its enums by this path.
     "tuner.tuning": (".tuner", {}),
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._optim.updates import moves_weights
-from reference_trainer.trainer.shortcuts import UPDATE
-
-if TYPE_CHECKING:
-    from reference_trainer.trainer.entry_point import Run
+from reference_trainer._session import Session
 
 Outputs = dict[str, Any]
 _LONG_EPOCH = 1000
@@ -27,25 +24,25 @@ _CLOSURE_FIRST = (torch.optim.SGD, torch.optim.Adam, torch.optim.AdamW, torch.op
 class ManualOptimization:
     """The module does the work itself."""
 
-    def __init__(self, run: Run) -> None:
-        self._hooks = run.hooks
-        self._trainer = run.trainer
-        self._progress = run.trainer._progress
+    updated = None
 
-    def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
+    def __init__(self, session: Session) -> None:
+        self._hooks, self._settings, self._position = session.hooks, session.settings, session.position
+
+    def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int) -> Outputs:
         """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""
         result = step(source, batch_idx)
         self._hooks.strategy_post_training_step()
         outputs = _as_outputs(result)
         if isinstance(outputs.get("loss"), Tensor):
             outputs["loss"] = outputs["loss"].detach()
-        if self._progress.batches == _LONG_EPOCH:
+        if self._position.batches == _LONG_EPOCH:
             self.end_epoch()
         return outputs
 
     def end_epoch(self) -> None:
-        trainer = self._trainer
-        if not trainer.global_step and (trainer.max_steps > 0 or any(each.param_groups for each in trainer.optimizers)):
+        expects_steps = self._settings.max_steps > 0 or any(each.param_groups for each in self._settings.optimizers)
+        if expects_steps and not self._position.global_step:
             warnings.warn(
                 "`global_step` is still 0, so `max_steps` and a checkpoint's `every_n_train_steps` are never reached. "
                 "Only the steps of what `self.optimizers()` returns are counted.",
@@ -59,38 +56,42 @@ class ManualOptimization:
 class AutomaticOptimization:
     """Clears gradients, runs the backward pass and steps the one optimizer, with accumulation."""
 
-    def __init__(self, run: Run) -> None:
-        self._trainer = run.trainer
-        self._hooks = run.hooks
-        self._progress = run.trainer._progress
-        self._run = run
-        self._plain_update = run.hooks.skipping(UPDATE, self._closure_then_step)
+    def __init__(self, session: Session) -> None:
+        self.updated: bool | None = None
+        """Whether the latest batch's optimizer step moved the weights, and `None` if it had no such step."""
+        self._session = session
+        self._hooks, self._settings, self._position = session.hooks, session.settings, session.position
+        self._plain_update = self._hooks.skipping(
+            ["optimizer_step"], self._closure_then_step, "precision.optimizer_step"
+        )
         self._global_pre_hooks = _global_pre_hooks()
-        self._has_custom_step = run.hooks.is_overridden("optimizer_step")
+        self._has_custom_step = self._hooks.is_overridden("optimizer_step")
         self._outputs: Outputs | None = None
         self._take_optimizer()
 
     def _take_optimizer(self) -> None:
-        optimizer = self._optimizer = self._trainer.optimizers[0]
-        self._tracked = self._run.tracked(optimizer)
+        optimizer = self._optimizer = self._settings.optimizers[0]
+        self._tracked = self._session.optimizers[optimizer]
         self._assigned_step = vars(optimizer).get("step")
         self._is_plain = type(optimizer) in _CLOSURE_FIRST and _has_its_own_step(optimizer)
 
-    def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int, closes_window: bool) -> Outputs:
+    def run_batch(self, step: Callable[..., Any], source: Any, batch_idx: int) -> Outputs:
         """Call `step(source, batch_idx)`, and return the outputs for `on_train_batch_end`."""
-        trainer, self._outputs = self._trainer, None
-        optimizer = trainer.optimizers[0]
+        settings, self._outputs = self._settings, None
+        optimizer = settings.optimizers[0]
         if optimizer is not self._optimizer or optimizer.__dict__.get("step") is not self._assigned_step:
             self._take_optimizer()
-        updated = closes_window
-        if not closes_window:
+        if not self._position.closes_window:
             self._closure(step, source, batch_idx)
+            updated = None
         elif (
             self._plain_update
             and self._is_plain
-            and not (trainer.gradient_clip_val or optimizer._optimizer_step_pre_hooks or self._global_pre_hooks)
+            and not (settings.gradient_clip_val or self._global_pre_hooks)
+            and not optimizer._optimizer_step_pre_hooks  # noqa: SLF001
         ):
             self._plain_update(step, source, batch_idx)
+            updated = True
         else:
             updated = self._step(partial(self._closure, step, source, batch_idx), batch_idx)
         outputs, self._outputs = self._outputs, None
@@ -99,11 +100,7 @@ class AutomaticOptimization:
                 "`optimizer_step` never ran `optimizer_closure`, so the training step did not run. "
                 "Call `optimizer.step(closure=optimizer_closure)`, or the closure itself."
             )
-        if closes_window:
-            progress = self._progress
-            progress.update_pending = updated and ("loss" in outputs or self._has_gradients())
-            progress.global_step += 1
-            progress.updates += progress.update_pending
+        self.updated = updated and ("loss" in outputs or self._has_gradients())
         return outputs
 
     def end_epoch(self) -> None:
@@ -111,9 +108,10 @@ class AutomaticOptimization:
 
     def _step(self, closure: Callable[[], Any], batch_idx: int) -> bool:
         """Whether the weights moved. Finding that out can wait for the device, so it is done only for a scheduler."""
-        step = partial(self._hooks.optimizer_step, self._progress.epoch, batch_idx, self._tracked, closure)
-        if any(config.interval == "step" for config in self._trainer.lr_scheduler_configs):
-            return moves_weights(step, self._optimizer, self._trainer.scaler, is_custom=self._has_custom_step)
+        step = partial(self._hooks.optimizer_step, self._position.epoch, batch_idx, self._tracked, closure)
+        if any(config.interval == "step" for config in self._settings.lr_scheduler_configs):
+            scaler = getattr(self._session.precision, "scaler", None)
+            return moves_weights(step, self._optimizer, scaler, is_custom=self._has_custom_step)
         step()
         return True
 
@@ -129,8 +127,8 @@ class AutomaticOptimization:
         if not torch.is_grad_enabled():  # Some optimizers run their closure under `no_grad`.
             with torch.enable_grad():
                 return self._closure(step, source, batch_idx)
-        hooks, progress, optimizer = self._hooks, self._progress, self._optimizer
-        window = self._trainer.accumulate_grad_batches
+        hooks, position, optimizer = self._hooks, self._position, self._optimizer
+        window = self._settings.accumulate_grad_batches
         loss = step(source, batch_idx)
         hooks.strategy_post_training_step()
         outputs: Outputs = {}
@@ -138,9 +136,9 @@ class AutomaticOptimization:
             outputs = _as_outputs(loss)
             loss = None if loss is None else _loss(outputs, window)
         self._outputs = outputs
-        if progress.batches % window == 0:
+        if position.batches % window == 0:
             hooks.on_before_zero_grad(optimizer)
-            hooks.optimizer_zero_grad(progress.epoch, batch_idx, optimizer)
+            hooks.optimizer_zero_grad(position.epoch, batch_idx, optimizer)
         if loss is None:
             warnings.warn("`training_step` returned `None`, so its batch has no backward pass.", stacklevel=1)
             return None
@@ -151,11 +149,8 @@ class AutomaticOptimization:
 
     def apply_pending(self, batch_idx: int) -> None:
         """Step on the gradients of a window that the data ended in the middle of."""
-        self._trainer.strategy._before_late_update()
-        progress = self._progress
-        progress.update_pending = self._has_gradients() & self._step(lambda: None, batch_idx)
-        progress.global_step += 1
-        progress.updates += progress.update_pending
+        self._session.ranks.before_late_update()
+        self._position.count_late_step(self._has_gradients() & self._step(lambda: None, batch_idx))
 
 
 def _global_pre_hooks() -> Any:

@@ -1,57 +1,66 @@
 """Steps the learning-rate schedulers that are due."""
 
-from __future__ import annotations
-
 import warnings
-from typing import TYPE_CHECKING
 
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer.callbacks.monitoring import not_logged, read_score
-
-if TYPE_CHECKING:
-    from reference_trainer._optim.configuration import SchedulerConfig
-    from reference_trainer.trainer.entry_point import Run
+from reference_trainer._base.position import Phase
+from reference_trainer._metrics.monitors import explain_missing, first_ranks_score
+from reference_trainer._optim.configuration import SchedulerConfig
+from reference_trainer._session import Session
 
 
 class Schedulers:
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    """Plateau schedulers are stepped later than the others, so that they see the validation that was due."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._position = session.position
         self._stepped_on: dict[int, int] = {}
         """For each plateau scheduler, when the epoch value that it was last given had been measured."""
 
-    def step(self, interval: str, elapsed: int, *, plateau: bool) -> None:
-        """Step those whose frequency divides `elapsed`, a number of updates or epochs.
+    def after_batch(self) -> None:
+        if self._position.update_pending:
+            self._step("step", self._position.updates, plateau=False)
+        if self._position.last_batch:
+            self._step("epoch", self._position.epoch + 1, plateau=False)
 
-        Plateau schedulers are stepped separately, and later, so that they see the validation that was due.
-        """
-        run = self._run
-        if not run.module.automatic_optimization:
-            return
-        for config in run.trainer.lr_scheduler_configs:
+    def after_validation(self) -> None:
+        self._step("step", self._position.updates, plateau=True)
+
+    def after_epoch(self) -> None:
+        at = self._position
+        if at.plateau_pending:
+            at.finish_plateau()
+            self._step("epoch", at.epoch + (at.phase is Phase.EPOCH_ENDING), plateau=True)
+
+    def _step(self, interval: str, elapsed: int, *, plateau: bool) -> None:
+        """Those whose frequency divides `elapsed`, a number of updates or epochs."""
+        s = self._session
+        for config in s.settings.lr_scheduler_configs if s.module.automatic_optimization else ():
             if config.interval != interval or config.reduce_on_plateau != plateau or elapsed % config.frequency:
                 continue
             if plateau:
                 self._step_on_metric(config)
             else:
-                run.hooks.lr_scheduler_step(config.scheduler, None)
+                s.hooks.lr_scheduler_step(config.scheduler, None)
 
     def _step_on_metric(self, config: SchedulerConfig) -> None:
-        trainer, monitor, name = self._run.trainer, str(config.monitor), type(config.scheduler).__name__
-        metric = trainer.callback_metrics.get(monitor)
-        if trainer.world_size > 1:  # Different rates would let the ranks' weights drift apart.
-            metric = read_score(trainer, monitor)
+        s, monitor = self._session, str(config.monitor)
+        metric = s.metrics.publish().callback.get(monitor)
+        if s.ranks.size > 1:  # Different rates would let the ranks' weights drift apart.
+            metric = first_ranks_score(s.metrics, s.ranks, monitor)
         if metric is None:
-            problem = not_logged(config.scheduler, monitor, trainer)
+            problem = explain_missing(config.scheduler, monitor, s.metrics)
             if config.strict:
                 raise MisconfigurationException(problem)
             warnings.warn(problem, RuntimeWarning, stacklevel=1)
             return
-        if (measured := trainer._metrics.measured_after.get(monitor)) is not None:
-            if self._stepped_on.get(id(config)) == measured < trainer._progress.total_batches:
+        if (measured := s.metrics.measured_after.get(monitor)) is not None:
+            if self._stepped_on.get(id(config)) == measured < self._position.total_batches:
                 warnings.warn(
-                    f"{name} is stepped more often than {monitor!r} is measured, and takes the same stale value for a "
-                    "lack of progress. Match its `interval` and `frequency` to the validations.",
+                    f"{type(config.scheduler).__name__} is stepped more often than {monitor!r} is measured, and takes "
+                    "the same stale value for a lack of progress. Match its `interval` and `frequency` to validation.",
                     stacklevel=1,
                 )
             self._stepped_on[id(config)] = measured
-        self._run.hooks.lr_scheduler_step(config.scheduler, metric)
+        s.hooks.lr_scheduler_step(config.scheduler, metric)

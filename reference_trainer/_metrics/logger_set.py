@@ -1,59 +1,62 @@
-"""A run's calls of its loggers, each with a row in the profile."""
+"""Sends rows to a trainer's loggers: on the first rank only, and each call with a row in the profile."""
 
-from __future__ import annotations
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from torch import Tensor
 
-from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._checkpoint_io.hparams_file import plain
-from reference_trainer.loggers.folder import FolderLogger
-
-if TYPE_CHECKING:
-    from reference_trainer.hyperparameters import HasHyperparameters
-    from reference_trainer.loggers.logger import Logger
-    from reference_trainer.trainer import Trainer
-    from reference_trainer.trainer.entry_point import Run
+from reference_trainer._base.position import Position
+from reference_trainer._base.settings import Settings
+from reference_trainer._base.stop_requests import StopRequests
+from reference_trainer.profilers import Profiler
 
 
-def call_logger(trainer: Trainer, logger: Logger, method: str, /, *args: Any, **kwargs: Any) -> None:
-    if trainer.is_global_zero:
-        trainer.profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))(*args, **kwargs)
+class LoggerSet:
+    def __init__(
+        self, settings: Settings, position: Position, stop_requests: StopRequests, profiler: Profiler, rank: int
+    ) -> None:
+        self._settings = settings
+        self._position = position
+        self._stop_requests = stop_requests
+        self._profiler = profiler
+        self._rank = rank
+        self._evaluation_steps: Counter[int] = Counter()
+        self._steps_to_resume_at: dict[int, int] = {}
 
+    def call(self, logger: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
+        if not self._rank:
+            self._profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))(*args, **kwargs)
 
-def open_loggers(trainer: Trainer) -> None:
-    """Loggers make their folders on first use, and `setup` hooks expect to find them."""
-    for logger in trainer.loggers if trainer.is_global_zero else ():
-        trainer.profiler.timed(f"[Logger]{type(logger).__name__}.experiment", getattr)(logger, "experiment", None)
-    if trainer.world_size > 1:  # Another rank would take the first one's folder for an earlier run's.
-        numbered = [logger for logger in trainer.loggers if isinstance(logger, FolderLogger)]
-        versions = trainer.strategy._from_first_rank("opening the loggers", [each.version for each in numbered])
-        for logger, version in zip(numbered, versions, strict=False):
-            logger.share_version(version)
+    def step_row_due(self) -> bool:
+        return (self._position.logger_step + 1) % self._settings.log_every_n_steps == 0 or self._stop_requests.any
 
+    def send(self, values: Mapping[str, Any], *, step: int | None = None, default_step: int = 0) -> None:
+        """Send one row. Without `step`, it goes at a metric named `step`, else at `default_step` with the epoch."""
+        if not values:
+            return
+        row = {name: value.item() if isinstance(value, Tensor) else value for name, value in values.items()}
+        if step is None and "step" in row:
+            step = int(row.pop("step"))
+        elif step is None:
+            step = default_step
+            row.setdefault("epoch", self._position.epoch)
+        for logger in self._settings.loggers:
+            self.call(logger, "log_metrics", metrics=dict(row), step=step)
+            self.call(logger, "save")
 
-def describe_run(run: Run) -> None:
-    """Give the loggers the hyperparameters and the module."""
-    trainer = run.trainer
-    if not (trainer.loggers and trainer.enable_autolog_hparams):
-        return
-    owners = [each for each in (run.module, run.datamodule) if each is not None and each._log_hyperparams]
-    hparams = _merged(owners)
-    for logger in trainer.loggers:
-        if owners:
-            call_logger(trainer, logger, "log_hyperparams", hparams)
-        call_logger(trainer, logger, "log_graph", run.module)
-        call_logger(trainer, logger, "save")
+    def send_evaluation_step(self, values: Mapping[str, Any], dataloader_idx: int) -> None:
+        """Each loader counts its own batches, through all validations of a `fit`."""
+        self.send(values, step=self._evaluation_steps[dataloader_idx])
+        self._evaluation_steps[dataloader_idx] += 1
 
+    def finish_validation(self) -> None:
+        """One that a checkpoint interrupts is run again, at the same steps."""
+        self._steps_to_resume_at = dict(self._evaluation_steps)
 
-def _merged(owners: Sequence[HasHyperparameters]) -> Any:
-    if len(owners) < 2:
-        return owners[0].hparams_initial if owners else None
-    first, second = (each.hparams_initial for each in owners)
-    shared = (name for name in first if name in second and not str(name).startswith("_"))
-    if clashing := [name for name in shared if plain(first[name]) != plain(second[name])]:
-        raise MisconfigurationException(
-            f"The module and the datamodule have different values for the hyperparameters {clashing}, and a logger "
-            "can keep only one. Rename them, or pass `ignore=` or `logger=False` to `save_hyperparameters`."
-        )
-    return {**first, **second}
+    def state_dict(self) -> dict[str, Any]:
+        return {"validation_rows": self._steps_to_resume_at}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._steps_to_resume_at = dict(saved.get("validation_rows", {}))
+        self._evaluation_steps = Counter(self._steps_to_resume_at)

@@ -13,6 +13,10 @@ def metric_objects(module: nn.Module) -> dict[str, Any]:
     return {path: each for path, each in module.named_modules() if is_metric_object(each)}
 
 
+def latest_batch_value(metric: Any) -> Any:
+    return metric._forward_cache  # noqa: SLF001 (torchmetrics has no public name for it)
+
+
 def make_updatable(module: nn.Module) -> None:
     """A state that was reset in inference mode could not be added to by a `fit` that follows."""
     for metric in metric_objects(module).values():

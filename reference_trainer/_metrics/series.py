@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._metrics.objects import is_metric_object
+from reference_trainer._metrics.objects import is_metric_object, latest_batch_value
 from spec import Hook
 
 Options = tuple[bool, bool, bool | None, bool | None, str | Callable[..., Any], bool]
@@ -78,7 +78,7 @@ class Series:
         elif type(value) is float or isinstance(value, Real | np.bool_):
             value = float(value)
         elif is_metric_object(value):
-            self.metric, self._latest, self.settled = value, value._forward_cache, None
+            self.metric, self._latest, self.settled = value, latest_batch_value(value), None
             return
         else:
             raise MisconfigurationException(

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, Protocol
 
 from torch import Tensor
 
@@ -12,9 +14,6 @@ from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._metrics.objects import is_metric_object
 from reference_trainer._metrics.series import Options, Series
 from spec import Hook
-
-if TYPE_CHECKING:
-    from reference_trainer._distributed.metrics import SharedMetrics
 
 
 class Collection:
@@ -32,6 +31,13 @@ class Collection:
         """The step series with a value that no logger has had yet, in order."""
         self._filled: dict[int, tuple[int, str]] = {}
         """For each torchmetrics object that holds other batches: how many, and whose."""
+
+    def set_self_fed(self, self_fed: bool) -> None:
+        self.self_fed = self_fed
+
+    def adopt(self, name: str, series: Series) -> None:
+        """Take on one that was logged before a checkpoint, or on another rank."""
+        self.series[series.hook.name, name, series.dataloader_idx] = series
 
     def note_filled_metrics(self, source: Collection, filler: str) -> None:
         for series in source.series.values():
@@ -91,6 +97,14 @@ class Collection:
         }
 
 
+class Sharing(Protocol):
+    """Combines logged values across ranks."""
+
+    def logged(self, series: Series, sync_dist: bool, group: Any, rank_zero_only: bool) -> None: ...
+
+    def end_epoch(self, collection: Collection) -> None: ...
+
+
 class MetricStore:
     """A trainer's metrics. Tensors are made when a reader asks, not when a step logs."""
 
@@ -102,11 +116,11 @@ class MetricStore:
         self.measured_after: dict[str, int] = {}
         """For each epoch value in `callback`, how many training batches there had been. Step values are current."""
         self._epoch_ended_after = 0
-        self.cut_short: dict[str, Any] = {}
-        """The sums of the epoch that the latest `fit` stopped in, for a checkpoint that is saved afterwards."""
-        self.sharing: SharedMetrics | None = None
-        """Set where there are several ranks."""
+        self.sharing: Sharing | None = None
         self._unpublished: dict[Series, None] = {}
+
+    def share_through(self, sharing: Sharing) -> None:
+        self.sharing = sharing
 
     def log(
         self, hook: Hook | None, name: str, value: Any, options: Options, per_loader: bool, batch_size: int | None
@@ -179,6 +193,26 @@ class MetricStore:
     def reset_epoch(self) -> None:
         self.publish()
         self.collection.reset()
+
+    def is_stale(self, name: str, batches_trained: int) -> bool:
+        """Whether there has been training since the epoch or the validation that gave this value."""
+        return self.publish().measured_after.get(name, batches_trained) < batches_trained
+
+    @contextmanager
+    def discarding(self) -> Iterator[None]:
+        """What is logged in the block is gone after it."""
+        before = self.state_dict()
+        yield
+        self.clear()
+        self.load_state_dict(before)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A plateau scheduler or a saver that is waiting when the run resumes needs the value that it monitors."""
+        return {"callback_metrics": dict(self.publish().callback), "measured_after": dict(self.measured_after)}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.publish().callback.update(saved.get("callback_metrics", {}))
+        self.measured_after.update(saved.get("measured_after", {}))
 
     def clear(self) -> None:
         """Start new dicts: programs keep `trainer.callback_metrics` from `fit` while they run `test`."""

@@ -1,20 +1,15 @@
-"""Reads what `configure_optimizers` returns, and wraps optimizers so that their steps run the hooks."""
+"""Reads what `configure_optimizers` returns."""
 
 from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from reference_trainer._base.errors import MisconfigurationException
-
-if TYPE_CHECKING:
-    from reference_trainer.trainer import Trainer
 
 
 @dataclass
@@ -28,61 +23,6 @@ class SchedulerConfig:
     reduce_on_plateau: bool = False
     monitor: str | None = None
     strict: bool = True
-
-
-class TrackedOptimizer:
-    """Stands in for an optimizer, `isinstance` included, and sends its `step` through the strategy."""
-
-    def __init__(self, optimizer: Optimizer, trainer: Trainer) -> None:
-        object.__setattr__(self, "optimizer", optimizer)
-        object.__setattr__(self, "_optimizer", optimizer)
-        object.__setattr__(self, "_trainer", trainer)
-
-    def step(self, closure: Callable[[], Any] | None = None, **kwargs: Any) -> Any:
-        trainer = self._trainer
-        # A closure is the caller's code, so it may log as the caller may.
-        closure = _no_loss if closure is None else trainer.hooks.as_part_of_running(closure)
-        self._on_before_step()
-        result = trainer.hooks.strategy_optimizer_step(self.optimizer, closure, **kwargs)
-        self._on_after_step()
-        return result
-
-    # Programs replace these two, to keep one optimizer's steps out of `global_step`.
-    def _on_before_step(self) -> None:
-        pass
-
-    def _on_after_step(self) -> None:
-        if not self._trainer._run.module.automatic_optimization:
-            self._trainer._progress.global_step += 1
-
-    def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:
-        """The module's `toggled_optimizer`. Gradients are averaged over the ranks whatever `sync_grad` says."""
-        context: AbstractContextManager[None] = self._trainer._run.module.toggled_optimizer(self.optimizer)
-        return context
-
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        # `torch.compile` and `copy` look at an instance before it is initialized.
-        return type(vars(self).get("optimizer", self))
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(vars(self).get("optimizer"), name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        # Schedulers replace `step` with a wrapper around the one they found, which must not end up calling itself.
-        if name in ("step", "_on_before_step", "_on_after_step"):
-            vars(self)[name] = value
-        else:
-            setattr(self.optimizer, name, value)
-
-
-def unwrap(optimizer: Optimizer) -> Optimizer:
-    inner: Optimizer = optimizer.optimizer if isinstance(optimizer, TrackedOptimizer) else optimizer
-    return inner
-
-
-def _no_loss() -> None:
-    return None
 
 
 class _NoOptimizer:

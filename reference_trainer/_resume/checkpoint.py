@@ -2,69 +2,62 @@
 
 from __future__ import annotations
 
-import copy
 import io
 import pickle
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from reference_trainer._base.errors import CheckpointError
-from reference_trainer._base.position import Progress
+from reference_trainer._base.position import Position
 from reference_trainer._base.states import TrainerFn
 from reference_trainer._checkpoint_io.files import FORMAT, FORMAT_KEY
+from reference_trainer._dispatch.states import Checkpoint, announce, gather_states, load_states
 from reference_trainer._resume.lightning_layout import LIGHTNING_VERSION, from_lightning, to_lightning
-from reference_trainer._resume.resume import gather_process_state, restore_process_state
-from reference_trainer.hyperparameters import HasHyperparameters
+from reference_trainer._resume.resume import Resume
+from reference_trainer._session import Session
+from reference_trainer.callbacks.callback import KeepsResumeState
+from reference_trainer.hyperparameters import HasHyperparameters, argument_name
 from spec import Owner
-
-if TYPE_CHECKING:
-    from reference_trainer._dispatch.dispatcher import Dispatcher
-    from reference_trainer.trainer.entry_point import Run
-
-Checkpoint = dict[str, Any]
 
 _OWN_LOOP = "hookspec"
 """The key in `loops` for what this trainer needs in order to resume, and Lightning has no place for."""
-_ADDED_COUNTERS = ("updates", "update_pending", "validation_rows")
 
 
-def gather(run: Run, *, weights_only: bool) -> Checkpoint:
-    trainer, hooks = run.trainer, run.hooks
-    progress = trainer._progress.resume_point()
+def gather(session: Session, resume: Resume, *, weights_only: bool) -> Checkpoint:
+    hooks, position, settings = session.hooks, session.position, session.settings
     checkpoint: Checkpoint = {
         FORMAT_KEY: FORMAT,
         "pytorch-lightning_version": LIGHTNING_VERSION,
-        "epoch": trainer.current_epoch,
-        "global_step": trainer.global_step,
+        "epoch": position.epoch,
+        "global_step": position.global_step,
         "state_dict": hooks.strategy_lightning_module_state_dict(),
-        "loops": to_lightning(Progress(**progress), automatic=run.module.automatic_optimization),
+        "loops": to_lightning(position.resume_point(), automatic=session.module.automatic_optimization),
     }
     if not weights_only:
-        checkpoint["loops"][_OWN_LOOP] = {
-            # The first release refuses names in `progress` that it does not know.
-            "progress": {name: value for name, value in progress.items() if name not in _ADDED_COUNTERS},
-            "added_progress": {name: progress[name] for name in _ADDED_COUNTERS},
-            # A program that stops itself may well be resumed. One that a signal interrupted has yet to stop.
-            "stop_requested": bool(run.signals.heard or run.signals.received) and trainer._stop_requests.by_program,
-            "callbacks": {each.state_key: state for each in trainer.callbacks if (state := each._resume_state())},
-            "measured_after": dict(trainer._metrics.measured_after),
-            **gather_process_state(run, Progress(**progress)),
-            # A plateau scheduler that is still due a step when the run resumes needs the value that it monitors.
-            "callback_metrics": dict(trainer.callback_metrics),
-        }
-        checkpoint["callbacks"] = _states(run, Owner.CALLBACK)
-        checkpoint["optimizer_states"] = [hooks.strategy_optimizer_state(each) for each in trainer.optimizers]
-        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs]
-        checkpoint |= _states(run, Owner.PRECISION)
+        built_ins = {key: each.resume_state() for key, each in _with_resume_state(session).items()}
+        checkpoint["loops"][_OWN_LOOP] = resume.state_dict() | {"callbacks": built_ins}
+        checkpoint["callbacks"] = gather_states(hooks, Owner.CALLBACK)
+        checkpoint["optimizer_states"] = [hooks.strategy_optimizer_state(each) for each in settings.optimizers]
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in settings.lr_scheduler_configs]
+        checkpoint |= gather_states(hooks, Owner.PRECISION)
         announce(hooks, "on_save_checkpoint", Owner.PRECISION, checkpoint)
-    checkpoint |= _hyperparameters(run.module) | _hyperparameters(run.datamodule) | _states(run, Owner.DATAMODULE)
+    checkpoint |= _hyperparameters(session.module) | _hyperparameters(session.datamodule)
+    checkpoint |= gather_states(hooks, Owner.DATAMODULE)
     if not weights_only:
         announce(hooks, "on_save_checkpoint", Owner.CALLBACK, checkpoint)
     announce(hooks, "on_save_checkpoint", Owner.MODULE, checkpoint)
     return checkpoint
+
+
+def _callbacks(session: Session) -> dict[str, Any]:
+    return {host.instance.state_key: host.instance for host in session.hooks.hosts(Owner.CALLBACK)}
+
+
+def _with_resume_state(session: Session) -> dict[str, KeepsResumeState]:
+    return {key: each for key, each in _callbacks(session).items() if isinstance(each, KeepsResumeState)}
 
 
 def _hyperparameters(owner: HasHyperparameters | None) -> Checkpoint:
@@ -73,7 +66,7 @@ def _hyperparameters(owner: HasHyperparameters | None) -> Checkpoint:
     saved = owner.hparams
     if isinstance(saved, dict):
         saved = {name: value for name, value in saved.items() if _can_be_saved(name, value)}
-    return {owner.CHECKPOINT_HYPER_PARAMS_NAME: owner._hparams_name, owner.CHECKPOINT_HYPER_PARAMS_KEY: saved}
+    return {owner.CHECKPOINT_HYPER_PARAMS_NAME: argument_name(owner), owner.CHECKPOINT_HYPER_PARAMS_KEY: saved}
 
 
 class _Rehearsal(pickle.Pickler):
@@ -92,7 +85,7 @@ def _can_be_saved(name: str, value: Any) -> bool:
     return True
 
 
-def require_training_state(run: Run, checkpoint: Checkpoint, path: Path) -> None:
+def require_training_state(session: Session, checkpoint: Checkpoint, path: Path) -> None:
     if not {"loops", "optimizer_states", "lr_schedulers"} <= checkpoint.keys():
         cause = "was saved with `weights_only=True`" if "loops" in checkpoint else "comes from another trainer"
         raise CheckpointError(
@@ -100,116 +93,85 @@ def require_training_state(run: Run, checkpoint: Checkpoint, path: Path) -> None
             "`load_from_checkpoint` and call `fit` without `ckpt_path`."
         )
     try:
-        epochs, limit = _read_progress(run, checkpoint).epoch, run.trainer.max_epochs
+        (position := Position()).load_state_dict(_own_state(session, checkpoint))
     except (AttributeError, KeyError, TypeError) as error:
         raise CheckpointError(f"`fit` cannot resume from {path}, whose `loops` it cannot read: {error!r}") from error
+    epochs, limit = position.epoch, session.settings.max_epochs
     if epochs > limit >= 0:
         raise CheckpointError(
             f"{path} has completed {epochs} epochs, more than `max_epochs={limit}`. Raise `max_epochs`."
         )
 
 
-def _read_progress(run: Run, checkpoint: Checkpoint) -> Progress:
-    if own := checkpoint["loops"].get(_OWN_LOOP):
-        saved = own["progress"]
-        added = own.get("added_progress", {"updates": saved["global_step"], "update_pending": saved["window_pending"]})
-        return Progress(**saved, **added)
-    trainer = run.trainer
-    return from_lightning(
-        checkpoint, accumulation=trainer.accumulate_grad_batches, batch_limit=trainer.limit_train_batches
-    )
+def _own_state(session: Session, checkpoint: Checkpoint) -> dict[str, Any]:
+    settings, own = session.settings, checkpoint["loops"].get(_OWN_LOOP)
+    window, limit = settings.accumulate_grad_batches, settings.limit_train_batches
+    return own or {"progress": from_lightning(checkpoint, accumulation=window, batch_limit=limit)}
 
 
-def _load_weights(run: Run, checkpoint: Checkpoint) -> None:
+def _load_weights(session: Session, checkpoint: Checkpoint, path: Path) -> None:
     """torch copies the weights that fit before it refuses the rest, so keep the old ones if some may not."""
-    current, saved = _plain_tensors(run.module.state_dict()), _plain_tensors(checkpoint["state_dict"])
+    current, saved = _plain_tensors(session.module.state_dict()), _plain_tensors(checkpoint["state_dict"])
     fits = current.keys() == saved.keys() and all(each.shape == saved[name].shape for name, each in current.items())
     kept = {} if fits else {name: each.to("cpu", copy=True) for name, each in current.items()}
     try:
-        run.hooks.strategy_load_model_state_dict(checkpoint, run.module.strict_loading)
+        session.hooks.strategy_load_model_state_dict(checkpoint, session.module.strict_loading)
     except RuntimeError as error:
         if not str(error).startswith("Error(s) in loading state_dict"):
             raise
         for name, each in kept.items():
             current[name].copy_(each)
-        raise CheckpointError(f"{run.trainer.ckpt_path} does not fit this module. {error}") from error
+        raise CheckpointError(f"{path} does not fit this module. {error}") from error
 
 
 def _plain_tensors(weights: Checkpoint) -> dict[str, Tensor]:
     return {name: each for name, each in weights.items() if type(each) is Tensor and not each.is_meta}
 
 
-def restore_user_state(run: Run, checkpoint: Checkpoint) -> None:
+def restore_user_state(session: Session, checkpoint: Checkpoint, path: Path) -> None:
     """The first half of loading, before the module moves to its device."""
-    announce(run.hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
-    _load_weights(run, checkpoint)
-    load_states(run.hooks, Owner.DATAMODULE, checkpoint)
+    announce(session.hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
+    _load_weights(session, checkpoint, path)
+    load_states(session.hooks, Owner.DATAMODULE, checkpoint)
     if "callbacks" in checkpoint:
-        unclaimed = checkpoint["callbacks"].keys() - {each.state_key for each in run.trainer.callbacks}
-        if unclaimed and run.fn is TrainerFn.FITTING:
+        unclaimed = checkpoint["callbacks"].keys() - _callbacks(session).keys()
+        if unclaimed and session.fn is TrainerFn.FITTING:
             warnings.warn(f"The checkpoint has state for callbacks that are absent: {sorted(unclaimed)}.", stacklevel=2)
-        announce(run.hooks, "on_load_checkpoint", Owner.CALLBACK, checkpoint)
-        load_states(run.hooks, Owner.CALLBACK, checkpoint["callbacks"])
-    states = checkpoint["loops"].get(_OWN_LOOP, {}).get("callbacks", {}) if run.fn is TrainerFn.FITTING else {}
-    for callback in run.trainer.callbacks:
-        if callback.state_key in states:
-            callback._load_resume_state(states[callback.state_key])
+        announce(session.hooks, "on_load_checkpoint", Owner.CALLBACK, checkpoint)
+        load_states(session.hooks, Owner.CALLBACK, checkpoint["callbacks"])
+    if session.fn is TrainerFn.FITTING:
+        states = checkpoint["loops"].get(_OWN_LOOP, {}).get("callbacks", {})
+        for key, callback in _with_resume_state(session).items():
+            if key in states:
+                callback.load_resume_state(states[key])
 
 
-def restore_precision(run: Run, checkpoint: Checkpoint) -> None:
-    announce(run.hooks, "on_load_checkpoint", Owner.PRECISION, checkpoint)
-    load_states(run.hooks, Owner.PRECISION, checkpoint)
+def restore_precision(session: Session, checkpoint: Checkpoint) -> None:
+    announce(session.hooks, "on_load_checkpoint", Owner.PRECISION, checkpoint)
+    load_states(session.hooks, Owner.PRECISION, checkpoint)
 
 
-def restore_training_state(run: Run, checkpoint: Checkpoint) -> None:
+def restore_training_state(session: Session, resume: Resume, checkpoint: Checkpoint, path: Path) -> None:
     """The second half, once `fit` has optimizers to restore."""
-    trainer = run.trainer
-    for key, configured in (("optimizer_states", trainer.optimizers), ("lr_schedulers", trainer.lr_scheduler_configs)):
+    settings = session.settings
+    for key, configured in (
+        ("optimizer_states", settings.optimizers),
+        ("lr_schedulers", settings.lr_scheduler_configs),
+    ):
         if len(checkpoint[key]) != len(configured):
             raise CheckpointError(
-                f"{trainer.ckpt_path} has {len(checkpoint[key])} `{key}`, but `configure_optimizers` now gives "
+                f"{path} has {len(checkpoint[key])} `{key}`, but `configure_optimizers` now gives "
                 f"{len(configured)}. Configure the same ones, or load only the weights."
             )
-    own = checkpoint["loops"].get(_OWN_LOOP, {})
     try:
-        run.hooks.strategy_load_optimizer_state_dict(checkpoint)
+        session.hooks.strategy_load_optimizer_state_dict(checkpoint)
     except ValueError as error:
         if "parameter group" not in str(error):
             raise
         raise CheckpointError(
-            f"{trainer.ckpt_path} does not fit the optimizers: {error}. If training added a parameter group, have "
+            f"{path} does not fit the optimizers: {error}. If training added a parameter group, have "
             "`configure_optimizers` give it too."
         ) from error
-    for config, state in zip(trainer.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
+    for config, state in zip(settings.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
         config.scheduler.load_state_dict(state)
-    seed_so_far, trainer._progress = trainer._progress.sampler_seed, _read_progress(run, checkpoint)
-    if seed_so_far is not None and trainer._progress.sampler_seed not in (None, seed_so_far):
-        run.training_data.forget()  # `estimated_stepping_batches` had it shared out with this run's own seed.
-    restore_process_state(run, own)
-    trainer.callback_metrics.update(own.get("callback_metrics", {}))
-    trainer._metrics.measured_after.update(own.get("measured_after", {}))
-    if own.get("stop_requested"):
-        trainer.should_stop = True
-
-
-def announce(hooks: Dispatcher, key: str, owner: Owner, checkpoint: Checkpoint) -> None:
-    for _, call in hooks.each(key, owner):
-        call(checkpoint)
-
-
-def _state_key(instance: Any) -> str:
-    return getattr(instance, "state_key", type(instance).__qualname__)
-
-
-def _states(run: Run, owner: Owner) -> Checkpoint:
-    states = {}
-    for instance, state_dict in run.hooks.each("state_dict", owner):
-        if state := state_dict():
-            states[_state_key(instance)] = state
-    return states
-
-
-def load_states(hooks: Dispatcher, owner: Owner, states: Checkpoint) -> None:
-    for instance, load_state_dict in hooks.each("load_state_dict", owner):
-        if state := states.get(_state_key(instance)):
-            load_state_dict(copy.deepcopy(state))
+    resume.load_state_dict(_own_state(session, checkpoint))

@@ -3,47 +3,54 @@
 No `state_dict` holds that, and a resumed run does not call the hook again for the epochs that have begun.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from reference_trainer.trainer.entry_point import Run
+from torch import nn
 
-Switches = dict[tuple[str, str], Any]
-"""Values by attribute, and by the name of the parameter or submodule that has it."""
+from reference_trainer._base.eval_modes import EvalModes
+from reference_trainer._base.settings import Settings
 
-
-@contextmanager
-def noted(run: Run) -> Iterator[None]:
-    before = _read(run)
-    yield
-    run.trainer._switches.update({key: value for key, value in _read(run).items() if before.get(key, value) != value})
+Values = dict[tuple[str, str], Any]
+"""By attribute, and by the name of the parameter or submodule that has it."""
 
 
-def gather(run: Run) -> Switches:
-    """Only those that still hold: another hook may have switched them back."""
-    now = _read(run) if run.trainer._switches else {}
-    return {key: value for key, value in run.trainer._switches.items() if now.get(key) == value}
+class EpochStartChanges:
+    def __init__(self, module: nn.Module, settings: Settings, eval_modes: EvalModes, earlier: Values) -> None:
+        """`earlier` are those from the same trainer's previous `fit`."""
+        self.values = earlier
+        self._module = module
+        self._settings = settings
+        self._eval_modes = eval_modes
 
+    @contextmanager
+    def noted(self) -> Iterator[None]:
+        before = self._read()
+        yield
+        self.values |= {key: value for key, value in self._read().items() if before.get(key, value) != value}
 
-def restore(run: Run, saved: Switches) -> None:
-    run.trainer._switches = dict(saved)
-    for key, holder in _holders(run).items():
-        if key in saved:
-            setattr(holder, key[0], saved[key])
+    def state_dict(self) -> dict[str, Any]:
+        """Only those that still hold: another hook may have changed them back."""
+        now = self._read() if self.values else {}
+        return {"switches": {key: value for key, value in self.values.items() if now.get(key) == value}}
 
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.values = dict(saved.get("switches", {}))
+        for key, holder in self._holders().items():
+            if key in self.values:
+                setattr(holder, key[0], self.values[key])
 
-def _holders(run: Run) -> dict[tuple[str, str], Any]:
-    return {
-        ("accumulate_grad_batches", ""): run.trainer,
-        **{("requires_grad", name): each for name, each in run.module.named_parameters()},
-        **{("training", name): each for name, each in run.module.named_modules()},
-    }
+    def _holders(self) -> dict[tuple[str, str], Any]:
+        return {
+            ("accumulate_grad_batches", ""): self._settings,
+            **{("requires_grad", name): each for name, each in self._module.named_parameters()},
+            **{("training", name): each for name, each in self._module.named_modules()},
+        }
 
-
-def _read(run: Run) -> Switches:
-    outside_validation = {id(module): training for module, training in run.modes}
-    return {key: outside_validation.get(id(each), getattr(each, key[0])) for key, each in _holders(run).items()}
+    def _read(self) -> Values:
+        evaluating = self._eval_modes.before
+        return {
+            key: evaluating[id(each)][1] if id(each) in evaluating else getattr(each, key[0])
+            for key, each in self._holders().items()
+        }

@@ -1,8 +1,8 @@
-"""Translates between `Progress` and the counters that Lightning keeps under a checkpoint's `loops` key."""
+"""Translates between `Position` and the counters that Lightning keeps under a checkpoint's `loops` key."""
 
 from typing import Any
 
-from reference_trainer._base.position import Progress
+from reference_trainer._base.position import Phase, Position
 
 LIGHTNING_VERSION = "2.6.6"
 """The release whose layout this is. Lightning opens no checkpoint that does not name one."""
@@ -15,11 +15,11 @@ def _counter(total: int = 0, current: int = 0, phases: tuple[str, ...] = _FOUR_P
     return {"total": dict.fromkeys(phases, total), "current": dict.fromkeys(phases, current)}
 
 
-def to_lightning(progress: Progress, *, automatic: bool) -> dict[str, Any]:
+def to_lightning(progress: Position, *, automatic: bool) -> dict[str, Any]:
     """The counters from which Lightning goes on where `progress`, a resume point, does."""
     automatic_steps = progress.global_step if automatic else 0
     epochs = _counter(progress.epoch, progress.epoch)
-    for counts in epochs.values() if progress.epoch_started else ():
+    for counts in epochs.values() if progress.phase is not Phase.BEFORE_EPOCH else ():
         counts["ready"] = counts["started"] = progress.epoch + 1
     optimizer = {
         "step": _counter(automatic_steps, phases=_TWO_PHASES),
@@ -45,27 +45,27 @@ def to_lightning(progress: Progress, *, automatic: bool) -> dict[str, Any]:
     }
 
 
-def from_lightning(checkpoint: dict[str, Any], *, accumulation: int, batch_limit: float) -> Progress:
-    """Where to resume from a checkpoint that Lightning wrote."""
+def from_lightning(checkpoint: dict[str, Any], *, accumulation: int, batch_limit: float) -> dict[str, Any]:
+    """Where to resume from a checkpoint that Lightning wrote, as the `progress` that this trainer would have saved."""
     loop = checkpoint["loops"]["fit_loop"]
     epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
     done = batches["current"]["processed"]
     last_batch = batches["is_last_batch"] or (isinstance(batch_limit, int) and done >= batch_limit)
-    progress = Progress(
-        epoch=epochs["processed"],
-        global_step=checkpoint["global_step"],
-        total_batches=batches["total"]["processed"],
-        updates=checkpoint["global_step"],
-        logger_step=loop["epoch_loop.state_dict"]["_batches_that_stepped"],
-    )
+    progress: dict[str, Any] = Position().state_dict()["progress"] | {
+        "epoch": epochs["processed"],
+        "global_step": checkpoint["global_step"],
+        "total_batches": batches["total"]["processed"],
+        "logger_step": loop["epoch_loop.state_dict"]["_batches_that_stepped"],
+    }
     epoch_closed = epochs["processed"] == epochs["ready"]
     if not done or (epoch_closed and last_batch):
         return progress
-    progress.batches = progress.pulled = done
+    progress |= {"batches": done, "pulled": done}
     if epoch_closed:  # A limit cut it short, and Lightning counted it all the same.
-        progress.epoch -= 1
-    else:
-        progress.epoch_started, progress.last_batch = True, last_batch
-        progress.validation_pending = batches["current"]["completed"] < done
-        progress.window_pending = progress.update_pending = last_batch or done % accumulation == 0
-    return progress
+        return progress | {"epoch": progress["epoch"] - 1}
+    return progress | {
+        "epoch_started": True,
+        "last_batch": last_batch,
+        "validation_pending": batches["current"]["completed"] < done,
+        "window_pending": last_batch or done % accumulation == 0,
+    }

@@ -6,23 +6,17 @@ import copy
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from reference_trainer._base.errors import warn_inexact
-from reference_trainer._data.combined import END, CombinedLoader, CombinedPass
+from reference_trainer._base.position import Position
+from reference_trainer._data.combined import END, CombinedLoader, CombinedPass, is_stateful
 from reference_trainer._resume.fingerprint import fingerprint
 from reference_trainer._resume.streaming_libraries import forget_loaded_state, is_only_a_count, late_start
-
-if TYPE_CHECKING:
-    from reference_trainer._base.position import Progress
 
 Snapshot = dict[str, Any]
 """`states` maps a loader's place in its collection to its state; `ended` lists those that ran out in this pass."""
 _COMPARED_PULLS = 3
-
-
-def is_stateful(loader: Any) -> bool:
-    return callable(getattr(loader, "state_dict", None)) and callable(getattr(loader, "load_state_dict", None))
 
 
 class LoaderState:
@@ -32,14 +26,14 @@ class LoaderState:
     and a checkpoint gets the note from before the first batch that is not done.
     """
 
-    def __init__(self, progress: Progress, saved: Snapshot | None = None) -> None:
+    def __init__(self, position: Position) -> None:
         self.restored: set[int] | None = None
         """The places of the loaders that got their state back, once the first pass has begun."""
         self.stateful: dict[int, Any] = {}
-        self._progress = progress
-        self._saved = saved
+        self._position = position
+        self._saved: Snapshot | None = None
         self._ended: set[int] = set()
-        self._epoch = progress.epoch
+        self._epoch = position.epoch
         self._pulled = 0
         self._before_pull: dict[int, Snapshot] = {}
         self._loaded: dict[int, Any] = {}
@@ -52,7 +46,7 @@ class LoaderState:
         """Call this ahead of `iter(loader)`. The first call hands the checkpoint's state back."""
         members = loader.flattened if isinstance(loader, CombinedLoader) else []
         self.stateful = {index: member for index, member in enumerate(members) if is_stateful(member)}
-        self._pulled, self._before_pull, self._ended, self._epoch = 0, {}, set(), self._progress.epoch
+        self._pulled, self._before_pull, self._ended, self._epoch = 0, {}, set(), self._position.epoch
         if self.restored is not None:
             for index in list(self._loaded):
                 self.before_restart(index)
@@ -82,7 +76,7 @@ class LoaderState:
     def catch_up(self, batches: CombinedPass, between_batches: Callable[[], None]) -> None:
         """Bring the loaders that got no state level with those that did."""
         assert self._saved is not None
-        self._pulled = self._progress.pulled
+        self._pulled = self._position.pulled
         self._first_pulls, self._late_starts = [[]], [late_start(each) for each in self._loaded.values()]
         batches.fast_forward(self._pulled, self.restored or (), between_batches)
         batches.mark_ended(self._saved["ended"])
@@ -90,15 +84,13 @@ class LoaderState:
     def pull(self, batches: CombinedPass, default: Any) -> Any:
         """`next`, noting the state first."""
         self._ended = batches.ended
-        notes = self._before_pull = {at: each for at, each in self._before_pull.items() if at >= self._progress.pulled}
+        notes = self._before_pull = {at: each for at, each in self._before_pull.items() if at >= self._position.pulled}
         notes[self._pulled] = self._saved or self._capture()
         if self._saved and not self._pulled:
             # State from the end of an epoch may put a loader at the end of its pass, with nothing to give.
             batches.restart_if_spent(list(self._loaded), self.before_restart)
         self._saved = None
         self._pulled += 1
-        if self.before_restart not in batches.before_restart:
-            batches.before_restart.append(self.before_restart)
         with ExitStack() as starting:
             while self._late_starts:
                 starting.enter_context(self._late_starts.pop())
@@ -117,14 +109,19 @@ class LoaderState:
                 "its first batches. Have it forget the state from `load_state_dict` once a pass has begun"
             )
 
-    def snapshot(self) -> Snapshot | None:
+    def state_dict(self) -> dict[str, Any]:
+        return {"train_loader_state": self._snapshot()}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._saved = saved.get("train_loader_state")
+
+    def _snapshot(self) -> Snapshot | None:
         """The state from which the next batch to train on comes, or `None` if no loader has state."""
-        progress = self._progress
+        position = self._position
         if self._saved or not self.stateful:
             return self._saved
-        epoch_complete = progress.last_batch and not progress.last_batch_pending
-        between_passes = not progress.pulled and progress.epoch > self._epoch
-        noted = None if epoch_complete or between_passes else self._before_pull.get(progress.pulled)
+        between_passes = not position.pulled and position.epoch > self._epoch
+        noted = None if position.is_past_last_batch or between_passes else self._before_pull.get(position.pulled)
         return noted or self._capture()
 
     def _capture(self) -> Snapshot:

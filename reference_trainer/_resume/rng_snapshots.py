@@ -1,32 +1,23 @@
 """The random state at each point of a `fit` that a resumed run has to go through again.
 
 To get back into an epoch, a resumed run asks for the loader, starts it and passes over batches. Each of those drew
-random numbers the first time, so each is redone from its bookmark, and then the run jumps to the checkpoint's state.
+random numbers the first time, so each is redone from its snapshot, and then the run jumps to the checkpoint's state.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from reference_trainer._base import randomness
-from reference_trainer._data.combined import CombinedPass
+from reference_trainer._base.position import Phase, Position
+from reference_trainer._data.combined import members_of
+from reference_trainer._data.loader_pass import LoaderPass, PullObserver
+from reference_trainer._data.workers import has_live_workers
 from reference_trainer._resume.fingerprint import checksum, fingerprint, sample
-from reference_trainer._resume.shuffle_state import (
-    ShuffleState,
-    has_hidden_state,
-    has_live_workers,
-    members_of,
-    own_generators,
-)
-
-if TYPE_CHECKING:
-    from reference_trainer._base.position import Progress
-    from reference_trainer._data.fetcher import DataFetcher
+from reference_trainer._resume.shuffle_state import ShuffleState, has_hidden_state, own_generators
 
 State = dict[str, Any]
 
@@ -35,66 +26,67 @@ def _no_checksum() -> None:
     return None
 
 
-class Bookmarks:
-    """Follows one `fit`.
+class RngSnapshots(PullObserver):
+    """The points are `load.train` and `load.val` and, within an epoch, `epoch`, `iter`, `pull.N` and `restart.N`."""
 
-    The marks are `load.train` and `load.val` and, within an epoch, `epoch`, `iter`, `pull.N` and `restart.N`.
-    """
-
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, position: Position) -> None:
         self.saved: State | None = None
-        """The checkpoint's bookmarks, until the resumed run has caught up with them."""
+        """The checkpoint's, until the resumed run has caught up with it."""
         self._device = device
+        self._position = position
         self._loaders: dict[str, list[Any]] = {}
         self._shuffling: dict[str, ShuffleState] = {}
-        self._marks: dict[str, State] = {}
-        self._owed: dict[str, State] = {}
+        self._snapshots: dict[str, State] = {}
+        self._to_redo: dict[str, State] = {}
+        """The checkpoint's snapshots of the points that the resumed run has not come to yet."""
         self._resumed_at: State = {}
-        self._fetcher: DataFetcher | None = None
+        self._batches: LoaderPass | None = None
+        self._lookahead_draws = False
         self._first_batch: Callable[[], int | None] = _no_checksum
         """Put off, since most epochs end without a checkpoint inside them."""
         self._held: State | None = None
         self._before_validation: State | None = None
 
-    def snapshot(self, point: Progress) -> State:
-        """What a run needs in order to go on from `point`."""
+    def state_dict(self) -> State:
         if self.saved is not None:
-            return self.saved
-        position = self._held or (self._before_validation if point.validation_pending else None) or self._position()
-        if point.batch_open:  # That batch has left the hand, and will be pulled again.
-            position = {**position, "in_hand": []}
-        return {**position, "marks": dict(self._marks), "first_batch": self._first_batch()}
+            return {"bookmarks": self.saved}
+        point = self._position.resume_point()
+        now = self._held or (self._before_validation if point.validation_pending else None) or self._now()
+        if point.phase is Phase.IN_BATCH:  # That batch will be pulled again, and is not among those that wait.
+            now = {**now, "in_hand": []}
+        return {"bookmarks": {**now, "marks": dict(self._snapshots), "first_batch": self._first_batch()}}
 
-    def resume(self, saved: State) -> None:
-        self.saved, self._resumed_at, self._first_batch = saved, saved["random"], partial(saved.get, "first_batch")
-        self._marks, self._owed = dict(saved["marks"]), dict(saved["marks"])
+    def load_state_dict(self, saved: State) -> None:
+        if (own := saved.get("bookmarks")) is not None:
+            self.saved, self._resumed_at, self._first_batch = own, own["random"], partial(own.get, "first_batch")
+            self._snapshots, self._to_redo = dict(own["marks"]), dict(own["marks"])
 
     def hold(self) -> None:
         """Training stops here. What is drawn from now on, an uninterrupted run would not have drawn."""
-        self._held = self._held or self._position()
+        self._held = self._held or self._now()
 
     @contextmanager
     def validating(self) -> Iterator[None]:
         """A validation that a checkpoint interrupts is run again from its start."""
-        self._before_validation = self._position()
+        self._before_validation = self._now()
         yield
         self._before_validation = None
 
     def end_pass(self) -> None:
-        for marks in (self._marks, self._owed):
-            for name in [name for name in marks if not name.startswith("load.")]:
-                del marks[name]
-        self._fetcher, self._held, self._first_batch = None, None, _no_checksum
+        for snapshots in (self._snapshots, self._to_redo):
+            for name in [name for name in snapshots if not name.startswith("load.")]:
+                del snapshots[name]
+        self._batches, self._held, self._first_batch = None, None, _no_checksum
 
-    def owes(self, name: str) -> bool:
-        return name in self._owed
+    def must_redo(self, name: str) -> bool:
+        return name in self._to_redo
 
     def visit(self, name: str) -> None:
-        """Go back to the checkpoint's bookmark of this name, or else set one."""
-        if name in self._owed:
-            self._restore(self._owed.pop(name))
+        """Go back to the checkpoint's snapshot of this point, or else take one."""
+        if name in self._to_redo:
+            self._restore(self._to_redo.pop(name))
         else:
-            self._marks[name] = self._capture()
+            self._snapshots[name] = self._capture()
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -107,7 +99,7 @@ class Bookmarks:
     @contextmanager
     def at(self, name: str) -> Iterator[None]:
         """`visit`, but come back afterwards if the block is being done for the second time."""
-        before = self._capture() if self.owes(name) else None
+        before = self._capture() if self.must_redo(name) else None
         self.visit(name)
         yield
         if before is not None:
@@ -115,11 +107,11 @@ class Bookmarks:
 
     def load(self, name: str, request: Callable[[], Any], *, is_new: bool) -> Any:
         """Get a loader. Unless it `is_new`, a resumed run makes it the one that the checkpoint's run had."""
-        mark = f"load.{name}"
+        point = f"load.{name}"
         if is_new:
-            self._owed.pop(mark, None)
-        again = self.owes(mark)
-        with self.at(mark):
+            self._to_redo.pop(point, None)
+        again = self.must_redo(point)
+        with self.at(point):
             loader = request()
         self._loaders[name] = members_of(loader)
         taken = self._shuffling["train"].parts if name != "train" and "train" in self._shuffling else ()
@@ -132,7 +124,7 @@ class Bookmarks:
 
     def had_live_workers(self, name: str) -> list[Any]:
         """The loaders whose workers were up when the checkpoint's run began the pass that comes next."""
-        state = self._owed.get("iter", self._resumed_at) if name == "train" else self._resumed_at
+        state = self._to_redo.get("iter", self._resumed_at) if name == "train" else self._resumed_at
         live = state["loaders"].get(name, {}).get("live_workers", [])
         return [loader for loader, was_live in zip(self._loaders[name], live, strict=False) if was_live]
 
@@ -146,39 +138,36 @@ class Bookmarks:
     def has_hidden_state(self, loader: Any) -> bool:
         return has_hidden_state(loader, partial(self._restore, self._capture()))
 
-    def follow(self, fetcher: DataFetcher, progress: Progress) -> None:
-        """Mark the first pull, where a sampler shuffles, and go on only if a lookahead draws random numbers."""
-        self._fetcher, pull, draws = fetcher, fetcher._pull, False
+    def follow(self, batches: LoaderPass) -> None:
+        """Observe the first pull, where a sampler shuffles, and go on only if a lookahead draws random numbers."""
+        self._batches, self.is_observing, self._lookahead_draws = batches, True, False
 
-        def marking(iterator: Any, default: Any) -> Any:
-            nonlocal draws
-            number = fetcher.fetched
-            self.visit(f"pull.{number}")
-            batch = pull(iterator, default)
-            if not number:
-                self._first_batch = partial(checksum, sample(batch))
-            elif (trained := min(number, progress.pulled) - 1) > 0:
-                self._marks.pop(f"pull.{trained}", None)
-            draws = draws or (number > 0 and self._capture() != self._marks[f"pull.{number}"])
-            if not fetcher.prefetch_batches or (number and not draws):
-                fetcher._pull = pull
-            return batch
+    def before_pull(self, batches: LoaderPass) -> None:
+        self.visit(f"pull.{batches.fetched}")
 
-        fetcher._pull = marking
-        if isinstance(fetcher._iterator, CombinedPass):
-            fetcher._iterator.before_restart.append(self._visit_restart)
+    def after_pull(self, batches: LoaderPass, batch: Any) -> None:
+        number = batches.fetched
+        if not number:
+            self._first_batch = partial(checksum, sample(batch))
+        elif (trained := min(number, self._position.pulled) - 1) > 0:
+            self._snapshots.pop(f"pull.{trained}", None)
+        if number and not self._lookahead_draws:
+            self._lookahead_draws = self._capture() != self._snapshots[f"pull.{number}"]
+        self.is_observing = bool(batches.lookahead) and (not number or self._lookahead_draws)
 
-    def _visit_restart(self, index: int) -> None:
+    def before_restart(self, index: int) -> None:
         name = f"restart.{index}"
         if self.saved is not None and name in self.saved["marks"]:  # Only the latest restart's order still matters.
-            self._owed[name] = self.saved["marks"][name]
+            self._to_redo[name] = self.saved["marks"][name]
         self.visit(name)
 
-    def replayed_alike(self) -> bool:
-        """Whether the epoch's first batch, and those in hand, are the ones that the checkpoint's run had."""
-        assert self.saved is not None
-        in_hand = zip(self.saved["in_hand"], self._position()["in_hand"], strict=False)
-        return self._first_batch() == self.saved["first_batch"] and all(then == now for then, now in in_hand)
+    def replayed_alike(self, batches: LoaderPass) -> bool:
+        """Look as far ahead as the checkpoint's run had, and compare those batches and the epoch's first with its."""
+        if self.saved is None:
+            return True
+        batches.look_ahead(len(self.saved["in_hand"]))
+        waiting = zip(self.saved["in_hand"], self._now()["in_hand"], strict=False)
+        return self._first_batch() == self.saved["first_batch"] and all(then == now for then, now in waiting)
 
     def jump_to_checkpoint(self) -> None:
         if self.saved is not None:
@@ -188,12 +177,12 @@ class Bookmarks:
         if replayed:
             self.jump_to_checkpoint()
         still_ahead = ("load.",) if replayed else ("load.", "pull.")
-        self._owed = {name: state for name, state in self._owed.items() if name.startswith(still_ahead)}
+        self._to_redo = {name: state for name, state in self._to_redo.items() if name.startswith(still_ahead)}
         self.saved = None
 
-    def _position(self) -> State:
-        in_hand = () if self._fetcher is None else self._fetcher._in_hand
-        return {"random": self._capture(), "in_hand": [fingerprint(batch) for batch in in_hand]}
+    def _now(self) -> State:
+        waiting = () if self._batches is None else self._batches.waiting
+        return {"random": self._capture(), "in_hand": [fingerprint(batch) for batch in waiting]}
 
     def _capture(self) -> State:
         loaders = {

@@ -1,4 +1,4 @@
-"""What a `DataLoader` keeps from one pass to the next: what it shuffles with, and its persistent workers."""
+"""What loaders, datasets and samplers shuffle with, and keep from one pass to the next."""
 
 from collections.abc import Callable, Container, Iterator
 from itertools import islice
@@ -8,17 +8,12 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from reference_trainer._base import randomness
-from reference_trainer._data.combined import CombinedLoader
+from reference_trainer._data.combined import is_stateful
 from reference_trainer._resume.fingerprint import fingerprint
-from reference_trainer._resume.loader_state import is_stateful
 from reference_trainer._resume.streaming_libraries import parts_of
 
 _COUNTERS = ("epoch", "current_epoch", "seed")
 _PROBED_BATCHES = 64
-
-
-def members_of(loader: Any) -> list[Any]:
-    return loader.flattened if isinstance(loader, CombinedLoader) else [loader]
 
 
 def own_generators(members: list[Any]) -> list[torch.Generator]:
@@ -92,15 +87,3 @@ def _samplers(sampler: Any) -> list[Any]:
 
 def _is_known(sampler: Any) -> bool:
     return _is_torchs(sampler) or type(sampler).__module__.startswith("reference_trainer.")
-
-
-def has_live_workers(loader: Any) -> bool:
-    """Whether its persistent workers are up. Only the `iter` that starts them draws a seed for them."""
-    return bool(getattr(loader, "persistent_workers", False)) and getattr(loader, "_iterator", None) is not None
-
-
-def stop_workers(loader: Any) -> None:
-    """Left to the garbage collector, each takes five seconds to stop. A loader with state keeps it in its iterator."""
-    for member in members_of(loader):
-        if isinstance(member, DataLoader) and has_live_workers(member) and not is_stateful(member):
-            member._iterator = None

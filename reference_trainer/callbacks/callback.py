@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer.module import Module
 from spec.interfaces import CallbackHooks
-
-if TYPE_CHECKING:
-    from reference_trainer.module import Module
 
 
 class Callback(CallbackHooks):
@@ -22,13 +20,6 @@ class Callback(CallbackHooks):
     def state_key(self) -> str:
         """Where a checkpoint keeps this callback's state. Two stateful callbacks need different keys."""
         return type(self).__qualname__
-
-    def _resume_state(self) -> dict[str, Any]:
-        """What an exact resume needs beyond `state_dict`, whose keys are Lightning's."""
-        return {}
-
-    def _load_resume_state(self, state: dict[str, Any]) -> None:
-        pass
 
     def _generate_state_key(self, **settings: Any) -> str:
         return f"{type(self).__qualname__}{settings!r}"
@@ -54,3 +45,21 @@ class Checkpoint(Callback):
     """The base class of callbacks that save checkpoints. They run after the others, whose state they save."""
 
     _reads_epoch_metrics = True
+
+
+class KeepsResumeState:
+    """A built-in callback that needs more for an exact resume than its `state_dict`, whose keys are Lightning's."""
+
+    def resume_state(self) -> dict[str, Any]:
+        raise NotImplementedError
+
+    def load_resume_state(self, state: dict[str, Any]) -> None:
+        raise NotImplementedError
+
+
+def attach_callback(callback: Callback, module: Module) -> None:
+    callback._attached_to = module  # noqa: SLF001
+
+
+def reads_epoch_metrics(callback: Callback) -> bool:
+    return callback._reads_epoch_metrics  # noqa: SLF001

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer.accelerators import Accelerator, CPUAccelerator
 from reference_trainer.callbacks.callback import Callback
+from reference_trainer.module import session_of
 
 if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
@@ -44,12 +45,10 @@ class DeviceStatsMonitor(Callback):
         self._evaluated.clear()
 
     def on_train_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        progress = trainer._progress
-        closes_window = progress.last_batch or (progress.batches + 1) % trainer.accumulate_grad_batches == 0
-        self._sample_training(trainer, "on_train_batch_start", closes_window)
+        self._sample_training(trainer, "on_train_batch_start")
 
     def on_train_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
-        self._sample_training(trainer, "on_train_batch_end", trainer._progress.window_pending)
+        self._sample_training(trainer, "on_train_batch_end")
 
     def on_validation_batch_start(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._sample_evaluation(trainer, "on_validation_batch_start")
@@ -63,9 +62,10 @@ class DeviceStatsMonitor(Callback):
     def on_test_batch_end(self, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         self._sample_evaluation(trainer, "on_test_batch_end")
 
-    def _sample_training(self, trainer: Trainer, hook_name: str, closes_window: bool) -> None:
-        if closes_window and trainer._step_row_due():
-            self._sample(trainer, hook_name, trainer._progress.logger_step)
+    def _sample_training(self, trainer: Trainer, hook_name: str) -> None:
+        session = session_of(trainer)
+        if session.position.closes_window and session.loggers.step_row_due():
+            self._sample(trainer, hook_name, session.position.logger_step)
 
     def _sample_evaluation(self, trainer: Trainer, hook_name: str) -> None:
         if not trainer.sanity_checking:
@@ -81,7 +81,7 @@ class DeviceStatsMonitor(Callback):
         if self._cpu_stats and device.type != "cpu":
             stats = stats | {f"cpu_{key}": value for key, value in self._read(CPUAccelerator(), "cpu").items()}
         row = {f"{type(self).__name__}.{hook_name}/{key}": value for key, value in self._filtered(stats).items()}
-        trainer._run.send_to_loggers(row, step=step)
+        session_of(trainer).loggers.send(row, step=step)
 
     def _read(self, accelerator: Accelerator, device: Any) -> dict[str, float]:
         if self._patterns is None:

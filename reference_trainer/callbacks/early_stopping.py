@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor
 
 from reference_trainer.callbacks import monitoring
-from reference_trainer.callbacks.callback import Callback
+from reference_trainer.callbacks.callback import Callback, KeepsResumeState
+from reference_trainer.module import Module, session_of
 
 if TYPE_CHECKING:
-    from reference_trainer.module import Module
     from reference_trainer.trainer import Trainer
 
 
@@ -24,7 +24,7 @@ class EarlyStoppingReason(Enum):
     NON_FINITE_METRIC = 4
 
 
-class EarlyStopping(Callback):
+class EarlyStopping(Callback, KeepsResumeState):
     """Sets `trainer.should_stop` after `patience` checks in a row at which `monitor` has not improved.
 
     Args:
@@ -88,10 +88,10 @@ class EarlyStopping(Callback):
         if state_dict["patience"] != self.patience:  # That is how a user says that a stopped job is to go on.
             self._forget_stop()
 
-    def _resume_state(self) -> dict[str, Any]:
+    def resume_state(self) -> dict[str, Any]:
         return {"judged": self._judged, "criteria": self._criteria()}
 
-    def _load_resume_state(self, state: dict[str, Any]) -> None:
+    def load_resume_state(self, state: dict[str, Any]) -> None:
         self._judged = state["judged"]
         if state["criteria"] != self._criteria():
             self._forget_stop()
@@ -110,7 +110,7 @@ class EarlyStopping(Callback):
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         if trainer.ckpt_path is not None and self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED:
-            trainer._stop_requests.set_for(self, True)
+            session_of(trainer).stop_requests.set_for(self, True)
             trainer.print(
                 f"Early stopping had ended this job: {self.stopping_reason_message} To train on, give "
                 f"`{type(self).__name__}` another patience or threshold."
@@ -137,15 +137,15 @@ class EarlyStopping(Callback):
                 raise RuntimeError(monitoring.not_logged(self, self.monitor, trainer))
             warnings.warn(monitoring.not_logged(self, self.monitor, trainer), RuntimeWarning, stacklevel=1)
             return
-        measured = trainer._metrics.measured_after.get(self.monitor)
+        measured = session_of(trainer).metrics.measured_after.get(self.monitor)
         is_repeat = monitoring.is_stale(trainer, self.monitor) and measured == self._judged
-        if trainer.strategy._from_first_rank(f"a check of {self.monitor!r}", is_repeat):
+        if session_of(trainer).ranks.from_first(f"a check of {self.monitor!r}", is_repeat):
             return  # The same value again says nothing about progress.
         self._judged = measured
         self.stopping_reason, finding = self._judge(score)
         message = f"{self.monitor} is {score:.4g}, {finding}."
         stops = self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED
-        trainer._stop_requests.set_for(self, stops)  # Until `min_epochs`, a later check can take it back.
+        session_of(trainer).stop_requests.set_for(self, stops)  # Until `min_epochs`, a later check can take it back.
         self.stopped_epoch, self.stopping_reason_message = (trainer.current_epoch, message) if stops else (0, None)
         if stops:
             message += " Stopping."

@@ -9,9 +9,9 @@ import torch
 
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer.callbacks.callback import Callback
+from reference_trainer.module import Module, session_of
 
 if TYPE_CHECKING:
-    from reference_trainer.module import Module
     from reference_trainer.trainer import Trainer
 
 
@@ -48,7 +48,7 @@ class LearningRateMonitor(Callback):
             self._log(trainer, "epoch")
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: Module, batch: Any, batch_idx: int) -> None:
-        if self.logging_interval != "epoch" and trainer._step_row_due():
+        if self.logging_interval != "epoch" and session_of(trainer).loggers.step_row_due():
             self._log(trainer, "step")
 
     def _log(self, trainer: Trainer, moment: str) -> None:
@@ -62,7 +62,7 @@ class LearningRateMonitor(Callback):
                 if self.log_weight_decay:
                     row[f"{name}-weight_decay"] = group.get("weight_decay", 0)
         trainer.callback_metrics.update({name: torch.as_tensor(value) for name, value in row.items()})
-        trainer._run.send_to_loggers(row, step=trainer._progress.logger_step)
+        session_of(trainer).loggers.send(row, step=session_of(trainer).position.logger_step)
 
 
 def _named_groups(trainer: Trainer) -> list[tuple[str, dict[str, Any], str | None]]:

@@ -19,14 +19,13 @@ from reference_trainer._base.errors import CheckpointError, MisconfigurationExce
 from reference_trainer._base.paths import PathLike, local_path
 from reference_trainer._checkpoint_io.files import read_checkpoint
 from reference_trainer._checkpoint_io.writing import link_checkpoint
-from reference_trainer._metrics.logger_set import call_logger
 from reference_trainer.callbacks import monitoring
-from reference_trainer.callbacks.callback import Checkpoint
+from reference_trainer.callbacks.callback import Checkpoint, KeepsResumeState
 from reference_trainer.callbacks.checkpoint_names import fill_template
 from reference_trainer.loggers.folder import version_folder
+from reference_trainer.module import Module, session_of
 
 if TYPE_CHECKING:
-    from reference_trainer.module import Module
     from reference_trainer.trainer import Trainer
 
 _RANKING = ("best_model_score", "best_k_models", "kth_best_model_path", "kth_value", "last_model_path")
@@ -34,7 +33,7 @@ _RHYTHM = ("last_global_step_saved", "last_saved", "saved_after", "triggered_at"
 """What tells a resumed run which saves have been made, and which are still to come."""
 
 
-class ModelCheckpoint(Checkpoint):
+class ModelCheckpoint(Checkpoint, KeepsResumeState):
     """Keeps the `save_top_k` checkpoints with the best `monitor` or, without one, the latest.
 
     Args:
@@ -143,10 +142,10 @@ class ModelCheckpoint(Checkpoint):
         names = ("monitor", "dirpath", "best_model_path", "current_score", *_RANKING)
         return {name: getattr(self, name) for name in names}
 
-    def _resume_state(self) -> dict[str, Any]:
+    def resume_state(self) -> dict[str, Any]:
         return {"dirpath": self.dirpath} | {name: getattr(self, f"_{name}") for name in _RHYTHM}
 
-    def _load_resume_state(self, state: dict[str, Any]) -> None:
+    def load_resume_state(self, state: dict[str, Any]) -> None:
         if state["dirpath"] == self.dirpath:
             vars(self).update({f"_{name}": state[name] for name in _RHYTHM})
 
@@ -167,7 +166,7 @@ class ModelCheckpoint(Checkpoint):
         return os.path.join(self.dirpath or "", name + ("" if ver is None else f"{join}v{ver}") + self.FILE_EXTENSION)
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
-        self.dirpath = trainer.strategy._from_first_rank(
+        self.dirpath = session_of(trainer).ranks.from_first(
             "choosing `dirpath`", self.dirpath or self._default_dir(trainer)
         )
 
@@ -196,13 +195,13 @@ class ModelCheckpoint(Checkpoint):
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         if self._train_time_interval is not None:
             due = time.monotonic() - self._timer_started >= self._train_time_interval.total_seconds()
-            due = trainer.strategy._on_any_rank("a look at the clock", due)
+            due = session_of(trainer).ranks.on_any("a look at the clock", due)
         else:
             step, every = trainer.global_step, self._every_n_train_steps
             due = every > 0 and step % every == 0 and step != self._triggered_at
         if due and self._may_save(trainer):
             self._triggered_at = trainer.global_step
-            if self._lacks_current_score(trainer) and trainer._run.validation_due():
+            if self._lacks_current_score(trainer) and session_of(trainer).validation_schedule.is_due():
                 self._wait_for_score(trainer)
             else:
                 self._save_ranked(trainer, monitor_may_be_missing=True)
@@ -222,7 +221,7 @@ class ModelCheckpoint(Checkpoint):
         if not self._last_saved:
             self._save_last(trainer)
         if self.last_model_path and not self.save_last and trainer.ckpt_path == self.last_model_path:
-            self._save_to_resume(trainer)  # A signal wrote it. Left as it is, it would have a restart train again.
+            self.save_for_resuming(trainer)  # A signal wrote it. Left as it is, it would have a restart train again.
         if self._waiting_since is not None and self.monitor not in self._metrics(trainer):
             warnings.warn(monitoring.not_logged(self, self.monitor, trainer), stacklevel=1)
         elif self._waiting_since is not None:
@@ -239,7 +238,9 @@ class ModelCheckpoint(Checkpoint):
 
     def _has_saved_these_weights(self, trainer: Trainer) -> bool:
         if trainer.lightning_module is not None and not trainer.lightning_module.automatic_optimization:
-            return trainer._progress.total_batches == self._saved_after  # It may step in ways that are not counted.
+            return (
+                session_of(trainer).position.total_batches == self._saved_after
+            )  # It may step in ways that are not counted.
         return trainer.global_step == self._last_global_step_saved
 
     def _saves_at_epoch_end(self, trainer: Trainer) -> bool:
@@ -250,7 +251,7 @@ class ModelCheckpoint(Checkpoint):
         return trainer.check_val_every_n_epoch == 1
 
     def _is_logged(self, trainer: Trainer) -> bool:
-        return trainer.strategy._from_first_rank(
+        return session_of(trainer).ranks.from_first(
             f"a search for {self.monitor!r}", self.monitor in self._metrics(trainer)
         )
 
@@ -258,11 +259,11 @@ class ModelCheckpoint(Checkpoint):
         if self.monitor is None:
             return False
         lacks = self.monitor not in self._metrics(trainer) or monitoring.is_stale(trainer, self.monitor)
-        return trainer.strategy._from_first_rank(f"a search for {self.monitor!r}", lacks)
+        return session_of(trainer).ranks.from_first(f"a search for {self.monitor!r}", lacks)
 
     def _wait_for_score(self, trainer: Trainer) -> None:
         if self._waiting_since is None:
-            self._waiting_since = trainer._progress.total_batches
+            self._waiting_since = session_of(trainer).position.total_batches
 
     def _warn_of_stale_score(self, consequence: str) -> None:
         warnings.warn(
@@ -276,11 +277,15 @@ class ModelCheckpoint(Checkpoint):
         if not monitoring.is_real_fit(trainer):
             return
         if self._waiting_since is not None and not self._lacks_current_score(trainer):
-            if self._waiting_since < trainer._progress.total_batches:
+            if self._waiting_since < session_of(trainer).position.total_batches:
                 self._warn_of_stale_score("The weights were ranked later, once it was current")
             self._save_ranked(trainer)
             self._save_last(trainer)
-        elif self._waiting_since == trainer._progress.total_batches and trainer.validating and not self.every_n_epochs:
+        elif (
+            self._waiting_since == session_of(trainer).position.total_batches
+            and trainer.validating
+            and not self.every_n_epochs
+        ):
             self._save_ranked(trainer, monitor_may_be_missing=True)  # The validation has not brought it.
             self._save_last(trainer)
         elif for_epoch and self._may_save(trainer):
@@ -355,7 +360,7 @@ class ModelCheckpoint(Checkpoint):
         else:
             self._replace(trainer, path, previous, last_model_path=path)
 
-    def _save_to_resume(self, trainer: Trainer) -> str:
+    def save_for_resuming(self, trainer: Trainer) -> str:
         """Write a full `last.ckpt`, whatever the settings say, and return its path."""
         previous, weights_only = self.last_model_path, self.save_weights_only
         path = self._free_path(trainer, self.CHECKPOINT_NAME_LAST, reusable=previous)
@@ -378,19 +383,19 @@ class ModelCheckpoint(Checkpoint):
             vars(self).update(before)
             raise
         is_linked = bool(displaced) and self.last_model_path != path and os.path.islink(self.last_model_path)
-        if trainer.strategy._from_first_rank("replacing a checkpoint", is_linked):
+        if session_of(trainer).ranks.from_first("replacing a checkpoint", is_linked):
             self._save_last(trainer)  # The link may lead to the file that is about to go.
         self._remove_if_ours(trainer, displaced, path)
 
     def _just_saved(self, trainer: Trainer, path: str) -> dict[str, Any]:
-        batches = trainer._progress.total_batches
+        batches = session_of(trainer).position.total_batches
         return {"_last_global_step_saved": trainer.global_step, "_saved_after": batches, "_last_saved": path}
 
     def _save_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         trainer.save_checkpoint(filepath, self.save_weights_only)
         vars(self).update(self._just_saved(trainer, filepath))
         for logger in trainer.loggers:
-            call_logger(trainer, logger, "after_save_checkpoint", self)
+            session_of(trainer).loggers.call(logger, "after_save_checkpoint", self)
 
     def _remove_if_ours(self, trainer: Trainer, path: str, successor: str) -> None:
         """Never the file that the run resumed from, nor one outside `dirpath`: a checkpoint can name any path."""
@@ -419,12 +424,12 @@ class ModelCheckpoint(Checkpoint):
             or not (self._enable_version_counter and os.path.exists(path))
             or (template is None and _was_saved_by_lost_run(trainer, path))
         )
-        return trainer.strategy._from_first_rank("naming a checkpoint", free)
+        return session_of(trainer).ranks.from_first("naming a checkpoint", free)
 
     def _folder(self) -> Path:
         return Path(self.dirpath or "")
 
-    def _last_files(self) -> list[Path]:
+    def last_checkpoints(self) -> list[Path]:
         """Every `last.ckpt`, with or without a version, that this or an earlier run left in `dirpath`."""
         parts = re.split(r"\{.*?\}", self.CHECKPOINT_NAME_LAST)
         version = rf"({re.escape(self.CHECKPOINT_JOIN_CHAR)}v\d+)?"

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from reference_trainer.callbacks.callback import Callback
-from reference_trainer.utilities.model_summary import summarize
+from reference_trainer.callbacks.layer_table import summarize
+from reference_trainer.module import Module
 
 if TYPE_CHECKING:
-    from reference_trainer.module import Module
     from reference_trainer.trainer import Trainer
 
 

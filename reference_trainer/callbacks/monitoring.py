@@ -10,6 +10,8 @@ from torch import Tensor
 
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.states import TrainerFn
+from reference_trainer._metrics.monitors import explain_missing, first_ranks_score
+from reference_trainer.module import session_of
 
 if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
@@ -26,15 +28,13 @@ def beats(mode: str, score: Tensor | float, other: Tensor | float) -> bool:
 
 
 def read_score(trainer: Trainer, monitor: str) -> Tensor | None:
-    """The first rank's value, so that all ranks act alike on one that was logged without `sync_dist`."""
-    value = trainer.callback_metrics.get(monitor)
-    score = None if value is None else torch.as_tensor(value).detach().squeeze().to("cpu", copy=True)
-    return trainer.strategy._from_first_rank(f"a check of {monitor!r}", score)
+    session = session_of(trainer)
+    return first_ranks_score(session.metrics, session.ranks, monitor)
 
 
 def is_stale(trainer: Trainer, monitor: str) -> bool:
-    """Whether there has been training since the epoch or the validation that gave this value."""
-    return trainer._metrics.publish().measured_after.get(monitor, math.inf) < trainer._progress.total_batches
+    session = session_of(trainer)
+    return session.metrics.is_stale(monitor, session.position.total_batches)
 
 
 def is_real_fit(trainer: Trainer) -> bool:
@@ -46,7 +46,4 @@ def validates_once_an_epoch(trainer: Trainer) -> bool:
 
 
 def not_logged(watcher: object, monitor: str | None, trainer: Trainer) -> str:
-    return (
-        f"{type(watcher).__name__} monitors {monitor!r}, which has not been logged. "
-        f"Log it, or set `monitor` to one of {list(trainer.callback_metrics)}."
-    )
+    return explain_missing(watcher, monitor, session_of(trainer).metrics)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from reference_trainer.callbacks.callback import Callback
+from reference_trainer.module import Module, session_of
 
 if TYPE_CHECKING:
     from reference_trainer.callbacks.progress_line import Line
-    from reference_trainer.module import Module
     from reference_trainer.trainer import Trainer
 
 
@@ -31,8 +31,7 @@ class ProgressBar(Callback):
         trainer = self.trainer
         if trainer.max_steps == -1 or not self._attached_module().automatic_optimization:
             return trainer.num_training_batches
-        steps = trainer._progress.batches // trainer.accumulate_grad_batches + trainer.max_steps - trainer.global_step
-        return min(trainer.num_training_batches, steps * trainer.accumulate_grad_batches)
+        return min(trainer.num_training_batches, session_of(trainer).stopping.last_reachable_batch())
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         if not trainer.is_global_zero:
@@ -146,7 +145,7 @@ class TQDMProgressBar(ProgressBar):
     def _begin_epoch(self, trainer: Trainer) -> None:
         if self._lines:
             self._lines[-1].set_description_str(f"Epoch {trainer.current_epoch}", refresh=False)
-            self._restart(self.total_train_batches, trainer._progress.batches)
+            self._restart(self.total_train_batches, session_of(trainer).position.batches)
 
     def _open(self, new_line: Callable[[], Line], counts: list[float]) -> None:
         self._hide()

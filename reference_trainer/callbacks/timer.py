@@ -9,9 +9,9 @@ from reference_trainer._base.durations import DURATION_FORMS, Duration, read_dur
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.states import RunningStage
 from reference_trainer.callbacks.callback import Callback
+from reference_trainer.module import Module, session_of
 
 if TYPE_CHECKING:
-    from reference_trainer.module import Module
     from reference_trainer.trainer import Trainer
 
 
@@ -85,7 +85,7 @@ class Timer(Callback):
 
     def _check(self, trainer: Trainer) -> None:
         remaining = self.time_remaining()
-        if remaining is not None and remaining <= 0 and not trainer._stop_requests.by_program:
+        if remaining is not None and remaining <= 0 and not session_of(trainer).stop_requests.by_program:
             trainer.should_stop = True
             if self._verbose:
                 trainer.print(f"The time limit of {self._duration} is reached. Stopping.")

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from reference_trainer._base.paths import PathLike, local_path
+from reference_trainer._base.rank_zero import rank_zero_only
 from reference_trainer._checkpoint_io.hparams_file import write_hparams
 from reference_trainer.loggers.logger import Logger
-from reference_trainer.utilities.rank_zero import rank_zero_only
 
 
 def version_folder(version: int | str) -> str:

@@ -6,11 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
-from reference_trainer.utilities.rank_zero import rank_zero_only
+from reference_trainer._base.rank_zero import rank_zero_only
+from reference_trainer.module import Module
 
 if TYPE_CHECKING:
     from reference_trainer.callbacks import ModelCheckpoint
-    from reference_trainer.module import Module
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 

@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from reference_trainer._base.batches import move_to_device
 from reference_trainer._base.paths import PathLike, as_file_name
+from reference_trainer._base.rank_zero import rank_zero_only
 from reference_trainer._checkpoint_io.hparams_file import plain, write_hparams
 from reference_trainer.loggers.folder import FolderLogger
 from reference_trainer.loggers.logger import rank_zero_experiment
-from reference_trainer.utilities.rank_zero import rank_zero_only
+from reference_trainer.module import Module
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
-
-    from reference_trainer.module import Module
 
 
 def tensorboard_is_installed() -> bool:

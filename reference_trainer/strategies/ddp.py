@@ -3,27 +3,27 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.position import Position
 from reference_trainer._base.randomness import global_seed, seed_everything, seeds_workers
-from reference_trainer._base.states import TrainerFn
+from reference_trainer._base.rank_zero import rank_zero_only
+from reference_trainer._base.settings import Settings
+from reference_trainer._distributed import job, tensors
+from reference_trainer._distributed.host_group import HostGroup
+from reference_trainer._distributed.layout import Layout
+from reference_trainer._distributed.many_ranks import ManyRanks
+from reference_trainer._distributed.wrapping import Wrapping
+from reference_trainer.module import Module
 from reference_trainer.strategies.strategy import Strategy
-from reference_trainer.utilities.rank_zero import rank_zero_only
-
-if TYPE_CHECKING:
-    from reference_trainer._distributed.layout import Layout
-    from reference_trainer._distributed.replica import Replica
-    from reference_trainer.trainer.entry_point import Run
 
 _Value = TypeVar("_Value")
 
@@ -45,10 +45,9 @@ class DDPStrategy(Strategy):
     """
 
     _layout: Layout
-    _replica: Replica | None = None
-    _latest_replica: Replica | None = None
-    """It outlives `fit`, for a checkpoint that is saved afterwards."""
-    _is_profiled = False
+    _group: HostGroup | None = None
+    """Set once several processes have met."""
+    _wrapping: Wrapping | None = None
 
     def __init__(
         self, *, process_group_backend: str | None = None, timeout: timedelta = timedelta(minutes=30), **settings: Any
@@ -64,75 +63,48 @@ class DDPStrategy(Strategy):
 
     @property
     def model(self) -> torch.nn.Module:
-        return self.lightning_module if self._replica is None else self._replica
+        replica = None if self._wrapping is None else self._wrapping.replica
+        return self.lightning_module if replica is None else replica
 
     def setup(self) -> None:
         super().setup()
-        if self._ranks is None or self._replica is not None:
-            return
-        from reference_trainer._distributed.replica import copy_from_first_rank
-
-        module = self.lightning_module
-        if module.trainer.state.fn is TrainerFn.FITTING and self._needs_wrapping():
-            self._wrap()
-        else:
-            copy_from_first_rank([*module.parameters(), *module.buffers()])
+        if self._wrapping is not None:
+            self._wrapping.setup()
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         step = partial(super().training_step, *args, **kwargs)
-        if self._ranks is not None and self._needs_wrapping():
-            self._wrap()
-        if self._replica is None:
-            return step()
-        if self._is_profiled and self._replica.buffers_are_due():
-            self.barrier("a profiled step")
-        if not self.lightning_module.automatic_optimization:
-            return self._replica.manual_step(step)
-        closes_window, has_pending = self._closes_window(), self._replica.has_own_gradients
-        result = self._replica.step(step, exchange=closes_window)
-        if result is None and closes_window and has_pending:
-            self._before_late_update()
-        return result
+        return step() if self._wrapping is None else self._wrapping.training_step(step)
 
     def pre_backward(self, loss: Tensor) -> None:
-        if self._replica is None:
-            return
-        # Otherwise, waiting for a slower rank would hide in the backward pass's exchange.
-        if self._is_profiled and self._replica.require_backward_grad_sync and self._closes_window():
-            self.barrier("a profiled backward pass")
-        if not self.lightning_module.automatic_optimization:
-            self._replica.expect_backward(loss)
-        if self._ranks is not None and not self._replica.has_own_gradients:
-            self._ranks.count_exchange()
+        if self._wrapping is not None:
+            self._wrapping.pre_backward(loss)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Path) -> None:
         if self.is_global_zero:
             super().save_checkpoint(checkpoint, path)
 
     def barrier(self, name: str | None = None) -> None:
-        if self._ranks is not None and not self._ranks.failed:
-            self._ranks.meet(f"a barrier ({name})" if name else "a barrier")
+        if self._group is not None and not self._group.failed:
+            self._group.meet(f"a barrier ({name})" if name else "a barrier")
 
     def broadcast(self, obj: _Value, src: int = 0) -> _Value:
-        return obj if self._ranks is None else self._ranks.broadcast("`broadcast`", obj, src)
+        return obj if self._group is None else self._group.broadcast("`broadcast`", obj, src)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        if self._ranks is None:
+        if self._group is None:
             return tensor
-        from reference_trainer._distributed import tensors
-
-        return tensors.reduce(self._ranks, torch.as_tensor(tensor, device=self.root_device), group, reduce_op)
+        return tensors.reduce(self._group, torch.as_tensor(tensor, device=self.root_device), group, reduce_op)
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         """The result has a leading dimension with one entry for each process."""
-        if self._ranks is None:
+        if self._group is None:
             return (tensor if sync_grads else tensor.detach()).unsqueeze(0)
-        from reference_trainer._distributed import tensors
+        return tensors.all_gather(self._group, tensor, group, sync_grads)
 
-        return tensors.all_gather(self._ranks, tensor, group, sync_grads)
-
-    def _place(self, layout: Layout) -> None:
-        self._layout, self._ranks, self.root_device = layout, None, self.parallel_devices[layout.local_rank]
+    def place(self, layout: Layout) -> None:
+        """The trainer calls this to say which of the job's processes this is."""
+        self._group = self._wrapping = None
+        self._layout, self.root_device = layout, self.parallel_devices[layout.local_rank]
         self.global_rank, self.local_rank, self.node_rank = (
             layout.rank,
             layout.local_rank,
@@ -159,73 +131,17 @@ class DDPStrategy(Strategy):
             for kind, name in backends.items()
         )
 
-    @contextmanager
-    def _session(self, run: Run) -> Iterator[None]:
-        if self.world_size == 1:
-            yield
-            return
-        from reference_trainer._distributed import job, metrics, profiles
-        from reference_trainer._distributed import many_ranks as agreement
+    def many_ranks(self, call: str, module: Module, settings: Settings, position: Position, **parts: Any) -> ManyRanks:
+        """The trainer calls this for each entry point of a job with several ranks. `parts` are for `ManyRanks`."""
+        self._wrapping = Wrapping(module, self.root_device, self.settings, settings, position)
+        return ManyRanks(self._layout, self._join, self._wrapping, call, **parts)
 
-        trainer = run.trainer
+    def _join(self) -> HostGroup:
         if seeds_workers():  # Their seeds come from the generator's state, which Lightning resets at this point.
             seed_everything(global_seed(), workers=True, verbose=False)
         self.accelerator.setup_device(self.root_device)
-        ranks = self._ranks = job.join(self._layout, str(self.process_group_backend), self.timeout)
-        with ExitStack() as self._cleanup:
-            self._cleanup.enter_context(ranks.watched())
-            self._cleanup.callback(self._unwrap)
-            trainer._metrics.sharing, run.agreement = metrics.SharedMetrics(run, ranks), agreement.Agreement(run, ranks)
-            self._is_profiled = profiles.begin(ranks, trainer.profiler, self.local_rank, f"`Trainer.{run.fn}`")
-            try:
-                yield
-            except SystemExit as stop:
-                if stop is ranks.agreed_exit:  # The first rank to exit has the launcher end the others.
-                    self.barrier("exiting")
-                raise
-            profiles.finish(ranks, trainer.profiler, f"the end of `Trainer.{run.fn}`")
-
-    def _needs_wrapping(self) -> bool:
-        module = self.lightning_module
-        if self._replica is None:  # Torch refuses a module with nothing to train.
-            return any(each.requires_grad for each in module.parameters())
-        return self._replica.is_outgrown(look_for_new=not module.trainer._progress.batches)
-
-    def _wrap(self) -> None:
-        from reference_trainer._distributed import batch_norm, replica
-
-        assert self._ranks is not None
-        module, trainer = self.lightning_module, self.lightning_module.trainer
-        if self.settings.get("static_graph") and (
-            trainer.accumulate_grad_batches > 1 or not module.automatic_optimization
-        ):
-            raise MisconfigurationException(
-                "`static_graph=True` works with neither accumulation nor manual optimization. Leave it out."
-            )
-        if self._replica is None and trainer.sync_batchnorm:
-            self._cleanup.enter_context(batch_norm.synchronized(module))
-        self._unwrap()
-        self._replica = self._latest_replica = replica.Replica(module, self.root_device, self.settings)
-        self._ranks.before_closing = self._unwrap
-
-    def _unwrap(self) -> None:
-        if self._replica is not None and self._ranks is not None:
-            self._replica.release()
-            self._replica = self._ranks.before_closing = None
-
-    def _closes_window(self) -> bool:
-        trainer = self.lightning_module.trainer
-        return trainer._progress.last_batch or (trainer._progress.batches + 1) % trainer.accumulate_grad_batches == 0
-
-    def _before_evaluation(self) -> None:
-        if self._replica is not None:
-            self._replica.share_buffers()  # Or each shard would be judged with its own running statistics.
-
-    def _before_late_update(self) -> None:
-        if self._replica is not None:
-            self.barrier("a window that ends without a backward pass")
-            self._replica.exchange_pending()
+        self._group = job.join(self._layout, str(self.process_group_backend), self.timeout)
+        return self._group
 
     def __getstate__(self) -> dict[str, Any]:
-        live = ("_ranks", "_replica", "_latest_replica", "_cleanup")
-        return {name: value for name, value in vars(self).items() if name not in live}
+        return {name: value for name, value in vars(self).items() if name not in ("_group", "_wrapping")}

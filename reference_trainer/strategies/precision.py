@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,11 +12,10 @@ from torch.optim import Optimizer
 
 from reference_trainer._base.batches import cast_floats
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._dispatch.default_calls import default_calls
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer.module import Module
 from spec.interfaces import PrecisionHooks
-
-if TYPE_CHECKING:
-    from reference_trainer._dispatch.dispatcher import Dispatcher
-    from reference_trainer.module import Module
 
 _NO_CONTEXT = nullcontext()
 CLIP_ALGORITHMS: dict[str, Callable[..., Any]] = {
@@ -58,16 +57,20 @@ class Precision(PrecisionHooks):
     def predict_step_context(self) -> AbstractContextManager[Any]:
         return self.forward_context()
 
+    @default_calls("on_before_backward")
     def pre_backward(self, loss: Tensor, model: Any) -> Tensor:
         self.hooks.on_before_backward(loss)
         return loss
 
+    @default_calls("backward")
     def backward(self, loss: Tensor, model: Any, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
         self.hooks.backward(loss, *args, **kwargs)
 
+    @default_calls("on_after_backward")
     def post_backward(self, loss: Tensor, model: Any) -> None:
         self.hooks.on_after_backward()
 
+    @default_calls("on_before_optimizer_step", "configure_gradient_clipping")
     def optimizer_step(
         self, optimizer: Optimizer, model: Any, closure: Callable[[], Any], *args: Any, **kwargs: Any
     ) -> Any:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -11,20 +10,19 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._checkpoint_io.files import read_checkpoint, write_checkpoint
+from reference_trainer._data.transfer import lost_batch
+from reference_trainer._dispatch.default_calls import default_calls
+from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._optim.configuration import SchedulerConfig, read_configuration
 from reference_trainer._optim.placement import move_state_to_parameters
+from reference_trainer.accelerators import Accelerator
+from reference_trainer.module import Module
+from reference_trainer.strategies.precision import Precision
 from spec.interfaces import StrategyHooks
 
 if TYPE_CHECKING:
-    from reference_trainer._dispatch.dispatcher import Dispatcher
-    from reference_trainer._distributed.host_group import Ranks
-    from reference_trainer.accelerators import Accelerator
-    from reference_trainer.module import Module
-    from reference_trainer.strategies.precision import Precision
     from reference_trainer.trainer import Trainer
-    from reference_trainer.trainer.entry_point import Run
 
 _Value = TypeVar("_Value")
 
@@ -43,8 +41,6 @@ class Strategy(StrategyHooks):
     is_global_zero = True
     parallel_devices: list[torch.device]
     """Those of all the ranks on this node."""
-    _ranks: Ranks | None = None
-    """Set once several processes have met."""
 
     @property
     def model(self) -> torch.nn.Module:
@@ -108,6 +104,7 @@ class Strategy(StrategyHooks):
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         return tensor
 
+    @default_calls("transfer_batch_to_device", "on_after_batch_transfer")
     def batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> Any:
         moved = self.hooks.transfer_batch_to_device(batch, device, dataloader_idx)
         if moved is None and batch is not None:
@@ -117,22 +114,33 @@ class Strategy(StrategyHooks):
             raise lost_batch("on_after_batch_transfer")
         return changed
 
+    @default_calls("precision.train_step_context", "training_step")
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.hooks.precision_train_step_context():
             return self.hooks.training_step(*args, **kwargs)
 
+    @default_calls("precision.val_step_context", "validation_step")
     def validation_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.hooks.precision_val_step_context():
             return self.hooks.validation_step(*args, **kwargs)
 
+    @default_calls("precision.test_step_context", "test_step")
     def test_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.hooks.precision_test_step_context():
             return self.hooks.test_step(*args, **kwargs)
 
+    @default_calls("precision.predict_step_context", "predict_step")
     def predict_step(self, *args: Any, **kwargs: Any) -> Any:
         with self.hooks.precision_predict_step_context():
             return self.hooks.predict_step(*args, **kwargs)
 
+    @default_calls(
+        "strategy.pre_backward",
+        "precision.pre_backward",
+        "precision.backward",
+        "precision.post_backward",
+        "strategy.post_backward",
+    )
     def backward(self, loss: Tensor, optimizer: Optimizer | None, *args: Any, **kwargs: Any) -> None:
         hooks, module = self.hooks, self.lightning_module
         hooks.strategy_pre_backward(loss)
@@ -141,6 +149,7 @@ class Strategy(StrategyHooks):
         hooks.precision_post_backward(loss, module)
         hooks.strategy_post_backward(loss)
 
+    @default_calls("precision.optimizer_step")
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:
         return self.hooks.precision_optimizer_step(optimizer, self.lightning_module, closure, *args, **kwargs)
 
@@ -164,32 +173,6 @@ class Strategy(StrategyHooks):
         for optimizer, state in zip(optimizers, checkpoint["optimizer_states"], strict=True):
             optimizer.load_state_dict(state)
 
-    def _session(self, run: Run) -> AbstractContextManager[None]:
-        """Surrounds an entry point, and all of its cleaning up."""
-        return nullcontext()
-
-    def _together(self, occasion: str) -> AbstractContextManager[None]:
-        return nullcontext() if self._ranks is None or self._ranks.failed else self._ranks.together(occasion)
-
-    def _from_first_rank(self, occasion: str, value: _Value) -> _Value:
-        """For a decision that all ranks have to take alike. After a failure, each is on its own."""
-        return value if self._ranks is None or self._ranks.failed else self._ranks.broadcast(occasion, value)
-
-    def _on_any_rank(self, occasion: str, flag: bool) -> bool:
-        return flag if self._ranks is None else any(self._ranks.meet(occasion, flag))
-
-    def _before_evaluation(self) -> None:
-        """All ranks are about to evaluate."""
-
-    def _before_late_update(self) -> None:
-        """The data has ended inside an accumulation window, whose gradients are about to be applied."""
-
 
 class SingleDeviceStrategy(Strategy):
     """One process on one device: what `strategy="auto"` uses."""
-
-
-def lost_batch(hook_name: str) -> MisconfigurationException:
-    return MisconfigurationException(
-        f"`{hook_name}` returned `None`, which would drop the batch. End it with `return batch`."
-    )

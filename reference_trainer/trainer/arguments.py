@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -12,6 +11,7 @@ from typing import Any
 from reference_trainer._base.durations import DURATION_FORMS, read_duration
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.paths import local_path
+from spec.spelling import closest
 
 # Lightning's other arguments, with the value that asks for nothing.
 _UNSUPPORTED: dict[str, Any] = {"barebones": False, "model_registry": None, "overfit_batches": 0}
@@ -24,7 +24,7 @@ def bad_argument(name: str, value: Any, fix: str) -> MisconfigurationException:
 def check_unsupported(arguments: Mapping[str, Any], supported: Iterable[str]) -> None:
     for name, value in arguments.items():
         if name not in _UNSUPPORTED:
-            close = difflib.get_close_matches(name, [*supported, *_UNSUPPORTED], n=1)
+            close = closest(name, [*supported, *_UNSUPPORTED])
             raise TypeError(f"`Trainer` has no argument `{name}`." + (f" Did you mean `{close[0]}`?" if close else ""))
         if value != _UNSUPPORTED[name]:
             raise MisconfigurationException(

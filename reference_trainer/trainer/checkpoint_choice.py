@@ -1,39 +1,51 @@
 """Which file an entry point's `ckpt_path` means."""
 
-from __future__ import annotations
-
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from reference_trainer._base.paths import PathLike, local_path
-
-if TYPE_CHECKING:
-    from reference_trainer.trainer import Trainer
-
-
-def select_checkpoint(trainer: Trainer, ckpt_path: PathLike | None) -> Path | None:
-    """Call this after the `setup` hooks, in which each `ModelCheckpoint` finds its folder."""
-    if ckpt_path == "best":
-        return _best(trainer)
-    if ckpt_path == "last":
-        return _last(trainer)
-    return None if ckpt_path is None else Path(local_path(ckpt_path, "ckpt_path"))
+from reference_trainer._base.ranks import OneRank
+from reference_trainer.callbacks import ModelCheckpoint
 
 
-def _best(trainer: Trainer) -> Path:
-    saver = trainer.checkpoint_callback
+class CheckpointChoice:
+    def __init__(self) -> None:
+        self.path: str | None = None
+        """The one that the latest call loaded, or that has been assigned since."""
+        self._assigned: str | None = None
+
+    def assign(self, path: PathLike | None) -> None:
+        """For every later call that is given none."""
+        self.path = self._assigned = None if path is None else str(path)
+
+    def choose(
+        self, given: PathLike | None, savers: list[ModelCheckpoint], ranks: OneRank, dry_run: int
+    ) -> Path | None:
+        """Call this after the `setup` hooks, in which each `ModelCheckpoint` finds its folder."""
+        given, path = self._assigned if given is None else given, None
+        if given is not None and not ranks.rank:
+            if given == "best":
+                path = _best(savers, dry_run)
+            else:
+                path = _last(savers) if given == "last" else Path(local_path(given, "ckpt_path"))
+        path = ranks.from_first("choosing a checkpoint", path)
+        self.path = None if path is None else str(path)
+        return path
+
+
+def _best(savers: list[ModelCheckpoint], dry_run: int) -> Path:
+    saver = next(iter(savers), None)
     if saver is None or not saver.best_model_path:
         cause = "this trainer has no `ModelCheckpoint`" if saver is None else "its `ModelCheckpoint` has saved none"
-        cause = "`fast_dev_run` saves none" if trainer.fast_dev_run else cause
+        cause = "`fast_dev_run` saves none" if dry_run else cause
         raise ValueError(f'`ckpt_path="best"` needs a checkpoint from this trainer\'s `fit`, but {cause}. Give a path.')
-    if len(trainer.checkpoint_callbacks) > 1:
+    if len(savers) > 1:
         warnings.warn('`ckpt_path="best"` takes the best of the first of several `ModelCheckpoint`s.', stacklevel=1)
     return Path(saver.best_model_path)
 
 
-def _last(trainer: Trainer) -> Path | None:
-    found = [path for saver in trainer.checkpoint_callbacks for path in saver._last_files()]
+def _last(savers: list[ModelCheckpoint]) -> Path | None:
+    found = [path for saver in savers for path in saver.last_checkpoints()]
     if not found:  # Not an error, so that one script can both start a job and resume it.
         warnings.warn(
             '`ckpt_path="last"` finds no checkpoint, so none is loaded. `ModelCheckpoint(save_last=True)` writes one, '

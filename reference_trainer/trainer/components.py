@@ -93,13 +93,24 @@ def with_built_ins(
     return [*callbacks, *added]
 
 
-def savers_last(callbacks: list[Callback]) -> list[Callback]:
-    """A checkpoint has to hold the state that the other callbacks reach in the same hook."""
+class Savers:
+    """Keeps the order in which `ModelCheckpoint`s were given, which may not be the one that they run in."""
 
-    def is_for_resuming(each: Callback) -> bool:
-        return isinstance(each, ModelCheckpoint) and (each.monitor is None or bool(each.save_last))
+    def __init__(self) -> None:
+        self._as_given: list[Callback] = []
 
-    return sorted(callbacks, key=lambda each: (isinstance(each, Checkpoint), is_for_resuming(each)))
+    def arrange(self, callbacks: list[Callback]) -> list[Callback]:
+        """Savers go last: a checkpoint has to hold the state that the other callbacks reach in the same hook."""
+
+        def is_for_resuming(each: Callback) -> bool:
+            return isinstance(each, ModelCheckpoint) and (each.monitor is None or bool(each.save_last))
+
+        self._as_given += [each for each in callbacks if isinstance(each, ModelCheckpoint)]
+        return sorted(callbacks, key=lambda each: (isinstance(each, Checkpoint), is_for_resuming(each)))
+
+    def among(self, callbacks: list[Callback]) -> list[ModelCheckpoint]:
+        savers, given = [each for each in callbacks if isinstance(each, ModelCheckpoint)], self._as_given
+        return sorted(savers, key=lambda each: given.index(each) if each in given else len(given))
 
 
 def read_loggers(given: Any, folder: str, *, dry_run: bool) -> list[Logger]:
@@ -142,7 +153,7 @@ def build_strategy(
         built = DDPStrategy(**_DDP_SETTINGS.get(strategy, {})) if is_ddp or several else SingleDeviceStrategy()
     built.accelerator, built.parallel_devices, built.root_device = kind, chosen, chosen[0]
     if isinstance(built, DDPStrategy):
-        built._place(find_layout(len(chosen), nodes))
+        built.place(find_layout(len(chosen), nodes))
     built.precision_plugin = _precision(precision, plugins, built.root_device)
     return built
 

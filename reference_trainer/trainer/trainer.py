@@ -15,22 +15,16 @@ import torch
 from reference_trainer._base.durations import Duration
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.paths import PathLike, local_path
-from reference_trainer._base.position import Progress
-from reference_trainer._base.states import TrainerFn, TrainerState, TrainerStatus
+from reference_trainer._base.states import STAGES, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer._base.stop_requests import StopRequests
-from reference_trainer._data.fetcher import DataFetcher
 from reference_trainer._data.side_stream import check_overlap
-from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._loops.evaluation import EvaluationLoop
 from reference_trainer._loops.fit import FitLoop
-from reference_trainer._metrics.store import MetricStore
 from reference_trainer._optim.configuration import SchedulerConfig
-from reference_trainer._resume import checkpoint as contents
-from reference_trainer._resume.epoch_start_changes import Switches
-from reference_trainer._resume.loader_state import LoaderState
-from reference_trainer._resume.rng_snapshots import Bookmarks
+from reference_trainer._resume import checkpoint as checkpoints
+from reference_trainer._resume.resume import Resume
 from reference_trainer.accelerators import Accelerator
-from reference_trainer.callbacks import Callback, ModelCheckpoint
+from reference_trainer.callbacks import Callback
 from reference_trainer.datamodule import DataModule
 from reference_trainer.loggers import Logger
 from reference_trainer.module import Module
@@ -38,8 +32,9 @@ from reference_trainer.profilers import Profiler
 from reference_trainer.strategies import Precision, Strategy
 from reference_trainer.trainer import arguments, components
 from reference_trainer.trainer.arguments import batch_amount, whole_number, whole_number_or_none
-from reference_trainer.trainer.entry_point import Run
-from reference_trainer.trainer.view import TrainerView
+from reference_trainer.trainer.entry_point import EntryPoint
+from reference_trainer.trainer.sessions import new_session
+from reference_trainer.trainer.view import Lasting, TrainerView
 from spec import REGISTRY, Registry, Stage
 
 
@@ -53,8 +48,6 @@ class Trainer(TrainerView):
         registry: The contract to dispatch from.
         unsupported: Lightning's remaining arguments. A value that asks for a missing feature is refused by name.
     """
-
-    hooks: Dispatcher
 
     def __init__(
         self,
@@ -136,7 +129,6 @@ class Trainer(TrainerView):
         self.prefetch_batches = whole_number_or_none("prefetch_batches", prefetch_batches, 0)
         self.indexed_dataloader_iter = indexed_dataloader_iter
         self.inference_mode = inference_mode
-        self._detect_anomaly = detect_anomaly
         self.default_root_dir = arguments.root_folder(default_root_dir)
 
         if not isinstance(registry, Registry):
@@ -152,28 +144,20 @@ class Trainer(TrainerView):
             enable_progress_bar,
             enable_model_summary,
         )
-        self._savers_as_given = []
-        self._set_callbacks(callbacks)
+        self._lasting = Lasting(StopRequests(needs_agreement=self.strategy.world_size > 1), detect_anomaly)
+        self.callbacks = self._lasting.savers.arrange(callbacks)
         self.loggers = components.read_loggers(logger, self.default_root_dir, dry_run=bool(fast_dev_run))
         self.enable_autolog_hparams = enable_autolog_hparams
         self.profiler = components.read_profiler(profiler)
         _choose_algorithms(deterministic, benchmark)
 
         self.state = TrainerState()
-        self._stop_requests = StopRequests()
-        self.optimizers: list[Any] = []
+        self.optimizers = []
         self.lr_scheduler_configs: list[SchedulerConfig] = []
-        self.data_fetcher: DataFetcher | None = None
         self.datamodule: DataModule | None = None
         """The latest that an entry point was given."""
-        self.ckpt_path = None
-        self._progress = Progress()
-        self._loader_state = LoaderState(self._progress)
-        self._bookmarks = Bookmarks(self.strategy.root_device)
-        self._switches: Switches = {}
-        self._metrics = MetricStore()
-        self._loaders = {}
-        self._batch_counts = {}
+        self._resume: Resume | None = None
+        """That of the latest `fit`, which a checkpoint that is saved afterwards still describes."""
 
     def fit(
         self,
@@ -190,15 +174,12 @@ class Trainer(TrainerView):
         """
         if isinstance(train_dataloaders, DataModule) and datamodule is None:
             train_dataloaders, datamodule = None, train_dataloaders
-        run = self._new_run(TrainerFn.FITTING, model, datamodule, train=train_dataloaders, val=val_dataloaders)
+        call = self._new_call(TrainerFn.FITTING, model, datamodule, train=train_dataloaders, val=val_dataloaders)
         if self._epochs_assumed:
             warnings.warn("Neither `max_epochs` nor `max_steps` is set, so `fit` runs 1000 epochs.", stacklevel=2)
         self.should_stop = False
-        self._progress.loaded_at.clear()
-        self._progress.sampler_seed, self._progress.updates, self._progress.validation_rows = None, 0, {}
-        self._loader_state = LoaderState(self._progress)
-        self._bookmarks, self._metrics.cut_short = Bookmarks(run.device), {}
-        run.execute(lambda: FitLoop(run).fit(resumed=self.ckpt_path is not None), ckpt_path, weights_only)
+        self._lasting.position.begin_fit()
+        call.execute(lambda: FitLoop(call.session, call.resume).run(), ckpt_path, weights_only)
 
     def validate(
         self,
@@ -210,9 +191,9 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
         """Run validation once, and return each loader's epoch metrics. `verbose` prints them too."""
-        run = self._new_evaluation(TrainerFn.VALIDATING, model, datamodule, "val", dataloaders)
+        call = self._new_evaluation(TrainerFn.VALIDATING, model, datamodule, "val", dataloaders)
         ckpt_path = self._best_unless_given(model, ckpt_path)
-        return self._evaluate(run, ckpt_path, weights_only, verbose)
+        return self._evaluate(call, ckpt_path, weights_only, verbose)
 
     def test(
         self,
@@ -224,9 +205,9 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
         """Run the test once, and return each loader's epoch metrics. `verbose` prints them too."""
-        run = self._new_evaluation(TrainerFn.TESTING, model, datamodule, "test", dataloaders)
+        call = self._new_evaluation(TrainerFn.TESTING, model, datamodule, "test", dataloaders)
         ckpt_path = self._best_unless_given(model, ckpt_path)
-        return self._evaluate(run, ckpt_path, weights_only, verbose)
+        return self._evaluate(call, ckpt_path, weights_only, verbose)
 
     def predict(
         self,
@@ -238,24 +219,29 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> list[Any] | None:
         """Return the result of `predict_step` for each batch; with several loaders, a list of them for each."""
-        run = self._new_evaluation(TrainerFn.PREDICTING, model, datamodule, "predict", dataloaders)
+        call = self._new_evaluation(TrainerFn.PREDICTING, model, datamodule, "predict", dataloaders)
         ckpt_path = self._best_unless_given(model, ckpt_path)
 
         def predict() -> list[Any] | None:
-            loop = EvaluationLoop(run, Stage.PREDICT)
-            loop.predictions = None if return_predictions is False else []
+            loop = EvaluationLoop(call.session, Stage.PREDICT)
+            if return_predictions is not False:
+                return loop.predict()
             loop.evaluate()
-            return loop.predictions[0] if loop.predictions and len(loop.predictions) == 1 else loop.predictions or None
+            return None
 
-        return run.execute(predict, ckpt_path, weights_only)
+        return call.execute(predict, ckpt_path, weights_only)
 
     def save_checkpoint(self, filepath: PathLike, weights_only: bool | None = None) -> None:
         """Save everything that `fit(ckpt_path=...)` needs or, with `weights_only`, just the module."""
         if self.state.fn is None:
             self._attach_for_saving()
-        with self.profiler.profile("[Trainer].save_checkpoint"), self.strategy._together("`save_checkpoint`"):
+        session, resume = self._session, self._resume
+        assert resume is not None
+        with self.profiler.profile("[Trainer].save_checkpoint"), session.ranks.together("`save_checkpoint`"):
             path = Path(local_path(filepath, "filepath"))
-            self.hooks.strategy_save_checkpoint(contents.gather(self._run, weights_only=bool(weights_only)), path)
+            self.hooks.strategy_save_checkpoint(
+                checkpoints.gather(session, resume, weights_only=bool(weights_only)), path
+            )
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, without breaking up the progress bar."""
@@ -281,27 +267,24 @@ class Trainer(TrainerView):
             and self.state.status is TrainerStatus.RUNNING
             and self.limit_train_batches != 0
         ):
-            self._run.training_data.load_once()
+            self._load_training_data()
         if self.num_training_batches == math.inf:
             return self.max_steps
         steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs, 1)
         return steps if self.max_steps == -1 else min(steps, self.max_steps)
-
-    def _set_callbacks(self, callbacks: list[Callback]) -> None:
-        self._savers_as_given += [each for each in callbacks if isinstance(each, ModelCheckpoint)]
-        self.callbacks = components.savers_last(callbacks)
 
     def _attach_for_saving(self) -> None:
         if not hasattr(self.strategy, "lightning_module"):
             raise MisconfigurationException(
                 "There is no module to save yet. Call `fit` or another entry point, or `strategy.connect(model)`."
             )
-        run = self._new_run(TrainerFn.FITTING, self.strategy.lightning_module, None)
-        run.attach()
-        run.hooks.release()
+        session = self._new_call(TrainerFn.FITTING, self.strategy.lightning_module, None, joins_ranks=False).session
+        session.attach()
+        session.hooks.release()
 
-    def _step_row_due(self) -> bool:
-        return (self._progress.logger_step + 1) % self.log_every_n_steps == 0 or self.should_stop
+    def _load_training_data(self) -> None:
+        if self._session.training_data.feed is None and self._resume is not None:
+            self._session.training_data.load(self._resume.request_loader)
 
     def _best_unless_given(self, model: Module | None, ckpt_path: PathLike | None) -> PathLike | None:
         saver = self.checkpoint_callback
@@ -314,21 +297,23 @@ class Trainer(TrainerView):
         )
         return "best"
 
-    def _new_evaluation(self, fn: TrainerFn, model: Any, datamodule: Any, name: str, loaders: Any) -> Run:
+    def _new_evaluation(self, fn: TrainerFn, model: Any, datamodule: Any, name: str, loaders: Any) -> EntryPoint:
         if isinstance(loaders, DataModule) and datamodule is None:
             loaders, datamodule = None, loaders
         if model is None and (model := self.lightning_module) is None:
             raise MisconfigurationException(f"This trainer has run no module yet. Pass one: `trainer.{fn}(model)`.")
-        return self._new_run(fn, model, datamodule, **{name: loaders})
+        return self._new_call(fn, model, datamodule, **{name: loaders})
 
-    def _new_run(self, fn: TrainerFn, model: Any, datamodule: Any, **loaders: Any) -> Run:
+    def _new_call(
+        self, fn: TrainerFn, model: Any, datamodule: Any, joins_ranks: bool = True, **loaders: Any
+    ) -> EntryPoint:
         if self.state.status is TrainerStatus.RUNNING:
             raise MisconfigurationException(
                 f"`Trainer.{fn}` was called from inside this trainer's `{self.state.fn}`. Call it afterwards."
             )
         compiler = None
         if isinstance(model, torch.nn.Module) and type(model).__name__ == "OptimizedModule":  # From `torch.compile`.
-            model, compiler = model._orig_mod, model.dynamo_ctx
+            model, compiler = model._orig_mod, model.dynamo_ctx  # noqa: SLF001
         for given, kind in ((model, Module), (datamodule, DataModule)):
             if not isinstance(given, kind) and (given is not None or kind is Module):
                 raise TypeError(
@@ -337,18 +322,20 @@ class Trainer(TrainerView):
                 )
         if datamodule is not None and any(given is not None for given in loaders.values()):
             raise MisconfigurationException(f"`Trainer.{fn}` got both loaders and a datamodule. Pass only one of them.")
-        return Run(self, fn, model, datamodule, compiler, **loaders)
+        self._session = new_session(self, self._lasting, fn, model, datamodule, loaders, joins_ranks=joins_ranks)
+        earlier = self._resume if self._resume and self._resume.session.module is model else None
+        self._resume = Resume(self._session, earlier) if fn is TrainerFn.FITTING or earlier is None else earlier
+        return EntryPoint(self, self._lasting, self._session, self._resume, compiler)
 
     def _evaluate(
-        self, run: Run, ckpt_path: PathLike | None, weights_only: bool | None, verbose: bool
+        self, call: EntryPoint, ckpt_path: PathLike | None, weights_only: bool | None, verbose: bool
     ) -> list[dict[str, float]]:
-        results = run.execute(lambda: EvaluationLoop(run, run.stages[0]).evaluate(), ckpt_path, weights_only)
+        fn = call.session.fn
+        results = call.execute(lambda: EvaluationLoop(call.session, STAGES[fn][0]).evaluate(), ckpt_path, weights_only)
         values = {name: value for result in results for name, value in result.items()}
         if verbose and values and self.is_global_zero:
             width = max(map(len, values))
-            print(
-                f"Results of {run.fn}", *(f"  {name:<{width}}  {values[name]:.6g}" for name in sorted(values)), sep="\n"
-            )
+            print(f"Results of {fn}", *(f"  {name:<{width}}  {values[name]:.6g}" for name in sorted(values)), sep="\n")
         return results
 
 

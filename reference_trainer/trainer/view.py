@@ -3,43 +3,56 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor, nn
 
+from reference_trainer._base.eval_modes import EvalModes
+from reference_trainer._base.paths import PathLike
+from reference_trainer._base.position import Position
 from reference_trainer._base.refusals import missing_attribute
-from reference_trainer._base.states import RunningStage, TrainerState, TrainerStatus
+from reference_trainer._base.settings import Settings
+from reference_trainer._base.states import RunningStage, TrainerStatus
+from reference_trainer._base.stop_requests import StopRequests
+from reference_trainer._data.fetcher import DataFetcher
+from reference_trainer._data.sources import LatestLoaders
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._metrics.store import MetricStore
+from reference_trainer._session import Session
+from reference_trainer.accelerators import Accelerator
 from reference_trainer.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
-
-if TYPE_CHECKING:
-    from reference_trainer._base.paths import PathLike
-    from reference_trainer._base.position import Progress
-    from reference_trainer._base.stop_requests import StopRequests
-    from reference_trainer._metrics.store import MetricStore
-    from reference_trainer.accelerators import Accelerator
-    from reference_trainer.loggers import Logger
-    from reference_trainer.module import Module
-    from reference_trainer.strategies import Precision, Strategy
-    from reference_trainer.trainer.entry_point import Run
+from reference_trainer.loggers import Logger
+from reference_trainer.module import Module
+from reference_trainer.strategies import Precision, Strategy
+from reference_trainer.trainer.checkpoint_choice import CheckpointChoice
+from reference_trainer.trainer.components import Savers
 
 
-class TrainerView:
+@dataclass
+class Lasting:
+    """What a trainer keeps from one call to the next."""
+
+    stop_requests: StopRequests
+    detect_anomaly: bool
+    position: Position = field(default_factory=Position)
+    metrics: MetricStore = field(default_factory=MetricStore)
+    eval_modes: EvalModes = field(default_factory=EvalModes)
+    loaders: LatestLoaders = field(default_factory=LatestLoaders)
+    savers: Savers = field(default_factory=Savers)
+    checkpoint: CheckpointChoice = field(default_factory=CheckpointChoice)
+
+
+class TrainerView(Settings):
     """The properties of `Trainer`, with Lightning's names."""
 
-    state: TrainerState
     strategy: Strategy
     loggers: list[Logger]
     callbacks: list[Callback]
     default_root_dir: str
-    limit_val_batches: int | float
-    num_sanity_val_steps: float
-    _run: Run
-    _progress: Progress
-    _stop_requests: StopRequests
-    _savers_as_given: list[ModelCheckpoint]
-    _metrics: MetricStore
-    _loaders: dict[str, Any]
-    _batch_counts: dict[str, list[float]]
+    _lasting: Lasting
+    _session: Session
+    """That of the current or latest call."""
 
     fit_loop = missing_attribute("fit_loop", "Use the trainer's own attributes, such as `max_epochs`.")
     val_check_batch = missing_attribute("val_check_batch", "Use `val_check_interval`, which may change between epochs.")
@@ -51,45 +64,45 @@ class TrainerView:
     @property
     def ckpt_path(self) -> str | None:
         """The checkpoint that the latest entry point loaded. Assign one for every later call that is given none."""
-        return self._ckpt_path
+        return self._lasting.checkpoint.path
 
     @ckpt_path.setter
     def ckpt_path(self, path: PathLike | None) -> None:
-        self._ckpt_path = self._assigned_ckpt_path = None if path is None else str(path)
+        self._lasting.checkpoint.assign(path)
 
     @property
     def should_stop(self) -> bool:
         """Set this to end `fit` after the current batch, once `min_epochs` and `min_steps` are met."""
-        return self._stop_requests.any
+        return self._lasting.stop_requests.any
 
     @should_stop.setter
     def should_stop(self, wanted: bool) -> None:
-        self._stop_requests.assign(bool(wanted))
+        self._lasting.stop_requests.assign(bool(wanted))
 
     @property
     def global_step(self) -> int:
         """Optimizer steps so far. Under manual optimization, every optimizer's steps count."""
-        return self._progress.global_step
+        return self._lasting.position.global_step
 
     @property
     def current_epoch(self) -> int:
-        return self._progress.epoch
+        return self._lasting.position.epoch
 
     @property
     def is_last_batch(self) -> bool:
-        return self._progress.last_batch
+        return self._lasting.position.last_batch
 
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
-        return self._metrics.publish().callback
+        return self._lasting.metrics.publish().callback
 
     @property
     def logged_metrics(self) -> dict[str, Tensor]:
-        return self._metrics.publish().logged
+        return self._lasting.metrics.publish().logged
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
-        return {name: float(value) for name, value in self._metrics.publish().progress_bar.items()}
+        return {name: float(value) for name, value in self._lasting.metrics.publish().progress_bar.items()}
 
     @property
     def logger(self) -> Logger | None:
@@ -108,8 +121,7 @@ class TrainerView:
     @property
     def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
         """In the order that they were given in, which may not be the one that they run in."""
-        savers, given = [each for each in self.callbacks if isinstance(each, ModelCheckpoint)], self._savers_as_given
-        return sorted(savers, key=lambda each: given.index(each) if each in given else len(given))
+        return self._lasting.savers.among(self.callbacks)
 
     @property
     def checkpoint_callback(self) -> ModelCheckpoint | None:
@@ -215,33 +227,39 @@ class TrainerView:
 
     @property
     def enable_validation(self) -> bool:
-        if self.state.fn is None or self.limit_val_batches == 0:
-            return False
-        return self._run.sources.has("val") and self._run.hooks.is_overridden("validation_step")
+        return self.state.fn is not None and self._session.loaders.can_validate()
+
+    @property
+    def hooks(self) -> Dispatcher:
+        return self._session.hooks
+
+    @property
+    def data_fetcher(self) -> DataFetcher | None:
+        return self._lasting.loaders.fetcher
 
     @property
     def train_dataloader(self) -> Any:
-        return self._loaders.get("train")
+        return self._lasting.loaders.given.get("train")
 
     @property
     def val_dataloaders(self) -> Any:
-        return self._loaders.get("val")
+        return self._lasting.loaders.given.get("val")
 
     @property
     def test_dataloaders(self) -> Any:
-        return self._loaders.get("test")
+        return self._lasting.loaders.given.get("test")
 
     @property
     def predict_dataloaders(self) -> Any:
-        return self._loaders.get("predict")
+        return self._lasting.loaders.given.get("predict")
 
     @property
     def num_training_batches(self) -> float:
-        return self._batch_counts.get("train", [math.inf])[0]
+        return self._lasting.loaders.counts.get("train", [math.inf])[0]
 
     @property
     def num_val_batches(self) -> list[float]:
-        return self._batch_counts.get("val", [])
+        return self._lasting.loaders.counts.get("val", [])
 
     @property
     def num_sanity_val_batches(self) -> list[float]:
@@ -249,8 +267,8 @@ class TrainerView:
 
     @property
     def num_test_batches(self) -> list[float]:
-        return self._batch_counts.get("test", [])
+        return self._lasting.loaders.counts.get("test", [])
 
     @property
     def num_predict_batches(self) -> list[float]:
-        return self._batch_counts.get("predict", [])
+        return self._lasting.loaders.counts.get("predict", [])

@@ -5,14 +5,15 @@ from dataclasses import replace
 from conformance.adapters.reference import ReferenceAdapter
 from reference_trainer._data.combined import END, CombinedLoader, CombinedPass
 from reference_trainer._data.feed import Feed, StepIterator
-from reference_trainer._data.fetcher import DataFetcher
+from reference_trainer._data.loader_pass import LoaderPass
 from reference_trainer._data.sources import LoaderSources
+from reference_trainer._data.transfer import BatchTransfer
 from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._loops.batch_sources import FetchedBatches
 from reference_trainer._loops.evaluation import EvaluationLoop
 from reference_trainer._loops.fit import FitLoop
 from reference_trainer.profilers import Profiler, SimpleProfiler
 from reference_trainer.strategies import Strategy
-from reference_trainer.trainer.entry_point import Run
 from spec import Owner
 from tests.mutants.mutation import Mutants
 
@@ -58,38 +59,40 @@ def sanity_fetches_unprofiled(timed, profiler, name, function):
 
 @mutant(Dispatcher, "_bind_one", fails="profiling/counts.accumulation", spares="profiling/module.on_after_backward")
 def hook_unprofiled_with_accumulation(bind, hooks, host, hook):
-    if hook.name == "on_after_backward" and hooks._trainer.accumulate_grad_batches > 1:
+    if hook.name == "on_after_backward" and hooks._context[0].accumulate_grad_batches > 1:
         hook = hook.model_copy(update={"profiled": False})
     return bind(hooks, host, hook)
 
 
-@mutant(FitLoop, "_end_unforeseen", fails="profiling/balance.dataloader_iter", spares="profiling/balance.manual")
+@mutant(
+    FitLoop, "_finish_unannounced_end", fails="profiling/balance.dataloader_iter", spares="profiling/balance.manual"
+)
 def span_left_open_at_the_end_of_data(end, loop):
-    loop.trainer.profiler.start("[TrainingEpochLoop].train_dataloader_next")
+    loop.session.profiler.start("[TrainingEpochLoop].train_dataloader_next")
     end(loop)
 
 
 @mutant(EvaluationLoop, "_run_loader", fails="profiling/tight.predict_several", spares="profiling/fetch.predict")
-def fetch_span_holds_the_steps(run_loader, loop, fetcher, count, index, which):
-    with loop.trainer.profiler.profile(f"[EvaluationEpochLoop].{loop._short_name}_dataloader_idx_{index}_next"):
-        run_loader(loop, fetcher, count, index, which)
+def fetch_span_holds_the_steps(run_loader, loop, chain, count, index, which):
+    with loop.session.profiler.profile(f"[EvaluationEpochLoop].{loop.stage.short_name}_dataloader_idx_{index}_next"):
+        run_loader(loop, chain, count, index, which)
 
 
-@mutant(FitLoop, "_end_batch", fails="transfer/once.sized transfer/default.train", spares="transfer/once.test_sized")
-def last_batch_transferred_twice(end_batch, loop, outputs, batch, *position):
-    end_batch(loop, outputs, batch, *position)
-    if loop.progress.last_batch:
-        loop.run.transfer(batch, 0)
+@mutant(FitLoop, "_run_batches", fails="transfer/once.sized transfer/default.train", spares="transfer/once.test_sized")
+def last_batch_transferred_twice(run_batches, loop, source):
+    run_batches(loop, source)
+    if loop.session.position.last_batch:
+        loop.session.transfer.run(source.batch, 0)
 
 
-@mutant(Run, "transfer", fails="transfer/once.sanity_check", spares="transfer/once.validation")
-def sanity_batches_not_transferred(transfer, run, batch, index):
-    return batch if run.trainer.sanity_checking else transfer(run, batch, index)
+@mutant(BatchTransfer, "run", fails="transfer/once.sanity_check", spares="transfer/once.validation")
+def sanity_batches_not_transferred(run, transfer, batch, index):
+    return batch if transfer._hooks._context[0].sanity_checking else run(transfer, batch, index)
 
 
-@mutant(Run, "transfer", fails="transfer/results.test_several_unsized", spares="transfer/results.test")
-def second_loader_loses_the_transferred_batch(transfer, run, batch, index):
-    moved = transfer(run, batch, index)
+@mutant(BatchTransfer, "run", fails="transfer/results.test_several_unsized", spares="transfer/results.test")
+def second_loader_loses_the_transferred_batch(run, transfer, batch, index):
+    moved = run(transfer, batch, index)
     return batch if index else moved
 
 
@@ -106,36 +109,37 @@ def datamodule_takes_hooks_that_it_lacks(bind, hooks, hook):
             hooks.on_after_batch_transfer = hooks._bind_one(host, hook)
 
 
-@mutant(Run, "transfer", fails="transfer/around.train", spares="transfer/results.train")
-def batch_end_gets_the_untransferred_batch(transfer, run, batch, index):
-    end = vars(run).setdefault("real_batch_end", run.hooks.on_train_batch_end)
-    run.hooks.on_train_batch_end = lambda outputs, _, batch_idx: end(outputs, batch, batch_idx)
-    return transfer(run, batch, index)
+@mutant(FetchedBatches, "train_on", fails="transfer/around.train", spares="transfer/results.train")
+def batch_end_gets_the_untransferred_batch(train_on, source, batch):
+    outputs, source.batch = train_on(source, batch), batch
+    return outputs
 
 
-@mutant(DataFetcher, "_release", fails="fetch/count.limit_below fetch/identity.stream", spares="fetch/count.sized")
-def one_more_pull_at_a_limit(release, fetcher):
-    if fetcher._iterator is not None:
-        next(fetcher._iterator, None)
-    release(fetcher)
+@mutant(LoaderPass, "close", fails="fetch/count.limit_below fetch/identity.stream", spares="fetch/count.sized")
+def one_more_pull_at_a_limit(close, batches):
+    if batches.iterator is not None:
+        next(batches.iterator, None)
+    close(batches)
 
 
-@mutant(Feed, "start", fails="fetch/starts.workers fetch/starts.validation_workers", spares="fetch/starts.sized")
-def worker_loaders_started_twice(start, feed, *args):
+@mutant(
+    LoaderSources, "start", fails="fetch/starts.workers fetch/starts.validation_workers", spares="fetch/starts.sized"
+)
+def worker_loaders_started_twice(start, sources, feed, *args, **links):
     if getattr(feed.loader, "num_workers", 0):
         iter(feed.loader)
-    return start(feed, *args)
+    return start(sources, feed, *args, **links)
 
 
-@mutant(DataFetcher, "_next_or_end", fails="fetch/identity.unsized", spares="fetch/identity.sized")
-def batch_in_hand_dropped_at_the_end(next_or_end, fetcher):
-    batch = next_or_end(fetcher)
-    return END if fetcher.prefetch_batches and fetcher.done else batch
+@mutant(LoaderPass, "next_or_end", fails="fetch/identity.unsized", spares="fetch/identity.sized")
+def looked_ahead_batch_dropped_at_the_end(next_or_end, batches):
+    batch = next_or_end(batches)
+    return END if batches.lookahead and batches.done else batch
 
 
 @mutant(Feed, "count", fails="fetch/identity.limit_one", spares="fetch/identity.limit_below")
 def limit_of_one_taken_for_all(count, feed):
-    return len(feed.loader) if getattr(feed._trainer, feed._limit_name) == 1 else count(feed)
+    return len(feed.loader) if getattr(feed._settings, feed._limit_name) == 1 else count(feed)
 
 
 @mutant(Feed, "set_epoch", fails="fetch/set_epoch.combined", spares="fetch/set_epoch.train")
@@ -152,14 +156,14 @@ def predict_sampler_not_told_the_epoch(set_epoch, feed, epoch):
 
 @mutant(LoaderSources, "reload_due", fails="fetch/reload.train.datamodule", spares="fetch/reload.train.every_2")
 def datamodule_never_reloaded(reload_due, sources, name):
-    return sources.run.datamodule is None and reload_due(sources, name)
+    return not sources._hooks.hosts(Owner.DATAMODULE) and reload_due(sources, name)
 
 
 @mutant(EvaluationLoop, "load", fails="fetch/reload.val.sanity_check", spares="fetch/reload.val.every_2")
 def sanity_check_puts_off_the_reload(load, loop):
     feeds = load(loop)
-    if loop.trainer.sanity_checking:
-        loop.trainer._progress.loaded_at["val"] = 0
+    if loop._is_sanity_check:
+        loop.session.loaders.note_reload("val")
     return feeds
 
 
@@ -171,8 +175,8 @@ def cycled_loader_skips_its_first_batch(next_from, batches, index):
 
 
 @mutant(EvaluationLoop, "_evaluate", fails="fetch/identity.sanity_check_several", spares="fetch/identity.sanity_check")
-def sanity_limit_holds_for_the_first_loader_only(evaluate, loop, feeds, counts):
-    return evaluate(loop, feeds, [counts[0], *(feed.count() for feed in feeds[1:])])
+def sanity_limit_holds_for_the_first_loader_only(evaluate, loop, feeds, counts, logged):
+    return evaluate(loop, feeds, [counts[0], *(feed.count() for feed in feeds[1:])], logged)
 
 
 @mutant(EvaluationLoop, "_run_loader", fails="fetch/identity.test_dataloader_iter", spares="fetch/identity.test_limit")

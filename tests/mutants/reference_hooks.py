@@ -3,14 +3,19 @@
 from dataclasses import replace
 
 from conformance.adapters.reference import ReferenceAdapter
-from reference_trainer._dispatch import dispatcher as dispatch
+from reference_trainer._base.stopping import Stopping
+from reference_trainer._data.transfer import BatchTransfer
+from reference_trainer._data.validation_schedule import ValidationSchedule
+from reference_trainer._dispatch import dispatcher
 from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._loops.batch_sources import FetchedBatches
 from reference_trainer._loops.evaluation import EvaluationLoop
 from reference_trainer._loops.fit import FitLoop
 from reference_trainer._loops.optimization import AutomaticOptimization
+from reference_trainer._loops.validation import Validation
+from reference_trainer._metrics.logger_set import LoggerSet
 from reference_trainer._metrics.series import Series
 from reference_trainer._metrics.store import Collection, MetricStore
-from reference_trainer.trainer.entry_point import Run
 from spec import Owner
 from tests.mutants.mutation import Mutants
 
@@ -31,7 +36,7 @@ def declared_hook_never_fires(bind, hooks, host, hook):
 
 @mutant(Dispatcher, "hosts", fails="order/callbacks.validate", spares="order/callbacks.fit order/core.validate_sized")
 def callbacks_reversed_in_validate(hosts, hooks, *owners):
-    order = -1 if hooks._trainer.state.fn == "validate" else 1
+    order = -1 if hooks._context[0].state.fn == "validate" else 1
     return [host for owner in owners for host in hosts(hooks, owner)[::order]]
 
 
@@ -41,54 +46,58 @@ def end_comes_before_epoch_end(init, loop, *args):
     loop._hooks = loop._hooks._replace(end=loop._hooks.epoch_end, epoch_end=loop._hooks.end)
 
 
-@mutant(FitLoop, "_end_batch", fails="order/counts.skipped_step", spares="order/counts.sized")
-def no_batch_end_after_a_skipped_step(end_batch, loop, outputs, *rest):
-    if outputs:
-        end_batch(loop, outputs, *rest)
+@mutant(Dispatcher, "_bind_one", fails="order/counts.skipped_step", spares="order/counts.sized")
+def no_batch_end_after_a_skipped_step(bind, hooks, host, hook):
+    call = bind(hooks, host, hook)
+    return (lambda outputs, *rest: outputs and call(outputs, *rest)) if hook.name == "on_train_batch_end" else call
 
 
-@mutant(FitLoop, "_stop_granted", fails="order/counts.stop_before_min_steps", spares="order/counts.stop_request")
-def min_steps_ignored(_, loop):
-    return loop.trainer.should_stop and loop.progress.epoch >= (loop.trainer.min_epochs or 0)
+@mutant(Stopping, "is_granted", fails="order/counts.stop_before_min_steps", spares="order/counts.stop_request")
+def min_steps_ignored(_, stopping):
+    return stopping.requests.any and stopping.position.epoch >= (stopping.settings.min_epochs or 0)
 
 
 @mutant(
-    FitLoop,
-    "_validation_due",
+    ValidationSchedule,
+    "is_due",
     fails="order/counts.stop_before_min_epochs_validated",
     spares="order/counts.stop_before_min_epochs order/counts.validation",
 )
-def refused_stop_validates_after_every_batch(due, loop):
-    return loop.trainer.should_stop or due(loop)
+def refused_stop_validates_after_every_batch(due, schedule):
+    return schedule._stopping.requests.any or due(schedule)
 
 
-@mutant(FitLoop, "_validation_due", fails="order/counts.step_limit_before_validation", spares="order/counts.validation")
-def stray_validation_at_a_step_limit(due, loop):
-    return loop._must_stop() or due(loop)
+@mutant(
+    ValidationSchedule, "is_due", fails="order/counts.step_limit_before_validation", spares="order/counts.validation"
+)
+def stray_validation_at_a_step_limit(due, schedule):
+    return schedule._stopping.is_due() or due(schedule)
 
 
-@mutant(FitLoop, "_fetched_batches", fails="order/early_epoch_end.mid_epoch", spares="order/counts.sized")
-def minus_one_ends_the_whole_fit(batches, loop):
-    batches(loop)
-    loop.trainer.should_stop |= loop.progress.batches < loop.data.count
+@mutant(FitLoop, "_run_batches", fails="order/early_epoch_end.mid_epoch", spares="order/counts.sized")
+def minus_one_ends_the_whole_fit(run_batches, loop, source):
+    run_batches(loop, source)
+    loop.session.settings.should_stop |= loop.session.position.batches < loop.session.training_data.count
 
 
-@mutant(Run, "transfer", fails="arguments/positions.predict_several", spares="arguments/module.predict_step")
-def transfer_hooks_always_told_loader_zero(transfer, run, batch, index):
-    return transfer(run, batch, 0)
+@mutant(BatchTransfer, "run", fails="arguments/positions.predict_several", spares="arguments/module.predict_step")
+def transfer_hooks_always_told_loader_zero(run, transfer, batch, index):
+    return run(transfer, batch, 0)
 
 
-@mutant(FitLoop, "_end_batch", fails="arguments/module.on_train_batch_end", spares="arguments/module.training_step")
-def batch_idx_runs_on_into_the_second_epoch(end_batch, loop, outputs, batch, batch_idx, closes_window):
-    end_batch(loop, outputs, batch, loop.progress.total_batches - 1, closes_window)
+@mutant(
+    FetchedBatches, "train_on", fails="arguments/module.on_train_batch_end", spares="arguments/module.training_step"
+)
+def batch_idx_runs_on_into_the_second_epoch(train_on, source, batch):
+    outputs, source.index = train_on(source, batch), source._position.total_batches
+    return outputs
 
 
 @mutant(
     AutomaticOptimization, "run_batch", fails="arguments/positions.accumulation", spares="arguments/positions.unsized"
 )
-def batch_idx_counts_windows(run_batch, optimization, step, source, batch_idx, closes_window):
-    window = optimization._trainer.accumulate_grad_batches
-    return run_batch(optimization, step, source, batch_idx // window, closes_window)
+def batch_idx_counts_windows(run_batch, optimization, step, source, batch_idx):
+    return run_batch(optimization, step, source, batch_idx // optimization._settings.accumulate_grad_batches)
 
 
 @mutant(Dispatcher, "call_all", fails="arguments/module.teardown", spares="arguments/module.setup")
@@ -96,13 +105,13 @@ def teardown_always_told_fit(call_all, hooks, key, *args):
     return call_all(hooks, key, *(("fit",) if key == "teardown" else args))
 
 
-@mutant(dispatch, "fit_signature", fails="arguments/shortened.test", spares="arguments/decorated.test")
+@mutant(dispatcher, "fit_signature", fails="arguments/shortened.test", spares="arguments/decorated.test")
 def shortened_steps_get_every_argument(fit_signature, *args):
     fit = fit_signature(*args)
     return replace(fit, positional=list(range(fit.declared)))
 
 
-@mutant(dispatch, "fit_signature", fails="arguments/decorated.several", spares="arguments/positions.test_several")
+@mutant(dispatcher, "fit_signature", fails="arguments/decorated.several", spares="arguments/positions.test_several")
 def decorated_steps_lose_dataloader_idx(fit_signature, method, *args):
     fit = fit_signature(method, *args)
     return replace(fit, positional=fit.positional[:2]) if hasattr(method, "__wrapped__") else fit
@@ -155,30 +164,30 @@ def every_loader_returns_all_results(epoch_row, collection, dataloader_idx=None)
 
 @mutant(EvaluationLoop, "evaluate", fails="logging/evaluation_steps.val", spares="logging/evaluation_steps.test")
 def each_validation_logs_from_step_zero(evaluate, loop):
-    loop._logger_steps.clear()
+    loop.session.loggers.load_state_dict({})
     return evaluate(loop)
 
 
-@mutant(Run, "send_to_loggers", fails="logging/steps.accumulation", spares="logging/steps.every_step")
-def logger_step_counts_batches(send, run, values, **_):
-    send(run, values, default_step=run.trainer._progress.total_batches - 1)
+@mutant(LoggerSet, "send", fails="logging/steps.accumulation", spares="logging/steps.every_step")
+def logger_step_counts_batches(send, loggers, values, **_):
+    send(loggers, values, default_step=loggers._position.total_batches - 1)
 
 
-@mutant(Run, "send_to_loggers", fails="logging/epoch_steps.train", spares="logging/steps.every_step")
-def epoch_values_logged_one_step_late(send, run, values, **_):
-    send(run, values, default_step=run.trainer._progress.logger_step)
+@mutant(LoggerSet, "send", fails="logging/epoch_steps.train", spares="logging/steps.every_step")
+def epoch_values_logged_one_step_late(send, loggers, values, **_):
+    send(loggers, values, default_step=loggers._position.logger_step)
 
 
 @mutant(MetricStore, "end_epoch", fails="logging/monitored.train", spares="logging/epochs.train")
-def epoch_values_hidden_from_callbacks(end_epoch, store):
-    end_epoch(store)
+def epoch_values_hidden_from_callbacks(end_epoch, store, batches_trained):
+    end_epoch(store, batches_trained)
     store._unpublished.clear()
 
 
-@mutant(FitLoop, "_validation_due", fails="order/counts.validation_across_epochs", spares="order/counts.validation")
-def interval_across_epochs_restarts_with_each(due, loop):
-    loop.progress.total_batches = loop.progress.batches
-    return due(loop)
+@mutant(ValidationSchedule, "is_due", fails="order/counts.validation_across_epochs", spares="order/counts.validation")
+def interval_across_epochs_restarts_with_each(due, schedule):
+    schedule._position.total_batches = schedule._position.batches
+    return due(schedule)
 
 
 @mutant(Collection, "batch_size", fails="logging/batch_size.test", spares="logging/epochs.test")
@@ -186,8 +195,8 @@ def first_batch_size_used_throughout(batch_size, collection, name):
     return vars(collection).setdefault("first_size", batch_size(collection, name))
 
 
-@mutant(FitLoop, "_validate_if_due", fails="order/stop.mid_epoch_validation", spares="order/stop.epoch_end")
-def stop_request_from_validation_forgotten(validate, loop):
-    before = loop.trainer.should_stop
-    validate(loop)
-    loop.trainer.should_stop = before
+@mutant(Validation, "run_if_due", fails="order/stop.mid_epoch_validation", spares="order/stop.epoch_end")
+def stop_request_from_validation_forgotten(run_if_due, validation):
+    before = validation.session.settings.should_stop
+    run_if_due(validation)
+    validation.session.settings.should_stop = before

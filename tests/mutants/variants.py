@@ -2,7 +2,8 @@
 
 from conformance.adapters.reference import ReferenceAdapter
 from reference_trainer import Trainer
-from reference_trainer.trainer.entry_point import Run
+from reference_trainer._base.states import STAGES
+from reference_trainer._data.transfer import BatchTransfer
 
 
 class Idle(Trainer):
@@ -22,35 +23,35 @@ class LooksTwoAhead(Trainer):
 class _Rewired(Trainer):
     """Changes a run's hooks each time that they are bound."""
 
-    def _new_run(self, *args, **loaders):
-        run = super()._new_run(*args, **loaders)
-        bind = run.hooks.bind
+    def _new_call(self, *args, **loaders):
+        call = super()._new_call(*args, **loaders)
+        session, attach = call.session, call.session.attach
 
-        def bind_and_rewire():
-            bind()
-            self.rewire(run)
+        def attach_and_rewire():
+            attach()
+            self.rewire(session, STAGES[session.fn])
 
-        run.hooks.bind = bind_and_rewire
-        return run
+        session.attach = attach_and_rewire
+        return call
 
 
 class NoEpochEndAtStepLimit(_Rewired):
-    def rewire(self, run):
-        if "train" in run.stages:
-            epoch_end = run.hooks.on_train_epoch_end
+    def rewire(self, session, stages):
+        if "train" in stages:
+            epoch_end = session.hooks.on_train_epoch_end
 
             def unless_cut_short():
-                if self._progress.last_batch or self.global_step != self.max_steps:
+                if self.is_last_batch or self.global_step != self.max_steps:
                     epoch_end()
 
-            run.hooks.on_train_epoch_end = unless_cut_short
+            session.hooks.on_train_epoch_end = unless_cut_short
 
 
 class TransfersAfterBatchStart(_Rewired):
     """The loop hands on the fetched batch, and the transfer follows the batch start hooks."""
 
-    def rewire(self, run):
-        pending = {}
+    def rewire(self, session, stages):
+        pending = vars(session).setdefault("pending", {})
 
         def postpone(batch, dataloader_idx):
             pending.update(batch=batch, dataloader_idx=dataloader_idx)
@@ -60,7 +61,7 @@ class TransfersAfterBatchStart(_Rewired):
             def call(*args):
                 result = batch_start(*args)
                 if pending and result != -1:
-                    pending["batch"] = Run.transfer(run, **pending)
+                    pending["batch"] = BatchTransfer.run(session.transfer, **pending)
                 return result
 
             return call
@@ -68,8 +69,8 @@ class TransfersAfterBatchStart(_Rewired):
         def with_transferred(hook, place):
             return lambda *args: hook(*args[:place], pending.get("batch", args[place]), *args[place + 1 :])
 
-        run.transfer, hooks = postpone, vars(run.hooks)
-        for stage in run.stages:
+        session.transfer.run, hooks = postpone, vars(session.hooks)
+        for stage in stages:
             start, end = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
             step = "strategy_training_step" if stage == "train" else f"strategy_{stage}_step"
             hooks[start] = then_transfer(hooks[start])

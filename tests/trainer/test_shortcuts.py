@@ -7,14 +7,19 @@ import pytest
 import torch
 
 import reference_trainer as L
-from reference_trainer.trainer import shortcuts
+from reference_trainer._dispatch.default_calls import called_by
+from reference_trainer.trainer.sessions import _BASES
 from spec import REGISTRY, Owner
 from tests.benchmarks.contenders import CONTENDERS, Work, make_batches
 from tests.programs import trainer
 
 
-def keys_in(calls):
-    return [key for outer, inside in calls.items() for key in (outer, *keys_in(inside))]
+def with_what_they_call(*keys):
+    """Those hooks, and all that their defaults say they call."""
+    for key in keys:
+        yield key
+        hook = REGISTRY.hook(key)
+        yield from with_what_they_call(*called_by(getattr(_BASES[hook.owners[-1]], hook.name)))
 
 
 class SeesEverySpan(L.profilers.SimpleProfiler):
@@ -24,8 +29,12 @@ class SeesEverySpan(L.profilers.SimpleProfiler):
         super().start(action_name)
 
 
-CHAINS = [shortcuts._TRANSFER, shortcuts._BACKWARD, shortcuts.UPDATE, shortcuts._ZERO_GRAD, *shortcuts._STEPS.values()]
-SKIPPABLE = [key for chain in CHAINS for key in keys_in(chain.calls)]
+STEPS = [hook.name for hook in REGISTRY.hooks if hook.is_step]
+SKIPPABLE = {
+    *with_what_they_call("precision.convert_input", "on_before_batch_transfer", "strategy.batch_to_device"),
+    *with_what_they_call("strategy.backward", "optimizer_step", "optimizer_zero_grad"),
+    *with_what_they_call(*(f"strategy.{step}" for step in STEPS)),
+} - {*STEPS}
 DATA = torch.utils.data.DataLoader(torch.arange(8.0).reshape(4, 2) / 8)
 
 

@@ -1,0 +1,42 @@
+"""When `fit` has trained enough."""
+
+import math
+from dataclasses import dataclass
+
+from reference_trainer._base.position import Position
+from reference_trainer._base.ranks import OneRank
+from reference_trainer._base.settings import Settings
+from reference_trainer._base.stop_requests import StopRequests
+
+
+@dataclass
+class Stopping:
+    settings: Settings
+    position: Position
+    requests: StopRequests
+    ranks: OneRank
+
+    def is_granted(self) -> bool:
+        """Whether a stop has been asked for, and `min_epochs` and `min_steps` allow it."""
+        settings, position = self.settings, self.position
+        return (
+            self.requests.agreed
+            and position.epoch >= (settings.min_epochs or 0)
+            and position.global_step >= (settings.min_steps or 0)
+        )
+
+    def is_due(self) -> bool:
+        return 0 <= self.settings.max_steps <= self.position.global_step or (self.requests.any and self.is_granted())
+
+    def fit_is_over(self) -> bool:
+        self.ranks.agree_on_stopping()
+        # A checkpoint from the last step leaves its validation and the end of its epoch to the resumed run.
+        return 0 <= self.settings.max_epochs <= self.position.epoch or (
+            self.is_due() and not self.position.is_inside_epoch
+        )
+
+    def last_reachable_batch(self) -> float:
+        """How far into this epoch `max_steps` lets automatic optimization come."""
+        window, position = self.settings.accumulate_grad_batches, self.position
+        steps = position.batches // window + self.settings.max_steps - position.global_step
+        return steps * window if self.settings.max_steps >= 0 else math.inf

@@ -1,0 +1,101 @@
+"""One pass over a loader, with a fixed lookahead."""
+
+from __future__ import annotations
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from reference_trainer._data.combined import END, CombinedLoader, CombinedPass, length_of
+
+Pull = Callable[[Any, Any], Any]
+"""Like the built-in `next`, with a default."""
+
+
+class PullObserver:
+    """Is told of each pull for as long as `is_observing`. That costs a step nothing once it is unset."""
+
+    is_observing = False
+
+    def before_pull(self, batches: LoaderPass) -> None:
+        pass
+
+    def after_pull(self, batches: LoaderPass, batch: Any) -> None:
+        pass
+
+
+def start(loader: Any) -> Iterator[Any]:
+    return CombinedPass(loader) if isinstance(loader, CombinedLoader) else iter(loader)
+
+
+class LoaderPass:
+    """Keeps `lookahead` batches waiting, so that it can tell which is the last. It pulls at most `limit`."""
+
+    def __init__(
+        self,
+        loader: Any,
+        lookahead: int,
+        limit: float = math.inf,
+        start: Callable[[Any], Iterator[Any]] = start,
+        pull: Pull = next,
+        observer: PullObserver | None = None,
+    ) -> None:
+        self.loader = loader
+        self.lookahead = lookahead
+        self.fetched = 0
+        """How many batches have been pulled from the loader."""
+        self.done = False
+        """Whether the pass is known to have no more batches."""
+        self.waiting: deque[Any] = deque()
+        length = length_of(loader)
+        self._end = limit if length is None else min(length, limit)
+        self._horizon = math.inf
+        self._pull = pull
+        self._observer = observer or PullObserver()
+        self.iterator: Iterator[Any] | None = start(loader)
+
+    def next_or_end(self, lookahead: int | None = None) -> Any:
+        waiting, observer = self.waiting, self._observer
+        wanted = self.lookahead if lookahead is None else lookahead
+        while len(waiting) <= wanted and self.fetched < self._end and not (waiting and self.fetched >= self._horizon):
+            if observer.is_observing:
+                observer.before_pull(self)
+            batch = self._pull(self.iterator, END)
+            if observer.is_observing:
+                observer.after_pull(self, batch)
+            if batch is END:
+                self._end = self.fetched
+            else:
+                waiting.append(batch)
+                self.fetched += 1
+        batch = waiting.popleft() if waiting else END
+        self.done = not waiting and self.fetched >= self._end
+        return batch
+
+    def put_back(self, batch: Any) -> None:
+        if batch is not END:
+            self.waiting.appendleft(batch)
+            self.done = False
+
+    def look_ahead(self, count: int) -> None:
+        """Have up to `count` batches waiting, as a pass that is being resumed had."""
+        if len(self.waiting) < (count := min(count, self.lookahead)) and self.fetched < self._horizon:
+            self.put_back(self.next_or_end(count - 1))
+
+    def look_no_further_than(self, count: float) -> None:
+        """A stream would lose a batch that is pulled ahead and never used."""
+        self._horizon = count
+
+    def go_on_after(self, count: int) -> None:
+        """The loader has got past that many batches by its own state."""
+        self.fetched = count
+
+    def set_done(self, done: bool) -> None:
+        """All ranks end with the shortest loader."""
+        self.done = done
+
+    def close(self) -> None:
+        """Let go of the iterator, which stops its workers."""
+        self.iterator = None
+        self.waiting.clear()

@@ -1,0 +1,38 @@
+"""The objects that implement hooks."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+from spec import Hook, Owner
+
+
+class Host(NamedTuple):
+    owner: Owner
+    instance: Any
+    name: str
+    base: type
+    """The class that has the defaults."""
+
+    def row(self, hook: Hook) -> str:
+        return f"[{self.owner.label}]{self.name}.{hook.name}"
+
+    def default(self, hook: Hook) -> Any:
+        return getattr(self.base, hook.name, None)
+
+    def overrides(self, hook: Hook) -> bool:
+        """Whether the object, by its class or by assignment, has anything but the default for this hook."""
+        method = getattr(self.instance, hook.name, None)
+        return method is not None and getattr(method, "__func__", method) is not getattr(self.base, hook.name, None)
+
+
+def name_hosts(instances: Iterable[tuple[Owner, Any]], bases: Mapping[Owner, type]) -> list[Host]:
+    """Each is named after its class, with a number from the second of a class on."""
+    hosts, seen = [], Counter[tuple[Owner, str]]()
+    for owner, instance in instances:
+        name = type(instance).__name__
+        seen[owner, name] += 1
+        hosts.append(
+            Host(owner, instance, name if seen[owner, name] == 1 else f"{name}#{seen[owner, name]}", bases[owner])
+        )
+    return hosts

@@ -1,0 +1,87 @@
+"""Starts each pass over the training loader, and brings a resumed one to where the checkpoint's run was."""
+
+from collections.abc import Iterator
+
+from torch.utils.data import DataLoader
+
+from reference_trainer._base.errors import warn_inexact
+from reference_trainer._data.combined import CombinedPass, length_of, members_of
+from reference_trainer._data.fetch_chain import FetchChain
+from reference_trainer._data.loader_pass import LoaderPass
+from reference_trainer._resume.loader_state import LoaderState
+from reference_trainer._resume.rng_snapshots import RngSnapshots
+from reference_trainer._resume.streaming_libraries import starts_each_pass_afresh
+from reference_trainer._session import Session
+
+_GIVE_STATE = "Give it `state_dict` and `load_state_dict`"
+
+
+class Replay:
+    def __init__(self, session: Session, rng: RngSnapshots, state: LoaderState) -> None:
+        self._data, self._position, self._ranks = session.training_data, session.position, session.ranks
+        self._rng = rng
+        self._state = state
+
+    def start_pass(self) -> FetchChain:
+        rng, state, data = self._rng, self._state, self._data
+        assert data.feed is not None
+        with rng.aside():
+            state.begin_pass(data.feed.loader)
+        if rng.saved is not None:
+            for index, loader in enumerate(members_of(data.feed.loader)):
+                self._recall_earlier_passes(index, loader)
+        with rng.at("iter"):
+            chain = data.start(state.pull if state.stateful else next, rng)
+        rng.follow(chain.batches)
+        if isinstance(chain.batches.iterator, CombinedPass):
+            chain.batches.iterator.before_restart += [rng.before_restart, state.before_restart]
+        return chain
+
+    def catch_up(self, batches: LoaderPass) -> None:
+        """Pass over the batches that a resumed epoch has had."""
+        if self._position.pulled and not self._position.last_batch:
+            self._pass_over(batches, self._position.pulled)
+        self._rng.caught_up(replayed=self._position.batches > 0)
+
+    def _pass_over(self, batches: LoaderPass, count: int) -> None:
+        state, between_batches = self._state, self._ranks.stop_if_signalled  # A replay can take hours.
+        if state.restored:
+            assert isinstance(batches.iterator, CombinedPass)
+            if len(state.restored) < len(batches.iterator.iterators):
+                warn_inexact(f"only some of the loaders have state, and the others skip {count} batches")
+            self._rng.visit("pull.0")
+            state.catch_up(batches.iterator, between_batches)
+            batches.go_on_after(count)
+        else:
+            fetch = self._ranks.fetching_alone(batches.next_or_end)
+            for _ in range(count):
+                fetch()
+                between_batches()
+        if not self._rng.replayed_alike(batches):
+            advice = "Its `state_dict` lacks something, such as a shuffle buffer" if state.restored else _GIVE_STATE
+            warn_inexact(f"the training loader does not give the batches that it gave before. {advice}")
+
+    def _recall_earlier_passes(self, index: int, loader: object) -> None:
+        """Put a loader where the passes before the checkpoint had left it, or say why that cannot be done."""
+        rng, position = self._rng, self._position
+        between_passes, has_state = not rng.must_redo("iter"), index in (self._state.restored or ())
+        was_live = any(loader is each for each in rng.had_live_workers("train"))
+        if (between_passes and starts_each_pass_afresh(loader)) if has_state else was_live:
+            rng.start_again([loader])
+            self._state.before_restart(index)
+        elif has_state and between_passes and (length := length_of(loader)) and self._data.count % length:
+            warn_inexact("the last epoch ended partway through a loader, which goes on from its `state_dict`")
+        if was_live or (has_state and not between_passes and getattr(loader, "num_workers", 0) > 0):
+            warn_inexact(
+                "the random state inside persistent workers, and those of a loader with `state_dict`, is not "
+                "saved. That matters only if the dataset draws random numbers"
+            )
+        if has_state or not position.epoch:
+            return
+        if isinstance(loader, Iterator):
+            warn_inexact(f"a training loader is an iterator, which earlier epochs had moved on. {_GIVE_STATE}")
+        elif isinstance(loader, DataLoader) and not position.pulled and rng.has_hidden_state(loader):
+            warn_inexact(
+                "a sampler shuffles with state that is not saved. Keep its generator as an attribute, or seed it in "
+                "`set_epoch`"
+            )

@@ -1,0 +1,45 @@
+"""What the loggers are given before the first step."""
+
+from typing import Any
+
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._checkpoint_io.hparams_file import plain
+from reference_trainer._session import Session
+from reference_trainer.hyperparameters import HasHyperparameters, logs_hyperparameters
+from reference_trainer.loggers.folder import FolderLogger
+
+
+def open_loggers(session: Session) -> None:
+    """Loggers make their folders on first use, and `setup` hooks expect to find them."""
+    loggers, ranks = session.settings.loggers, session.ranks
+    for logger in () if ranks.rank else loggers:
+        session.profiler.timed(f"[Logger]{type(logger).__name__}.experiment", getattr)(logger, "experiment", None)
+    if ranks.size > 1:  # Another rank would take the first one's folder for an earlier run's.
+        numbered = [logger for logger in loggers if isinstance(logger, FolderLogger)]
+        versions = ranks.from_first("opening the loggers", [each.version for each in numbered])
+        for logger, version in zip(numbered, versions, strict=False):
+            logger.share_version(version)
+
+
+def describe_run(session: Session) -> None:
+    """Give the loggers the hyperparameters and the module."""
+    owners = [each for each in (session.module, session.datamodule) if each is not None and logs_hyperparameters(each)]
+    hparams = _merged(owners)
+    for logger in session.settings.loggers:
+        if owners:
+            session.loggers.call(logger, "log_hyperparams", hparams)
+        session.loggers.call(logger, "log_graph", session.module)
+        session.loggers.call(logger, "save")
+
+
+def _merged(owners: list[HasHyperparameters]) -> Any:
+    if len(owners) < 2:
+        return owners[0].hparams_initial if owners else None
+    first, second = (each.hparams_initial for each in owners)
+    shared = (name for name in first if name in second and not str(name).startswith("_"))
+    if clashing := [name for name in shared if plain(first[name]) != plain(second[name])]:
+        raise MisconfigurationException(
+            f"The module and the datamodule have different values for the hyperparameters {clashing}, and a logger "
+            "can keep only one. Rename them, or pass `ignore=` or `logger=False` to `save_hyperparameters`."
+        )
+    return {**first, **second}

@@ -1,0 +1,126 @@
+"""Builds the parts of one call, and points the user's objects at them."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from reference_trainer._base.ranks import OneRank
+from reference_trainer._base.signals import Signals
+from reference_trainer._base.states import STAGES, TrainerFn
+from reference_trainer._base.stopping import Stopping
+from reference_trainer._data.sources import LoaderSources
+from reference_trainer._data.training import TrainingData
+from reference_trainer._data.transfer import BatchTransfer
+from reference_trainer._data.validation_schedule import ValidationSchedule
+from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._dispatch.signatures import takes_dataloader_iter
+from reference_trainer._metrics.logger_set import LoggerSet
+from reference_trainer._metrics.store import Collection
+from reference_trainer._optim.tracked import TrackedOptimizers
+from reference_trainer._session import Session
+from reference_trainer.callbacks.callback import Callback, attach_callback, reads_epoch_metrics
+from reference_trainer.callbacks.monitoring import is_real_fit
+from reference_trainer.datamodule import DataModule
+from reference_trainer.module import Module
+from reference_trainer.strategies import DDPStrategy, Precision, Strategy
+from reference_trainer.trainer.shortcuts import take_shortcuts
+from reference_trainer.trainer.view import Lasting
+from spec import Owner, Stage
+
+if TYPE_CHECKING:
+    from reference_trainer.trainer import Trainer
+
+_BASES = {
+    Owner.MODULE: Module,
+    Owner.DATAMODULE: DataModule,
+    Owner.CALLBACK: Callback,
+    Owner.STRATEGY: Strategy,
+    Owner.PRECISION: Precision,
+}
+
+
+def new_session(
+    trainer: Trainer,
+    lasting: Lasting,
+    fn: TrainerFn,
+    module: Module,
+    datamodule: DataModule | None,
+    passed: dict[str, Any],
+    *,
+    joins_ranks: bool = True,
+) -> Session:
+    """`passed` are the caller's loaders, under `train`, `val`, `test` or `predict`."""
+    strategy, profiler, position, requests = trainer.strategy, trainer.profiler, lasting.position, lasting.stop_requests
+    instances = partial(_instances, trainer, module, datamodule)
+    hooks = Dispatcher(trainer.registry, instances, _BASES, profiler, STAGES[fn], (trainer, module))
+    signals = Signals(partial(_save_for_resuming, trainer), needs_agreement=strategy.world_size > 1)
+    ranks = OneRank(signals)
+    if isinstance(strategy, DDPStrategy) and strategy.world_size > 1 and joins_ranks:
+        parts = {"signals": signals, "stop_requests": requests, "metrics": lasting.metrics, "profiler": profiler}
+        ranks = strategy.many_ranks(f"`Trainer.{fn}`", module, trainer, position, hooks=hooks, **parts)
+    stopping = Stopping(trainer, position, requests, ranks)
+    transfer = BatchTransfer(hooks, strategy.root_device)
+    loaders = LoaderSources(passed, lasting.loaders, hooks, transfer, trainer, position, ranks, profiler)
+    training_data = TrainingData(loaders, trainer, position, ranks, lambda: takes_dataloader_iter(module.training_step))
+    session: Session = Session(
+        fn=fn,
+        device=strategy.root_device,
+        module=module,
+        datamodule=datamodule,
+        precision=strategy.precision_plugin,
+        settings=trainer,
+        profiler=profiler,
+        position=position,
+        stop_requests=requests,
+        metrics=lasting.metrics,
+        eval_modes=lasting.eval_modes,
+        hooks=hooks,
+        signals=signals,
+        ranks=ranks,
+        stopping=stopping,
+        loaders=loaders,
+        training_data=training_data,
+        transfer=transfer,
+        training_log=Collection(training=True),
+        loggers=LoggerSet(trainer, position, requests, profiler, ranks.rank),
+        optimizers=TrackedOptimizers(hooks, position, module),
+        validation_schedule=ValidationSchedule(training_data, stopping),
+        attach=lambda: _attach(trainer, session),
+    )
+    return session
+
+
+def _instances(trainer: Trainer, module: Module, datamodule: DataModule | None) -> list[tuple[Owner, Any]]:
+    return [
+        (Owner.MODULE, module),
+        *([] if datamodule is None else [(Owner.DATAMODULE, datamodule)]),
+        *((Owner.CALLBACK, callback) for callback in trainer.callbacks),
+        (Owner.STRATEGY, trainer.strategy),
+        (Owner.PRECISION, trainer.precision_plugin),
+    ]
+
+
+def _attach(trainer: Trainer, session: Session) -> None:
+    hooks, module = session.hooks, session.module
+    trainer.strategy.connect(module, hooks)
+    module.trainer = trainer
+    if session.datamodule is not None:
+        session.datamodule.trainer, trainer.datamodule = trainer, session.datamodule
+    for callback in trainer.callbacks:
+        attach_callback(callback, module)
+    hooks.bind()
+    take_shortcuts(session)
+    # Callbacks go before the module in every hook, except those that watch what it logs in this one.
+    late = {id(callback) for callback in trainer.callbacks if reads_epoch_metrics(callback)}
+    if late and Stage.TRAIN in STAGES[session.fn]:
+        hooks.call_last("on_train_epoch_end", late)
+
+
+def _save_for_resuming(trainer: Trainer) -> None:
+    savers = trainer.checkpoint_callbacks
+    if savers and is_real_fit(trainer):
+        path = next((each for each in savers if each.save_last), savers[0]).save_for_resuming(trainer)
+        with suppress(OSError):  # After SIGHUP, the terminal is gone.
+            trainer.print(f"Saved {path}. Pass it as `ckpt_path` to go on.")
