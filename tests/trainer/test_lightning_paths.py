@@ -8,7 +8,7 @@ SAME = {
     "core import LightningModule": L.Module,
     "core.module import LightningModule": L.Module,
     "core.datamodule import LightningDataModule": L.DataModule,
-    "core.optimizer import LightningOptimizer": L.optimizers.TrackedOptimizer,
+    "core.optimizer import LightningOptimizer": L._optim.tracked.TrackedOptimizer,
     "utilities.parsing import AttributeDict": L.utilities.AttributeDict,
     "utilities.seed import seed_everything": L.seed_everything,
     "utilities.warnings import PossibleUserWarning": L.errors.PossibleUserWarning,
