@@ -1,0 +1,62 @@
+"""Sends rows to a trainer's loggers: on the first rank only, and each call with a row in the profile."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from reference_trainer._base.position import Position
+from reference_trainer._base.settings import Settings
+from reference_trainer._base.stop_requests import StopRequests
+from reference_trainer.profilers import Profiler
+
+
+class LoggerSet:
+    def __init__(
+        self, settings: Settings, position: Position, stop_requests: StopRequests, profiler: Profiler, rank: int
+    ) -> None:
+        self._settings = settings
+        self._position = position
+        self._stop_requests = stop_requests
+        self._profiler = profiler
+        self._rank = rank
+        self._evaluation_steps: Counter[int] = Counter()
+        self._steps_to_resume_at: dict[int, int] = {}
+
+    def call(self, logger: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
+        if not self._rank:
+            self._profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))(*args, **kwargs)
+
+    def step_row_due(self) -> bool:
+        return (self._position.logger_step + 1) % self._settings.log_every_n_steps == 0 or self._stop_requests.any
+
+    def send(self, values: Mapping[str, Any], *, step: int | None = None, default_step: int = 0) -> None:
+        """Send one row. Without `step`, it goes at a metric named `step`, else at `default_step` with the epoch."""
+        if not values:
+            return
+        row = {name: value.item() if isinstance(value, Tensor) else value for name, value in values.items()}
+        if step is None and "step" in row:
+            step = int(row.pop("step"))
+        elif step is None:
+            step = default_step
+            row.setdefault("epoch", self._position.epoch)
+        for logger in self._settings.loggers:
+            self.call(logger, "log_metrics", metrics=dict(row), step=step)
+            self.call(logger, "save")
+
+    def send_evaluation_step(self, values: Mapping[str, Any], dataloader_idx: int) -> None:
+        """Each loader counts its own batches, through all validations of a `fit`."""
+        self.send(values, step=self._evaluation_steps[dataloader_idx])
+        self._evaluation_steps[dataloader_idx] += 1
+
+    def finish_validation(self) -> None:
+        """One that a checkpoint interrupts is run again, at the same steps."""
+        self._steps_to_resume_at = dict(self._evaluation_steps)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"validation_rows": self._steps_to_resume_at}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._steps_to_resume_at = dict(saved.get("validation_rows", {}))
+        self._evaluation_steps = Counter(self._steps_to_resume_at)

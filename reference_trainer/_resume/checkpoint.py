@@ -1,0 +1,177 @@
+"""Gathers a checkpoint from its owners, and hands one back to them."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import warnings
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from reference_trainer._base.errors import CheckpointError
+from reference_trainer._base.position import Position
+from reference_trainer._base.states import TrainerFn
+from reference_trainer._checkpoint_io.files import FORMAT, FORMAT_KEY
+from reference_trainer._dispatch.states import Checkpoint, announce, gather_states, load_states
+from reference_trainer._resume.lightning_layout import LIGHTNING_VERSION, from_lightning, to_lightning
+from reference_trainer._resume.resume import Resume
+from reference_trainer._session import Session
+from reference_trainer.callbacks.callback import KeepsResumeState
+from reference_trainer.hyperparameters import HasHyperparameters, argument_name
+from spec import Owner
+
+_OWN_LOOP = "hookspec"
+"""The key in `loops` for what this trainer needs in order to resume, and Lightning has no place for."""
+
+
+def gather(session: Session, resume: Resume, *, weights_only: bool) -> Checkpoint:
+    hooks, position, settings = session.hooks, session.position, session.settings
+    checkpoint: Checkpoint = {
+        FORMAT_KEY: FORMAT,
+        "pytorch-lightning_version": LIGHTNING_VERSION,
+        "epoch": position.epoch,
+        "global_step": position.global_step,
+        "state_dict": hooks.strategy_lightning_module_state_dict(),
+        "loops": to_lightning(position.resume_point(), automatic=session.module.automatic_optimization),
+    }
+    if not weights_only:
+        built_ins = {key: each.resume_state() for key, each in _with_resume_state(session).items()}
+        checkpoint["loops"][_OWN_LOOP] = resume.state_dict() | {"callbacks": built_ins}
+        checkpoint["callbacks"] = gather_states(hooks, Owner.CALLBACK)
+        checkpoint["optimizer_states"] = [hooks.strategy_optimizer_state(each) for each in settings.optimizers]
+        checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in settings.lr_scheduler_configs]
+        checkpoint |= gather_states(hooks, Owner.PRECISION)
+        announce(hooks, "on_save_checkpoint", Owner.PRECISION, checkpoint)
+    checkpoint |= _hyperparameters(session.module) | _hyperparameters(session.datamodule)
+    checkpoint |= gather_states(hooks, Owner.DATAMODULE)
+    if not weights_only:
+        announce(hooks, "on_save_checkpoint", Owner.CALLBACK, checkpoint)
+    announce(hooks, "on_save_checkpoint", Owner.MODULE, checkpoint)
+    return checkpoint
+
+
+def _callbacks(session: Session) -> dict[str, Any]:
+    return {host.instance.state_key: host.instance for host in session.hooks.hosts(Owner.CALLBACK)}
+
+
+def _with_resume_state(session: Session) -> dict[str, KeepsResumeState]:
+    return {key: each for key, each in _callbacks(session).items() if isinstance(each, KeepsResumeState)}
+
+
+def _hyperparameters(owner: HasHyperparameters | None) -> Checkpoint:
+    if owner is None or not owner.hparams:
+        return {}
+    saved = owner.hparams
+    if isinstance(saved, dict):
+        saved = {name: value for name, value in saved.items() if _can_be_saved(name, value)}
+    return {owner.CHECKPOINT_HYPER_PARAMS_NAME: argument_name(owner), owner.CHECKPOINT_HYPER_PARAMS_KEY: saved}
+
+
+class _Rehearsal(pickle.Pickler):
+    """Skips tensors: a hyperparameter may be a whole network."""
+
+    def persistent_id(self, obj: Any) -> str | None:
+        return "tensor" if isinstance(obj, Tensor) else None
+
+
+def _can_be_saved(name: str, value: Any) -> bool:
+    try:
+        _Rehearsal(io.BytesIO()).dump(value)
+    except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
+        warnings.warn(f"The hyperparameter {name!r} is left out of checkpoints: {error}", stacklevel=1)
+        return False
+    return True
+
+
+def require_training_state(session: Session, checkpoint: Checkpoint, path: Path) -> None:
+    if not {"loops", "optimizer_states", "lr_schedulers"} <= checkpoint.keys():
+        cause = "was saved with `weights_only=True`" if "loops" in checkpoint else "comes from another trainer"
+        raise CheckpointError(
+            f"`fit` cannot resume from {path}, which {cause}. To train on from its weights, load them with "
+            "`load_from_checkpoint` and call `fit` without `ckpt_path`."
+        )
+    try:
+        (position := Position()).load_state_dict(_own_state(session, checkpoint))
+    except (AttributeError, KeyError, TypeError) as error:
+        raise CheckpointError(f"`fit` cannot resume from {path}, whose `loops` it cannot read: {error!r}") from error
+    epochs, limit = position.epoch, session.settings.max_epochs
+    if epochs > limit >= 0:
+        raise CheckpointError(
+            f"{path} has completed {epochs} epochs, more than `max_epochs={limit}`. Raise `max_epochs`."
+        )
+
+
+def _own_state(session: Session, checkpoint: Checkpoint) -> dict[str, Any]:
+    settings, own = session.settings, checkpoint["loops"].get(_OWN_LOOP)
+    window, limit = settings.accumulate_grad_batches, settings.limit_train_batches
+    return own or {"progress": from_lightning(checkpoint, accumulation=window, batch_limit=limit)}
+
+
+def _load_weights(session: Session, checkpoint: Checkpoint, path: Path) -> None:
+    """torch copies the weights that fit before it refuses the rest, so keep the old ones if some may not."""
+    current, saved = _plain_tensors(session.module.state_dict()), _plain_tensors(checkpoint["state_dict"])
+    fits = current.keys() == saved.keys() and all(each.shape == saved[name].shape for name, each in current.items())
+    kept = {} if fits else {name: each.to("cpu", copy=True) for name, each in current.items()}
+    try:
+        session.hooks.strategy_load_model_state_dict(checkpoint, session.module.strict_loading)
+    except RuntimeError as error:
+        if not str(error).startswith("Error(s) in loading state_dict"):
+            raise
+        for name, each in kept.items():
+            current[name].copy_(each)
+        raise CheckpointError(f"{path} does not fit this module. {error}") from error
+
+
+def _plain_tensors(weights: Checkpoint) -> dict[str, Tensor]:
+    return {name: each for name, each in weights.items() if type(each) is Tensor and not each.is_meta}
+
+
+def restore_user_state(session: Session, checkpoint: Checkpoint, path: Path) -> None:
+    """The first half of loading, before the module moves to its device."""
+    announce(session.hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
+    _load_weights(session, checkpoint, path)
+    load_states(session.hooks, Owner.DATAMODULE, checkpoint)
+    if "callbacks" in checkpoint:
+        unclaimed = checkpoint["callbacks"].keys() - _callbacks(session).keys()
+        if unclaimed and session.fn is TrainerFn.FITTING:
+            warnings.warn(f"The checkpoint has state for callbacks that are absent: {sorted(unclaimed)}.", stacklevel=2)
+        announce(session.hooks, "on_load_checkpoint", Owner.CALLBACK, checkpoint)
+        load_states(session.hooks, Owner.CALLBACK, checkpoint["callbacks"])
+    if session.fn is TrainerFn.FITTING:
+        states = checkpoint["loops"].get(_OWN_LOOP, {}).get("callbacks", {})
+        for key, callback in _with_resume_state(session).items():
+            if key in states:
+                callback.load_resume_state(states[key])
+
+
+def restore_precision(session: Session, checkpoint: Checkpoint) -> None:
+    announce(session.hooks, "on_load_checkpoint", Owner.PRECISION, checkpoint)
+    load_states(session.hooks, Owner.PRECISION, checkpoint)
+
+
+def restore_training_state(session: Session, resume: Resume, checkpoint: Checkpoint, path: Path) -> None:
+    """The second half, once `fit` has optimizers to restore."""
+    settings = session.settings
+    for key, configured in (
+        ("optimizer_states", settings.optimizers),
+        ("lr_schedulers", settings.lr_scheduler_configs),
+    ):
+        if len(checkpoint[key]) != len(configured):
+            raise CheckpointError(
+                f"{path} has {len(checkpoint[key])} `{key}`, but `configure_optimizers` now gives "
+                f"{len(configured)}. Configure the same ones, or load only the weights."
+            )
+    try:
+        session.hooks.strategy_load_optimizer_state_dict(checkpoint)
+    except ValueError as error:
+        if "parameter group" not in str(error):
+            raise
+        raise CheckpointError(
+            f"{path} does not fit the optimizers: {error}. If training added a parameter group, have "
+            "`configure_optimizers` give it too."
+        ) from error
+    for config, state in zip(settings.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
+        config.scheduler.load_state_dict(state)
+    resume.load_state_dict(_own_state(session, checkpoint))

@@ -1,0 +1,189 @@
+"""What surrounds the loop of `fit`, `validate`, `test` or `predict`: setting up, and cleaning up however it ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from reference_trainer._base.cleanup import noting, on_leaving
+from reference_trainer._base.paths import PathLike
+from reference_trainer._base.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
+from reference_trainer._dispatch import patches
+from reference_trainer._distributed.metrics import kept_local
+from reference_trainer._metrics.objects import make_updatable
+from reference_trainer._metrics.store import Collection
+from reference_trainer._resume import checkpoint as checkpoints
+from reference_trainer._resume.resume import Resume
+from reference_trainer._session import Session
+from reference_trainer.callbacks import Callback
+from reference_trainer.module import Module, attached_trainer, session_of
+from reference_trainer.trainer.components import read_callbacks
+from reference_trainer.trainer.logger_setup import describe_run, open_loggers
+from reference_trainer.trainer.preflight import check_run
+from reference_trainer.trainer.view import Lasting
+
+if TYPE_CHECKING:
+    from reference_trainer.trainer import Trainer
+
+_Result = TypeVar("_Result")
+_CALLS_OF_THE_TRAINER = ("log", "log_dict", "manual_backward", "optimizers", "toggle_optimizer", "untoggle_optimizer")
+
+
+class EntryPoint:
+    def __init__(
+        self, trainer: Trainer, lasting: Lasting, session: Session, resume: Resume, compiler: Callable[..., Any] | None
+    ) -> None:
+        """`compiler` is what `torch.compile` had wrapped the module in."""
+        self.trainer = trainer
+        self.session = session
+        self.resume = resume
+        self._lasting = lasting
+        self._compiler = compiler
+        self._needs_teardown = False
+
+    def execute(self, loop: Callable[[], _Result], ckpt_path: PathLike | None, weights_only: bool | None) -> _Result:
+        trainer, s = self.trainer, self.session
+        fitting = s.fn is TrainerFn.FITTING
+        # Each of these runs, last first, even if one before it fails.
+        with s.ranks.joined(), ExitStack() as cleanup:
+            stage = RunningStage.TRAINING if fitting else RunningStage(s.fn)
+            state = trainer.state = TrainerState(TrainerStatus.RUNNING, s.fn, stage)
+            s.metrics.clear()
+            s.metrics.switch_to(Collection(training=False))
+            cleanup.enter_context(s.signals)
+            on_leaving(cleanup, s.profiler.end_entry_point, s.fn, trainer.default_root_dir)
+            cleanup.enter_context(s.profiler.profile(f"[Trainer].{s.fn}"))
+            lender = attached_trainer(s.module)
+            if lender and lender is not trainer and lender.state.status is TrainerStatus.RUNNING:
+                on_leaving(cleanup, _give_module_back, lender)
+            on_leaving(cleanup, self._finalize_loggers, state)
+            on_leaving(cleanup, self._finish, state)
+            if self._lasting.detect_anomaly:
+                cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
+            try:
+                s.profiler.begin_entry_point(s.fn, trainer.default_root_dir, s.device, trainer.registry)
+                s.attach()
+                self._configure_callbacks()
+                check_run(s)
+                self._prepare_data()
+                self._needs_teardown = True
+                self._prepare(ckpt_path, weights_only)
+                if s.ranks.size == 1:
+                    cleanup.enter_context(kept_local(s.module))
+                s.signals.wait_for_boundaries()
+                result = loop()
+                if fitting:  # The job will be started again, and must then find nothing left to do.
+                    s.ranks.stop_if_signalled()
+                trainer.strategy.teardown()
+                if fitting:
+                    s.hooks.on_fit_end()
+                if failures := self._teardown():
+                    raise noting(failures[0], failures[1:])
+            except BaseException as error:
+                state.status = TrainerStatus.INTERRUPTED
+                s.ranks.fail(error)
+                noting(error, self._recover(error))
+                raise
+            s.ranks.stop_if_signalled()
+        return result
+
+    def _configure_callbacks(self) -> None:
+        trainer = self.trainer
+        if extra := read_callbacks(self.session.hooks.configure_callbacks(), "What `configure_callbacks` returns"):
+            replaced = {kind for new in extra for kind in type(new).__mro__} - {Callback}
+            kept = [old for old in trainer.callbacks if type(old) not in replaced and old not in extra]
+            trainer.callbacks = self._lasting.savers.arrange([*kept, *extra])
+            self.session.attach()
+
+    def _prepare_data(self) -> None:
+        trainer = self.trainer
+        for owner in trainer.registry.hook("prepare_data").owners:
+            for host, call in self.session.hooks.each("prepare_data", owner):
+                if not (trainer.local_rank if host.prepare_data_per_node else trainer.global_rank):
+                    call()
+        if trainer.world_size > 1:
+            trainer.strategy.barrier("`prepare_data`")
+
+    def _prepare(self, ckpt_path: PathLike | None, weights_only: bool | None) -> None:
+        trainer, s = self.trainer, self.session
+        hooks, fitting = s.hooks, s.fn is TrainerFn.FITTING
+        open_loggers(s)
+        hooks.setup(s.fn)
+        hooks.configure_sharded_model()
+        hooks.configure_model()
+        if self._compiler is not None:
+            self._compile(self._compiler)
+        s.attach()  # Those hooks may have added submodules or callbacks, or assigned other hooks.
+
+        path = self._lasting.checkpoint.choose(ckpt_path, trainer.checkpoint_callbacks, s.ranks, trainer.fast_dev_run)
+        if path is not None:
+            checkpoint = hooks.strategy_load_checkpoint(path, weights_only)
+            if fitting:
+                checkpoints.require_training_state(s, checkpoint, path)
+            checkpoints.restore_user_state(s, checkpoint, path)
+        trainer.strategy.setup()
+        if fitting:
+            trainer.strategy.setup_optimizers(trainer)
+            hooks.on_fit_start()
+        if trainer.loggers and trainer.enable_autolog_hparams:
+            describe_run(s)
+        if path is not None:
+            checkpoints.restore_precision(s, checkpoint)
+            if fitting:
+                checkpoints.restore_training_state(s, self.resume, checkpoint, path)
+
+    def _compile(self, compiler: Callable[..., Any]) -> None:
+        """For this call, run `forward` and the steps as `torch.compile` would, and trace none of the trainer."""
+        hooks, module = self.session.hooks, self.session.module
+        patches.unpatch(vars(module), "compile")
+        steps = [hook.name for hook in hooks.registry.hooks if hook.is_step and hooks.is_overridden(hook.key)]
+        for name in ("forward", *steps):
+            patches.patch(module, "compile", name, compiler(getattr(module, name)))
+        for name in _CALLS_OF_THE_TRAINER:
+            patches.patch(module, "compile", name, torch.compiler.disable(getattr(module, name)))
+
+    def _recover(self, error: BaseException) -> list[Exception]:
+        """Tell every owner, and leave the module fit for another run. Returns what failed on the way."""
+        s = self.session
+        s.eval_modes.restore()
+        s.eval_modes.forget()
+        for optimizer in self.trainer.optimizers[:1]:
+            Module.untoggle_optimizer(s.module, optimizer)
+        failures = s.hooks.call_all("on_exception", error)
+        try:
+            self.trainer.strategy.teardown()
+        except Exception as failure:  # A device that has failed may not give the weights back.
+            failures.append(failure)
+        return failures + self._teardown()
+
+    def _teardown(self) -> list[Exception]:
+        is_needed, self._needs_teardown = self._needs_teardown, False
+        return self.session.hooks.call_all("teardown", self.session.fn) if is_needed else []
+
+    def _finish(self, state: TrainerState) -> None:
+        s = self.session
+        if state.status is TrainerStatus.RUNNING:
+            state.status = TrainerStatus.FINISHED
+        state.stage = None
+        s.hooks.release()
+        if self._compiler is not None:
+            patches.unpatch(vars(s.module), "compile")
+        s.loaders.close()
+        if s.fn is not TrainerFn.FITTING:
+            make_updatable(s.module)
+
+    def _finalize_loggers(self, state: TrainerState) -> None:
+        with ExitStack() as each:
+            for logger in reversed(self.trainer.loggers):
+                on_leaving(
+                    each, self.session.loggers.call, logger, "finalize", "success" if state.finished else "failed"
+                )
+
+
+def _give_module_back(lender: Trainer) -> None:
+    """One of that trainer's hooks has lent the module to this call."""
+    session_of(lender).attach()
+    lender.strategy.setup()
