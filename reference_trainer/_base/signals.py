@@ -1,0 +1,126 @@
+"""Turns SIGTERM, SIGINT and the warnings of job schedulers into a request to stop at the next batch boundary."""
+
+from __future__ import annotations
+
+import os
+import signal
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any, NoReturn
+
+from torch.utils.data import get_worker_info
+
+# Schedulers and closing terminals send these. A program that handles one itself has another use for it.
+_IF_UNHANDLED = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU") if hasattr(signal, name)]
+_ECHO_SECONDS = 1.0
+"""`timeout`, launchers and schedulers signal both a process and its group, so one request can arrive twice."""
+
+
+class Signals:
+    """Owns the handlers during one run, and gives the earlier ones back."""
+
+    def __init__(self, before_exit: Callable[[], None], *, needs_agreement: bool) -> None:
+        """`before_exit` saves what an orderly stop should leave behind."""
+        self.received = 0
+        """The number of the signal that has asked the run to stop."""
+        self.heard = 0
+        """The one that this process got. With `needs_agreement`, it counts as received only after the ranks' vote."""
+        self.orderly_exit: SystemExit | None = None
+        """What `stop` has raised. On several ranks it is no failure, since all of them raise it."""
+        self._before_exit = before_exit
+        self._needs_agreement = needs_agreement
+        self._first_heard: dict[int, float] = {}
+        self._can_wait = False
+        self._earlier: dict[int, Any] = {}
+        self._process = os.getpid()
+
+    def __enter__(self) -> None:
+        if threading.current_thread() is not threading.main_thread():
+            return
+        unhandled = [number for number in _IF_UNHANDLED if signal.getsignal(number) is signal.SIG_DFL]
+        for number in (signal.SIGTERM, signal.SIGINT, *unhandled):
+            earlier = signal.getsignal(number)
+            # `None` is a handler that Python could not put back. A run inside another leaves stopping to the outer.
+            if earlier not in (None, signal.SIG_IGN) and not isinstance(earlier, Signals):
+                self._earlier[number] = earlier
+                signal.signal(number, self)
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._give_back()
+        if (self.received or self.heard) and kind is None:  # It came after the last boundary.
+            raise self._as_exit()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() != self._process:
+            self._in_forked_child(number)
+            return
+        now = time.monotonic()
+        if number in self._first_heard:
+            if number in _IF_UNHANDLED or now - self._first_heard[number] < _ECHO_SECONDS:
+                return
+            raise SystemExit(128 + number)
+        self._first_heard[number] = now
+        if self.heard:  # SIGTERM after a scheduler's warning still leaves time to save.
+            return
+        self.heard = number
+        if not self._needs_agreement:
+            self.received = number
+        if not self._can_wait:
+            raise self._as_exit()
+        # A signal to the whole group kills loader workers, which torch would report by raising inside the step.
+        if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
+            self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        again = "" if number in _IF_UNHANDLED else " Send it again to stop at once."
+        message = f"\n{signal.Signals(number).name}: stopping after this batch.{again}\n"
+        with suppress(OSError):
+            os.write(2, message.encode())  # `print` fails if it is what the signal interrupted.
+
+    def wait_for_boundaries(self) -> None:
+        """There is work to lose from now on. Until then, a signal stops the run at once."""
+        self._can_wait = True
+
+    def count_votes(self, heard: list[int]) -> None:
+        self.received = max(heard)
+
+    def stop_if_received(self) -> None:
+        if self.received:
+            self.stop()
+
+    def stop(self) -> NoReturn:
+        """End the run at this batch boundary."""
+        self._before_exit()
+        self.orderly_exit = self._as_exit()
+        raise self.orderly_exit
+
+    @contextmanager
+    def stopping_on_killed_workers(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not (self.received and self.killed_workers(error)):
+                raise
+            self.stop()
+
+    def killed_workers(self, error: Exception) -> bool:
+        """Whether this comes from loader workers that the signal hit too, while they were awaited or handing over."""
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
+        in_handover = isinstance(error, EOFError | OSError) and "multiprocessing.queues" in modules
+        return bool(self.heard) and (in_handover or str(error).startswith("DataLoader worker"))
+
+    def _as_exit(self) -> SystemExit:
+        """With the status that a shell reports for the signal."""
+        return SystemExit(128 + (self.received or self.heard))
+
+    def _in_forked_child(self, number: int) -> None:
+        """It only inherited the handler. A loader worker outlasts what it can, so that the batch is finished."""
+        if number == signal.SIGTERM or get_worker_info() is None:
+            self._give_back()
+            signal.raise_signal(number)
+
+    def _give_back(self) -> None:
+        while self._earlier:
+            signal.signal(*self._earlier.popitem())

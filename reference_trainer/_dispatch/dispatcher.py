@@ -1,0 +1,248 @@
+"""The only door through which a hook is called.
+
+All the thinking happens in `Dispatcher.bind`. What is left for each step is one callable for each hook: a shared
+no-op, the single implementation, or a loop over a tuple.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._dispatch import patches
+from reference_trainer._dispatch.default_calls import called_by
+from reference_trainer._dispatch.hosts import Host, name_hosts
+from reference_trainer._dispatch.signatures import fit_signature, in_declared_order
+from reference_trainer.profilers import Profiler
+from spec import Calling, Default, Hook, Owner, Registry, Site
+from spec.interfaces import HookCalls
+from spec.spelling import did_you_mean
+
+HookCall = Callable[..., Any]
+
+_OWN_HOOKS = HookCalls.__annotations__
+
+
+def _do_nothing(*args: Any) -> None:
+    return None
+
+
+def _pass_through(value: Any, *args: Any) -> Any:
+    return value
+
+
+_IDLE_DEFAULTS: dict[Default, HookCall] = {Default.NOTHING: _do_nothing, Default.PASS_THROUGH: _pass_through}
+
+
+class Dispatcher(HookCalls):
+    """The hooks of one `fit`, `validate`, `test` or `predict` call, as attributes named after their records.
+
+    Args:
+        instances: Gives the objects that implement hooks, as they are at that moment.
+        bases: The class that has each owner's defaults.
+        stages: Only their hooks are bound, and those of no stage.
+        context: What a callback's hooks get ahead of their own arguments: the trainer and the module.
+    """
+
+    def __init__(
+        self,
+        registry: Registry,
+        instances: Callable[[], list[tuple[Owner, Any]]],
+        bases: Mapping[Owner, type],
+        profiler: Profiler,
+        stages: Collection[str] = (),
+        context: tuple[Any, ...] = (),
+    ) -> None:
+        self.registry = registry
+        self.running: Hook | None = None
+        """The innermost hook that is running. Its record rules `self.log`."""
+        self._instances = instances
+        self._bases = bases
+        self._profiler = profiler
+        self._stages = stages
+        self._context = context
+        self._records = {hook.key: hook for hook in registry.hooks}
+        self._names = {hook.name for hook in registry.hooks}
+        self._hosts: list[Host] = []
+        self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
+        self._left_out: list[tuple[Host, Hook, str]] = []
+        self._not_overridden: dict[str, list[Host]] = {}
+        self._custom: dict[str, tuple[Hook, HookCall]] = {}
+
+    def bind(self) -> None:
+        """Resolve every hook of the registry against the objects as they are now."""
+        self.release()
+        self._hosts = name_hosts(self._instances(), self._bases)
+        self._left_out, self._not_overridden = [], {}
+        for hook in self.registry.hooks:
+            # A `test_step` with a signature of its own is no reason to refuse `fit`.
+            if hook.stage is None or hook.stage in self._stages:
+                self._bind_hook(hook)
+        self._bound_to = self._implementers()
+
+    def is_stale(self) -> bool:
+        """Whether a callback has come or gone, or a hook has been assigned, since `bind`."""
+        return self._implementers() != self._bound_to
+
+    def _implementers(self) -> list[tuple[int, dict[str, Any]]]:
+        users = [each for owner, each in self._instances() if owner in (Owner.MODULE, Owner.CALLBACK)]
+        return [(id(each), {name: vars(each)[name] for name in vars(each).keys() & self._names}) for each in users]
+
+    def release(self) -> None:
+        """Take back the calls that `bind` put on the module."""
+        for host in self.hosts(Owner.MODULE):
+            patches.unpatch(vars(host.instance), "dispatch")
+
+    def each(self, key: str, owner: Owner) -> list[tuple[Any, HookCall]]:
+        """Each object of one kind, with its own call of a hook whose owners are called separately."""
+        return [(host.instance, call) for host, call in self._separate[key] if host.owner is owner]
+
+    def call_all(self, key: str, *args: Any) -> list[Exception]:
+        """Call every owner of a hook, even after one of them fails, and return the failures."""
+        failures = []
+        for _, call in self._separate.get(key, ()):
+            try:
+                call(*args)
+            except Exception as failure:
+                failures.append(failure)
+        return failures
+
+    def call_custom(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if name not in self._custom:
+            raise MisconfigurationException(self._why_not_callable(name))
+        hook, call = self._custom[name]
+        return call(*in_declared_order(hook, args, kwargs))
+
+    def _why_not_callable(self, name: str) -> str:
+        declared = self._records
+        if name not in declared:
+            hint = did_you_mean(name, self._custom) or " Add it, and pass the registry as `Trainer(registry=...)`."
+            return f"The trainer's registry has no hook {name!r}.{hint}"
+        if declared[name].attribute in _OWN_HOOKS:
+            return f"`{name}` is called by the trainer itself. `call_hook` is for hooks added to the registry."
+        return f"`{name}` belongs to the {declared[name].stage} stage, which this run does not have."
+
+    def as_part_of_running(self, function: HookCall) -> HookCall:
+        """`function`, counted as part of the hook that is running now, whichever hook ends up calling it."""
+        return function if self.running is None else self._as_running(self.running, function)
+
+    def hosts(self, *owners: Owner) -> list[Host]:
+        return [host for owner in owners for host in self._hosts if host.owner is owner]
+
+    def is_overridden(self, key: str) -> bool:
+        hook = self._records[key]
+        return any(host.overrides(hook) for host in self.hosts(*hook.owners))
+
+    def skipping(self, keys: Sequence[str], work: HookCall, worker: str = "", keeps: str = "") -> HookCall | None:
+        """`work`, profiled as those hooks and all that their defaults call, with its time in the row of `worker`.
+
+        `None` if one of them is overridden, or the profiler has to see each. `keeps` is one that `work` itself calls.
+        """
+        rows: list[tuple[str, ...]] = []
+        working: tuple[str, ...] = ()
+        waiting: list[tuple[tuple[str, ...], str]] = [((), key) for key in reversed(keys)]
+        while waiting:
+            around, key = waiting.pop()
+            if key not in self._not_overridden:
+                return None
+            hook, hosts = self._records[key], self._not_overridden[key]
+            own = [(*around, host.row(hook)) for host in hosts if hook.profiled]
+            rows += own
+            path = own[-1] if own else around
+            working = path if key == worker else working
+            inner = called_by(hosts[-1].default(hook)) if hosts else ()
+            waiting += [(path, each) for each in reversed(inner) if each != keeps]
+        return self._profiler.timed_together(rows, working, work)
+
+    def shorten(self, key: str, work: HookCall, worker: str = "", keeps: str = "") -> None:
+        """Bind a hook to `work` itself, if `skipping` allows it."""
+        if call := self.skipping([key], work, worker or key, keeps):
+            setattr(self, self._records[key].attribute, call)
+
+    def call_last(self, key: str, instances: Collection[int]) -> None:
+        """Have the objects of those ids come after all other owners of a hook."""
+        calls = sorted(self._separate[key], key=lambda each: id(each[0].instance) in instances)
+        setattr(self, self._records[key].attribute, _combine([each for each in calls if each[1] is not _do_nothing]))
+
+    def leaving_out(self, parameter: str, stage: str) -> list[str]:
+        """The implementations of a stage's hooks that cannot receive `parameter`."""
+        found = self._left_out
+        return [f"{host.name}.{hook.name}" for host, hook, name in found if (name, hook.stage) == (parameter, stage)]
+
+    def _bind_hook(self, hook: Hook) -> None:
+        hosts = self.hosts(*hook.owners)
+        if hook.calling is Calling.PROVIDER:
+            hosts = [host for host in hosts if host.overrides(hook)][:1] or hosts[-1:]
+        calls = [(host, self._bind_one(host, hook)) for host in hosts]
+        self._separate[hook.key] = calls
+        combined = _combine([(host, call) for host, call in calls if call is not _do_nothing])
+        if not any(host.overrides(hook) for host in hosts):
+            self._not_overridden[hook.key] = hosts
+            if hook.default is Default.NOTHING:
+                combined = self.skipping([hook.key], _do_nothing) or combined
+        if hook.attribute in _OWN_HOOKS:
+            setattr(self, hook.attribute, combined)
+        else:
+            self._custom[hook.key] = (hook, combined)
+        # So that `self.<hook>(...)` in the module's own code goes through dispatch, whoever overrides the method.
+        for host in self.hosts(Owner.MODULE) if hook.user_called else ():
+            patches.patch(host.instance, "dispatch", hook.name, combined)
+
+    def _bind_one(self, host: Host, hook: Hook) -> HookCall:
+        if not host.overrides(hook) and hook.default in _IDLE_DEFAULTS:
+            call = _IDLE_DEFAULTS[hook.default]
+        elif not host.overrides(hook) and host.owner.is_component:
+            call = self._implementation(host, hook)  # It logs nothing, and the hooks that it calls set their context.
+        else:
+            call = self._as_running(hook, self._implementation(host, hook))
+        return self._profiler.timed(host.row(hook), call) if hook.profiled else call
+
+    def _implementation(self, host: Host, hook: Hook) -> HookCall:
+        method: HookCall = getattr(host.instance, hook.name)
+        if method is None:  # Assigning `None` takes an override away.
+            method = partial(host.default(hook), host.instance)
+        if not callable(method):
+            raise MisconfigurationException(
+                f"`{host.name}.{hook.name}` is of type {type(method).__name__}, but `{hook.name}` is a hook and must "
+                "be a method. Rename the attribute."
+            )
+        if host.overrides(hook):
+            fit = fit_signature(method, Site(host.owner, hook), host.name)
+            self._left_out += [(host, hook, parameter) for parameter in fit.left_out]
+            if not hook.user_called:  # Those get whatever arguments the module's own code passes.
+                method = fit.adapt(method)
+        if host.owner is Owner.CALLBACK and hook.callback_context:
+            return partial(method, *self._context)
+        return method
+
+    def _as_running(self, hook: Hook, method: HookCall) -> HookCall:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            outer = self.running
+            self.running = hook
+            try:
+                return method(*args, **kwargs)
+            finally:
+                self.running = outer
+
+        return call
+
+
+def _combine(calls: list[tuple[Host, HookCall]]) -> HookCall:
+    if not calls:
+        return _do_nothing
+    if len(calls) == 1 and calls[0][0].owner is not Owner.CALLBACK:
+        return calls[0][1]
+    steps = tuple((call, host.owner is Owner.MODULE) for host, call in calls)
+
+    def broadcast(*args: Any) -> Any:
+        result = None
+        for call, gives_result in steps:
+            if gives_result:
+                result = call(*args)
+            else:
+                call(*args)
+        return result
+
+    return broadcast

@@ -1,0 +1,150 @@
+"""The loop of `Trainer.fit`."""
+
+import math
+
+import torch
+
+from reference_trainer._base.position import Phase
+from reference_trainer._base.states import RunningStage
+from reference_trainer._data.combined import END
+from reference_trainer._loops.batch_sources import ABANDONED, FetchedBatches, SelfFedBatches
+from reference_trainer._loops.optimization import AutomaticOptimization, ManualOptimization
+from reference_trainer._loops.schedulers import Schedulers
+from reference_trainer._loops.validation import Validation
+from reference_trainer._resume.resume import Resume
+from reference_trainer._session import Session
+
+
+class FitLoop:
+    """`Position` has its states. `resume` and `session.ranks` do nothing of note in a fresh run on one process."""
+
+    optimization: AutomaticOptimization | ManualOptimization
+
+    def __init__(self, session: Session, resume: Resume) -> None:
+        self.session = session
+        self.resume = resume
+        self.schedulers = Schedulers(session)
+        session.training_log.set_self_fed(session.training_data.is_self_fed())
+        self.validation = Validation(session, resume)
+        self._built_for: tuple[bool, bool] | None = None
+        self._follow_changes()
+
+    def run(self) -> None:
+        s, resume = self.session, self.resume
+        self.schedulers.after_epoch()  # A checkpoint from an epoch's end leaves this to do.
+        self.validation.sanity_check()
+        s.settings.state.stage = RunningStage.TRAINING
+        if s.settings.limit_train_batches == 0:
+            return
+        resume.restore_random_state()
+        self._load_data()
+        if s.stopping.fit_is_over():
+            return
+        try:
+            with torch.enable_grad():
+                with resume.train_start():
+                    self.validation.load_if_due_this_epoch()
+                    s.metrics.switch_to(s.training_log)
+                    s.hooks.on_train_start()
+                self._follow_changes()
+                s.validation_schedule.restart_clock()
+                with s.signals.stopping_on_killed_workers():
+                    while not s.stopping.fit_is_over():
+                        s.signals.stop_if_received()
+                        self._run_epoch()
+                resume.end_training()
+                s.hooks.on_train_end()
+        finally:
+            s.training_data.stop()
+            s.training_log.reset()
+
+    def _run_epoch(self) -> None:
+        s, resume, at = self.session, self.resume, self.session.position
+        if at.phase is Phase.EPOCH_ENDED:
+            at.next_epoch()
+            resume.next_epoch()
+            self._load_data()
+        if at.open_epoch():
+            with resume.epoch_start():
+                s.hooks.on_train_epoch_start()
+            self._follow_changes()
+
+        chain = resume.open_pass(s.stopping.last_reachable_batch() if s.module.automatic_optimization else math.inf)
+        s.ranks.agree_on_stopping()
+        self._run_batches((SelfFedBatches if s.training_log.self_fed else FetchedBatches)(s, chain, self.optimization))
+        resume.end_pass()
+        s.training_data.stop()
+
+        at.close_epoch()
+        s.metrics.end_epoch(at.total_batches)
+        s.hooks.on_train_epoch_end()
+        self.schedulers.after_epoch()
+        if s.settings.loggers:
+            s.loggers.send(s.training_log.epoch_row(), default_step=at.logger_step - 1)
+        s.metrics.reset_epoch()
+        at.count_epoch()
+        self.optimization.end_epoch()
+        self._follow_changes()
+
+    def _run_batches(self, source: FetchedBatches | SelfFedBatches) -> None:
+        s = self.session
+        at, settings, hooks, stopping, ranks = s.position, s.settings, s.hooks, s.stopping, s.ranks
+        while True:
+            # What is pending from the latest batch comes first, because a checkpoint can leave it to a resumed run.
+            if at.validation_pending:
+                self.validation.run_if_due()
+            if at.update_pending and settings.lr_scheduler_configs:
+                self.schedulers.after_validation()
+            if at.window_pending:
+                at.finish_window()
+            if at.last_batch or (stopping.is_due() and not source.is_spent()):
+                return
+
+            if (batch := source.fetch()) is END:
+                self._finish_unannounced_end()
+                continue
+            at.open_batch(source.sees_end and source.batches.done, settings.accumulate_grad_batches)
+            outputs = source.train_on(batch)  # The transfer, the batch start hook, the step and the update.
+            if outputs is END:
+                self._finish_unannounced_end()
+                continue
+            if outputs is ABANDONED:
+                at.abandon_epoch()
+                self.schedulers.after_batch()
+                return
+            at.close_batch(source.pulled, source.updated, s.validation_schedule.is_enabled)
+
+            if settings.lr_scheduler_configs:
+                self.schedulers.after_batch()
+            hooks.on_train_batch_end(outputs, source.batch, source.index)
+            if settings.loggers and at.closes_window and s.loggers.step_row_due():
+                s.loggers.send(s.training_log.take_step_row(), default_step=at.logger_step)
+            ranks.stop_if_signalled()
+
+    def _finish_unannounced_end(self) -> None:
+        """Nobody knew that the previous batch was the last, so do now what follows a last batch."""
+        s, at = self.session, self.session.position
+        s.training_data.require_batches()
+        was_validated = at.batches > 0 and s.validation_schedule.is_due()
+        is_inside_window = at.is_inside_window(s.settings.accumulate_grad_batches)
+        at.end_data(may_validate=not was_validated)
+        if is_inside_window:
+            self.optimization.apply_pending(at.batches - 1)
+        self.schedulers.after_batch()
+
+    def _load_data(self) -> None:
+        s = self.session
+        s.training_data.load(self.resume.request_loader)
+        s.validation_schedule.plan_epoch(s.loaders.can_validate())
+
+    def _follow_changes(self) -> None:
+        """Hooks may change the callbacks, other hooks, the kind of optimization, and whether to validate."""
+        s = self.session
+        choices = (s.module.automatic_optimization, s.settings.limit_val_batches != 0)
+        if s.hooks.is_stale():
+            s.attach()
+        elif choices == self._built_for:
+            return
+        self._built_for = choices
+        self.optimization = (AutomaticOptimization if s.module.automatic_optimization else ManualOptimization)(s)
+        self.validation.take_hooks()
