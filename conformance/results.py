@@ -1,8 +1,8 @@
 """Each check's result, and the report that holds them, which is also the JSON format."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from enum import StrEnum
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, FailFast, field_validator
 
@@ -10,6 +10,9 @@ from spec import Level
 
 # Validation stops at the first mistake, since a million of them would exhaust memory.
 _Texts = Annotated[tuple[str, ...], FailFast()]
+
+EXPLORED = "explore/"
+"""How the id of each result of `explore` starts."""
 
 
 class _Model(BaseModel):
@@ -63,6 +66,34 @@ class TrainerName(_Model):
         return f"{self.name} {self.version}"
 
 
+class Exploration(_Model):
+    """What `explore` covered. A pair of numbers is how many were covered, and how many there are."""
+
+    seed: int
+    budget: int
+    scenarios: int
+    features: int
+    pairs: tuple[int, int]
+    triples: tuple[int, int]
+    finished_pairs: int
+    """The pairs in scenarios that the trainer neither declined nor crashed on."""
+    held: dict[str, str] = {}
+    """For the features of each scenario, joined by `+`, the names of the rules that held."""
+
+    def __str__(self) -> str:
+        return (
+            f"Seed {self.seed}: {self.scenarios} scenarios of {self.features} features covered {self.pairs[0]:,} of "
+            f"{self.pairs[1]:,} pairs ({self.finished_pairs:,} in runs that finished), and {self.triples[0]:,} of "
+            f"{self.triples[1]:,} triples."
+        )
+
+
+class Cause(NamedTuple):
+    sentence: str
+    results: list[Result]
+    """The one with the smallest scenario is first."""
+
+
 class Report(_Model):
     format: Literal[1] = 1
     spec: str
@@ -78,6 +109,8 @@ class Report(_Model):
     unfinished: str | None = None
     """Why the run ended before it had judged every check that it selected, if it did."""
 
+    exploration: Exploration | None = None
+
     @field_validator("details", mode="before")
     @classmethod
     def _one_by_one(cls, details: Any) -> Any:
@@ -85,6 +118,20 @@ class Report(_Model):
 
     def count(self) -> Counter[Status]:
         return Counter(result.status for result in self.results)
+
+    def causes(self) -> list[Cause]:
+        """Errors, then `must` failures, then `should` ones. Among those, crashes, and then what fails most checks."""
+        groups: dict[tuple[bool, bool, bool, str], list[Result]] = defaultdict(list)
+        for result in self.results:
+            if result.status in (Status.FAIL, Status.ERROR):
+                detail = self.details.get(result.id) or Detail(cause=result.message)
+                key = (result.status is Status.FAIL, result.level is Level.SHOULD, not detail.traceback, detail.cause)
+                groups[key].append(result)
+        ordered = sorted(groups.items(), key=lambda group: (*group[0][:3], -len(group[1]), group[1][0].id.count("+")))
+        return [
+            Cause(key[-1], sorted(results, key=lambda each: len(each.message.rpartition(" Scenario ")[2])))
+            for key, results in ordered
+        ]
 
     def extent(self) -> str:
         """How much was judged, so that a trainer that supports little does not read as conformant."""

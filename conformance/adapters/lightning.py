@@ -93,9 +93,6 @@ class LightningAdapter(LightningLikeAdapter):
             profile = super().run(scenario, kit)
         return profile and _without_shared_claims(profile)
 
-    def without_sharding(self) -> dict[str, Any]:
-        return super().without_sharding() if self._names_precisions else {"replace_sampler_ddp": False}
-
     def precision_arguments(self, kit: Kit) -> dict[str, Any]:
         if self._names_precisions or not kit.scenario.precision:
             return super().precision_arguments(kit)

@@ -87,12 +87,7 @@ class LightningLikeAdapter:
             arguments["callbacks"].append(self.classes.callbacks.EarlyStopping(**asdict(scenario.early_stop)))
         if scenario.rate_monitor:
             arguments["callbacks"].append(self.classes.callbacks.LearningRateMonitor("step"))
-        if scenario.logs == "synced":
-            arguments |= self.without_sharding()
         return arguments | self.precision_arguments(kit)
-
-    def without_sharding(self) -> dict[str, Any]:
-        return {"use_distributed_sampler": False}
 
     def precision_arguments(self, kit: Kit) -> dict[str, Any]:
         if kit.scenario.precision == "16-mixed":  # By name, a trainer may refuse it on the CPU.

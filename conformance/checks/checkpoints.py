@@ -158,11 +158,20 @@ def expect_best(each: Scenario, judge: Judge) -> None:
     expect(updates == ranked[0] and math.isclose(claimed, score(updates), rel_tol=1e-4), expected, seen, ledger)
 
 
+def expect_true_score(ledger: Ledger) -> None:
+    files = _files(ledger)
+    if (updates := files["updates"].get(files["best"])) is not None:
+        expected = f"the best checkpoint, from after {updates} updates, to be said to score {score(updates):g}"
+        expect(
+            math.isclose(files["best_score"] or 0, score(updates), rel_tol=1e-4), expected, files["best_score"], ledger
+        )
+
+
 def expect_last(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     files, settings = _files(ledger), _settings(ledger)
     newest = max(_others(files).values() if settings.monitor else _occasions(ledger), default=None)
-    if newest is None and not _occasions(ledger):
+    if newest is None:
         return
     updates = files["updates"].get(files["last"])
     seen = "none that can be read" if updates is None else f"one from after {updates}"

@@ -4,9 +4,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain, repeat
 from typing import Any
 
-from conformance.contract import Feature
+from conformance.contract import Feature, Unsupported
 from conformance.judging.coverage import called_owners, custom_scenario
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
@@ -106,30 +107,49 @@ def _clipped(gradient: _Vector, each: Scenario) -> _Vector:
         return gradient
     if settings.gradient_clip_algorithm == "value":
         return [max(-limit, min(limit, part)) for part in gradient]
-    return [part * min(1.0, limit / math.hypot(*gradient)) for part in gradient]
+    return [part * min(1.0, limit / (math.hypot(*gradient) or limit)) for part in gradient]
 
 
-def _by_hand(ledger: Ledger) -> list[_Vector]:
-    """SGD with momentum: the weights before each training step, and at the end."""
+def _by_hand(ledger: Ledger) -> tuple[list[_Vector], list[_Vector]]:
+    """SGD with momentum: the weights before each training step and at the end, and each update's gradient.
+
+    Under a scheduler, the rate is the one that the step saw, which the checks of schedules judge.
+    """
     each = ledger.scenario
-    weights, velocity, gradient = list(arithmetic.INITIAL_WEIGHTS), [0.0, 0.0], [0.0, 0.0]
-    history = []
-    for step in plan(ledger).of("train"):
+    weights, velocity = list(arithmetic.INITIAL_WEIGHTS), [0.0, 0.0]
+    rates = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")] if each.scheduler else []
+    if None in rates:
+        raise Unsupported("The weights do not show the rate of the trainer's own optimizer.")
+    history, gradients, window = [], [], []
+    for step, rate in zip(plan(ledger).of("train"), chain(rates, repeat(arithmetic.LEARNING_RATE)), strict=False):
         history.append(weights)
-        if step.batches[0].number == each.skipped_batch:
-            continue  # No scenario skips the last batch of a longer window.
-        for batch in step.batches:
-            parts = zip(gradient, arithmetic.gradient(weights, batch.number), strict=True)
-            gradient = [old + new / step.window for old, new in parts]
+        if step.batches[0].number != each.skipped_batch:
+            window += [(batch.number, step.window) for batch in step.batches]
         if step.updates:
-            weights, velocity = arithmetic.updated(weights, velocity, _clipped(gradient, each))
-            gradient = [0.0, 0.0]
-    return [*history, weights]
+            if window and all(number != each.overflowing_batch for number, _ in window):
+                parts = [[part / size for part in arithmetic.gradient(weights, number)] for number, size in window]
+                gradients.append([sum(axis) for axis in zip(*parts, strict=True)])
+                weights, velocity = arithmetic.updated(weights, velocity, _clipped(gradients[-1], each), rate)
+            window = []
+    return [*history, weights], gradients
+
+
+def expect_gradients(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    sites = [f"{owner}.on_before_optimizer_step" for owner in ("module", "callback")]
+    entries = [entry for entry in next(filter(None, map(ledger.entries, sites)), []) if not entry["host"]]
+    if not entries:
+        raise judge.unsupported(sites)
+    for expected, entry in zip(_by_hand(ledger)[1], entries, strict=False):
+        seen = entry.data.get("gradient")
+        # A trainer may clip before the hook or after it.
+        is_right = seen and any(math.dist(one, seen) < 1e-3 for one in (expected, _clipped(expected, each)))
+        expect(is_right, f"{entry.name} to see the gradient {[round(part, 4) for part in expected]}", seen, ledger)
 
 
 def expect_weights_by_hand(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    expected = _by_hand(ledger)
+    expected = _by_hand(ledger)[0]
     seen = [*(step["weights"] for step in ledger.select(Kind.STEP, "train")), ledger.outcomes[0].weights]
     # The trainer works in float32, so weights that agree to 1e-4 count as the same.
     for index, (ours, theirs) in enumerate(zip(expected, seen, strict=False)):
@@ -152,7 +172,8 @@ def expect_rates(ledger: Ledger) -> None:
     each, rate, expected = ledger.scenario, arithmetic.LEARNING_RATE, []
     for step in plan(ledger).of("train"):
         expected.append(rate)
-        due, elapsed = (step.updates, step.global_step) if each.scheduler == "step" else (step.ends_epoch, step.epoch)
+        updates = step.updates and step.batches[0].number != each.overflowing_batch
+        due, elapsed = (updates, step.global_step) if each.scheduler == "step" else (step.ends_epoch, step.epoch)
         if due and (elapsed + 1) % each.scheduler_frequency == 0:
             rate *= arithmetic.DECAY
     seen = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")]
@@ -179,8 +200,11 @@ def expect_estimate(each: Scenario, judge: Judge) -> None:
 
 
 def expect_counters(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(replace(each, uses_counters=True))
-    by_batch, steps = judge.capabilities.counts_batches, plan(ledger).of("train")
+    expect_counted(judge.run(replace(each, uses_counters=True)))
+
+
+def expect_counted(ledger: Ledger) -> None:
+    by_batch, steps = ledger.capabilities.counts_batches, plan(ledger).of("train")
     expected = [(step.epoch, place if by_batch else step.global_step) for place, step in enumerate(steps)]
     seen = [tuple(step["counters"]) for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("(epoch, global step) at each step", expected, seen, ledger)

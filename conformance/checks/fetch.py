@@ -26,6 +26,12 @@ _SAMPLED = Loader(3, epoch_sampler=True)
 _SET_EPOCH = {
     "train": ("train", scenario("train_sampler", fit(_SAMPLED, max_epochs=3))),
     "distributed": ("train", scenario("distributed_sampler", fit(replace(_SAMPLED, distributed=True), max_epochs=3))),
+    "batch_sampler": ("train", scenario("batch_sampler", fit(Loader(3, batch_sampler="own"), max_epochs=3))),
+    "in_batch_sampler": ("train", scenario("in_batch_sampler", fit(Loader(3, batch_sampler="torch"), max_epochs=3))),
+    "val.in_batch_sampler": (
+        "val",
+        scenario("val_in_batch_sampler", fit(SIZED, val=(Loader(3, batch_sampler="torch"),), max_epochs=3)),
+    ),
     "val": ("val", scenario("val_sampler", fit(SIZED, val=(_SAMPLED,), max_epochs=3))),
     "val.several": ("val", scenario("val_samplers", fit(VAL, val=(_SAMPLED, _SAMPLED), max_epochs=3))),
     "reload": (
@@ -106,6 +112,9 @@ def checks() -> Iterator[Check]:
     reason = "The ranks' shards are disjoint and complete in every epoch, or samples are repeated or lost."
     for stage in ("train", "val"):
         yield Check(f"fetch/ranks.{stage}", Level.MUST, reason, partial(_shards, stage, RANKS_FIT))
+    for name, loader in (("batch_sampler", Loader(6, batch_sampler="own")), ("subclass", Loader(6, subclass=True))):
+        each = scenario(f"ranks_{name}", fit(loader, val=(loader,)), ranks=2, provider="module")
+        yield Check(f"fetch/ranks.{name}", Level.MUST, reason, partial(_shards, "train", each))
     reason = "Evaluation does not pad uneven shards, or drops the padding again, or repeated samples skew its results."
     yield Check("fetch/ranks.uneven", Level.MUST, reason, _uneven_shards)
 
@@ -198,6 +207,8 @@ def _empty_among_cycled(judge: Judge) -> None:
 
 
 def _set_epoch(stage: str, each: Scenario, judge: Judge) -> None:
+    if each.calls[0].loaders(stage)[0].batch_sampler and judge.capabilities.sets_sampler_epoch != "always":
+        raise Unsupported("The trainer leaves `set_epoch` of such a sampler to its user.")
     ledger, first = judge.run(require_told_samplers(each, judge)), judge.capabilities.first_sampler_epoch
     for loader in range(len(each.calls[0].loaders(stage))):
         told, at_first_pulls = None, []

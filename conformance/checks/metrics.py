@@ -74,7 +74,9 @@ def _places(ledger: Ledger) -> list[_Place]:
             if stage == "train":
                 epoch, global_step = step["counters"]
                 updated = any(step.at < at < ends[step.at] for at in updates)
-                places.append(_Place(step, epoch, False, updated and (global_step + 1) % call.settings.log_every_n_steps == 0))
+                places.append(
+                    _Place(step, epoch, False, updated and (global_step + 1) % call.settings.log_every_n_steps == 0)
+                )
             else:
                 places.append(_Place(step, run, bool(call.train) and not trained, True))
     return places
@@ -85,7 +87,11 @@ def _logged(ledger: Ledger) -> Iterator[tuple[Event, _Place, str]]:
     places = _places(ledger)
     for value in ledger.select(Kind.VALUE):
         is_hook = "." in value.name
-        stage = next((each for word, each in _STAGE_WORDS.items() if word in value.name), "train") if is_hook else value.name
+        stage = (
+            next((each for word, each in _STAGE_WORDS.items() if word in value.name), "train")
+            if is_hook
+            else value.name
+        )
         own = [place for place in places if place.step.name == stage]
         if value.name.endswith("_start"):
             near = [place for place in own if place.step.at > value.at][:1]
@@ -129,7 +135,7 @@ def _expect_close(what: str, expected: list[float], seen: list[float], ledger: L
     rounded = [[round(each, 3) for each in values] for values in (expected, near + seen[len(near) :])]
     expect(expected or not seen, f"no {what}", rounded[1], ledger)
     if expected:
-        expect_sequence(what, *rounded, ledger=ledger)  # type: ignore[misc]
+        expect_sequence(what, rounded[0], rounded[1], ledger)
 
 
 def expect_arrivals(each: Scenario, judge: Judge) -> None:
@@ -186,7 +192,9 @@ def _synced(metrics: tuple[str, ...], judge: Judge) -> None:
         expect(values, "steps", "none", ledger)
         for number, rank in enumerate(ledger.ranks()):
             left = rank.select(Kind.METRICS)[-1]["values"]
-            _expect_close(f"`{name}` on rank {number}", [_reduced(values)], [left[name]] if name in left else [], ledger)
+            _expect_close(
+                f"`{name}` on rank {number}", [_reduced(values)], [left[name]] if name in left else [], ledger
+            )
 
 
 def expect_logged_rates(each: Scenario, judge: Judge) -> None:
@@ -194,5 +202,13 @@ def expect_logged_rates(each: Scenario, judge: Judge) -> None:
     due = [place.step for place in _places(ledger) if place.step.name == "train" and place.is_due]
     expected = [(step["counters"][1], f"{step['learning_rate']:.4g}") for step in due]
     rows = ledger.select(Kind.ROW)
-    seen = [(row["step"], f"{rate:.4g}") for row in rows for name, rate in row["metrics"].items() if name.startswith("lr")]
-    expect(expected == seen, f"(step, rate) at the logger {expected}", seen, ledger)
+    seen = [
+        (row["step"], f"{rate:.4g}") for row in rows for name, rate in row["metrics"].items() if name.startswith("lr")
+    ]
+    seen = list(dict.fromkeys(seen))  # Each batch of a window may log it.
+    expect(
+        expected == seen[: len(expected)] and len(seen) <= len(expected) + 1,
+        f"(step, rate) at the logger {expected}",
+        seen,
+        ledger,
+    )

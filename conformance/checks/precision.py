@@ -37,7 +37,9 @@ def checks() -> Iterator[Check]:
         yield Check(f"precision/format.{name}", Level.MUST, FORMAT, partial(expect_format, fitting))
         for stage in ("test", "predict"):
             each = scenario(name, evaluate(stage, VAL), precision=precision)
-            yield Check(f"precision/format.{name}.{ENTRY_POINTS[stage]}", Level.MUST, FORMAT, partial(expect_format, each))
+            yield Check(
+                f"precision/format.{name}.{ENTRY_POINTS[stage]}", Level.MUST, FORMAT, partial(expect_format, each)
+            )
     for each in (replace(each, precision="16-mixed") for each in _SCALED):
         yield Check(f"precision/weights.scaled.{each.name}", Level.MUST, weights, partial(expect_weights_by_hand, each))
     reason = "The hook before an update sees the true gradient, or norms that it logs or clips by are wrong."
@@ -56,7 +58,9 @@ def expect_format(each: Scenario, judge: Judge) -> None:
         expect(seen["dtype"] == expected, f"a {step.name} step to compute in {expected}", seen["dtype"], ledger)
         is_current = math.dist(seen["weights"], step["weights"]) < 0.01 * max(1.0, math.hypot(*step["weights"]))
         expect(is_current, f"a {step.name} step to compute with {step['weights']}", seen["weights"], ledger)
-        expect(seen["grad"] or step.name != "train", "a training step's cast weights to have a gradient", "none", ledger)
+        expect(
+            seen["grad"] or step.name != "train", "a training step's cast weights to have a gradient", "none", ledger
+        )
 
 
 def _schedule(judge: Judge) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from conformance.contract import ProfileRow, Unsupported
 from conformance.judging.coverage import USER_SITES, runs_of
@@ -108,6 +109,10 @@ def checks() -> Iterator[Check]:
             "A hook's or a fetch's span holds no step that is not part of it, or time is put down to the wrong row."
         )
         yield Check(f"profiling/tight.{name}", Level.MUST, reason, partial(_tight, varied))
+    for name in ("validation", "test_sized", "predict_sized"):
+        reason = "The profiler, as users get it, counts each call and includes its time, or real profiles are wrong."
+        check_id = f"profiling/unmodified.{name.removesuffix('_sized')}"
+        yield Check(check_id, Level.MUST, reason, partial(_unmodified, MATRIX[name]))
     reason = "Every rank's profile counts and encloses that rank's hooks, or a slow rank cannot be found."
     yield Check("profiling/ranks", Level.MUST, reason, _ranks)
 
@@ -165,6 +170,9 @@ def _planted_delay(judge: Judge) -> None:
 def _hook(site: Site, judge: Judge) -> None:
     for ledger in runs_of(judge, site, profiled=True):
         _expect_covered(judge, ledger, site)
+        plain = _unwatched(ledger, judge)
+        expected, seen = (_calls(_hook_rows(each, site)) for each in (ledger, plain))
+        expect(expected == seen, f"{expected} calls of {site} in the unmodified profiler too", seen, plain)
 
 
 def _manual_backward(judge: Judge) -> None:
@@ -212,6 +220,34 @@ def _expect_counts(judge: Judge, ledger: Ledger) -> None:
         has_own_check = ledger.scenario.manual and site.hook.name == "backward"
         if _hook_rows(ledger, site) or (not has_own_check and _usually_has_a_row(judge, site)):
             _expect_covered(judge, ledger, site)
+
+
+def expect_rows_are_right(each: Scenario, judge: Judge) -> None:
+    """A hook without any row is left to its own check."""
+    ledger = judge.run(each)
+    with_rows = [site for site in USER_SITES if ledger.entries(site) and _hook_rows(ledger, site)]
+    expect(with_rows, "profiler rows for the hooks that ran", "none", ledger)
+    for site in with_rows:
+        _expect_covered(judge, ledger, site)
+
+
+def _unwatched(ledger: Ledger, judge: Judge, **options: Any) -> Ledger:
+    """Watching a profiler's spans can turn off the code that users' runs are timed by."""
+    if judge.capabilities.profile_detail != "spans":
+        return ledger
+    return judge.run(replace(ledger.scenario, unwatched_profiler=True, **options))
+
+
+def _unmodified(each: Scenario, judge: Judge) -> None:
+    watched = judge.run(replace(each, profiled=True))
+    ledger = _unwatched(watched, judge, delayed=True)
+    with_rows = [site for site in USER_SITES if watched.entries(site) and _hook_rows(watched, site)]
+    expect(with_rows, "profiler rows for the hooks that ran", "none", watched)
+    for site in with_rows:
+        _expect_delay(ledger, site)
+    for subject in (*map(str, with_rows), *(f"fetch.{stage}" for stage in STAGES)):
+        expected, seen = (_calls(_rows(one, subject)) for one in (watched, ledger))
+        expect(expected == seen, f"{expected} calls of {subject}, as when the profiler is watched", seen, ledger)
 
 
 def _usually_has_a_row(judge: Judge, site: Site) -> bool:

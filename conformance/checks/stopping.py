@@ -44,8 +44,10 @@ _SCENARIOS = (
     ),
     _stopping("min_epochs", _fit(min_epochs=4), mode="max", patience=1),
     _stopping("min_steps", _fit(min_steps=8), mode="max", patience=1),
-    _stopping("min_epochs_within_epochs", _fit(4, min_epochs=2, val_check_interval=2), mode="max", patience=1, min_delta=20.0),
-    replace(_stopping("ranks", _fit(4)), ranks=2),
+    _stopping(
+        "min_epochs_within_epochs", _fit(4, min_epochs=2, val_check_interval=2), mode="max", patience=1, min_delta=20.0
+    ),
+    replace(_stopping("ranks", replace(_fit(4), val=(Loader(2),))), ranks=2),
 )
 STOP = "Early stopping ends the run just when its patience is spent, or training is cut short or goes on in vain."
 

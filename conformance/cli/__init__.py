@@ -11,16 +11,19 @@ from pathlib import Path
 
 from conformance.checks import all_checks
 from conformance.cli import catalogue
+from conformance.cli.explore import explore_trainer, read_known_failures
 from conformance.cli.new_adapter import write_adapter
 from conformance.cli.pytest_run import RunOptions, run_checks
 from conformance.contract import AdapterError
 from conformance.execution.targets import SHIPPED, locate
+from conformance.explore.session import DEFAULT_BUDGET
 from conformance.report import terminal
 from conformance.report.diff import compare
 from conformance.report.files import UsageError, check_writable, read_report, render_json, write_text
 from conformance.report.junit import render_junit
 from conformance.report.known_failures import KnownFailures
 from conformance.report.page import render_page
+from conformance.results import Report
 from spec import REGISTRY, FileError, Registry, load_registry
 
 _INTERRUPTED = 130
@@ -42,25 +45,45 @@ def _seconds(text: str) -> float:
     return seconds
 
 
+def _count(text: str) -> int:
+    if not (text.isdecimal() and len(text) <= 20):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 0 on, of up to 20 digits")
+    return int(text)
+
+
+def _add_judging_options(command: argparse.ArgumentParser, workers: str) -> None:
+    targets = f"{', '.join(SHIPPED)}, an entry point, package.module:Class or file.py:Class (default: reference)"
+    command.add_argument("--trainer", default="reference", metavar="TARGET", help=targets)
+    for name, what in (("json", "JSON"), ("html", "one HTML page"), ("junitxml", "JUnit XML")):
+        command.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"write the report as {what}")
+    command.add_argument("--known-failures", type=Path, metavar="FILE", help="a TOML file of failures to expect")
+    command.add_argument("--update-known-failures", action="store_true", help="make that file list what fails now")
+    command.add_argument("--strict", action="store_true", help="fail on should checks too")
+    command.add_argument(
+        "--timeout", type=_seconds, default=30.0, metavar="SECONDS", help="for one scenario (default: 30)"
+    )
+    command.add_argument("-k", default="", metavar="EXPRESSION", help="only the checks whose ids match, as in pytest")
+    command.add_argument(
+        "-n", type=_workers, default=workers, metavar="WORKERS", help="worker processes, as in pytest-xdist"
+    )
+    command.add_argument("-x", action="store_true", help="stop at the first check that fails the run")
+    command.add_argument("-v", action="count", default=0, help="print each check's result")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hook-conformance", description="Judge a trainer against the hook contract.")
-    commands = parser.add_subparsers(required=True, metavar="{run,diff,list,explain,new-adapter}")
+    commands = parser.add_subparsers(required=True, metavar="{run,explore,diff,list,explain,new-adapter}")
 
     epilog = "Exit status: 0 no must check failed; 1 some did; 2 wrong usage, a broken adapter or an unfinished run."
     run = commands.add_parser("run", help="judge a trainer", epilog=epilog)
     run.set_defaults(command=_run)
-    targets = f"{', '.join(SHIPPED)}, an entry point, package.module:Class or file.py:Class (default: reference)"
-    run.add_argument("--trainer", default="reference", metavar="TARGET", help=targets)
-    for name, what in (("json", "JSON"), ("html", "one HTML page"), ("junitxml", "JUnit XML")):
-        run.add_argument(f"--{name}", type=Path, metavar="FILE", help=f"write the report as {what}")
-    run.add_argument("--known-failures", type=Path, metavar="FILE", help="a TOML file of failures to expect")
-    run.add_argument("--update-known-failures", action="store_true", help="make that file list what fails now")
-    run.add_argument("--strict", action="store_true", help="fail on should checks too")
-    run.add_argument("--timeout", type=_seconds, default=30.0, metavar="SECONDS", help="for one scenario (default: 30)")
-    run.add_argument("-k", default="", metavar="EXPRESSION", help="only the checks whose ids match, as in pytest")
-    run.add_argument("-n", type=_workers, default="0", metavar="WORKERS", help="worker processes, as in pytest-xdist")
-    run.add_argument("-x", action="store_true", help="stop at the first check that fails the run")
-    run.add_argument("-v", action="count", default=0, help="print each check's result")
+    _add_judging_options(run, workers="0")
+    explore = commands.add_parser("explore", help="judge a trainer on generated scenarios", epilog=epilog)
+    explore.set_defaults(command=_explore)
+    _add_judging_options(explore, workers="2")
+    explore.add_argument("--seed", type=_count, default=0, help="the same seed gives the same report (default: 0)")
+    budget = f"how many scenarios to generate (default: {DEFAULT_BUDGET})"
+    explore.add_argument("--budget", type=_count, default=DEFAULT_BUDGET, metavar="SCENARIOS", help=budget)
 
     diff = commands.add_parser("diff", help="show what changes between two JSON reports; exit 1 on a regression")
     diff.set_defaults(command=_diff)
@@ -72,7 +95,7 @@ def _parser() -> argparse.ArgumentParser:
     explain = commands.add_parser("explain", help="describe one check")
     explain.set_defaults(command=_explain)
     explain.add_argument("id", metavar="ID")
-    for command in (run, listing, explain):
+    for command in (run, explore, listing, explain):
         command.add_argument("--spec", type=Path, metavar="FILE", help="a TOML or JSON file of your own hooks")
 
     new_adapter = commands.add_parser("new-adapter", help="write NAME_adapter.py, an adapter to start from")
@@ -85,7 +108,7 @@ def _registry(arguments: argparse.Namespace) -> Registry:
     return load_registry(arguments.spec) if arguments.spec else REGISTRY
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _refuse_wrong_usage(arguments: argparse.Namespace) -> None:
     locate(arguments.trainer)
     updating = arguments.update_known_failures
     if updating and not arguments.known_failures:
@@ -96,6 +119,11 @@ def _run(arguments: argparse.Namespace) -> int:
         raise UsageError("Two options name the same file, and one would overwrite the other. Give each its own.")
     for path in (*reports, *[arguments.known_failures] * updating):
         check_writable(path)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    _refuse_wrong_usage(arguments)
+    updating = arguments.update_known_failures
     custom_hooks = _registry(arguments).custom_hooks()
     check_ids = all_checks(custom_hooks)
     known = arguments.known_failures and KnownFailures(arguments.known_failures, check_ids, updating=updating)
@@ -111,9 +139,22 @@ def _run(arguments: argparse.Namespace) -> int:
         custom_hooks=custom_hooks,
     )
     report, interrupted = run_checks(options, terminal.Progress(verbose=bool(arguments.v)))
+    return _conclude(report, known, arguments, "run", interrupted=interrupted)
+
+
+def _explore(arguments: argparse.Namespace) -> int:
+    _refuse_wrong_usage(arguments)
+    report, interrupted = explore_trainer(arguments, _registry(arguments))
+    known = read_known_failures(arguments, [result.id for result in report.results])
+    return _conclude(report, known, arguments, "explore", interrupted=interrupted)
+
+
+def _conclude(
+    report: Report, known: KnownFailures | None, arguments: argparse.Namespace, command: str, *, interrupted: bool
+) -> int:
     unwritten: list[str] = []
     if known:
-        if updating:
+        if arguments.update_known_failures:
             with _noting_failure(unwritten):
                 known.update(report)
         report = known.apply(report)
@@ -125,7 +166,16 @@ def _run(arguments: argparse.Namespace) -> int:
         if path:
             with _noting_failure(unwritten):
                 write_text(path, render(report, strict=arguments.strict))
-    print(terminal.summary(report, arguments.trainer, strict=arguments.strict, spec_file=arguments.spec))
+    print(
+        terminal.summary(
+            report,
+            arguments.trainer,
+            strict=arguments.strict,
+            spec_file=arguments.spec,
+            verbose=bool(arguments.v),
+            command=command,
+        )
+    )
     if unwritten:
         raise UsageError(" ".join(unwritten))
     return _INTERRUPTED if interrupted else report.exit_status(strict=arguments.strict)

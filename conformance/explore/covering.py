@@ -44,7 +44,9 @@ class Covering:
     def triples(self) -> Iterator[_Group]:
         """Those whose pairs are all possible."""
         for one, other in self.pairs:
-            yield from ((one, other, each) for each in sorted(self._partners[one] & self._partners[other]) if each > other)
+            yield from (
+                (one, other, each) for each in sorted(self._partners[one] & self._partners[other]) if each > other
+            )
 
     def _allows(self, case: Case) -> bool:
         return is_consistent(case) and self._is_possible(case)

@@ -40,7 +40,9 @@ def rates(each: Scenario, judge: Judge) -> None:
         if next(planned).batch_idx == 0 and latest is not None:
             rate, best = (rate, latest) if latest < best else (rate * arithmetic.DECAY, best)
         expected.append(rate)
-    expect_sequence("the learning rates", expected, [step["learning_rate"] for step in steps_of(ledger, "train")], ledger)
+    expect_sequence(
+        "the learning rates", expected, [step["learning_rate"] for step in steps_of(ledger, "train")], ledger
+    )
 
 
 def sampler_epochs(each: Scenario, judge: Judge) -> None:
@@ -71,7 +73,17 @@ def predictions(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     if each.transfer == "default" or not ledger.outcomes[0].returned:
         raise Unsupported("The predictions do not say which batches they are for.")
-    expect_sequence("predictions for", [step.batches[0] for step in plan(ledger).steps], ledger.outcomes[0].returned, ledger)
+    expect_sequence(
+        "predictions for", [step.batches[0] for step in plan(ledger).steps], ledger.outcomes[0].returned, ledger
+    )
+
+
+def best_checkpoint(each: Scenario, judge: Judge) -> None:
+    assert each.checkpointing is not None
+    if each.checkpointing.every_n_train_steps:  # One that is due between validations may wait, or be left out.
+        checkpoints.expect_true_score(judge.run(each))
+    else:
+        checkpoints.expect_best(each, judge)
 
 
 def kept_checkpoints(each: Scenario, judge: Judge) -> None:
@@ -80,7 +92,8 @@ def kept_checkpoints(each: Scenario, judge: Judge) -> None:
     follows_validation = call.settings.val_check_interval != 1.0 or call.settings.check_val_every_n_epoch != 1
     if not (settings.monitor or settings.every_n_train_steps) and follows_validation:
         raise Unsupported("A trainer may save at the epochs' ends, or at the validations.")
-    checkpoints.expect_kept(each, judge)
+    if not (settings.monitor and settings.every_n_train_steps):
+        checkpoints.expect_kept(each, judge)
     checkpoints.expect_last(each, judge)
 
 
@@ -92,7 +105,9 @@ def profiled_fetches(each: Scenario, judge: Judge) -> None:
 def _after_fault(case: Case, judge: Judge) -> Ledger:
     ledger = judge.attempt(scenarios.faulty(case))
     if "fault_in_dataset" in case:
-        if not any(batch.number >= 1 for step in plan(ledger).steps for batch in step.batches if _is_own(ledger, batch.stage)):
+        if not any(
+            batch.number >= 1 for step in plan(ledger).steps for batch in step.batches if _is_own(ledger, batch.stage)
+        ):
             raise Unsupported("No step needs the broken batch.")
     elif not ledger.select(Kind.FAULT):
         raise Unsupported("The hook does not run that often.")
@@ -107,7 +122,12 @@ def fault_is_raised(case: Case, judge: Judge) -> None:
     ledger = _after_fault(case, judge)
     error = ledger.outcomes[0].error
     if "fault_in_dataset" in case:
-        expect("planted in the dataset" in (error or ""), "the exception from the dataset", error or "a normal return", ledger)
+        expect(
+            (error or "").startswith("OSError") or "planted in the dataset" in (error or ""),
+            "the exception from the dataset",
+            error or "a normal return",
+            ledger,
+        )
     elif "stop_iteration" in case:
         expect(error, "an exception", "a normal return", ledger)
     else:

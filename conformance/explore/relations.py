@@ -61,7 +61,9 @@ def unchanged_by_neutral_features(case: Case, judge: Judge) -> None:
     expected, seen = (list(map(_training, each.select(Kind.STEP))) for each in (other, ledger))
     _expect_same(f"as with `{plain.name}`, (batch, weights, training, grad)", expected, seen, ledger)
     if _rows(other, 0):
-        _expect_same(f"as with `{plain.name}`, the logged (name, step, value)", _rows(other, 0), _rows(ledger, 0), ledger)
+        _expect_same(
+            f"as with `{plain.name}`, the logged (name, step, value)", _rows(other, 0), _rows(ledger, 0), ledger
+        )
 
 
 def resumed_scenario(case: Case, judge: Judge) -> Scenario:
@@ -117,7 +119,10 @@ def resumed_rates(case: Case, judge: Judge) -> None:
 
 
 def resumed_loaders(case: Case, judge: Judge) -> None:
-    Resumed(case, judge).same("batches from loaders built in the epochs", lambda step: step["made_at"][:1])
+    """A resumed run has to build a loader, which is as good as any other from the same period."""
+    every = scenarios.alone(case).calls[0].settings.reload_dataloaders_every_n_epochs
+    what = "batches from loaders built in the periods that start with the epochs"
+    Resumed(case, judge).same(what, lambda step: step["made_at"][0] // every * every)
 
 
 def resumed_weights(case: Case, judge: Judge, *, inside_window: bool) -> None:
@@ -140,10 +145,14 @@ def resumed_validation(case: Case, judge: Judge) -> None:
 
     expected, seen = validations(runs.whole, runs.expected), validations(runs.ledger, runs.seen)
     if runs.expected and runs.seen and "sanity_check" not in case:
-        due = [step for step in runs.whole.select(Kind.STEP, "val") if runs.last_before.at < step.at < runs.expected[0].at]
+        due = [
+            step for step in runs.whole.select(Kind.STEP, "val") if runs.last_before.at < step.at < runs.expected[0].at
+        ]
         early = [step for step in runs.ledger.select(Kind.STEP, "val", runs.call) if step.at < runs.seen[0].at]
         is_sound = not early or list(map(batches, early)) == list(map(batches, due))
-        expect(is_sound, "no validation on resuming, or the whole of one that was due", [*map(batches, early)], runs.ledger)
+        expect(
+            is_sound, "no validation on resuming, or the whole of one that was due", [*map(batches, early)], runs.ledger
+        )
     _expect_same("after resuming, validation on", expected, seen, runs.ledger)
 
 
@@ -170,7 +179,9 @@ def resumed_epoch_ends(case: Case, judge: Judge) -> None:
 
     def ends(ledger: Ledger, trained: list[Event]) -> list[str]:
         hooks = [each for each in ledger.select(Kind.ENTER) if each.name.startswith("module.on_train_epoch_")]
-        hooks = hooks or [each for each in ledger.select(Kind.ENTER) if ".on_train_epoch_" in each.name and not case & {"few_hooks"}]
+        hooks = hooks or [
+            each for each in ledger.select(Kind.ENTER) if ".on_train_epoch_" in each.name and not case & {"few_hooks"}
+        ]
         later = [each for each in hooks if each.at > trained[0].at]
         return [f"{each.name} after {sum(step.at < each.at for step in trained)} batches" for each in later]
 
@@ -189,7 +200,9 @@ def resumed_sampler(case: Case, judge: Judge) -> None:
 def told_epoch(ledger: Ledger, step: Event) -> int | None:
     """The epoch that the sampler had last been told when the step's batch was drawn."""
     pulls = ledger.select(Kind.PULL, step.name, step.call)
-    drawn = max((pull.at for pull in pulls if pull.at < step.at and pull["batch"] == step["batches"][0]), default=step.at)
+    drawn = max(
+        (pull.at for pull in pulls if pull.at < step.at and pull["batch"] == step["batches"][0]), default=step.at
+    )
     told = ledger.select(Kind.SET_EPOCH, step.name, step.call)
     epochs = [each["epoch"] for each in told if each.at < drawn and each["loader"] == step["batches"][0].loader]
     return epochs[-1] if epochs else None

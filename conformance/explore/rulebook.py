@@ -4,7 +4,18 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from conformance.checks import arguments, checkpoints, effects, fetch, metrics, order, precision, profiling, stopping, transfer
+from conformance.checks import (
+    arguments,
+    checkpoints,
+    effects,
+    fetch,
+    metrics,
+    order,
+    precision,
+    profiling,
+    stopping,
+    transfer,
+)
 from conformance.explore import oracles, relations, scenarios
 from conformance.explore.features import Case
 from conformance.judging.judge import Judge
@@ -86,7 +97,7 @@ _RULES = (
         "order",
         "Start hooks, steps and end hooks come in the lifecycle's order, which hooks that keep state rely on.",
         _alone(order.expect_core_order),
-        unless="checkpoints",
+        unless="checkpoints several_callbacks",
     ),
     CaseRule(
         "pairs",
@@ -99,14 +110,14 @@ _RULES = (
         "Each hook, backward pass and optimizer step happens as often as the flags call for.",
         _alone(order.expect_counts),
         after="steps weights",
-        unless="scaler",
+        unless="scaler several_callbacks",
     ),
     CaseRule(
         "arguments",
         "The batch, `batch_idx` and `dataloader_idx` agree in every hook, or it acts on the wrong thing.",
         _alone(arguments.expect_positions),
         after="steps weights",
-        unless="skipped_step default_transfer",
+        unless="skipped_step default_transfer several_callbacks",
     ),
     CaseRule(
         "transfer",
@@ -165,7 +176,9 @@ _RULES = (
         needs="frozen_part",
         level=Level.SHOULD,
     ),
-    CaseRule("format", precision.FORMAT, _alone(precision.expect_format), after="finishes", needs="double|autocast|scaler"),
+    CaseRule(
+        "format", precision.FORMAT, _alone(precision.expect_format), after="finishes", needs="double|autocast|scaler"
+    ),
     CaseRule(
         "predictions",
         "`predict` returns every step's result, in order, or predictions do not line up with inputs.",
@@ -176,7 +189,7 @@ _RULES = (
     CaseRule("labels", metrics.LABELS, _alone(metrics.expect_labels), after="logged counters", needs="logs"),
     CaseRule("results", metrics.RESULTS, _alone(metrics.expect_results), after="logged", needs="logs"),
     CaseRule("logged_rates", metrics.RATES, _alone(metrics.expect_logged_rates), after="weights", needs="rate_monitor"),
-    CaseRule("best", checkpoints.BEST, _alone(checkpoints.expect_best), after="weights", needs="ranked"),
+    CaseRule("best", checkpoints.BEST, _alone(oracles.best_checkpoint), after="weights", needs="ranked"),
     CaseRule("kept", checkpoints.KEPT, _alone(oracles.kept_checkpoints), after="weights best", needs="checkpoints"),
     CaseRule(
         "stopping",

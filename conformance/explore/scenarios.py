@@ -58,7 +58,9 @@ def alone(case: Case) -> Scenario:
 def whole(case: Case) -> Scenario:
     """As `alone`, and with early stopping, after which the steps no longer follow from the flags."""
     each = alone(case)
-    return replace(each, name=f"{each.name}, stopping early", early_stop=EarlyStop()) if "early_stopping" in case else each
+    return (
+        replace(each, name=f"{each.name}, stopping early", early_stop=EarlyStop()) if "early_stopping" in case else each
+    )
 
 
 def _with(each: Scenario, how: str, *calls: Call) -> Scenario:
@@ -132,7 +134,9 @@ def later(case: Case) -> Scenario | None:
         loaders = {"train": (Loader(6),) * max(1, len(call.train)), "val": (Loader(4),) * bool(call.val)}
     fault = Moment(f"module.{SPEC_STAGE[stage].step_name}", 2) if "earlier_fault" in case else None
     shares_trainer = "same_trainer" in case
-    first = Call(entry_point, call.settings, **loaders, fault_at=fault, subfolder="first" if shares_trainer else "other")
+    first = Call(
+        entry_point, call.settings, **loaders, fault_at=fault, subfolder="first" if shares_trainer else "other"
+    )
     second = replace(
         call, new_trainer=not shares_trainer, new_module="new_module" in case, resets_weights=True, despite_error=True
     )

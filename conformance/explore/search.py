@@ -57,7 +57,9 @@ Verdicts = dict[tuple[str, Case], Verdict]
 class Examination:
     """Of one case and its parts. `verdicts` is shared: each depends on its rule and case alone."""
 
-    def __init__(self, source: ScenarioSource, settled: Capabilities, verdicts: Verdicts, known: Iterable[Cause]) -> None:
+    def __init__(
+        self, source: ScenarioSource, settled: Capabilities, verdicts: Verdicts, known: Iterable[Cause]
+    ) -> None:
         # A judge of its own, so that the evidence goes when the case is done. The conventions are settled already.
         unobserved: Any = SimpleNamespace(
             capabilities=settled.model_copy(update={"works_out_conventions": False}), run=source.run
@@ -117,7 +119,9 @@ class Examination:
         if self._verdict(rule, case).outcome is not Outcome.HIDDEN:
             return rule
         wrong = (*_WITH_A_CAUSE, Outcome.HIDDEN)
-        return self._culprit(next(each for each in RULES[rule].after.split() if self._verdict(each, case).outcome in wrong), case)
+        return self._culprit(
+            next(each for each in RULES[rule].after.split() if self._verdict(each, case).outcome in wrong), case
+        )
 
     def _cause(self, rule: str, case: Case) -> Cause:
         outcome = self._verdict(rule, case).outcome

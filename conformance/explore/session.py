@@ -76,7 +76,7 @@ class Session:
         self._unfinished = None
 
     def _generate(self) -> list[Case]:
-        """Each feature comes alone first, if that is a small part of the budget, since such failures need no shrinking."""
+        """Each feature comes alone first, if the budget is large, since such failures need no shrinking."""
         request = self._request
         self._covering = covering = Covering(CHOICES, self._is_possible, request.seed)
         singles = [frozenset[str](), *(completed([name]) for name in covering.names)]
@@ -130,8 +130,14 @@ class Session:
         declared, request = self._judge.capabilities, self._request
         verdicts = {cause.id: (cause.rule, cause.verdict) for cause in self._fewest()} | self._replayed
         results = [_result(text, *each) for text, each in verdicts.items()]
-        results += self._rules_without_failures({rule for rule, each in verdicts.values() if each.outcome is Outcome.FAILED})
-        details = {text: _detail(text, *each) for text, each in verdicts.items() if each[1].outcome in (Outcome.FAILED, Outcome.ERROR)}
+        results += self._rules_without_failures(
+            {rule for rule, each in verdicts.values() if each.outcome is Outcome.FAILED}
+        )
+        details = {
+            text: _detail(text, *each)
+            for text, each in verdicts.items()
+            if each[1].outcome in (Outcome.FAILED, Outcome.ERROR)
+        }
         return Report(
             spec=REGISTRY.version,
             trainer=TrainerName(name=declared.name, version=declared.version),
@@ -148,7 +154,11 @@ class Session:
     def _fewest(self) -> Iterator[Cause]:
         """A cause is left out if a part of its features breaks the same rule in the same way."""
         for cause in self._causes:
-            same = (each for each in self._causes if (each.rule, each.verdict.outcome) == (cause.rule, cause.verdict.outcome))
+            same = (
+                each
+                for each in self._causes
+                if (each.rule, each.verdict.outcome) == (cause.rule, cause.verdict.outcome)
+            )
             if not any(each.case < cause.case for each in same):
                 yield cause
 
@@ -156,7 +166,9 @@ class Session:
         for name, rule in RULES.items() if self._cases else ():
             count = sum(name in rules for rules in self._held.values())
             if name not in failed and (count or not self._request.selects):
-                message = f"It held in {count} scenarios." if count else "No scenario that the trainer ran calls for it."
+                message = (
+                    f"It held in {count} scenarios." if count else "No scenario that the trainer ran calls for it."
+                )
                 status = Status.PASS if count else Status.UNSUPPORTED
                 yield Result(id=EXPLORED + name, level=rule.level, status=status, message=message)
 
@@ -164,7 +176,11 @@ class Session:
         if self._covering is None:
             return None
         # Only a scenario that the trainer got through covers anything.
-        ran = [case for case, rules in self._held.items() if rules and self._verdicts["finishes", case].outcome is Outcome.HELD]
+        ran = [
+            case
+            for case, rules in self._held.items()
+            if rules and self._verdicts["finishes", case].outcome is Outcome.HELD
+        ]
         pairs, triples = set(self._covering.pairs), set(self._covering.triples())
         return Exploration(
             seed=self._request.seed,

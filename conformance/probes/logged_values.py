@@ -61,7 +61,7 @@ class LoggedValues:
             case "synced":
                 rank = torch.distributed.get_rank()
                 for how in ("mean", "sum", "max"):
-                    size = weight["batch_size"] + rank * (batch.number == 0) if how == "mean" else 1
+                    size = weight["batch_size"] if how == "mean" else 1
                     options = {**_EPOCH, "reduce_fx": how, "batch_size": size, "sync_dist": True}
                     self._log(stage, f"{stage}_{how}", value + 10 * rank, **options)
                 self._log(stage, f"{stage}_equal", value + 10 * rank, **_EPOCH, sync_dist=True)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 
 from conformance.report.terminal import plain
-from conformance.results import Report, Result, Status
+from conformance.results import EXPLORED, Report, Result, Status
 
 _REGRESSIONS = "Regressions"
 _HEADINGS = (_REGRESSIONS, "Fixed", "Newly judged, and failing", "Newly judged, and passing", "No longer judged")
@@ -22,9 +22,24 @@ def _change(old: Result | None, new: Result | None) -> str | None:
     return "Newly judged, and passing" if new.status is Status.PASS else None
 
 
+def _with_implied(report: Report, other: Report) -> dict[str, Result]:
+    """The results by id. An exploration lists only what failed, so the other's failures that it would have met pass."""
+    results = {result.id: result for result in report.results}
+    ours, theirs = report.exploration, other.exploration
+    if ours and theirs and (ours.seed, ours.budget) == (theirs.seed, theirs.budget):
+        held = [({"plain", *features.split("+")}, rules.split()) for features, rules in ours.held.items()]
+        for result in (each for each in other.results if each.failed and each.id not in results):
+            rule, _, features = result.id.removeprefix(EXPLORED).partition(".")
+            if any(rule in rules and present.issuperset(features.split("+")) for present, rules in held):
+                results[result.id] = result.model_copy(update={"status": Status.PASS, "message": ""})
+    # The row of a rule that always held gives way to those of its failures.
+    broken = {each.id.partition(".")[0] for each in other.results if each.failed and each.id.startswith(EXPLORED)}
+    return {check: result for check, result in results.items() if check not in broken}
+
+
 def compare(old: Report, new: Report) -> tuple[str, bool]:
     """The changes as text, and whether any is a regression: a check that passed, and now does not."""
-    before, after = ({result.id: result for result in report.results} for report in (old, new))
+    before, after = _with_implied(old, new), _with_implied(new, old)
     changes: dict[str | None, list[str]] = defaultdict(list)
     for check in sorted(before.keys() | after.keys()):
         changes[_change(before.get(check), after.get(check))].append(check)

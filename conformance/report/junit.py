@@ -16,6 +16,11 @@ def _outcome(result: Result, strict: bool) -> str | None:
     return {Status.PASS: None, Status.ERROR: "error"}.get(result.status, "skipped")
 
 
+def _traceback(report: Report, check: str) -> str:
+    detail = report.details.get(check)
+    return f"\n\n{detail.traceback}" if detail and detail.traceback else ""
+
+
 def render_junit(report: Report, *, strict: bool) -> str:
     cases = [(each.family, each.id, _outcome(each, strict), each.status.value, each.message) for each in report.results]
     for number, problem in enumerate(report.known_failure_problems, start=1):
@@ -31,7 +36,9 @@ def render_junit(report: Report, *, strict: bool) -> str:
     for family, name, outcome, status, message in cases:
         case = ElementTree.SubElement(suite, "testcase", classname=family, name=name)
         if outcome:
-            ElementTree.SubElement(case, outcome, type=status, message=message).text = message
+            ElementTree.SubElement(case, outcome, type=status, message=message).text = message + _traceback(
+                report, name
+            )
     ElementTree.indent(root)
     text = _NOT_XML.sub("\ufffd", ElementTree.tostring(root, "unicode"))
     return f'<?xml version="1.0" encoding="utf-8"?>\n{text}\n'

@@ -10,7 +10,7 @@ import tomlkit
 from tomlkit.exceptions import TOMLKitError
 
 from conformance.report.files import UsageError, write_text
-from conformance.results import Report, Result, Status
+from conformance.results import EXPLORED, Report, Result, Status
 from spec.files import parse_toml, read_text
 from spec.spelling import closest
 
@@ -19,6 +19,7 @@ ENTRY_LIMIT = 5000
 ID_LIMIT = 1000
 # Keeping comments takes a parser that needs a hundred times the text's size.
 _UPDATE_MEBIBYTES, _UPDATE_LINES = 2, 100_000
+_GLOB = re.compile(r"[*?[]")
 _SHAPE = 'Write each entry as a [[failure]] table with id = "..." and reason = "...".'
 
 
@@ -30,20 +31,29 @@ class Entry(NamedTuple):
 
 
 class KnownFailures:
-    def __init__(self, path: Path, check_ids: Collection[str], *, updating: bool = False) -> None:
-        """Read the file. If `updating`, it may be missing, and is refused now if `update` could not rewrite it."""
+    def __init__(
+        self, path: Path, check_ids: Collection[str], *, updating: bool = False, explored: bool = False
+    ) -> None:
+        """Read the file. If `updating`, it may be missing, and is refused now if `update` could not rewrite it.
+
+        One file serves `run` and `explore`, and each leaves the other's entries alone.
+        """
+        self._explored = explored
         self._path = path
         self._check_ids = dict.fromkeys(sorted(check_ids))
         text = f"format = {FORMAT}\n" if updating and not path.exists() else read_text(path)
         self._entries = self._read_entries(text)
         self._document = self._with_comments(text) if updating else None
 
+    def patterns(self) -> list[str]:
+        return [entry.pattern for entry in self._entries]
+
     def excused(self) -> frozenset[str]:
         return frozenset().union(*(entry.checks for entry in self._entries))
 
     def refuse_unknown_ids(self) -> None:
         for number, entry in enumerate(self._entries, start=1):
-            if not entry.checks:
+            if not entry.checks and self._problem(entry, {}):
                 raise UsageError(f"{self._path}, entry {number} ({entry.pattern}): {self._problem(entry, {})}")
 
     def apply(self, report: Report) -> Report:
@@ -102,6 +112,10 @@ class KnownFailures:
             raise UsageError(f"{self._path} is not valid TOML: {error}") from None
 
     def _problem(self, entry: Entry, results: dict[str, Result]) -> str | None:
+        if entry.pattern.startswith(EXPLORED) != self._explored:
+            return None
+        if not entry.checks and self._explored and _GLOB.search(entry.pattern):
+            return None  # Another seed may find what it is for.
         if not entry.checks:
             close = closest(entry.pattern, self._check_ids)
             return "stale, since no check has this id." + (f" Did you mean {close[0]}?" if close else " Remove it.")
@@ -140,7 +154,7 @@ class KnownFailures:
         return Entry(pattern, fields["reason"].strip(), self._matching(pattern))
 
     def _matching(self, pattern: str) -> tuple[str, ...]:
-        if not re.search(r"[*?[]", pattern):
+        if not _GLOB.search(pattern):
             return (pattern,) if pattern in self._check_ids else ()
         literal = max(re.split(r"[*?]", pattern.partition("[")[0]), key=len)  # Finding it is quicker than matching.
         return tuple(check for check in self._check_ids if literal in check and fnmatchcase(check, pattern))

@@ -19,4 +19,6 @@ def render_page(report: Report, *, strict: bool = False) -> str:
     results = sorted(report.results, key=lambda result: (_WORST_FIRST.index(result.status), result.level))
     environment = Environment(loader=PackageLoader("conformance", "report"), autoescape=True, undefined=StrictUndefined)
     page = environment.get_template("page.html.jinja")
-    return page.render(report=report, strict=strict, results=results, grid=grid, statuses=Status, owners=Owner)
+    return page.render(
+        report=report, causes=report.causes(), strict=strict, results=results, grid=grid, statuses=Status, owners=Owner
+    )

@@ -1,4 +1,4 @@
-"""Progress while the checks run, and a verdict that fits one screen."""
+"""Progress while the checks run, and a verdict that opens with the causes."""
 
 import os
 import re
@@ -6,10 +6,10 @@ import shlex
 import sys
 import textwrap
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from conformance.results import Report, Result, Status
+from conformance.results import Cause, Report, Result, Status
 from spec import Level
 
 WRAPPER_VARIABLE = "_HOOK_CONFORMANCE_WRAPPER"  # Set to its own command by a program that starts the suite.
@@ -30,20 +30,29 @@ class Progress:
     def __init__(self, *, verbose: bool) -> None:
         self._verbose = verbose
         self._stream = sys.stdout
+        self._done = 0
 
     def __call__(self, result: Result, done: int, total: int) -> None:
+        self.show([result], done, total, "checks")
+
+    def show(self, results: Sequence[Result], done: int, total: int, unit: str = "scenarios") -> None:
+        before, self._done = self._done, done
         if self._verbose:
-            text = f"{result.status:<11} {result.id}{'  ' * bool(result.message)}{plain(result.message)}\n"
+            text = "".join(
+                f"{each.status:<11} {each.id}{'  ' * bool(each.message)}{plain(each.message)}\n" for each in results
+            )
         elif self._stream.isatty() and os.environ.get("TERM") != "dumb":
-            text = f"\r{done}/{total} checks" + ("\r\033[K" if done == total else "")
+            text = f"\r{done}/{total} {unit}" + ("\r\033[K" if done == total else "")
         else:
-            text = f"{done}/{total} checks\n" if total >= 100 and done * 10 // total > (done - 1) * 10 // total else ""
+            text = f"{done}/{total} {unit}\n" if total >= 100 and done * 10 // total > before * 10 // total else ""
         print(text, end="", file=self._stream, flush=True)
 
 
 def _wrapped(text: str, indent: str, lines: int | None = None) -> list[str]:
     options = {"initial_indent": indent, "subsequent_indent": indent, "placeholder": " ..."}
-    return textwrap.wrap(plain(text), _WIDTH, max_lines=lines, break_long_words=False, **options)  # type: ignore[arg-type]
+    return textwrap.wrap(
+        plain(text), _WIDTH, max_lines=lines, break_long_words=False, break_on_hyphens=False, **options
+    )  # type: ignore[arg-type]
 
 
 def _table(report: Report) -> Iterator[str]:
@@ -57,54 +66,56 @@ def _table(report: Report) -> Iterator[str]:
         yield f"{name:<11}{cells}{judged:>13}"
 
 
-def _groups(report: Report) -> list[tuple[str, list[Result]]]:
-    """Errors, then `must` failures, then `should` ones; the largest group first."""
-    groups: dict[tuple[bool, bool, str], list[Result]] = defaultdict(list)
-    for result in report.results:
-        if result.status in (Status.FAIL, Status.ERROR):
-            cause = report.details[result.id].cause
-            groups[result.status is Status.FAIL, result.level is Level.SHOULD, cause].append(result)
-    ordered = sorted(groups.items(), key=lambda group: (*group[0][:2], -len(group[1])))
-    return [(cause, results) for (*_, cause), results in ordered]
+def _causes(report: Report, causes: list[Cause], *, verbose: bool) -> Iterator[str]:
+    """Every error and `must` cause in full, and the first few others."""
+    urgent = sum(each.results[0].status is Status.ERROR or each.results[0].level is Level.MUST for each in causes)
+    shown = len(causes) if verbose else max(urgent, _CAUSES_LISTED)
+    for place, (sentence, results) in enumerate(causes[:shown]):
+        first, detail = results[0], report.details.get(results[0].id)
+        yield from _wrapped(f"{'ERROR' if first.status is Status.ERROR else first.level.upper()} {sentence}", "")
+        if first.message != sentence and (verbose or place < max(urgent, _CAUSES_EXPLAINED)):
+            yield from _wrapped(first.message, "    ")
+        if verbose and detail and detail.traceback:
+            yield from (f"    {plain(line)}" for line in detail.traceback.splitlines())
+        more = f" and {len(results) - 3} more" if len(results) > 3 else ""
+        yield from _wrapped(f"{', '.join(result.id for result in results[:3])}{more}", "    ")
+    if rest := causes[shown:]:
+        yield f"... and {len(rest)} more `should` causes. -v or --html shows them all."
 
 
-def _causes(groups: list[tuple[str, list[Result]]]) -> Iterator[str]:
-    few = sum(len(results) for _, results in groups) <= _CAUSES_EXPLAINED
-    for place, (cause, results) in enumerate(groups[:_CAUSES_LISTED]):
-        first = results[0]
-        label = "ERROR" if first.status is Status.ERROR else first.level.upper()
-        more = f" and {len(results) - 4} more" if len(results) > 4 else ""
-        yield from _wrapped(f"{label} {', '.join(result.id for result in results[:4])}{more}", "", 2)
-        if few:
-            yield from (line for result in results for line in _wrapped(result.message, "    "))
-        elif place < _CAUSES_EXPLAINED:
-            yield from _wrapped(cause if first.status is Status.ERROR else first.message, "    ", 3)
-    if rest := groups[_CAUSES_LISTED:]:
-        hidden = sum(len(results) for _, results in rest)
-        yield f"... and {hidden} more checks, with {len(rest)} causes. -v or --html shows them all."
-
-
-def run_command() -> str:
-    """How the user would type `run`, given how they started this program."""
-    if wrapper := os.environ.get(WRAPPER_VARIABLE):
+def run_command(command: str = "run") -> str:
+    """How the user would type the command, given how they started this program."""
+    if (wrapper := os.environ.get(WRAPPER_VARIABLE)) and command == "run":
         return wrapper
     if "TOX_ENV_NAME" in os.environ:
         # Not tox itself: without the user's `-x` options, it would remake the environment and lose the trainer.
-        return f"{shlex.quote(sys.executable)} -m conformance run"
-    return "hook-conformance run" if sys.argv[0].endswith("hook-conformance") else "python -m conformance run"
+        return f"{shlex.quote(sys.executable)} -m conformance {command}"
+    return (
+        f"hook-conformance {command}"
+        if sys.argv[0].endswith("hook-conformance")
+        else f"python -m conformance {command}"
+    )
 
 
-def summary(report: Report, target: str, *, strict: bool, spec_file: Path | None = None) -> str:
-    groups, counts = _groups(report), report.count()
-    lines = [
-        f"{plain(str(report.trainer))}, against spec {report.spec}",
-        *(line for note in report.adapter_notes() for line in _wrapped(note, "", 2)),
-    ]
-    lines += _table(report)
-    if groups:
-        lines += ["", *_causes(groups)]
+def summary(
+    report: Report,
+    target: str,
+    *,
+    strict: bool,
+    spec_file: Path | None = None,
+    verbose: bool = False,
+    command: str = "run",
+) -> str:
+    causes, counts = report.causes(), report.count()
+    found = f": {len(causes)} cause{'s' * (len(causes) > 1)} of failure" * bool(causes)
+    lines = [f"{plain(str(report.trainer))}, against spec {report.spec}{found}"]
+    if causes:
+        lines += ["", *_causes(report, causes, verbose=verbose)]
         chosen = ["--trainer", target, *(["--spec", str(spec_file)] if spec_file else [])]
-        lines += [f"Rerun one: {run_command()} {shlex.join([*chosen, '-v', '-k', groups[0][1][0].id])}"]
+        rerun = shlex.join([*chosen, "-v", "-k", causes[0].results[0].id])
+        lines += [f"Rerun one: {run_command(command)} {rerun}", ""]
+    lines += [line for note in report.adapter_notes() for line in _wrapped(note, "", 2)]
+    lines += [*_table(report), *_wrapped(str(report.exploration or ""), "")]
     problems = report.known_failure_problems
     lines += [line for problem in problems[:_PROBLEMS_SHOWN] for line in _wrapped(problem, "")]
     if len(problems) > _PROBLEMS_SHOWN:

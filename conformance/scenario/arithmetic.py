@@ -19,7 +19,9 @@ def gradient(weights: list[float], number: int) -> list[float]:
     return [2 * error * value for value in inputs]
 
 
-def updated(weights: list[float], velocity: list[float], slope: list[float]) -> tuple[list[float], list[float]]:
+def updated(
+    weights: list[float], velocity: list[float], slope: list[float], rate: float = LEARNING_RATE
+) -> tuple[list[float], list[float]]:
     """The weights and the velocity after one step of SGD with momentum."""
     velocity = [MOMENTUM * old + new for old, new in zip(velocity, slope, strict=True)]
-    return [old - LEARNING_RATE * move for old, move in zip(weights, velocity, strict=True)], velocity
+    return [old - rate * move for old, move in zip(weights, velocity, strict=True)], velocity
