@@ -113,7 +113,7 @@ class Kit:
         return self._bodies.build_loaders(stage) if self.scenario.provider == "argument" else None
 
     def dataset(self, stage: str) -> Any:
-        """The stage's dataset, for a trainer that builds its own loader. Batch it in order, by `scenario.batch_size`."""
+        """The stage's dataset, for a trainer that builds its own loader. Keep its order, and `scenario.batch_size`."""
         loader = self.loaders(stage)
         if any(each.epoch_sampler for each in self._ledger.current_call.loaders(stage)):
             raise Unsupported("The trainer builds its own loaders, so it takes no sampler.")

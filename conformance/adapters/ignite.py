@@ -5,14 +5,16 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import ignite
+import ignite.distributed as idist
 from ignite.engine import Engine, Events, _prepare_batch, create_supervised_evaluator, create_supervised_trainer
-from ignite.handlers import HandlersTimeProfiler
+from ignite.handlers import Checkpoint, DiskSaver, HandlersTimeProfiler
 from ignite.handlers.param_scheduler import LRScheduler
+from ignite.metrics import Loss
 
+from conformance.adapters.shared import TRANSFER, StepModule, refuse_other_settings
 from conformance.contract import Capabilities, Feature, Profile, ProfileRow, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
@@ -26,7 +28,6 @@ _EVENTS = {
     "end": Events.COMPLETED,
 }
 _STEPS = {"train": "module.training_step", "validation": "module.validation_step"}
-_TRANSFER = "module.transfer_batch_to_device"
 _ON_EXCEPTION = "callback.on_exception"
 
 
@@ -36,14 +37,17 @@ class IgniteAdapter:
         return Capabilities(
             name="ignite",
             version=ignite.__version__,
-            hooks=frozenset({*events, *_STEPS.values(), _TRANSFER, _ON_EXCEPTION}),
+            hooks=frozenset({*events, *_STEPS.values(), TRANSFER, _ON_EXCEPTION}),
             features=frozenset(
                 {
                     *(Feature.VALIDATION, Feature.VALIDATE, Feature.VALIDATION_EVERY_N_EPOCHS),
                     *(Feature.BATCH_LIMITS, Feature.EVALUATION_LIMITS, Feature.STEP_LIMIT, Feature.STOP_REQUESTS),
                     *(Feature.ACCUMULATION, Feature.EPOCH_SCHEDULERS, Feature.SEVERAL_CALLBACKS, Feature.PROFILER),
+                    *(Feature.STEP_SCHEDULERS, Feature.CHECKPOINTS, Feature.COUNTERS, Feature.REPEATED_CALLS),
+                    Feature.RANKS,
                 }
             ),
+            reports=frozenset({"train_loss", "val_loss"}),
             transfers_before_batch_start=False,
             ends_epoch_at_step_limit=False,
             ends_epoch_at_stop=False,
@@ -57,68 +61,116 @@ class IgniteAdapter:
         )
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
+        if scenario.ranks > 1:
+            idist.initialize("gloo")
         profilers: list[tuple[str, HandlersTimeProfiler]] = []
         for call in kit.calls():
-            engines = {stage: self._engine(stage, call, kit) for stage in _STEPS if _has(call, stage)}
-            start = self._training(engines, call, kit) if call.train else _evaluation(engines["validation"], call, kit)
-            for stage, engine in engines.items() if scenario.profiled else ():
-                profilers.append((stage, HandlersTimeProfiler()))
-                profilers[-1][1].attach(engine)
-            kit.attempt(start)
+            if call.new_trainer:
+                kit.controls = _Controls(kit, call)
+                for stage, engine in kit.controls.engines.items() if scenario.profiled else ():
+                    profilers.append((stage, HandlersTimeProfiler()))
+                    profilers[-1][1].attach(engine)
+            kit.attempt(kit.controls.entry_point(call))
         return _profile(profilers) if scenario.profiled else None
 
-    def _engine(self, stage: str, call: Call, kit: Kit) -> Engine:
-        step, transfer = kit.hook(_STEPS[stage]), kit.hook(_TRANSFER, default=_to_cpu)
-        shared: dict[str, Any] = {
-            "prepare_batch": lambda batch, device, non_blocking: (transfer(batch), None),
-            "model_fn": lambda model, batch: step(batch),
-        }
-        if stage == "train":
-            engine = create_supervised_trainer(
-                kit.network,
-                kit.optimizer(),
-                loss_fn=lambda outputs, target: outputs["loss"],
-                gradient_accumulation_steps=call.settings.accumulate_grad_batches,
-                **shared,
-            )
-        else:
-            engine = create_supervised_evaluator(kit.network, **shared)
-        for index in range(kit.scenario.callbacks):
-            for moment, event in _EVENTS.items():
-                hook = kit.hook(f"callback.on_{stage}_{moment}", index=index)
-                engine.add_event_handler(event, _handler(hook, with_batch=moment.startswith("batch")))
-            if stage == "train" or not call.train:  # In training, an evaluator's exception reaches the trainer.
-                is_last = index == kit.scenario.callbacks - 1
-                told = _exception_handler(kit.hook(_ON_EXCEPTION, index=index), raises=is_last)
-                engine.add_event_handler(Events.EXCEPTION_RAISED, told)
-        return engine
 
-    def _training(self, engines: dict[str, Engine], call: Call, kit: Kit) -> Callable[[], Any]:
-        trainer, settings = engines["train"], call.settings
-        kit.controls = SimpleNamespace(request_stop=trainer.terminate)
-        if settings.max_steps >= 0 and settings.accumulate_grad_batches > 1:
-            raise Unsupported("The trainer's step limit counts batches, not optimizer steps.")
+class _Controls:
+    def __init__(self, kit: Kit, call: Call) -> None:
+        self._kit, self._call, self._first = kit, call, call
+        self._model = idist.auto_model(StepModule(kit)) if kit.scenario.ranks > 1 else StepModule(kit)
+        self._saved: dict[str, Any] = {"model": self._model}
+        self.engines = {"train": self._trainer(call), "validation": self._evaluator()}
+        for stage, engine in self.engines.items():
+            for index in range(kit.scenario.callbacks):
+                for moment, event in _EVENTS.items():
+                    hook = kit.hook(f"callback.on_{stage}_{moment}", index=index)
+                    engine.add_event_handler(event, _handler(hook, with_batch=moment.startswith("batch")))
+                if stage == "train" or not call.train:  # In training, an evaluator's exception reaches the trainer.
+                    is_last = index == kit.scenario.callbacks - 1
+                    told = _exception_handler(kit.hook(_ON_EXCEPTION, index=index), raises=is_last)
+                    engine.add_event_handler(Events.EXCEPTION_RAISED, told)
+        trainer, settings = self.engines["train"], call.settings
+        trainer.add_event_handler(Events.EPOCH_COMPLETED(every=settings.check_val_every_n_epoch), self._validate)
+        if kit.scenario.reports:
+            trainer.add_event_handler(Events.ITERATION_COMPLETED(every=settings.log_every_n_steps), self._log_output)
+
+    def _prepare(self, batch: Any, device: Any, non_blocking: bool) -> tuple[Any, Any]:
+        moved = self._kit.hook(TRANSFER, default=_to_cpu)(batch)
+        return moved, batch["id"]
+
+    def _trainer(self, call: Call) -> Engine:
+        kit, window = self._kit, call.settings.accumulate_grad_batches
+        optimizer = kit.optimizer()
+        trainer = create_supervised_trainer(
+            self._model,
+            optimizer,
+            loss_fn=lambda outputs, target: outputs["loss"],
+            prepare_batch=self._prepare,
+            gradient_accumulation_steps=window,
+        )
+        self._saved |= {"trainer": trainer, "optimizer": optimizer}
         if kit.scheduler():
-            trainer.add_event_handler(Events.EPOCH_STARTED, LRScheduler(kit.scheduler()))
-        if call.val:
-            validate = _evaluation(engines["validation"], call, kit)
-            when_due = Events.EPOCH_COMPLETED(every=settings.check_val_every_n_epoch)
-            trainer.add_event_handler(when_due, lambda: validate())
+            self._saved["scheduler"] = LRScheduler(kit.scheduler())
+            each_window = Events.ITERATION_STARTED(event_filter=lambda engine, batch: (batch - 1) % window == 0)
+            due = Events.EPOCH_STARTED if kit.scenario.scheduler == "epoch" else each_window
+            trainer.add_event_handler(due, self._saved["scheduler"])
+        return trainer
+
+    def _evaluator(self) -> Engine:
+        mean = Loss(lambda loss, target: loss, output_transform=lambda pair: (pair[0]["loss"], pair[1]))
+        metrics = {"loss": mean} if self._kit.scenario.reports else {}
+        return create_supervised_evaluator(self._model, metrics, prepare_batch=self._prepare)
+
+    def entry_point(self, call: Call) -> Callable[[], Any]:
+        if call.entry_point == "save_checkpoint":
+            return self.save_checkpoint
+        refuse_other_settings(call, self._first)
+        self._call, self._val_loader = call, self._loader("val")
+        self._val_length, settings = _epoch_length(call, "val"), call.settings
+        if not call.train:
+            return partial(self._resuming, {"model": self._model}, self._validate)
+        if settings.max_steps > settings.max_epochs * (settings.batch_limit("train") or call.train[0].batches):
+            raise Unsupported("The trainer takes a limit on steps or on epochs, not both.")
         length = {"max_iters": settings.max_steps} if settings.max_steps >= 0 else {"max_epochs": settings.max_epochs}
-        return partial(trainer.run, kit.loaders("train"), epoch_length=_epoch_length(call, "train"), **length)
+        run = partial(self.engines["train"].run, self._loader("train"), epoch_length=_epoch_length(call, "train"))
+        return partial(self._resuming, self._saved, partial(run, **length))
 
+    def _loader(self, stage: str) -> Any:
+        if self._kit.scenario.ranks == 1 or not self._call.loaders(stage):
+            return self._kit.loaders(stage)
+        return idist.auto_dataloader(self._kit.dataset(stage), shuffle=False)
 
-def _has(call: Call, stage: str) -> bool:
-    return bool(call.train if stage == "train" else call.val)
+    def _resuming(self, objects: dict[str, Any], run: Callable[[], Any]) -> None:
+        if self._call.resume:
+            Checkpoint.load_objects(objects, self._kit.checkpoint_path)
+        run()
 
+    def _validate(self) -> None:
+        if self._call.val:
+            state = self.engines["validation"].run(self._val_loader, epoch_length=self._val_length)
+            if self._kit.scenario.reports:
+                self._kit.reported("val_loss", state.metrics["loss"])
 
-def _evaluation(evaluator: Engine, call: Call, kit: Kit) -> Callable[[], Any]:
-    return partial(evaluator.run, kit.loaders("val"), epoch_length=_epoch_length(call, "val"))
+    def _log_output(self, engine: Engine) -> None:
+        """What the `OutputHandler` of each of Ignite's loggers writes."""
+        self._kit.reported("train_loss", engine.state.output, engine.state.iteration)
+
+    def counters(self) -> tuple[int, int]:
+        state = self.engines["train"].state  # Both count from 1, and move on before their epoch or batch.
+        return state.epoch - 1, state.iteration - 1
+
+    def request_stop(self) -> None:
+        self.engines["train"].terminate()
+
+    def save_checkpoint(self) -> None:
+        path = self._kit.checkpoint_path
+        saver = DiskSaver(path.parent, require_empty=False)
+        Checkpoint(self._saved, saver, filename_pattern=path.name)(self.engines["train"])
 
 
 def _epoch_length(call: Call, stage: str) -> int | None:
     limit = call.settings.batch_limit(stage)
-    if limit is not None and not 0 < limit <= call.loaders(stage)[0].batches:
+    if limit is not None and call.loaders(stage) and not 0 < limit <= call.loaders(stage)[0].batches:
         raise Unsupported("The trainer has an exact epoch length, which cannot be zero or more than there is.")
     return limit
 

@@ -8,15 +8,19 @@ from typing import Any
 
 import torch
 import torchtnt
+from torch.utils.data import DataLoader, DistributedSampler
 from torchtnt.framework.auto_unit import AutoUnit
 from torchtnt.framework.callback import Callback
+from torchtnt.framework.callbacks.dcp_saver import DistributedCheckpointSaver
 from torchtnt.framework.evaluate import evaluate
 from torchtnt.framework.fit import fit
 from torchtnt.framework.predict import predict
 from torchtnt.framework.state import ActivePhase
 from torchtnt.framework.train import train
+from torchtnt.utils.env import init_from_env
 from torchtnt.utils.timer import Timer
 
+from conformance.adapters.shared import TRANSFER, StepModule, interval_across_epochs
 from conformance.contract import Capabilities, Feature, Profile, ProfileRow, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
@@ -33,7 +37,6 @@ _STEPS = {
     ActivePhase.EVALUATE: "module.validation_step",
     ActivePhase.PREDICT: "module.predict_step",
 }
-_TRANSFER = "module.transfer_batch_to_device"
 _ON_EXCEPTION = "callback.on_exception"
 # A row's name, after the unit's own. The loop's `next(data_iter)` rows time nothing when the unit fetches.
 _SUBJECTS = {
@@ -41,7 +44,7 @@ _SUBJECTS = {
     "evaluate.next(data_iter)": "fetch.val",
     "predict.next(data_iter)": "fetch.predict",
     "forward": "module.predict_step",
-    **{f"{phase}.move_data_to_device": _TRANSFER for phase in ("train", "evaluate", "predict")},
+    **{f"{phase}.move_data_to_device": TRANSFER for phase in ("train", "evaluate", "predict")},
 }
 
 
@@ -50,15 +53,18 @@ class TorchTNTAdapter:
         return Capabilities(
             name="torchtnt",
             version=torchtnt.__version__,
-            hooks=frozenset({*_CALLBACK_HOOKS.values(), *_STEPS.values(), _TRANSFER, _ON_EXCEPTION}),
+            hooks=frozenset({*_CALLBACK_HOOKS.values(), *_STEPS.values(), TRANSFER, _ON_EXCEPTION}),
             features=frozenset(
                 {
                     *(Feature.VALIDATION, Feature.VALIDATE, Feature.PREDICT, Feature.VALIDATION_EVERY_N_EPOCHS),
                     *(Feature.BATCH_LIMITS, Feature.EVALUATION_LIMITS, Feature.STEP_LIMIT, Feature.STOP_REQUESTS),
                     *(Feature.ACCUMULATION, Feature.CLIPPING, Feature.CLIPPING_BY_VALUE),
                     *(Feature.EPOCH_SCHEDULERS, Feature.STEP_SCHEDULERS, Feature.SEVERAL_CALLBACKS, Feature.PROFILER),
+                    *(Feature.VALIDATION_WITHIN_EPOCHS, Feature.VALIDATION_ACROSS_EPOCHS, Feature.REPEATED_CALLS),
+                    *(Feature.CHECKPOINTS, Feature.LOADER_STATE, Feature.COUNTERS, Feature.RANKS),
                 }
             ),
+            reports=frozenset({"train_loss"}),
             sized_lookahead=1,
             unsized_lookahead=1,
             transfers_lookahead=True,
@@ -68,31 +74,32 @@ class TorchTNTAdapter:
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
         timer = Timer() if scenario.profiled else None
+        if scenario.ranks > 1:
+            init_from_env(device_type="cpu", pg_backend="gloo")
         for call in kit.calls():
-            unit = kit.controls = _Unit(kit, call)
+            if call.new_trainer:
+                unit = kit.controls = _Unit(kit, call)
+            if call.entry_point == "save_checkpoint":
+                kit.attempt(lambda: None)  # The saver has done so at the end of training.
+                continue
+            if call.save_at and "validation" in call.save_at.site:
+                raise Unsupported("The trainer's saver works after a training step or epoch.")
             callbacks = [_callback(kit, index) for index in range(scenario.callbacks)]
-            kit.attempt(partial(_entry_point(unit, call, kit), callbacks=callbacks, timer=timer))
+            if kit.saves_after_call:
+                callbacks.append(DistributedCheckpointSaver(str(kit.checkpoint_path)))
+            loaders = {stage: _loader(kit, stage) for stage in ("train", "val", "predict")}
+            start = partial(_entry_point(unit, call, loaders), callbacks=callbacks, timer=timer)
+            kit.attempt(partial(unit.resume, loaders["train"], start) if call.resume else start)
         return None if timer is None else _profile(timer, scenario)
-
-
-class _Predictor(torch.nn.Module):
-    """`AutoUnit` predicts by calling the module."""
-
-    def __init__(self, kit: Kit) -> None:
-        super().__init__()
-        self.network = kit.network
-        self._step = kit.hook(_STEPS[ActivePhase.PREDICT])
-
-    def forward(self, batch: Any) -> Any:
-        return self._step(batch)
 
 
 class _Unit(AutoUnit):  # type: ignore[misc]
     def __init__(self, kit: Kit, call: Call) -> None:
-        self._kit, settings = kit, call.settings
+        self._kit, self._save_at, settings = kit, call.save_at, call.settings
         clipping = "clip_grad_value" if settings.gradient_clip_algorithm == "value" else "clip_grad_norm"
         super().__init__(
-            module=_Predictor(kit),
+            module=StepModule(kit),
+            strategy="ddp" if kit.scenario.ranks > 1 else None,
             device=torch.device("cpu"),
             step_lr_interval=kit.scenario.scheduler or "epoch",
             gradient_accumulation_steps=settings.accumulate_grad_batches,
@@ -103,16 +110,33 @@ class _Unit(AutoUnit):  # type: ignore[misc]
         return self._kit.optimizer(), self._kit.scheduler()
 
     def move_data_to_device(self, state: Any, data: Any, non_blocking: bool) -> Any:
-        self._state = state
+        self._state, model = state, getattr(self.module, "module", self.module)
+        model.evaluation_stage = "predict" if state.active_phase is ActivePhase.PREDICT else "validation"
         own = partial(super().move_data_to_device, state, non_blocking=non_blocking)
-        return self._kit.hook(_TRANSFER, default=own)(data)
+        return self._kit.hook(TRANSFER, default=own)(data)
 
     def compute_loss(self, state: Any, data: Any) -> tuple[Any, Any]:
-        outputs = self._kit.hook(_STEPS[state.active_phase])(data)
+        outputs = self.module(data)
         return outputs["loss"], outputs
 
     def request_stop(self) -> None:
         self._state.stop()
+
+    def on_train_step_end(self, state: Any, data: Any, step: int, results: Any) -> None:
+        self._kit.reported("train_loss", results.loss.item(), step)
+
+    def counters(self) -> tuple[int, int]:
+        return self.train_progress.num_epochs_completed, self.train_progress.num_steps_completed
+
+    def save_checkpoint(self) -> None:
+        assert self._save_at is not None
+        folder = str(self._kit.checkpoint_path)
+        saver = DistributedCheckpointSaver(folder, save_every_n_train_steps=1, save_every_n_epochs=1)
+        (saver.on_train_step_end if "batch" in self._save_at.site else saver.on_train_epoch_end)(self._state, self)
+
+    def resume(self, loader: Any, start: Callable[[], None]) -> None:
+        DistributedCheckpointSaver.restore_from_latest(str(self._kit.checkpoint_path), self, train_dataloader=loader)
+        start()
 
 
 def _callback(kit: Kit, index: int) -> Any:
@@ -124,27 +148,36 @@ def _callback(kit: Kit, index: int) -> Any:
     return type("Probe", (Callback,), {name: method(site) for name, site in sites.items()})()
 
 
-def _entry_point(unit: _Unit, call: Call, kit: Kit) -> Callable[..., None]:
+def _loader(kit: Kit, stage: str) -> Any:
+    """The trainer leaves sharding to its user."""
+    if kit.scenario.ranks == 1 or (dataset := kit.dataset(stage)) is None:
+        return kit.loaders(stage)
+    if len(dataset) % kit.scenario.ranks:
+        raise Unsupported("The trainer leaves sharding, and so padding, to its user.")
+    return DataLoader(dataset, sampler=DistributedSampler(dataset, shuffle=False))
+
+
+def _entry_point(unit: _Unit, call: Call, loaders: dict[str, Any]) -> Callable[..., None]:
     settings, limit = call.settings, call.settings.batch_limit
-    if settings.max_steps >= 0 and settings.accumulate_grad_batches > 1:
-        raise Unsupported("The trainer's step limit counts batches, not optimizer steps.")
     if call.entry_point == "validate":
-        return partial(evaluate, unit, kit.loaders("val"), max_steps_per_epoch=limit("val"))
+        return partial(evaluate, unit, loaders["val"], max_steps_per_epoch=limit("val"))
     if call.entry_point == "predict":
-        return partial(predict, unit, kit.loaders("predict"), max_steps_per_epoch=limit("predict"))
+        return partial(predict, unit, loaders["predict"], max_steps_per_epoch=limit("predict"))
     length = {"max_epochs": settings.max_epochs, "max_steps": settings.max_steps if settings.max_steps >= 0 else None}
     if not call.val:
-        return partial(train, unit, kit.loaders("train"), max_steps_per_epoch=limit("train"), **length)
+        return partial(train, unit, loaders["train"], max_steps_per_epoch=limit("train"), **length)
     if limit("val") == 0:
         raise Unsupported("The trainer turns validation off by its interval, not by a limit of zero.")
+    interval = interval_across_epochs(call)
     return partial(
         fit,
         unit,
-        kit.loaders("train"),
-        kit.loaders("val"),
+        loaders["train"],
+        loaders["val"],
         max_train_steps_per_epoch=limit("train"),
         max_eval_steps_per_epoch=limit("val"),
-        evaluate_every_n_epochs=settings.check_val_every_n_epoch,
+        evaluate_every_n_steps=interval,
+        evaluate_every_n_epochs=None if interval else settings.check_val_every_n_epoch,
         **length,
     )
 

@@ -1,17 +1,26 @@
-"""The adapter for the `Trainer` of Hugging Face Transformers."""
+"""The adapter for the `Trainer` of Hugging Face Transformers, from 4.51 on."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
-from torch.utils.data import default_collate
+from torch.utils.data import SequentialSampler, default_collate
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
+from conformance.adapters.shared import (
+    EVALUATION_STAGE,
+    TRANSFER,
+    StepModule,
+    interval_across_epochs,
+    methods,
+    predictions,
+    refuse_other_settings,
+)
 from conformance.contract import Capabilities, Feature, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
@@ -28,25 +37,27 @@ _CALLBACK_HOOKS = {
     "on_evaluate": "callback.on_validation_end",
     "on_predict": "callback.on_predict_end",
 }
-_EVALUATION_STAGE = {"fit": "validation", "validate": "validation", "predict": "predict"}
-_TRANSFER = "module.transfer_batch_to_device"
+_SAMPLES_IN_ORDER = hasattr(TrainingArguments, "train_sampling_strategy")
 
 
 class TransformersAdapter:
     def describe(self) -> Capabilities:
-        stages = set(_EVALUATION_STAGE.values())
+        stages = ("validation", "predict")
         evaluation = (each for stage in stages for each in (f"module.{stage}_step", f"callback.on_{stage}_batch_end"))
         return Capabilities(
             name="transformers",
             version=transformers.__version__,
-            hooks=frozenset({*_CALLBACK_HOOKS.values(), *evaluation, "module.training_step", _TRANSFER}),
+            hooks=frozenset({*_CALLBACK_HOOKS.values(), *evaluation, "module.training_step", TRANSFER}),
             features=frozenset(
                 {
                     *(Feature.VALIDATION, Feature.VALIDATE, Feature.PREDICT, Feature.RETURNED_PREDICTIONS),
                     *(Feature.STEP_LIMIT, Feature.STOP_REQUESTS, Feature.ACCUMULATION, Feature.CLIPPING),
-                    *(Feature.STEP_SCHEDULERS, Feature.SEVERAL_CALLBACKS),
+                    *(Feature.STEP_SCHEDULERS, Feature.SEVERAL_CALLBACKS, Feature.OPEN_SIGNATURES),
+                    *(Feature.VALIDATION_WITHIN_EPOCHS, Feature.VALIDATION_ACROSS_EPOCHS, Feature.REPEATED_CALLS),
+                    *(Feature.CHECKPOINTS, Feature.COUNTERS, Feature.RANKS),
                 }
             ),
+            reports=frozenset({"train_loss", "val_loss", "val_metric"}),
             sized_lookahead=1,
             unsized_lookahead=1,
             validates_before_epoch_end=False,
@@ -54,6 +65,7 @@ class TransformersAdapter:
             averages_short_window=True,
             overrides=(
                 "Trainer._prepare_inputs, a private method, is the transfer hook; the loader's own move has none",
+                *["Trainer._get_train_sampler, a private method, keeps the data in order"] * (not _SAMPLES_IN_ORDER),
             ),
             reasons={Feature.PROFILER: "The trainer has no profiler of its hooks."},
         )
@@ -62,76 +74,146 @@ class TransformersAdapter:
         if scenario.transfer == "reshape":
             raise Unsupported("The trainer's batches are always dictionaries.")
         for call in kit.calls():
-            if call.train and not call.train[0].sized and call.settings.max_steps < 0:
-                raise Unsupported("The trainer needs a step limit to train on data without a length.")
-            kit.attempt(partial(self._make_call, call, kit))
+            _refuse_what_it_lacks(call)
+            if call.new_trainer:
+                kit.controls = _Controls(kit, call)
+            kit.attempt(partial(kit.controls.make_call, call))
 
-    def _make_call(self, call: Call, kit: Kit) -> Any:
-        stage = _EVALUATION_STAGE[call.entry_point]
-        optimizer = kit.optimizer()
-        trainer = _Trainer(
-            model=_Model(kit, stage),
-            args=_arguments(call, kit),
-            data_collator=default_collate,
-            train_dataset=kit.dataset("train"),
-            eval_dataset=kit.dataset("val"),
-            optimizers=(optimizer, kit.scheduler()),
-            callbacks=[_callback(kit, stage, index) for index in range(kit.scenario.callbacks)],
+
+def _refuse_what_it_lacks(call: Call) -> None:
+    settings, window = call.settings, call.settings.accumulate_grad_batches
+    if not call.train:
+        if call.resume:
+            raise Unsupported("The trainer loads checkpoints for training only.")
+        return
+    if not call.train[0].sized and settings.max_steps < 0:
+        raise Unsupported("The trainer needs a step limit to train on data without a length.")
+    if settings.max_steps > settings.max_epochs * math.ceil(call.train[0].batches / window):
+        raise Unsupported("The trainer's step limit takes the place of its limit on epochs.")
+    if window > 1 and (interval_across_epochs(call) or (call.save_at and "batch" in call.save_at.site)):
+        raise Unsupported("The trainer validates and saves after optimizer steps, not after batches.")
+
+
+class _Controls:
+    def __init__(self, kit: Kit, call: Call) -> None:
+        self._kit, self._first = kit, call
+        self._model = (_OpenModel if kit.scenario.steps == "open" else _Model)(kit)
+        self._arguments = _arguments(call, kit)
+        self._optimizers = (kit.optimizer(), kit.scheduler())
+        self._datasets = {"train_dataset": kit.dataset("train"), "eval_dataset": kit.dataset("val")}
+        self._trainer: Any = None
+
+    def _build(self) -> None:
+        kit = self._kit
+        listener = type("Listener", (TrainerCallback,), {"on_log": self._logged, "on_save": self._saved})()
+        self._trainer = trainer = _Trainer(
+            model=self._model,
+            args=self._arguments,
+            data_collator=_with_labels if kit.scenario.reports or kit.scenario.steps == "open" else default_collate,
+            compute_metrics=(lambda result: {"mean": result.predictions.mean()}) if kit.scenario.reports else None,
+            optimizers=self._optimizers,
+            callbacks=[*(_callback(kit, self._model, index) for index in range(kit.scenario.callbacks)), listener],
+            **self._datasets,
         )
-        trainer.transfer = kit.hook(_TRANSFER, default=super(_Trainer, trainer)._prepare_inputs)
-        kit.controls = SimpleNamespace(request_stop=lambda: setattr(trainer.control, "should_training_stop", True))
+        trainer.hook = kit.hook
+
+    def make_call(self, call: Call) -> Any:
+        kit = self._kit
+        if call.entry_point == "save_checkpoint":
+            return None  # It was saved with the last epoch.
+        refuse_other_settings(call, self._first)
+        if call.new_trainer:
+            self._build()
+        self._model.evaluation_stage = EVALUATION_STAGE[call.entry_point]
         if call.entry_point == "predict":
-            return torch.as_tensor(trainer.predict(kit.dataset("predict")).predictions).split(1)
-        return trainer.train() if call.train else trainer.evaluate()
+            return torch.as_tensor(self._trainer.predict(kit.dataset("predict")).predictions).split(1)
+        if call.entry_point == "validate":
+            return self._trainer.evaluate(kit.dataset("val"))
+        return self._trainer.train(resume_from_checkpoint=str(kit.checkpoint_path) if call.resume else None)
+
+    def counters(self) -> tuple[int, int]:
+        return int(self._trainer.state.epoch or 0), self._trainer.state.global_step
+
+    def request_stop(self) -> None:
+        self._trainer.control.should_training_stop = True
+
+    def save_checkpoint(self) -> None:
+        self._trainer.control.should_save = True
+
+    def _saved(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        # The trainer saves at its last step too, which is not the checkpoint that a hook asked for.
+        if not (self._first.save_at and self._kit.checkpoint_path.exists()):
+            self._kit.checkpoint_path = self._kit.folder / f"checkpoint-{state.global_step}"
+
+    def _logged(self, args: Any, state: Any, control: Any, logs: Any, **others: Any) -> None:
+        for ours, theirs in (("train_loss", "loss"), ("val_loss", "eval_loss"), ("val_metric", "eval_mean")):
+            if theirs in logs:
+                self._kit.reported(ours, logs[theirs], state.global_step)
 
 
 class _Trainer(Trainer):  # type: ignore[misc]
-    transfer: Callable[..., Any]
+    hook: Callable[..., Any]
 
     def _prepare_inputs(self, inputs: Any) -> Any:
-        return self.transfer(inputs)
+        return self.hook(TRANSFER, default=super()._prepare_inputs)(inputs)
+
+    def _get_train_sampler(self, *dataset: Any) -> Any:
+        if _SAMPLES_IN_ORDER:
+            return super()._get_train_sampler(*dataset)
+        return SequentialSampler(self.train_dataset)
 
 
-class _Model(torch.nn.Module):
-    def __init__(self, kit: Kit, evaluation_stage: str) -> None:
-        super().__init__()
-        self.network = kit.network
-        self._steps = {True: kit.hook("module.training_step"), False: kit.hook(f"module.{evaluation_stage}_step")}
-
-    def forward(self, id: torch.Tensor) -> dict[str, torch.Tensor]:
-        outputs = self._steps[self.training]({"id": id})
-        return {"loss": outputs["loss"]} if self.training else {"logits": outputs.get("id", [torch.zeros(1)])[0]}
+def _with_labels(samples: list[Any]) -> Any:
+    """The trainer computes an evaluation's loss, and counts a window's items, only where there are labels."""
+    return {**default_collate(samples), "labels": torch.zeros(len(samples), dtype=torch.int64)}
 
 
-def _callback(kit: Kit, evaluation_stage: str, index: int) -> Any:
-    def method(site: str) -> Callable[..., None]:
-        hook = kit.hook(site, index=index)
-        if site.endswith("optimizer_step"):
-            return lambda self, *progress, optimizer, **others: hook(optimizer)
-        return lambda self, *progress, **others: hook()
+class _Model(StepModule):
+    def forward(self, id: torch.Tensor, labels: torch.Tensor | None = None) -> dict[str, torch.Tensor]:
+        outputs = super().forward({"id": id})
+        if self.training or labels is not None:
+            return {"loss": outputs["loss"], "logits": outputs["loss"].detach().repeat(len(id))}
+        return {"logits": predictions(outputs)}
 
-    sites = {**_CALLBACK_HOOKS, "on_prediction_step": f"callback.on_{evaluation_stage}_batch_end"}
-    return type(f"Probe{index}", (TrainerCallback,), {name: method(site) for name, site in sites.items()})()
+
+class _OpenModel(_Model):
+    def forward(self, id: torch.Tensor, labels: torch.Tensor | None = None, **unused: Any) -> dict[str, torch.Tensor]:
+        return super().forward(id, labels)
+
+
+def _callback(kit: Kit, model: _Model, index: int) -> Any:
+    def on_pre_optimizer_step(self: Any, *progress: Any, optimizer: Any, **others: Any) -> None:
+        kit.hook(_CALLBACK_HOOKS["on_pre_optimizer_step"], index=index)(optimizer)
+
+    def on_prediction_step(self: Any, *progress: Any, **others: Any) -> None:
+        kit.hook(f"callback.on_{model.evaluation_stage}_batch_end", index=index)()
+
+    own = {each.__name__: each for each in (on_pre_optimizer_step, on_prediction_step)}
+    return type(f"Probe{index}", (TrainerCallback,), methods(kit, _CALLBACK_HOOKS, index) | own)()
 
 
 def _arguments(call: Call, kit: Kit) -> Any:
-    settings = call.settings
+    settings, scenario = call.settings, kit.scenario
     workers = {loader.workers for loader in (*call.train, *call.val, *call.predict)}
+    interval = interval_across_epochs(call) if call.train else None
     return TrainingArguments(
         output_dir=str(kit.folder),
         use_cpu=True,
+        ddp_backend="gloo" if scenario.ranks > 1 else None,
         num_train_epochs=settings.max_epochs,
         max_steps=settings.max_steps,
-        per_device_train_batch_size=1,
-        per_device_eval_batch_size=1,
-        train_sampling_strategy="sequential",
+        per_device_train_batch_size=scenario.batch_size,
+        per_device_eval_batch_size=scenario.batch_size,
         dataloader_num_workers=max(workers),
         gradient_accumulation_steps=settings.accumulate_grad_batches,
         max_grad_norm=settings.gradient_clip_val or 0,
         lr_scheduler_type="constant",
-        eval_strategy="epoch" if call.train and call.val else "no",
-        save_strategy="no",
-        logging_strategy="no",
+        eval_strategy="steps" if interval else "epoch" if call.train and call.val else "no",
+        eval_steps=interval,
+        save_strategy="epoch" if kit.saves_after_call else "no",
+        logging_strategy="steps" if scenario.reports else "no",
+        logging_steps=settings.log_every_n_steps,
         report_to="none",
         disable_tqdm=True,
+        **({"train_sampling_strategy": "sequential"} if _SAMPLES_IN_ORDER else {}),
     )

@@ -107,8 +107,6 @@ def _fitted(each: Scenario, judge: Judge, *, needs_validation: bool) -> Scenario
     scheduler = next((name for name in choices if schedulers[name] in declared.features), None)
     if not (needs_validation or each.monitor or Feature.VALIDATION in declared.features):
         calls = tuple(replace(call, val=()) for call in calls)
-    if any(loader.epoch_sampler for loader in calls[0].train):
-        calls = require_told_samplers(each, judge).calls
     counters = Feature.COUNTERS in declared.features
     return replace(each, calls=calls, scheduler=each.scheduler if each.monitor else scheduler, uses_counters=counters)
 
@@ -306,6 +304,9 @@ _ASPECTS: dict[str, tuple[Level, str, Callable[[Ledger], None]]] = {
 def _judge(aspect: Callable[[Ledger], None], each: Scenario, judge: Judge) -> None:
     if aspect is _epoch_hooks:
         judge.require("callback.on_train_epoch_start", _EPOCH_END)
+        each = replace(each, calls=tuple(replace(call, train=(Loader(2),) * len(call.train)) for call in each.calls))
+    if aspect is _sampler:
+        each = require_told_samplers(each, judge)
     ledger = _run(each, judge, needs_validation=aspect is _validation)
     if aspect is _weights and each.name == "resume_accumulation" and not judge.capabilities.closes_window_at_epoch_end:
         raise Unsupported("A window is open at this epoch's end, which `resume/gradients.at_epoch_end` judges.")

@@ -1,0 +1,225 @@
+"""The adapter for MMEngine's `Runner`, with its epoch-based loop."""
+
+from __future__ import annotations
+
+import os
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import mmengine
+import torch
+from mmengine.dataset import DefaultSampler
+from mmengine.evaluator import BaseMetric
+from mmengine.hooks import Hook
+from mmengine.model import BaseDataPreprocessor, BaseModel, MMDistributedDataParallel
+from mmengine.optim import OptimWrapper
+from mmengine.runner import Runner
+from mmengine.structures import BaseDataElement
+from torch.utils.data import DataLoader
+
+from conformance.adapters.shared import EVALUATION_STAGE, TRANSFER, methods, refuse_other_settings
+from conformance.contract import Capabilities, Feature, Unsupported
+from conformance.kit import Kit
+from conformance.scenario import Call, Scenario
+
+_STAGES = {"train": "train", "val": "validation", "test": "test"}
+_SIDES = {"before": "start", "after": "end"}
+_CALLBACK_HOOKS = {
+    f"{when}_{theirs}{part}": f"callback.on_{ours}{part}_{side}"
+    for theirs, ours in _STAGES.items()
+    for when, side in _SIDES.items()
+    for part in ("", "_epoch")
+}
+_BATCH_HOOKS = {
+    f"{when}_{theirs}_iter": f"callback.on_{ours}_batch_{side}"
+    for theirs, ours in _STAGES.items()
+    for when, side in _SIDES.items()
+}
+_STEPS = ("module.training_step", "module.validation_step", "module.test_step")
+
+
+class MMEngineAdapter:
+    def describe(self) -> Capabilities:
+        return Capabilities(
+            name="mmengine",
+            version=mmengine.__version__,
+            hooks=frozenset({*_CALLBACK_HOOKS.values(), *_BATCH_HOOKS.values(), *_STEPS, TRANSFER}),
+            features=frozenset(
+                {
+                    *(Feature.VALIDATION, Feature.VALIDATE, Feature.TEST, Feature.VALIDATION_EVERY_N_EPOCHS),
+                    *(Feature.ACCUMULATION, Feature.CLIPPING, Feature.CLIPPING_BY_VALUE, Feature.STOP_REQUESTS),
+                    *(Feature.EPOCH_SCHEDULERS, Feature.STEP_SCHEDULERS, Feature.SEVERAL_CALLBACKS),
+                    *(Feature.CHECKPOINTS, Feature.COUNTERS, Feature.REPEATED_CALLS, Feature.RANKS),
+                }
+            ),
+            reports=frozenset({"train_loss", "val_loss", "val_metric"}),
+            resumes_within_epoch=False,
+            overrides=(
+                "Runner._log_env, a private method, does nothing, since it starts compilers to log versions",
+                "the visualizer's add_scalars, to see what is logged",
+            ),
+            bridges=("checkpoints are loaded with TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1",),
+            reasons={
+                Feature.STEP_LIMIT: "A step limit belongs to the trainer's other loop, which has no epochs.",
+                Feature.PROFILER: "The trainer has no profiler of its hooks.",
+            },
+        )
+
+    def run(self, scenario: Scenario, kit: Kit) -> None:
+        if scenario.ranks > 1:
+            torch.distributed.init_process_group("gloo")  # The runner's own launcher selects a GPU.
+        bridge = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if scenario.bridged else {}
+        with patch.dict(os.environ, bridge), ExitStack() as cleanup:
+            for call in kit.calls():
+                if scenario.scheduler == "step" and call.settings.accumulate_grad_batches > 1:
+                    raise Unsupported("The trainer's schedulers count batches, not optimizer steps.")
+                if not all(loader.sized for stage in _STAGES for loader in call.loaders(stage)):
+                    raise Unsupported("The trainer's epoch-based loops need a dataset with a length.")
+                if call.new_trainer:
+                    kit.controls = _Controls(kit, call)
+                    cleanup.callback(kit.controls.close)
+                kit.attempt(partial(kit.controls.make_call, call))
+
+
+class _Runner(Runner):  # type: ignore[misc]
+    def _log_env(self, env_cfg: Any) -> None:
+        pass
+
+
+class _Preprocessor(BaseDataPreprocessor):  # type: ignore[misc]
+    transfer: Callable[[Any], Any]
+
+    def forward(self, data: Any, training: bool = False) -> Any:
+        return {"batch": self.transfer(data)}
+
+
+class _Model(BaseModel):  # type: ignore[misc]
+    def __init__(self, kit: Kit) -> None:
+        super().__init__(data_preprocessor=_Preprocessor())
+        self.data_preprocessor.transfer = kit.hook(TRANSFER, default=self.data_preprocessor.cast_data)
+        self.network, self.evaluation_stage, self._kit = kit.network, "validation", kit
+
+    def forward(self, batch: Any, mode: str) -> Any:
+        loss = self._kit.hook(f"module.{'training' if mode == 'loss' else self.evaluation_stage}_step")(batch)["loss"]
+        if mode == "loss":
+            return {"loss": loss}
+        samples = [{"value": float(loss)}] * (len(batch["id"]) if self._kit.scenario.reports else 1)
+        return [*samples, BaseDataElement(loss={"loss": loss})]  # The loop averages a last element of this form.
+
+
+class _Mean(BaseMetric):  # type: ignore[misc]
+    results: list[float]
+
+    def process(self, data_batch: Any, data_samples: Any) -> None:
+        self.results.extend(sample["value"] for sample in data_samples)
+
+    def compute_metrics(self, results: list[float]) -> dict[str, float]:
+        return {"mean": sum(results) / max(1, len(results))}
+
+
+class _Controls:
+    def __init__(self, kit: Kit, call: Call) -> None:
+        self._kit, self._first, scenario, settings = kit, call, kit.scenario, call.settings
+        self._model = model = _Model(kit)
+        every, name = settings.log_every_n_steps, uuid.uuid4().hex  # Loggers and message hubs are global, by name.
+        saves = call.save_at or kit.saves_after_call
+        reporter = type("Reporter", (Hook,), {"after_val_epoch": self._validated})()
+        self._runner = _Runner(
+            MMDistributedDataParallel(module=model) if scenario.ranks > 1 else model,
+            work_dir=str(kit.folder),
+            experiment_name=name,
+            launcher="pytorch" if scenario.ranks > 1 else "none",
+            custom_hooks=[*(_callback(kit, index) for index in range(scenario.callbacks)), reporter],
+            default_hooks={
+                "checkpoint": {"type": "CheckpointHook", "interval": 1} if saves else None,
+                "logger": {"type": "LoggerHook", "interval": every} if scenario.reports else None,
+            },
+            log_processor={"window_size": every},
+            log_level="ERROR",
+            randomness={"seed": 0},
+            env_cfg={"dist_cfg": {"backend": "gloo"}},
+            load_from=str(kit.checkpoint_path) if call.resume else None,
+            resume=call.resume and bool(call.train),
+            **(self._training(call) if call.train else {}),
+            **self._evaluation("val", call),
+            **self._evaluation("test", call),
+        )
+        self._runner.visualizer.add_scalars = self._logged
+
+    def _loader(self, stage: str) -> Any:
+        if self._kit.scenario.ranks == 1:
+            return self._kit.loaders(stage)
+        dataset = self._kit.dataset(stage)
+        return DataLoader(dataset, sampler=DefaultSampler(dataset, shuffle=False, seed=0))
+
+    def _training(self, call: Call) -> dict[str, Any]:
+        kit, settings = self._kit, call.settings
+        limit = settings.gradient_clip_val
+        by_value = settings.gradient_clip_algorithm == "value"
+        clipping = {"type": "value", "clip_value": limit} if by_value else {"max_norm": limit}
+        schedule = {"type": "ExponentialLR", "gamma": kit.decay, "by_epoch": kit.scenario.scheduler == "epoch"}
+        return {
+            "train_dataloader": self._loader("train"),
+            "train_cfg": {
+                "by_epoch": True,
+                "max_epochs": settings.max_epochs,
+                "val_interval": settings.check_val_every_n_epoch,
+            },
+            "optim_wrapper": OptimWrapper(kit.optimizer(), settings.accumulate_grad_batches, limit and clipping),
+            "param_scheduler": schedule if kit.scenario.scheduler else None,
+        }
+
+    def _evaluation(self, stage: str, call: Call) -> dict[str, Any]:
+        if not call.loaders(stage):
+            return {}
+        metric = _Mean(prefix="metric", collect_dir=str(self._kit.folder))
+        return {f"{stage}_dataloader": self._loader(stage), f"{stage}_cfg": {}, f"{stage}_evaluator": [metric]}
+
+    def make_call(self, call: Call) -> None:
+        runner = self._runner
+        if call.entry_point == "save_checkpoint":
+            self._kit.checkpoint_path = self._kit.folder / f"epoch_{runner.epoch}.pth"
+            return
+        refuse_other_settings(call, self._first)
+        if not call.train and (call.val, call.test) != (self._first.val, self._first.test):
+            raise Unsupported("The trainer's data is fixed when it is built.")
+        self._model.evaluation_stage = EVALUATION_STAGE[call.entry_point]
+        {"fit": runner.train, "validate": runner.val, "test": runner.test}[call.entry_point]()
+
+    def close(self) -> None:
+        """Each runner opens a log file, and keeps it open."""
+        for handler in self._runner.logger.handlers:
+            handler.close()
+
+    def counters(self) -> tuple[int, int]:
+        return (self._runner.epoch, self._runner.iter) if self._first.train else (0, 0)
+
+    def request_stop(self) -> None:
+        self._runner.train_loop.stop_training = True
+
+    def save_checkpoint(self) -> None:
+        """`CheckpointHook` saves each epoch. The counter has moved on by the time of the epoch's validation."""
+        is_validating = self._first.save_at is not None and "validation" in self._first.save_at.site
+        self._kit.checkpoint_path = self._kit.folder / f"epoch_{self._runner.epoch + (not is_validating)}.pth"
+
+    def _logged(self, scalars: Any, step: int, **others: Any) -> None:
+        if "lr" in scalars:
+            self._kit.reported("train_loss", scalars["loss"], step)
+
+    def _validated(self, runner: Any, metrics: Any) -> None:
+        for ours, theirs in (("val_loss", "loss"), ("val_metric", "metric/mean")):
+            if theirs in metrics:
+                self._kit.reported(ours, metrics[theirs])
+
+
+def _callback(kit: Kit, index: int) -> Any:
+    def around_batch(site: str) -> Callable[..., None]:
+        hook = kit.hook(site, index=index)
+        return lambda self, runner, batch_idx, data_batch, **others: hook(batch=data_batch, batch_idx=batch_idx)
+
+    own = methods(kit, _CALLBACK_HOOKS, index) | {name: around_batch(site) for name, site in _BATCH_HOOKS.items()}
+    return type(f"Probe{index}", (Hook,), own)()

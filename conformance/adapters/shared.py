@@ -1,0 +1,59 @@
+"""What the adapters of trainers with an API of their own have in common."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from conformance.contract import Unsupported
+from conformance.kit import Kit
+from conformance.scenario import Call
+
+TRANSFER = "module.transfer_batch_to_device"
+EVALUATION_STAGE = {"fit": "validation", "validate": "validation", "test": "test", "predict": "predict"}
+
+
+class StepModule(torch.nn.Module):
+    """A model whose forward pass is the suite's step, for trainers that call the model."""
+
+    def __init__(self, kit: Kit) -> None:
+        super().__init__()
+        self.network = kit.network
+        self.evaluation_stage = "validation"
+        self._hook = kit.hook
+
+    def forward(self, batch: Any) -> Any:
+        return self._hook("module.training_step" if self.training else f"module.{self.evaluation_stage}_step")(batch)
+
+
+def predictions(outputs: Mapping[str, Any]) -> torch.Tensor:
+    """What a predict step returned, as one tensor."""
+    tensor: torch.Tensor = outputs.get("id", [torch.zeros(1)])[0]
+    return tensor
+
+
+def methods(kit: Kit, sites: Mapping[str, str], index: int) -> dict[str, Callable[..., None]]:
+    """For each of a callback's method names, one that calls its hook without arguments."""
+
+    def method(hook: Callable[..., Any]) -> Callable[..., None]:
+        return lambda *ignored, **others: hook()
+
+    return {name: method(kit.hook(site, index=index)) for name, site in sites.items()}
+
+
+def interval_across_epochs(call: Call) -> int | None:
+    """The batches between two validations, for a trainer that counts them from the start of the run."""
+    settings, loader = call.settings, call.train[0]
+    interval = settings.val_check_interval
+    if not (call.val and isinstance(interval, int)):
+        return None
+    length = min(loader.batches, settings.batch_limit("train") or loader.batches)
+    if settings.check_val_every_n_epoch and (length % interval or settings.check_val_every_n_epoch > 1):
+        raise Unsupported("The trainer counts its validation interval from the start of the run.")
+    return interval
+
+
+def refuse_other_settings(call: Call, first: Call) -> None:
+    """For a later call on a trainer whose settings were fixed when it was built."""
+    if call.entry_point == "fit" and (call.settings, call.train, call.val) != (first.settings, first.train, first.val):
+        raise Unsupported("The trainer's settings and data are fixed when it is built.")

@@ -1,0 +1,154 @@
+"""The adapter for skorch's `NeuralNet`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import skorch
+import torch
+from skorch.callbacks import Callback, Checkpoint, GradientNormClipping, LRScheduler
+from skorch.helper import predefined_split
+
+from conformance.adapters.shared import EVALUATION_STAGE, StepModule, methods, predictions
+from conformance.contract import Capabilities, Feature, Unsupported
+from conformance.kit import Kit
+from conformance.scenario import Call, Scenario
+
+_CALLBACK_HOOKS = {
+    "on_train_begin": "callback.on_train_start",
+    "on_epoch_begin": "callback.on_train_epoch_start",
+    "on_grad_computed": "callback.on_after_backward",
+    "on_epoch_end": "callback.on_train_epoch_end",
+    "on_train_end": "callback.on_train_end",
+}
+_BATCH_HOOKS = [f"callback.on_{stage}_batch_{side}" for stage in ("train", "validation") for side in ("start", "end")]
+_STEPS = ("module.training_step", "module.validation_step", "module.predict_step")
+
+
+class SkorchAdapter:
+    def describe(self) -> Capabilities:
+        return Capabilities(
+            name="skorch",
+            version=skorch.__version__,
+            hooks=frozenset({*_CALLBACK_HOOKS.values(), *_BATCH_HOOKS, *_STEPS}),
+            features=frozenset(
+                {
+                    *(Feature.VALIDATION, Feature.PREDICT, Feature.RETURNED_PREDICTIONS, Feature.STOP_REQUESTS),
+                    *(Feature.CLIPPING, Feature.EPOCH_SCHEDULERS, Feature.STEP_SCHEDULERS, Feature.SEVERAL_CALLBACKS),
+                    *(Feature.CHECKPOINTS, Feature.COUNTERS, Feature.REPEATED_CALLS),
+                }
+            ),
+            batches="tuple",
+            reports=frozenset({"train_loss", "epoch_loss", "val_loss"}),
+            resumes_within_epoch=False,
+            reasons={
+                Feature.RANKS: "The trainer leaves several ranks to accelerate.",
+                Feature.PROFILER: "The trainer has no profiler.",
+            },
+        )
+
+    def run(self, scenario: Scenario, kit: Kit) -> None:
+        for call in kit.calls():
+            if call.save_at and call.save_at.site != _CALLBACK_HOOKS["on_epoch_end"]:
+                raise Unsupported("The trainer saves at the ends of epochs only.")
+            if call.new_trainer:
+                kit.controls = _Controls(kit, call)
+            kit.attempt(partial(kit.controls.make_call, call))
+
+
+class _Model(StepModule):
+    def forward(self, batch: Any) -> Any:
+        outputs = super().forward(batch)
+        return outputs["loss"] if "loss" in outputs else predictions(outputs)
+
+
+class _OwnLoss(torch.nn.Module):
+    def forward(self, loss: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+        return loss
+
+
+class _Controls:
+    def __init__(self, kit: Kit, call: Call) -> None:
+        self._kit, self._loaders = kit, dict[Any, Any]()
+        self._stopping = self._saving = False
+        self._checkpoint = Checkpoint(monitor=self._is_save_due, dirname=str(kit.checkpoint_path), event_name=None)
+        callbacks = [_callback(kit, index) for index in range(kit.scenario.callbacks)]
+        if call.settings.gradient_clip_val:
+            callbacks.append(GradientNormClipping(call.settings.gradient_clip_val))
+        if kit.scenario.scheduler:
+            every = "epoch" if kit.scenario.scheduler == "epoch" else "batch"
+            callbacks.append(LRScheduler("ExponentialLR", gamma=kit.decay, step_every=every))
+        events = {"on_batch_end": self._batch_ended, "on_epoch_end": self._epoch_ended}
+        self._net = skorch.NeuralNet(
+            _Model(kit),
+            criterion=_OwnLoss,
+            optimizer=self._optimizer,
+            iterator_train=self._loader_of,
+            iterator_valid=self._loader_of,
+            callbacks=[*callbacks, self._checkpoint, type("Last", (Callback,), events)()],
+            verbose=0,
+        ).initialize()
+
+    def make_call(self, call: Call) -> Any:
+        net = self._net
+        if call.entry_point == "save_checkpoint":
+            return self._checkpoint.save_model(net)
+        if call.resume:
+            net.load_params(checkpoint=self._checkpoint)
+        net.module_.evaluation_stage = EVALUATION_STAGE[call.entry_point]
+        if call.entry_point == "predict":
+            return list(net.forward_iter(self._dataset("predict")))
+        net.train_split = predefined_split(self._dataset("val")) if call.val else None
+        # skorch trains for the epochs that it is given, however many its history holds.
+        net.partial_fit(self._dataset("train"), epochs=call.settings.max_epochs - len(net.history) * call.resume)
+        return None
+
+    def counters(self) -> tuple[int, int]:
+        batches = [batch for epoch in self._net.history for batch in epoch["batches"]]
+        return len(self._net.history) - 1, sum("train_loss" in batch for batch in batches)
+
+    def request_stop(self) -> None:
+        self._stopping = True
+
+    def save_checkpoint(self) -> None:
+        self._saving = True
+
+    def _optimizer(self, parameters: Any, lr: float) -> torch.optim.Optimizer:
+        return self._kit.optimizer()
+
+    def _dataset(self, stage: str) -> Any:
+        loader = self._kit.loaders(stage)
+        self._loaders[loader.dataset] = loader
+        return loader.dataset
+
+    def _loader_of(self, dataset: Any, batch_size: int) -> Any:
+        return self._loaders[dataset]
+
+    def _is_save_due(self, net: Any) -> bool:
+        due, self._saving = self._saving, False
+        return due
+
+    def _batch_ended(self, net: Any, *, training: bool, **others: Any) -> None:
+        if training:
+            self._kit.reported("train_loss", net.history[-1, "batches", -1, "train_loss"])
+
+    def _epoch_ended(self, net: Any, **others: Any) -> None:
+        for ours, theirs in (("epoch_loss", "train_loss"), ("val_loss", "valid_loss")):
+            if theirs in net.history[-1]:
+                self._kit.reported(ours, net.history[-1, theirs])
+        if self._stopping:
+            self._stopping = False
+            raise KeyboardInterrupt  # That is how skorch's own `EarlyStopping` ends a fit.
+
+
+def _callback(kit: Kit, index: int) -> Any:
+    def around_batch(side: str) -> Callable[..., None]:
+        def method(self: Any, net: Any, *, batch: Any, training: bool, **others: Any) -> None:
+            kit.hook(f"callback.on_{'train' if training else 'validation'}_batch_{side}", index=index)(batch=batch)
+
+        return method
+
+    batch_methods = {"on_batch_begin": around_batch("start"), "on_batch_end": around_batch("end")}
+    return type(f"Probe{index}", (Callback,), methods(kit, _CALLBACK_HOOKS, index) | batch_methods)()
