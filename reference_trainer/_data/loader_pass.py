@@ -78,10 +78,11 @@ class LoaderPass:
             self.waiting.appendleft(batch)
             self.done = False
 
-    def look_ahead(self, count: int) -> None:
-        """Have up to `count` batches waiting, as a pass that is being resumed had."""
+    def look_ahead(self, count: int) -> bool:
+        """Have up to `count` batches waiting, as a pass that is being resumed had. `False` if the loader ends first."""
         if len(self.waiting) < (count := min(count, self.lookahead)) and self.fetched < self._horizon:
             self.put_back(self.next_or_end(count - 1))
+        return len(self.waiting) >= count or self.fetched >= self._horizon
 
     def look_no_further_than(self, count: float) -> None:
         """A stream would lose a batch that is pulled ahead and never used."""

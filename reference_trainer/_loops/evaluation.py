@@ -15,6 +15,7 @@ from reference_trainer._data.feed import Feed, StepIterator
 from reference_trainer._data.fetch_chain import FetchChain
 from reference_trainer._data.sources import Request
 from reference_trainer._dispatch.signatures import takes_dataloader_iter
+from reference_trainer._metrics.objects import metric_objects
 from reference_trainer._metrics.store import Collection
 from reference_trainer._session import Session
 from spec import Stage
@@ -101,7 +102,6 @@ class EvaluationLoop:
             s.ranks.before_evaluation()
             outer_fetcher = s.loaders.latest.fetcher
             logged = Collection(training=False, self_fed=self._self_fed)
-            logged.note_filled_metrics(s.metrics.collection, "training")
             outer_metrics = s.metrics.switch_to(logged)
             try:
                 results = self._evaluate(feeds, counts, logged)
@@ -119,6 +119,10 @@ class EvaluationLoop:
         hooks.model_eval()
         hooks.start()
         hooks.epoch_start()
+        if self._in_fit and s.position.total_batches:
+            logged.note_filled_metrics(
+                [*metric_objects(s.module).values(), *s.training_log.logged_objects()], "training"
+            )
         for index, (feed, count) in enumerate(zip(feeds, counts, strict=True)):
             if index:
                 chain = self._start(feed, count, index)
@@ -127,12 +131,12 @@ class EvaluationLoop:
             finally:
                 s.loaders.stop(chain)
             logged.compute_metrics()
-            logged.note_filled_metrics(logged, f"loader {index}")
+            logged.note_filled_metrics(logged.logged_objects(), f"loader {index}")
             s.ranks.after_evaluation_loader()
         if self._in_fit and not self._is_sanity_check:  # From here on, a checkpoint resumes after this validation.
             s.position.finish_validation()
             s.loggers.finish_validation()
-        s.metrics.end_epoch(s.position.total_batches)
+        s.metrics.end_epoch()
         hooks.epoch_end()
 
         rows = [logged.epoch_row(index) for index in range(len(feeds))]

@@ -76,7 +76,7 @@ class FitLoop:
         s.training_data.stop()
 
         at.close_epoch()
-        s.metrics.end_epoch(at.total_batches)
+        s.metrics.end_epoch()
         s.hooks.on_train_epoch_end()
         self.schedulers.after_epoch()
         if s.settings.loggers:

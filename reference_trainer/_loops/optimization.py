@@ -111,7 +111,9 @@ class AutomaticOptimization:
         step = partial(self._hooks.optimizer_step, self._position.epoch, batch_idx, self._tracked, closure)
         if any(config.interval == "step" for config in self._settings.lr_scheduler_configs):
             scaler = getattr(self._session.precision, "scaler", None)
-            return moves_weights(step, self._optimizer, scaler, is_custom=self._has_custom_step)
+            moved = moves_weights(step, self._optimizer, scaler, is_custom=self._has_custom_step)
+            # A hook may drop gradients that are not finite. A custom step may have cleared them after using them.
+            return moved and (self._has_custom_step or self._has_gradients())
         step()
         return True
 

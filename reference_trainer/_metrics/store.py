@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Protocol
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from reference_trainer._base.batches import batch_sizes
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.position import Phase, Position
 from reference_trainer._metrics.objects import is_metric_object
 from reference_trainer._metrics.series import Options, Series
 from spec import Hook
@@ -39,15 +40,17 @@ class Collection:
         """Take on one that was logged before a checkpoint, or on another rank."""
         self.series[series.hook.name, name, series.dataloader_idx] = series
 
-    def note_filled_metrics(self, source: Collection, filler: str) -> None:
-        for series in source.series.values():
-            if series.metric is not None and series.metric.update_count:
-                self._filled[id(series.metric)] = (series.metric.update_count, filler)
+    def note_filled_metrics(self, objects: Iterable[Any], filler: str) -> None:
+        self._filled |= {id(each): (each.update_count, filler) for each in objects if each.update_count}
+
+    def logged_objects(self) -> list[Any]:
+        return [series.metric for series in self.series.values() if series.metric is not None]
 
     def check_unmixed(self, series: Series) -> None:
         """Call this on a series' first value. An object that was reset in between has fewer updates, or as many."""
         updates, filler = self._filled.get(id(series.metric), (0, ""))
-        if updates and series.on_epoch and self.batch is not None and series.metric.update_count > updates:
+        is_for_all_loaders = self.batch is None and filler != "training"
+        if updates and series.on_epoch and not is_for_all_loaders and series.metric.update_count > updates:
             warnings.warn(
                 f"`self.log({series.name!r})` got a {type(series.metric).__name__} that still holds the batches of "
                 f"{filler}, so its value mixes both. Give each loader and stage a metric object of its own.",
@@ -108,16 +111,19 @@ class Sharing(Protocol):
 class MetricStore:
     """A trainer's metrics. Tensors are made when a reader asks, not when a step logs."""
 
-    def __init__(self) -> None:
+    def __init__(self, position: Position) -> None:
+        self._position = position
         self.collection = Collection(training=False)
         self.callback: dict[str, Tensor] = {}
         self.logged: dict[str, Tensor] = {}
         self.progress_bar: dict[str, Tensor] = {}
         self.measured_after: dict[str, int] = {}
-        """For each epoch value in `callback`, how many training batches there had been. Step values are current."""
+        """For each epoch value in `callback`, how many training batches there had been."""
         self._epoch_ended_after = 0
+        self._step_logged_at: dict[str, tuple[int, Phase]] = {}
         self.sharing: Sharing | None = None
-        self._unpublished: dict[Series, None] = {}
+        self._unpublished: dict[Series, tuple[int, Phase]] = {}
+        """Each with where the fit loop was when it got its latest value."""
 
     def share_through(self, sharing: Sharing) -> None:
         self.sharing = sharing
@@ -147,7 +153,7 @@ class MetricStore:
         if is_first and series.metric is not None:
             collection.check_unmixed(series)
         collection.series[key] = series  # Only now, so that a refused value leaves nothing behind.
-        self._unpublished[series] = None
+        self._unpublished[series] = (self._position.total_batches, self._position.phase)
         if series.on_step:
             collection.unsent[series] = None
         return series
@@ -155,7 +161,7 @@ class MetricStore:
     def publish(self) -> MetricStore:
         """Bring `callback`, `logged` and `progress_bar` up to date."""
         collection = self.collection
-        for series in self._unpublished:
+        for series, logged_at in self._unpublished.items():
             if series.on_epoch and collection.epoch_over:
                 self._publish(series, series.epoch_name, series.epoch_value(), to_callbacks=True)
                 self.measured_after |= dict.fromkeys((series.name, series.epoch_name), self._epoch_ended_after)
@@ -163,6 +169,7 @@ class MetricStore:
                 self._publish(series, series.step_name, value, to_callbacks=collection.training)
                 if collection.training:
                     self.measured_after.pop(series.name, None)
+                    self._step_logged_at |= dict.fromkeys((series.name, series.step_name), logged_at)
         self._unpublished.clear()
         return self
 
@@ -180,23 +187,32 @@ class MetricStore:
         previous, self.collection = self.collection, collection
         return previous
 
-    def end_epoch(self, batches_trained: int) -> None:
+    def end_epoch(self) -> None:
         """Make the epoch values visible, ahead of the hooks that announce the end."""
         self.publish()
-        collection, self._epoch_ended_after = self.collection, batches_trained
+        collection, self._epoch_ended_after = self.collection, self._position.total_batches
         if self.sharing is not None:
             self.sharing.end_epoch(collection)
         collection.compute_metrics()
         collection.epoch_over, collection.batch, collection.dataloader_idx = True, None, None
-        self._unpublished = {series: None for series in collection.series.values() if series.on_epoch}
+        now = (self._position.total_batches, self._position.phase)
+        self._unpublished = {series: now for series in collection.series.values() if series.on_epoch}
 
     def reset_epoch(self) -> None:
         self.publish()
         self.collection.reset()
 
-    def is_stale(self, name: str, batches_trained: int) -> bool:
+    def is_stale(self, name: str) -> bool:
         """Whether there has been training since the epoch or the validation that gave this value."""
-        return self.publish().measured_after.get(name, batches_trained) < batches_trained
+        batches = self._position.total_batches
+        return self.publish().measured_after.get(name, batches) < batches
+
+    def is_from_earlier_step(self, name: str) -> bool:
+        """Whether this is a training step's value, and the latest batch has not logged it."""
+        if name in self.publish().measured_after or name not in self._step_logged_at:
+            return False
+        batches, phase = self._step_logged_at[name]
+        return batches + (phase is Phase.IN_BATCH) < self._position.total_batches
 
     @contextmanager
     def discarding(self) -> Iterator[None]:
@@ -217,7 +233,7 @@ class MetricStore:
     def clear(self) -> None:
         """Start new dicts: programs keep `trainer.callback_metrics` from `fit` while they run `test`."""
         self.callback, self.logged, self.progress_bar, self._unpublished = {}, {}, {}, {}
-        self.measured_after = {}
+        self.measured_after, self._step_logged_at = {}, {}
 
 
 def _reconcile(known: Series, asked: Series) -> Series:

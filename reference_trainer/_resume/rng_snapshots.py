@@ -114,7 +114,7 @@ class RngSnapshots(PullObserver):
         with self.at(point):
             loader = request()
         self._loaders[name] = members_of(loader)
-        taken = self._shuffling["train"].parts if name != "train" and "train" in self._shuffling else ()
+        taken = self._shuffling["train"].part_ids if name != "train" and "train" in self._shuffling else ()
         self._shuffling[name] = ShuffleState(self._loaders[name], taken)
         if again:
             self._restore_loader(name, self._resumed_at)
@@ -134,6 +134,10 @@ class RngSnapshots(PullObserver):
         for loader in loaders:
             iter(loader)
         self._restore(before)
+
+    def has_nested_generators(self, index: int) -> bool:
+        """Whether parts of that training loader have any. Going through its state again would draw from them."""
+        return any(path.startswith(f"{index}.") for path in self._shuffling["train"].capture())
 
     def has_hidden_state(self, loader: Any) -> bool:
         return has_hidden_state(loader, partial(self._restore, self._capture()))
@@ -165,7 +169,8 @@ class RngSnapshots(PullObserver):
         """Look as far ahead as the checkpoint's run had, and compare those batches and the epoch's first with its."""
         if self.saved is None:
             return True
-        batches.look_ahead(len(self.saved["in_hand"]))
+        if not batches.look_ahead(len(self.saved["in_hand"])):
+            return False
         waiting = zip(self.saved["in_hand"], self._now()["in_hand"], strict=False)
         return self._first_batch() == self.saved["first_batch"] and all(then == now for then, now in waiting)
 

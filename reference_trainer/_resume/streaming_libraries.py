@@ -9,24 +9,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch.utils.data import DataLoader
 
 from reference_trainer._base.randomness import isolated_randomness
-
-_DEPTH = 4
-_WIDTH = 64
-"""A longer list is the data itself, and no list of datasets."""
-
-
-def parts_of(holder: Any, path: str = "", depth: int = _DEPTH) -> Iterator[tuple[str, Any]]:
-    """A loader, and the datasets and samplers inside it, each with the attributes that lead to it."""
-    yield path, holder
-    for name, value in getattr(holder, "__dict__", {}).items() if depth else ():
-        is_group = type(value) in (list, tuple, dict) and len(value) <= _WIDTH
-        members = (value.items() if type(value) is dict else enumerate(value)) if is_group else [("", value)]
-        for key, member in members:
-            if isinstance(member, Dataset | Sampler | DataLoader) or (name == "sampler" and member is not None):
-                yield from parts_of(member, f"{path}.{name}{key}", depth - 1)
+from reference_trainer._data.combined import is_stateful
+from reference_trainer._resume.loader_parts import parts_of, users_samplers
 
 
 def _is_from(library: str, instance: Any) -> bool:
@@ -39,13 +26,15 @@ def starts_each_pass_afresh(loader: Any) -> bool:
 
 
 def is_only_a_count(loader: Any, state: Any) -> bool:
-    """Whether this is torchdata's state of a stream that has none of its own.
+    """Whether this is torchdata's state of a stream or a sampler that has none of its own.
 
-    torchdata would load and drop that many batches, as a replay does, but from the wrong random state. It also counts
-    them twice, so that the state after a resume is wrong.
+    torchdata would pass over that many batches, as a replay does, but from the wrong random state. It also counts a
+    stream's twice, so that the state after a resume is wrong.
     """
     if not (_is_from("torchdata", loader) and isinstance(loader, DataLoader) and isinstance(state, dict)):
         return False
+    if (samplers := users_samplers(loader)) and not any(map(is_stateful, [loader.dataset, *samplers])):
+        return True
     processes = state["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in state else [state]
     fetchers = [(each.get("dataset_state"), each.get("fetcher_state")) for each in processes]
     return all(fetcher and dataset is None and fetcher["dataset_iter_state"] is None for dataset, fetcher in fetchers)

@@ -71,6 +71,7 @@ class EarlyStopping(Callback, KeepsResumeState):
         self.stopping_reason_message: str | None = None
         self._judged: int | None = None
         """When the epoch value of the latest check had been measured."""
+        self._awaits_epoch_end = False
 
     @property
     def state_key(self) -> str:
@@ -89,10 +90,10 @@ class EarlyStopping(Callback, KeepsResumeState):
             self._forget_stop()
 
     def resume_state(self) -> dict[str, Any]:
-        return {"judged": self._judged, "criteria": self._criteria()}
+        return {"judged": self._judged, "awaits_epoch_end": self._awaits_epoch_end, "criteria": self._criteria()}
 
     def load_resume_state(self, state: dict[str, Any]) -> None:
-        self._judged = state["judged"]
+        self._judged, self._awaits_epoch_end = state["judged"], state["awaits_epoch_end"]
         if state["criteria"] != self._criteria():
             self._forget_stop()
 
@@ -106,7 +107,7 @@ class EarlyStopping(Callback, KeepsResumeState):
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         if stage == "fit":
             self._forget_stop()
-            self._judged = None
+            self._judged, self._awaits_epoch_end = None, False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         if trainer.ckpt_path is not None and self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED:
@@ -117,11 +118,17 @@ class EarlyStopping(Callback, KeepsResumeState):
             )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if self._checks_at_epoch_end(trainer):
+        is_put_off, self._awaits_epoch_end = self._awaits_epoch_end, False
+        if is_put_off or self._checks_at_epoch_end(trainer):
             self._run_early_stopping_check(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if not self._checks_at_epoch_end(trainer):
+        if self._checks_at_epoch_end(trainer) or not monitoring.is_real_fit(trainer):
+            return
+        # A value of the training epoch is about to be replaced, if this validation follows the last batch.
+        is_early = trainer.is_last_batch and monitoring.is_stale(trainer, self.monitor)
+        self._awaits_epoch_end = session_of(trainer).ranks.from_first(f"a check of {self.monitor!r}", is_early)
+        if not self._awaits_epoch_end:
             self._run_early_stopping_check(trainer)
 
     def _checks_at_epoch_end(self, trainer: Trainer) -> bool:
@@ -149,6 +156,13 @@ class EarlyStopping(Callback, KeepsResumeState):
         self.stopped_epoch, self.stopping_reason_message = (trainer.current_epoch, message) if stops else (0, None)
         if stops:
             message += " Stopping."
+            monitoring.warn_if_from_earlier_step(self, self.monitor, trainer)
+        if stops and monitoring.is_stale(trainer, self.monitor):
+            warnings.warn(
+                f"{type(self).__name__} stops on a stale {self.monitor!r}: it was measured before the latest training "
+                "steps. Check as often as it is measured (see `check_on_train_epoch_end`).",
+                stacklevel=1,
+            )
         if self.verbose:
             trainer.print(message)
 

@@ -179,6 +179,11 @@ class ModelCheckpoint(Checkpoint, KeepsResumeState):
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
         self._timer_started = time.monotonic()
+        if self.save_last == "link" and not self.last_model_path and Path(trainer.ckpt_path or "").is_symlink():
+            # The file that it leads to was saved before the link existed, and so does not name it.
+            self.last_model_path = next(
+                (str(each) for each in self.last_checkpoints() if str(each) == trainer.ckpt_path), ""
+            )
         earlier, self._ranking_left_in = self._ranking_left_in, None
         if earlier is not None and trainer.ckpt_path is not None and trainer.is_global_zero:
             warnings.warn(
@@ -220,8 +225,6 @@ class ModelCheckpoint(Checkpoint, KeepsResumeState):
             return
         if not self._last_saved:
             self._save_last(trainer)
-        if self.last_model_path and not self.save_last and trainer.ckpt_path == self.last_model_path:
-            self.save_for_resuming(trainer)  # A signal wrote it. Left as it is, it would have a restart train again.
         if self._waiting_since is not None and self.monitor not in self._metrics(trainer):
             warnings.warn(monitoring.not_logged(self, self.monitor, trainer), stacklevel=1)
         elif self._waiting_since is not None:
@@ -291,7 +294,8 @@ class ModelCheckpoint(Checkpoint, KeepsResumeState):
         elif for_epoch and self._may_save(trainer):
             if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
                 self._save_ranked(trainer)
-            if self._has_saved_these_weights(trainer) or (self.save_last == "link" and self._last_saved):
+            is_unranked = self._waiting_since == session_of(trainer).position.total_batches
+            if is_unranked or self._has_saved_these_weights(trainer) or (self.save_last == "link" and self._last_saved):
                 self._save_last(trainer)
 
     def _save_ranked(self, trainer: Trainer, *, monitor_may_be_missing: bool = False) -> None:
@@ -317,6 +321,7 @@ class ModelCheckpoint(Checkpoint, KeepsResumeState):
                 if is_kept or not self.every_n_epochs:
                     self._wait_for_score(trainer)
                 return
+            monitoring.warn_if_from_earlier_step(self, self.monitor, trainer)
             if is_kept:
                 self._save_among_best(trainer, score, worst)
             if self.verbose:
@@ -359,6 +364,12 @@ class ModelCheckpoint(Checkpoint, KeepsResumeState):
             self._remove_if_ours(trainer, previous, path)
         else:
             self._replace(trainer, path, previous, last_model_path=path)
+
+    def mark_job_done(self, trainer: Trainer) -> None:
+        """Bring `last.ckpt` up to the end of `fit`, or a job that is started again would repeat the steps since."""
+        is_current = self.save_last and self.every_n_epochs and self._has_saved_these_weights(trainer)
+        if self.last_model_path and not is_current:
+            self.save_for_resuming(trainer)
 
     def save_for_resuming(self, trainer: Trainer) -> str:
         """Write a full `last.ckpt`, whatever the settings say, and return its path."""

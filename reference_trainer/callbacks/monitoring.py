@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import TYPE_CHECKING
 
 import torch
@@ -33,8 +34,17 @@ def read_score(trainer: Trainer, monitor: str) -> Tensor | None:
 
 
 def is_stale(trainer: Trainer, monitor: str) -> bool:
-    session = session_of(trainer)
-    return session.metrics.is_stale(monitor, session.position.total_batches)
+    return session_of(trainer).metrics.is_stale(monitor)
+
+
+def warn_if_from_earlier_step(watcher: object, monitor: str, trainer: Trainer) -> None:
+    """Waiting would not help: such a value may never be current when it is needed."""
+    if session_of(trainer).metrics.is_from_earlier_step(monitor):
+        warnings.warn(
+            f"{type(watcher).__name__} goes by a stale {monitor!r}, which the latest batch has not logged yet. "
+            "Log it in every `training_step`, or with `on_epoch=True`.",
+            stacklevel=1,
+        )
 
 
 def is_real_fit(trainer: Trainer) -> bool:

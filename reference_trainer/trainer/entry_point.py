@@ -10,6 +10,7 @@ import torch
 
 from reference_trainer._base.cleanup import noting, on_leaving
 from reference_trainer._base.paths import PathLike
+from reference_trainer._base.position import Phase
 from reference_trainer._base.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer._dispatch import patches
 from reference_trainer._distributed.metrics import kept_local
@@ -23,6 +24,7 @@ from reference_trainer.module import Module, attached_trainer, session_of
 from reference_trainer.trainer.components import read_callbacks
 from reference_trainer.trainer.logger_setup import describe_run, open_loggers
 from reference_trainer.trainer.preflight import check_run
+from reference_trainer.trainer.sessions import saver_for_resuming
 from reference_trainer.trainer.view import Lasting
 
 if TYPE_CHECKING:
@@ -75,8 +77,8 @@ class EntryPoint:
                     cleanup.enter_context(kept_local(s.module))
                 s.signals.wait_for_boundaries()
                 result = loop()
-                if fitting:  # The job will be started again, and must then find nothing left to do.
-                    s.ranks.stop_if_signalled()
+                if fitting:
+                    self._end_job(ckpt_path)
                 trainer.strategy.teardown()
                 if fitting:
                     s.hooks.on_fit_end()
@@ -89,6 +91,13 @@ class EntryPoint:
                 raise
             s.ranks.stop_if_signalled()
         return result
+
+    def _end_job(self, ckpt_path: PathLike | None) -> None:
+        """A job that is started again must find nothing left to do."""
+        self.session.ranks.stop_if_signalled()
+        saver, has_trained = saver_for_resuming(self.trainer), self.session.position.phase is Phase.EPOCH_ENDED
+        if saver and has_trained and (ckpt_path == "last" or self.trainer.ckpt_path == saver.last_model_path):
+            saver.mark_job_done(self.trainer)
 
     def _configure_callbacks(self) -> None:
         trainer = self.trainer

@@ -20,6 +20,7 @@ from reference_trainer._metrics.logger_set import LoggerSet
 from reference_trainer._metrics.store import Collection
 from reference_trainer._optim.tracked import TrackedOptimizers
 from reference_trainer._session import Session
+from reference_trainer.callbacks import ModelCheckpoint
 from reference_trainer.callbacks.callback import Callback, attach_callback, reads_epoch_metrics
 from reference_trainer.callbacks.monitoring import is_real_fit
 from reference_trainer.datamodule import DataModule
@@ -118,9 +119,13 @@ def _attach(trainer: Trainer, session: Session) -> None:
         hooks.call_last("on_train_epoch_end", late)
 
 
+def saver_for_resuming(trainer: Trainer) -> ModelCheckpoint | None:
+    savers = trainer.checkpoint_callbacks if is_real_fit(trainer) else []
+    return min(savers, key=lambda each: not each.save_last, default=None)
+
+
 def _save_for_resuming(trainer: Trainer) -> None:
-    savers = trainer.checkpoint_callbacks
-    if savers and is_real_fit(trainer):
-        path = next((each for each in savers if each.save_last), savers[0]).save_for_resuming(trainer)
+    if (saver := saver_for_resuming(trainer)) is not None:
+        path = saver.save_for_resuming(trainer)
         with suppress(OSError):  # After SIGHUP, the terminal is gone.
             trainer.print(f"Saved {path}. Pass it as `ckpt_path` to go on.")

@@ -36,11 +36,13 @@ class Lasting:
     stop_requests: StopRequests
     detect_anomaly: bool
     position: Position = field(default_factory=Position)
-    metrics: MetricStore = field(default_factory=MetricStore)
     eval_modes: EvalModes = field(default_factory=EvalModes)
     loaders: LatestLoaders = field(default_factory=LatestLoaders)
     savers: Savers = field(default_factory=Savers)
     checkpoint: CheckpointChoice = field(default_factory=CheckpointChoice)
+
+    def __post_init__(self) -> None:
+        self.metrics = MetricStore(self.position)
 
 
 class TrainerView(Settings):

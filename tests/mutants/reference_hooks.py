@@ -179,8 +179,8 @@ def epoch_values_logged_one_step_late(send, loggers, values, **_):
 
 
 @mutant(MetricStore, "end_epoch", fails="logging/monitored.train", spares="logging/epochs.train")
-def epoch_values_hidden_from_callbacks(end_epoch, store, batches_trained):
-    end_epoch(store, batches_trained)
+def epoch_values_hidden_from_callbacks(end_epoch, store):
+    end_epoch(store)
     store._unpublished.clear()
 
 

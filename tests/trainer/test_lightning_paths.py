@@ -11,7 +11,7 @@ SAME = {
     "core.optimizer import LightningOptimizer": L._optim.tracked.TrackedOptimizer,
     "utilities.parsing import AttributeDict": L.utilities.AttributeDict,
     "utilities.seed import seed_everything": L.seed_everything,
-    "utilities.warnings import PossibleUserWarning": L.errors.PossibleUserWarning,
+    "utilities.warnings import PossibleUserWarning": L._base.errors.PossibleUserWarning,
     "callbacks.progress.tqdm_progress import TQDMProgressBar": L.callbacks.TQDMProgressBar,
     "callbacks.device_stats_monitor import DeviceStatsMonitor": L.callbacks.DeviceStatsMonitor,
     "plugins.precision import MixedPrecision": L.plugins.MixedPrecision,

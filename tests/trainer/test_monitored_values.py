@@ -77,6 +77,7 @@ def _by_hand(self, epoch, batch_idx, optimizer, closure):
 SKIPS = {
     "no loss": ({"training_step": lambda self, batch, batch_idx: None if batch_idx % 2 else -self.weight}, {}),
     "the epoch is ended": ({"on_train_batch_start": lambda self, batch, index: -1 if index == 2 else None}, {}),
+    "gradients dropped": ({"on_before_optimizer_step": lambda self, _: self.global_step % 2 and self.zero_grad()}, {}),
     "optimizer_step skips": ({"optimizer_step": _skip_odd}, {}),
     "optimizer_step writes": ({"optimizer_step": _by_hand}, {}),
     "overflow": (
@@ -181,6 +182,37 @@ def test_a_plateau_scheduler_that_outpaces_validation_draws_a_warning():
     assert any("stepped more often than 'score' is measured" in str(each.message) for each in caught)
 
 
+def test_early_stopping_waits_for_the_value_of_the_epoch_that_is_ending():
+    def training_step(self, batch, batch_idx):
+        self.log("epoch_loss", [5.0, 4, 6, 1, 1, 1][self.current_epoch], on_step=False, on_epoch=True)
+        return -self.weight
+
+    model = with_hooks(Climber, training_step=training_step)([0] * 30)
+    assert (
+        fit(model, EarlyStopping("epoch_loss", patience=1), max_epochs=6, check_val_every_n_epoch=2).current_epoch == 6
+    )
+
+
+def test_a_step_value_that_the_latest_batch_has_not_logged_draws_a_warning():
+    def logging_in(hook):
+        def log(self, *_):
+            self.log("late", 1.0)
+            return -self.weight
+
+        fit(with_hooks(Climber, **{hook: log})(), ModelCheckpoint(hook, monitor="late", every_n_train_steps=2))
+
+    logging_in("training_step")
+    with pytest.warns(UserWarning, match="goes by a stale 'late'"):
+        logging_in("on_train_batch_end")
+
+
+def test_weights_that_cannot_be_ranked_are_still_the_last():
+    saver = ModelCheckpoint(".", monitor="score", save_top_k=3, save_last=True)
+    with pytest.warns(UserWarning, match="latest weights are not ranked"):
+        fit(Climber(DISTANCE_FROM_6), saver, max_steps=10)
+    assert torch.load("last.ckpt")["global_step"] == 10
+
+
 class Averager(Climber):
     def __init__(self, resets=False):
         super().__init__(scores=[0])
@@ -200,11 +232,15 @@ def test_a_metric_object_that_two_loaders_share_draws_a_warning_unless_it_is_res
     assert results == [{"mean/dataloader_idx_0": 0}, {"mean/dataloader_idx_1": 1}]
 
 
-def test_a_metric_object_that_training_and_validation_share_draws_a_warning():
+@pytest.mark.parametrize("at_the_end", [False, True])
+def test_a_metric_object_that_training_and_validation_share_draws_a_warning(at_the_end):
     def training_step(self, batch, batch_idx):
-        self.mean(9)
-        self.log("training_mean", self.mean)
+        self.log("training_mean", self.mean(9))
         return -self.weight
 
+    late = {
+        "validation_step": lambda self, batch: self.mean.update(0),
+        "on_validation_epoch_end": lambda self: self.log("mean", self.mean),
+    }
     with pytest.warns(UserWarning, match="holds the batches of training"):
-        fit(with_hooks(Averager, training_step=training_step)())
+        fit(with_hooks(Averager, training_step=training_step, **(late if at_the_end else {}))())

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from reference_trainer import Callback, seed_everything
 from reference_trainer.callbacks import EarlyStopping, ModelCheckpoint
-from tests.programs import trainer, weights
+from tests.programs import trainer, weights, with_hooks
 from tests.trainer.helpers import Recorder, Sized, callback, module
 from tests.trainer.noisy import LOADERS, Noisy
 from tests.trainer.streams import STREAMS
@@ -190,6 +190,28 @@ def test_starting_a_finished_job_again_changes_no_file_name():
         return sorted(os.listdir("saved"))
 
     assert files() == files()
+
+
+@pytest.mark.parametrize("save_last", [True, "link"])
+def test_a_finished_job_trains_nothing_although_its_best_checkpoint_is_older(save_last):
+    def steps_trained():
+        model = with_hooks(Recorder, validation_step=lambda self, batch: self.log("score", 1.0))()
+        start(model, ModelCheckpoint("saved", monitor="score", save_last=save_last), max_epochs=3)
+        return len(model.trained)
+
+    assert [steps_trained(), steps_trained()] == [12, 0]
+
+
+def test_a_job_that_died_without_saving_keeps_its_one_link():
+    def die(self, trainer, *_):
+        if trainer.global_step == 6:
+            raise MemoryError
+
+    with pytest.raises(MemoryError):
+        start(Recorder(), ModelCheckpoint("saved", save_last="link"), callback(on_before_backward=die), max_epochs=3)
+    start(Recorder(), ModelCheckpoint("saved", save_last="link"), max_epochs=3)
+    assert sorted(os.listdir("saved")) == ["epoch=2-step=12.ckpt", "last.ckpt"]
+    assert torch.load("saved/last.ckpt")["global_step"] == 12
 
 
 def test_without_save_last_a_finished_job_is_not_trained_again():

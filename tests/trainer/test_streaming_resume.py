@@ -5,7 +5,9 @@ import random
 import numpy as np
 import pytest
 import torch
+import webdataset
 from torch.utils.data import DataLoader, IterableDataset, Sampler, Subset
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from reference_trainer import CombinedLoader
 from tests.trainer.noisy import Noisy, Samples
@@ -56,7 +58,7 @@ def test_a_hub_stream_that_is_cycled():
     )
 
 
-@pytest.mark.parametrize("kind", [DataLoader, type(stateful(range(1)))])
+@pytest.mark.parametrize("kind", [DataLoader, StatefulDataLoader])
 def test_a_hub_stream_that_a_hook_tells_the_epoch(kind):
     class Model(Noisy):
         def __init__(self):
@@ -150,7 +152,29 @@ class Augmenting(Samples):
         return torch.rand(3, generator=self._noise), torch.ones(1)
 
 
+class FileList(IterableDataset):
+    def __init__(self):
+        self.files = list(range(8))
+
+    def __iter__(self):
+        random.shuffle(self.files)
+        return (Samples()[index] for index in self.files)
+
+
+def shards():
+    for shard in range(4):
+        with webdataset.TarWriter(f"{shard}.tar") as writer:
+            for number in (2 * shard, 2 * shard + 1):
+                writer.write({"__key__": str(number), "cls": number})
+    files = webdataset.WebDataset("{0..3}.tar", shardshuffle=4, detshuffle=True, seed=1)
+    rows = files.shuffle(3, rng=random.Random(1)).decode().map(lambda row: {"number": row["cls"]})
+    return DataLoader(rows, 2, collate_fn=pair)
+
+
 OWN_STATE = {
+    "shuffled in place": lambda: DataLoader(FileList(), 2),
+    "webdataset": shards,
+    "in a loader with state": lambda: StatefulDataLoader(Samples(), 2, sampler=Shuffler(np.random.default_rng(0))),
     "numpy": lambda: DataLoader(Samples(), 2, sampler=Shuffler(np.random.default_rng(0))),
     "legacy numpy": lambda: DataLoader(Samples(), 2, sampler=Shuffler(np.random.RandomState(0))),
     "python": lambda: DataLoader(Samples(), 2, sampler=Shuffler(random.Random(0))),
@@ -162,14 +186,15 @@ OWN_STATE = {
 
 @pytest.mark.parametrize("kind", OWN_STATE)
 def test_generators_and_counters_that_are_attributes_come_back(kind):
-    check_from(lambda: Noisy(OWN_STATE[kind]), slice(3, 10))
+    check_from(lambda: Noisy(OWN_STATE[kind]), slice(2, 10))
 
 
-def test_a_sampler_whose_generator_cannot_be_found_draws_a_warning_at_an_epochs_end():
+@pytest.mark.parametrize("point", [4, 5], ids=["last batch", "epoch end"])
+def test_a_sampler_whose_generator_cannot_be_found_draws_a_warning(point):
     def loader():
         generator = np.random.default_rng(0)
         hidden = type("Hidden", (), {"shuffle": staticmethod(generator.shuffle)})
         return DataLoader(Samples(), 2, sampler=Shuffler(hidden))
 
     with pytest.raises(UserWarning, match="a sampler shuffles with state that is not saved"):
-        check_from(lambda: Noisy(loader), slice(5, 6))
+        check_from(lambda: Noisy(loader), slice(point, point + 1))

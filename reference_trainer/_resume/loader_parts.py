@@ -1,0 +1,50 @@
+"""Finds the datasets, samplers and pipeline stages inside a loader."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
+
+_DEPTH = 6
+_WIDTH = 64
+"""A longer list is the data itself, and no list of datasets."""
+
+
+def parts_of(
+    holder: Any, path: str = "", depth: int = _DEPTH, seen: set[int] | None = None
+) -> Iterator[tuple[str, Any]]:
+    """A loader and its parts, each once, with the attributes that lead to it."""
+    seen = set() if seen is None else seen
+    if id(holder) in seen:
+        return
+    seen.add(id(holder))
+    yield path, holder
+    for name, value in list(getattr(holder, "__dict__", {}).items()) if depth else ():
+        is_group = type(value) in (list, tuple, dict) and len(value) <= _WIDTH
+        members = (value.items() if type(value) is dict else enumerate(value)) if is_group else [("", value)]
+        for key, member in members:
+            is_stage = is_streaming(holder) and _is_plain_object(member) and (is_group or isinstance(member, Iterable))
+            if is_stage or isinstance(member, Dataset | Sampler | DataLoader):
+                yield from parts_of(member, f"{path}.{name}{key}", depth - 1, seen)
+
+
+def is_streaming(part: Any) -> bool:
+    """Whether it may have a say in the order of the samples, which a dataset that is read by index has not."""
+    return isinstance(part, IterableDataset) or not isinstance(part, Dataset)
+
+
+def is_torchs(part: Any) -> bool:
+    return type(part).__module__.startswith(("torch.", "torchdata.stateful", "builtins", "reference_trainer."))
+
+
+def users_samplers(loader: DataLoader[Any]) -> list[Any]:
+    sampler, found = loader.sampler if loader.batch_sampler is None else loader.batch_sampler, []
+    while sampler is not None:
+        found += [] if is_torchs(sampler) else [sampler]
+        sampler = getattr(sampler, "sampler", None)
+    return found
+
+
+def _is_plain_object(member: Any) -> bool:
+    return hasattr(member, "__dict__") and not isinstance(member, Tensor | nn.Module | type)
