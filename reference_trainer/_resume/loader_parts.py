@@ -39,7 +39,8 @@ def is_torchs(part: Any) -> bool:
 
 
 def users_samplers(loader: DataLoader[Any]) -> list[Any]:
-    sampler, found = loader.sampler if loader.batch_sampler is None else loader.batch_sampler, []
+    sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    found = []
     while sampler is not None:
         found += [] if is_torchs(sampler) else [sampler]
         sampler = getattr(sampler, "sampler", None)

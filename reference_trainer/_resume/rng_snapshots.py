@@ -137,7 +137,9 @@ class RngSnapshots(PullObserver):
 
     def has_nested_generators(self, index: int) -> bool:
         """Whether parts of that training loader have any. Going through its state again would draw from them."""
-        return any(path.startswith(f"{index}.") for path in self._shuffling["train"].capture())
+        parts = self._shuffling["train"].capture()
+        held = [each for path in parts if path.startswith(f"{index}.") for each in parts[path].values()]
+        return any(not isinstance(each, int) for each in held)
 
     def has_hidden_state(self, loader: Any) -> bool:
         return has_hidden_state(loader, partial(self._restore, self._capture()))
