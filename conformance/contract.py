@@ -130,6 +130,8 @@ class Capabilities(Record):
     """Where windows run on across epochs, the last one of a fit is applied although it is short."""
     validates_at_fit_end: bool = False
     """A fit ends with a validation, whether or not one is due."""
+    validates_at_stop: bool = False
+    """The batch at which a stop request is granted is followed by a validation, whether or not one is due."""
     stops_at_epoch_end: bool = False
     """A stop request lets the epoch finish."""
     step_limit_counts_batches: bool = False

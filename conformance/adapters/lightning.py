@@ -84,6 +84,7 @@ class LightningAdapter(LightningLikeAdapter):
             reports=REPORTS,
             works_out_conventions=False,
             unsized_lookahead=1,
+            validates_at_stop=True,
             overrides=OVERRIDES,
             bridges=self._bridges.descriptions(),
         )

@@ -47,6 +47,7 @@ class ReferenceAdapter(LightningLikeAdapter):
             reports=REPORTS,
             works_out_conventions=False,
             unsized_lookahead=1,
+            validates_at_stop=True,
             overrides=OVERRIDES,
         )
 

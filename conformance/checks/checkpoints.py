@@ -35,7 +35,7 @@ _RANKED = (
     _saving("top_three", _FIT, save_top_k=3, save_last=True),
     _saving("sanity_check", fit(Loader(2), val=_ONE, num_sanity_val_steps=1)),
     _saving("within_epochs", _EVERY_THIRD, save_top_k=2),
-    _saving("every_n_steps", _EVERY_THIRD, every_n_train_steps=3),
+    _saving("every_n_steps", _EVERY_THIRD, every_n_train_steps=3, mode="max"),
     _saving("every_n_epochs", _FIT, every_n_epochs=3, save_top_k=2),
     _saving("sparse_validation", fit(Loader(2), val=_ONE, max_epochs=5, check_val_every_n_epoch=2), save_top_k=-1),
     _saving("resumed", _SHORT, _FROM_LAST, save_top_k=2, mode="max", save_last=True),

@@ -32,7 +32,7 @@ class Covering:
     def cases(self) -> Iterator[Case]:
         """Without an end, unless the triples run out."""
         pairs = self._random.sample(self.pairs, len(self.pairs))
-        for pair in sorted(pairs, key=COSTLY.isdisjoint):
+        for pair in sorted(pairs, key=lambda each: not COSTLY.isdisjoint(each)):
             if pair not in self._covered:
                 yield self._grown(completed(pair), 2, [each for each in self.names if each not in COSTLY])
         cheap = [each for each in self.names if each not in COSTLY]

@@ -145,7 +145,8 @@ class _Planner:
             )
             self.global_step += updates
             elapsed = batch_idx + 1 if settings.check_val_every_n_epoch else len(self.plan.of("train"))
-            if elapsed % interval == 0 and validates:
+            stops = self.declared.validates_at_stop and self._is_stop_granted()
+            if (elapsed % interval == 0 or stops) and validates:
                 self._evaluate("val")
 
     def _window(self, batch_idx: int, count: int) -> tuple[bool, int]:
