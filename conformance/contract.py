@@ -122,6 +122,8 @@ class Capabilities(Record):
     """An epoch that a step limit or a stop cuts short still gets the validation that was due at its end."""
     restarts_limited_loader: bool = True
     """Otherwise an epoch is a number of batches, and goes on from where the last one stopped."""
+    fills_limited_epoch: bool = True
+    """Where epochs go on from the last, one that meets the loader's end starts it again, and does not end there."""
     closes_window_at_epoch_end: bool = True
     """Otherwise an accumulation window runs on into the next epoch."""
     averages_short_window: bool = False

@@ -48,7 +48,7 @@ class Kit:
         self.folder = folder
         self.checkpoint_path = folder / "saved.ckpt"
         self._ledger = ledger
-        self._controls = cast(Controls, _RequiredControls(self))
+        self._controls = cast(Controls, _RequiredControls(self, ledger))
         self._bodies = Bodies(ledger, self._controls, callers)
 
     @property
@@ -134,7 +134,7 @@ class Kit:
                     watchers.enter_context(warnings.catch_warnings(action="always"))
                     warnings.showwarning = lambda text, *_, **__: self._ledger.add(Kind.NOTICE, str(text))  # type: ignore[assignment]
                 returned = trainer_call()
-        except (Exception, SystemExit, KeyboardInterrupt) as raised:
+        except BaseException as raised:  # Some libraries' errors, such as torch's for checkpoints, are no `Exception`.
             if isinstance(raised, KeyboardInterrupt) and not faults.is_same(raised, self._bodies.fault):
                 raise
             if isinstance(raised, AdapterError | Unsupported) or self._bodies.callers.is_adapters_typo(raised):
@@ -192,12 +192,19 @@ class Kit:
 class _RequiredControls:
     """`kit.controls`, where a missing method is the adapter's mistake and not the trainer's."""
 
-    def __init__(self, kit: Kit) -> None:
-        self._kit = kit
+    def __init__(self, kit: Kit, ledger: Ledger) -> None:
+        self._kit, self._ledger = kit, ledger
+
+    def save_checkpoint(self) -> None:
+        self._required("save_checkpoint")()
+        self._ledger.select(Kind.SAVE)[-1].data["deferred"] = not Path(self._kit.checkpoint_path).exists()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):  # Copying and pickling ask for such names.
             raise AttributeError(name)
+        return self._required(name)
+
+    def _required(self, name: str) -> Any:
         if not hasattr(self._kit.controls, name):
             raise AdapterError(
                 f"A feature that the adapter declares needs `kit.controls.{name}`. "

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch.utils.data import default_collate
 
 from conformance.adapters.shared import EVALUATION_STAGE, methods, predictions, refuse_other_settings
 from conformance.contract import AdapterError, Capabilities, Feature, Unsupported
@@ -93,6 +94,8 @@ class _Model(keras.Model):  # type: ignore[misc]
 class _Controls:
     def __init__(self, kit: Kit, call: Call) -> None:
         self._kit, self._first, settings = kit, call, call.settings
+        if kit.scenario.scheduler == "step" and settings.accumulate_grad_batches > 1:
+            raise Unsupported("The trainer's schedules count batches, not optimizer steps.")
         self._epoch, self._saving = 0, False
         self._backup = kit.folder / "backup"
         rate: Any = kit.learning_rate
@@ -122,10 +125,10 @@ class _Controls:
             callbacks.append(keras.callbacks.BackupAndRestore(str(folder), delete_checkpoint=False))
         return partial(
             model.fit,
-            kit.loaders("train"),
+            _data(kit, "train"),
             epochs=call.settings.max_epochs,
             steps_per_epoch=limit("train"),
-            validation_data=kit.loaders("val"),
+            validation_data=_data(kit, "val"),
             validation_steps=limit("val"),
             validation_freq=call.settings.check_val_every_n_epoch,
             callbacks=[*callbacks, last],
@@ -141,7 +144,7 @@ class _Controls:
         if call.entry_point == "predict":
             outputs = model.predict(kit.loaders("predict"), steps=_steps(call, "predict"), **options)
             return torch.as_tensor(outputs).split(1)
-        return kit.reported("val_loss", model.evaluate(kit.loaders("val"), steps=_steps(call, "val"), **options))
+        return kit.reported("val_loss", model.evaluate(_data(kit, "val"), steps=_steps(call, "val"), **options))
 
     def counters(self) -> tuple[int, int]:
         return self._epoch, int(self._model.optimizer.iterations)
@@ -169,6 +172,25 @@ class _Controls:
                 self._kit.reported(ours, logs[theirs])
         if self._saving:
             self._keep_backup()
+
+
+class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
+    def __init__(self, dataset: Any) -> None:
+        super().__init__()
+        self._dataset = dataset
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, number: int) -> Any:
+        return tuple(default_collate([self._dataset[number]]))
+
+
+def _data(kit: Kit, stage: str) -> Any:
+    """Keras shares out a `PyDataset` among ranks, and refuses a torch loader there."""
+    if kit.scenario.ranks == 1 or (dataset := kit.dataset(stage)) is None:
+        return kit.loaders(stage)
+    return _Batches(dataset)
 
 
 def _steps(call: Call, stage: str) -> int | None:

@@ -79,7 +79,7 @@ class _Controls:
             callbacks.append(GradientNormClipping(call.settings.gradient_clip_val))
         if kit.scenario.scheduler:
             every = "epoch" if kit.scenario.scheduler == "epoch" else "batch"
-            callbacks.append(LRScheduler("ExponentialLR", gamma=kit.decay, step_every=every))
+            callbacks.append(LRScheduler("LambdaLR", lr_lambda=lambda steps: kit.decay**steps, step_every=every))
         events = {"on_batch_end": self._batch_ended, "on_epoch_end": self._epoch_ended}
         self._net = skorch.NeuralNet(
             _Model(kit),

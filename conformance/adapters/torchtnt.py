@@ -95,7 +95,7 @@ class TorchTNTAdapter:
 
 class _Unit(AutoUnit):  # type: ignore[misc]
     def __init__(self, kit: Kit, call: Call) -> None:
-        self._kit, self._save_at, settings = kit, call.save_at, call.settings
+        self._kit, self._call, settings = kit, call, call.settings
         clipping = "clip_grad_value" if settings.gradient_clip_algorithm == "value" else "clip_grad_norm"
         super().__init__(
             module=StepModule(kit),
@@ -129,10 +129,11 @@ class _Unit(AutoUnit):  # type: ignore[misc]
         return self.train_progress.num_epochs_completed, self.train_progress.num_steps_completed
 
     def save_checkpoint(self) -> None:
-        assert self._save_at is not None
+        moment = self._call.save_at
+        assert moment is not None
         folder = str(self._kit.checkpoint_path)
         saver = DistributedCheckpointSaver(folder, save_every_n_train_steps=1, save_every_n_epochs=1)
-        (saver.on_train_step_end if "batch" in self._save_at.site else saver.on_train_epoch_end)(self._state, self)
+        (saver.on_train_step_end if "batch" in moment.site else saver.on_train_epoch_end)(self._state, self)
 
     def resume(self, loader: Any, start: Callable[[], None]) -> None:
         DistributedCheckpointSaver.restore_from_latest(str(self._kit.checkpoint_path), self, train_dataloader=loader)

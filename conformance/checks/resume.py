@@ -147,8 +147,9 @@ def _validation(ledger: Ledger) -> None:
         return int(step["counters"][1]) if _has_counters(ledger) else before + skipped * (step.call > 0)
 
     saved_at = ledger.scenario.calls[0].save_at
-    if saved_at and saved_at.site == _EPOCH_END and not ledger.capabilities.validates_before_epoch_end:
-        # The saved epoch's validation follows the hook, and the trainer may save on either side of it.
+    follows = saved_at and saved_at.site == _EPOCH_END and not ledger.capabilities.validates_before_epoch_end
+    if follows or ledger.select(Kind.SAVE)[0].data.get("deferred"):
+        # A validation follows the hook, and the trainer may save on either side of it.
         later = [step for step in whole if step.at > trained[0].at]
         whole = later if len(resumed) <= len(later) else whole
     expect_sequence("validation at the steps", list(map(place, whole)), list(map(place, resumed)), ledger)

@@ -8,6 +8,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any
 
@@ -23,9 +24,11 @@ _REFUSAL = re.compile(r"(?!Type|Key|Index|Attribute)\w+: .*(epoch|step|finish|co
 
 
 def checks() -> Iterator[Check]:
+    scheduled = "A second `fit` goes on with the schedule or starts it anew, or it trains at rates that nobody set."
     for name, reason, judge in (
         ("batches", "A second `fit` trains whole epochs or nothing, or data is silently left out.", _batches),
-        ("schedule", "A second `fit` goes on with the schedule or starts it anew, or a rate is skipped.", _schedule),
+        ("epoch_schedule", scheduled, partial(_schedule, by_epoch=True)),
+        ("step_schedule", scheduled, partial(_schedule, by_epoch=False)),
         ("window", "A second `fit` finishes an open accumulation window or drops it, or an update is wrong.", _window),
         ("after_resuming", "Having resumed does not change a later `fit`, or it silently trains less.", _after_resume),
     ):
@@ -53,9 +56,8 @@ def _batches(judge: Judge) -> None:
         expect_sequence("the second fit's steps on", first, [step["batches"] for step in second], ledger)
 
 
-def _schedule(judge: Judge) -> None:
+def _schedule(judge: Judge, *, by_epoch: bool) -> None:
     call = fit(SIZED)
-    by_epoch = not judge.lacks(scenario("scheduled", call, scheduler="epoch"))
     ledger, second = _twice("scheduled", call, judge, scheduler="epoch" if by_epoch else "step")
     first = ledger.select(Kind.STEP, "train", 0)
     if any(step["learning_rate"] is None for step in second):

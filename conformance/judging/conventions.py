@@ -121,6 +121,9 @@ def _cut_short(each: Scenario) -> Callable[[Run], _Seen]:
 def _limit(run: Run) -> _Seen:
     numbers = _numbers(_training(run(MATRIX["limit_below"])))
     yield from _either("restarts_limited_loader", numbers, [0, 1, 0, 1], [0, 1, 2, 3])
+    if numbers == [0, 1, 2, 3]:
+        numbers = _numbers(_training(run(scenario("limit_past_the_end", fit(SIZED, limit_train_batches=2)))))
+        yield from _either("fills_limited_epoch", numbers, [0, 1, 2, 0], [0, 1, 2])
 
 
 def _windows(run: Run) -> _Seen:
@@ -167,12 +170,16 @@ def _epoch_counter(run: Run) -> _Seen:
 
 
 def _restart(run: Run) -> _Seen:
-    """A second fit shows it. Only a trainer without one is asked on resuming, where a lost counter looks the same."""
-    once = fit(SIZED, max_epochs=1)
-    repeats = Feature.REPEATED_CALLS in run(MATRIX["sized"]).capabilities.features
-    sequel = (again(once),) if repeats else (SAVE, replace(fit(SIZED), resume=True))
-    ledger = run(scenario("counters_in_a_second_fit", once, *sequel, uses_counters=True))
-    yield "restarts_counters", _training(ledger, ledger.call)[0]["counters"][1] == 0
+    """On resuming, a lost counter looks the same. So a trainer that can fit twice has to restart it then too."""
+    once, features = fit(SIZED, max_epochs=1), run(MATRIX["sized"]).capabilities.features
+    sequels = {Feature.REPEATED_CALLS: (again(once),), Feature.CHECKPOINTS: (SAVE, replace(fit(SIZED), resume=True))}
+    ledgers = [
+        run(scenario("counters_in_a_second_fit", once, *calls, uses_counters=True))
+        for feature, calls in sequels.items()
+        if feature in features
+    ]
+    if ledgers:
+        yield "restarts_counters", all(_training(each, each.call)[0]["counters"][1] == 0 for each in ledgers)
 
 
 def _around_evaluation(name: str) -> Callable[[Run], _Seen]:

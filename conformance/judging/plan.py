@@ -127,9 +127,11 @@ class _Planner:
         self.plan.runs["train"] += 1
         choose = min if self.scenario.combine == "min_size" else max
         # An epoch that is a number of batches, and not a pass, is as long as the loader says.
-        is_pass = self.declared.restarts_limited_loader
+        is_pass = self.declared.restarts_limited_loader or not self.declared.fills_limited_epoch
         lengths = [loader.batches if is_pass else loader.claims or loader.batches for loader in self.call.train]
         count = _limited(choose(lengths), settings.limit_train_batches)
+        if is_pass and not self.declared.restarts_limited_loader:
+            count = min(count, lengths[0] - len(self.plan.of("train")) % max(1, lengths[0]))
         interval = settings.val_check_interval
         interval = interval if isinstance(interval, int) else max(1, int(count * interval))
         validates = (self.epoch + 1) % (settings.check_val_every_n_epoch or 1) == 0

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from itertools import pairwise
 
 from conformance.ledger import Ledger
 from conformance.scenario import arithmetic
@@ -26,12 +25,11 @@ class UpdateWatcher:
         self._look(Kind.EXIT)
         self._ledger.before_event = None
         call = self._ledger.current_call
+        for step in self._ledger.select(Kind.STEP, "train", self._ledger.call) if self._updates else ():
+            step.data["learning_rate"] = None  # Only a step that updates shows its rate.
         # Otherwise the velocity, or the gradient that the optimizer got, is not known.
         if call.new_module and not (call.resume or call.settings.gradient_clip_val):
             self._fill_in_rates()
-        elif self._updates:
-            for step in self._ledger.select(Kind.STEP, "train", self._ledger.call):
-                step.data["learning_rate"] = None
 
     def _look(self, upcoming: Kind) -> None:
         if upcoming is Kind.UPDATE:
@@ -61,12 +59,7 @@ class UpdateWatcher:
                 fits += [(*_fit(_plus(move, -arithmetic.MOMENTUM, last_move), slope), faster)]
             _, rate, velocity = min(fits, key=lambda each: each[0])
             last_move = move
-            for step in window:
-                step.data["learning_rate"] = rate
-        # The steps of a window that never closed show no rate. They have the one that the schedule last gave.
-        for earlier, step in pairwise(steps):
-            if self._updates and step.at > start:
-                step.data["learning_rate"] = earlier["learning_rate"]
+            window[-1].data["learning_rate"] = rate
 
 
 def _plus(vector: _Vector, factor: float, other: _Vector) -> _Vector:
