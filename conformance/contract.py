@@ -75,6 +75,7 @@ class Feature(StrEnum):
     PROFILER = "a profiler"
     RANKED_CHECKPOINTS = "checkpoints that are saved and ranked by the trainer"
     LINKED_CHECKPOINTS = "a last checkpoint that is a link"
+    FOUND_CHECKPOINTS = "a new trainer that finds the last checkpoint"
     EARLY_STOPPING = "early stopping"
     RATE_MONITOR = "a monitor of learning rates"
     DOUBLE_PRECISION = "training in float64"

@@ -66,6 +66,7 @@ class LightningAdapter(LightningLikeAdapter):
         every_n_epochs = inspect.signature(self.classes.trainer.__init__).parameters["check_val_every_n_epoch"]
         present = {
             Feature.CUSTOM_HOOKS: False,
+            Feature.FOUND_CHECKPOINTS: self._find("callbacks:Checkpoint") is not None,
             Feature.LOSS_SCALING: self._names_precisions,
             Feature.LINKED_CHECKPOINTS: "link" in str(inspect.signature(self.classes.callbacks.ModelCheckpoint)),
             Feature.DEVICE_STATS: "cpu_stats" in inspect.signature(self.classes.device_monitor).parameters,

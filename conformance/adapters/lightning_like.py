@@ -143,7 +143,9 @@ class _Controls:
         stages = {"fit": ("train", "val"), "validate": ("val",)}.get(call.entry_point, (call.entry_point,))
         entry_point: Callable[..., Any] = getattr(self.trainer, call.entry_point)
         checkpoint = str(kit.checkpoint_path) if call.resume else None
-        if call.resume_from:
+        if call.resume_from == "found":
+            checkpoint = "last"
+        elif call.resume_from:
             checkpoint = str(getattr(earlier, call.resume_from)) if call.new_trainer else call.resume_from
         return entry_point(self.module, *map(kit.loaders, stages), datamodule=datamodule, ckpt_path=checkpoint)
 

@@ -95,6 +95,10 @@ def checks() -> Iterator[Check]:
     reason = "Evaluating the best or the last checkpoint uses that file's weights, or the scores are another model's."
     for which in ("best", "last"):
         yield Check(f"checkpoints/loaded.{which}", Level.MUST, reason, partial(_loaded, which))
+    reason = "A new trainer finds the last checkpoint and goes on from it, or a restarted job begins again."
+    for name, link in (("copy", True), ("link", "link")):
+        each = _saving(f"found_{name}", _SHORT, replace(_FIT, resume_from="found"), save_top_k=-1, save_last=link)
+        yield Check(f"checkpoints/found.{name}", Level.MUST, reason, partial(_found, each))
     reason = "A module that steps its own optimizer gets checkpoints or a warning, or the run ends with nothing."
     yield Check("checkpoints/raw_optimizer", Level.MUST, reason, _raw_optimizer)
 
@@ -205,6 +209,12 @@ def _loaded(which: Any, judge: Judge) -> None:
     ledger = judge.run(_saving(f"test_{which}", _FIT, evaluation, mode="max", save_last=True))
     files, seen = _files(ledger, 0), [step["updates"] for step in steps_of(ledger, "test")]
     expect_sequence("a test of the weights from after the updates", [files["updates"].get(files[which])], seen, ledger)
+
+
+def _found(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    seen = [step["updates"] for step in steps_of(ledger, "train")]
+    expect_sequence("steps after the updates", range(len(plan(ledger, _FIT).of("train"))), seen, ledger)
 
 
 def _raw_optimizer(judge: Judge) -> None:

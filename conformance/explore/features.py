@@ -132,7 +132,9 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
     "last checkpoint": (_one("last_link", "checkpoints", saving__save_last="link"),),
     "early stopping": (_one("early_stopping", "validation four_epochs", f"stop_request {_NO_UPDATE}"),),
     "rate monitor": (_one("rate_monitor", "logger", _NO_UPDATE, scenario__rate_monitor=True),),
-    "logging interval": (_one("sparse_logging", "logger", settings__log_every_n_steps=2),),
+    "logging interval": (
+        _one("sparse_logging", "logger", "stop_request occasional_logs", settings__log_every_n_steps=2),
+    ),
     "frozen part": (_one("frozen_part", scenario__frozen_part=True, scenario__keeps_defaults=True),),
     "resuming": (
         _one("resume", without="stop_request early_end"),
@@ -167,7 +169,7 @@ ANY_CALL: dict[str, tuple[Choice, ...]] = {
         _one("datamodule", scenario__provider="datamodule"),
     ),
     "steps": (
-        _one("short_signature", scenario__steps="shortened"),
+        _one("short_signature", without="several_loaders", scenario__steps="shortened"),
         _one("decorated", scenario__steps="decorated"),
         _one("open_signature", scenario__steps="open"),
         _one("dataloader_iter", without="combined default_transfer", scenario__steps="dataloader_iter"),

@@ -97,7 +97,7 @@ _RULES = (
         "order",
         "Start hooks, steps and end hooks come in the lifecycle's order, which hooks that keep state rely on.",
         _alone(order.expect_core_order),
-        unless="checkpoints several_callbacks",
+        unless="checkpoints several_callbacks overstated_length",
     ),
     CaseRule(
         "pairs",

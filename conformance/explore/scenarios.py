@@ -40,7 +40,9 @@ def alone(case: Case) -> Scenario:
             settings["limit_train_batches"] = train["batches"] + train.pop("limit_beyond")
         if train.pop("overstated", False):
             train["claims"] = train["batches"] + 1
-        other = Loader(**train | {"batches": train["batches"] + (-2 if "cycled" in case else 1), "workers": 0})
+        other = Loader(
+            **train | {"batches": train["batches"] + (-2 if "cycled" in case else "stateful" not in case), "workers": 0}
+        )
         call["train"] = (Loader(**train), *[replace(other, persistent_workers=False)] * ("combined" in case))
     if stage != "train" or "validation" in case:
         evaluated = "val" if stage == "train" else stage
@@ -128,6 +130,8 @@ def later(case: Case) -> Scenario | None:
     entry_point: Any = next(named, call.entry_point)
     if "same_trainer" in case and entry_point == "fit" and (call.train or "reloads" in case):
         return None
+    if entry_point == "validate" and call.train and not call.val and each.provider != "argument":
+        return None  # The fit would find the hook that gave the validation its loader.
     stage = next((stage for stage, name in ENTRY_POINTS.items() if name == entry_point), "train")
     loaders: dict[str, Any] = {stage: (Loader(4),)}
     if stage == "train":

@@ -124,8 +124,8 @@ class Call:
     """What happens to the checkpoint before this call: it is `truncated`, or has a bit `flipped`."""
     despite_error: bool = False
     """Make this call even if an earlier one raised."""
-    resume_from: Literal["best", "last"] | None = None
-    """Load that one of the checkpoints which the trainer has saved by itself."""
+    resume_from: Literal["best", "last", "found"] | None = None
+    """Load that one of the checkpoints which the trainer has saved by itself. `found` is the last, without its path."""
     subfolder: str = "first"
     """Where, in `kit.folder / "kept"`, a new trainer saves those."""
     resets_weights: bool = False
@@ -220,7 +220,7 @@ class Scenario:
     @property
     def counts_updates(self) -> bool:
         """Whether the model keeps the number of its updates among its weights, as its score needs."""
-        return bool(self.checkpointing or self.early_stop or self.logs == "score")
+        return bool(self.checkpointing or self.early_stop or self.monitor == "score")
 
     @property
     def hears_warnings(self) -> bool:
@@ -331,6 +331,7 @@ def _needs_of(call: Call) -> set[Feature]:
         Feature.SEVERAL_LOADERS: max(len(call.val), len(call.test), len(call.predict)) > 1,
         Feature.LOADER_STATE: any(loader.stateful for loader in call.train),
         Feature.BATCH_SAMPLERS: any(loader.batch_sampler for stage in STAGES for loader in call.loaders(stage)),
+        Feature.FOUND_CHECKPOINTS: call.resume_from == "found",
         Feature.STOP_REQUESTS: call.stop_at,
         Feature.MINIMUM_EPOCHS: settings.min_epochs,
         Feature.MINIMUM_STEPS: settings.min_steps,
