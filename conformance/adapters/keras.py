@@ -84,7 +84,7 @@ class _Model(keras.Model):  # type: ignore[misc]
         self.built = True
 
     def call(self, inputs: Any, training: bool = False) -> Any:
-        outputs = self.step_of("training" if training else self.evaluation_stage)(inputs)
+        outputs = self.step_of("training" if training else self.evaluation_stage)(torch.as_tensor(inputs).long())
         return outputs["loss"] if "loss" in outputs else predictions(outputs)
 
     def compute_loss(self, x: Any, y: Any, y_pred: Any, sample_weight: Any = None, training: bool = True) -> Any:

@@ -13,6 +13,7 @@ from unittest.mock import patch
 import mmengine
 import torch
 from mmengine.dataset import DefaultSampler
+from mmengine.dist import broadcast_object_list
 from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import BaseDataPreprocessor, BaseModel, MMDistributedDataParallel
@@ -176,7 +177,9 @@ class _Controls:
     def _evaluation(self, stage: str, call: Call) -> dict[str, Any]:
         if not call.loaders(stage):
             return {}
-        metric = _Mean(prefix="metric", collect_dir=str(self._kit.folder))
+        folders = [str(self._kit.folder / "collected")]
+        broadcast_object_list(folders)  # Ranks hand in their results through one folder.
+        metric = _Mean(prefix="metric", collect_dir=folders[0])
         return {f"{stage}_dataloader": self._loader(stage), f"{stage}_cfg": {}, f"{stage}_evaluator": [metric]}
 
     def make_call(self, call: Call) -> None:

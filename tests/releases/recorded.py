@@ -6,7 +6,9 @@ from pathlib import Path
 from packaging.version import Version
 
 FOLDER = Path(__file__).parent / "results"
-OTHER_TRAINERS = ("ignite", "transformers", "torchtnt")
+TESTED_TRAINERS = ("ignite", "transformers", "torchtnt")
+"""Those that the default test run has installed."""
+OTHER_TRAINERS = (*TESTED_TRAINERS, "skorch", "mmengine", "fastai", "keras")
 
 
 def releases():
