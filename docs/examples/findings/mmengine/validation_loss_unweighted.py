@@ -1,0 +1,21 @@
+"""The validation loss is the mean of the batches' means, so a short last batch counts as a whole one."""
+
+import tempfile
+
+import torch
+from mmengine.model import BaseModel
+from mmengine.runner import Runner
+from mmengine.structures import BaseDataElement
+
+
+class Model(BaseModel):
+    def forward(self, value, mode):
+        return [*({} for _ in value), BaseDataElement(loss={"loss": value.mean()})]
+
+
+loader = torch.utils.data.DataLoader([{"value": value} for value in (0.0, 0.0, 3.0)], batch_size=2)
+with tempfile.TemporaryDirectory() as folder:
+    loss = Runner(Model(), folder, val_dataloader=loader, val_cfg={}, val_evaluator=[], log_level="ERROR").val()["loss"]
+
+print(f"the mean of 0, 0 and 3: expected 1.0, seen {loss}")
+assert loss == 1.5
