@@ -46,7 +46,7 @@ class Network(torch.nn.Module):
 
     def number_format(self) -> dict[str, Any]:
         """The type that a matrix product has here, and the weights as that product sees them."""
-        product = self.weight @ torch.eye(2, dtype=self.weight.dtype)
+        product = self.weight @ torch.eye(2).to(self.weight)
         return {"dtype": str(product.dtype), "weights": product.tolist(), "grad": product.requires_grad}
 
     def forward(self, batches: tuple[BatchId, ...]) -> Tensor:

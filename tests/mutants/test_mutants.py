@@ -5,13 +5,15 @@ from collections import Counter
 import pytest
 
 from conformance.checks import all_checks
-from tests.mutants import lightning, reference_data, reference_devices, reference_hooks, reference_state
+from tests.mutants import builtins, lightning, reference_data, reference_devices, reference_hooks, reference_state
 from tests.mutants.mutation import other_than, sound_judge
 
 REFERENCE = [*reference_data.mutant, *reference_devices.mutant, *reference_hooks.mutant, *reference_state.mutant]
+REFERENCE += builtins.mutant
+LIGHTNING = [*lightning.mutant, *builtins.lightning_mutant]
 MUTANTS = [
     *(pytest.param(each, id=f"reference-{each.name}") for each in REFERENCE),
-    *(pytest.param(each, id=f"lightning-{each.name}") for each in lightning.mutant),
+    *(pytest.param(each, id=f"lightning-{each.name}") for each in LIGHTNING),
 ]
 
 
@@ -33,4 +35,4 @@ def _by_family(mutants):
 @pytest.mark.parametrize("family", sorted({check.partition("/")[0] for check in all_checks()}))
 def test_every_family_has_several_mutants_and_one_of_lightning(family):
     assert _by_family(REFERENCE)[family] >= 4
-    assert _by_family(lightning.mutant)[family] >= 1
+    assert _by_family(LIGHTNING)[family] >= 1

@@ -25,12 +25,13 @@ const shown = () => items.filter(item => item.offsetParent).map(item => item.id)
 function choose(name, value) {
   const form = document.getElementById("filters");
   form.reset();
+  form.elements.status.value = "";
   form.elements[name].value = value;
   form.elements[name].dispatchEvent(new Event("input", {bubbles: true}));
   return shown();
 }
 addEventListener("load", () => {
-  const seen = {all: shown(), status: choose("status", "fail"), level: choose("level", "should")};
+  const seen = {first: shown(), all: choose("status", ""), status: choose("status", "fail"), level: choose("level", "should")};
   Object.assign(seen, {family: choose("family", "order"), text: choose("text", "CALLBACK.setup")});
   const link = document.querySelector("#grid .fail");
   link.click();
@@ -66,6 +67,7 @@ def test_the_page_filters_links_and_keeps_text_as_text(tmp_path):
     dom = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True).stdout
 
     assert json.loads(html.unescape(re.search(r"<body>(\{.*\})", dom)[1])) == {
+        "first": ["profiling/module.setup"],
         "all": ["profiling/module.setup", "order/core.sized", "profiling/callback.setup"],
         "status": ["profiling/module.setup"],
         "level": ["order/core.sized"],

@@ -82,11 +82,17 @@ def test_the_page_keeps_text_as_text():
     assert "<p>&lt;b&gt;{{ 7 * 7 }}</p>" in page
 
 
+def test_every_must_cause_is_shown_whole():
+    report = report_of({f"a/{number}": "fail" for number in range(30)}, message="Expected " + "long " * 99 + "Seen: it")
+    details = {name: detail.model_copy(update={"cause": name}) for name, detail in report.details.items()}
+    assert summary(report.model_copy(update={"details": details}), "mine", strict=False).count("Seen: it") == 30
+
+
 def test_the_verdict_shows_how_much_was_judged_and_groups_by_cause():
     results = {f"a/{number}": "fail" for number in range(300)} | {"b/one": "pass", "b/two": "unsupported"}
     lines = summary(report_of(results, message="\x1b[2Jwiped"), "my file.py:Mine", strict=False).splitlines()
-    assert lines[3].split() == ["b", "1", ".", ".", "1", ".", "1/2"]
-    assert [line for line in lines if line.startswith("MUST")] == ["MUST a/0, a/1, a/10, a/100 and 296 more"]
-    assert lines[-3].endswith("--trainer 'my file.py:Mine' -v -k a/0")
+    assert lines[-4].split() == ["b", "1", ".", ".", "1", ".", "1/2"]
+    assert lines[2:5] == ["MUST the cause", "     [2Jwiped", "    a/0, a/1, a/10 and 297 more"]
+    assert lines[5].endswith("--trainer 'my file.py:Mine' -v -k a/0")
     assert lines[-1] == "FAILED (301 of 302 checks judged): 1 passed, 300 failed (300 must), 1 unsupported"
     assert "\x1b" not in "".join(lines)
