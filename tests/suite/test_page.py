@@ -31,7 +31,8 @@ function choose(name, value) {
   return shown();
 }
 addEventListener("load", () => {
-  const seen = {first: shown(), all: choose("status", ""), status: choose("status", "fail"), level: choose("level", "should")};
+  const seen = {first: shown(), all: choose("status", "")};
+  Object.assign(seen, {status: choose("status", "fail"), level: choose("level", "should")});
   Object.assign(seen, {family: choose("family", "order"), text: choose("text", "CALLBACK.setup")});
   const link = document.querySelector("#grid .fail");
   link.click();
