@@ -15,8 +15,16 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.optimizer import OptimWrapper
 
-from conformance.adapters.shared import EVALUATION_STAGE, TRANSFER, StepModule, methods, predictions
-from conformance.contract import Capabilities, Feature, Unsupported
+from conformance.adapters.shared import (
+    EPOCH_END,
+    EVALUATION_STAGE,
+    TRANSFER,
+    StepModule,
+    methods,
+    predictions,
+    refuse_what_is_fixed,
+)
+from conformance.contract import Capabilities, Feature
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 
@@ -68,8 +76,7 @@ class FastaiAdapter:
         kit.checkpoint_path = kit.folder / "saved.pth"
         controls = kit.controls = _Controls(kit)
         for call in kit.calls():
-            if call.save_at and call.save_at.site != _CALLBACK_HOOKS["after_epoch"]:
-                raise Unsupported("The trainer resumes from the ends of epochs only.")
+            refuse_what_is_fixed(call, saves_at={EPOCH_END})
             kit.attempt(partial(controls.make_call, call))
 
 

@@ -14,7 +14,15 @@ from ignite.handlers import Checkpoint, DiskSaver, HandlersTimeProfiler
 from ignite.handlers.param_scheduler import LRScheduler
 from ignite.metrics import Loss
 
-from conformance.adapters.shared import TRANSFER, StepModule, refuse_other_settings
+from conformance.adapters.shared import (
+    BATCH_END,
+    EPOCH_END,
+    TRANSFER,
+    VALIDATION_END,
+    StepModule,
+    refuse_other_settings,
+    refuse_what_is_fixed,
+)
 from conformance.contract import Capabilities, Feature, Profile, ProfileRow, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
@@ -65,6 +73,7 @@ class IgniteAdapter:
             idist.initialize("gloo")
         profilers: list[tuple[str, HandlersTimeProfiler]] = []
         for call in kit.calls():
+            refuse_what_is_fixed(call, saves_at={BATCH_END, EPOCH_END, VALIDATION_END})
             if call.new_trainer:
                 kit.controls = _Controls(kit, call)
                 for stage, engine in kit.controls.engines.items() if scenario.profiled else ():
@@ -129,6 +138,9 @@ class _Controls:
         self._val_length, settings = _epoch_length(call, "val"), call.settings
         if not call.train:
             return partial(self._resuming, {"model": self._model}, self._validate)
+        limits = {each.settings.max_steps >= 0 for each in self._kit.scenario.calls if each.train}
+        if call.resume and len(limits) > 1:
+            raise Unsupported("The trainer cannot change between a limit on steps and one on epochs as it resumes.")
         if settings.max_steps > settings.max_epochs * (settings.batch_limit("train") or call.train[0].batches):
             raise Unsupported("The trainer takes a limit on steps or on epochs, not both.")
         length = {"max_iters": settings.max_steps} if settings.max_steps >= 0 else {"max_epochs": settings.max_epochs}

@@ -12,7 +12,14 @@ from typing import Any
 import torch
 from torch.utils.data import default_collate
 
-from conformance.adapters.shared import EVALUATION_STAGE, methods, predictions, refuse_other_settings
+from conformance.adapters.shared import (
+    EPOCH_END,
+    EVALUATION_STAGE,
+    methods,
+    predictions,
+    refuse_other_settings,
+    refuse_what_is_fixed,
+)
 from conformance.contract import AdapterError, Capabilities, Feature, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
@@ -68,8 +75,7 @@ class KerasAdapter:
             keras.distribution.initialize()
             keras.distribution.set_distribution(keras.distribution.DataParallel())
         for call in kit.calls():
-            if call.save_at and call.save_at.site != _CALLBACK_HOOKS["on_epoch_end"]:
-                raise Unsupported("The trainer resumes from the ends of epochs only.")
+            refuse_what_is_fixed(call, saves_at={EPOCH_END})
             if call.new_trainer:
                 kit.controls = _Controls(kit, call)
             kit.attempt(kit.controls.entry_point(call))

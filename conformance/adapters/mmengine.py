@@ -22,7 +22,15 @@ from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 from torch.utils.data import DataLoader
 
-from conformance.adapters.shared import EVALUATION_STAGE, TRANSFER, methods, refuse_other_settings
+from conformance.adapters.shared import (
+    EPOCH_END,
+    EVALUATION_STAGE,
+    TRANSFER,
+    VALIDATION_END,
+    methods,
+    refuse_other_settings,
+    refuse_what_is_fixed,
+)
 from conformance.contract import Capabilities, Feature, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
@@ -76,6 +84,7 @@ class MMEngineAdapter:
         bridge = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if scenario.bridged else {}
         with patch.dict(os.environ, bridge), ExitStack() as cleanup:
             for call in kit.calls():
+                refuse_what_is_fixed(call, saves_at={EPOCH_END, VALIDATION_END})
                 if scenario.scheduler == "step" and call.settings.accumulate_grad_batches > 1:
                     raise Unsupported("The trainer's schedulers count batches, not optimizer steps.")
                 if not all(loader.sized for stage in _STAGES for loader in call.loaders(stage)):

@@ -1,6 +1,6 @@
 """What the adapters of trainers with an API of their own have in common."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,8 @@ from conformance.kit import Kit
 from conformance.scenario import Call
 
 TRANSFER = "module.transfer_batch_to_device"
+EPOCH_END, BATCH_END = "callback.on_train_epoch_end", "callback.on_train_batch_end"
+VALIDATION_END = "callback.on_validation_end"
 EVALUATION_STAGE = {"fit": "validation", "validate": "validation", "test": "test", "predict": "predict"}
 
 
@@ -57,3 +59,11 @@ def refuse_other_settings(call: Call, first: Call) -> None:
     """For a later call on a trainer whose settings were fixed when it was built."""
     if call.entry_point == "fit" and (call.settings, call.train, call.val) != (first.settings, first.train, first.val):
         raise Unsupported("The trainer's settings and data are fixed when it is built.")
+
+
+def refuse_what_is_fixed(call: Call, saves_at: Container[str]) -> None:
+    """For a trainer that is built around its model, and can save only at these hooks."""
+    if call.new_module and not call.new_trainer:
+        raise Unsupported("The trainer is built around one model.")
+    if call.save_at and call.save_at.site not in saves_at:
+        raise Unsupported(f"The trainer cannot save at {call.save_at.site}.")

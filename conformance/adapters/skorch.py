@@ -11,8 +11,15 @@ import torch
 from skorch.callbacks import Callback, Checkpoint, GradientNormClipping, LRScheduler
 from skorch.helper import predefined_split
 
-from conformance.adapters.shared import EVALUATION_STAGE, StepModule, methods, predictions
-from conformance.contract import Capabilities, Feature, Unsupported
+from conformance.adapters.shared import (
+    EPOCH_END,
+    EVALUATION_STAGE,
+    StepModule,
+    methods,
+    predictions,
+    refuse_what_is_fixed,
+)
+from conformance.contract import Capabilities, Feature
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 
@@ -51,8 +58,7 @@ class SkorchAdapter:
 
     def run(self, scenario: Scenario, kit: Kit) -> None:
         for call in kit.calls():
-            if call.save_at and call.save_at.site != _CALLBACK_HOOKS["on_epoch_end"]:
-                raise Unsupported("The trainer saves at the ends of epochs only.")
+            refuse_what_is_fixed(call, saves_at={EPOCH_END})
             if call.new_trainer:
                 kit.controls = _Controls(kit, call)
             kit.attempt(partial(kit.controls.make_call, call))

@@ -20,7 +20,14 @@ from torchtnt.framework.train import train
 from torchtnt.utils.env import init_from_env
 from torchtnt.utils.timer import Timer
 
-from conformance.adapters.shared import TRANSFER, StepModule, interval_across_epochs
+from conformance.adapters.shared import (
+    BATCH_END,
+    EPOCH_END,
+    TRANSFER,
+    StepModule,
+    interval_across_epochs,
+    refuse_what_is_fixed,
+)
 from conformance.contract import Capabilities, Feature, Profile, ProfileRow, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
@@ -77,13 +84,12 @@ class TorchTNTAdapter:
         if scenario.ranks > 1:
             init_from_env(device_type="cpu", pg_backend="gloo")
         for call in kit.calls():
+            refuse_what_is_fixed(call, saves_at={BATCH_END, EPOCH_END})
             if call.new_trainer:
                 unit = kit.controls = _Unit(kit, call)
             if call.entry_point == "save_checkpoint":
                 kit.attempt(lambda: None)  # The saver has done so at the end of training.
                 continue
-            if call.save_at and "validation" in call.save_at.site:
-                raise Unsupported("The trainer's saver works after a training step or epoch.")
             callbacks = [_callback(kit, index) for index in range(scenario.callbacks)]
             if kit.saves_after_call:
                 callbacks.append(DistributedCheckpointSaver(str(kit.checkpoint_path)))

@@ -13,13 +13,17 @@ from torch.utils.data import SequentialSampler, default_collate
 from transformers import Trainer, TrainerCallback, TrainingArguments
 
 from conformance.adapters.shared import (
+    BATCH_END,
+    EPOCH_END,
     EVALUATION_STAGE,
     TRANSFER,
+    VALIDATION_END,
     StepModule,
     interval_across_epochs,
     methods,
     predictions,
     refuse_other_settings,
+    refuse_what_is_fixed,
 )
 from conformance.contract import Capabilities, Feature, Unsupported
 from conformance.kit import Kit
@@ -74,6 +78,7 @@ class TransformersAdapter:
         if scenario.transfer == "reshape":
             raise Unsupported("The trainer's batches are always dictionaries.")
         for call in kit.calls():
+            refuse_what_is_fixed(call, saves_at={BATCH_END, EPOCH_END, VALIDATION_END})
             _refuse_what_it_lacks(call)
             if call.new_trainer:
                 kit.controls = _Controls(kit, call)
@@ -102,6 +107,7 @@ class _Controls:
         self._optimizers = (kit.optimizer(), kit.scheduler())
         self._datasets = {"train_dataset": kit.dataset("train"), "eval_dataset": kit.dataset("val")}
         self._trainer: Any = None
+        self._saving = False
 
     def _build(self) -> None:
         kit = self._kit
@@ -138,11 +144,12 @@ class _Controls:
         self._trainer.control.should_training_stop = True
 
     def save_checkpoint(self) -> None:
-        self._trainer.control.should_save = True
+        self._trainer.control.should_save = self._saving = True
 
     def _saved(self, args: Any, state: Any, control: Any, **others: Any) -> None:
         # The trainer saves at its last step too, which is not the checkpoint that a hook asked for.
-        if not (self._first.save_at and self._kit.checkpoint_path.exists()):
+        if self._saving or self._kit.saves_after_call:
+            self._saving = False
             self._kit.checkpoint_path = self._kit.folder / f"checkpoint-{state.global_step}"
 
     def _logged(self, args: Any, state: Any, control: Any, logs: Any, **others: Any) -> None:

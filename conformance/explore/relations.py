@@ -179,9 +179,8 @@ def resumed_epoch_ends(case: Case, judge: Judge) -> None:
 
     def ends(ledger: Ledger, trained: list[Event]) -> list[str]:
         hooks = [each for each in ledger.select(Kind.ENTER) if each.name.startswith("module.on_train_epoch_")]
-        hooks = hooks or [
-            each for each in ledger.select(Kind.ENTER) if ".on_train_epoch_" in each.name and not case & {"few_hooks"}
-        ]
+        if not hooks and ledger.scenario.hooks_on in ("all", "callback"):
+            hooks = [each for each in ledger.select(Kind.ENTER) if ".on_train_epoch_" in each.name]
         later = [each for each in hooks if each.at > trained[0].at]
         return [f"{each.name} after {sum(step.at < each.at for step in trained)} batches" for each in later]
 

@@ -16,7 +16,5 @@ with tempfile.TemporaryDirectory() as folder:
     learner.fit(3, cbs=SaveModelCallback(every_epoch=True), start_epoch=2)
     after = torch.load(f"{folder}/model_0.pth")["weight"]
 
-print(
-    f"the file of epoch 0 after resuming at epoch 2: expected kept, seen {'kept' if before == after else 'overwritten'}"
-)
+print(f"epoch 0's file after resuming: expected kept, seen {'kept' if before == after else 'overwritten'}")
 assert before != after

@@ -19,9 +19,7 @@ class Loader(torch.utils.data.DataLoader):
 model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
 model.compile("sgd", "mse")
 samples = [(torch.ones(1), torch.ones(1))] * 3
-model.fit(
-    torch.utils.data.DataLoader(samples), shuffle=False, verbose=0
-)  # The first fit takes a batch to build the loss.
+model.fit(torch.utils.data.DataLoader(samples), shuffle=False, verbose=0)  # This builds the loss.
 loader = Loader(samples)
 model.fit(loader, epochs=3, shuffle=False, verbose=0)
 
