@@ -37,4 +37,4 @@ with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=Tru
     files = os.listdir(folder)
 told = [each for each in caught if "checkpoint" in str(each.message).lower()]
 print(f"expected a checkpoint or a warning, seen {len(files)} files and {len(told)} warnings")
-assert not (files or told)
+assert (files, told) == ([], [])

@@ -3,7 +3,6 @@
 import logging
 
 import pytorch_lightning as pl
-import torch
 from torch.utils.data import DataLoader
 
 logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
