@@ -13,6 +13,7 @@ from unittest.mock import patch
 import mmengine
 import torch
 from mmengine.dataset import DefaultSampler
+from mmengine.dist import broadcast_object_list
 from mmengine.evaluator import BaseMetric
 from mmengine.hooks import Hook
 from mmengine.model import BaseDataPreprocessor, BaseModel, MMDistributedDataParallel
@@ -21,7 +22,15 @@ from mmengine.runner import Runner
 from mmengine.structures import BaseDataElement
 from torch.utils.data import DataLoader
 
-from conformance.adapters.shared import EVALUATION_STAGE, TRANSFER, methods, refuse_other_settings
+from conformance.adapters.shared import (
+    EPOCH_END,
+    EVALUATION_STAGE,
+    TRANSFER,
+    VALIDATION_END,
+    methods,
+    refuse_other_settings,
+    refuse_what_is_fixed,
+)
 from conformance.contract import Capabilities, Feature, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
@@ -75,6 +84,7 @@ class MMEngineAdapter:
         bridge = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if scenario.bridged else {}
         with patch.dict(os.environ, bridge), ExitStack() as cleanup:
             for call in kit.calls():
+                refuse_what_is_fixed(call, saves_at={EPOCH_END, VALIDATION_END})
                 if scenario.scheduler == "step" and call.settings.accumulate_grad_batches > 1:
                     raise Unsupported("The trainer's schedulers count batches, not optimizer steps.")
                 if not all(loader.sized for stage in _STAGES for loader in call.loaders(stage)):
@@ -176,7 +186,9 @@ class _Controls:
     def _evaluation(self, stage: str, call: Call) -> dict[str, Any]:
         if not call.loaders(stage):
             return {}
-        metric = _Mean(prefix="metric", collect_dir=str(self._kit.folder))
+        folders = [str(self._kit.folder / "collected")]
+        broadcast_object_list(folders)  # Ranks hand in their results through one folder.
+        metric = _Mean(prefix="metric", collect_dir=folders[0])
         return {f"{stage}_dataloader": self._loader(stage), f"{stage}_cfg": {}, f"{stage}_evaluator": [metric]}
 
     def make_call(self, call: Call) -> None:
