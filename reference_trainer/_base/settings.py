@@ -26,6 +26,7 @@ class Settings:
     reload_dataloaders_every_n_epochs: int
     prefetch_batches: int | None
     overlap_transfer: bool
+    replay_on_resume: bool
     indexed_dataloader_iter: bool
     use_distributed_sampler: bool
     sync_batchnorm: bool
@@ -34,3 +35,7 @@ class Settings:
     loggers: list[Any]
     optimizers: list[Any]
     lr_scheduler_configs: list[Any]
+
+    @property
+    def progress_bar_callback(self) -> Any:
+        raise NotImplementedError

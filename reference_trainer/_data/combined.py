@@ -124,11 +124,10 @@ class CombinedPass:
         batches = [self._next_from(index) for index in range(len(self.iterators))]
         return self._combined.assemble(batches)
 
-    def fast_forward(self, count: int, already_there: Collection[int], between: Callable[[], None]) -> None:
-        """Pass over `count` batches of each loader but those."""
+    def fast_forward(self, rounds: Iterable[int], already_there: Collection[int]) -> None:
+        """In each round, pass over a batch of each loader but those."""
         behind = [index for index in range(len(self.iterators)) if index not in already_there]
-        for _ in range(count if behind else 0):
-            between()
+        for _ in rounds if behind else ():
             for index in behind:
                 with suppress(StopIteration):
                     self._next_from(index)

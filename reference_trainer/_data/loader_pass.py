@@ -89,8 +89,11 @@ class LoaderPass:
         self._horizon = count
 
     def go_on_after(self, count: int) -> None:
-        """The loader has got past that many batches by its own state."""
+        """The loader has got past that many batches by its own state, or by index."""
         self.fetched = count
+
+    def replace_iterator(self, iterator: Iterator[Any]) -> None:
+        self.iterator = iterator
 
     def set_done(self, done: bool) -> None:
         """All ranks end with the shortest loader."""

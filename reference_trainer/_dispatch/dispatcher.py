@@ -8,21 +8,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._dispatch import patches
 from reference_trainer._dispatch.default_calls import called_by
-from reference_trainer._dispatch.hosts import Host, name_hosts
+from reference_trainer._dispatch.hosts import Host, name_hosts, own_definitions
+from reference_trainer._dispatch.records import records_of
 from reference_trainer._dispatch.signatures import fit_signature, in_declared_order
-from reference_trainer.profilers import Profiler
-from spec import Calling, Default, Hook, Owner, Registry, Site
+from reference_trainer.profilers import PassThroughProfiler, Profiler
+from spec import REGISTRY, Calling, Default, Hook, Owner, Registry, Site
 from spec.interfaces import HookCalls
 from spec.spelling import did_you_mean
 
 HookCall = Callable[..., Any]
 
 _OWN_HOOKS = HookCalls.__annotations__
+_KEYS = {hook.attribute: hook.key for hook in REGISTRY.hooks}
 
 
 def _do_nothing(*args: Any) -> None:
@@ -61,34 +63,54 @@ class Dispatcher(HookCalls):
         self._instances = instances
         self._bases = bases
         self._profiler = profiler
+        self._is_timed = type(profiler) is not PassThroughProfiler
         self._stages = stages
         self._context = context
-        self._records = {hook.key: hook for hook in registry.hooks}
-        self._names = {hook.name for hook in registry.hooks}
-        self._hosts: list[Host] = []
+        _, self._records, self._names, _ = records_of(registry)
+        self._hosts: dict[Owner, list[Host]] = {}
         self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
         self._left_out: list[tuple[Host, Hook, str]] = []
-        self._not_overridden: dict[str, list[Host]] = {}
+        self._overridden: set[str] = set()
         self._custom: dict[str, tuple[Hook, HookCall]] = {}
 
     def bind(self) -> None:
-        """Resolve every hook of the registry against the objects as they are now."""
+        """Resolve every hook of the registry against the objects as they are now.
+
+        One that nobody defines has no signature to check, so it is bound when it is first used.
+        """
         self.release()
-        self._hosts = name_hosts(self._instances(), self._bases)
-        self._left_out, self._not_overridden = [], {}
-        for hook in self.registry.hooks:
-            # A `test_step` with a signature of its own is no reason to refuse `fit`.
-            if hook.stage is None or hook.stage in self._stages:
+        self._hosts = {owner: [] for owner in Owner}
+        for host in name_hosts(self._instances(), self._bases):
+            self._hosts[host.owner].append(host)
+        for attribute in vars(self).keys() & _OWN_HOOKS:
+            delattr(self, attribute)
+        self._left_out, self._separate, self._overridden = [], {}, set()
+        defined = {name for _, definitions in self._definitions() for name in definitions}
+        for key, hook in self._records.items():
+            is_custom = key.replace(".", "_") not in _OWN_HOOKS
+            if (hook.name in defined or hook.user_called or is_custom) and self._is_in_call(hook):
                 self._bind_hook(hook)
-        self._bound_to = self._implementers()
+        self._bound_to = self._definitions()
+
+    def _is_in_call(self, hook: Hook) -> bool:
+        """A `test_step` with a signature of its own is no reason to refuse `fit`."""
+        return hook.stage is None or hook.stage in self._stages
+
+    if not TYPE_CHECKING:  # It would hide a misspelt hook from mypy.
+
+        def __getattr__(self, attribute):
+            hook = attribute in _OWN_HOOKS and self._records.get(_KEYS[attribute])
+            if not (hook and self._hosts and self._is_in_call(hook)):
+                raise AttributeError(attribute)
+            self._bind_hook(hook)
+            return vars(self)[attribute]
 
     def is_stale(self) -> bool:
         """Whether a callback has come or gone, or a hook has been assigned, since `bind`."""
-        return self._implementers() != self._bound_to
+        return self._definitions() != self._bound_to
 
-    def _implementers(self) -> list[tuple[int, dict[str, Any]]]:
-        users = [each for owner, each in self._instances() if owner in (Owner.MODULE, Owner.CALLBACK)]
-        return [(id(each), {name: vars(each)[name] for name in vars(each).keys() & self._names}) for each in users]
+    def _definitions(self) -> list[tuple[int, dict[str, Any]]]:
+        return [(id(each), own_definitions(each, self._bases[owner], self._names)) for owner, each in self._instances()]
 
     def release(self) -> None:
         """Take back the calls that `bind` put on the module."""
@@ -97,12 +119,18 @@ class Dispatcher(HookCalls):
 
     def each(self, key: str, owner: Owner) -> list[tuple[Any, HookCall]]:
         """Each object of one kind, with its own call of a hook whose owners are called separately."""
-        return [(host.instance, call) for host, call in self._separate[key] if host.owner is owner]
+        return [(host.instance, call) for host, call in self._calls(key) if host.owner is owner]
+
+    def _calls(self, key: str) -> list[tuple[Host, HookCall]]:
+        if key not in self._separate:
+            hook = self._records[key]
+            self._separate[key] = [(host, self._bind_one(host, hook)) for host in self._providers(hook)]
+        return self._separate[key]
 
     def call_all(self, key: str, *args: Any) -> list[Exception]:
         """Call every owner of a hook, even after one of them fails, and return the failures."""
         failures = []
-        for _, call in self._separate.get(key, ()):
+        for _, call in self._calls(key):
             try:
                 call(*args)
             except Exception as failure:
@@ -128,8 +156,11 @@ class Dispatcher(HookCalls):
         """`function`, counted as part of the hook that is running now, whichever hook ends up calling it."""
         return function if self.running is None else self._as_running(self.running, function)
 
+    def record(self, key: str) -> Hook:
+        return self._records[key]
+
     def hosts(self, *owners: Owner) -> list[Host]:
-        return [host for owner in owners for host in self._hosts if host.owner is owner]
+        return [host for owner in owners for host in self._hosts.get(owner, ())]
 
     def is_overridden(self, key: str) -> bool:
         hook = self._records[key]
@@ -145,10 +176,11 @@ class Dispatcher(HookCalls):
         waiting: list[tuple[tuple[str, ...], str]] = [((), key) for key in reversed(keys)]
         while waiting:
             around, key = waiting.pop()
-            if key not in self._not_overridden:
+            hook = self._records[key]
+            if key in self._overridden or not self._is_in_call(hook):
                 return None
-            hook, hosts = self._records[key], self._not_overridden[key]
-            own = [(*around, host.row(hook)) for host in hosts if hook.profiled]
+            hosts = self._providers(hook)
+            own = [(*around, host.row(hook)) for host in hosts] if hook.profiled and self._is_timed else []
             rows += own
             path = own[-1] if own else around
             working = path if key == worker else working
@@ -163,7 +195,7 @@ class Dispatcher(HookCalls):
 
     def call_last(self, key: str, instances: Collection[int]) -> None:
         """Have the objects of those ids come after all other owners of a hook."""
-        calls = sorted(self._separate[key], key=lambda each: id(each[0].instance) in instances)
+        calls = sorted(self._calls(key), key=lambda each: id(each[0].instance) in instances)
         setattr(self, self._records[key].attribute, _combine([each for each in calls if each[1] is not _do_nothing]))
 
     def leaving_out(self, parameter: str, stage: str) -> list[str]:
@@ -171,33 +203,36 @@ class Dispatcher(HookCalls):
         found = self._left_out
         return [f"{host.name}.{hook.name}" for host, hook, name in found if (name, hook.stage) == (parameter, stage)]
 
-    def _bind_hook(self, hook: Hook) -> None:
+    def _providers(self, hook: Hook) -> list[Host]:
         hosts = self.hosts(*hook.owners)
         if hook.calling is Calling.PROVIDER:
-            hosts = [host for host in hosts if host.overrides(hook)][:1] or hosts[-1:]
-        calls = [(host, self._bind_one(host, hook)) for host in hosts]
-        self._separate[hook.key] = calls
-        combined = _combine([(host, call) for host, call in calls if call is not _do_nothing])
-        if not any(host.overrides(hook) for host in hosts):
-            self._not_overridden[hook.key] = hosts
-            if hook.default is Default.NOTHING:
-                combined = self.skipping([hook.key], _do_nothing) or combined
-        if hook.attribute in _OWN_HOOKS:
-            setattr(self, hook.attribute, combined)
+            return [host for host in hosts if host.overrides(hook)][:1] or hosts[-1:]
+        return hosts
+
+    def _bind_hook(self, hook: Hook) -> None:
+        key, combined = hook.key, None
+        if any(host.overrides(hook) for host in self._providers(hook)):
+            self._overridden.add(key)
+        elif hook.default is Default.NOTHING:
+            combined = self.skipping([key], _do_nothing)
+        combined = combined or _combine([(host, call) for host, call in self._calls(key) if call is not _do_nothing])
+        if (attribute := key.replace(".", "_")) in _OWN_HOOKS:
+            setattr(self, attribute, combined)
         else:
-            self._custom[hook.key] = (hook, combined)
+            self._custom[key] = (hook, combined)
         # So that `self.<hook>(...)` in the module's own code goes through dispatch, whoever overrides the method.
         for host in self.hosts(Owner.MODULE) if hook.user_called else ():
             patches.patch(host.instance, "dispatch", hook.name, combined)
 
     def _bind_one(self, host: Host, hook: Hook) -> HookCall:
-        if not host.overrides(hook) and hook.default in _IDLE_DEFAULTS:
+        is_default = not host.overrides(hook)
+        if is_default and hook.default in _IDLE_DEFAULTS:
             call = _IDLE_DEFAULTS[hook.default]
-        elif not host.overrides(hook) and host.owner.is_component:
+        elif is_default and host.owner.is_component:
             call = self._implementation(host, hook)  # It logs nothing, and the hooks that it calls set their context.
         else:
             call = self._as_running(hook, self._implementation(host, hook))
-        return self._profiler.timed(host.row(hook), call) if hook.profiled else call
+        return self._profiler.timed(host.row(hook), call) if hook.profiled and self._is_timed else call
 
     def _implementation(self, host: Host, hook: Hook) -> HookCall:
         method: HookCall = getattr(host.instance, hook.name)

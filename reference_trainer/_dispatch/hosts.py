@@ -26,6 +26,15 @@ class Host(NamedTuple):
         return method is not None and getattr(method, "__func__", method) is not getattr(self.base, hook.name, None)
 
 
+def own_definitions(instance: object, base: type, names: frozenset[str]) -> dict[str, Any]:
+    """What the object, and its classes above `base`, have under those names. Only these can be overrides."""
+    classes = type(instance).__mro__
+    found: dict[str, Any] = {}
+    for space in (*map(vars, reversed(classes[: classes.index(base)])), vars(instance)):
+        found |= {name: space[name] for name in names.intersection(space)}
+    return found
+
+
 def name_hosts(instances: Iterable[tuple[Owner, Any]], bases: Mapping[Owner, type]) -> list[Host]:
     """Each is named after its class, with a number from the second of a class on."""
     hosts, seen = [], Counter[tuple[Owner, str]]()

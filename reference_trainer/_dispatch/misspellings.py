@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections import OrderedDict
 from typing import Any
 
 from reference_trainer._dispatch.hosts import Host
+from reference_trainer._dispatch.records import records_of
 from spec import Registry, interfaces
 from spec.spelling import closest
 
+_DATA = (dict, OrderedDict, set, list, tuple, str, bool, int, type(None))
+
 
 def warn_of_misspelt_hooks(host: Host, registry: Registry) -> None:
-    hooks = {hook.name: hook for _, hook in registry.sites(host.owner)}
+    hooks = records_of(registry).by_owner[host.owner]
     removed = {each.name for each in registry.removed if host.owner in each.owners}
     methods = _own_methods(host.instance)
-    called = {used for name, method in methods.items() for used in _names_in(method) if used != name}
-    for name in sorted(methods.keys() - hooks.keys() - removed - called):
-        if name.startswith("_"):
-            continue
+    suspects = {name for name in methods.keys() - hooks.keys() - removed if not name.startswith("_")}
+    if suspects:
+        suspects -= {used for name, method in methods.items() for used in _names_in(method) if used != name}
+    for name in sorted(suspects):
         is_event = name.startswith("on_")
         owners = [owner for owner, hook in registry.sites() if hook.name == name and not owner.is_component]
         spelt_out = name.replace("on_val_", "on_validation_")
@@ -53,5 +57,5 @@ def _own_methods(instance: object) -> dict[str, Any]:
         name: value
         for space in (*reversed(spaces), vars(instance))
         for name, value in space.items()
-        if inspect.isroutine(value) and not hasattr(value, "attrname")
+        if type(value) not in _DATA and inspect.isroutine(value) and not hasattr(value, "attrname")
     }

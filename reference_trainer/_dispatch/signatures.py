@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from reference_trainer._base.errors import MisconfigurationException
 from spec import Hook, Site
@@ -106,7 +107,15 @@ def takes_dataloader_iter(step: Callable[..., Any]) -> bool:
     return callable(step) and next(iter(_signature(step).parameters), None) == "dataloader_iter"
 
 
+_OF_METHODS: WeakKeyDictionary[Callable[..., Any], inspect.Signature] = WeakKeyDictionary()
+
+
 def _signature(method: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
+    """Working one out is a good part of a short run's set-up, so those of plain methods are kept."""
+    if inspect.ismethod(method) and inspect.isfunction(function := method.__func__) and not vars(function):
+        if function not in _OF_METHODS:
+            _OF_METHODS[function] = inspect.signature(method)
+        return _OF_METHODS[function]
     try:
         return inspect.signature(method, follow_wrapped=follow_wrapped)
     except ValueError:  # Some built-ins publish no signature.

@@ -27,7 +27,8 @@ def sample(batch: Any) -> Any:
         return [sample(member) for member in batch[:_SAMPLES]]
     if _is_plain_tensor(batch) or (type(batch) is np.ndarray and batch.dtype.kind in "biuf"):
         flat = batch.reshape(-1)
-        return flat[:: len(flat) // _SAMPLES + 1].tolist()
+        step = flat.shape[0] // _SAMPLES + 1
+        return (flat if step == 1 else flat[::step]).tolist()
     return batch if type(batch) in (int, float, str, bytes) else None
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -73,12 +73,12 @@ class LoaderState:
         if index in self._loaded:
             forget_loaded_state(self._loaded.pop(index))
 
-    def catch_up(self, batches: CombinedPass, between_batches: Callable[[], None]) -> None:
+    def catch_up(self, batches: CombinedPass, rounds: Iterable[int]) -> None:
         """Bring the loaders that got no state level with those that did."""
         assert self._saved is not None
         self._pulled = self._position.pulled
         self._first_pulls, self._late_starts = [[]], [late_start(each) for each in self._loaded.values()]
-        batches.fast_forward(self._pulled, self.restored or (), between_batches)
+        batches.fast_forward(rounds, self.restored or ())
         batches.mark_ended(self._saved["ended"])
 
     def pull(self, batches: CombinedPass, default: Any) -> Any:

@@ -1,28 +1,35 @@
 """Starts each pass over the training loader, and brings a resumed one to where the checkpoint's run was."""
 
+import sys
 from collections.abc import Iterator
+from typing import Any
 
 from torch.utils.data import DataLoader
+from tqdm import tqdm
 
 from reference_trainer._base.errors import warn_inexact
 from reference_trainer._data.combined import CombinedPass, length_of, members_of
 from reference_trainer._data.fetch_chain import FetchChain
 from reference_trainer._data.loader_pass import LoaderPass
+from reference_trainer._resume import skipping
+from reference_trainer._resume.loader_parts import users_samplers
 from reference_trainer._resume.loader_state import LoaderState
 from reference_trainer._resume.rng_snapshots import RngSnapshots
 from reference_trainer._resume.streaming_libraries import starts_each_pass_afresh
 from reference_trainer._session import Session
 
 _GIVE_STATE = "Give it `state_dict` and `load_state_dict`"
+_SILENT_SECONDS = 2
 
 
 class Replay:
     def __init__(self, session: Session, rng: RngSnapshots, state: LoaderState) -> None:
         self._data, self._position, self._ranks = session.training_data, session.position, session.ranks
+        self._settings = session.settings
         self._rng = rng
         self._state = state
 
-    def start_pass(self) -> FetchChain:
+    def start_pass(self, *, ahead_of_hooks: bool = False) -> FetchChain:
         rng, state, data = self._rng, self._state, self._data
         assert data.feed is not None
         with rng.aside():
@@ -30,9 +37,9 @@ class Replay:
         if rng.saved is not None:
             for index, loader in enumerate(members_of(data.feed.loader)):
                 self._recall_earlier_passes(index, loader)
-        with rng.at("iter"):
+        with rng.starting_pass():
             chain = data.start(state.pull if state.stateful else next, rng)
-        rng.follow(chain.batches)
+        rng.follow(chain.batches, pulls_at_once=not (ahead_of_hooks or data.feed.self_fed or state.stateful))
         if isinstance(chain.batches.iterator, CombinedPass):
             chain.batches.iterator.before_restart += [rng.before_restart, state.before_restart]
         return chain
@@ -44,22 +51,59 @@ class Replay:
         self._rng.caught_up(replayed=self._position.batches > 0)
 
     def _pass_over(self, batches: LoaderPass, count: int) -> None:
-        state, between_batches = self._state, self._ranks.stop_if_signalled  # A replay can take hours.
+        state = self._state
         if state.restored:
             assert isinstance(batches.iterator, CombinedPass)
             if len(state.restored) < len(batches.iterator.iterators):
                 warn_inexact(f"only some of the loaders have state, and the others skip {count} batches")
             self._rng.visit("pull.0")
-            state.catch_up(batches.iterator, between_batches)
+            state.catch_up(batches.iterator, self._progress(count))
             batches.go_on_after(count)
-        else:
+        elif self._ranks.on_any("a resumed epoch", not skipping.can_skip_exactly(batches.loader)):
+            if not self._settings.replay_on_resume:
+                self._skip_inexactly(batches, count)
+                return
             fetch = self._ranks.fetching_alone(batches.next_or_end)
-            for _ in range(count):
+            for _ in self._progress(count):
                 fetch()
-                between_batches()
+        else:
+            self._rng.visit("pull.0")
+            if users_samplers(batches.loader):  # Its first batch shows whether it shuffles as it did.
+                batches.next_or_end(lookahead=0)
+            skipping.skip(batches.iterator, count - batches.fetched)
+            batches.go_on_after(count)
         if not self._rng.replayed_alike(batches):
             advice = "Its `state_dict` lacks something, such as a shuffle buffer" if state.restored else _GIVE_STATE
             warn_inexact(f"the training loader does not give the batches that it gave before. {advice}")
+
+    def _skip_inexactly(self, batches: LoaderPass, count: int) -> None:
+        loader, cause = batches.loader, "under `replay_on_resume=False`"
+        if skipping.is_read_by_index(loader):
+            if loader.num_workers:  # Its sampler shuffles as the pass starts, and otherwise at the first pull.
+                self._rng.go_back_to("iter")
+                batches.replace_iterator(skipping.starting_after(loader, count))
+            else:
+                self._rng.visit("pull.0")
+                skipping.skip(batches.iterator, count)
+            warn_inexact(f"{cause}, the epoch goes on with the right samples, but other random augmentations")
+        else:
+            warn_inexact(f"{cause}, a loader that is not read by index gives the rest of the epoch from its start")
+        batches.go_on_after(count)
+
+    def _progress(self, count: int) -> Iterator[int]:
+        """Counts batches that are loaded and dropped. That can take hours, so it shows, and a signal cuts it short."""
+        is_hidden = self._ranks.rank > 0 or self._settings.progress_bar_callback is None
+        seconds = 1 if sys.stdout.isatty() else 30
+        options: dict[str, Any] = {
+            "delay": _SILENT_SECONDS,
+            "mininterval": seconds,
+            "file": sys.stdout,
+            "disable": is_hidden,
+        }
+        with tqdm(range(count), "Replaying the resumed epoch", unit="batch", **options) as numbers:
+            for number in numbers:
+                yield number
+                self._ranks.stop_if_signalled()
 
     def _recall_earlier_passes(self, index: int, loader: object) -> None:
         """Put a loader where the passes before the checkpoint had left it, or say why that cannot be done."""

@@ -133,7 +133,7 @@ class Resume:
     @contextmanager
     def train_start(self) -> Iterator[None]:
         if self._rng.saved is None:  # A resumed run starts its loader where the uninterrupted one would.
-            self._replay.start_pass()
+            self._replay.start_pass(ahead_of_hooks=True)
         with self._rng.aside():
             yield
             restore, self._restore_again = self._restore_again, lambda: None

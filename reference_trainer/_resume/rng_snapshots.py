@@ -41,7 +41,7 @@ class RngSnapshots(PullObserver):
         """The checkpoint's snapshots of the points that the resumed run has not come to yet."""
         self._resumed_at: State = {}
         self._batches: LoaderPass | None = None
-        self._lookahead_draws = False
+        self._lookahead_draws = self._skips_first = False
         self._first_batch: Callable[[], int | None] = _no_checksum
         """Put off, since most epochs end without a checkpoint inside them."""
         self._held: State | None = None
@@ -144,12 +144,24 @@ class RngSnapshots(PullObserver):
     def has_hidden_state(self, loader: Any) -> bool:
         return has_hidden_state(loader, partial(self._restore, self._capture()))
 
-    def follow(self, batches: LoaderPass) -> None:
-        """Observe the first pull, where a sampler shuffles, and go on only if a lookahead draws random numbers."""
+    @contextmanager
+    def starting_pass(self) -> Iterator[None]:
+        with self.at("iter"):
+            yield
+            if self.saved is not None and self._position.pulled and not self.must_redo("pull.0"):
+                self._to_redo["pull.0"] = self._snapshots["pull.0"] = self._capture()  # It followed at once.
+
+    def follow(self, batches: LoaderPass, *, pulls_at_once: bool) -> None:
+        """Observe the first pull, where a sampler shuffles, and go on only if a lookahead draws random numbers.
+
+        If it `pulls_at_once`, that pull needs no snapshot besides the one from the start of the pass.
+        """
         self._batches, self.is_observing, self._lookahead_draws = batches, True, False
+        self._skips_first = pulls_at_once and self.saved is None and not self.must_redo("pull.0")
 
     def before_pull(self, batches: LoaderPass) -> None:
-        self.visit(f"pull.{batches.fetched}")
+        if batches.fetched or not self._skips_first:
+            self.visit(f"pull.{batches.fetched}")
 
     def after_pull(self, batches: LoaderPass, batch: Any) -> None:
         number = batches.fetched
@@ -175,6 +187,10 @@ class RngSnapshots(PullObserver):
             return False
         waiting = zip(self.saved["in_hand"], self._now()["in_hand"], strict=False)
         return self._first_batch() == self.saved["first_batch"] and all(then == now for then, now in waiting)
+
+    def go_back_to(self, name: str) -> None:
+        if self.saved is not None and name in self.saved["marks"]:
+            self._restore(self.saved["marks"][name])
 
     def jump_to_checkpoint(self) -> None:
         if self.saved is not None:

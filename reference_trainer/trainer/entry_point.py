@@ -109,7 +109,7 @@ class EntryPoint:
 
     def _prepare_data(self) -> None:
         trainer = self.trainer
-        for owner in trainer.registry.hook("prepare_data").owners:
+        for owner in self.session.hooks.record("prepare_data").owners:
             for host, call in self.session.hooks.each("prepare_data", owner):
                 if not (trainer.local_rank if host.prepare_data_per_node else trainer.global_rank):
                     call()
@@ -125,7 +125,9 @@ class EntryPoint:
         hooks.configure_model()
         if self._compiler is not None:
             self._compile(self._compiler)
-        s.attach()  # Those hooks may have added submodules or callbacks, or assigned other hooks.
+        s.module.trainer = trainer  # Those hooks may have added submodules or callbacks, or assigned other hooks.
+        if hooks.is_stale():
+            s.attach()
 
         path = self._lasting.checkpoint.choose(ckpt_path, trainer.checkpoint_callbacks, s.ranks, trainer.fast_dev_run)
         if path is not None:

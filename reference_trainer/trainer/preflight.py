@@ -41,7 +41,7 @@ def _check_outdated_hooks(session: Session) -> None:
 
 
 def _check_state_keys(session: Session) -> None:
-    state_dict = session.hooks.registry.hook("state_dict")
+    state_dict = session.hooks.record("state_dict")
     keys = Counter(
         host.instance.state_key for host in session.hooks.hosts(Owner.CALLBACK) if host.overrides(state_dict)
     )

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from reference_trainer._base.states import STAGES
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._session import Session
 from reference_trainer.module import explain_failed_backward
@@ -19,14 +20,14 @@ def take_shortcuts(session: Session) -> None:
     hooks = session.hooks
     session.transfer.take_hooks()
     if type(session.precision).forward_context is Precision.forward_context:
-        for step in (hook.name for hook in hooks.registry.hooks if hook.is_step and hasattr(hooks, hook.name)):
+        for step in (hook.name for hook in hooks.registry.hooks if hook.is_step and hook.stage in STAGES[session.fn]):
             hooks.shorten(f"strategy.{step}", getattr(hooks, step), keeps=step)
     hooks.shorten("optimizer_zero_grad", session.module.optimizer_zero_grad)
     hooks.shorten("strategy.backward", _plain_backward(hooks), worker="backward")
 
 
 def _plain_backward(hooks: Dispatcher) -> Callable[..., None]:
-    record = hooks.registry.hook("backward")
+    record = hooks.record("backward")
 
     def plain_backward(loss: Tensor, optimizer: Any, *args: Any, **kwargs: Any) -> None:
         outer, hooks.running = hooks.running, record  # Autograd's own hooks may log.

@@ -45,6 +45,7 @@ class Trainer(TrainerView):
         prefetch_batches: How many batches to look ahead. By default 0 for a sized loader, and 1 for an unsized one.
         overlap_transfer: On CUDA, transfer the next batch on a side stream while the current one is in use.
         indexed_dataloader_iter: Make `dataloader_iter` give `(batch, batch_idx, dataloader_idx)`, not bare batches.
+        replay_on_resume: `False` gives up an exact resume, with a warning, where it would load batches to drop them.
         registry: The contract to dispatch from.
         unsupported: Lightning's remaining arguments. A value that asks for a missing feature is refused by name.
     """
@@ -93,10 +94,12 @@ class Trainer(TrainerView):
         prefetch_batches: int | None = None,
         overlap_transfer: bool = False,
         indexed_dataloader_iter: bool = False,
+        replay_on_resume: bool = True,
         registry: Registry = REGISTRY,
         **unsupported: Any,
     ) -> None:
-        arguments.check_unsupported(unsupported, inspect.signature(Trainer).parameters)
+        if unsupported:
+            arguments.check_unsupported(unsupported, inspect.signature(Trainer).parameters)
         self.fast_dev_run = fast_dev_run
         if fast_dev_run is not False and (batches := whole_number("fast_dev_run", _as_count(fast_dev_run), 0)):
             limit_train_batches = limit_val_batches = limit_test_batches = limit_predict_batches = batches
@@ -128,6 +131,7 @@ class Trainer(TrainerView):
         )
         self.prefetch_batches = whole_number_or_none("prefetch_batches", prefetch_batches, 0)
         self.indexed_dataloader_iter = indexed_dataloader_iter
+        self.replay_on_resume = replay_on_resume
         self.inference_mode = inference_mode
         self.default_root_dir = arguments.root_folder(default_root_dir)
 

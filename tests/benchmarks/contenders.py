@@ -4,12 +4,13 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
+from functools import partial
 from io import StringIO
 from typing import NamedTuple
 
 import pytorch_lightning
 import torch
-from ignite.engine import Engine, Events
+from ignite.engine import Engine, Events, create_supervised_trainer
 from ignite.handlers import HandlersTimeProfiler
 from ignite.metrics import Average
 
@@ -29,9 +30,14 @@ class Work(NamedTuple):
     entry_point: str = "fit"
     epoch_length: int | None = None
     """Make the same number of steps in epochs of this many."""
+    whole: bool = False
+    """Time all of the call, with the making of the trainer and the optimizer."""
+    steps: int | None = None
+    """In place of the number that the command line asks for."""
 
     def split(self, batches):
         """One epoch's batches, and the number of epochs."""
+        batches = batches[: self.steps]
         epoch = batches[: self.epoch_length]
         return epoch, len(batches) // len(epoch)
 
@@ -43,15 +49,22 @@ class Result(NamedTuple):
 
 
 class Stopwatch:
-    """CPU time from before the first epoch to after the last, which leaves out a trainer's set-up."""
+    """CPU time from before the first epoch to after the last or, for `whole` work, from its making to `result`."""
+
+    def __init__(self, work):
+        self._whole = work.whole
+        self._started = time.process_time()
 
     def start(self, *_):
-        self._started = time.process_time()
+        if not self._whole:
+            self._started = time.process_time()
 
     def stop(self, *_):
         self.seconds = time.process_time() - self._started
 
     def result(self, layer, output=None):
+        if self._whole:
+            self.stop()
         return Result(self.seconds, [each.tolist() for each in (*layer.parameters(), output) if each is not None])
 
 
@@ -74,7 +87,7 @@ def _loss(layer, batch):
 
 
 def bare_loop(batches, work):
-    layer, watch, (epoch, epochs) = _layer(), Stopwatch(), work.split(batches)
+    layer, watch, (epoch, epochs) = _layer(), Stopwatch(work), work.split(batches)
     optimizer, outputs = _optimizer(layer), [None]
     watch.start()
     if work.entry_point == "fit":
@@ -91,11 +104,11 @@ def bare_loop(batches, work):
     return watch.result(layer, outputs[-1])
 
 
-def ignite(batches, work):
+def ignite(batches, work, supervised=False):
     """Ignite has no callbacks, so idle ones attach nothing; and it has no bar, logger or checkpoints by default."""
-    if work.defaults:
+    if work.defaults or (supervised and (work.logs or work.entry_point != "fit")):
         return None
-    layer, watch, (epoch, epochs) = _layer(), Stopwatch(), work.split(batches)
+    layer, watch, (epoch, epochs) = _layer(), Stopwatch(work), work.split(batches)
     optimizer, trains = _optimizer(layer), work.entry_point == "fit"
 
     def step(engine, batch):
@@ -106,7 +119,8 @@ def ignite(batches, work):
             optimizer.step()
         return loss
 
-    engine = Engine(step)
+    mse = torch.nn.functional.mse_loss
+    engine = create_supervised_trainer(layer, optimizer, mse, device="cpu") if supervised else Engine(step)
     engine.add_event_handler(Events.STARTED, watch.start)
     engine.add_event_handler(Events.COMPLETED, watch.stop)
     for name in LOGGED if work.logs else ():
@@ -122,7 +136,7 @@ def _run_with(library):
     class Model(library.LightningModule):
         def __init__(self, names):
             super().__init__()
-            self.layer, self.watch, self.names, self.outputs = _layer(), Stopwatch(), names, [None]
+            self.layer, self.names, self.outputs = _layer(), names, [None]
 
         def training_step(self, batch, batch_idx):
             loss = _loss(self.layer, batch)
@@ -153,12 +167,13 @@ def _run_with(library):
         flags = {"max_epochs": epochs, "profiler": "simple" if work.profiles else None}
         flags["callbacks"] = [library.Callback() for _ in range(work.callbacks)]
         with tempfile.TemporaryDirectory() as folder, redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            model.watch = Stopwatch(work)
             if work.defaults:
                 built = library.Trainer(accelerator="cpu", default_root_dir=folder, **flags)
             else:
                 built = trainer(library, **flags)
             returned = getattr(built, work.entry_point)(model, _Loader(epoch))
-        return model.watch.result(model.layer, (returned if work.entry_point == "predict" else model.outputs)[-1])
+            return model.watch.result(model.layer, (returned if work.entry_point == "predict" else model.outputs)[-1])
 
     return run
 
@@ -179,5 +194,6 @@ class _Loader:
 CONTENDERS: dict[str, Callable[[list, Work], Result | None]] = {
     "reference": _run_with(reference_trainer),
     "ignite": ignite,
+    "ignite, supervised": partial(ignite, supervised=True),
     "lightning": _run_with(pytorch_lightning),
 }

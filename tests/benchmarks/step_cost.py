@@ -16,6 +16,9 @@ import torch
 from tests.benchmarks.contenders import CONTENDERS, Work, bare_loop, make_batches
 
 WORK = (
+    Work("a whole fit", whole=True),
+    Work("a whole fit, profiled", whole=True, profiles=True),
+    Work("a whole fit of one step", whole=True, steps=1),
     Work("everything off"),
     Work("ten idle callbacks", callbacks=10),
     Work("three self.log a step", logs=True),
@@ -43,7 +46,7 @@ def measure(rounds, steps):
                     raise SystemExit(f"{name} with {work.title} did not reach the bare loop's weights and output.")
                 if round_number:  # The first round only warms up.
                     ratios[work, name].append(2 * result.seconds / (before.seconds + after.seconds))
-                    bare_seconds[work].append(after.seconds / steps)
+                    bare_seconds[work].append(after.seconds / (work.steps or steps))
                 before = after
     quartiles = {key: statistics.quantiles(values, method="inclusive") for key, values in ratios.items()}
     return quartiles, {work: statistics.median(values) for work, values in bare_seconds.items()}
@@ -63,11 +66,11 @@ def report(quartiles, bare_seconds):
 def draw(quartiles, path):
     from matplotlib.figure import Figure  # Only the chart needs it.
 
-    figure = Figure(figsize=(8, 5.5), layout="constrained")
+    figure = Figure(figsize=(8, 8), layout="constrained")
     axes = figure.subplots()
     for place, name in enumerate(CONTENDERS):
         medians = {row: quartiles[work, name][1] for row, work in enumerate(WORK) if (work, name) in quartiles}
-        bars = axes.barh([row + (place - 1) * 0.28 for row in medians], medians.values(), height=0.28, label=name)
+        bars = axes.barh([row + (place - 1.5) * 0.22 for row in medians], medians.values(), height=0.22, label=name)
         axes.bar_label(bars, fmt="%.2f", padding=3, fontsize=8)
     axes.set_yticks(range(len(WORK)), [work.title for work in WORK])
     axes.set_xlabel("Step time over a bare torch loop's (lower is better)")
@@ -80,8 +83,8 @@ def draw(quartiles, path):
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=30, help="how often each contender runs (default: %(default)s)")
-    parser.add_argument("--steps", type=int, default=200, help="steps in each run (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=20, help="how often each contender runs (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=400, help="steps in each run (default: %(default)s)")
     parser.add_argument("--chart", metavar="FILE", help="also draw the medians, as PNG or SVG")
     options = parser.parse_args(argv)
     if options.rounds < 2 or options.steps < 1:
