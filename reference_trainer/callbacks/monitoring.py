@@ -52,7 +52,8 @@ def is_real_fit(trainer: Trainer) -> bool:
 
 
 def validates_once_an_epoch(trainer: Trainer) -> bool:
-    return trainer.check_val_every_n_epoch == 1 and trainer.val_check_interval == 1
+    interval = trainer.val_check_interval  # As an int, 1 means after every batch.
+    return trainer.check_val_every_n_epoch == 1 and isinstance(interval, float) and interval == 1
 
 
 def not_logged(watcher: object, monitor: str | None, trainer: Trainer) -> str:

@@ -136,6 +136,7 @@ class MixedPrecision(Precision):
         self.scaler = scaler or (torch.amp.GradScaler(device) if precision == "16-mixed" else None)
         self._dtype = torch.float16 if precision == "16-mixed" else torch.bfloat16
         self._unscaled: Optimizer | None = None
+        self._has_scaled = False
 
     def forward_context(self) -> AbstractContextManager[Any]:
         # A manual step may update the weights and use them again, and must not get a cached cast of the old ones.
@@ -155,6 +156,9 @@ class MixedPrecision(Precision):
         if not _with_gradients(optimizer):  # The scaler refuses a step without any.
             self._before_update(optimizer, model)
             return result
+        if not self._has_scaled:  # The gradients are a checkpoint's, and a scaler sets itself up only on first use.
+            self.scaler.scale(torch.zeros((), device=self.device))
+            self._has_scaled = True
         self.scaler.unscale_(optimizer)
         self._unscaled = optimizer
         try:

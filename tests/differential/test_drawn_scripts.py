@@ -43,6 +43,8 @@ SCORES = st.lists(st.sampled_from([1.0, 2.0, 3.0, 4.0, 0.5, math.nan]), min_size
 
 def on_current_values(flags, saver, stopper):
     """Without what makes Lightning decide on a stale value. There the two differ, as `test_differences.py` shows."""
+    if flags["val_check_interval"] == 1:  # It takes that for once an epoch.
+        flags = flags | {"val_check_interval": 2}
     if saver["monitor"] == "score":
         saver = {name: value for name, value in saver.items() if name != "every_n_train_steps"}
         if flags["max_steps"] > 0 or flags["val_check_interval"] or flags["check_val_every_n_epoch"] > 1:

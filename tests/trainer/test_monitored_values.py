@@ -138,6 +138,24 @@ def test_no_file_gets_the_score_of_other_weights(top_k, saving, flags):
     assert Path("last.ckpt").exists()
 
 
+def test_a_validation_after_every_batch_is_ranked_every_time():
+    fit(Climber(DISTANCE_FROM_6), saver := ModelCheckpoint(".", monitor="score"), max_epochs=2, val_check_interval=1)
+    assert ranked_weights(saver) == {6: 0}
+
+
+def test_a_resumed_scaler_can_begin_with_a_window_that_the_data_cuts_short():
+    def run(path):
+        model, saver = (
+            Climber(),
+            callback(on_train_batch_end=lambda self, trainer, *_: trainer.save_checkpoint("a.ckpt")),
+        )
+        flags = {"plugins": MixedPrecision("16-mixed", "cpu"), "accumulate_grad_batches": 2, "limit_val_batches": 0}
+        trainer(callbacks=saver, **flags).fit(model, Sized(3, claims=4), ckpt_path=path)
+        return model.weight.item()
+
+    assert run(None) == run("a.ckpt") == 1.5
+
+
 def test_steps_that_are_not_counted_are_still_saved():
     def training_step(self, batch, batch_idx):
         self.sgd.zero_grad()
