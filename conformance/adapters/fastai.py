@@ -77,6 +77,8 @@ class FastaiAdapter:
         controls = kit.controls = _Controls(kit)
         for call in kit.calls():
             refuse_what_is_fixed(call, saves_at={EPOCH_END})
+            if scenario.scheduler and any(loader.claims for loader in call.train):
+                raise Unsupported("The trainer's schedules follow the share of the loader's stated length.")
             kit.attempt(partial(controls.make_call, call))
 
 

@@ -23,6 +23,9 @@ def planned_steps(each: Scenario, judge: Judge) -> None:
         is_known = all(loader.sized and not loader.claims for loader in call.train)
         if not is_known and steps[-1].stage == "val" and steps_of(ledger)[-1].name == "train":
             raise Unsupported("The trainer cannot know that the epoch is over.")
+    declared = judge.capabilities
+    if call.stop_at and declared.validates_cut_short_epoch and steps[-1].stage != steps_of(ledger)[-1].name:
+        raise Unsupported("A trainer that validates at its step limit need not do so after a stop request.")
     fetch.expect_planned_batches(each, judge)
 
 
