@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from conformance.checks import checkpoints, effects, errors, fetch, profiling
+from conformance.checks import checkpoints, effects, errors, fetch, order, profiling
 from conformance.contract import Feature, Unsupported
 from conformance.explore import scenarios
 from conformance.explore.features import Case
@@ -24,6 +24,12 @@ def planned_steps(each: Scenario, judge: Judge) -> None:
         if not is_known and steps[-1].stage == "val" and steps_of(ledger)[-1].name == "train":
             raise Unsupported("The trainer cannot know that the epoch is over.")
     fetch.expect_planned_batches(each, judge)
+
+
+def hook_counts(each: Scenario, judge: Judge) -> None:
+    if not all(step.updates for step in plan(judge.run(each)).of("train")[-1:]):
+        raise Unsupported("Gradients may be cleared as a window opens or as it closes, and the last one stays open.")
+    order.expect_counts(each, judge)
 
 
 def rates(each: Scenario, judge: Judge) -> None:

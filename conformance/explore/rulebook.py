@@ -108,7 +108,7 @@ _RULES = (
     CaseRule(
         "counts",
         "Each hook, backward pass and optimizer step happens as often as the flags call for.",
-        _alone(order.expect_counts),
+        _alone(oracles.hook_counts),
         after="steps weights",
         unless="scaler several_callbacks",
     ),
@@ -368,6 +368,7 @@ _RULES = (
             judge,
             after=after,
             needs="earlier_call",
+            level=Level.SHOULD if name == "modes" else Level.MUST,
         )
         for name, what, judge, after in (
             ("steps", "takes the same steps", relations.later_steps, "later_call"),

@@ -66,7 +66,13 @@ def whole(case: Case) -> Scenario:
 
 
 def _with(each: Scenario, how: str, *calls: Call) -> Scenario:
+    calls = tuple(replace(call, save_at=_in_last_callback(call.save_at, each.callbacks)) for call in calls)
     return replace(each, name=f"{each.name}, {how}", calls=calls)
+
+
+def _in_last_callback(moment: Moment | None, callbacks: int) -> Moment | None:
+    """A moment counts the calls on all callbacks."""
+    return moment and replace(moment, nth=moment.nth * callbacks)
 
 
 def resumed(case: Case, epoch_length: int) -> Scenario:

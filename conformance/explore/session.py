@@ -152,14 +152,15 @@ class Session:
         )
 
     def _fewest(self) -> Iterator[Cause]:
-        """A cause is left out if a part of its features breaks the same rule in the same way."""
+        """A cause is left out if a part of its features breaks the same rule, or they do on their usual basis."""
         for cause in self._causes:
             same = (
                 each
                 for each in self._causes
                 if (each.rule, each.verdict.outcome) == (cause.rule, cause.verdict.outcome)
             )
-            if not any(each.case < cause.case for each in same):
+            simpler = {completed(cause.case - {name}) for name in cause.case} - {cause.case}
+            if not any(each.case < cause.case or each.case in simpler for each in same):
                 yield cause
 
     def _rules_without_failures(self, failed: set[str]) -> Iterator[Result]:
