@@ -1,7 +1,6 @@
 """What the trainer asks of a profiler."""
 
 import os
-import sys
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -14,6 +13,7 @@ import torch
 from spec import Registry
 from spec.files import write_text
 from spec.profiling.rows import RowPath
+from spec.profiling.text import print_anywhere
 
 _Call = TypeVar("_Call", bound=Callable[..., Any])
 
@@ -134,9 +134,3 @@ class PassThroughProfiler(Profiler):
 
     def timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
         return function if type(self) is PassThroughProfiler else None
-
-
-def print_anywhere(text: str) -> None:
-    """`print`, also where the console's encoding lacks a character of a span's name."""
-    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))

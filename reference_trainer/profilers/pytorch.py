@@ -145,7 +145,7 @@ class PyTorchProfiler(SimpleProfiler):
         super().end_entry_point(stage, default_folder)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_labels": [], "_options": {}, "_on_trace_ready": None}
+        return {**super().__getstate__(), "_session": None, "_labels": [], "_options": {}, "_on_trace_ready": None}
 
 
 def _check_options(sort_by_key: str | None, options: dict[str, Any]) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from spec.profiling.node import Node
 from spec.profiling.phases import is_trainers
-from spec.profiling.rows import Row
+from spec.profiling.rows import EVALUATION_SPAN, Row
 from spec.profiling.trace import Trace
 
 _DURATIONS_KEPT = 1000
@@ -78,6 +78,15 @@ class CallTree:
         span.node.correction -= now - span.started
         self._record(span.node, span.started, now, nests=False)
 
+    def count_beside(self, name: str, seconds: float) -> None:
+        """As `record_outside`, for work that has no place on the timeline."""
+        node = self.root.child(name)
+        node.correction -= seconds
+        node.pending.append(seconds)
+        self.recent[name].append(seconds)
+        if len(node.pending) >= node.room:
+            node.fold()
+
     def open_spans(self) -> list[tuple[str, float]]:
         """Each name with its start, the outermost first."""
         nested = [(node.name, node.started) for node in self._enclosing() if node.stopped is None]
@@ -112,9 +121,11 @@ class CallTree:
         self.record_outside(span, now)
 
     def _record(self, node: Node, started: float, now: float, *, nests: bool) -> None:
-        self.recent[node.name].append(now - started)
         node.pending.append(now - started)
         if len(node.pending) >= node.room:
             node.fold()
+        if node.name == EVALUATION_SPAN:
+            return
+        self.recent[node.name].append(now - started)
         if self._trace is not None:
             self._trace.add(node.name, started, now, nests)

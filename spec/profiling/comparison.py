@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from spec.profiling.phases import WAITING_ROW
 from spec.profiling.record import ProfileRecord
 from spec.profiling.rows import Row
-from spec.profiling.text import count, duration, fitted
+from spec.profiling.text import count, duration, fitted, fitted_apart
 
 _MOST_ROWS = 8
 _NAME = 52
@@ -19,21 +19,29 @@ def compare(before: ProfileRecord, after: ProfileRecord) -> str:
     earlier, later = before.split(), after.split()
     for split in (earlier, later):
         split.setdefault("waiting", 0.0)
+        split.setdefault("metrics", 0.0)
     lines += [_times(f"  {phase}", earlier[phase], later[phase]) for phase in earlier if earlier[phase] or later[phase]]
 
     old, new = ({row.name: row for row in profile.rows()} for profile in (before, after))
     names = sorted(old | new, key=lambda name: -abs(_self_time(new.get(name)) - _self_time(old.get(name))))
     lines += ["", _line("Self time", "Before", "After", "Change", "Calls")]
-    for name in names[:_MOST_ROWS]:
+    for name, shown in fitted_apart(names[:_MOST_ROWS], _NAME).items():
         first, second = (count(side[name].calls) if name in side else "0" for side in (old, new))
         calls = first if first == second else f"{first} -> {second}"
-        lines.append(_times(name, _self_time(old.get(name)), _self_time(new.get(name)), calls))
+        lines.append(_times(shown, _self_time(old.get(name)), _self_time(new.get(name)), calls))
     if rest := names[_MOST_ROWS:]:
         sums = [sum(_self_time(side.get(name)) for name in rest) for side in (old, new)]
         lines.append(_times(f"({len(rest)} rows that changed less)", sums[0], sums[1]))
     if before.clock != after.clock:
         lines.append("Only one of them was timed with CUDA events, which puts the same work in other rows.")
     return "\n".join(lines)
+
+
+def slowdown(before: ProfileRecord, after: ProfileRecord) -> float:
+    """How much longer the later run took, in percent."""
+    if not (before.wall_time and after.wall_time):
+        raise ValueError("A profile without any time in it cannot be held to a limit.")
+    return 100 * (after.wall_time / before.wall_time - 1)
 
 
 def _self_time(row: Row | None) -> float:
@@ -68,9 +76,9 @@ def across_ranks(profiles: Sequence[ProfileRecord]) -> str:
     lines += ["", f"Slowest: rank {slowest}, busy for {lead} longer than rank {fastest}. Most of that is in:"]
     slow, fast = ({row.name: row.self_time for row in profiles[rank].rows()} for rank in (slowest, fastest))
     excess = {name: seconds - fast.get(name, 0.0) for name, seconds in slow.items() if name != WAITING_ROW}
-    for name in sorted(excess, key=lambda name: -excess[name])[:_MOST_CAUSES]:
+    for name, text in fitted_apart(sorted(excess, key=lambda name: -excess[name])[:_MOST_CAUSES], 60).items():
         if excess[name] > 0:
-            lines.append(f"  {fitted(name, 60)} {'+' + duration(excess[name]):>8}")
+            lines.append(f"  {text} {'+' + duration(excess[name]):>8}")
     return "\n".join(lines)
 
 

@@ -34,7 +34,7 @@ class CudaClock:
         self._process = os.getpid()
         self._unread: deque[_Mark] = deque()
         self._spare: list[Any] = []
-        self._marks = 0
+        self.marks = 0
         self._failed = False
         self._latest_event = self._record()
         self._latest_event.synchronize()  # Ties the device's clock to the host's.
@@ -73,9 +73,9 @@ class CudaClock:
             except RuntimeError:  # The run's own next call reports the device's error. The profile is still wanted.
                 self._failed = True
         self._unread.append(_Mark(apply, name, event, now))
-        self._marks += 1
+        self.marks += 1
         # Asking after an event would break the capture of a CUDA graph.
-        if self._marks % _READ_EVERY == 0 and (self._failed or not self._is_capturing()):
+        if self.marks % _READ_EVERY == 0 and (self._failed or not self._is_capturing()):
             self._read(leaving=_MOST_UNREAD)
         return now
 

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterator
+from copy import copy
 
-from spec.profiling.rows import Row, RowPath, count_into
+from spec.profiling.rows import Row, RowPath, counted
 
 _FOLDED_AT_ONCE = 2048
 
@@ -41,7 +42,7 @@ class Node:
         del self.pending[: len(durations)]  # In place, since its `append` is kept.
         self._total += sum(durations)
         if self._calls:
-            count_into(self._histogram, durations)
+            self._histogram = self._histogram + counted(durations)
         elif durations:
             self._first, self._first_self, self.room = durations[0], self._self_time({}), _FOLDED_AT_ONCE
         self._calls += len(durations)
@@ -56,8 +57,11 @@ class Node:
                 yield node.row(path, running)
 
     def row(self, path: RowPath, running: dict[Node, float]) -> Row:
-        if self.pending:
-            self.fold()
+        if self.pending:  # On a copy, so that another thread may take a snapshot.
+            folded = copy(self)
+            folded.pending = self.pending.copy()
+            folded.fold()
+            return folded.row(path, running)
         self_time, warm_up = self._self_time(running), 0.0
         if self._calls > 1:
             first = min(self._first_self, self_time)

@@ -1,17 +1,33 @@
 """Sorts a profile's self times into the phases of a run."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Literal
 
-from spec import REGISTRY, Phase, Registry
-from spec.profiling.rows import Row
+from spec import REGISTRY, Phase, Registry, Stage
+from spec.profiling.rows import Row, RowPath
 
+Part = Literal["training", "evaluation"]
 WAITING_ROW = "[Trainer].wait_for_ranks"
 """Its phase, "waiting", exists only in the profile of one rank among several."""
 
 _STANDARD = {hook.name: hook.phase.value for hook in REGISTRY.hooks if hook.phase} | {"wait_for_transfer": "transfer"}
+_WHOLE_OWNERS = {
+    **dict.fromkeys(("Optimizer", "Scheduler"), "optimizer"),
+    **dict.fromkeys(("Workers", "Dataset"), "fetch"),
+    **{"Logger": "logging", "Metric": "metrics", "Program": "other"},
+}
+"""Owners whose every method is of one phase."""
 _PHASE_OF_OWNER = {"Callback": "callbacks", "Module": "other", "DataModule": "other", "Trainer": "trainer"}
-_TRAINERS = re.compile(r"\[(Trainer|Module|DataModule|Callback|Strategy|Precision|Logger|\w+Loop)\].*\.(\w+)")
+_OWNERS = "|".join((*_WHOLE_OWNERS, *_PHASE_OF_OWNER, "Strategy", "Precision", "Torch", r"\w+Loop"))
+_TRAINERS = re.compile(rf"\[(?:Lightning)?({_OWNERS})\].*\.(\w+)")
+_EVALUATION_HOOKS = {hook.name for hook in REGISTRY.hooks if hook.stage not in (None, Stage.TRAIN)}
+_EVALUATING = re.compile(r"\[Trainer\]\.(validate|test|predict|evaluate)|\[_?(Evaluation|Prediction)\w*Loop\].*")
+
+
+def is_program(name: str) -> bool:
+    """Whether this is the span around a plain loop, which stands where a trainer's entry point would."""
+    return name.startswith("[Program]")
 
 
 def is_trainers(name: str) -> bool:
@@ -26,25 +42,37 @@ def added_phases(registry: Registry) -> dict[str, str]:
     }
 
 
-def split(tree: Iterable[Row], added: Mapping[str, str]) -> dict[str, float]:
-    seconds = {phase.value: 0.0 for phase in Phase}
-    phases: dict[tuple[str, ...], str] = {}
+def phases_by_path(tree: Iterable[Row], added: Mapping[str, str]) -> dict[RowPath, str]:
+    phases: dict[RowPath, str] = {}
     for row in tree:
-        phase = phases[row.path] = _own_phase(row.name, added) or phases.get(row.path[:-1], "other")
-        seconds[phase] = seconds.get(phase, 0.0) + row.self_time
+        phases[row.path] = _own_phase(row.name, added) or phases.get(row.path[:-1], "other")
+    return phases
+
+
+def split(tree: Sequence[Row], added: Mapping[str, str], part: Part | None = None) -> dict[str, float]:
+    seconds = {phase.value: 0.0 for phase in Phase}
+    phases, evaluating = phases_by_path(tree, added), set()
+    for row in tree:
+        if part and (row.path[:-1] in evaluating or _is_evaluation(row.name)):
+            evaluating.add(row.path)
+        evaluation = row.self_time if row.path in evaluating else min(row.evaluation_time, row.self_time)
+        share = {None: row.self_time, "training": row.self_time - evaluation, "evaluation": evaluation}[part]
+        seconds[phases[row.path]] = seconds.get(phases[row.path], 0.0) + share
     return seconds
+
+
+def _is_evaluation(name: str) -> bool:
+    return bool(_EVALUATING.fullmatch(name)) or (is_trainers(name) and name.rpartition(".")[2] in _EVALUATION_HOOKS)
 
 
 def _own_phase(name: str, added: Mapping[str, str]) -> str | None:
     """`None` for a span that belongs to the phase around it."""
     parts = _TRAINERS.fullmatch(name)
     if parts is None:
-        return None
+        return added.get(f"span {name}")
     if name == WAITING_ROW:
         return "waiting"
     owner, method = parts.groups()
-    if owner == "Logger":
-        return "logging"
     if owner.endswith("Loop"):
         return "fetch"
-    return added.get(method) or _STANDARD.get(method) or _PHASE_OF_OWNER.get(owner)
+    return _WHOLE_OWNERS.get(owner) or added.get(method) or _STANDARD.get(method) or _PHASE_OF_OWNER.get(owner)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Self
 
 from spec.profiling.comparison import across_ranks, compare
+from spec.profiling.page import render_profile
 from spec.profiling.record import ProfileRecord
 from spec.profiling.saved import read_profile, write_profile
 from spec.profiling.summary import summarize
@@ -15,8 +16,12 @@ class Profile(ProfileRecord):
     """What `SimpleProfiler.snapshot` and `Profile.load` return."""
 
     def summary(self) -> str:
-        """The split and the rows that matter, in at most 100 columns and 24 lines."""
+        """A verdict, the split and the rows that matter, in 100 columns and 24 lines; then any stalls."""
         return summarize(self)
+
+    def html(self) -> str:
+        """One page that draws the phases and the call tree."""
+        return render_profile(self)
 
     def compare(self, after: ProfileRecord) -> str:
         """What has changed from this profile to `after`, the largest change first."""
@@ -34,4 +39,4 @@ class Profile(ProfileRecord):
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a saved profile. A file that is not one raises `ValueError`, with the cause."""
         record = read_profile(Path(path).expanduser())
-        return cls(record.tree(), record.clock, phases=record.phases)
+        return cls(record.tree(), record.clock, phases=record.phases, stalls=record.stalls, lines=record.lines)

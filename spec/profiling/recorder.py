@@ -1,9 +1,9 @@
 """Times the spans of any thread, and keeps those of one thread in a call tree."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import ExitStack
-from functools import reduce
+from functools import partial, reduce
 from itertools import accumulate
 from threading import RLock, get_ident
 from time import perf_counter
@@ -11,10 +11,12 @@ from typing import Any
 
 from spec.profiling.call_tree import CallTree, OpenSpan
 from spec.profiling.cuda_clock import CudaClock
+from spec.profiling.loaders import Fetch, Meter
 from spec.profiling.node import Node
 from spec.profiling.profile import Profile
-from spec.profiling.record import Clock
-from spec.profiling.rows import RowPath
+from spec.profiling.record import Clock, Stall
+from spec.profiling.rows import EVALUATION_SPAN, RowPath, as_shown
+from spec.profiling.sampler import NOTED_SECONDS, STALL_SECONDS, Sampler
 from spec.profiling.trace import Trace
 
 _ENTRY_POINT = "[Trainer]."
@@ -30,7 +32,9 @@ class Recorder:
     A span of any other thread is counted beside the tree, without self time, since the tree covers that time already.
     """
 
-    def __init__(self, clock: Callable[[], float] = perf_counter, trace_window: int = 0) -> None:
+    def __init__(
+        self, clock: Callable[[], float] = perf_counter, trace_window: int = 0, stall_seconds: float = STALL_SECONDS
+    ) -> None:
         self.trace = Trace(trace_window) if trace_window else None
         self.tree = CallTree(self.trace)
         self.phases: dict[str, str] = {}
@@ -38,6 +42,8 @@ class Recorder:
         self.timed_on: Clock = "host"
         self.thread = self._maker = get_ident()
         self.cuda: CudaClock | None = None
+        self.sampler = Sampler(self._innermost, stall_seconds)
+        self.evaluating = False
         self._clock = clock
         self._entry_points: list[str] = []
         self._beside: dict[tuple[int, str], list[OpenSpan]] = {}
@@ -66,6 +72,9 @@ class Recorder:
                 if not self._beside[key]:
                     del self._beside[key]
                 return
+            if self.evaluating and self._entry_points[:1] == [name]:
+                self.set_evaluating(False)
+                now = self._clock()
             if self.cuda is None:
                 self.tree.stop(name, now)
             else:
@@ -73,6 +82,25 @@ class Recorder:
             if name in self._entry_points:
                 self._entry_points.remove(name)
                 self.thread = self.thread if self._entry_points else self._maker
+
+    def set_evaluating(self, evaluating: bool) -> None:
+        """Mark where a pass of validation begins or ends. Both belong directly inside one span."""
+        if evaluating != self.evaluating and get_ident() == self.thread:
+            self.evaluating = evaluating
+            (self.start if evaluating else self.stop)(EVALUATION_SPAN)
+
+    def count_fetch(self, rows: tuple[str, str], fetch: Fetch) -> None:
+        """Count a dataset's and a `collate_fn`'s time beside the tree, which has the wait for them already."""
+        with _lock:
+            self.tree.count_beside(rows[0], fetch.dataset_seconds)
+            self.tree.count_beside(rows[1], fetch.collate_seconds)
+        if fetch.stack:
+            row = rows[fetch.collate_seconds > fetch.dataset_seconds]
+            self.sampler.note(Stall(row, max(fetch.dataset_seconds, fetch.collate_seconds), fetch.stack))
+
+    def listen_to(self, meter: Meter) -> None:
+        meter.stall_seconds = self.sampler.stall_seconds
+        meter.listeners.append(partial(self.count_fetch, meter.rows))
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` in a span on the host's clock. The usual case is written out, since a step has dozens of spans."""
@@ -141,14 +169,31 @@ class Recorder:
     def open_spans(self) -> dict[str, float]:
         """The start of each open span, on any thread."""
         beside = {name: span.started for (_, name), spans in list(self._beside.items()) for span in spans}
-        return self._open_in_tree() | beside
+        return {name: start for name, start in (self._open_in_tree() | beside).items() if name != EVALUATION_SPAN}
 
     def now(self) -> float:
         """The time, once the tree holds everything up to it."""
         return self._clock() if self.cuda is None else self.cuda.catch_up()
 
-    def snapshot(self) -> Profile:
-        return Profile(self.tree.rows(self.now()), self.timed_on, phases=self.phases)
+    def snapshot(self, now: float | None = None, rename: Callable[[str], str] = str) -> Profile:
+        """With `now`, the open spans count up to then, and the device is not waited for."""
+        rows = as_shown(self.tree.rows(self.now() if now is None else now), rename)
+        usual = {row.name: row.p50 for row in rows if row.calls > 1}
+        stalls = [
+            Stall(rename(row), seconds, stack)
+            for row, seconds, stack in sorted(self.sampler.longest.values(), key=lambda stall: -stall.seconds)
+            if seconds >= min(self.sampler.stall_seconds, max(NOTED_SECONDS, 10 * usual.get(rename(row), seconds)))
+        ]
+        lines = {rename(row): line for row, line in self.sampler.busiest_lines().items()}
+        return Profile(rows, self.timed_on, phases=self.phases, stalls=stalls, lines=lines)
+
+    def _innermost(self) -> tuple[int, str, Hashable]:
+        if (cuda := self.cuda) is not None:
+            names = [name for name, _ in cuda.open_spans.copy() if name != EVALUATION_SPAN]
+            return self.thread, names[-1] if names else "", cuda.marks
+        top = self.tree.top
+        latest = max([top.started, *(child.started for child in top.children.values())])
+        return self.thread, top.parent.name if top.name == EVALUATION_SPAN else top.name, latest
 
     def enter_cuda(self, event: type, stream: Any, capturing: Callable[[], bool]) -> None:
         """Takes `torch.cuda.Event`, the run's stream and `torch.cuda.is_current_stream_capturing`."""
@@ -186,11 +231,12 @@ class Recorder:
             return function(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.now()
-        return {**vars(self), "cuda": None}  # Modules and datasets hold profilers, and events cannot be copied.
+        self.now()  # Modules and datasets hold profilers, and neither events nor threads can be copied.
+        return {**vars(self), "cuda": None, "sampler": self.sampler.stall_seconds}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, thread=get_ident(), _maker=get_ident())
+        self.sampler = Sampler(self._innermost, state["sampler"])
 
 
 class _Group:

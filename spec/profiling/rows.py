@@ -4,13 +4,15 @@ Durations are counted in logarithmic buckets: quantiles to within 1%, in constan
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 RowPath = tuple[str, ...]
 """The names from one span down to another."""
+EVALUATION_SPAN = "[Stage].evaluation"
+"""Is open during a pass of validation. It has no row: see `as_shown`."""
 _GROWTH = 1.02
 """Bucket `i` holds the durations from `_GROWTH ** i` up to `_GROWTH ** (i + 1)` nanoseconds."""
 
@@ -24,6 +26,7 @@ class Row:
         self_time: The total, less the spans inside.
         first_time: The duration of the first call. It counts in the totals, but not in `p50` and `p95`.
         warm_up: How much more self time the first call took than the later ones did on average.
+        evaluation_time: How much of the self time lay in a pass of validation within a training run.
     """
 
     path: RowPath
@@ -33,6 +36,7 @@ class Row:
     first_time: float
     warm_up: float
     _histogram: Mapping[int, int] = field(repr=False, hash=False)
+    evaluation_time: float = 0.0
 
     @property
     def name(self) -> str:
@@ -60,11 +64,11 @@ class Row:
         return self.first_time
 
 
-def count_into(histogram: Counter[int], seconds: Sequence[float]) -> None:
+def counted(seconds: Sequence[float]) -> Counter[int]:
     nanoseconds = np.maximum(np.fromiter(seconds, float, len(seconds)) * 1e9, 1)
     counts = np.bincount((np.log(nanoseconds) / np.log(_GROWTH)).astype(np.intp))
     (used,) = counts.nonzero()
-    histogram.update(dict(zip(used.tolist(), counts[used].tolist(), strict=True)))
+    return Counter(dict(zip(used.tolist(), counts[used].tolist(), strict=True)))
 
 
 def by_name(tree: Iterable[Row]) -> list[Row]:
@@ -72,19 +76,38 @@ def by_name(tree: Iterable[Row]) -> list[Row]:
     places = defaultdict(list)
     for row in tree:
         places[row.name].append(row)
-    return sorted(map(_added_up, places.values()), key=lambda row: row.self_time, reverse=True)
+    added = (_added_up((name,), rows) for name, rows in places.items())
+    return sorted(added, key=lambda row: row.self_time, reverse=True)
 
 
-def _added_up(rows: list[Row]) -> Row:
+def as_shown(tree: Iterable[Row], rename: Callable[[str], str] = str) -> list[Row]:
+    """The tree under its final names. `EVALUATION_SPAN` dissolves into the row around it, as `evaluation_time`."""
+    places = defaultdict(list)
+    for row in tree:
+        if EVALUATION_SPAN in row.path:
+            row = replace(row, evaluation_time=row.self_time)
+        if row.name == EVALUATION_SPAN:
+            row = replace(row, calls=0, total_time=0.0, warm_up=0.0, _histogram={})
+        if path := tuple(rename(name) for name in row.path if name != EVALUATION_SPAN):
+            places[path].append(row)
+    order: dict[RowPath, tuple[int, ...]] = {(): ()}
+    for index, path in enumerate(places):
+        order[path] = (*order[path[:-1]], index)
+    paths = sorted(places, key=order.__getitem__)
+    return [_added_up(path, places[path]) for path in paths]
+
+
+def _added_up(path: RowPath, rows: list[Row]) -> Row:
     histogram: Counter[int] = Counter()
     for row in rows:
         histogram.update(row.histogram)
     return Row(
-        path=(rows[0].name,),
+        path=path,
         calls=sum(row.calls for row in rows),
         total_time=sum(row.total_time for row in rows),
         self_time=sum(row.self_time for row in rows),
         first_time=rows[0].first_time,
         warm_up=sum(row.warm_up for row in rows),
-        _histogram=histogram,
+        _histogram=dict(histogram),
+        evaluation_time=sum(row.evaluation_time for row in rows),
     )

@@ -8,14 +8,17 @@ from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from spec import Phase
 from spec.files import FileError, Limits, parse_json, read_bytes, write_text
-from spec.profiling.record import Clock, ProfileRecord
+from spec.profiling.record import Clock, ProfileRecord, Stall
 from spec.profiling.rows import Row
 
 KIND = "trainer-hookspec profile"
 FORMAT = 1
 LIMITS = Limits(mebibytes=256, values=20_000_000, containers=4_000_000)
 _LAST_BUCKET = 2500
-_FIGURES = ("path", "calls", "total_time", "self_time", "first_time", "warm_up", "p50", "p95", "histogram")
+_FIGURES = (
+    *("path", "calls", "total_time", "self_time", "first_time", "warm_up", "evaluation_time"),
+    *("p50", "p95", "histogram"),
+)
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _Seconds = Annotated[float, Field(ge=0, le=1e12, allow_inf_nan=False, strict=True)]
@@ -40,30 +43,47 @@ class _SavedRow(BaseModel):
     self_time: _Seconds
     first_time: _Seconds
     warm_up: _Seconds
+    evaluation_time: _Seconds = 0.0
     histogram: Annotated[dict[Annotated[int, Field(ge=0, le=_LAST_BUCKET)], _Count], _at_most(_LAST_BUCKET + 1)]
+
+
+class _SavedStall(BaseModel):
+    row: str
+    seconds: _Seconds
+    stack: Annotated[tuple[str, ...], Field(fail_fast=True)]
 
 
 class _SavedProfile(BaseModel):
     clock: Clock
     phases: Annotated[dict[str, Phase], _at_most(10_000)] = {}
+    stalls: Annotated[list[_SavedStall], Field(fail_fast=True)] = []
+    lines: Annotated[dict[str, str], _at_most(10_000)] = {}
     tree: list[Any]  # Checked row by row, since Pydantic would list the mistakes of millions of rows.
 
 
 def write_profile(profile: ProfileRecord, path: Path) -> None:
-    contents = {
+    write_text(path, json.dumps(as_json(profile), indent=1) + "\n")
+
+
+def as_json(profile: ProfileRecord) -> dict[str, Any]:
+    return {
         "kind": KIND,
         "format": FORMAT,
         "clock": profile.clock,
         "phases": profile.phases,
+        "stalls": [stall._asdict() for stall in profile.stalls],
+        "lines": profile.lines,
         "wall_time": profile.wall_time,
         "split": profile.split(),
         "tree": [{name: getattr(row, name) for name in _FIGURES} for row in profile.tree()],
     }
-    write_text(path, json.dumps(contents, indent=1) + "\n")
 
 
 def read_profile(path: Path) -> ProfileRecord:
-    contents = _read_json(path)
+    return from_json(_read_json(path), path)
+
+
+def from_json(contents: Any, path: Path) -> ProfileRecord:
     if isinstance(contents, dict) and "traceEvents" in contents:
         raise ValueError(f"{path} is a trace, not a saved profile. Open it in Perfetto, or use `export_json`'s file.")
     if not isinstance(contents, dict) or contents.get("kind") != KIND:
@@ -84,8 +104,15 @@ def read_profile(path: Path) -> ProfileRecord:
             raise ValueError(f"{path} is damaged at `tree.{index}.path`: it should hold strings.")
         if names in rows or (len(names) > 1 and names[:-1] not in rows):
             raise ValueError(f"{path} is damaged at `tree.{index}`: the row is repeated, or lacks the one around it.")
-        rows[names] = Row(names, row.calls, row.total_time, row.self_time, row.first_time, row.warm_up, row.histogram)
-    return ProfileRecord(rows.values(), saved.clock, phases={name: phase.value for name, phase in saved.phases.items()})
+        times = (row.total_time, row.self_time, row.first_time, row.warm_up)
+        rows[names] = Row(names, row.calls, *times, row.histogram, row.evaluation_time)
+    return ProfileRecord(
+        rows.values(),
+        saved.clock,
+        phases={name: phase.value for name, phase in saved.phases.items()},
+        stalls=[Stall(each.row, each.seconds, each.stack) for each in saved.stalls],
+        lines=saved.lines,
+    )
 
 
 def _validated(model: type[_Model], value: Any, path: Path, *place: str | int) -> _Model:

@@ -1,17 +1,57 @@
 """Fits names and times into the columns of a terminal."""
 
+import sys
+import textwrap
 import unicodedata
+from collections import defaultdict
+from collections.abc import Iterable
 
 WIDTH = 100
 
 
 def fitted(name: str, columns: int) -> str:
     """`name` on one line of exactly that many columns. A long one loses its middle, since both ends tell."""
-    text = "".join(each if each.isprintable() else ascii(each)[1:-1] for each in name)
+    text = _printable(name)
     if _columns(text) > columns:
         head = _within(text, (columns - 3) // 3)
         text = f"{head}...{_within(text[::-1], columns - 3 - _columns(head))[::-1]}"
     return text + " " * (columns - _columns(text))
+
+
+def fitted_apart(names: Iterable[str], columns: int) -> dict[str, str]:
+    """Each name `fitted`, and no two alike. Where two would be, they keep the place at which they differ."""
+    names, alike = dict.fromkeys(names), defaultdict(list)
+    for name in names:
+        alike[fitted(name, columns)].append(name)
+    shown = dict.fromkeys(names, "")
+    for text, group in alike.items():
+        differ_at = next((at for at in range(len(group[0])) if len({name[at : at + 1] for name in group}) > 1), 0)
+        head = columns // 4
+        for name in group:
+            short = text
+            if len(group) > 1 and differ_at > 2 * head:
+                short = fitted(f"{name[:head]}...{fitted(name[differ_at - 4 :], columns - head - 3).rstrip()}", columns)
+            elif len(group) > 1:
+                short = fitted(f"{name[: 2 * head + 4]}...{name[2 * head + 7 - columns :]}", columns)
+            if short in shown.values():
+                short = fitted(f"{text.rstrip()} ({list(names).index(name) + 1})", columns)
+            shown[name] = short
+    return shown
+
+
+def paragraph(text: str, most_lines: int) -> list[str]:
+    """On lines of at most `WIDTH` columns. A text that needs more of them loses its middle."""
+    text = _printable(text)
+    width = WIDTH * len(text) // _columns(text)
+    while len(lines := textwrap.wrap(text, width, break_on_hyphens=False)) > most_lines:
+        text = fitted(text, min(_columns(text), most_lines * WIDTH) - 10)
+    return [fitted(line, WIDTH).rstrip() for line in lines]
+
+
+def print_anywhere(text: str) -> None:
+    """`print`, also where the console's encoding lacks a character of a span's name."""
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def duration(seconds: float) -> str:
@@ -36,6 +76,10 @@ def wrapped(items: list[str]) -> list[str]:
         else:
             lines.append(item)
     return lines
+
+
+def _printable(text: str) -> str:
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
 
 
 def _columns(text: str) -> int:

@@ -276,9 +276,10 @@ def test_the_summary_fits_one_screen_and_its_shares_add_up(clock):
     lines = profiler.summary().splitlines()
     assert len(lines) <= 24
     assert max(map(len, lines)) <= 100
-    assert " ".join(lines[1:3]).split()[::2] == list(Phase)
-    assert sum(float(line[77:83].rstrip("%")) for line in lines[5:-2]) == pytest.approx(100, abs=0.9)
-    assert lines[-3].startswith("(385 idle or small rows")
+    head = lines.index("")
+    assert " ".join(lines[head - 2 : head]).split()[::2] == list(Phase)
+    assert sum(float(line[77:83].rstrip("%")) for line in lines[head + 2 : -2]) == pytest.approx(100, abs=0.9)
+    assert lines[-3].startswith(f"({401 - len(lines[head + 2 : -3])} idle or small rows")
     assert "two\\nlines \\x1b[31m" in profiler.summary()
 
 

@@ -1,0 +1,47 @@
+"""Replaces attributes for a while."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patches:
+    def __init__(self) -> None:
+        self._made: list[tuple[Any, str, Any, Any]] = []
+
+    def set(self, target: Any, name: str, value: Any) -> None:
+        self._made.append((target, name, vars(target).get(name, _ABSENT), value))
+        setattr(target, name, value)
+
+    def undo(self) -> None:
+        """Put back each attribute, unless someone has replaced it since: that would drop their replacement."""
+        while self._made:
+            target, name, before, value = self._made.pop()
+            if vars(target).get(name) is value:
+                delattr(target, name) if before is _ABSENT else setattr(target, name, before)
+
+
+class SharedPatch:
+    """Is in place while anyone needs it. A watched run may have a profiler too."""
+
+    def __init__(self, apply: Callable[[Patches, Any], None]) -> None:
+        self._apply, self._patches, self._users = apply, Patches(), 0
+
+    def acquire(self, library: Any) -> None:
+        if not self._users:
+            self._apply(self._patches, library)
+        self._users += 1
+
+    def release(self) -> None:
+        self._users -= 1
+        if not self._users:
+            self._patches.undo()
+
+
+def looking_like(function: Any, wrapper: Any) -> Any:
+    """As `functools.wraps`. Lightning looks through one wrapper only, so this one adds no level."""
+    wraps(function)(wrapper)
+    wrapper.__wrapped__ = getattr(function, "__wrapped__", function)
+    return wrapper
