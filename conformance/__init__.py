@@ -4,6 +4,7 @@ from conformance import _find_spec  # noqa: F401
 from conformance.adapter import Adapter
 from conformance.contract import Capabilities, Controls, Feature, Profile, ProfileRow, Unsupported
 from conformance.scenario import Call, Scenario, Settings
+from conformance.watching.block import Watch, watch
 
 __all__ = [
     "Adapter",
@@ -16,4 +17,6 @@ __all__ = [
     "Scenario",
     "Settings",
     "Unsupported",
+    "Watch",
+    "watch",
 ]

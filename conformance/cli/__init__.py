@@ -21,7 +21,9 @@ from conformance.report.files import UsageError, check_writable, read_report, re
 from conformance.report.junit import render_junit
 from conformance.report.known_failures import KnownFailures
 from conformance.report.page import render_page
+from conformance.watching import command as watch_command
 from spec import REGISTRY, FileError, Registry, load_registry
+from spec.profiling import command as profile_command
 
 _INTERRUPTED = 130
 
@@ -44,7 +46,7 @@ def _seconds(text: str) -> float:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="hook-conformance", description="Judge a trainer against the hook contract.")
-    commands = parser.add_subparsers(required=True, metavar="{run,diff,list,explain,new-adapter}")
+    commands = parser.add_subparsers(required=True, metavar="{run,watch,profile,diff,list,explain,new-adapter}")
 
     epilog = "Exit status: 0 no must check failed; 1 some did; 2 wrong usage, a broken adapter or an unfinished run."
     run = commands.add_parser("run", help="judge a trainer", epilog=epilog)
@@ -61,6 +63,13 @@ def _parser() -> argparse.ArgumentParser:
     run.add_argument("-n", type=_workers, default="0", metavar="WORKERS", help="worker processes, as in pytest-xdist")
     run.add_argument("-x", action="store_true", help="stop at the first check that fails the run")
     run.add_argument("-v", action="count", default=0, help="print each check's result")
+
+    watch = commands.add_parser("watch", help="judge and profile your own program", epilog=watch_command.EPILOG)
+    watch.set_defaults(command=watch_command.run)
+    watch_command.add_arguments(watch, _seconds)
+    profile = commands.add_parser("profile", help=profile_command.DESCRIPTION)
+    profile.set_defaults(command=_profile)
+    profile_command.add_arguments(profile)
 
     diff = commands.add_parser("diff", help="show what changes between two JSON reports; exit 1 on a regression")
     diff.set_defaults(command=_diff)
@@ -138,6 +147,13 @@ def _noting_failure(failures: list[str]) -> Iterator[None]:
         yield
     except (UsageError, FileError) as error:
         failures.append(str(error))
+
+
+def _profile(arguments: argparse.Namespace) -> int:
+    try:
+        return profile_command.run(arguments)
+    except (OSError, ValueError) as error:
+        raise UsageError(str(error)) from None
 
 
 def _diff(arguments: argparse.Namespace) -> int:

@@ -9,7 +9,8 @@ _HOOK_FAMILIES = ("profiling", "arguments", "logging", "errors")
 _WORST_FIRST = (Status.ERROR, Status.FAIL, Status.KNOWN, Status.UNSUPPORTED, Status.PASS)
 
 
-def render_page(report: Report, *, strict: bool = False) -> str:
+def render_page(report: Report, *, strict: bool = False, opening: str = "") -> str:
+    """`opening` is HTML that goes above the checks."""
     by_id = {result.id: result for result in report.results}
     custom = (each.removeprefix("order/custom.") for each in by_id if each.startswith("order/custom."))
     grid = {
@@ -19,4 +20,6 @@ def render_page(report: Report, *, strict: bool = False) -> str:
     results = sorted(report.results, key=lambda result: (_WORST_FIRST.index(result.status), result.level))
     environment = Environment(loader=PackageLoader("conformance", "report"), autoescape=True, undefined=StrictUndefined)
     page = environment.get_template("page.html.jinja")
-    return page.render(report=report, strict=strict, results=results, grid=grid, statuses=Status, owners=Owner)
+    return page.render(
+        report=report, strict=strict, results=results, grid=grid, opening=opening, statuses=Status, owners=Owner
+    )

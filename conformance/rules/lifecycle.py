@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence, Set
+from functools import cache
 from itertools import permutations
 
 from conformance.results import Traces
@@ -15,6 +16,7 @@ Facts = dict[Condition, bool]
 _Place = tuple[object, ...]
 """The path from the lifecycle's root to a node."""
 _END = "the end of the call"
+_hook = cache(REGISTRY.hook)
 
 
 def lifecycle_of(entry_point: str) -> Node:
@@ -23,7 +25,7 @@ def lifecycle_of(entry_point: str) -> Node:
 
 def called_sites(node: tree.Call, defined: Callable[[Site], bool]) -> list[Site]:
     """The defined hooks that run, in order, where the lifecycle places this call."""
-    hook = REGISTRY.hook(node.hook)
+    hook = _hook(node.hook)
     sites = list(filter(defined, (Site(owner, hook) for owner in hook.owners if node.owner in (None, owner))))
     return sites[:1] if hook.calling is Calling.PROVIDER else sites
 
@@ -52,6 +54,11 @@ class LifecycleOrder(Rule):
                 self._move_to(self._choices[token])
             elif len(self._unmatched) < KEPT:
                 self._unmatched.append(token)
+
+    @property
+    def is_broken(self) -> bool:
+        """Whether a hook has come out of turn already, however the call may end."""
+        return bool(self._unmatched)
 
     def violations(self) -> Iterator[Violation]:
         if self._unmatched or _END not in self._choices:

@@ -57,10 +57,14 @@ def _line(name: str, before: str, after: str, change: str, calls: str = "") -> s
     return f"{fitted(name, _NAME)} {before:>7} {after:>7} {change:>8}  {calls}".rstrip()
 
 
-def across_ranks(profiles: Sequence[ProfileRecord]) -> str:
+def across_ranks(profiles: Sequence[ProfileRecord], *, waits_in_backward: bool = False) -> str:
+    """With `waits_in_backward`, the ranks did not meet before they exchanged gradients, so the wait lies there."""
     if len(profiles) < 2:
         raise ValueError("A view across ranks needs the profiles of at least two.")
     splits = [profile.split() for profile in profiles]
+    quickest = min(split["backward"] for split in splits)
+    for split in splits if waits_in_backward else ():
+        split["waiting"], split["backward"] = split.get("waiting", 0.0) + split["backward"] - quickest, quickest
     waiting = [split.get("waiting", 0.0) for split in splits]
     busy = [profile.wall_time - waited for profile, waited in zip(profiles, waiting, strict=True)]
     order = sorted(range(len(profiles)), key=lambda rank: -busy[rank])

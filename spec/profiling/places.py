@@ -46,7 +46,7 @@ def place(filename: str, line: int | None) -> str:
 
 
 def frame_of(thread: int) -> FrameType | None:
-    return sys._current_frames().get(thread)
+    return sys._current_frames().get(thread)  # noqa: SLF001 (documented, despite its name)
 
 
 def users_frame(frame: FrameType | None) -> FrameType | None:

@@ -83,6 +83,23 @@ class Recorder:
                 self._entry_points.remove(name)
                 self.thread = self.thread if self._entry_points else self._maker
 
+    def stop_at(self, name: str, then: float) -> None:
+        """Stop an outermost span as of an earlier time. A device's clock cannot be turned back."""
+        with _lock:
+            if self.cuda is None and self.evaluating:
+                self.evaluating = False
+                self.tree.stop(EVALUATION_SPAN, max(then, self.tree.top.started))
+            if self.cuda is None:
+                self.tree.stop(name, then)
+            else:
+                self.set_evaluating(False)
+                self.cuda.stop(name)
+
+    def follow_this_thread(self) -> None:
+        with _lock:
+            self._maker = get_ident()
+            self._follow(self._maker)
+
     def set_evaluating(self, evaluating: bool) -> None:
         """Mark where a pass of validation begins or ends. Both belong directly inside one span."""
         if evaluating != self.evaluating and get_ident() == self.thread:

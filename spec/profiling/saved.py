@@ -62,7 +62,11 @@ class _SavedProfile(BaseModel):
 
 
 def write_profile(profile: ProfileRecord, path: Path) -> None:
-    write_text(path, json.dumps(as_json(profile), indent=1) + "\n")
+    write_text(path, as_text(profile))
+
+
+def as_text(profile: ProfileRecord) -> str:
+    return json.dumps(as_json(profile), indent=1) + "\n"
 
 
 def as_json(profile: ProfileRecord) -> dict[str, Any]:

@@ -1,0 +1,103 @@
+"""Watches a block of code in this process."""
+
+import os
+import sys
+import warnings
+from importlib import import_module
+from itertools import count
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from types import TracebackType
+from typing import Any, Self
+
+from conformance.results import Report
+from conformance.watching.output import Files, summary
+from conformance.watching.records import Outcome, gather, merge, read_records
+from conformance.watching.startup.imports import LIBRARIES, AfterImport
+from spec.profiling.profile import Profile
+from spec.profiling.sampler import STALL_SECONDS
+from spec.profiling.text import print_anywhere
+
+_PathLike = str | os.PathLike[str] | None
+_occasions = count()
+
+
+class Watch:
+    """What `conformance.watch` returns. Its results are there once the block has ended, with or without an error."""
+
+    def __init__(self, files: Files, *, strict: bool, stall_seconds: float, quiet: bool) -> None:
+        self._files, self._strict, self._stall_seconds, self._quiet = files, strict, stall_seconds, quiet
+        self._outcome: Outcome | None = None
+
+    @property
+    def report(self) -> Report:
+        return self._ended().report
+
+    @property
+    def profile(self) -> Profile:
+        return self._ended().profile
+
+    @property
+    def passed(self) -> bool:
+        """Whether the command would have exited with 0."""
+        return self.report.exit_status(strict=self._strict) == 0
+
+    def summary(self) -> str:
+        return summary(self._ended(), strict=self._strict)
+
+    def _ended(self) -> Outcome:
+        if self._outcome is None:
+            raise RuntimeError("A watch has results only after its `with` block.")
+        return self._outcome
+
+    def __enter__(self) -> Self:
+        self._files.prepare()
+        self._folder, self._process = TemporaryDirectory(prefix="watch-"), os.getpid()
+        watcher_class = import_module(f"{__package__}.process").Watcher  # It imports torch, which the command need not.
+        self._watcher: Any = watcher_class(self._folder.name, self._stall_seconds, is_late=True)
+        self._finder = AfterImport(self._watcher.attach)
+        sys.meta_path.insert(0, self._finder)
+        for library in LIBRARIES:
+            self._watcher.attach(library)
+        return self
+
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
+        sys.meta_path.remove(self._finder)
+        self._watcher.close(finished=succeeded)
+        self._watcher = None
+        if os.getpid() != self._process:
+            return
+        with self._folder as folder:
+            own = read_records(Path(folder))
+        records = gather(own, next(_occasions), succeeded=succeeded)
+        failure = None if succeeded else f"The block ended with {type(error).__name__}."
+        self._outcome = merge(own if records is None else records, failure)
+        if records is not None:
+            self._outcome, unwritten = self._files.write(self._outcome, strict=self._strict)
+            for problem in unwritten:
+                warnings.warn(problem, stacklevel=2)
+            if not self._quiet:
+                print_anywhere(self.summary())
+
+
+def watch(
+    *,
+    json: _PathLike = None,
+    html: _PathLike = None,
+    junitxml: _PathLike = None,
+    profile: _PathLike = None,
+    known_failures: _PathLike = None,
+    strict: bool = False,
+    stall_seconds: float = STALL_SECONDS,
+    quiet: bool = False,
+) -> Watch:
+    """Judge and profile the training in a `with` block, as `hook-conformance watch` does for a script.
+
+    The arguments are that command's options. It prints its summary unless `quiet`, and a finding raises nothing: in a
+    test, assert `passed`.
+    """
+    if not stall_seconds > 0:
+        raise ValueError(f"`stall_seconds={stall_seconds!r}` is not valid. Use a number above 0.")
+    paths = [None if each is None else Path(each) for each in (json, html, junitxml, profile, known_failures)]
+    return Watch(Files(*paths), strict=strict, stall_seconds=stall_seconds, quiet=quiet)

@@ -1,0 +1,1 @@
+"""What runs in a watched process before its program does."""
