@@ -10,6 +10,8 @@ from pathlib import Path
 import pytest
 
 from conformance.checks import all_checks
+from conformance.execution.runner import Runner
+from conformance.explore.session import Request, Session
 from tests.conftest import ROOT
 from tests.releases import recorded
 
@@ -18,6 +20,22 @@ SCRIPTS = sorted((ROOT / "docs" / "examples" / "findings").glob("*/*.py"))
 RESULTS = {"pytorch-lightning": recorded.releases()[-1], **{name: name for name in recorded.OTHER_TRAINERS}}
 
 LAST_LINES = {
+    "lightning/ranked_by_stale_score": "expected the best checkpoint at step 4, seen 6",
+    "lightning/synced_mean_inflated": "expected the mean 1.0, seen 1.5",
+    "lightning/metric_object_mixes_loaders": "seen [1.0, 3.0]",
+    "lightning/raw_optimizer_saves_nothing": "seen 0 files and 0 warnings",
+    "lightning/early_stop_every_batch": "expected a stop after 3 steps, seen 30",
+    "lightning/scaled_window_lost": "as without a scaler, seen 0.0",
+    "lightning/scaled_gradients_clipped": "expected an update of 0.5, seen 0.0078125",
+    "lightning/batch_sampler_not_told": "expected the epochs [0, 1, 2], seen []",
+    "lightning/step_value_repeated": "seen [0, 1, 2]",
+    "lightning/schedule_advances_on_overflow": "expected 0 scheduler steps, seen 2",
+    "lightning/epoch_start_resume_skips_epoch": "seen [5]",
+    "lightning/step_limit_resume_skips_batches": "expected 10 steps, seen 6",
+    "lightning/plateau_step_lost": "expected the weight 5.5, seen 7.0",
+    "lightning/dataloader_iter_index_lags": "seen [2, 4, 5]",
+    "lightning/clipping_skipped_step": "seen RuntimeError",
+    "lightning/reload_restarts_validation_steps": "seen [0, 1, 0, 1]",
     "lightning/callback_state_unprofiled": "expected rows for ['state_dict', 'load_state_dict'], which ran, seen []",
     "lightning/clip_gradients_unprofiled": "clip_gradients: expected 3 records, seen 0",
     "lightning/component_hooks_unprofiled": "Precision: expected rows for the 14 hooks that ran, seen 0",
@@ -113,6 +131,21 @@ def test_page_gives_each_row_its_gravest_level(trainer):
         assert min(all_checks()[check_id].level for check_id in ids) == level, link
 
 
+def explored_section():
+    return PAGE.read_text(encoding="utf-8").split("## What `explore` adds for Lightning\n")[1].split("\n## ")[0]
+
+
+def test_each_explored_finding_replays():
+    ids = re.findall(r"`(explore/[^`]+)`", explored_section())
+    session = Session([Runner("pytorch-lightning")], Request(budget=0, replays=ids))
+    session.run(lambda *progress: None)
+    assert ids
+    assert {result.id: result.status for result in session.report().results} == dict.fromkeys(ids, "fail")
+
+
 def test_page_links_every_script():
-    assert sorted(PAGE.parent / link for trainer in RESULTS for _, _, link in rows(trainer)) == SCRIPTS
+    explored = {PAGE.parent / link for link in re.findall(r"\]\((.+\.py)\)", explored_section())}
+    assert sorted(PAGE.parent / link for trainer in RESULTS for _, _, link in rows(trainer)) == [
+        each for each in SCRIPTS if each not in explored
+    ]
     assert set(map(name_of, SCRIPTS)) == set(LAST_LINES)
