@@ -219,7 +219,7 @@ def _set_epoch(stage: str, each: Scenario, judge: Judge) -> None:
                 at_first_pulls.append(told)
         expected = [first, first + 1, first + 2]
         if stage == "val" and None not in at_first_pulls and len(set(at_first_pulls)) == len(expected):
-            expected = sorted(set(at_first_pulls))  # An evaluation may count passes of its own.
+            expected = sorted(each or 0 for each in at_first_pulls)  # An evaluation may count passes of its own.
         expect_sequence(f"the sampler of {stage} loader {loader} to be at epochs", expected, at_first_pulls, ledger)
 
 

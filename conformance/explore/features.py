@@ -111,6 +111,7 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
     "validation": (_one("validation"),),
     "validation interval": (
         _one("validation_interval", "validation", settings__val_check_interval=2),
+        _one("every_batch", "validation_interval", "accumulation", settings__val_check_interval=1),
         _one("across_epochs", "validation_interval", "sparse_validation", settings__check_val_every_n_epoch=None),
         _one("validation_fraction", "validation", settings__val_check_interval=0.5),
     ),
@@ -172,7 +173,9 @@ ANY_CALL: dict[str, tuple[Choice, ...]] = {
         _one("short_signature", without="several_loaders", scenario__steps="shortened"),
         _one("decorated", scenario__steps="decorated"),
         _one("open_signature", scenario__steps="open"),
-        _one("dataloader_iter", without="combined default_transfer", scenario__steps="dataloader_iter"),
+        _one(
+            "dataloader_iter", without="combined default_transfer overstated_length", scenario__steps="dataloader_iter"
+        ),
     ),
     "transfer": (_one("default_transfer", scenario__transfer="default"),),
     "precision": (

@@ -37,7 +37,8 @@ def rates(each: Scenario, judge: Judge) -> None:
     if not each.monitor:
         effects.expect_rates(ledger)
         return
-    expected, rate, best, latest = [], arithmetic.LEARNING_RATE, float("inf"), None
+    expected: list[float] = []
+    rate, best, latest = arithmetic.LEARNING_RATE, float("inf"), None
     planned = iter(plan(ledger).of("train"))
     for step in ledger.select(Kind.STEP):
         if step.name == "val":
@@ -95,7 +96,8 @@ def best_checkpoint(each: Scenario, judge: Judge) -> None:
 def kept_checkpoints(each: Scenario, judge: Judge) -> None:
     settings, call = each.checkpointing, each.calls[0]
     assert settings is not None
-    follows_validation = call.settings.val_check_interval != 1.0 or call.settings.check_val_every_n_epoch != 1
+    interval = call.settings.val_check_interval
+    follows_validation = isinstance(interval, int) or interval < 1 or call.settings.check_val_every_n_epoch != 1
     if not (settings.monitor or settings.every_n_train_steps) and follows_validation:
         raise Unsupported("A trainer may save at the epochs' ends, or at the validations.")
     if not (settings.monitor and settings.every_n_train_steps):

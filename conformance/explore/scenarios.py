@@ -35,7 +35,7 @@ def alone(case: Case) -> Scenario:
     settings, options = {"max_epochs": 2, **parts["settings"]}, parts["scenario"]
     call: dict[str, Any] = {name: Moment(*moment) for name, moment in parts["call"].items()}
     if stage == "train":
-        train = {"batches": 5, **parts["train"]}
+        train: dict[str, Any] = {"batches": 5, **parts["train"]}
         if "limit_beyond" in train:
             settings["limit_train_batches"] = train["batches"] + train.pop("limit_beyond")
         if train.pop("overstated", False):

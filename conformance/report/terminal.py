@@ -8,6 +8,7 @@ import textwrap
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from conformance.results import Cause, Report, Result, Status
 from spec import Level
@@ -49,10 +50,10 @@ class Progress:
 
 
 def _wrapped(text: str, indent: str, lines: int | None = None) -> list[str]:
-    options = {"initial_indent": indent, "subsequent_indent": indent, "placeholder": " ..."}
+    options: dict[str, Any] = {"initial_indent": indent, "subsequent_indent": indent, "placeholder": " ..."}
     return textwrap.wrap(
         plain(text), _WIDTH, max_lines=lines, break_long_words=False, break_on_hyphens=False, **options
-    )  # type: ignore[arg-type]
+    )
 
 
 def _table(report: Report) -> Iterator[str]:
