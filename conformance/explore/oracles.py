@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from conformance.checks import checkpoints, effects, errors, fetch, profiling
+from conformance.checks import checkpoints, effects, errors, fetch, order, profiling
 from conformance.contract import Feature, Unsupported
 from conformance.explore import scenarios
 from conformance.explore.features import Case
@@ -29,12 +29,19 @@ def planned_steps(each: Scenario, judge: Judge) -> None:
     fetch.expect_planned_batches(each, judge)
 
 
+def hook_counts(each: Scenario, judge: Judge) -> None:
+    if not all(step.updates for step in plan(judge.run(each)).of("train")[-1:]):
+        raise Unsupported("Gradients may be cleared as a window opens or as it closes, and the last one stays open.")
+    order.expect_counts(each, judge)
+
+
 def rates(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     if not each.monitor:
         effects.expect_rates(ledger)
         return
-    expected, rate, best, latest = [], arithmetic.LEARNING_RATE, float("inf"), None
+    expected: list[float] = []
+    rate, best, latest = arithmetic.LEARNING_RATE, float("inf"), None
     planned = iter(plan(ledger).of("train"))
     for step in ledger.select(Kind.STEP):
         if step.name == "val":
@@ -92,7 +99,8 @@ def best_checkpoint(each: Scenario, judge: Judge) -> None:
 def kept_checkpoints(each: Scenario, judge: Judge) -> None:
     settings, call = each.checkpointing, each.calls[0]
     assert settings is not None
-    follows_validation = call.settings.val_check_interval != 1.0 or call.settings.check_val_every_n_epoch != 1
+    interval = call.settings.val_check_interval
+    follows_validation = isinstance(interval, int) or interval < 1 or call.settings.check_val_every_n_epoch != 1
     if not (settings.monitor or settings.every_n_train_steps) and follows_validation:
         raise Unsupported("A trainer may save at the epochs' ends, or at the validations.")
     if not (settings.monitor and settings.every_n_train_steps):
