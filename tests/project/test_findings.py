@@ -2,6 +2,7 @@
 
 import ast
 import fnmatch
+import importlib.util
 import re
 import runpy
 import sys
@@ -66,7 +67,29 @@ LAST_LINES = {
     "ignite/handlers_get_raw_batch": "expected a batch on meta, seen cpu",
     "ignite/modes_not_kept": "expected training=False, seen True",
     "ignite/profiler_gaps": "expected 2 records, seen 1",
-    "ignite/sampler_not_told": "expected 3 orders, seen 1",
+    "fastai/bare_exception_replaced": "expected NotImplementedError, seen IndexError",
+    "fastai/leftover_gradients": "expected [1.0, 1.0], seen [1.0, 1.5]",
+    "fastai/skipped_epochs_run_hooks": "expected kept, seen overwritten",
+    "fastai/stop_iteration_swallowed": "seen a normal return with 0 of 2 calls of the later callback",
+    "ignite/data_position_lost": "expected [2, 3], seen [0, 1]",
+    "ignite/evaluation_padded": "expected 2.0, seen 1.667",
+    "ignite/finished_run_restarts": "expected 0 steps, seen 6",
+    "keras/exception_replaced": "expected BadBatch, seen RuntimeError",
+    "keras/loader_started_twice": "expected 3 iter() calls in 3 epochs, seen 6",
+    "keras/order_replayed": "expected [3, 4], seen [1, 2]",
+    "keras/restored_epoch_kept": "expected the epochs [0, 1, 2], seen [2]",
+    "mmengine/own_checkpoint_refused": "expected a resumed run, seen UnpicklingError",
+    "mmengine/schedule_frozen": "expected 0.125, seen 0.5",
+    "mmengine/stop_request_kept": "expected 3 epochs, seen 1",
+    "mmengine/type_error_replaced": "expected BadBatch, seen TypeError",
+    "mmengine/validation_loss_unweighted": "expected 1.0, seen 1.5",
+    "skorch/batch_schedule_rewinds": "expected [0.125, 0.0625, 0.03125], seen [0.5, 0.25, 0.125]",
+    "torchtnt/fetched_batch_lost": "expected [2, 3], seen [3]",
+    "torchtnt/reported_loss_scaled": "expected [1.0, 1.0], seen [0.5, 0.5]",
+    "torchtnt/resume_repeats_epoch": "expected [2, 3], seen [0, 1, 2, 3]",
+    "transformers/open_forward_unscaled": "expected an update of 1.0, seen 4.0",
+    "transformers/step_past_the_limit": "expected 0 steps, seen 1",
+    "transformers/stream_restarts": "expected [2, 3, 0, 1], seen [0, 1, 2, 3]",
     "torchtnt/callbacks_untimed": "a callback that ran 3 times: expected a row, seen []",
     "torchtnt/capped_epochs": "expected [0, 1, 2, 0, 1, 2], seen [0, 1, 2]",
     "torchtnt/evaluation_sampler_not_told": "expected calls of set_epoch, seen [(), ()]",
@@ -97,11 +120,15 @@ def rows(trainer):
             matches = fnmatch.filter(judged, pattern)
             assert matches, f"{pattern} names no check"
             ids += matches
-        yield level, ids, re.fullmatch(r"\[.+\]\((.+)\)", link)[1]
+        assert link != "none" or level == "should", line
+        yield level, ids, None if link == "none" else re.fullmatch(r"\[.+\]\((.+)\)", link)[1]
 
 
 @each_script
 def test_script_shows_its_finding_and_leaves_no_file(script, capsys):
+    trainer = script.parent.name
+    if trainer not in ("lightning", *recorded.TESTED_TRAINERS) and not importlib.util.find_spec(trainer):
+        pytest.skip(f"`tox -e trainers` has {trainer}")
     runpy.run_path(str(script), run_name="__main__")
     assert LAST_LINES[name_of(script)] in capsys.readouterr().out.splitlines()[-1]
     assert not list(Path.cwd().iterdir())
@@ -145,7 +172,7 @@ def test_each_explored_finding_replays():
 
 def test_page_links_every_script():
     explored = {PAGE.parent / link for link in re.findall(r"\]\((.+\.py)\)", explored_section())}
-    assert sorted(PAGE.parent / link for trainer in RESULTS for _, _, link in rows(trainer)) == [
+    assert sorted(PAGE.parent / link for trainer in RESULTS for _, _, link in rows(trainer) if link) == [
         each for each in SCRIPTS if each not in explored
     ]
     assert set(map(name_of, SCRIPTS)) == set(LAST_LINES)

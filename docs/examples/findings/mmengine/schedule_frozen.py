@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import uuid
 from unittest.mock import patch
 
 import torch
@@ -25,6 +26,7 @@ def runner(folder, epochs, **options):
         train_dataloader=torch.utils.data.DataLoader([{"value": 0}] * 2),
         train_cfg={"by_epoch": True, "max_epochs": epochs},
         optim_wrapper={"optimizer": {"type": "SGD", "lr": 1.0}},
+        experiment_name=uuid.uuid4().hex,  # Loggers are global, by name.
         log_level="ERROR",
         **options,
     )

@@ -1,6 +1,7 @@
 """A subclass of `TypeError` that a hook raises reaches the caller as a plain `TypeError`, without its traceback."""
 
 import tempfile
+import uuid
 
 import torch
 from mmengine.hooks import Hook
@@ -24,6 +25,7 @@ def runner(folder, epochs, **options):
         train_dataloader=torch.utils.data.DataLoader([{"value": 0}] * 2),
         train_cfg={"by_epoch": True, "max_epochs": epochs},
         optim_wrapper={"optimizer": {"type": "SGD", "lr": 1.0}},
+        experiment_name=uuid.uuid4().hex,  # Loggers are global, by name.
         log_level="ERROR",
         **options,
     )

@@ -1,6 +1,7 @@
 """The validation loss is the mean of the batches' means, so a short last batch counts as a whole one."""
 
 import tempfile
+import uuid
 
 import torch
 from mmengine.model import BaseModel
@@ -15,7 +16,8 @@ class Model(BaseModel):
 
 loader = torch.utils.data.DataLoader([{"value": value} for value in (0.0, 0.0, 3.0)], batch_size=2)
 with tempfile.TemporaryDirectory() as folder:
-    loss = Runner(Model(), folder, val_dataloader=loader, val_cfg={}, val_evaluator=[], log_level="ERROR").val()["loss"]
+    validation = {"val_dataloader": loader, "val_cfg": {}, "val_evaluator": []}
+    loss = Runner(Model(), folder, experiment_name=uuid.uuid4().hex, log_level="ERROR", **validation).val()["loss"]
 
 print(f"the mean of 0, 0 and 3: expected 1.0, seen {loss}")
 assert loss == 1.5
