@@ -24,7 +24,7 @@ from conformance.adapters.shared import (
     predictions,
     refuse_what_is_fixed,
 )
-from conformance.contract import Capabilities, Feature
+from conformance.contract import Capabilities, Feature, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 
