@@ -42,7 +42,7 @@ def test_the_report_has_the_documented_shape_and_does_not_depend_on_workers():
     assert failure["status"] == statuses("0.json")["profiling/callback.load_state_dict"] == "fail"
     assert failure["message"].startswith("Expected a profiler row for callback.state_dict")
     assert "Seen: no such row. Scenario checkpoint: fit(" in failure["message"]
-    assert len(runs[0].stdout.splitlines()) <= 50
+    assert runs[0].stdout.index("\nMUST ") < runs[0].stdout.index("unsupported   error")
     assert "Rerun one: python -m conformance run --trainer lightning -v -k " in runs[0].stdout
 
 
