@@ -11,6 +11,7 @@ from reference_trainer._base.randomness import seed_everything
 from reference_trainer._data.combined import CombinedLoader
 from reference_trainer._data.fetcher import DataFetcher
 from reference_trainer._lightning.paths import add_lightning_paths
+from reference_trainer._lightning.replace import replace_lightning
 from reference_trainer.callbacks import Callback
 from reference_trainer.datamodule import DataModule
 from reference_trainer.module import Module
@@ -41,6 +42,7 @@ __all__ = [
     "loggers",
     "plugins",
     "profilers",
+    "replace_lightning",
     "seed_everything",
     "strategies",
     "tuner",

@@ -3,5 +3,6 @@
 from reference_trainer._base.refusals import refusing
 
 __getattr__ = refusing(
-    __name__, {"LightningCLI LightningArgumentParser SaveConfigCallback": "Build the `Trainer` in your own script."}
+    __name__,
+    {"LightningCLI LightningArgumentParser SaveConfigCallback": "Use Lightning's, after `replace_lightning()`."},
 )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
@@ -54,7 +54,7 @@ class DataModule(DataModuleHooks, HasHyperparameters):
     @class_only
     def load_from_checkpoint(
         cls,
-        checkpoint_path: PathLike,
+        checkpoint_path: PathLike | IO[bytes],
         map_location: Any = None,
         hparams_file: PathLike | None = None,
         weights_only: bool | None = None,

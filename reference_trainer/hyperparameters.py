@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import inspect
 from argparse import Namespace
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from types import FrameType
 from typing import Any, ClassVar
 
@@ -74,14 +74,21 @@ class HasHyperparameters:
                 )
             self._hparams_name = next((name for name in given if _is_same(given[name], args[0])), self._hparams_name)
 
+        self._set_hparams(values)
+        self.remove_ignored_hparams(ignored)
+        self._hparams_initial = copy.deepcopy(self.hparams)
+        self._log_hyperparams = logger
+
+    def remove_ignored_hparams(self, ignore_list: Iterable[str]) -> None:
+        for name in set(ignore_list).intersection(self.hparams):
+            del self.hparams[name]
+
+    def _set_hparams(self, hp: Any) -> None:
+        values = vars(hp) if isinstance(hp, Namespace) else hp
         if isinstance(values, dict) and isinstance(self.hparams, dict):
             self.hparams.update(values)
         else:
             self._hparams = values  # A configuration library's own mapping keeps its features.
-        for name in ignored.intersection(self.hparams):
-            del self.hparams[name]
-        self._hparams_initial = copy.deepcopy(self.hparams)
-        self._log_hyperparams = logger
 
 
 def logs_hyperparameters(owner: HasHyperparameters) -> bool:

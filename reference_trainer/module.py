@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Self
+from typing import IO, TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from reference_trainer._base.batches import map_members, move_to_device
 from reference_trainer._base.class_only import class_only
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.foreign import lightning_modules_in
 from reference_trainer._base.paths import PathLike
 from reference_trainer._checkpoint_io.rebuilding import rebuild_module
 from reference_trainer._dispatch import patches
@@ -57,7 +58,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
     @class_only
     def load_from_checkpoint(
         cls,
-        checkpoint_path: PathLike,
+        checkpoint_path: PathLike | IO[bytes],
         map_location: Any = None,
         hparams_file: PathLike | None = None,
         strict: bool | None = None,
@@ -81,6 +82,8 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         for module in self.modules():
             if isinstance(module, Module):
                 module._trainer = trainer  # noqa: SLF001
+        for nested in lightning_modules_in(self):
+            nested.trainer = trainer
 
     @property
     def current_epoch(self) -> int:
@@ -279,6 +282,9 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         # Every move and cast goes through here, also a parent's, and also for a module without parameters.
         sample = fn(torch.empty(0, device=self.device, dtype=self.dtype))
         self._placement = (sample.device, sample.dtype)
+        for nested in lightning_modules_in(self) if recurse else ():  # It notes only the moves of a parent of its kind.
+            sample = fn(torch.empty(0, device=nested.device, dtype=nested.dtype))
+            vars(nested).update(_device=sample.device, _dtype=sample.dtype)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         return self
 

@@ -1,9 +1,10 @@
 """What `Trainer(plugins=...)` takes, at the path where Lightning keeps it."""
 
 from reference_trainer._base.refusals import refusing
+from reference_trainer._checkpoint_io.plugins import CheckpointIO, TorchCheckpointIO
 from reference_trainer.strategies import MixedPrecision, Precision
 
-__all__ = ["MixedPrecision", "Precision"]
+__all__ = ["CheckpointIO", "MixedPrecision", "Precision", "TorchCheckpointIO"]
 
 __getattr__ = refusing(
     __name__,
@@ -13,8 +14,6 @@ __getattr__ = refusing(
             "Subclass `Precision`."
         ),
         "ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment": "Start it with `torchrun`.",
-        "AsyncCheckpointIO CheckpointIO TorchCheckpointIO XLACheckpointIO": (
-            "Override `save_checkpoint` and `load_checkpoint` in a `Strategy`."
-        ),
+        "AsyncCheckpointIO XLACheckpointIO": "Subclass `CheckpointIO`.",
     },
 )

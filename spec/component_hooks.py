@@ -8,7 +8,7 @@ from spec.model import Default, Hook, Level, Owner, Parameter, Phase, Stage
 
 CLOSURE = Parameter(name="closure", annotation="Callable[[], Any]")
 MODEL = Parameter(name="model")
-PATH = Parameter(name="path", annotation="Path")
+PATH = Parameter(name="path", annotation="Path | str")
 OPTIMIZER_IF_AUTOMATIC = Parameter(name="optimizer", annotation="Optimizer | None")
 _TRANSFER = {"returns": "Any", "phase": Phase.TRANSFER}
 _BACKWARD = {"forwards_extras": True, "stage": "train", "phase": Phase.BACKWARD}

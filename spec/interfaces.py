@@ -511,11 +511,11 @@ class StrategyHooks:
         """Return an optimizer's state for a checkpoint."""
         raise NotImplementedError(f"{type(self).__name__} does not define `optimizer_state`.")
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path) -> None:
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path | str) -> None:
         """Write a checkpoint."""
         raise NotImplementedError(f"{type(self).__name__} does not define `save_checkpoint`.")
 
-    def load_checkpoint(self, path: Path, weights_only: bool | None) -> dict[str, Any]:
+    def load_checkpoint(self, path: Path | str, weights_only: bool | None) -> dict[str, Any]:
         """Read a checkpoint."""
         raise NotImplementedError(f"{type(self).__name__} does not define `load_checkpoint`.")
 

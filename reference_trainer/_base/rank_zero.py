@@ -2,12 +2,17 @@
 
 import functools
 import os
+import sys
 import warnings
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
+
+from reference_trainer._base.after_import import after_import
 
 _Parameters = ParamSpec("_Parameters")
 _Result = TypeVar("_Result")
+_UTILITIES = "lightning_utilities.core.rank_zero"
 
 
 class _RankZeroOnly:
@@ -26,6 +31,20 @@ class _RankZeroOnly:
 
 
 rank_zero_only = _RankZeroOnly()
+
+
+def set_rank(rank: int) -> None:
+    rank_zero_only.rank = rank
+    if _UTILITIES in sys.modules:
+        sys.modules[_UTILITIES].rank_zero_only.rank = rank
+
+
+def _give_first_rank(utilities: ModuleType) -> None:
+    """`lightning_utilities` has a decorator of its own, which fails until a trainer's package has told it the rank."""
+    vars(utilities.rank_zero_only).setdefault("rank", rank_zero_only.rank)
+
+
+after_import(_UTILITIES, _give_first_rank)
 
 
 @rank_zero_only

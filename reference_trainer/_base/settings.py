@@ -17,6 +17,7 @@ class Settings:
     limit_val_batches: int | float
     limit_test_batches: int | float
     limit_predict_batches: int | float
+    overfit_batches: int | float
     val_check_interval: int | float | timedelta
     check_val_every_n_epoch: int | None
     num_sanity_val_steps: float

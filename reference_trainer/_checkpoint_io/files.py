@@ -7,41 +7,54 @@ from pathlib import Path
 from typing import Any
 
 from reference_trainer._base.errors import CheckpointError
+from reference_trainer._base.paths import Source, as_local_file, is_file, name_of
 from reference_trainer._checkpoint_io.plain_types import with_attribute_dicts
 from reference_trainer._checkpoint_io.unpickling import PresentDevices, how_to_trust, is_trusted, unpickle
 from reference_trainer._checkpoint_io.writing import write_checkpoint
 
-__all__ = ["FORMAT", "FORMAT_KEY", "read_checkpoint", "write_checkpoint"]
+__all__ = ["FORMAT", "FORMAT_KEY", "as_checkpoint", "read_checkpoint", "read_file", "write_checkpoint"]
 
 FORMAT_KEY = "hookspec_format"
 FORMAT = 1
 _FOLDER_FLAG = 0x10
 
 
-def read_checkpoint(path: Path, *, weights_only: bool | None, map_location: Any = "cpu") -> dict[str, Any]:
+def read_checkpoint(source: Source, *, weights_only: bool | None, map_location: Any = "cpu") -> dict[str, Any]:
     """With `map_location=None`, tensors go to the devices that they were saved from, as far as those are present."""
-    trusted = is_trusted(weights_only)
-    if not path.is_file():
-        raise FileNotFoundError(f"There is no checkpoint file at {path}.")
-    if not path.stat().st_size:
-        raise CheckpointError(f"{path} is damaged: it is empty.")
-    try:
-        _verify(path)
-        checkpoint = unpickle(path, PresentDevices() if map_location is None else map_location, trusted=trusted)
-    except PermissionError:
-        raise
-    except Exception as error:  # What torch raises depends on where in the file the damage is.
-        raise CheckpointError(f"{path} {_problem(error, trusted, map_location)}") from error
-    found = checkpoint.get(FORMAT_KEY, FORMAT) if isinstance(checkpoint, dict) else FORMAT
+    return as_checkpoint(read_file(source, weights_only=weights_only, map_location=map_location), source)
+
+
+def read_file(source: Source, *, weights_only: bool | None, map_location: Any) -> Any:
+    trusted, name = is_trusted(weights_only), name_of(source)
+    if isinstance(source, str | Path) and not is_file(source):
+        raise FileNotFoundError(f"There is no checkpoint file at {name}.")
+    with as_local_file(source) as path:
+        if not path.stat().st_size:
+            cause = "is damaged: it is empty" if isinstance(source, str | Path) else "is at its end. Call `seek(0)`"
+            raise CheckpointError(f"{name} {cause}.")
+        try:
+            _verify(path)
+            loaded = unpickle(path, PresentDevices() if map_location is None else map_location, trusted=trusted)
+        except PermissionError:
+            raise
+        except Exception as error:  # What torch raises depends on where in the file the damage is.
+            raise CheckpointError(f"{name} {_problem(error, trusted, map_location)}") from error
+    return loaded
+
+
+def as_checkpoint(loaded: Any, source: Source) -> dict[str, Any]:
+    """Refuse what no trainer of this release can use, whichever `CheckpointIO` has read it."""
+    name = name_of(source)
+    found = loaded.get(FORMAT_KEY, FORMAT) if isinstance(loaded, dict) else FORMAT
     if not isinstance(found, int) or found > FORMAT:
         raise CheckpointError(
-            f"{path} has checkpoint format {found!r}, and this release reads up to {FORMAT}. Upgrade trainer-hookspec."
+            f"{name} has checkpoint format {found!r}, and this release reads up to {FORMAT}. Upgrade trainer-hookspec."
         )
-    if not isinstance(checkpoint, dict) or not isinstance(checkpoint.get("state_dict"), dict):
+    if not isinstance(loaded, dict) or not isinstance(loaded.get("state_dict"), dict):
         raise CheckpointError(
-            f"{path} is not a trainer's checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
+            f"{name} is not a trainer's checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."
         )
-    return with_attribute_dicts(checkpoint)
+    return with_attribute_dicts(dict(loaded))
 
 
 def _problem(error: Exception, trusted: bool, map_location: Any) -> str:

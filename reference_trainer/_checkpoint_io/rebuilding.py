@@ -7,13 +7,12 @@ import warnings
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import IO, Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from reference_trainer._base.paths import PathLike, local_path
+from reference_trainer._base.paths import PathLike, as_local_file, location, name_of, source
 from reference_trainer._checkpoint_io.files import read_checkpoint
 from reference_trainer._checkpoint_io.hparams_file import read_hparams
 from reference_trainer._dispatch.dispatcher import Dispatcher
@@ -28,7 +27,7 @@ _Built = TypeVar("_Built", bound=HasHyperparameters)
 def rebuild_module(
     cls: type[_Built],
     base: type,
-    checkpoint_path: PathLike,
+    checkpoint_path: PathLike | IO[bytes],
     map_location: Any,
     hparams_file: PathLike | None,
     strict: bool | None,
@@ -47,7 +46,7 @@ def rebuild_module(
 def rebuild_datamodule(
     cls: type[_Built],
     base: type,
-    checkpoint_path: PathLike,
+    checkpoint_path: PathLike | IO[bytes],
     map_location: Any,
     hparams_file: PathLike | None,
     weights_only: bool | None,
@@ -61,21 +60,22 @@ def rebuild_datamodule(
 
 def _construct(
     cls: type[_Built],
-    checkpoint_path: PathLike,
+    checkpoint_path: PathLike | IO[bytes],
     map_location: Any,
     hparams_file: PathLike | None,
     weights_only: bool | None,
     overrides: dict[str, Any],
 ) -> tuple[_Built, Checkpoint]:
-    path = Path(local_path(checkpoint_path, "checkpoint_path"))
+    path = source(checkpoint_path, "checkpoint_path")
     checkpoint = read_checkpoint(path, weights_only=weights_only, map_location=map_location)
     if hparams_file is not None:
-        checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = read_hparams(Path(local_path(hparams_file, "hparams_file")))
-    return cls(**_arguments(cls, checkpoint, overrides, path)), checkpoint
+        with as_local_file(location(hparams_file, "hparams_file")) as file:
+            checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = read_hparams(file)
+    return cls(**_arguments(cls, checkpoint, overrides, name_of(path))), checkpoint
 
 
 def _arguments(
-    cls: type[HasHyperparameters], checkpoint: Checkpoint, overrides: dict[str, Any], path: Path
+    cls: type[HasHyperparameters], checkpoint: Checkpoint, overrides: dict[str, Any], path: str
 ) -> dict[str, Any]:
     signature = inspect.signature(cls.__init__)
     parameters = dict(list(signature.parameters.items())[1:])

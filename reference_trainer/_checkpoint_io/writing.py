@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import sys
+import tempfile
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -12,6 +13,8 @@ from typing import IO, Any
 
 import torch
 
+from reference_trainer._base.paths import Location
+from reference_trainer._base.urls import is_url, upload
 from reference_trainer._checkpoint_io.plain_types import to_plain_types
 
 if sys.platform != "win32":
@@ -20,9 +23,24 @@ if sys.platform != "win32":
 _PARTIAL = ".ckpt-partial"
 
 
-def write_checkpoint(checkpoint: dict[str, Any], path: Path) -> None:
+def write_checkpoint(checkpoint: dict[str, Any], path: Location) -> None:
+    def fill(file: IO[bytes]) -> None:
+        torch.save(to_plain_types(checkpoint), file)
+
     with _checksums():
-        _save(path, lambda file: torch.save(to_plain_types(checkpoint), file))
+        if is_url(path):
+            _upload(str(path), fill)
+        else:
+            _save(Path(path), fill)
+
+
+def _upload(url: str, fill: Callable[[IO[bytes]], None]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        _save(staged := Path(folder, "upload.ckpt"), fill)
+        try:
+            upload(staged, url)
+        except Exception as error:  # Each store's client has errors of its own.
+            raise OSError(errno.EIO, f"Could not upload the checkpoint ({error})", url) from error
 
 
 def link_checkpoint(target: Path, path: Path) -> None:

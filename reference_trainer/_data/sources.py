@@ -13,6 +13,7 @@ from reference_trainer._data.combined import members_of
 from reference_trainer._data.feed import Feed, as_loader
 from reference_trainer._data.fetch_chain import FetchChain, build_fetch_chain
 from reference_trainer._data.fetcher import DataFetcher, TrainersFetcher
+from reference_trainer._data.overfitting import unshuffled
 from reference_trainer._data.transfer import BatchTransfer
 from reference_trainer._data.worker_seeds import add_worker_seeding
 from reference_trainer._data.workers import stop_workers
@@ -75,8 +76,13 @@ class LoaderSources:
             given, source = self.given[key], f"The call of `Trainer.{self._settings.state.fn}`"
         else:
             given, source = getattr(self._hooks, key)(), f"`{key}`"
+        overfits = self._settings.overfit_batches and self._settings.state.fn == "fit"
+        if overfits:
+            given = unshuffled(given)
         if self._settings.use_distributed_sampler:
             given = self._ranks.shard(given, name == "train", self._shared_seed)
+        if overfits and self._ranks.size > 1:  # Sharing out a training loader shuffles it.
+            given = unshuffled(given)
         self.latest.given[name] = given
         self._in_use[name] = as_loader(given, source, mode)
         add_worker_seeding(members_of(self._in_use[name]), self._ranks.rank)

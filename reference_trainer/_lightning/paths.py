@@ -14,8 +14,12 @@ _PATHS: dict[str, tuple[str, dict[str, str]]] = {
     "utilities.warnings": ("._base.errors", {}),
     "callbacks.device_stats_monitor": (".callbacks", {}),
     **{f"callbacks.progress.{name}": (".callbacks", {}) for name in ("progress_bar", "rich_progress", "tqdm_progress")},
-    **{f"loggers.{name}": (".loggers", {}) for name in ("comet", "mlflow", "neptune", "wandb")},
+    **{f"loggers.{name}": (".loggers", {}) for name in ("comet", "neptune")},
     **{f"plugins.{name}": (".plugins", {}) for name in ("environments", "io", "precision")},
+    **{
+        f"plugins.io.{name}": (".plugins", {})
+        for name in ("checkpoint_io", "checkpoint_plugin", "torch_io", "torch_plugin")
+    },
     "states": ("._base.states", {}),  # Files from the first release name its enums by this path.
     "tuner.tuning": (".tuner", {}),
 }

@@ -7,20 +7,18 @@ from typing import Any, NamedTuple
 
 import torch
 
-from reference_trainer._base.batches import move_to_device
 from reference_trainer._base.errors import EndOfData, MisconfigurationException
 from reference_trainer._base.states import RunningStage, TrainerFn
 from reference_trainer._data.combined import END, CombinedLoader
 from reference_trainer._data.feed import Feed, StepIterator
 from reference_trainer._data.fetch_chain import FetchChain
+from reference_trainer._data.predictions import Predictions
 from reference_trainer._data.sources import Request
 from reference_trainer._dispatch.signatures import takes_dataloader_iter
 from reference_trainer._metrics.objects import metric_objects
 from reference_trainer._metrics.store import Collection
 from reference_trainer._session import Session
 from spec import Stage
-
-_CPU = torch.device("cpu")
 
 
 class _StageHooks(NamedTuple):
@@ -43,7 +41,7 @@ class EvaluationLoop:
         self._in_fit = session.fn is TrainerFn.FITTING
         self._self_fed = takes_dataloader_iter(getattr(session.module, stage.step_name))
         self._feeds: list[Feed] | None = None
-        self._predictions: list[list[Any]] | None = None
+        self._predictions: Predictions | None = None
         self.take_hooks()
 
     @property
@@ -77,11 +75,12 @@ class EvaluationLoop:
             s.loaders.note_counts(name, [feed.count() for feed in self._feeds])
         return self._feeds
 
-    def predict(self) -> list[Any] | None:
-        """`evaluate`, keeping each step's result. With several loaders, there is a list of them for each."""
-        predictions = self._predictions = []
+    def predict(self, predictions: Predictions) -> list[Any] | None:
+        """`evaluate`, handing each step's result to `predictions`."""
+        request, self._predictions = self._request, predictions
+        self._request = lambda name, mode: predictions.watching(request(name, mode))
         self.evaluate()
-        return predictions[0] if len(predictions) == 1 else predictions or None
+        return predictions.release()
 
     def evaluate(self) -> list[dict[str, float]]:
         """Run over every loader once, and return the epoch metrics of each."""
@@ -160,14 +159,13 @@ class EvaluationLoop:
         s, logged = self.session, self.session.metrics.collection
         logged.dataloader_idx = index if which else None
         sends_rows = s.settings.loggers and not self._is_sanity_check
-        kept: list[Any] = []
         if self._predictions is not None:
-            self._predictions.append(kept)
+            self._predictions.begin_loader()
 
         def end_batch(outputs: Any, batch: Any, batch_idx: int) -> None:
             self._hooks.batch_end(outputs, batch, batch_idx, *which)
             if self._predictions is not None:
-                kept.append(move_to_device(outputs, _CPU))
+                self._predictions.end_batch(outputs)
             if sends_rows:
                 s.loggers.send_evaluation_step(logged.take_step_row(), index)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import io
 import pickle
 import warnings
-from pathlib import Path
 from typing import Any
 
 from torch import Tensor
@@ -85,7 +84,7 @@ def _can_be_saved(name: str, value: Any) -> bool:
     return True
 
 
-def require_training_state(session: Session, checkpoint: Checkpoint, path: Path) -> None:
+def require_training_state(session: Session, checkpoint: Checkpoint, path: str) -> None:
     if not {"loops", "optimizer_states", "lr_schedulers"} <= checkpoint.keys():
         cause = "was saved with `weights_only=True`" if "loops" in checkpoint else "comes from another trainer"
         raise CheckpointError(
@@ -109,7 +108,7 @@ def _own_state(session: Session, checkpoint: Checkpoint) -> dict[str, Any]:
     return own or {"progress": from_lightning(checkpoint, accumulation=window, batch_limit=limit)}
 
 
-def _load_weights(session: Session, checkpoint: Checkpoint, path: Path) -> None:
+def _load_weights(session: Session, checkpoint: Checkpoint, path: str) -> None:
     """torch copies the weights that fit before it refuses the rest, so keep the old ones if some may not."""
     current, saved = _plain_tensors(session.module.state_dict()), _plain_tensors(checkpoint["state_dict"])
     fits = current.keys() == saved.keys() and all(each.shape == saved[name].shape for name, each in current.items())
@@ -128,7 +127,7 @@ def _plain_tensors(weights: Checkpoint) -> dict[str, Tensor]:
     return {name: each for name, each in weights.items() if type(each) is Tensor and not each.is_meta}
 
 
-def restore_user_state(session: Session, checkpoint: Checkpoint, path: Path) -> None:
+def restore_user_state(session: Session, checkpoint: Checkpoint, path: str) -> None:
     """The first half of loading, before the module moves to its device."""
     announce(session.hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
     _load_weights(session, checkpoint, path)
@@ -151,7 +150,7 @@ def restore_precision(session: Session, checkpoint: Checkpoint) -> None:
     load_states(session.hooks, Owner.PRECISION, checkpoint)
 
 
-def restore_training_state(session: Session, resume: Resume, checkpoint: Checkpoint, path: Path) -> None:
+def restore_training_state(session: Session, resume: Resume, checkpoint: Checkpoint, path: str) -> None:
     """The second half, once `fit` has optimizers to restore."""
     settings = session.settings
     for key, configured in (

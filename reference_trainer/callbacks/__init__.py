@@ -4,17 +4,23 @@ from reference_trainer._base.refusals import refusing
 from reference_trainer.callbacks.callback import Callback, Checkpoint
 from reference_trainer.callbacks.device_stats import DeviceStatsMonitor
 from reference_trainer.callbacks.early_stopping import EarlyStopping
+from reference_trainer.callbacks.gradient_accumulation_scheduler import GradientAccumulationScheduler
 from reference_trainer.callbacks.lr_monitor import LearningRateMonitor
 from reference_trainer.callbacks.model_checkpoint import ModelCheckpoint
 from reference_trainer.callbacks.model_summary import ModelSummary, RichModelSummary
+from reference_trainer.callbacks.prediction_writer import BasePredictionWriter
 from reference_trainer.callbacks.progress import ProgressBar, RichProgressBar, TQDMProgressBar
 from reference_trainer.callbacks.timer import Timer
+from reference_trainer.callbacks.weight_averaging import EMAWeightAveraging, WeightAveraging
 
 __all__ = [
+    "BasePredictionWriter",
     "Callback",
     "Checkpoint",
     "DeviceStatsMonitor",
+    "EMAWeightAveraging",
     "EarlyStopping",
+    "GradientAccumulationScheduler",
     "LearningRateMonitor",
     "ModelCheckpoint",
     "ModelSummary",
@@ -23,15 +29,17 @@ __all__ = [
     "RichProgressBar",
     "TQDMProgressBar",
     "Timer",
+    "WeightAveraging",
 ]
 
 __getattr__ = refusing(
     __name__,
     {
-        "BackboneFinetuning BaseFinetuning BasePredictionWriter BatchSizeFinder EMAWeightAveraging "
-        "GradientAccumulationScheduler LambdaCallback LearningRateFinder ModelPruning OnExceptionCheckpoint "
-        "SpikeDetection StochasticWeightAveraging ThroughputMonitor WeightAveraging": (
-            "Write a `Callback` that does what you need."
-        )
+        "BackboneFinetuning BaseFinetuning LambdaCallback ModelPruning OnExceptionCheckpoint SpikeDetection": (
+            "Use Lightning's, after `replace_lightning()`, or write a `Callback` that does what you need."
+        ),
+        "BatchSizeFinder LearningRateFinder": "Set the learning rate and the batch size yourself.",
+        "StochasticWeightAveraging": "Use `WeightAveraging`, with torch's `SWALR` as the scheduler.",
+        "ThroughputMonitor": 'Use `profiler="simple"`.',
     },
 )

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Callable
 from enum import Enum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from reference_trainer.callbacks import monitoring
@@ -37,7 +39,15 @@ class EarlyStopping(Callback, KeepsResumeState):
             once an epoch.
     """
 
+    # Private methods have Lightning's names and arguments, since subclasses override them.
+    mode_dict: ClassVar[dict[str, Callable[..., Tensor]]] = {"min": torch.lt, "max": torch.gt}
+    order_dict: ClassVar[dict[str, str]] = {"min": "<", "max": ">"}
     _reads_epoch_metrics = True
+    _follows_validation = False
+    """Whether `check_on_train_epoch_end` was left open."""
+    _judged: int | None = None
+    """When the epoch value of the latest check had been measured."""
+    _awaits_epoch_end = False
 
     def __init__(
         self,
@@ -69,9 +79,11 @@ class EarlyStopping(Callback, KeepsResumeState):
         self.stopped_epoch = 0
         self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
         self.stopping_reason_message: str | None = None
-        self._judged: int | None = None
-        """When the epoch value of the latest check had been measured."""
-        self._awaits_epoch_end = False
+
+    @property
+    def monitor_op(self) -> Callable[..., Tensor]:
+        """Tells whether one score is better than another."""
+        return self.mode_dict[self.mode]
 
     @property
     def state_key(self) -> str:
@@ -105,12 +117,15 @@ class EarlyStopping(Callback, KeepsResumeState):
         return [None if each is None else float(each) for each in criteria]
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        self._follows_validation |= self._check_on_train_epoch_end is None
+        self._checks_at_epoch_end(trainer)
         if stage == "fit":
             self._forget_stop()
             self._judged, self._awaits_epoch_end = None, False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
-        if trainer.ckpt_path is not None and self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED:
+        has_stopped = self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED or self.stopping_reason_message
+        if trainer.ckpt_path is not None and has_stopped:
             session_of(trainer).stop_requests.set_for(self, True)
             trainer.print(
                 f"Early stopping had ended this job: {self.stopping_reason_message} To train on, give "
@@ -119,11 +134,11 @@ class EarlyStopping(Callback, KeepsResumeState):
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         is_put_off, self._awaits_epoch_end = self._awaits_epoch_end, False
-        if is_put_off or self._checks_at_epoch_end(trainer):
+        if (is_put_off or self._checks_at_epoch_end(trainer)) and not self._should_skip_check(trainer):
             self._run_early_stopping_check(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
-        if self._checks_at_epoch_end(trainer) or not monitoring.is_real_fit(trainer):
+        if self._checks_at_epoch_end(trainer) or self._should_skip_check(trainer):
             return
         # A value of the training epoch is about to be replaced, if this validation follows the last batch.
         is_early = trainer.is_last_batch and monitoring.is_stale(trainer, self.monitor)
@@ -132,52 +147,79 @@ class EarlyStopping(Callback, KeepsResumeState):
             self._run_early_stopping_check(trainer)
 
     def _checks_at_epoch_end(self, trainer: Trainer) -> bool:
-        chosen = self._check_on_train_epoch_end
-        return monitoring.validates_once_an_epoch(trainer) if chosen is None else chosen
+        if self._follows_validation or self._check_on_train_epoch_end is None:
+            self._check_on_train_epoch_end = monitoring.validates_once_an_epoch(trainer)
+        return self._check_on_train_epoch_end
+
+    def _should_skip_check(self, trainer: Trainer) -> bool:
+        return not monitoring.is_real_fit(trainer)
+
+    def _validate_condition_metric(self, logs: dict[str, Tensor]) -> bool:
+        if self.monitor in logs:
+            return True
+        message = f"{type(self).__name__} monitors {self.monitor!r}, which has not been logged. "
+        message += f"Log it, or set `monitor` to one of {list(logs)}."
+        if self.strict:
+            raise RuntimeError(message)
+        warnings.warn(message, RuntimeWarning, stacklevel=1)
+        return False
 
     def _run_early_stopping_check(self, trainer: Trainer) -> None:
         if not monitoring.is_real_fit(trainer):
             return
-        score = monitoring.read_score(trainer, self.monitor)
-        if score is None:
-            if self.strict:
-                raise RuntimeError(monitoring.not_logged(self, self.monitor, trainer))
-            warnings.warn(monitoring.not_logged(self, self.monitor, trainer), RuntimeWarning, stacklevel=1)
+        score = monitoring.read_score(trainer, self.monitor)  # The first rank's.
+        logs = {name: value for name, value in trainer.callback_metrics.items() if name != self.monitor}
+        logs |= {} if score is None else {self.monitor: score}
+        if not self._validate_condition_metric(logs):
             return
         measured = session_of(trainer).metrics.measured_after.get(self.monitor)
         is_repeat = monitoring.is_stale(trainer, self.monitor) and measured == self._judged
         if session_of(trainer).ranks.from_first(f"a check of {self.monitor!r}", is_repeat):
             return  # The same value again says nothing about progress.
         self._judged = measured
-        self.stopping_reason, finding = self._judge(score)
-        message = f"{self.monitor} is {score:.4g}, {finding}."
-        stops = self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED
-        session_of(trainer).stop_requests.set_for(self, stops)  # Until `min_epochs`, a later check can take it back.
-        self.stopped_epoch, self.stopping_reason_message = (trainer.current_epoch, message) if stops else (0, None)
+        stops, message = self._evaluate_stopping_criteria(logs[self.monitor])
+        session_of(trainer).stop_requests.set_for(self, bool(stops))  # Until `min_epochs`, it can be taken back.
         if stops:
-            message += " Stopping."
-            monitoring.warn_if_from_earlier_step(self, self.monitor, trainer)
-        if stops and monitoring.is_stale(trainer, self.monitor):
+            self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
+            self._warn_if_stale(trainer)
+        else:
+            self.stopped_epoch = 0
+            self._forget_stop()
+        if self.verbose and message:
+            self._log_info(trainer, message + " Stopping." * bool(stops), self.log_rank_zero_only)
+
+    def _warn_if_stale(self, trainer: Trainer) -> None:
+        monitoring.warn_if_from_earlier_step(self, self.monitor, trainer)
+        if monitoring.is_stale(trainer, self.monitor):
             warnings.warn(
                 f"{type(self).__name__} stops on a stale {self.monitor!r}: it was measured before the latest training "
                 "steps. Check as often as it is measured (see `check_on_train_epoch_end`).",
                 stacklevel=1,
             )
-        if self.verbose:
-            trainer.print(message)
 
-    def _judge(self, score: Tensor) -> tuple[EarlyStoppingReason, str]:
-        if self.check_finite and not score.isfinite():
-            return EarlyStoppingReason.NON_FINITE_METRIC, "which is not finite"
-        if self.stopping_threshold is not None and monitoring.beats(self.mode, score, self.stopping_threshold):
-            return EarlyStoppingReason.STOPPING_THRESHOLD, f"better than the threshold of {self.stopping_threshold}"
-        if self.divergence_threshold is not None and monitoring.beats(self.mode, self.divergence_threshold, score):
-            return EarlyStoppingReason.DIVERGENCE_THRESHOLD, f"worse than the threshold of {self.divergence_threshold}"
-        if monitoring.beats(self.mode, score - self.min_delta, self.best_score):
-            self.best_score, self.wait_count = score, 0
-            return EarlyStoppingReason.NOT_STOPPED, "the best so far"
-        self.wait_count += 1
-        finding = f"no improvement on {self.best_score:.4g} ({self.wait_count} of {self.patience} checks)"
-        if self.wait_count >= self.patience:
-            return EarlyStoppingReason.PATIENCE_EXHAUSTED, finding
-        return EarlyStoppingReason.NOT_STOPPED, finding
+    def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:
+        """Whether to stop, and a sentence about this check."""
+        beats, reasons = self.monitor_op, EarlyStoppingReason
+        if self.check_finite and not current.isfinite():
+            reason, finding = reasons.NON_FINITE_METRIC, "which is not finite"
+        elif self.stopping_threshold is not None and beats(current, self.stopping_threshold):
+            reason, finding = reasons.STOPPING_THRESHOLD, f"better than the threshold of {self.stopping_threshold}"
+        elif self.divergence_threshold is not None and beats(-current, -self.divergence_threshold):
+            reason, finding = reasons.DIVERGENCE_THRESHOLD, f"worse than the threshold of {self.divergence_threshold}"
+        elif beats(current - self.min_delta, self.best_score):
+            message = self._improvement_message(current)
+            self.best_score, self.wait_count = current, 0
+            return False, message
+        else:
+            self.wait_count += 1
+            reason = reasons.PATIENCE_EXHAUSTED if self.wait_count >= self.patience else reasons.NOT_STOPPED
+            finding = f"no improvement on {self.best_score:.4g} ({self.wait_count} of {self.patience} checks)"
+        self.stopping_reason = reason
+        return reason is not reasons.NOT_STOPPED, f"{self.monitor} is {current:.4g}, {finding}."
+
+    def _improvement_message(self, current: Tensor) -> str:
+        return f"{self.monitor} is {current:.4g}, the best so far."
+
+    @staticmethod
+    def _log_info(trainer: Trainer, message: str, log_rank_zero_only: bool) -> None:
+        trainer.print(message)

@@ -20,6 +20,12 @@ class ProgressBar(Callback):
 
     _reads_epoch_metrics = True
     is_enabled = True
+    train_description = "Training"
+    sanity_check_description = "Sanity check"
+    validation_description = "Validation"
+    test_description = "Test"
+    predict_description = "Prediction"
+    _current_eval_dataloader_idx: int | None = None
 
     @property
     def trainer(self) -> Trainer:
@@ -32,6 +38,35 @@ class ProgressBar(Callback):
         if trainer.max_steps == -1 or not self._attached_module().automatic_optimization:
             return trainer.num_training_batches
         return min(trainer.num_training_batches, session_of(trainer).stopping.last_reachable_batch())
+
+    @property
+    def total_val_batches(self) -> float:
+        """Of all loaders, in one validation of this epoch."""
+        trainer = self.trainer
+        is_skipped = trainer.state.fn == "fit" and not session_of(trainer).validation_schedule.includes_this_epoch()
+        return 0 if is_skipped else sum(trainer.num_val_batches)
+
+    @property
+    def total_val_batches_current_dataloader(self) -> float:
+        """The current loader is the latest that `has_dataloader_changed` was told of."""
+        trainer = self.trainer
+        counts = trainer.num_sanity_val_batches if trainer.sanity_checking else trainer.num_val_batches
+        return counts[self._current_eval_dataloader_idx or 0]
+
+    @property
+    def total_test_batches_current_dataloader(self) -> float:
+        return self.trainer.num_test_batches[self._current_eval_dataloader_idx or 0]
+
+    @property
+    def total_predict_batches_current_dataloader(self) -> float:
+        return self.trainer.num_predict_batches[self._current_eval_dataloader_idx or 0]
+
+    def has_dataloader_changed(self, dataloader_idx: int) -> bool:
+        earlier, self._current_eval_dataloader_idx = self._current_eval_dataloader_idx, dataloader_idx
+        return earlier != dataloader_idx
+
+    def reset_dataloader_idx_tracker(self) -> None:
+        self._current_eval_dataloader_idx = None
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         if not trainer.is_global_zero:
@@ -52,6 +87,27 @@ class ProgressBar(Callback):
         print(*args, **kwargs)
 
 
+class _StageLine:
+    """An attribute for a stage's latest line. Assigning one puts it on the screen, in place of the one before."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, bar: TQDMProgressBar | None, owner: type) -> Any:
+        if bar is not None and self._name not in vars(bar):
+            raise AttributeError(f"`{self._name}` exists only once its stage has started.")
+        return self if bar is None else vars(bar)[self._name]
+
+    def __set__(self, bar: TQDMProgressBar, line: Line) -> None:
+        earlier, vars(bar)[self._name] = vars(bar).get(self._name), line
+        lines = vars(bar)["_lines"]
+        places = [at for at, each in enumerate(lines) if each is earlier]  # tqdm's `==` compares positions.
+        if places:
+            lines[places[0]] = line
+        else:
+            lines.append(line)
+
+
 class TQDMProgressBar(ProgressBar):
     """One line that is redrawn in a terminal or a notebook. A log file gets a plain line now and then.
 
@@ -61,6 +117,13 @@ class TQDMProgressBar(ProgressBar):
         leave: Keep each epoch's line on the screen, not only the last.
     """
 
+    BAR_FORMAT: str | None = None
+    """tqdm's `bar_format`."""
+    train_progress_bar = _StageLine()
+    val_progress_bar = _StageLine()
+    test_progress_bar = _StageLine()
+    predict_progress_bar = _StageLine()
+
     def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
         self.refresh_rate = refresh_rate
         self.process_position = process_position
@@ -69,23 +132,28 @@ class TQDMProgressBar(ProgressBar):
         self._lines: list[Line] = []
         """Training's, if it is under way, then an evaluation's. Only the last is on the screen."""
 
+    @property
+    def is_disabled(self) -> bool:
+        return not self.is_enabled
+
     def init_train_tqdm(self) -> Line:
-        return self._new_line("Training")
+        return self._new_line(self.train_description)
 
     def init_sanity_tqdm(self) -> Line:
-        return self._new_line("Sanity check")
+        return self._new_line(self.sanity_check_description)
 
     def init_validation_tqdm(self) -> Line:
-        return self._new_line("Validation")
+        return self._new_line(self.validation_description)
 
     def init_test_tqdm(self) -> Line:
-        return self._new_line("Test")
+        return self._new_line(self.test_description)
 
     def init_predict_tqdm(self) -> Line:
-        return self._new_line("Prediction")
+        return self._new_line(self.predict_description)
 
     def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._lines = [self.init_train_tqdm()]
+        self._lines = []
+        self.train_progress_bar = self.init_train_tqdm()
         self._begin_epoch(trainer)  # An epoch that is resumed has no start hook.
 
     def on_train_epoch_start(self, trainer: Trainer, pl_module: Module) -> None:
@@ -99,22 +167,23 @@ class TQDMProgressBar(ProgressBar):
             self._draw()
             if self._leave:
                 self._close(keep=True)
-                self._lines = [self.init_train_tqdm()]
+                self.train_progress_bar = self.init_train_tqdm()
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         self._close(keep=not self._leave)
 
     def on_validation_start(self, trainer: Trainer, pl_module: Module) -> None:
-        if trainer.sanity_checking:
-            self._open(self.init_sanity_tqdm, trainer.num_sanity_val_batches)
-        else:
-            self._open(self.init_validation_tqdm, trainer.num_val_batches)
+        self._hide()
+        self.val_progress_bar = self.init_sanity_tqdm() if trainer.sanity_checking else self.init_validation_tqdm()
+        self._begin_loaders(len(trainer.num_val_batches), lambda: self.total_val_batches_current_dataloader)
 
     def on_test_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._open(self.init_test_tqdm, trainer.num_test_batches)
+        self.test_progress_bar = self.init_test_tqdm()
+        self._begin_loaders(len(trainer.num_test_batches), lambda: self.total_test_batches_current_dataloader)
 
     def on_predict_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._open(self.init_predict_tqdm, trainer.num_predict_batches)
+        self.predict_progress_bar = self.init_predict_tqdm()
+        self._begin_loaders(len(trainer.num_predict_batches), lambda: self.total_predict_batches_current_dataloader)
 
     def on_validation_batch_end(self, trainer: Trainer, pl_module: Module, *args: Any, **kwargs: Any) -> None:
         self._advance()
@@ -140,17 +209,17 @@ class TQDMProgressBar(ProgressBar):
     def _new_line(self, description: str) -> Line:
         from reference_trainer.callbacks.progress_line import Line  # Here, to keep tqdm out of the import time.
 
-        return Line(description, self.process_position, disable=not self.is_enabled)
+        return Line(description, self.process_position, self.BAR_FORMAT, disable=self.is_disabled)
 
     def _begin_epoch(self, trainer: Trainer) -> None:
         if self._lines:
             self._lines[-1].set_description_str(f"Epoch {trainer.current_epoch}", refresh=False)
             self._restart(self.total_train_batches, session_of(trainer).position.batches)
 
-    def _open(self, new_line: Callable[[], Line], counts: list[float]) -> None:
-        self._hide()
-        self._lines.append(new_line())
-        self._restart(sum(counts), 0)
+    def _begin_loaders(self, loaders: int, count_current: Callable[[], float]) -> None:
+        """One line counts the batches of them all."""
+        self._restart(sum(count_current() for index in range(loaders) if self.has_dataloader_changed(index)), 0)
+        self.reset_dataloader_idx_tracker()
 
     def _restart(self, total: float, done: int) -> None:
         line = self._lines[-1]
@@ -162,8 +231,11 @@ class TQDMProgressBar(ProgressBar):
     def _advance(self) -> None:
         if self._lines and not (line := self._lines[-1]).disable:
             line.n += 1
-            if time.time() - line.last_print_t >= line.mininterval and line.n % (self.refresh_rate or 1) == 0:
+            if self._should_update(line.n, line.total) and time.time() - line.last_print_t >= line.mininterval:
                 self._draw()
+
+    def _should_update(self, current: float, total: float | None) -> bool:
+        return current % (self.refresh_rate or 1) == 0
 
     def _draw(self) -> None:
         """The only place that reads metrics, which makes the host wait for the device."""
@@ -191,7 +263,8 @@ class TQDMProgressBar(ProgressBar):
             self._show()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_lines": []}
+        kept = {name: value for name, value in super().__getstate__().items() if not name.endswith("_progress_bar")}
+        return {**kept, "_lines": []}
 
 
 class RichProgressBar(TQDMProgressBar):

@@ -22,11 +22,12 @@ class Line(_Tqdm):
 
     monitor_interval = 0  # tqdm's monitor thread would be alive while loader workers are forked.
 
-    def __init__(self, description: str, position: int, *, disable: bool) -> None:
+    def __init__(self, description: str, position: int, bar_format: str | None = None, *, disable: bool) -> None:
         self._is_live = sys.stdout is not None and (sys.stdout.isatty() or _in_notebook())
         super().__init__(
             desc=description,
             position=position,
+            bar_format=bar_format,
             disable=disable,
             file=sys.stdout if self._is_live else _Nowhere(),
             mininterval=SECONDS_BETWEEN_REDRAWS if self._is_live else SECONDS_BETWEEN_LOG_LINES,

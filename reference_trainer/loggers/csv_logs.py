@@ -40,8 +40,11 @@ class CSVLogger(FolderLogger):
     @rank_zero_experiment
     def experiment(self) -> MetricsFile:
         if self._experiment is None:
-            Path(self.log_dir).mkdir(parents=True, exist_ok=True)
-            self._experiment = MetricsFile(self.log_dir)
+            self._local_folder.mkdir(parents=True, exist_ok=True)
+            if self._mirror is not None:
+                self._mirror.fetch("metrics.csv")
+                self.log_hyperparams({})  # A bucket has no empty folders, and the version must be seen as taken.
+            self._experiment = MetricsFile(self.log_dir if self._mirror is None else str(self._local_folder))
         return self._experiment
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -49,9 +52,12 @@ class CSVLogger(FolderLogger):
         if self._experiment is not None and len(self._experiment.metrics) >= self._flush_every:
             self.save()
 
-    def save(self) -> None:
+    def _flush(self) -> None:
         if self._experiment is not None:
             self._experiment.save()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) if self._mirror is None else {**vars(self), "_experiment": None}
 
 
 class MetricsFile:

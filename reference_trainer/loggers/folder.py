@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from reference_trainer._base.paths import PathLike, local_path
+from reference_trainer._base.paths import PathLike, names_in, path_or_url
 from reference_trainer._base.rank_zero import rank_zero_only
+from reference_trainer._base.urls import Mirror, is_url
 from reference_trainer._checkpoint_io.hparams_file import write_hparams
 from reference_trainer.loggers.logger import Logger
 
@@ -18,8 +19,13 @@ def version_folder(version: int | str) -> str:
 
 
 class FolderLogger(Logger):
+    """For a `save_dir` that is a URL, it writes to a temporary folder, and uploads what has changed."""
+
+    LOGGER_JOIN_CHAR = "-"
+    _mirror: Mirror | None = None
+
     def __init__(self, save_dir: PathLike, name: str | None, version: int | str | None, prefix: str) -> None:
-        self._save_dir = local_path(save_dir, "save_dir")
+        self._save_dir = path_or_url(save_dir, "save_dir")
         self._name = name or ""
         self._version = version
         self._prefix = prefix
@@ -33,9 +39,12 @@ class FolderLogger(Logger):
     def version(self) -> int | str:
         """The one given, else the number after the highest that exists when this is first read."""
         if self._version is None:
-            names = (re.fullmatch(r"version_(\d+)", each.name) for each in Path(self.root_dir).glob("version_*"))
-            self._version = max((int(name[1]) for name in names if name), default=-1) + 1
+            self._version = self._get_next_version()
         return self._version
+
+    def _get_next_version(self) -> int:
+        names = (re.fullmatch(r"version_(\d+)", each) for each in names_in(self.root_dir))
+        return max((int(name[1]) for name in names if name), default=-1) + 1
 
     def share_version(self, version: int | str) -> None:
         """Take the first rank's version, since another rank would take its folder for an earlier run's."""
@@ -59,9 +68,36 @@ class FolderLogger(Logger):
         if not rank_zero_only.rank:
             write_hparams(self.hparams, self._hparams_file)
 
+    def save(self) -> None:
+        self._flush()
+        if self._mirror is not None:
+            self._mirror.push_if_cheap()
+
+    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
+        if self._mirror is not None:  # A job that resumes from it will not log these rows again.
+            self._flush()
+            self._mirror.try_to_push()
+
+    def finalize(self, status: str) -> None:
+        self.save()
+        if self._mirror is not None:
+            self._mirror.push()
+
+    def _flush(self) -> None:
+        """Bring the files in `_local_folder` up to date."""
+
+    @property
+    def _local_folder(self) -> Path:
+        if not is_url(self.log_dir):
+            return Path(self.log_dir)
+        if self._mirror is None or self._mirror.url != self.log_dir.rstrip("/"):
+            self._mirror = Mirror(self.log_dir)
+        return self._mirror.folder
+
     @property
     def _hparams_file(self) -> Path:
-        return Path(self.log_dir, "hparams.yaml")
+        return self._local_folder / "hparams.yaml"
 
     def _prefixed(self, metrics: Mapping[str, Any]) -> dict[str, Any]:
-        return {f"{self._prefix}-{name}" if self._prefix else name: value for name, value in metrics.items()}
+        prefix = self._prefix and self._prefix + self.LOGGER_JOIN_CHAR
+        return {f"{prefix}{name}" if prefix else name: value for name, value in metrics.items()}

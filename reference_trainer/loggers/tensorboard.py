@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import os
 import warnings
-from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,7 @@ from reference_trainer._base.rank_zero import rank_zero_only
 from reference_trainer._checkpoint_io.hparams_file import plain, write_hparams
 from reference_trainer.loggers.folder import FolderLogger
 from reference_trainer.loggers.logger import rank_zero_experiment
+from reference_trainer.loggers.trackers import as_mapping, flattened
 from reference_trainer.module import Module
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ class TensorBoardLogger(FolderLogger):
 
             if not self._hparams_file.exists():
                 write_hparams(self.hparams, self._hparams_file)
-            self._experiment = SummaryWriter(self.log_dir, **self._writer_options)
+            self._experiment = SummaryWriter(str(self._local_folder), **self._writer_options)
         return self._experiment
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
@@ -93,8 +93,10 @@ class TensorBoardLogger(FolderLogger):
             metrics = {"hp_metric": metrics}
         if metrics and not rank_zero_only.rank:
             self.log_metrics(metrics, step)
-            flat = dict(_flattened(plain(vars(params) if isinstance(params, Namespace) else params or {})))
-            writer = self.experiment.file_writer or FileWriter(self.log_dir)  # `add_hparams` would start another run.
+            values = flattened(plain(as_mapping(params)))
+            flat = {name: value if isinstance(value, int | float) else str(value) for name, value in values}
+            # `add_hparams` would start another run.
+            writer = self.experiment.file_writer or FileWriter(str(self._local_folder))
             for summary in hparams(flat, dict(metrics)):
                 writer.add_summary(summary, step)
 
@@ -111,16 +113,11 @@ class TensorBoardLogger(FolderLogger):
     def finalize(self, status: str) -> None:
         if self._experiment is not None:
             self._experiment.close()  # It opens a new file if it is used again.
+        super().finalize(status)
+
+    def _flush(self) -> None:
+        if self._mirror is not None and self._experiment is not None:
+            self._experiment.flush()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_experiment": None}
-
-
-def _flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in values.items():
-        if isinstance(value, Mapping):
-            yield from _flattened(value, f"{prefix}{name}/")
-        elif isinstance(value, list) and value and all(isinstance(member, Mapping) for member in value):
-            yield from _flattened(dict(enumerate(value)), f"{prefix}{name}/")
-        else:
-            yield f"{prefix}{name}", value if isinstance(value, int | float) else str(value)

@@ -10,6 +10,8 @@ from typing import Any, TypeVar, cast
 
 import torch
 
+from reference_trainer._base.paths import location
+from reference_trainer._base.urls import Mirror
 from spec import Registry
 from spec.files import write_text
 from spec.profiling.rows import RowPath
@@ -31,10 +33,13 @@ class Profiler(ABC):
     filename: str | None = None
     _stage = "profile"
     _default_folder = "."
+    _mirror: Mirror | None = None
     _rank: int | None = None
     _local_rank: int | None = None
 
     def __init__(self, dirpath: str | os.PathLike[str] | None = None, filename: str | None = None) -> None:
+        if dirpath is not None:
+            location(dirpath, "dirpath")  # A URL that cannot be served is better found before the run.
         self.dirpath = dirpath
         self.filename = filename
 
@@ -99,11 +104,14 @@ class Profiler(ABC):
             self.describe()
         finally:
             self.teardown(stage=stage)
+        if self._mirror is not None:  # Not every file is written by `describe`.
+            self._mirror.try_to_push()
 
     def _written(self, write: Callable[[], None]) -> bool:
         if self.filename:
             try:
                 write()
+                self._upload()
                 return True
             except OSError as error:  # Raising would hide the error of a failed run, or fail one that has finished.
                 warnings.warn(f"The profile cannot be written, so it is printed: {error}", stacklevel=3)
@@ -116,8 +124,22 @@ class Profiler(ABC):
     def _file(self, ending: str, *, per_rank: bool = True) -> Path:
         if per_rank and self._rank is not None:
             ending = f"-{self._rank}{ending}"
-        folder = Path(self.dirpath or self._default_folder).expanduser()
-        return folder / f"{self._stage}-{self.filename or 'profile'}{ending}"
+        return self._local_folder() / f"{self._stage}-{self.filename or 'profile'}{ending}"
+
+    def _local_folder(self) -> Path:
+        folder = location(self.dirpath or self._default_folder, "dirpath")
+        if isinstance(folder, Path):
+            return folder
+        if self._mirror is None or self._mirror.url != folder:
+            self._mirror = Mirror(folder)
+        return self._mirror.folder
+
+    def _upload(self) -> None:
+        try:
+            if self._mirror is not None:
+                self._mirror.push()
+        except Exception as error:  # Each store's client has errors of its own.
+            raise OSError(str(error)) from error
 
 
 class PassThroughProfiler(Profiler):

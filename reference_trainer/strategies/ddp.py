@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -15,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.position import Position
 from reference_trainer._base.randomness import global_seed, seed_everything, seeds_workers
-from reference_trainer._base.rank_zero import rank_zero_only
+from reference_trainer._base.rank_zero import set_rank
 from reference_trainer._base.settings import Settings
 from reference_trainer._distributed import job, tensors
 from reference_trainer._distributed.host_group import HostGroup
@@ -79,10 +78,6 @@ class DDPStrategy(Strategy):
         if self._wrapping is not None:
             self._wrapping.pre_backward(loss)
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path) -> None:
-        if self.is_global_zero:
-            super().save_checkpoint(checkpoint, path)
-
     def barrier(self, name: str | None = None) -> None:
         if self._group is not None and not self._group.failed:
             self._group.meet(f"a barrier ({name})" if name else "a barrier")
@@ -112,7 +107,7 @@ class DDPStrategy(Strategy):
         )
         self.world_size, self.num_nodes, self.is_global_zero = layout.size, layout.nodes, layout.rank == 0
         if layout.size > 1:
-            rank_zero_only.rank = layout.rank
+            set_rank(layout.rank)
             self.process_group_backend = self.process_group_backend or (
                 "nccl" if self.root_device.type == "cuda" else "gloo"
             )

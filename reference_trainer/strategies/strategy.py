@@ -10,7 +10,10 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from reference_trainer._checkpoint_io.files import read_checkpoint, write_checkpoint
+from reference_trainer._base.paths import Location, Source
+from reference_trainer._checkpoint_io.files import as_checkpoint
+from reference_trainer._checkpoint_io.plain_types import to_plain_types
+from reference_trainer._checkpoint_io.plugins import CheckpointIO, TorchCheckpointIO
 from reference_trainer._data.transfer import lost_batch
 from reference_trainer._dispatch.default_calls import default_calls
 from reference_trainer._dispatch.dispatcher import Dispatcher
@@ -35,6 +38,7 @@ class Strategy(StrategyHooks):
     precision_plugin: Precision
     lightning_module: Module
     hooks: Dispatcher
+    checkpoint_io: CheckpointIO = TorchCheckpointIO()
 
     global_rank = local_rank = node_rank = 0
     world_size = num_nodes = 1
@@ -91,6 +95,7 @@ class Strategy(StrategyHooks):
         self.lightning_module.cpu()
         for optimizer in self.optimizers:
             move_state_to_parameters(optimizer)
+        self.checkpoint_io.teardown()
 
     def barrier(self, name: str | None = None) -> None:
         """Wait for the other processes, of which there are none."""
@@ -100,6 +105,11 @@ class Strategy(StrategyHooks):
 
     def reduce(self, tensor: _Value, group: Any = None, reduce_op: Any = "mean") -> _Value:
         return tensor
+
+    def reduce_boolean_decision(self, decision: bool, all: bool = True) -> bool:
+        """Whether all the ranks say yes or, with `all=False`, any of them."""
+        votes = int(self.reduce(torch.tensor(int(decision)), reduce_op="sum"))
+        return votes == self.world_size if all else votes > 0
 
     def all_gather(self, tensor: Tensor, group: Any = None, sync_grads: bool = False) -> Tensor:
         return tensor
@@ -159,11 +169,20 @@ class Strategy(StrategyHooks):
     def optimizer_state(self, optimizer: Optimizer) -> dict[str, Any]:
         return optimizer.state_dict()
 
-    def save_checkpoint(self, checkpoint: dict[str, Any], path: Path) -> None:
-        write_checkpoint(checkpoint, path)
+    def save_checkpoint(self, checkpoint: dict[str, Any], path: Location, storage_options: Any = None) -> None:
+        if self.is_global_zero:
+            # `TorchCheckpointIO` converts it itself.
+            stored = checkpoint if type(self.checkpoint_io) is TorchCheckpointIO else to_plain_types(checkpoint)
+            self.checkpoint_io.save_checkpoint(stored, str(path), storage_options=storage_options)
 
-    def load_checkpoint(self, path: Path, weights_only: bool | None) -> dict[str, Any]:
-        return read_checkpoint(path, weights_only=weights_only)
+    def load_checkpoint(self, path: Source, weights_only: bool | None) -> dict[str, Any]:
+        given: Any = str(path) if isinstance(path, Path) else path
+        options = {} if weights_only is None else {"weights_only": weights_only}  # Older plugins do not take it.
+        return as_checkpoint(self.checkpoint_io.load_checkpoint(given, **options), path)
+
+    def remove_checkpoint(self, filepath: Location) -> None:
+        if self.is_global_zero:
+            self.checkpoint_io.remove_checkpoint(str(filepath))
 
     def load_model_state_dict(self, checkpoint: dict[str, Any], strict: bool) -> None:
         self.lightning_module.load_state_dict(checkpoint["state_dict"], strict=strict)

@@ -10,25 +10,27 @@ from typing import Any
 
 from reference_trainer._base.durations import DURATION_FORMS, read_duration
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._base.paths import local_path
+from reference_trainer._base.foreign import advice_for
+from reference_trainer._base.paths import path_or_url
+from reference_trainer._base.urls import is_url
 from spec.spelling import closest
 
 # Lightning's other arguments, with the value that asks for nothing.
-_UNSUPPORTED: dict[str, Any] = {"barebones": False, "model_registry": None, "overfit_batches": 0}
+UNSUPPORTED: dict[str, Any] = {"barebones": False, "model_registry": None}
 
 
 def bad_argument(name: str, value: Any, fix: str) -> MisconfigurationException:
-    return MisconfigurationException(f"`Trainer({name}={value!r:.100})` is not valid. Use {fix}.")
+    return MisconfigurationException(f"`Trainer({name}={value!r:.100})` is not valid. Use {fix}.{advice_for(value)}")
 
 
 def check_unsupported(arguments: Mapping[str, Any], supported: Iterable[str]) -> None:
     for name, value in arguments.items():
-        if name not in _UNSUPPORTED:
-            close = closest(name, [*supported, *_UNSUPPORTED])
+        if name not in UNSUPPORTED:
+            close = closest(name, [*supported, *UNSUPPORTED])
             raise TypeError(f"`Trainer` has no argument `{name}`." + (f" Did you mean `{close[0]}`?" if close else ""))
-        if value != _UNSUPPORTED[name]:
+        if value != UNSUPPORTED[name]:
             raise MisconfigurationException(
-                f"`Trainer({name}={value!r})` is not supported. Leave it out, or use {_UNSUPPORTED[name]}."
+                f"`Trainer({name}={value!r})` is not supported. Leave it out, or use {UNSUPPORTED[name]}."
             )
 
 
@@ -84,5 +86,6 @@ def clipping(value: Any, algorithm: Any) -> tuple[float | None, str | None]:
 
 def root_folder(given: Any) -> str:
     if given is not None and not isinstance(given, str | os.PathLike):
-        raise bad_argument("default_root_dir", given, "the path of a folder")
-    return os.path.normpath(local_path(given or os.getcwd(), "default_root_dir"))
+        raise bad_argument("default_root_dir", given, "the path or URL of a folder")
+    folder = path_or_url(given or os.getcwd(), "default_root_dir")
+    return folder if is_url(folder) else os.path.normpath(folder)

@@ -1,11 +1,15 @@
 """Which file an entry point's `ckpt_path` means."""
 
+import os
 import warnings
-from pathlib import Path
+from typing import IO
 
-from reference_trainer._base.paths import PathLike, local_path
+from reference_trainer._base.paths import Location, PathLike, Source, location, modified, name_of, source
 from reference_trainer._base.ranks import OneRank
 from reference_trainer.callbacks import ModelCheckpoint
+
+CheckpointPath = PathLike | IO[bytes] | None
+"""A path, a URL, a file object, "best" or "last"."""
 
 
 class CheckpointChoice:
@@ -19,21 +23,25 @@ class CheckpointChoice:
         self.path = self._assigned = None if path is None else str(path)
 
     def choose(
-        self, given: PathLike | None, savers: list[ModelCheckpoint], ranks: OneRank, dry_run: int
-    ) -> Path | None:
+        self, given: CheckpointPath, savers: list[ModelCheckpoint], ranks: OneRank, dry_run: int
+    ) -> Source | None:
         """Call this after the `setup` hooks, in which each `ModelCheckpoint` finds its folder."""
-        given, path = self._assigned if given is None else given, None
+        given = self._assigned if given is None else given
+        if given is not None and not isinstance(given, str | os.PathLike):  # Each rank reads its own file object.
+            self.path = name_of(file := source(given, "ckpt_path"))
+            return file
+        path = None
         if given is not None and not ranks.rank:
             if given == "best":
                 path = _best(savers, dry_run)
             else:
-                path = _last(savers) if given == "last" else Path(local_path(given, "ckpt_path"))
+                path = _last(savers) if given == "last" else location(given, "ckpt_path")
         path = ranks.from_first("choosing a checkpoint", path)
         self.path = None if path is None else str(path)
         return path
 
 
-def _best(savers: list[ModelCheckpoint], dry_run: int) -> Path:
+def _best(savers: list[ModelCheckpoint], dry_run: int) -> Location:
     saver = next(iter(savers), None)
     if saver is None or not saver.best_model_path:
         cause = "this trainer has no `ModelCheckpoint`" if saver is None else "its `ModelCheckpoint` has saved none"
@@ -41,10 +49,10 @@ def _best(savers: list[ModelCheckpoint], dry_run: int) -> Path:
         raise ValueError(f'`ckpt_path="best"` needs a checkpoint from this trainer\'s `fit`, but {cause}. Give a path.')
     if len(savers) > 1:
         warnings.warn('`ckpt_path="best"` takes the best of the first of several `ModelCheckpoint`s.', stacklevel=1)
-    return Path(saver.best_model_path)
+    return location(saver.best_model_path, "ckpt_path")
 
 
-def _last(savers: list[ModelCheckpoint]) -> Path | None:
+def _last(savers: list[ModelCheckpoint]) -> Location | None:
     found = [path for saver in savers for path in saver.last_checkpoints()]
     if not found:  # Not an error, so that one script can both start a job and resume it.
         warnings.warn(
@@ -52,4 +60,5 @@ def _last(savers: list[ModelCheckpoint]) -> Path | None:
             "and needs a fixed `dirpath` for a later run to find it.",
             stacklevel=1,
         )
-    return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
+    # A bucket's times are whole seconds, and a later version has the longer or the greater name.
+    return max(found, key=lambda path: (modified(path), len(str(path)), str(path)), default=None)

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.foreign import advice_for
+from reference_trainer._checkpoint_io.plugins import CheckpointIO
 from reference_trainer._distributed.layout import find_layout, launched_as
 from reference_trainer.accelerators import Accelerator
 from reference_trainer.accelerators.lookup import accelerator_named
@@ -60,6 +62,7 @@ def read_callbacks(given: Any, source: str) -> list[Callback]:
         if not isinstance(callback, Callback):
             raise MisconfigurationException(
                 f"{source} holds {callback!r:.100}. Use instances of `reference_trainer.Callback` subclasses."
+                + advice_for(callback)
             )
     return callbacks
 
@@ -154,7 +157,13 @@ def build_strategy(
     built.accelerator, built.parallel_devices, built.root_device = kind, chosen, chosen[0]
     if isinstance(built, DDPStrategy):
         built.place(find_layout(len(chosen), nodes))
-    built.precision_plugin = _precision(precision, plugins, built.root_device)
+    storage = [each for each in _as_list(plugins) if isinstance(each, CheckpointIO)]
+    precisions = [each for each in _as_list(plugins) if isinstance(each, Precision)]
+    if len(storage) > 1 or len(precisions) > 1 or len(storage) + len(precisions) < len(_as_list(plugins)):
+        raise bad_argument("plugins", plugins, "a `Precision`, a `CheckpointIO`, or one of each")
+    if storage:
+        built.checkpoint_io = storage[0]
+    built.precision_plugin = _precision(precision, precisions, built.root_device)
     return built
 
 
@@ -185,10 +194,8 @@ def _devices(accelerator: Accelerator, given: Any) -> list[torch.device]:
     return chosen
 
 
-def _precision(precision: Any, plugins: Any, device: torch.device) -> Precision:
-    if given := _as_list(plugins):
-        if len(given) > 1 or not isinstance(given[0], Precision):
-            raise bad_argument("plugins", plugins, "one `reference_trainer.plugins.Precision`")
+def _precision(precision: Any, given: list[Precision], device: torch.device) -> Precision:
+    if given:
         if precision is not None:
             raise bad_argument("precision", precision, "either it or a precision in `plugins`, not both")
         return given[0]

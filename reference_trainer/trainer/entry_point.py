@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 
 from reference_trainer._base.cleanup import noting, on_leaving
-from reference_trainer._base.paths import PathLike
+from reference_trainer._base.foreign import lightning_modules_in
+from reference_trainer._base.paths import name_of
 from reference_trainer._base.position import Phase
 from reference_trainer._base.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer._dispatch import patches
@@ -21,7 +22,9 @@ from reference_trainer._resume.resume import Resume
 from reference_trainer._session import Session
 from reference_trainer.callbacks import Callback
 from reference_trainer.module import Module, attached_trainer, session_of
+from reference_trainer.trainer.checkpoint_choice import CheckpointPath
 from reference_trainer.trainer.components import read_callbacks
+from reference_trainer.trainer.idle_overrides import check_overrides
 from reference_trainer.trainer.logger_setup import describe_run, open_loggers
 from reference_trainer.trainer.preflight import check_run
 from reference_trainer.trainer.sessions import saver_for_resuming
@@ -46,7 +49,7 @@ class EntryPoint:
         self._compiler = compiler
         self._needs_teardown = False
 
-    def execute(self, loop: Callable[[], _Result], ckpt_path: PathLike | None, weights_only: bool | None) -> _Result:
+    def execute(self, loop: Callable[[], _Result], ckpt_path: CheckpointPath, weights_only: bool | None) -> _Result:
         trainer, s = self.trainer, self.session
         fitting = s.fn is TrainerFn.FITTING
         # Each of these runs, last first, even if one before it fails.
@@ -70,6 +73,8 @@ class EntryPoint:
                 s.attach()
                 self._configure_callbacks()
                 check_run(s)
+                parts = (trainer.strategy, trainer.precision_plugin, trainer.accelerator, s.profiler)
+                check_overrides([trainer, s.module, *trainer.callbacks, *trainer.loggers, *parts])
                 self._prepare_data()
                 self._needs_teardown = True
                 self._prepare(ckpt_path, weights_only)
@@ -92,7 +97,7 @@ class EntryPoint:
             s.ranks.stop_if_signalled()
         return result
 
-    def _end_job(self, ckpt_path: PathLike | None) -> None:
+    def _end_job(self, ckpt_path: CheckpointPath) -> None:
         """A job that is started again must find nothing left to do."""
         self.session.ranks.stop_if_signalled()
         saver, has_trained = saver_for_resuming(self.trainer), self.session.position.phase is Phase.EPOCH_ENDED
@@ -116,7 +121,7 @@ class EntryPoint:
         if trainer.world_size > 1:
             trainer.strategy.barrier("`prepare_data`")
 
-    def _prepare(self, ckpt_path: PathLike | None, weights_only: bool | None) -> None:
+    def _prepare(self, ckpt_path: CheckpointPath, weights_only: bool | None) -> None:
         trainer, s = self.trainer, self.session
         hooks, fitting = s.hooks, s.fn is TrainerFn.FITTING
         open_loggers(s)
@@ -131,10 +136,10 @@ class EntryPoint:
 
         path = self._lasting.checkpoint.choose(ckpt_path, trainer.checkpoint_callbacks, s.ranks, trainer.fast_dev_run)
         if path is not None:
-            checkpoint = hooks.strategy_load_checkpoint(path, weights_only)
+            checkpoint, name = hooks.strategy_load_checkpoint(path, weights_only), name_of(path)
             if fitting:
-                checkpoints.require_training_state(s, checkpoint, path)
-            checkpoints.restore_user_state(s, checkpoint, path)
+                checkpoints.require_training_state(s, checkpoint, name)
+            checkpoints.restore_user_state(s, checkpoint, name)
         trainer.strategy.setup()
         if fitting:
             trainer.strategy.setup_optimizers(trainer)
@@ -144,7 +149,7 @@ class EntryPoint:
         if path is not None:
             checkpoints.restore_precision(s, checkpoint)
             if fitting:
-                checkpoints.restore_training_state(s, self.resume, checkpoint, path)
+                checkpoints.restore_training_state(s, self.resume, checkpoint, name)
 
     def _compile(self, compiler: Callable[..., Any]) -> None:
         """For this call, run `forward` and the steps as `torch.compile` would, and trace none of the trainer."""
@@ -180,6 +185,8 @@ class EntryPoint:
             state.status = TrainerStatus.FINISHED
         state.stage = None
         s.hooks.release()
+        for nested in lightning_modules_in(s.module):
+            patches.unpatch(vars(nested), "dispatch")
         if self._compiler is not None:
             patches.unpatch(vars(s.module), "compile")
         s.loaders.close()

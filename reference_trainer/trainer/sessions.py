@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
+from reference_trainer._base.foreign import lightning_modules_in
 from reference_trainer._base.ranks import OneRank
 from reference_trainer._base.signals import Signals
 from reference_trainer._base.states import STAGES, TrainerFn
@@ -14,6 +15,7 @@ from reference_trainer._data.sources import LoaderSources
 from reference_trainer._data.training import TrainingData
 from reference_trainer._data.transfer import BatchTransfer
 from reference_trainer._data.validation_schedule import ValidationSchedule
+from reference_trainer._dispatch import patches
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._dispatch.signatures import takes_dataloader_iter
 from reference_trainer._metrics.logger_set import LoggerSet
@@ -107,6 +109,9 @@ def _attach(trainer: Trainer, session: Session) -> None:
     hooks, module = session.hooks, session.module
     trainer.strategy.connect(module, hooks)
     module.trainer = trainer
+    for nested in lightning_modules_in(module):  # Its own `log` would look for the inner parts of Lightning's trainer.
+        patches.unpatch(vars(nested), "dispatch")
+        patches.patch(nested, "dispatch", "log", module.log)
     if session.datamodule is not None:
         session.datamodule.trainer, trainer.datamodule = trainer, session.datamodule
     for callback in trainer.callbacks:

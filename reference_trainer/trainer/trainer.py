@@ -7,16 +7,18 @@ import math
 import os
 import warnings
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from reference_trainer._base.durations import Duration
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._base.paths import PathLike, local_path
+from reference_trainer._base.foreign import advice_for
+from reference_trainer._base.paths import PathLike, location
 from reference_trainer._base.states import STAGES, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer._base.stop_requests import StopRequests
+from reference_trainer._checkpoint_io.plugins import CheckpointIO
+from reference_trainer._data.predictions import Predictions
 from reference_trainer._data.side_stream import check_overlap
 from reference_trainer._loops.evaluation import EvaluationLoop
 from reference_trainer._loops.fit import FitLoop
@@ -24,7 +26,7 @@ from reference_trainer._optim.configuration import SchedulerConfig
 from reference_trainer._resume import checkpoint as checkpoints
 from reference_trainer._resume.resume import Resume
 from reference_trainer.accelerators import Accelerator
-from reference_trainer.callbacks import Callback
+from reference_trainer.callbacks import BasePredictionWriter, Callback
 from reference_trainer.datamodule import DataModule
 from reference_trainer.loggers import Logger
 from reference_trainer.module import Module
@@ -32,6 +34,7 @@ from reference_trainer.profilers import Profiler
 from reference_trainer.strategies import Precision, Strategy
 from reference_trainer.trainer import arguments, components
 from reference_trainer.trainer.arguments import batch_amount, whole_number, whole_number_or_none
+from reference_trainer.trainer.checkpoint_choice import CheckpointPath
 from reference_trainer.trainer.entry_point import EntryPoint
 from reference_trainer.trainer.sessions import new_session
 from reference_trainer.trainer.view import Lasting, TrainerView
@@ -58,7 +61,7 @@ class Trainer(TrainerView):
         devices: int | str | list[int] = "auto",
         num_nodes: int = 1,
         precision: int | str | None = None,
-        plugins: Precision | list[Precision] | None = None,
+        plugins: Precision | CheckpointIO | list[Precision | CheckpointIO] | None = None,
         logger: Logger | Iterable[Logger] | bool | None = None,
         callbacks: Callback | Iterable[Callback] | None = None,
         profiler: Profiler | str | None = None,
@@ -72,6 +75,7 @@ class Trainer(TrainerView):
         limit_val_batches: int | float | None = None,
         limit_test_batches: int | float | None = None,
         limit_predict_batches: int | float | None = None,
+        overfit_batches: int | float = 0.0,
         val_check_interval: int | float | Duration | None = None,
         check_val_every_n_epoch: int | None = 1,
         num_sanity_val_steps: int | None = None,
@@ -100,6 +104,10 @@ class Trainer(TrainerView):
     ) -> None:
         if unsupported:
             arguments.check_unsupported(unsupported, inspect.signature(Trainer).parameters)
+        self.overfit_batches = batch_amount("overfit_batches", overfit_batches or 0)
+        if self.overfit_batches:
+            limit_train_batches = self.overfit_batches
+            limit_val_batches = 0 if limit_val_batches == 0 else self.overfit_batches
         self.fast_dev_run = fast_dev_run
         if fast_dev_run is not False and (batches := whole_number("fast_dev_run", _as_count(fast_dev_run), 0)):
             limit_train_batches = limit_val_batches = limit_test_batches = limit_predict_batches = batches
@@ -156,6 +164,7 @@ class Trainer(TrainerView):
         _choose_algorithms(deterministic, benchmark)
 
         self.state = TrainerState()
+        self.predict_loop = Predictions()
         self.optimizers = []
         self.lr_scheduler_configs: list[SchedulerConfig] = []
         self.datamodule: DataModule | None = None
@@ -169,7 +178,7 @@ class Trainer(TrainerView):
         train_dataloaders: Any = None,
         val_dataloaders: Any = None,
         datamodule: DataModule | None = None,
-        ckpt_path: PathLike | None = None,
+        ckpt_path: CheckpointPath = None,
         weights_only: bool | None = None,
     ) -> None:
         """Train, with validation if there is a loader for it.
@@ -189,7 +198,7 @@ class Trainer(TrainerView):
         self,
         model: Module | None = None,
         dataloaders: Any = None,
-        ckpt_path: PathLike | None = None,
+        ckpt_path: CheckpointPath = None,
         verbose: bool = True,
         datamodule: DataModule | None = None,
         weights_only: bool | None = None,
@@ -203,7 +212,7 @@ class Trainer(TrainerView):
         self,
         model: Module | None = None,
         dataloaders: Any = None,
-        ckpt_path: PathLike | None = None,
+        ckpt_path: CheckpointPath = None,
         verbose: bool = True,
         datamodule: DataModule | None = None,
         weights_only: bool | None = None,
@@ -219,7 +228,7 @@ class Trainer(TrainerView):
         dataloaders: Any = None,
         datamodule: DataModule | None = None,
         return_predictions: bool | None = None,
-        ckpt_path: PathLike | None = None,
+        ckpt_path: CheckpointPath = None,
         weights_only: bool | None = None,
     ) -> list[Any] | None:
         """Return the result of `predict_step` for each batch; with several loaders, a list of them for each."""
@@ -227,25 +236,32 @@ class Trainer(TrainerView):
         ckpt_path = self._best_unless_given(model, ckpt_path)
 
         def predict() -> list[Any] | None:
-            loop = EvaluationLoop(call.session, Stage.PREDICT)
-            if return_predictions is not False:
-                return loop.predict()
-            loop.evaluate()
-            return None
+            writers = [each for each in self.callbacks if isinstance(each, BasePredictionWriter)]
+            self.predict_loop = Predictions(
+                return_predictions=return_predictions is not False,
+                keeps_epoch=any(each.interval.on_epoch for each in writers),
+                notes_indices=bool(writers),
+            )
+            return EvaluationLoop(call.session, Stage.PREDICT).predict(self.predict_loop)
 
         return call.execute(predict, ckpt_path, weights_only)
 
-    def save_checkpoint(self, filepath: PathLike, weights_only: bool | None = None) -> None:
-        """Save everything that `fit(ckpt_path=...)` needs or, with `weights_only`, just the module."""
+    def save_checkpoint(
+        self, filepath: PathLike, weights_only: bool | None = None, storage_options: Any = None
+    ) -> None:
+        """Save everything that `fit(ckpt_path=...)` needs or, with `weights_only`, just the module.
+
+        `storage_options` are for a `CheckpointIO` of your own.
+        """
         if self.state.fn is None:
             self._attach_for_saving()
         session, resume = self._session, self._resume
         assert resume is not None
         with self.profiler.profile("[Trainer].save_checkpoint"), session.ranks.together("`save_checkpoint`"):
-            path = Path(local_path(filepath, "filepath"))
-            self.hooks.strategy_save_checkpoint(
-                checkpoints.gather(session, resume, weights_only=bool(weights_only)), path
-            )
+            path = location(filepath, "filepath")
+            options = {} if storage_options is None else {"storage_options": storage_options}
+            checkpoint = checkpoints.gather(session, resume, weights_only=bool(weights_only))
+            self.hooks.strategy_save_checkpoint(checkpoint, path, **options)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, without breaking up the progress bar."""
@@ -290,7 +306,7 @@ class Trainer(TrainerView):
         if self._session.training_data.feed is None and self._resume is not None:
             self._session.training_data.load(self._resume.request_loader)
 
-    def _best_unless_given(self, model: Module | None, ckpt_path: PathLike | None) -> PathLike | None:
+    def _best_unless_given(self, model: Module | None, ckpt_path: CheckpointPath) -> CheckpointPath:
         saver = self.checkpoint_callback
         if model is not None or ckpt_path is not None or saver is None or not saver.best_model_path:
             return ckpt_path
@@ -321,8 +337,8 @@ class Trainer(TrainerView):
         for given, kind in ((model, Module), (datamodule, DataModule)):
             if not isinstance(given, kind) and (given is not None or kind is Module):
                 raise TypeError(
-                    f"`Trainer.{fn}` needs a `reference_trainer.{kind.__name__}`, not {type(given).__name__}. "
-                    "If its base class is Lightning's, change the import."
+                    f"`Trainer.{fn}` needs a `reference_trainer.{kind.__name__}`, not {type(given).__name__}."
+                    + advice_for(given)
                 )
         if datamodule is not None and any(given is not None for given in loaders.values()):
             raise MisconfigurationException(f"`Trainer.{fn}` got both loaders and a datamodule. Pass only one of them.")
@@ -332,7 +348,7 @@ class Trainer(TrainerView):
         return EntryPoint(self, self._lasting, self._session, self._resume, compiler)
 
     def _evaluate(
-        self, call: EntryPoint, ckpt_path: PathLike | None, weights_only: bool | None, verbose: bool
+        self, call: EntryPoint, ckpt_path: CheckpointPath, weights_only: bool | None, verbose: bool
     ) -> list[dict[str, float]]:
         fn = call.session.fn
         results = call.execute(lambda: EvaluationLoop(call.session, STAGES[fn][0]).evaluate(), ckpt_path, weights_only)

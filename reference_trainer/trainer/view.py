@@ -52,11 +52,15 @@ class TrainerView(Settings):
     loggers: list[Logger]
     callbacks: list[Callback]
     default_root_dir: str
+    barebones = False
     _lasting: Lasting
     _session: Session
     """That of the current or latest call."""
 
     fit_loop = missing_attribute("fit_loop", "Use the trainer's own attributes, such as `max_epochs`.")
+    validate_loop = missing_attribute("validate_loop", "Use the trainer's own attributes, such as `num_val_batches`.")
+    test_loop = missing_attribute("test_loop", "Use the trainer's own attributes, such as `num_test_batches`.")
+    init_module = missing_attribute("init_module", "Build the module under `with torch.device(...)`.")
     val_check_batch = missing_attribute("val_check_batch", "Use `val_check_interval`, which may change between epochs.")
     _accelerator_connector = missing_attribute("_accelerator_connector", "Use `strategy`.")
     _checkpoint_connector = missing_attribute("_checkpoint_connector", "Use `save_checkpoint` and `ckpt_path`.")

@@ -46,8 +46,8 @@ def test_deep_imports(path):
     [
         "callbacks.StochasticWeightAveraging",
         "cli.LightningCLI",
-        "loggers.WandbLogger",
-        "plugins.TorchCheckpointIO",
+        "loggers.CometLogger",
+        "plugins.XLACheckpointIO",
         "strategies.DeepSpeedStrategy",
         "tuner.Tuner",
     ],

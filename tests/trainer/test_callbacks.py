@@ -173,7 +173,7 @@ def test_verbose_callbacks_say_what_they_decide(capsys):
         (lambda: ModelCheckpoint(every_n_epochs=-1), "every_n_epochs"),
         (lambda: ModelCheckpoint(every_n_epochs=1, every_n_train_steps=1), "only one of"),
         (lambda: ModelCheckpoint(train_time_interval=60), "timedelta"),
-        (lambda: ModelCheckpoint("s3://bucket/run"), "mounted file system"),
+        (lambda: ModelCheckpoint("nowhere://bucket/run"), "fsspec cannot open"),
         (lambda: ModelCheckpoint(filename="{epoch:zz}"), "cannot format 'epoch'"),
         (lambda: EarlyStopping("score", mode="auto"), "mode"),
         (lambda: LearningRateMonitor("batch"), "logging_interval"),

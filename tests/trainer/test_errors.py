@@ -43,7 +43,7 @@ from tests.trainer.helpers import Sized, Unsized, callback, datamodule, module
         ("reload_dataloaders_every_n_epochs", -1),
         ("strategy", "deepspeed"),
         ("num_nodes", 2),
-        ("overfit_batches", 2),
+        ("overfit_batches", -2),
         ("barebones", True),
         ("max_time", "an hour"),
         ("max_time", {"weeks": -1}),

@@ -17,7 +17,7 @@ SAME = {
     "plugins.precision import MixedPrecision": L.plugins.MixedPrecision,
 }
 REFUSED = [
-    "loggers.wandb import WandbLogger",
+    "loggers.comet import CometLogger",
     "tuner.tuning import Tuner",
     "plugins.environments import SLURMEnvironment",
 ]

@@ -1,0 +1,4 @@
+from reference_trainer._lightning.launcher import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,30 @@
+"""Recognises objects that are built on the real Lightning, without importing it."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+LIGHTNING_PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
+
+
+def is_lightnings(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in LIGHTNING_PACKAGES
+
+
+def advice_for(given: Any) -> str:
+    """A sentence to add to the refusal of `given`, if Lightning's own classes are the cause."""
+    members = given if isinstance(given, list | tuple) else [given]
+    if not any(is_lightnings(kind) for each in members for kind in type(each).__mro__):
+        return ""
+    return (
+        " It is built on Lightning's own class. Change the import, or call `reference_trainer.replace_lightning()` "
+        "before Lightning is imported, unless this is a part that the manual lists as unsupported."
+    )
+
+
+def lightning_modules_in(module: nn.Module) -> Iterator[Any]:
+    """A library's pretrained model is often one."""
+    for each in module.modules():
+        if any(kind.__name__ == "LightningModule" and is_lightnings(kind) for kind in type(each).__mro__):
+            yield each
