@@ -4,6 +4,7 @@ The weight is a kernel that spins on one thread, which leaves the card room for 
 card gains less.
 """
 
+import argparse
 import statistics
 import time
 
@@ -36,6 +37,9 @@ def seconds(batches, overlap):
 
 
 def main():
+    parser = argparse.ArgumentParser(description="Measure the gain of `overlap_transfer=True`.")
+    parser.add_argument("--more-than", type=float, default=0, metavar="RATIO", help="exit with 1 on a smaller gain")
+    wanted = parser.parse_args().more_than
     if not torch.cuda.is_available():
         raise SystemExit("This benchmark needs a CUDA device, and torch finds none.")
     batches = [tuple(each.pin_memory() for each in batch) for batch in loader(BATCHES)]
@@ -44,7 +48,8 @@ def main():
         f"{torch.cuda.get_device_name()}, torch {torch.__version__}: {statistics.median(ratios):.2f} times as fast "
         f"with overlap ({min(ratios):.2f} to {max(ratios):.2f})."
     )
+    return int(statistics.median(ratios) <= wanted)
 
 
 if __name__ == "__main__":
-    main()
+    raise SystemExit(main())
