@@ -6,7 +6,9 @@ mode misses `torch.cuda.synchronize` and events, but it is on too, since it show
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
+import conformance
 from reference_trainer import Callback
 from tests.on_gpu.helpers import Rows
 from tests.programs import Regression, loader, trainer, with_hooks
@@ -17,6 +19,12 @@ pytestmark = needs_cuda
 CYCLES = 2 * 10**9
 FIRST, LAST = 2, 5
 """Few steps, since the host also waits once it has queued about a thousand kernels and events."""
+
+
+@pytest.fixture(autouse=True)
+def _debug_mode_off_afterwards():
+    yield
+    torch.cuda.set_sync_debug_mode("default")
 
 
 class Logging(Regression):
@@ -53,12 +61,17 @@ class LongKernel(Callback):
         torch.cuda.set_sync_debug_mode("default")  # The module is about to be copied to the host.
 
 
+def pinned():
+    """A copy from other memory may wait for the card."""
+    batches = [tuple(each.pin_memory() for each in batch) for batch in loader(LAST + 3)]
+    return DataLoader(batches, batch_size=None)
+
+
 def runs_ahead(kind=Logging, entry_point="fit", **flags):
-    batches = [tuple(each.pin_memory() for each in batch) for batch in loader(LAST + 3)]  # Or a copy may wait.
     kernel = LongKernel()
     for callbacks in ([], [kernel]):  # CUDA loads a kernel when it is first used, which can wait for the card.
         running = trainer(accelerator="cuda", logger=Rows(), log_every_n_steps=100, callbacks=callbacks, **flags)
-        getattr(running, entry_point)(kind(), iter(batches))
+        getattr(running, entry_point)(kind(), pinned())
     assert kernel.is_still_running is not None
     return kernel.is_still_running
 
@@ -77,6 +90,29 @@ def runs_ahead(kind=Logging, entry_point="fit", **flags):
 )
 def test_steps_that_log_do_not_wait(flags):
     assert runs_ahead(**flags)
+
+
+def plain_loop_runs_ahead():
+    for kernel in (None, LongKernel()):
+        model = Regression().to("cuda")
+        optimizer = model.configure_optimizers()
+        for index, batch in enumerate(pinned()):
+            if kernel:
+                kernel.begin(None, model, batch, index)
+            optimizer.zero_grad()
+            model.loss([each.to("cuda", non_blocking=True) for each in batch]).backward()
+            optimizer.step()
+    return kernel.is_still_running
+
+
+@pytest.mark.parametrize("program", [runs_ahead, plain_loop_runs_ahead], ids=["the trainer", "a plain loop"])
+def test_watched_steps_do_not_wait(program):
+    with conformance.watch(quiet=True) as watch:
+        assert program()
+    # The watcher reports its own errors and goes on, also those that the debug mode raises.
+    assert [each.message for each in watch.report.results if each.status == "error"] == []
+    assert any(each.status == "pass" for each in watch.report.results)
+    assert watch.profile.clock == "cuda"
 
 
 def test_a_wait_for_an_event_would_show():
