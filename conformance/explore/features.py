@@ -150,7 +150,7 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
     ),
     "resuming again": (_one("twice", "resume", "from_last one_batch dataloader_iter"),),
     "early end": (
-        _one("early_end", without="dataloader_iter one_batch"),
+        _one("early_end", without="dataloader_iter one_batch plateau"),
         _one("stop_in_validation", "validation", "stop_request"),
     ),
 }

@@ -15,7 +15,6 @@ from spec import Level
 
 WRAPPER_VARIABLE = "_HOOK_CONFORMANCE_WRAPPER"  # Set to its own command by a program that starts the suite.
 _WIDTH = 100
-_CAUSES_EXPLAINED = 3
 _CAUSES_LISTED = 10
 _PROBLEMS_SHOWN = 5
 
@@ -68,13 +67,13 @@ def _table(report: Report) -> Iterator[str]:
 
 
 def _causes(report: Report, causes: list[Cause], *, verbose: bool) -> Iterator[str]:
-    """Every error and `must` cause in full, and the first few others."""
+    """Every error and `must` cause and as many others as make ten."""
     urgent = sum(each.results[0].status is Status.ERROR or each.results[0].level is Level.MUST for each in causes)
     shown = len(causes) if verbose else max(urgent, _CAUSES_LISTED)
-    for place, (sentence, results) in enumerate(causes[:shown]):
+    for sentence, results in causes[:shown]:
         first, detail = results[0], report.details.get(results[0].id)
         yield from _wrapped(f"{'ERROR' if first.status is Status.ERROR else first.level.upper()} {sentence}", "")
-        if first.message != sentence and (verbose or place < max(urgent, _CAUSES_EXPLAINED)):
+        if first.message != sentence:
             yield from _wrapped(first.message, "    ")
         if verbose and detail and detail.traceback:
             yield from (f"    {plain(line)}" for line in detail.traceback.splitlines())
