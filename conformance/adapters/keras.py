@@ -196,6 +196,8 @@ def _data(kit: Kit, stage: str) -> Any:
     """Keras shares out a `PyDataset` among ranks, and refuses a torch loader there."""
     if kit.scenario.ranks == 1 or (dataset := kit.dataset(stage)) is None:
         return kit.loaders(stage)
+    if len(dataset) % kit.scenario.ranks:
+        raise Unsupported("The adapter gives the ranks even shares only.")
     return _Batches(dataset)
 
 

@@ -82,6 +82,7 @@ LAST_LINES = {
     "mmengine/schedule_frozen": "expected 0.125, seen 0.5",
     "mmengine/stop_request_kept": "expected 3 epochs, seen 1",
     "mmengine/type_error_replaced": "expected BadBatch, seen TypeError",
+    "mmengine/validation_loss_of_one_rank": "expected 1.0, seen 0.0",
     "mmengine/validation_loss_unweighted": "expected 1.0, seen 1.5",
     "skorch/batch_schedule_rewinds": "expected [0.125, 0.0625, 0.03125], seen [0.5, 0.25, 0.125]",
     "torchtnt/fetched_batch_lost": "expected [2, 3], seen [3]",
