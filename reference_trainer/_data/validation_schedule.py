@@ -21,6 +21,8 @@ class ValidationSchedule:
 
     def enable(self) -> None:
         self.is_enabled = True
+        if self._data.feed is not None:  # A hook has turned it on after the epoch was planned.
+            self.plan_epoch(can_validate=True)
 
     def restart_clock(self) -> None:
         self._validated_at = time.monotonic()

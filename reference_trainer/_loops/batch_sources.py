@@ -49,6 +49,7 @@ class FetchedBatches(_Source):
         self.pulled, self.updated = index + 1, None
         if batch is None:
             warnings.warn("The training loader gave `None`, which is skipped.", stacklevel=1)
+            self.updated = optimization.skip_batch(index)
             return None
         if hooks.on_train_batch_start(batch, index) == -1:
             return ABANDONED

@@ -131,11 +131,12 @@ class FitLoop:
         if is_inside_window:
             self.optimization.apply_pending(at.batches - 1)
         self.schedulers.after_batch()
+        if at.window_pending and s.loggers.step_row_due():
+            s.loggers.send(s.training_log.take_step_row(), default_step=at.logger_step)
 
     def _load_data(self) -> None:
-        s = self.session
-        s.training_data.load(self.resume.request_loader)
-        s.validation_schedule.plan_epoch(s.loaders.can_validate())
+        self.session.training_data.load(self.resume.request_loader)
+        self.session.validation_schedule.plan_epoch(self.session.loaders.can_validate())
 
     def _follow_changes(self) -> None:
         """Hooks may change the callbacks, other hooks, the kind of optimization, and whether to validate."""

@@ -52,6 +52,9 @@ class ManualOptimization:
     def apply_pending(self, batch_idx: int) -> None:
         """Nothing is accumulated on the module's behalf."""
 
+    def skip_batch(self, batch_idx: int) -> None:
+        """Likewise."""
+
 
 class AutomaticOptimization:
     """Clears gradients, runs the backward pass and steps the one optimizer, with accumulation."""
@@ -151,8 +154,26 @@ class AutomaticOptimization:
 
     def apply_pending(self, batch_idx: int) -> None:
         """Step on the gradients of a window that the data ended in the middle of."""
+        self._position.count_late_step(self._step_without_batch(batch_idx))
+
+    def skip_batch(self, batch_idx: int) -> bool | None:
+        """It may still open or close a window. Returns what `updated` would be."""
+        position, window = self._position, self._settings.accumulate_grad_batches
+        if position.batches % window:
+            return self._step_without_batch(batch_idx) if position.closes_window else None
+        if not position.closes_window:
+            self._hooks.on_before_zero_grad(self._optimizer)
+            self._hooks.optimizer_zero_grad(position.epoch, batch_idx, self._optimizer)
+        return None
+
+    def _step_without_batch(self, batch_idx: int) -> bool:
+        if isinstance(self._optimizer, torch.optim.LBFGS):
+            raise MisconfigurationException(
+                "LBFGS needs a batch for each step, and this accumulation window ends without one. "
+                "Remove `accumulate_grad_batches`."
+            )
         self._session.ranks.before_late_update()
-        self._position.count_late_step(self._has_gradients() & self._step(lambda: None, batch_idx))
+        return self._has_gradients() & self._step(lambda: None, batch_idx)
 
 
 def _global_pre_hooks() -> Any:

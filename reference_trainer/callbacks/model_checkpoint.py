@@ -189,8 +189,7 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
             due = time.monotonic() - self._timer_started >= self._train_time_interval.total_seconds()
             due = session_of(trainer).ranks.on_any("a look at the clock", due)
         else:
-            step, every = trainer.global_step, self._every_n_train_steps
-            due = every > 0 and step % every == 0 and step != self._triggered_at
+            due = self._is_step_due(trainer)
         if due and not self._should_skip_saving_checkpoint(trainer):
             self._triggered_at, candidates = trainer.global_step, self._monitor_candidates(trainer)
             if self._lacks_current_score(trainer, candidates) and session_of(trainer).validation_schedule.is_due():
@@ -204,7 +203,19 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         self._save_if_due(trainer, for_epoch=not self._should_save_on_train_epoch_end(trainer))
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
+        # A window that the data cuts short is stepped after its last batch's hooks.
+        if (
+            trainer.accumulate_grad_batches > 1
+            and self._is_step_due(trainer)
+            and not self._should_skip_saving_checkpoint(trainer)
+        ):
+            self._triggered_at = trainer.global_step
+            self._save_or_wait(trainer, self._monitor_candidates(trainer))
         self._save_if_due(trainer, for_epoch=self._should_save_on_train_epoch_end(trainer))
+
+    def _is_step_due(self, trainer: Trainer) -> bool:
+        step, every = trainer.global_step, self._every_n_train_steps
+        return every > 0 and step % every == 0 and step != self._triggered_at
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         if not monitoring.is_real_fit(trainer):

@@ -1,5 +1,6 @@
 """Ranking, stopping and scheduling rest on what is current, or a warning names the cause."""
 
+import csv
 from datetime import timedelta
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from reference_trainer.plugins import MixedPrecision
 from tests.programs import trainer, with_hooks
 from tests.trainer.helpers import Sized, Unsized, callback
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:`training_step` returned", "ignore:Detected call of `lr_sch")
+pytestmark = pytest.mark.filterwarnings(
+    "error", "ignore:The training loader gave", "ignore:`training_step` returned", "ignore:Detected call of `lr_sch"
+)
 
 
 class Climber(L.Module):
@@ -262,3 +265,31 @@ def test_a_metric_object_that_training_and_validation_share_draws_a_warning(at_t
     }
     with pytest.warns(UserWarning, match="holds the batches of training"):
         fit(with_hooks(Averager, training_step=training_step, **(late if at_the_end else {}))())
+
+
+@pytest.mark.parametrize("missing", [1, 2])
+def test_a_missing_batch_neither_loses_nor_repeats_its_window(missing):
+    batches = [None if index == missing else each for index, each in enumerate(Sized(4))]
+    fit(model := Climber(), train=iter(batches), accumulate_grad_batches=2)
+    assert (model.weight.item(), model.counter.last_epoch) == (1.5, 2)
+
+
+def test_a_window_that_the_data_cuts_short_is_logged_and_saved():
+    def training_step(self, batch, batch_idx):
+        self.log("index", float(batch_idx))
+        return -self.weight
+
+    saver, logger = ModelCheckpoint(".", "{step}", every_n_train_steps=2), L.loggers.CSVLogger("logs")
+    flags = {"train": Sized(3, claims=4), "accumulate_grad_batches": 2, "log_every_n_steps": 1, "logger": logger}
+    fit(with_hooks(Climber, training_step=training_step)(), saver, **flags)
+    assert Path(saver.best_model_path).name == "step=2.ckpt"
+    with Path(logger.log_dir, "metrics.csv").open() as rows:
+        assert [(row["step"], row["index"]) for row in csv.DictReader(rows)] == [("0", "1.0"), ("1", "2.0")]
+
+
+def test_validation_that_a_hook_turns_on_keeps_its_interval():
+    turn_on = callback(on_train_epoch_start=lambda self, trainer, _: setattr(trainer, "limit_val_batches", 1))
+    saver = ModelCheckpoint(".", monitor="score", save_top_k=-1, save_on_train_epoch_end=False)
+    with pytest.warns(UserWarning, match="saves after validation, but there is none"):
+        fit(Climber(DISTANCE_FROM_6), turn_on, saver, limit_val_batches=0, val_check_interval=2)
+    assert list(ranked_weights(saver)) == [2, 4]
