@@ -1,10 +1,11 @@
 """What `Trainer(plugins=...)` takes, at the path where Lightning keeps it."""
 
 from reference_trainer._base.refusals import refusing
+from reference_trainer._checkpoint_io.background import AsyncCheckpointIO
 from reference_trainer._checkpoint_io.plugins import CheckpointIO, TorchCheckpointIO
 from reference_trainer.strategies import MixedPrecision, Precision
 
-__all__ = ["CheckpointIO", "MixedPrecision", "Precision", "TorchCheckpointIO"]
+__all__ = ["AsyncCheckpointIO", "CheckpointIO", "MixedPrecision", "Precision", "TorchCheckpointIO"]
 
 __getattr__ = refusing(
     __name__,
@@ -14,6 +15,6 @@ __getattr__ = refusing(
             "Subclass `Precision`."
         ),
         "ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment": "Start it with `torchrun`.",
-        "AsyncCheckpointIO XLACheckpointIO": "Subclass `CheckpointIO`.",
+        "XLACheckpointIO": "Subclass `CheckpointIO`.",
     },
 )

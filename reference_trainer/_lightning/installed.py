@@ -25,7 +25,6 @@ _ALSO_OURS = {
     "core.mixins": "HyperparametersMixin",
     "core.optimizer": "LightningOptimizer",
     "loggers.logger": "DummyLogger",
-    "plugins": "AsyncCheckpointIO",
     "tuner.tuning": "Tuner",
     "utilities": "AttributeDict CombinedLoader",
     "utilities.exceptions": "MisconfigurationException",

@@ -18,10 +18,12 @@ from torch import Tensor
 from reference_trainer._base import paths
 from reference_trainer._base.errors import CheckpointError
 from reference_trainer._base.urls import is_url
+from reference_trainer._checkpoint_io.background import AsyncCheckpointIO, finish_writes
 from reference_trainer._checkpoint_io.files import read_checkpoint
 from reference_trainer._checkpoint_io.writing import link_checkpoint
 from reference_trainer.callbacks.callback import Checkpoint
 from reference_trainer.callbacks.checkpoint_names import fill_template
+from reference_trainer.loggers import Logger
 from reference_trainer.module import session_of
 
 if TYPE_CHECKING:
@@ -60,7 +62,9 @@ class CheckpointFiles(Checkpoint):
         return os.path.join(self.dirpath or "", name + version + self.FILE_EXTENSION)
 
     def file_exists(self, filepath: str, trainer: Trainer) -> bool:
-        return paths.exists(filepath)
+        storage = trainer.strategy.checkpoint_io
+        coming = storage.will_exist(filepath) if isinstance(storage, AsyncCheckpointIO) else None
+        return paths.exists(filepath) if coming is None else coming
 
     def last_checkpoints(self) -> list[paths.Location]:
         """Every `last.ckpt`, with or without a version, that this or an earlier run left in `dirpath`."""
@@ -80,6 +84,7 @@ class CheckpointFiles(Checkpoint):
             self._replace(trainer, path, previous, counts=False, last_model_path=path)
         finally:
             self.save_weights_only = weights_only
+        finish_writes(trainer.strategy.checkpoint_io)
         return path
 
     def _monitor_candidates(self, trainer: Trainer) -> Candidates:
@@ -129,6 +134,7 @@ class CheckpointFiles(Checkpoint):
         path = self._last_path(trainer, monitor_candidates)
         if self.save_last == "link" and latest not in ("", previous) and not is_url(path):
             if trainer.is_global_zero:
+                finish_writes(trainer.strategy.checkpoint_io)
                 link_checkpoint(Path(latest), Path(path))
             self.last_model_path = path
             self._remove_displaced(trainer, previous, path)
@@ -163,6 +169,8 @@ class CheckpointFiles(Checkpoint):
         trainer.save_checkpoint(filepath, self.save_weights_only)
         vars(self).update(self._just_saved(trainer, filepath))
         for logger in trainer.loggers:
+            if type(logger).after_save_checkpoint is not Logger.after_save_checkpoint:  # It may read the file.
+                finish_writes(trainer.strategy.checkpoint_io)
             session_of(trainer).loggers.call(logger, "after_save_checkpoint", self)
 
     def _remove_displaced(self, trainer: Trainer, path: str, successor: str) -> None:

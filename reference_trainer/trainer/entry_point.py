@@ -13,6 +13,7 @@ from reference_trainer._base.foreign import lightning_modules_in
 from reference_trainer._base.paths import name_of
 from reference_trainer._base.position import Phase
 from reference_trainer._base.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
+from reference_trainer._checkpoint_io.background import finish_writes
 from reference_trainer._dispatch import patches
 from reference_trainer._distributed.metrics import kept_local
 from reference_trainer._metrics.objects import make_updatable
@@ -66,6 +67,7 @@ class EntryPoint:
                 on_leaving(cleanup, _give_module_back, lender)
             on_leaving(cleanup, self._finalize_loggers, state)
             on_leaving(cleanup, self._finish, state)
+            on_leaving(cleanup, finish_writes, trainer.strategy.checkpoint_io)  # The last hooks may save too.
             if self._lasting.detect_anomaly:
                 cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
             try:

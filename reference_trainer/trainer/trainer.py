@@ -17,6 +17,7 @@ from reference_trainer._base.foreign import advice_for
 from reference_trainer._base.paths import PathLike, location
 from reference_trainer._base.states import STAGES, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer._base.stop_requests import StopRequests
+from reference_trainer._checkpoint_io.background import finish_writes
 from reference_trainer._checkpoint_io.plugins import CheckpointIO
 from reference_trainer._data.predictions import Predictions
 from reference_trainer._data.side_stream import check_overlap
@@ -262,6 +263,8 @@ class Trainer(TrainerView):
             options = {} if storage_options is None else {"storage_options": storage_options}
             checkpoint = checkpoints.gather(session, resume, weights_only=bool(weights_only))
             self.hooks.strategy_save_checkpoint(checkpoint, path, **options)
+        if self.state.status is not TrainerStatus.RUNNING:
+            finish_writes(self.strategy.checkpoint_io)
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, without breaking up the progress bar."""

@@ -1,0 +1,86 @@
+"""How costs grow, each as a ratio within one run: `python -m tests.benchmarks.scaling`."""
+
+import contextlib
+import tempfile
+import time
+import warnings
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+import reference_trainer as L
+from tests.programs import Regression, trainer, with_hooks
+from tests.trainer.helpers import Sized
+
+
+def seconds(work, *args, clock=time.process_time):
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        started = clock()
+        work(*args)
+        return clock() - started
+
+
+def ranked_checkpoints(count):
+    def training_step(self, batch):
+        self.log("loss", loss := self.loss(batch))
+        return loss
+
+    saver = L.callbacks.ModelCheckpoint(".", monitor="loss", save_top_k=-1, every_n_train_steps=1)
+    model = with_hooks(Regression, training_step=training_step)()
+    trainer(callbacks=saver, enable_checkpointing=True).fit(model, Sized(count))
+
+
+def csv_rows(columns, each_row_adds_one):
+    logger = L.loggers.CSVLogger(".")
+    for step in range(columns if each_row_adds_one else 200):
+        logger.log_metrics(dict.fromkeys(map(str, [step] if each_row_adds_one else range(columns)), 0.5), step=step)
+        logger.save()
+    logger.finalize("success")
+
+
+def samples_loaded_by_a_resume():
+    class Counted(Dataset):
+        loaded = 0
+
+        def __len__(self):
+            return 2000
+
+        def __getitem__(self, index):
+            self.loaded += 1
+            return torch.ones(3), torch.ones(1)
+
+    (first := trainer(max_steps=450)).fit(Regression(), DataLoader(Counted(), 4, shuffle=True))
+    first.save_checkpoint("450.ckpt")
+    trainer(max_steps=451).fit(Regression(), DataLoader(data := Counted(), 4, shuffle=True), ckpt_path="450.ckpt")
+    print(f"Resuming at batch 450 to train on 4 samples loads {data.loaded}.")
+
+
+def stall(storage, mebibytes):
+    def on_train_batch_end(self, *_):
+        started = time.perf_counter()
+        self.trainer.save_checkpoint("large.ckpt")
+        self.stalled = time.perf_counter() - started
+
+    model = with_hooks(Regression, on_train_batch_end=on_train_batch_end)()
+    model.register_buffer("large", torch.ones(mebibytes * 2**18))
+    seconds(lambda: trainer(plugins=storage).fit(model, Sized(1)))
+    return model.stalled
+
+
+def main():
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    seconds(samples_loaded_by_a_resume)
+    for title, work, small, *more in (
+        ("ranked checkpoints", ranked_checkpoints, 50),
+        ("CSV columns, all from the first row", csv_rows, 50, False),
+        ("CSV columns, a new one in each row", csv_rows, 50, True),
+    ):
+        ratio = seconds(work, 10 * small, *more) / seconds(work, small, *more)
+        print(f"{10 * small} {title}: {ratio:.1f} times the CPU time of {small}.")
+    ratio = stall(L.plugins.AsyncCheckpointIO(), 512) / stall(None, 512)
+    print(f"Saving 512 MiB in the background stalls training for {ratio:.2f} of the time that it otherwise does.")
+
+
+if __name__ == "__main__":
+    main()
