@@ -116,7 +116,8 @@ class _Unit(AutoUnit):  # type: ignore[misc]
         return self._kit.optimizer(), self._kit.scheduler()
 
     def move_data_to_device(self, state: Any, data: Any, non_blocking: bool) -> Any:
-        self._state, model = state, getattr(self.module, "module", self.module)
+        self._state = state
+        model: Any = getattr(self.module, "module", self.module)
         model.evaluation_stage = "predict" if state.active_phase is ActivePhase.PREDICT else "validation"
         own = partial(super().move_data_to_device, state, non_blocking=non_blocking)
         return self._kit.hook(TRANSFER, default=own)(data)

@@ -184,7 +184,7 @@ class _Model(StepModule):
 
 
 class _OpenModel(_Model):
-    def forward(self, id: torch.Tensor, labels: torch.Tensor | None = None, **unused: Any) -> dict[str, torch.Tensor]:
+    def forward(self, id: torch.Tensor, labels: torch.Tensor | None = None, **unused: Any) -> Any:  # type: ignore[override]
         return super().forward(id, labels)
 
 
