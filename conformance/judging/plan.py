@@ -82,7 +82,8 @@ class _Planner:
         while self.epoch < self.settings.max_epochs and not self._stopped():
             self._train_epoch()
             self.epoch += 1
-        if self.declared.closes_window_at_fit_end and not self.declared.closes_window_at_epoch_end:
+        is_whole = self.epoch == self.settings.max_epochs or not self._is_stop_granted()
+        if is_whole and self.declared.closes_window_at_fit_end and not self.declared.closes_window_at_epoch_end:
             self._close_last_window()
         stages = [step.stage for step in self.plan.steps]
         if self.declared.validates_at_fit_end and stages[-1:] == ["train"] and not self._is_stop_granted():

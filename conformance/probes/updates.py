@@ -8,6 +8,7 @@ from conformance.scenario import arithmetic
 from conformance.trace import Event, Kind
 
 _Vector = list[float]
+_RATES = [arithmetic.LEARNING_RATE * arithmetic.DECAY**steps for steps in range(40)]
 
 
 class UpdateWatcher:
@@ -57,7 +58,8 @@ class UpdateWatcher:
                 faster = _plus(slope, arithmetic.MOMENTUM, velocity)
                 fits += [(*_fit(move, faster), faster)]
                 fits += [(*_fit(_plus(move, -arithmetic.MOMENTUM, last_move), slope), faster)]
-            _, rate, velocity = min(fits, key=lambda each: each[0])
+            # Gradients that all point one way fit both, and then a rate of the schedule is the likelier.
+            _, rate, velocity = min(fits, key=lambda each: (each[0] > 1e-5, each[1] not in _RATES, each[0]))
             last_move = move
             window[-1].data["learning_rate"] = rate
 
@@ -71,5 +73,4 @@ def _fit(move: _Vector, direction: _Vector) -> tuple[float, float]:
     length = math.hypot(*direction)
     rate = sum(one * two for one, two in zip(move, direction, strict=True)) / length**2 if length else 0.0
     rest = round(math.hypot(*_plus(move, -rate, direction)), 6)
-    scheduled = (arithmetic.LEARNING_RATE * arithmetic.DECAY**steps for steps in range(40))
-    return rest, next((each for each in scheduled if math.isclose(each, rate, rel_tol=0.05)), round(rate, 6))
+    return rest, next((each for each in _RATES if math.isclose(each, rate, rel_tol=0.05)), round(rate, 6))
