@@ -144,7 +144,8 @@ def test_script_imports_only_torch_its_trainer_and_the_standard_library(script):
         elif isinstance(node, ast.ImportFrom):
             modules.append("." * node.level + (node.module or ""))
     trainer = script.parent.name.replace("lightning", "pytorch_lightning")
-    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names <= {"torch", trainer}
+    allowed = {"torch", trainer, *["torchmetrics"] * (trainer == "pytorch_lightning")}  # Lightning requires it.
+    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names <= allowed
 
 
 @each_trainer
