@@ -35,7 +35,10 @@ class Pass:
     """The name of a sampler that has `set_epoch`, and does not say that it keeps the order."""
     shared_by: int = 1
     """How many ranks a `DistributedSampler` divides the samples between."""
+    is_in_order: bool = False
     pulled: int = 0
+    is_dropped_at_once: bool = False
+    """Its iterator was gone before its first batch was trained on, as with `next(iter(loader))`."""
     is_trained: bool = False
     trained_by: object = None
     """Tells passes that train one model from those that train another."""
@@ -154,10 +157,10 @@ class OwnEpoch(CountingRule):
         if event.kind is Kind.STEP and "fetched_in" in event.data:
             self.observed = True
             if event["fetched_in"] != event["current"]:
-                what = "a batch" if event["batches_taken"] else "the end of the data, which left it without any step,"
-                seen = (
-                    f"an epoch of the {event.name} stage began with {what} that was fetched ahead in the epoch before"
+                what = (
+                    "began with a batch" if event["batches_taken"] else "had no step, as it began with an end of data"
                 )
+                seen = f"an epoch of the {event.name} stage {what} that was fetched ahead in the epoch before"
                 # A stream may go on where it stopped, and then that batch is the next one.
                 self.report(seen, event["when"], is_note=bool(event["batches_taken"] and not event["restarts"]))
 

@@ -48,7 +48,7 @@ class GradientsApplied(CountingRule):
         self._held: dict[int, list[_Backward]] = {}
         self._lines: dict[str, _Line] = {}
         self._lost: list[tuple[_Backward, str]] = []
-        self._idle: dict[str, tuple[When, int, bool] | None] = {}
+        self._idle: dict[tuple[int, str], tuple[When, int, bool] | None] = {}
         """Each optimizer that has had gradients and no update: since when, how often, and whether for an epoch."""
 
     def see(self, event: Event) -> None:
@@ -66,7 +66,7 @@ class GradientsApplied(CountingRule):
         elif kind is Kind.PASS_END and data["loader"].is_trained and data["loader"].is_complete:
             self._idle = {name: idle and (*idle[:2], True) for name, idle in self._idle.items()}
         elif kind is Kind.END and data["finished"]:
-            for name, idle in self._idle.items():
+            for (_, name), idle in self._idle.items():
                 if idle and idle[1] > 1:
                     seen = f"{name} had gradients from {idle[1]} backward passes, and never stepped"
                     self.report(seen, idle[0], is_note=not idle[2] and idle[1] < _LONG_ENOUGH and not self._lost)

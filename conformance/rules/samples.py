@@ -49,8 +49,11 @@ class SamplesOnce(CountingRule):
         self.shares: dict[int, Share] = {}
         self._drawn: dict[Pass, _Drawn] = {}
         self._coverage: dict[int, int] = {}
+        self._restarts: dict[int, int] = {}
 
     def see(self, event: Event) -> None:
+        if event.kind is Kind.PASS_END:
+            self._judge_restart(event["loader"])
         if event.kind is Kind.BATCH_MADE:
             self._draw(event)
         elif event.kind is Kind.PASS_END and event["loader"] not in self._drawn:
@@ -62,6 +65,15 @@ class SamplesOnce(CountingRule):
                 prints = [each for worker in sorted(drawn.by_worker) for each in drawn.by_worker[worker]]
                 facts = (loader.name, loader.when, loader.size, loader.shared_by, loader.replaces)
                 self.shares[loader.source] = Share(*facts, drawn.low_indices, prints)
+
+    def _judge_restart(self, loader: Pass) -> None:
+        if loader.is_dropped_at_once and loader.is_in_order and not loader.is_complete:
+            restarts = self._restarts[loader.source] = self._restarts.get(loader.source, 0) + 1
+            bounded(self._restarts)
+            if restarts > 2:
+                self.report(
+                    f"{loader.name} is started anew for each step, so it gives only its first batch", loader.when
+                )
 
     def _draw(self, event: Event) -> None:
         data = event.data

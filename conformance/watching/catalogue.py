@@ -38,7 +38,8 @@ CHECKS = {
         samples.SamplesOnce,
         "a sampler, or a stream that several workers or ranks read",
         "An epoch has some samples several times, or lacks others, which skews training and metrics.",
-        "Shard a stream by `get_worker_info()` and by rank. Give ranks a `DistributedSampler` with one seed.",
+        "Draw each index once, from one iterator. Shard a stream by `get_worker_info()` and by rank, and give ranks a "
+        "`DistributedSampler` with one seed.",
     ),
     "fetch/own_epoch": Check(
         fetching.OwnEpoch,

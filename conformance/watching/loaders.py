@@ -157,6 +157,7 @@ class Loaders:
                         bounded(self._epochs)
                     loader.when = session.when(loader.when.place)
                 loader.is_trained = followed.source.is_trained = True
+                loader.is_dropped_at_once = loader.pulled == 1 and followed.iterator() is None
                 followed.source.passes += 1
             if loader.is_trained:
                 loader.trained_by = optimizer
@@ -311,6 +312,7 @@ def _describe(loader: Any, blank: Pass) -> Pass:
         return replace(facts, shuffler=type(dataset).__name__ * shuffles)
     outermost = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     facts.length = _length(outermost)
+    facts.is_in_order = type(getattr(outermost, "sampler", outermost)) is data.SequentialSampler
     for sampler in _samplers(outermost, dataset):
         name, settings = type(sampler).__name__, getattr(sampler, "__dict__", {})
         draws_more = type(sampler) is data.RandomSampler and len(sampler) > (size or 0)

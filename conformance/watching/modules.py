@@ -13,10 +13,9 @@ from conformance.trace import Kind
 from conformance.watching.fingerprints import first_tensor
 from conformance.watching.loaders import Loaders
 from conformance.watching.optimizers import Optimizers
-from conformance.watching.session import Observer, Session
+from conformance.watching.session import Observer, Session, users_call
 from conformance.watching.torch_private import COMPILED_MODULE, never_compile
 from spec.profiling.patches import looking_like
-from spec.profiling.places import is_users, place
 
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 _RESCAN_EVERY = 512
@@ -59,7 +58,7 @@ class Modules:
         if training:
             self._asked_at_update = self._session.updates
         elif args[0].training:
-            self._eval_called_at[args[0]] = _users_call()
+            self._eval_called_at[args[0]] = users_call()
         self._is_switching = True
         return True
 
@@ -192,18 +191,6 @@ def _depends_on_mode(module: nn.Module) -> bool:
 def _reads_mode(forward: Any) -> bool:
     code = getattr(inspect.unwrap(forward), "__code__", None)
     return code is not None and "training" in code.co_names and any("drop" in name.lower() for name in code.co_names)
-
-
-def _users_call() -> str:
-    """The line that switched a mode, unless a library did."""
-    frame = inspect.currentframe()
-    while frame is not None and (frame.f_code.co_filename == nn.Module.eval.__code__.co_filename or _is_ours(frame)):
-        frame = frame.f_back
-    return place(frame.f_code.co_filename, frame.f_lineno) if frame and is_users(frame.f_code.co_filename) else ""
-
-
-def _is_ours(frame: Any) -> bool:
-    return bool(frame.f_globals.get("__package__") == __package__)
 
 
 def _is_measuring_statistics() -> bool:

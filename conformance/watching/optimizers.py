@@ -15,6 +15,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, finalize
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -60,8 +61,8 @@ class Known:
     is_by_hand: bool = False
 
     @cached_property
-    def label(self) -> str:
-        return f"the {self.name} from {self.made_at}" if self.made_at else self.name
+    def label(self) -> tuple[int, str]:
+        return self.number, f"the {self.name} from {self.made_at}" if self.made_at else self.name
 
 
 class Optimizers:
@@ -75,7 +76,9 @@ class Optimizers:
         self._parameters: dict[int, _Parameter] = {}
         self._numbers = count(1)
         self._stepping: tuple[FrameType | None, str, Known, list[int]] | None = None
-        self._in_backward = False
+        self._in_backward = self._has_lazy = self._moves_weights_unseen = False
+        self._at_backward: tuple[_Parameter, torch.Tensor] | None = None
+        """Some weights as they were at the latest backward pass, early in the run."""
         self._backward_passes_in_step = 0
         self._cleared_at = ""
         self._schedulers: WeakKeyDictionary[Any, tuple[int, int]] = WeakKeyDictionary()
@@ -142,8 +145,10 @@ class Optimizers:
         learning = [each for each in known.parameters if each.requires_grad] or known.parameters
         places = {round(step * (len(learning) - 1) / (_FOLLOWED - 1)) for step in range(_FOLLOWED)} if learning else ()
         for tensor in (learning[at] for at in sorted(places)):
-            if id(tensor) not in self._parameters and not tensor.is_inference():
-                self._parameters[id(tensor)] = _Parameter(tensor, next(self._numbers), version_of(tensor))
+            if id(tensor) not in self._parameters and not is_lazy(tensor) and not tensor.is_inference():
+                followed = self._parameters[id(tensor)] = _Parameter(tensor, next(self._numbers), version_of(tensor))
+                followed.gradient = None if tensor.grad is None else (id(tensor.grad), version_of(tensor.grad))
+        self._has_lazy |= any(map(is_lazy, learning))
         for each in list(self.known.values()):
             each.followed = [one for key, one in list(self._parameters.items()) if key in each.ids]
         for key, parameter in list(self._parameters.items()):
@@ -176,6 +181,8 @@ class Optimizers:
             seen = None if gradient is None else (id(gradient), version_of(gradient))
             if seen != each.gradient:
                 if seen is None or after_zeroing:
+                    if each.is_unused and self._has_moved_unseen():
+                        by_hand.append(each)
                     each.is_unused = False
                     cleared.append(each.key)
                 elif each.gradient is None or seen[0] != each.gradient[0]:  # The user has put a gradient there.
@@ -185,6 +192,13 @@ class Optimizers:
             self._emit_update(by_hand[0].owners[0], by_hand, [], is_by_hand=True)
         if cleared:
             self._emit_clear(cleared)
+
+    def _has_moved_unseen(self) -> bool:
+        """Sharpness-aware training, for one, uses a gradient to move the weights through `.data`, then clears it."""
+        if self._at_backward is not None:
+            (parameter, values), self._at_backward = self._at_backward, None
+            self._moves_weights_unseen |= not torch.equal(values, some_values(parameter.tensor))
+        return self._moves_weights_unseen
 
     def _emit_clear(self, keys: list[int]) -> None:
         session = self._session
@@ -210,6 +224,10 @@ class Optimizers:
         session = self._session
         if self._in_backward:
             return None
+        if self._has_lazy:  # The forward pass has given them their shapes.
+            self._has_lazy = False
+            for known in list(self.known.values()):
+                self._choose_followed(known)
         self._look()
         spent = self._spent(self._parameters.values())
         session.set_evaluating(False)
@@ -235,6 +253,8 @@ class Optimizers:
             return
         session.backward_passes += 1
         self._backward_passes_in_step += 1
+        is_early = fed and session.backward_passes <= _MOST_LOOKS
+        self._at_backward = (fed[0], some_values(fed[0].tensor)) if is_early else None
         owners = list(dict.fromkeys(owner for each in fed for owner in each.owners))
         self._loaders.note_training(owners[0].number if owners else None)
         strays, adopted, feeds_inputs = self.strays.find(session.backward_passes, args, self.known.values())
@@ -318,7 +338,7 @@ class Optimizers:
         self._stepped(known, [] if self._backward_passes_in_step else spent)
 
     def _stepped(self, known: Known, spent: list[int]) -> None:
-        session, taken = self._session, []
+        session, taken, self._at_backward = self._session, [], None
         for each in known.followed:
             each.version, each.is_unused = version_of(each.tensor), False
             if (gradient := each.tensor.grad) is not None:

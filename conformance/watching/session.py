@@ -1,6 +1,7 @@
 """What the watcher's parts share in one process: the profile, the rules, and where the run stands."""
 
 import inspect
+import os
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -26,6 +27,7 @@ Leave = Callable[[Any, Any, BaseException | None], None]
 """Is given that, the call's result, and its exception."""
 LOOP_ROW = "[Program].loop"
 _MOST_FAULTS = 5
+_FOLDER = os.path.dirname(__file__)
 
 
 class EntryPoint:
@@ -271,3 +273,11 @@ def defined_at(function: Any) -> str:
     function = inspect.unwrap(getattr(function, "func", function))
     code = getattr(function, "__code__", None) or getattr(type(function).__call__, "__code__", None)
     return place(code.co_filename, code.co_firstlineno) if code is not None and is_users(code.co_filename) else ""
+
+
+def users_call() -> str:
+    """The line that made the call being observed, unless a library made it. `Module.eval` only passes a call on."""
+    frame, passes_on = inspect.currentframe(), torch.nn.Module.eval.__code__
+    while frame is not None and (frame.f_code is passes_on or frame.f_code.co_filename.startswith(_FOLDER)):
+        frame = frame.f_back
+    return place(frame.f_code.co_filename, frame.f_lineno) if frame and is_users(frame.f_code.co_filename) else ""

@@ -108,6 +108,14 @@ def test_a_failed_block_has_results_and_torch_is_put_back(capsys):
     assert "The block ended with TypeError." in capsys.readouterr().out
 
 
+def test_what_an_earlier_run_left_behind_is_not_judged():
+    model = network()
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer := SGD(model.parameters()), 1)
+    train(model, optimizer, batches())
+    assert_finds(watched(set_up_and_run, ordinary))
+    assert_finds(watched(train, model, scheduler.optimizer, batches()), "effects/scheduler_steps")
+
+
 def test_training_in_another_thread_is_followed():
     def program():
         (thread := threading.Thread(target=set_up_and_run, args=(ordinary,))).start()

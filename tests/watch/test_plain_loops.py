@@ -352,6 +352,54 @@ def dropout_at_prediction(model, optimizer):
         evaluate(model.train())
 
 
+@finds("fetch/samples_once")
+def restarts_the_loader_for_each_step(model, optimizer):
+    loader = batches()
+    for _ in range(5):
+        step(model, optimizer, next(iter(loader)))
+
+
+@sound
+def is_limited_to_one_batch(model, optimizer):
+    loader = batches()
+    for _ in range(5):
+        for batch in loader:
+            step(model, optimizer, batch)
+            break
+
+
+@finds("effects/gradients_applied")
+def one_of_two_optimizers_never_steps(model, _):
+    first, second = (SGD(each.parameters(), 0.1) for each in model[::2])
+    for batch in batches():
+        second.zero_grad()
+        step(model, first, batch)
+
+
+@sound
+def sharpness_aware(model, optimizer):
+    for batch in batches():
+        optimizer.zero_grad()
+        loss_of(model, batch).backward()
+        for each in model.parameters():
+            each.data += 0.01 * each.grad
+        step(model, optimizer, batch)
+
+
+@finds("effects/gradients_applied")
+def clears_between_two_losses(model, optimizer):
+    for batch in batches():
+        optimizer.zero_grad()
+        model(batch[0]).abs().mean().backward()
+        step(model, optimizer, batch)
+
+
+@sound
+def lazy_layers(*_):
+    model = nn.LazyLinear(1)
+    train(model, SGD(model.parameters(), 0.1), batches())
+
+
 def set_up_and_run(program):
     model = network()
     program(model, SGD(model.parameters(), 0.01, momentum=0.5))

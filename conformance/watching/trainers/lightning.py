@@ -11,7 +11,7 @@ import torch
 from conformance.trace import Kind
 from conformance.watching.fingerprints import first_tensor
 from conformance.watching.loaders import Followed, fetch_row
-from conformance.watching.session import defined_at
+from conformance.watching.session import defined_at, users_call
 from conformance.watching.torch_private import COMPILED_MODULE
 from conformance.watching.trainers import lightning_fetches
 from conformance.watching.trainers.hooks import (
@@ -61,7 +61,8 @@ def attach(parts: Parts, library: Any) -> None:
         call = Call(parts, library, arguments["self"], entry_point)
         if not is_lightning:
             given = [each for each in arguments.values() if isinstance(each, library.LightningDataModule)]
-            call.find_hooks(arguments.get("model") or call.trainer.lightning_module, [*given, None][0])
+            model = arguments.get("model")
+            call.find_hooks(call.trainer.lightning_module if model is None else model, [*given, None][0])
         return call
 
     def before_run(args: Any, kwargs: Any) -> Any:
@@ -101,6 +102,8 @@ class Call(HookedCall):
         self.trainer, self._library, self._entry_point = trainer, library, entry_point
         self._is_lightning = hasattr(trainer, "_run_stage")
         self._transfers = Transfers(self.session)
+        self._late: set[int] = set()
+        """Callbacks that were added during the run, and may have missed their occasion."""
         self._orders: list[Order] = []
         self._ordered: dict[Hook, tuple[str, Order]] = {}
         self._strays: dict[Hook, tuple[str, str]] = {}
@@ -186,6 +189,7 @@ class Call(HookedCall):
                     self._strays[hook] = strays[name]
                 elif name in declared and hasattr(base, name) and (_NOTICE.fullmatch(name) or name in _STEPS):
                     sites[hook] = f"{owner}.{name}"
+        self._late |= {id(host)} if is_late else set()
         is_users = any(each.place for each in self.hooks if each.host is host)
         if sites and is_users and not is_late and not owner.is_component and self._entry_point in _ENTRY_POINTS:
             self._orders.append(order := Order(self.session, self._entry_point, sites.values()))
@@ -221,7 +225,9 @@ class Call(HookedCall):
             self._epoch_validations += hook.host is self.model and name == "on_validation_start" and self.stage == "val"
         elif name == "on_train_epoch_end" and hook.host is self.model and caller is None:
             self._end_epoch()
-        if hook in self._ordered and not _is_borrowed(hook, caller):
+        if hook in self._ordered and caller is not None and not users_call():
+            self._stop_judging_order()  # A hook has started one of the trainer's loops, as a rate finder does.
+        elif hook in self._ordered and not _is_borrowed(hook, caller):
             site, order = self._ordered[hook]
             order.see(site, hook.title, inside=caller.title if caller else None)
 
@@ -360,14 +366,19 @@ class Call(HookedCall):
         self._transfers.settle()
         for order in self._orders:
             order.settle(self.called_at, succeeded=succeeded)
+        if getattr(self.model, "automatic_optimization", False):
+            self._schedulers += [config.scheduler for config in self.trainer.lr_scheduler_configs]
         for scheduler in self._schedulers:
             self.optimizers.hand_over(scheduler)
         for hook in self.hooks:
             if hook.place and hook.row.startswith(("[Module]", "[DataModule]", "[Callback]")):
+                is_present = id(hook.host) not in self._late and (
+                    not hook.row.startswith("[Callback]") or any(each is hook.host for each in self.trainer.callbacks)
+                )
                 name, why = self._strays.get(hook, (hook.name, ""))
                 if not why and not getattr(self.model, "automatic_optimization", True) and name in _OCCASIONS:
                     why = ", as optimization is manual"
-                self.report_hook(hook, came=succeeded and self._has_come(name), why=why)
+                self.report_hook(hook, came=succeeded and is_present and self._has_come(name), why=why)
 
     def _has_come(self, name: str) -> bool:
         """Whether the run held an occasion for this hook. It cannot tell for those that depend on settings."""
