@@ -168,7 +168,7 @@ def _list(arguments: argparse.Namespace) -> int:
 
 
 def _explain(arguments: argparse.Namespace) -> int:
-    print(catalogue.explanation(arguments.id, _registry(arguments)))
+    print(watch_command.explanation(arguments.id) or catalogue.explanation(arguments.id, _registry(arguments)))
     return 0
 
 

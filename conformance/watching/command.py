@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from conformance.report.files import UsageError
+from conformance.watching.catalogue import CHECKS
 from conformance.watching.output import Files, summary
 from conformance.watching.records import gather, merge, read_records
 from conformance.watching.startup import imports
@@ -57,6 +58,14 @@ def run(options: argparse.Namespace) -> int:
     for problem in unwritten:
         print(f"error: {problem}", file=sys.stderr)
     return status or (2 if unwritten else outcome.report.exit_status(strict=options.strict))
+
+
+def explanation(id: str) -> str | None:
+    """For `explain`, if this is one of the checks that only `watch` has."""
+    check = CHECKS.get(id)
+    if check is None:
+        return None
+    return f"{id} ({check.level}), a check of `watch`. It needs {check.needs}.\nHarm: {check.harm}\nFix: {check.fix}"
 
 
 def _command(options: argparse.Namespace) -> tuple[list[str], Path | None]:

@@ -57,7 +57,7 @@ class Known:
     updates: int = 0
     steps_at: str = ""
     backward_passes: int = 0
-    first_values: torch.Tensor | None = None
+    first_values: dict[int, torch.Tensor] = field(default_factory=dict)
     is_by_hand: bool = False
 
     @cached_property
@@ -278,14 +278,13 @@ class Optimizers:
 
     def _look_for_updates_by_hand(self, known: Known) -> None:
         known.backward_passes += 1
+        unstepped = [each for each in known.followed if not any(owner.updates for owner in each.owners)]
         if not known.is_by_hand and known.backward_passes.bit_count() == 1:
-            values = torch.cat(
-                [some_values(each.tensor) for each in known.followed if each.tensor.is_cpu] or [torch.ones(1)]
-            )
-            known.first_values = values if known.first_values is None else known.first_values
-            known.is_by_hand = not torch.equal(values, known.first_values)
+            values = {each.key: some_values(each.tensor) for each in unstepped}
+            known.first_values = values | known.first_values
+            known.is_by_hand = not all(torch.equal(each, known.first_values[key]) for key, each in values.items())
         if known.is_by_hand:
-            self._emit_update(known, known.followed, [], is_by_hand=True)
+            self._emit_update(known, unstepped, [], is_by_hand=True)
 
     def _before_zeroing(self, args: Any, kwargs: Any) -> Any:
         session = self._session

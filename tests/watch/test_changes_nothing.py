@@ -3,7 +3,6 @@
 import gc
 import sys
 import threading
-import tracemalloc
 import weakref
 
 import pytest
@@ -50,20 +49,16 @@ def test_memory_does_not_grow_and_models_are_let_go():
     def held_after(epochs):
         train(model, optimizer, loader, epochs)
         gc.collect()
-        return tracemalloc.get_traced_memory()[0]
+        return sys.getallocatedblocks()
 
     with conformance.watch(quiet=True):
         model, loader = torch.nn.Linear(3, 1), [*batches(64)]
         optimizer, loader = SGD(model.parameters()), torch.utils.data.DataLoader(loader, batch_size=None)
-        tracemalloc.start()
-        try:
-            early, late = held_after(66), held_after(64)  # Durations are added up every 2,048 calls.
-        finally:
-            tracemalloc.stop()
+        early, late = held_after(66), held_after(64)  # Durations are added up every 2,048 calls.
         weight, model, optimizer = weakref.ref(model.weight), None, None
         gc.collect()
         assert weight() is None
-    assert late - early < 2048 * 24  # Less than one float for each step.
+    assert late - early < 2048 / 2  # Well under one object for each step.
 
 
 def test_no_step_reads_a_value():

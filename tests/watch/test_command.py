@@ -11,8 +11,10 @@ from xml.etree import ElementTree
 
 import pytest
 
+from conformance.checks import all_checks
 from conformance.cli import main
 from conformance.report.files import read_report
+from conformance.watching.catalogue import CHECKS
 from spec.profiling.profile import Profile
 from tests.conftest import ROOT
 from tests.watch.helpers import with_status
@@ -141,3 +143,9 @@ def test_wrong_usage_is_refused_before_the_program_runs(arguments, cause, capsys
     assert main(["watch", *arguments]) == 2
     assert cause in capsys.readouterr().err
     assert not Path("ran").exists()
+
+
+def test_its_checks_can_be_explained_and_share_no_id_with_the_suites(capsys):
+    assert main(["explain", "fetch/epoch_told"]) == 0
+    assert "set_epoch(epoch)" in capsys.readouterr().out
+    assert CHECKS.keys().isdisjoint(all_checks(()))
