@@ -107,11 +107,12 @@ class _Controls:
         self._optimizers = (kit.optimizer(), kit.scheduler())
         self._datasets = {"train_dataset": kit.dataset("train"), "eval_dataset": kit.dataset("val")}
         self._trainer: Any = None
-        self._saving = False
+        self._saving, self._epochs_ended = False, 0
 
     def _build(self) -> None:
         kit = self._kit
-        listener = type("Listener", (TrainerCallback,), {"on_log": self._logged, "on_save": self._saved})()
+        events = {"on_log": self._logged, "on_save": self._saved, "on_epoch_end": self._epoch_ended}
+        listener = type("Listener", (TrainerCallback,), events)()
         self._trainer = trainer = _Trainer(
             model=self._model,
             args=self._arguments,
@@ -128,6 +129,7 @@ class _Controls:
         if call.entry_point == "save_checkpoint":
             return None  # It was saved with the last epoch.
         refuse_other_settings(call, self._first)
+        self._epochs_ended = 0
         if call.new_trainer:
             self._build()
         self._model.evaluation_stage = EVALUATION_STAGE[call.entry_point]
@@ -138,7 +140,12 @@ class _Controls:
         return self._trainer.train(resume_from_checkpoint=str(kit.checkpoint_path) if call.resume else None)
 
     def counters(self) -> tuple[int, int]:
-        return int(self._trainer.state.epoch or 0), self._trainer.state.global_step
+        state = self._trainer.state
+        return max(int(state.epoch or 0), self._epochs_ended), state.global_step
+
+    def _epoch_ended(self, args: Any, state: Any, control: Any, **others: Any) -> None:
+        """`state.epoch` is a share of the stated length, so it stays short of a whole number if data ends early."""
+        self._epochs_ended = math.ceil(state.epoch or 0)
 
     def request_stop(self) -> None:
         self._trainer.control.should_training_stop = True
