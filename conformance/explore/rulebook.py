@@ -36,12 +36,12 @@ class CaseRule:
     needs: str = ""
     """The features that it is about. `a|b` is either of them."""
     unless: str = ""
-    """The features under which it has no one right outcome, or cannot see."""
+    """The features under which it has no one right outcome, or cannot see. `a+b` is both of them."""
     level: Level = Level.MUST
 
     def applies(self, case: Case) -> bool:
         has_all = all(not case.isdisjoint(each.split("|")) for each in self.needs.split())
-        return has_all and case.isdisjoint(self.unless.split())
+        return has_all and not any(case.issuperset(each.split("+")) for each in self.unless.split())
 
 
 def _alone(judging: Callable[[Scenario, Judge], object]) -> _Judging:
@@ -60,6 +60,8 @@ _EVALUATIONS = "validate test predict"
 _NO_UPDATE = "skipped_step overflow"
 _SAMPLERS = "sampler|batch_sampler|wrapped_sampler"
 _SCHEDULERS = "scheduler|epoch_scheduler|plateau"
+# Such a step finds the end of the data by itself, in a call that has no batch.
+_SPARE_STEP = "dataloader_iter+unsized dataloader_iter+unsized_evaluation"
 _EARLY = "early_end|stop_in_validation"
 _RULES = (
     CaseRule("finishes", "A valid call runs to its end.", _finishes(scenarios.alone), after=""),
@@ -97,7 +99,7 @@ _RULES = (
         "order",
         "Start hooks, steps and end hooks come in the lifecycle's order, which hooks that keep state rely on.",
         _alone(order.expect_core_order),
-        unless="checkpoints several_callbacks overstated_length",
+        unless=f"checkpoints several_callbacks overstated_length {_SPARE_STEP}",
     ),
     CaseRule(
         "pairs",
@@ -110,14 +112,14 @@ _RULES = (
         "Each hook, backward pass and optimizer step happens as often as the flags call for.",
         _alone(oracles.hook_counts),
         after="steps weights",
-        unless="scaler several_callbacks",
+        unless=f"scaler several_callbacks {_SPARE_STEP}",
     ),
     CaseRule(
         "arguments",
         "The batch, `batch_idx` and `dataloader_idx` agree in every hook, or it acts on the wrong thing.",
         _alone(arguments.expect_positions),
         after="steps weights",
-        unless="skipped_step default_transfer several_callbacks",
+        unless=f"skipped_step default_transfer several_callbacks {_SPARE_STEP}",
     ),
     CaseRule(
         "transfer",

@@ -63,7 +63,9 @@ def explored(adapter, seed=0):
 def test_every_name_in_the_tables_is_a_feature_or_a_rule():
     texts = [text for each in features.CHOICES.values() for text in (each.on, each.without)]
     texts += [text for rule in RULES.values() for text in (rule.needs, rule.unless)]
-    assert set(" ".join(texts).replace("|", " ").split()) | scenarios.NEUTRAL <= features.CHOICES.keys()
+    assert (
+        set(" ".join(texts).replace("|", " ").replace("+", " ").split()) | scenarios.NEUTRAL <= features.CHOICES.keys()
+    )
     assert {name for rule in RULES.values() for name in rule.after.split()} <= RULES.keys()
 
 
