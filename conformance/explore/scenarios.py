@@ -40,9 +40,8 @@ def alone(case: Case) -> Scenario:
             settings["limit_train_batches"] = train["batches"] + train.pop("limit_beyond")
         if train.pop("overstated", False):
             train["claims"] = train["batches"] + 1
-        other = Loader(
-            **train | {"batches": train["batches"] + (-2 if "cycled" in case else "stateful" not in case), "workers": 0}
-        )
+        more = -2 if "cycled" in case else "stateful" not in case
+        other = replace(Loader(**train), batches=train["batches"] + more, workers=0)
         call["train"] = (Loader(**train), *[replace(other, persistent_workers=False)] * ("combined" in case))
     if stage != "train" or "validation" in case:
         evaluated = "val" if stage == "train" else stage
