@@ -1,5 +1,6 @@
 """Recognises objects that are built on the real Lightning, without importing it."""
 
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -25,6 +26,6 @@ def advice_for(given: Any) -> str:
 
 def lightning_modules_in(module: nn.Module) -> Iterator[Any]:
     """A library's pretrained model is often one."""
-    for each in module.modules():
+    for each in module.modules() if any(name in sys.modules for name in LIGHTNING_PACKAGES) else ():
         if any(kind.__name__ == "LightningModule" and is_lightnings(kind) for kind in type(each).__mro__):
             yield each

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 from reference_trainer._base.batches import move_to_device
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.position import Phase, Position
 from reference_trainer.module import Module, session_of
 from reference_trainer.trainer import Trainer
 from reference_trainer.trainer.arguments import UNSUPPORTED
@@ -46,17 +47,27 @@ class _Loop(_View):
 
 
 def _fit_loop(trainer: Trainer) -> _Loop:
-    counts = {"batch_idx": -1, "total_batch_idx": -1, "_batches_that_stepped": 0}
-    if trainer.state.fn is not None:
-        at = session_of(trainer).position
-        is_counted = at.phase.name != "IN_BATCH"
-        counts = {
-            "batch_idx": at.batches - is_counted,
-            "total_batch_idx": at.total_batches - is_counted,
-            "_batches_that_stepped": at.logger_step,
-        }
-    epoch_loop = _Loop("fit_loop.epoch_loop", trainer, global_step=trainer.global_step, **counts)
-    return _Loop("fit_loop", trainer, epoch_loop=epoch_loop, max_batches=trainer.num_training_batches, **counts)
+    at = Position() if trainer.state.fn is None else session_of(trainer).position
+    is_counted = at.phase is not Phase.IN_BATCH
+    counts = {"batch_idx": at.batches - is_counted, "total_batch_idx": at.total_batches - is_counted}
+    validation = "fit_loop.epoch_loop.val_loop"
+    epoch_loop = _Loop(
+        "fit_loop.epoch_loop",
+        trainer,
+        global_step=at.global_step,
+        _batches_that_stepped=at.logger_step,
+        val_loop=_View(validation, _data_source=_data_source(trainer, validation, "val")),
+        **counts,
+    )
+    source = _data_source(trainer, "fit_loop", "train")
+    return _Loop("fit_loop", trainer, epoch_loop=epoch_loop, _data_source=source, **counts)
+
+
+def _data_source(trainer: Trainer, loop: str, stage: str) -> _View:
+    def is_defined() -> bool:
+        return trainer.state.fn is not None and session_of(trainer).loaders.has(stage)
+
+    return _View(f"{loop}._data_source", is_defined=is_defined)
 
 
 def _accelerator_connector(trainer: Trainer) -> _View:

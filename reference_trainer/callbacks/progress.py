@@ -27,6 +27,9 @@ class ProgressBar(Callback):
     predict_description = "Prediction"
     _current_eval_dataloader_idx: int | None = None
 
+    def __init__(self) -> None:
+        self._current_eval_dataloader_idx = None  # A pickle of a subclass needs it, where Lightning is the base.
+
     @property
     def trainer(self) -> Trainer:
         return self._attached_module().trainer
@@ -125,6 +128,7 @@ class TQDMProgressBar(ProgressBar):
     predict_progress_bar = _StageLine()
 
     def __init__(self, refresh_rate: int = 1, process_position: int = 0, leave: bool = False) -> None:
+        super().__init__()
         self.refresh_rate = refresh_rate
         self.process_position = process_position
         self.is_enabled = refresh_rate > 0

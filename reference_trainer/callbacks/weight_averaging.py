@@ -100,7 +100,7 @@ class WeightAveraging(Callback):
         self._latest_update_epoch = state_dict.get("latest_update_epoch", -1)
 
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
-        if self._average_model is None:
+        if self._average_model is None or trainer.state.fn != "fit":  # A later call may have loaded other weights.
             return
         current = checkpoint["state_dict"]
         averaged = self._average_model.module.state_dict() if self._has_average() else copy.copy(current)

@@ -187,6 +187,11 @@ class TrainerView(Settings):
         return [at if each.index is None else each.index for at, each in enumerate(self.strategy.parallel_devices)]
 
     @property
+    def distributed_sampler_kwargs(self) -> dict[str, int] | None:
+        """For a `DistributedSampler` of your own, on several ranks."""
+        return {"num_replicas": self.world_size, "rank": self.global_rank} if self.world_size > 1 else None
+
+    @property
     def accelerator(self) -> Accelerator:
         return self.strategy.accelerator
 
