@@ -44,7 +44,7 @@ def checks() -> Iterator[Check]:
         yield Check(f"precision/weights.scaled.{each.name}", Level.MUST, weights, partial(expect_weights_by_hand, each))
     reason = "The hook before an update sees the true gradient, or norms that it logs or clips by are wrong."
     clipped = replace(_SCALED[3], precision="16-mixed")
-    yield Check("precision/gradients", Level.MUST, reason, partial(expect_gradients, clipped))
+    yield Check("precision/gradients", Level.MUST, reason, partial(_gradients, clipped))
     reason = "A step schedule does not advance when an overflow skips the update, or its first rates are never used."
     yield Check("precision/schedule.overflow", Level.SHOULD, reason, _schedule)
     reason = "A resumed run goes on with the gradient scaler's state, or it overflows where the first would not."
@@ -61,6 +61,11 @@ def expect_format(each: Scenario, judge: Judge) -> None:
         expect(
             seen["grad"] or step.name != "train", "a training step's cast weights to have a gradient", "none", ledger
         )
+
+
+def _gradients(each: Scenario, judge: Judge) -> None:
+    steps_of(judge.run(each))  # A trainer that ran none has failed, and does not merely lack the hook.
+    expect_gradients(each, judge)
 
 
 def _schedule(judge: Judge) -> None:

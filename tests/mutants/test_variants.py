@@ -73,7 +73,10 @@ def test_a_hook_that_fires_without_being_declared_fails():
 
 
 def test_a_trainer_that_does_nothing_fails_every_check():
-    assert other_than("fail", new_judge(adapter_for(Idle, features=frozenset(Feature))), list(all_checks())) == {}
+    judge = new_judge(adapter_for(Idle, features=frozenset(Feature)))
+    damaged = _matching("resume/damaged.*")  # It has saved no file that could be damaged.
+    assert other_than("fail", judge, [each for each in all_checks() if each not in damaged]) == {}
+    assert other_than("unsupported", judge, damaged) == {}
 
 
 @pytest.fixture

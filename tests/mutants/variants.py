@@ -69,12 +69,13 @@ class TransfersAfterBatchStart(_Rewired):
         def with_transferred(hook, place):
             return lambda *args: hook(*args[:place], pending.get("batch", args[place]), *args[place + 1 :])
 
-        session.transfer.run, hooks = postpone, vars(session.hooks)
+        session.transfer.run, hooks = postpone, session.hooks
         for stage in stages:
             start, end = f"on_{stage}_batch_start", f"on_{stage}_batch_end"
             step = "strategy_training_step" if stage == "train" else f"strategy_{stage}_step"
-            hooks[start] = then_transfer(hooks[start])
-            hooks[step], hooks[end] = with_transferred(hooks[step], 0), with_transferred(hooks[end], 1)
+            setattr(hooks, start, then_transfer(getattr(hooks, start)))
+            for name, place in ((step, 0), (end, 1)):
+                setattr(hooks, name, with_transferred(getattr(hooks, name), place))
 
 
 def adapter_for(trainer=Trainer, **declared):
