@@ -172,6 +172,10 @@ def test_steps_that_are_not_counted_are_still_saved():
     assert ranked_weights(saver) == {6: 0}
 
 
+def test_a_step_limit_before_the_first_validation_is_no_error_to_early_stopping():
+    assert fit(Climber(DISTANCE_FROM_6), EarlyStopping("score"), max_steps=3).global_step == 3
+
+
 def test_early_stopping_judges_each_value_once():
     stopper = EarlyStopping("score", patience=2, check_on_train_epoch_end=True, strict=False)
     with pytest.warns(RuntimeWarning, match="has not been logged"):
