@@ -135,7 +135,10 @@ class EarlyStopping(Callback, KeepsResumeState):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
         is_put_off, self._awaits_epoch_end = self._awaits_epoch_end, False
         if (is_put_off or self._checks_at_epoch_end(trainer)) and not self._should_skip_check(trainer):
-            self._run_early_stopping_check(trainer)
+            # A limit may end `fit` before the first validation, and there is then nothing left to stop.
+            is_too_early = not trainer.is_last_batch and monitoring.read_score(trainer, self.monitor) is None
+            if not is_too_early:
+                self._run_early_stopping_check(trainer)
 
     def on_validation_end(self, trainer: Trainer, pl_module: Module) -> None:
         if self._checks_at_epoch_end(trainer) or self._should_skip_check(trainer):
