@@ -84,6 +84,21 @@ class Feature(StrEnum):
     METRIC_OBJECTS = "logging torchmetrics objects"
     SYNCED_METRICS = "metrics that are reduced over ranks"
     BATCH_SAMPLERS = "loaders with a batch sampler"
+    OWN_LOADERS = "loaders that shuffle, or have classes of the user's own"
+    COMBINED_EVALUATION = "combined evaluation loaders"
+    UNLIMITED_EPOCHS = "a run without a limit on its epochs"
+    TIME_LIMIT = "a time limit"
+    DEBUG_RUN = "a short run for debugging"
+    OVERFITTING = "training on the same few batches"
+    INFERENCE_SWITCH = "evaluation outside inference mode"
+    ACCUMULATION_SCHEDULE = "an accumulation window that changes with the epoch"
+    PREDICTION_WRITER = "a callback that is handed predictions with their indices"
+    PROGRESS = "properties that say what the trainer is doing"
+    CONSOLE = "a progress bar and a model summary"
+    CLOSED_LOGGERS = "loggers that are told when a call ends"
+    CHECKPOINT_OPTIONS = "checkpoints by time, of weights alone, or from several callbacks"
+    EXCEPTION_CHECKPOINTS = "a checkpoint when an exception ends the run"
+    BACKGROUND_CHECKPOINTS = "checkpoints that are written in the background"
 
 
 Reported = Literal["train_loss", "epoch_loss", "val_loss", "val_metric"]
@@ -189,11 +204,24 @@ class Ranking(NamedTuple):
     last: str | Path | None = None
 
 
+class Progress(NamedTuple):
+    """What a trainer says that it is doing."""
+
+    stage: str | None
+    """`train`, `sanity`, `val`, `test` or `predict`."""
+    is_last_batch: bool
+    """Whether the training batch is its epoch's last."""
+    batches: tuple[float, ...]
+    """How many batches the stage takes from each of its loaders."""
+
+
 class Controls(Protocol):
     """What hook bodies ask of the running trainer. Each is needed only with its feature."""
 
     def counters(self) -> tuple[int, int]:
         """The trainer's own current epoch and global step."""
+
+    def progress(self) -> Progress: ...
 
     def log(self, name: str, value: Any, **options: Any) -> None: ...
 

@@ -33,7 +33,7 @@ class Kit:
     Attributes:
         controls: Set this to an object with the `Controls` methods that the declared features need.
         registry: The registry, with any custom hooks.
-        folder: An empty folder for whatever the trainer writes.
+        folder: An empty folder for whatever the trainer writes. All ranks have the same one.
         checkpoint_path: The file or folder to save to and resume from. Set it if the trainer chooses the place.
         learning_rate, momentum: Those of the SGD that a trainer with its own optimizer has to use.
         decay: What each step of a trainer's own scheduler has to multiply the rate by.
@@ -115,7 +115,7 @@ class Kit:
     def dataset(self, stage: str) -> Any:
         """The stage's dataset, for a trainer that builds its own loader. Keep its order, and `scenario.batch_size`."""
         loader = self.loaders(stage)
-        if any(each.epoch_sampler for each in self._ledger.current_call.loaders(stage)):
+        if any(each.epoch_sampler or each.order for each in self._ledger.current_call.loaders(stage)):
             raise Unsupported("The trainer builds its own loaders, so it takes no sampler.")
         return None if loader is None else loader.dataset
 
@@ -130,9 +130,8 @@ class Kit:
                     watchers.enter_context(UpdateWatcher(self._ledger, lambda: self.network.weight.tolist()))
                 if self.scenario.transfer == "default":
                     watchers.enter_context(MoveWatcher(self._ledger))
-                if self.scenario.hears_warnings:
-                    watchers.enter_context(warnings.catch_warnings(action="always"))
-                    warnings.showwarning = lambda text, *_, **__: self._ledger.add(Kind.NOTICE, str(text))  # type: ignore[assignment]
+                watchers.enter_context(warnings.catch_warnings(action="always"))
+                warnings.showwarning = lambda text, *_, **__: self._ledger.add(Kind.NOTICE, str(text))  # type: ignore[assignment]
                 returned = trainer_call()
         except BaseException as raised:  # Some libraries' errors, such as torch's for checkpoints, are no `Exception`.
             if isinstance(raised, KeyboardInterrupt) and not faults.is_same(raised, self._bodies.fault):
@@ -167,6 +166,14 @@ class Kit:
     def logger_received(self, metrics: Mapping[str, Any], step: int | None) -> None:
         """Call this from a logger that the trainer has, if `scenario.logger`."""
         self._ledger.add(Kind.ROW, metrics={name: float(value) for name, value in metrics.items()}, step=step)
+
+    def logger_closed(self, status: str) -> None:
+        """Call this as the trainer tells that logger that a call is over, with `success` or any other status."""
+        self._ledger.add(Kind.LOGGER_CLOSED, status)
+
+    def predictions_written(self, interval: str, predictions: Any, indices: Any) -> None:
+        """Call this with what a prediction writer gets for a `batch` or an `epoch`, if `scenario.prediction_writer`."""
+        self._ledger.add(Kind.WRITTEN, interval, batches=identify(predictions), indices=list(_flat(indices)))
 
     def reported(self, name: str, value: Any, step: int | None = None) -> None:
         """Call this with each value of `Capabilities.reports`, as the trainer hands it to a logger or a history."""
@@ -211,6 +218,11 @@ class _RequiredControls:
                 "Set `kit.controls` to an object with that method, or take the feature out of `features`."
             )
         return getattr(self._kit.controls, name)
+
+
+def _flat(nested: Any) -> Iterator[int]:
+    for each in nested or ():
+        yield from _flat(each) if isinstance(each, list | tuple) else (int(each),)
 
 
 def _as_results(returned: Any) -> list[dict[str, float]] | None:

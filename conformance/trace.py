@@ -60,6 +60,12 @@ class Kind(Enum):
     """The suite logged a `value` as a `metric`, with some `options`. Named after the hook that did."""
     FILES = auto()
     """The checkpoints that the trainer had saved by itself when a call ended."""
+    SAMPLING = auto()
+    """A sampler began a pass, and had last been told this `epoch`."""
+    LOGGER_CLOSED = auto()
+    """A logger was told that the call is over. Named after the status that it got."""
+    WRITTEN = auto()
+    """A prediction writer got the predictions for some `batches`, with their `indices`. Named `batch` or `epoch`."""
     # The kinds below come from watched programs. The rules that take them say what they carry.
     PASS_END = auto()
     """A pass over a loader is over, whether or not the loader was `exhausted`."""

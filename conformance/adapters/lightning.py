@@ -6,6 +6,7 @@ import importlib
 import importlib.util
 import inspect
 import logging
+import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
@@ -57,18 +58,24 @@ class LightningAdapter(LightningLikeAdapter):
             device_monitor=self._find("callbacks:DeviceStatsMonitor"),
             callbacks=self._library.callbacks,
             mixed_precision=self._find("plugins:MixedPrecision", "plugins:MixedPrecisionPlugin"),
+            checkpoint_io=self._library.plugins,
         )
         self._bridges = Bridges(self._library)
         # Precisions got their present names in the release that renamed this argument.
         self._names_precisions = "use_distributed_sampler" in inspect.signature(self.classes.trainer).parameters
 
     def describe(self) -> Capabilities:
-        every_n_epochs = inspect.signature(self.classes.trainer.__init__).parameters["check_val_every_n_epoch"]
+        arguments = inspect.signature(self.classes.trainer.__init__).parameters
+        every_n_epochs, saver = arguments["check_val_every_n_epoch"], self.classes.callbacks.ModelCheckpoint
         present = {
             Feature.CUSTOM_HOOKS: False,
             Feature.FOUND_CHECKPOINTS: self._find("callbacks:Checkpoint") is not None,
             Feature.LOSS_SCALING: self._names_precisions,
-            Feature.LINKED_CHECKPOINTS: "link" in str(inspect.signature(self.classes.callbacks.ModelCheckpoint)),
+            Feature.LINKED_CHECKPOINTS: "link" in str(inspect.signature(saver)),
+            Feature.EXCEPTION_CHECKPOINTS: "save_on_exception" in inspect.signature(saver).parameters,
+            Feature.BACKGROUND_CHECKPOINTS: hasattr(self.classes.checkpoint_io, "AsyncCheckpointIO"),
+            Feature.INFERENCE_SWITCH: "inference_mode" in arguments,
+            Feature.COMBINED_EVALUATION: hasattr(self.classes.combined_loader, "limits"),
             Feature.DEVICE_STATS: "cpu_stats" in inspect.signature(self.classes.device_monitor).parameters,
             Feature.VALIDATION_ACROSS_EPOCHS: every_n_epochs.annotation not in (int, "int"),
             Feature.COMPONENTS: Owner.STRATEGY in self.classes.owners,
@@ -91,9 +98,16 @@ class LightningAdapter(LightningLikeAdapter):
         )
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
+        self._forget_warnings()
         with self._bridges.applied(kit.folder):
             profile = super().run(scenario, kit)
         return profile and _without_shared_claims(profile)
+
+    def _forget_warnings(self) -> None:
+        """Lightning gives some warnings once in a process, so a verdict would depend on the scenarios before."""
+        for name, module in list(sys.modules.items()):
+            if name.startswith(self._package) and isinstance(given := vars(module).get("warning_cache"), set):
+                given.clear()
 
     def precision_arguments(self, kit: Kit) -> dict[str, Any]:
         if self._names_precisions or not kit.scenario.precision:

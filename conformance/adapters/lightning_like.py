@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from conformance.contract import Capabilities, Profile, ProfileRow, Ranking, Reported
+from conformance.adapters import lightning_parts
+from conformance.contract import Capabilities, Profile, ProfileRow, Progress, Ranking, Reported, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import STAGES, Call, Scenario
 from spec import REGISTRY, Owner
@@ -21,7 +22,7 @@ _HOOK_ROW = re.compile(r"\[(?:Lightning)?(Module|DataModule|Callback(?=\]Probe)|
 _FETCH_ROW = re.compile(r"\[\w+Loop\]\.(train|val|sanity|test|predict)_(?:\w+_)?next")
 OVERRIDES = ("the profiler's start and stop, and the accelerator's get_device_stats, to see their calls",)
 REPORTS: frozenset[Reported] = frozenset({"train_loss", "epoch_loss", "val_loss", "val_metric"})
-_QUIET = {"enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+_QUIET = {"enable_progress_bar": False, "enable_model_summary": False}
 
 
 @dataclass
@@ -35,8 +36,10 @@ class Classes:
     logger: type
     device_monitor: type
     callbacks: Any = None
-    """The module that has `ModelCheckpoint`, `EarlyStopping` and `LearningRateMonitor`."""
+    """The module that has `ModelCheckpoint`, `EarlyStopping` and the other built-in callbacks."""
     mixed_precision: Any = None
+    checkpoint_io: Any = None
+    """The module that has `TorchCheckpointIO` and `AsyncCheckpointIO`."""
 
     def hooks(self) -> frozenset[str]:
         return frozenset(str(site) for site in REGISTRY.sites() if hasattr(self.owners.get(site.owner), site.hook.name))
@@ -71,7 +74,8 @@ class LightningLikeAdapter:
             "accelerator": "cpu",
             "default_root_dir": str(kit.folder),
             "callbacks": [self.build(kit, Owner.CALLBACK, index) for index in range(scenario.callbacks)],
-            "logger": (scenario.logger or scenario.reports) and _forwarding_logger(self.classes.logger, kit),
+            "logger": (scenario.logger or scenario.reports)
+            and lightning_parts.forwarding_logger(self.classes.logger, kit, REPORTS),
         }
         if scenario.device_stats:
             arguments["callbacks"] = [*arguments["callbacks"], self.classes.device_monitor()]
@@ -79,15 +83,16 @@ class LightningLikeAdapter:
             arguments |= {"strategy": "ddp", "devices": scenario.ranks}
         if scenario.components:
             arguments |= {"strategy": self.build(kit, Owner.STRATEGY), "plugins": [self.build(kit, Owner.PRECISION)]}
-        if scenario.checkpointing:
-            saver = self.classes.callbacks.ModelCheckpoint
-            arguments["callbacks"].append(saver(kit.folder / "kept" / call.subfolder, **asdict(scenario.checkpointing)))
-            arguments["enable_checkpointing"] = True
-        if scenario.early_stop:
-            arguments["callbacks"].append(self.classes.callbacks.EarlyStopping(**asdict(scenario.early_stop)))
-        if scenario.rate_monitor:
-            arguments["callbacks"].append(self.classes.callbacks.LearningRateMonitor("step"))
-        return arguments | self.precision_arguments(kit)
+        if scenario.console:
+            arguments |= {"enable_progress_bar": True, "enable_model_summary": True}
+        if call.settings.max_epochs < 0:  # Users leave it out.
+            del arguments["max_epochs"]
+        arguments["callbacks"] += lightning_parts.built_in_callbacks(self.classes.callbacks, kit, call)
+        arguments |= self.precision_arguments(kit) | {"enable_checkpointing": bool(scenario.checkpointing)}
+        if scenario.checkpointing and scenario.checkpointing.background:
+            saving = lightning_parts.slow_background_saving(self.classes.checkpoint_io)
+            arguments["plugins"] = [*arguments.get("plugins", ()), saving]
+        return arguments
 
     def precision_arguments(self, kit: Kit) -> dict[str, Any]:
         if kit.scenario.precision == "16-mixed":  # By name, a trainer may refuse it on the CPU.
@@ -96,7 +101,7 @@ class LightningLikeAdapter:
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
         controls = kit.controls = _Controls(self.classes, kit)
-        profiler = _watched_profiler(self.classes.profiler, kit) if scenario.profiled else None
+        profiler = lightning_parts.watched_profiler(self.classes.profiler, kit) if scenario.profiled else None
         if scenario.unwatched_profiler:
             profiler = self.classes.profiler()
         for call in kit.calls():
@@ -137,7 +142,7 @@ class _Controls:
         if trainer_arguments is not None:
             self.trainer = self._classes.trainer(**trainer_arguments)
             if kit.scenario.device_stats:
-                _watch_measurements(self.trainer.accelerator, kit)
+                lightning_parts.watch_measurements(self.trainer.accelerator, kit)
         if call.entry_point == "save_checkpoint":
             return self.save_checkpoint()
         stages = {"fit": ("train", "val"), "validate": ("val",)}.get(call.entry_point, (call.entry_point,))
@@ -145,12 +150,23 @@ class _Controls:
         checkpoint = str(kit.checkpoint_path) if call.resume else None
         if call.resume_from == "found":
             checkpoint = "last"
+        elif call.resume_from and not getattr(earlier, call.resume_from) and call.despite_error:
+            raise Unsupported("The trainer had saved nothing by the time of the fault.")
         elif call.resume_from:
             checkpoint = str(getattr(earlier, call.resume_from)) if call.new_trainer else call.resume_from
         return entry_point(self.module, *map(kit.loaders, stages), datamodule=datamodule, ckpt_path=checkpoint)
 
     def counters(self) -> tuple[int, int]:
         return self.trainer.current_epoch, self.trainer.global_step
+
+    def progress(self) -> Progress:
+        trainer = self.trainer
+        flags = ("training", "sanity_checking", "validating", "testing", "predicting")
+        stages = zip(flags, ("train", "sanity", "val", "test", "predict"), strict=True)
+        stage = next((stage for flag, stage in stages if getattr(trainer, flag)), None)
+        counted = {"train": "training", "sanity": "sanity_val"}.get(stage or "", stage)
+        batches = getattr(trainer, f"num_{counted}_batches", [])
+        return Progress(stage, trainer.is_last_batch, tuple(batches) if isinstance(batches, list) else (batches,))
 
     def log(self, name: str, value: Any, **options: Any) -> None:
         self.module.log(name, value, **options)
@@ -184,8 +200,10 @@ class _Controls:
     def ranking(self) -> Ranking:
         if self.trainer is None:
             return Ranking(None, None)
-        saver = self.trainer.checkpoint_callback
-        return Ranking(saver.best_model_path, saver.best_model_score, saver.last_model_path)
+        savers = self.trainer.checkpoint_callbacks
+        best = next((each for each in savers if each.save_top_k), savers[0])
+        last = next((each for each in savers if each.save_last), best)
+        return Ranking(best.best_model_path, best.best_model_score, last.last_model_path)
 
     def estimated_steps(self) -> float:
         return float(self.trainer.estimated_stepping_batches)
@@ -210,42 +228,3 @@ def _log_losses(probe: Any) -> None:
 
     probe.training_step = logging(probe.training_step, ("train_loss",), ("epoch_loss",))
     probe.validation_step = logging(probe.validation_step, (), ("val_loss", "val_metric"))
-
-
-def _watched_profiler(base: Any, kit: Kit) -> Any:
-    class Watched(base):  # type: ignore[misc]
-        def start(self, action_name: str) -> None:
-            super().start(action_name)
-            kit.span_started(action_name)
-
-        def stop(self, action_name: str) -> None:
-            kit.span_stopped(action_name)
-            super().stop(action_name)
-
-    return Watched()
-
-
-def _watch_measurements(accelerator: Any, kit: Kit) -> None:
-    measure = accelerator.get_device_stats
-
-    def watched(device: Any) -> Any:
-        stats = measure(device)
-        kit.device_measured(stats)
-        return stats
-
-    accelerator.get_device_stats = watched
-
-
-def _forwarding_logger(base: Any, kit: Kit) -> Any:
-    class Forwarding(base):  # type: ignore[misc]
-        name, version, experiment = "conformance", 0, None
-
-        def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
-            kit.logger_received(metrics, step)
-            for name in REPORTS.intersection(metrics) if kit.scenario.reports else ():
-                kit.reported(name, metrics[name], step)
-
-        def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
-            """The suite's module has none."""
-
-    return Forwarding()

@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from typing import Any
 
 import reference_trainer
+import reference_trainer.plugins
 from conformance.adapters.lightning_like import OVERRIDES, REPORTS, Classes, LightningLikeAdapter
 from conformance.contract import Capabilities, Feature
 from conformance.kit import Kit
@@ -30,6 +31,7 @@ class ReferenceAdapter(LightningLikeAdapter):
             device_monitor=reference_trainer.callbacks.DeviceStatsMonitor,
             callbacks=reference_trainer.callbacks,
             mixed_precision=reference_trainer.strategies.MixedPrecision,
+            checkpoint_io=reference_trainer.plugins,
         )
 
     def describe(self) -> Capabilities:

@@ -12,7 +12,7 @@ from spec import Hook
 FAMILIES = (
     *("profiling", "transfer", "fetch", "order", "arguments", "logging"),
     *("resume", "errors", "isolation", "effects", "devices"),
-    *("checkpoints", "stopping", "precision", "metrics"),
+    *("checkpoints", "stopping", "precision", "metrics", "loaders", "progress", "warnings"),
 )
 
 

@@ -4,6 +4,7 @@ import math
 import string
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,23 @@ _RANKED = (
     _saving("resumed", _SHORT, _FROM_LAST, save_top_k=2, mode="max", save_last=True),
     _saving("after_a_crash", _CRASHING, _FROM_LAST, save_top_k=2, save_last=True),
     _saving("after_validate", replace(evaluate("val", *_ONE), settings=_SHORT.settings), again(_SHORT), save_top_k=-1),
+    _saving("weights_only", _FIT, save_top_k=2, save_weights_only=True),
+    _saving("named_epoch", _FIT, monitor="epoch", save_top_k=2),
+    _saving("named_step", _FIT, monitor="step", filename="{epoch}", mode="max"),
+    _saving("at_validation_end", _SHORT, _FROM_LAST, save_top_k=2, save_last=True, save_on_train_epoch_end=False),
+    _saving("last_apart", fit(Loader(2), val=_ONE, max_epochs=4), _FROM_LAST, last_apart=True),
+    _saving("from_best", _SHORT, replace(_FIT, resume_from="best"), save_top_k=2),
+    _saving("step_limit", fit(Loader(4), val=_ONE, max_epochs=-1, max_steps=10), save_top_k=-1),
+    _saving("background", _FIT, save_top_k=2, background=True),
+    _saving(
+        "background_after_validate",
+        replace(evaluate("val", *_ONE), settings=_FIT.settings),
+        again(_FIT),
+        background=True,
+    ),
+    replace(_saving("nan_first", _SHORT), diverges_at=2),
+    replace(_saving("nan_later", _FIT, mode="max", save_top_k=2), diverges_at=4),
+    replace(_saving("ranks", fit(Loader(4), val=(Loader(2),), max_epochs=6), save_top_k=2, save_last=True), ranks=2),
 )
 _UNRANKED = (
     _saving("latest", _UNVALIDATED, monitor=None),
@@ -48,6 +66,10 @@ _UNRANKED = (
     _saving("steps", _UNVALIDATED, monitor=None, save_top_k=-1, every_n_train_steps=2),
     _saving("windows", fit(Loader(6), accumulate_grad_batches=2), monitor=None, save_top_k=-1, every_n_train_steps=2),
     _saving("one_name", _FIT, filename="model", save_top_k=3),
+    _saving("by_step", _UNVALIDATED, monitor="step", by_counter=True, mode="max", save_top_k=2, every_n_train_steps=2),
+    _saving("by_epoch", _FIT, monitor="epoch", by_counter=True, mode="max", save_top_k=2),
+    _saving("every_other_epoch", fit(Loader(2), max_epochs=5), monitor=None, save_top_k=-1, every_n_epochs=2),
+    _saving("background_steps", _UNVALIDATED, monitor=None, save_top_k=-1, every_n_train_steps=2, background=True),
 )
 _LAST = (
     _RANKED[2],
@@ -59,6 +81,10 @@ _LAST = (
     _saving("link_alone", _SHORT, monitor=None, save_top_k=0, save_last="link"),
     _saving("link_resumed", _SHORT, _FROM_LAST, save_top_k=-1, save_last="link"),
     _RANKED[8],
+    _saving("after_validation", _SHORT, monitor=None, save_on_train_epoch_end=False, save_last=True),
+    _saving("link_to_one_name", _SHORT, monitor=None, filename="model", save_last="link"),
+    _saving("background", _SHORT, monitor=None, save_last=True, background=True),
+    _RANKED[-1],
 )
 _NAMED = (
     _saving("counters", _SHORT, save_top_k=-1, filename="{epoch}-{step}"),
@@ -72,6 +98,11 @@ _EARLIER_FILES = (
     _saving("another_run", _SHORT, _FIT),
     _saving("evaluation", _SHORT, again(evaluate("val", *_ONE)), save_last=True),
 )
+_FAULTS = {
+    "training": Moment("module.training_step", 4),
+    "validation": Moment("module.validation_step", 2),
+    "epoch_start": Moment("module.on_train_epoch_start", 2),
+}
 
 KEPT = "The checkpoints that are kept are those that the settings ask for, or the best model is deleted or never saved."
 BEST = "The checkpoint that is called best has the best score, and that score is its own, or the wrong model is used."
@@ -101,6 +132,14 @@ def checks() -> Iterator[Check]:
         yield Check(f"checkpoints/found.{name}", Level.MUST, reason, partial(_found, each))
     reason = "A module that steps its own optimizer gets checkpoints or a warning, or the run ends with nothing."
     yield Check("checkpoints/raw_optimizer", Level.MUST, reason, _raw_optimizer)
+    reason = "A checkpoint that is due by time is saved as training goes on, or a long epoch is lost with its job."
+    for ranks in (1, 2):
+        yield Check(f"checkpoints/by_time{'.ranks' * (ranks > 1)}", Level.MUST, reason, partial(_by_time, ranks))
+    reason = "An exception leaves a checkpoint of the current weights, if one was asked for, or their training is lost."
+    for name, moment in _FAULTS.items():
+        yield Check(f"checkpoints/on_exception.{name}", Level.MUST, reason, partial(_on_exception, moment))
+    reason = "A short run for debugging saves nothing, or its untrained weights pass for a result."
+    yield Check("checkpoints/debug_run", Level.MUST, reason, _debug_run)
 
 
 def _settings(ledger: Ledger) -> Checkpointing:
@@ -118,10 +157,14 @@ def _others(files: Event) -> dict[str, int]:
     return {name: updates for name, updates in files["updates"].items() if name != files["last"]}
 
 
+def _goes_by_score(settings: Checkpointing) -> bool:
+    return bool(settings.monitor) and not settings.by_counter
+
+
 def _occasions(ledger: Ledger) -> list[int]:
     """After how many updates a checkpoint was due. A ranked one is due only where its score was measured."""
     settings = _settings(ledger)
-    if settings.monitor:
+    if _goes_by_score(settings):
         steps = [
             (step["updates"], step["counters"][0] if settings.every_n_epochs else 0)
             for step in ledger.select(Kind.STEP, "val")
@@ -137,15 +180,19 @@ def _occasions(ledger: Ledger) -> list[int]:
 
 def _best_first(ledger: Ledger) -> list[int]:
     settings = _settings(ledger)
-    if not settings.monitor:
+    if not _goes_by_score(settings):
         return _occasions(ledger)[::-1]
-    return sorted(_occasions(ledger), key=score, reverse=settings.mode == "max")
+    ranked = sorted(_occasions(ledger), key=score, reverse=settings.mode == "max")
+    return sorted(ranked, key=lambda updates: updates == ledger.scenario.diverges_at)
 
 
 def expect_kept(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     count, seen = _settings(ledger).save_top_k, sorted(_others(_files(ledger)).values())
     expected = sorted(_best_first(ledger)[: None if count == -1 else count])
+    if each.calls[-1].resume_from == "best":  # The file that a run has resumed from may be spared.
+        start = _files(ledger, 0)["updates"].get(_files(ledger, 0)["best"])
+        seen = [updates for updates in seen if updates in expected or updates != start]
     expect(seen == expected, f"checkpoints from after {expected} updates", f"from after {seen}", ledger)
 
 
@@ -158,6 +205,10 @@ def expect_best(each: Scenario, judge: Judge) -> None:
         return
     expected = f"the best checkpoint to be from after {ranked[0]} updates, with the score {score(ranked[0]):g}"
     expect(updates is not None and claimed is not None, expected, "there is none", ledger)
+    for number, rank in enumerate(ledger.peers, start=1):
+        expect(
+            _files(rank)["best"] == files["best"], f"rank {number} to name the same file", _files(rank)["best"], ledger
+        )
     seen = f"one from after {updates}, which scores {score(updates):g} and is said to score {claimed:g}"
     expect(updates == ranked[0] and math.isclose(claimed, score(updates), rel_tol=1e-4), expected, seen, ledger)
 
@@ -222,3 +273,24 @@ def _raw_optimizer(judge: Judge) -> None:
     warnings = [each.name.lower() for each in ledger.select(Kind.NOTICE)]
     warned = any("global_step" in text or "checkpoint" in text for text in warnings)
     expect(_files(ledger)["updates"] or warned, "a checkpoint or a warning", "neither", ledger)
+
+
+def _by_time(ranks: int, judge: Judge) -> None:
+    """The interval is shorter than any step. A trainer may start its clock at the end of the first."""
+    call, interval = fit(Loader(4 * ranks), max_epochs=1), timedelta(microseconds=1)
+    each = _saving("by_time", call, monitor=None, save_top_k=-1, train_time_interval=interval)
+    ledger = judge.run(replace(each, ranks=ranks))
+    seen = sorted(set(_others(_files(ledger)).values()) - {1})
+    expect_sequence("checkpoints from after the updates", [2, 3, 4], seen, ledger)
+
+
+def _on_exception(moment: Moment, judge: Judge) -> None:
+    call = replace(_SHORT, fault_at=moment)
+    ledger = judge.run(_saving("on_exception", call, monitor=None, every_n_epochs=3, save_on_exception=True))
+    seen = sorted(_others(_files(ledger)).values())
+    expect_sequence("checkpoints from after the updates", [len(ledger.select(Kind.UPDATE))], seen, ledger)
+
+
+def _debug_run(judge: Judge) -> None:
+    ledger = judge.run(_saving("debug_run", fit(Loader(3), val=_ONE, fast_dev_run=2), save_last=True))
+    expect(not _files(ledger)["updates"], "no checkpoint", list(_files(ledger)["updates"]), ledger)

@@ -10,7 +10,7 @@ from typing import Any
 from conformance.contract import Feature, Unsupported
 from conformance.judging.coverage import called_owners, custom_scenario
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
-from conformance.judging.plan import plan
+from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Ledger
 from conformance.scenario import Loader, Scenario, arithmetic
 from conformance.scenario.matrix import MATRIX, RANKS_FIT, SIZED, VAL, fit, from_matrix, scenario
@@ -34,6 +34,7 @@ _WEIGHTS = (
     scenario("skipped_opening_window", fit(Loader(6), accumulate_grad_batches=3), skipped_batch=3),
     scenario("dataloader_iter_accumulation", fit(Loader(4), accumulate_grad_batches=2), steps="dataloader_iter"),
     scenario("manual_clip", fit(SIZED), manual=True, manual_clip_norm=0.5),
+    scenario("later_window", fit(Loader(5), max_epochs=3), later_window=2),
 )
 _SCHEDULES = (
     scenario("each_step", fit(SIZED), scheduler="step"),
@@ -46,6 +47,9 @@ _SCHEDULES = (
     scenario("every_other_epoch", fit(VAL, max_epochs=5), scheduler="epoch", scheduler_frequency=2),
     scenario("each_step_validated", fit(Loader(4), val=(VAL,), val_check_interval=2), scheduler="step"),
     scenario("each_epoch_accumulated", fit(SIZED, max_epochs=3, accumulate_grad_batches=2), scheduler="epoch"),
+    scenario("later_window", fit(Loader(4)), scheduler="step", later_window=2),
+    scenario("left_to_manual_step", fit(SIZED), scheduler="step", manual=True),
+    scenario("left_to_manual_epoch", fit(SIZED), scheduler="epoch", manual=True),
 )
 _RISING: dict[str, Any] = {"logs": "values", "scheduler": "epoch"}
 _VALIDATED_TWICE = fit(VAL, val=(VAL,), max_epochs=4, val_check_interval=1)
@@ -60,6 +64,7 @@ _IN_MODES = from_matrix(
     "sized validation validation_interval sanity_check validate_sized test_sized predict_sized",
     "several_validation_loaders manual accumulation_validation predict_several test_several",
 )
+NO_INFERENCE = "With inference mode turned off no step runs in it, or one that needs gradients cannot have them."
 
 
 def checks() -> Iterator[Check]:
@@ -87,6 +92,10 @@ def checks() -> Iterator[Check]:
         yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(expect_modes, each))
     reason = "Evaluation builds no graph for gradients, which costs memory and time."
     yield Check("effects/modes.no_gradients", Level.SHOULD, reason, _no_gradients)
+    for name in ("validation", "validate_sized", "test_sized", "predict_sized"):
+        (call,) = MATRIX[name].calls
+        each = scenario(name, replace(call, settings=replace(call.settings, inference_mode=False)))
+        yield Check(f"effects/modes.no_inference.{name}", Level.MUST, NO_INFERENCE, partial(expect_no_inference, each))
     for name in ("sized", "unsized", "several_limit", "several_unsized"):
         reason = "`predict` returns every step's result, in order, or predictions do not line up with inputs."
         yield Check(f"effects/predictions.{name}", Level.MUST, reason, partial(_predictions, f"predict_{name}"))
@@ -110,7 +119,7 @@ def _clipped(gradient: _Vector, each: Scenario) -> _Vector:
     return [part * min(1.0, limit / (math.hypot(*gradient) or limit)) for part in gradient]
 
 
-def _by_hand(ledger: Ledger) -> tuple[list[_Vector], list[_Vector]]:
+def _by_hand(ledger: Ledger, steps: list[PlannedStep] | None = None) -> tuple[list[_Vector], list[_Vector]]:
     """SGD with momentum: the weights before each training step and at the end, and each update's gradient.
 
     Under a scheduler, the rate is the one that the step saw, which the checks of schedules judge.
@@ -121,7 +130,9 @@ def _by_hand(ledger: Ledger) -> tuple[list[_Vector], list[_Vector]]:
     if None in rates:
         raise Unsupported("The weights do not show the rate of the trainer's own optimizer.")
     history, gradients, window = [], [], []
-    for step, rate in zip(plan(ledger).of("train"), chain(rates, repeat(arithmetic.LEARNING_RATE)), strict=False):
+    for step, rate in zip(
+        steps or plan(ledger).of("train"), chain(rates, repeat(arithmetic.LEARNING_RATE)), strict=False
+    ):
         history.append(weights)
         if step.batches[0].number != each.skipped_batch:
             window += [(batch.number, step.window) for batch in step.batches]
@@ -148,12 +159,16 @@ def expect_gradients(each: Scenario, judge: Judge) -> None:
 
 
 def expect_weights_by_hand(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
-    expected = _by_hand(ledger)[0]
+    expect_weights(judge.run(each))
+
+
+def expect_weights(ledger: Ledger, steps: list[PlannedStep] | None = None) -> None:
+    """`steps` are the training steps, where they are not those of the ledger's plan."""
+    expected = _by_hand(ledger, steps)[0]
     seen = [*(step["weights"] for step in ledger.select(Kind.STEP, "train")), ledger.outcomes[0].weights]
-    # The trainer works in float32, so weights that agree to 1e-4 count as the same.
+    # The trainer works in float32, so weights that agree to 1e-4, or large ones to five digits, count as the same.
     for index, (ours, theirs) in enumerate(zip(expected, seen, strict=False)):
-        if math.dist(ours, theirs) < 1e-4:
+        if math.dist(ours, theirs) < 1e-4 * max(1.0, math.hypot(*ours) / 10):
             seen[index] = ours
     rounded = ([tuple(round(part, 5) for part in vector) for vector in both] for both in (expected, seen))
     expect_sequence("the weights before each step, and at the end,", next(rounded), next(rounded), ledger)
@@ -168,13 +183,13 @@ def _schedule(each: Scenario, judge: Judge) -> None:
 
 
 def expect_rates(ledger: Ledger) -> None:
-    """A frequency counts optimizer updates, or epochs, from the start of the run."""
+    """A frequency counts optimizer updates, or epochs, from the start of the run. A manual step has its own."""
     each, rate, expected = ledger.scenario, arithmetic.LEARNING_RATE, []
     for step in plan(ledger).of("train"):
         expected.append(rate)
         updates = step.updates and step.batches[0].number != each.overflowing_batch
         due, elapsed = (updates, step.global_step) if each.scheduler == "step" else (step.ends_epoch, step.epoch)
-        if due and (elapsed + 1) % each.scheduler_frequency == 0:
+        if due and not each.manual and (elapsed + 1) % each.scheduler_frequency == 0:
             rate *= arithmetic.DECAY
     seen = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")]
     if seen and not any(seen):
@@ -232,6 +247,13 @@ def expect_modes(each: Scenario, judge: Judge) -> None:
         seen = f"training={modes[0]}, grad={modes[1]}"
         grad = wanted or (judge.capabilities.evaluates_with_gradients and modes[1])
         expect(modes == (wanted, grad), f"training={wanted}, grad={grad} in a {step.name} step", seen, ledger)
+
+
+def expect_no_inference(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    for step in steps_of(ledger):
+        expect(not step["in_inference_mode"], f"inference mode off in a {step.name} step", "on", ledger)
+    expect_modes(each, judge)
 
 
 def _no_gradients(judge: Judge) -> None:

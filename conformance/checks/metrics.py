@@ -8,10 +8,12 @@ from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from conformance.contract import Feature, Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.plan import plan
 from conformance.ledger import Ledger
-from conformance.scenario import Loader, Scenario
-from conformance.scenario.matrix import MATRIX, SIZED, VAL, evaluate, fit, scenario
+from conformance.scenario import Loader, Moment, Scenario
+from conformance.scenario.matrix import MATRIX, SAVE, SIZED, VAL, evaluate, fit, scenario
 from conformance.trace import Event, Kind
 from spec import Level
 
@@ -23,11 +25,25 @@ _CASES: dict[str, tuple[Any, str]] = {
     "tensors": ("tensors", "validation"),
     "own_epoch": ("reserved names", "sized"),
     "objects": ("metric objects", "sanity_check validation_interval test_several"),
+    "unsent": ("unsent", "validation test_several"),
 }
 ARRIVALS = "Each logged value arrives as often as its options say, rightly reduced, or curves and monitors are wrong."
 LABELS = "A logger's row carries the step and the epoch that its values belong to, or curves are shifted."
 RESULTS = "What a call returns and leaves for callbacks is what it last logged, or reported scores are stale."
 RATES = "The logged learning rate is the one that the step used, or the curve misleads."
+COUNTED = "Each evaluation loader's step values are numbered on from 0 without gaps, or its curves cannot be compared."
+CLOSED = "A logger is told how the call ended, after its last row, or rows are never written and runs look unfinished."
+_COUNTED = (
+    scenario("several", fit(VAL, val=(VAL, SIZED), num_sanity_val_steps=1)),
+    scenario("test", evaluate("test", VAL, SIZED)),
+    scenario("resumed", fit(VAL, val=(VAL,), max_epochs=1), SAVE, replace(fit(VAL, val=(VAL,)), resume=True)),
+)
+_CLOSING = {
+    "fit": fit(VAL, val=(VAL,)),
+    "test": evaluate("test", VAL),
+    "fault": replace(fit(SIZED), fault_at=Moment("module.training_step", 2)),
+    "fault_in_test": replace(evaluate("test", SIZED), fault_at=Moment("module.test_step", 2)),
+}
 
 
 def checks() -> Iterator[Check]:
@@ -41,6 +57,15 @@ def checks() -> Iterator[Check]:
         each = replace(MATRIX[name], logs="in steps", logger=True)
         yield Check(f"metrics/labels.{name}", Level.MUST, LABELS, partial(expect_labels, each))
         yield Check(f"metrics/results.{name}", Level.MUST, RESULTS, partial(expect_results, each))
+    unsent = replace(MATRIX["test_several"], logs="unsent", logger=True)
+    yield Check("metrics/results.unsent", Level.MUST, RESULTS, partial(expect_results, unsent))
+    yield Check("metrics/labels.own_step", Level.MUST, LABELS, _own_step)
+    for each in _COUNTED:
+        each = replace(each, logs="in steps", logger=True)
+        yield Check(f"metrics/evaluation_steps.{each.name}", Level.SHOULD, COUNTED, partial(expect_counted_rows, each))
+    for name, call in _CLOSING.items():
+        each = scenario(f"closed_{name}", call, logs="in steps", logger=True)
+        yield Check(f"metrics/closed.{name}", Level.MUST, CLOSED, partial(expect_closed_logger, each))
     reason = "One metric object that is logged for two loaders keeps them apart or draws a warning, or both are wrong."
     yield Check("metrics/objects.shared", Level.MUST, reason, _shared_object)
     reason = "A synced metric reduces the values of all ranks, each with its own weight, or it is inflated or skewed."
@@ -138,15 +163,21 @@ def _expect_close(what: str, expected: list[float], seen: list[float], ledger: L
         expect_sequence(what, rounded[0], rounded[1], ledger)
 
 
+def _unsent(ledger: Ledger) -> tuple[str, ...]:
+    """The names that are kept from loggers. A call may leave them out of its results too."""
+    return tuple({each["metric"] for each in ledger.select(Kind.VALUE) if each["options"].get("logger") is False})
+
+
 def expect_arrivals(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     by_step, by_epoch = _expected(ledger)
     expect(by_step or by_epoch, "the hooks that log to run", "none did", ledger)
     rows = [row["metrics"] for row in ledger.select(Kind.ROW)]
+    unsent = _unsent(ledger)
     for name, expected in (by_step | by_epoch).items():
         # The trainer's own `epoch` is in the other rows, and below 100.
         seen = [row[name] for row in rows if name in row and (name != "epoch" or row[name] > 100)]
-        _expect_close(f"`{name}` at the logger", expected, seen, ledger)
+        _expect_close(f"`{name}` at the logger", [] if name.startswith(unsent) else expected, seen, ledger)
 
 
 def expect_labels(each: Scenario, judge: Judge) -> None:
@@ -174,8 +205,40 @@ def expect_results(each: Scenario, judge: Judge) -> None:
     if not each.calls[0].train:
         sources["returned"] = {name: value for result in returned for name, value in result.items()}
     for name, expected in _expected(ledger)[1].items():
-        for how, values in sources.items():
+        for how, values in list(sources.items())[: 1 if name.startswith(_unsent(ledger)) else None]:
             _expect_close(f"`{name}` {how}", expected[-1:], [values[name]] if name in values else [], ledger)
+
+
+def _own_step(judge: Judge) -> None:
+    ledger = judge.run(replace(MATRIX["sized"], logs="own step", logger=True))
+    expected = [repr(1000 * place) for place, _ in enumerate(steps_of(ledger), start=1)]
+    seen = [repr(row["step"]) for row in ledger.select(Kind.ROW) if "train_now" in row["metrics"]]
+    expect_sequence("rows at the whole numbers that were logged as `step`,", expected, seen, ledger)
+
+
+def expect_counted_rows(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    rows = ledger.select(Kind.ROW)
+    names = {
+        name: None for row in rows for name in row["metrics"] if name.startswith(("val_both_step", "test_both_step"))
+    }
+    if not names and not any(step.stage != "train" and not step.sanity for step in plan(ledger).steps):
+        raise Unsupported("No evaluation is due.")
+    expect(names, "step values of an evaluation at the logger", "none", ledger)
+    for name in names:
+        seen = [row["step"] for row in rows if name in row["metrics"]]
+        expect_sequence(f"`{name}` at the steps", range(len(seen)), seen, ledger)
+
+
+def expect_closed_logger(each: Scenario, judge: Judge) -> None:
+    judge.require_feature(Feature.CLOSED_LOGGERS)
+    ledger = judge.attempt(each)
+    steps_of(ledger)
+    last_row = max((row.at for row in ledger.select(Kind.ROW)), default=0)
+    seen = [event.name for event in ledger.select(Kind.LOGGER_CLOSED) if event.at > last_row]
+    has_failed = bool(ledger.outcomes[0].error)
+    expected = f"the logger to be told of {'the failure' if has_failed else 'success'}, after its last row"
+    expect(seen and (seen[-1] != "success") == has_failed, expected, seen or "nothing", ledger)
 
 
 def _shared_object(judge: Judge) -> None:

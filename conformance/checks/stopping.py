@@ -1,17 +1,20 @@
-"""The trainer's own early stopping ends a run at the validation that its settings name."""
+"""A run ends just where its limits, or the trainer's own early stopping, say that it has to."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
+from datetime import timedelta
 from functools import partial
 from itertools import groupby
 from typing import Any
 
+from conformance.checks.fetch import expect_planned_batches
 from conformance.judging.judge import Check, Judge, expect, steps_of
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Scenario
 from conformance.scenario.builtins import Checkpointing, EarlyStop, score
-from conformance.scenario.matrix import SAVE, fit, scenario
+from conformance.scenario.matrix import SAVE, SIZED, UNSIZED, VAL, again, evaluate, fit, scenario
 from conformance.trace import Kind
 from spec import Level
 
@@ -48,6 +51,31 @@ _SCENARIOS = (
         "min_epochs_within_epochs", _fit(4, min_epochs=2, val_check_interval=2), mode="max", patience=1, min_delta=20.0
     ),
     replace(_stopping("ranks", replace(_fit(4), val=(Loader(2),))), ranks=2),
+    replace(_stopping("nan", _fit(), patience=5), diverges_at=4),
+    _stopping("no_patience", _fit(), patience=0),
+    _stopping("validation_fraction", _fit(4, val_check_interval=0.5)),
+    _stopping("across_epochs", _fit(3, val_check_interval=2, check_val_every_n_epoch=None)),
+    _stopping("unsized", replace(_fit(), train=(Loader(2, sized=False),))),
+    _stopping("after_validate", replace(evaluate("val", *_ONE), settings=_fit().settings), again(_fit())),
+)
+_INSTANT, _DAY = timedelta(microseconds=1), timedelta(days=1)
+_LIMITS = {
+    "steps_alone": fit(SIZED, val=(VAL,), max_epochs=-1, max_steps=7),
+    "steps_alone_unsized": fit(UNSIZED, max_epochs=-1, max_steps=7, accumulate_grad_batches=2),
+    "time_to_spare": fit(SIZED, val=(VAL,), max_time=_DAY),
+    "debug_run": fit(Loader(4), val=(SIZED, SIZED), fast_dev_run=2, num_sanity_val_steps=1),
+    "debug_run_of_one": fit(SIZED, val=(VAL,), fast_dev_run=1, val_check_interval=2, check_val_every_n_epoch=2),
+    "debug_run_unsized": fit(UNSIZED, val=(UNSIZED,), fast_dev_run=2),
+    "debug_test": evaluate("test", SIZED, fast_dev_run=1),
+    "debug_predict": evaluate("predict", SIZED, fast_dev_run=2),
+}
+_OUT_OF_TIME = fit(SIZED, max_epochs=-1, max_time=_INSTANT, min_steps=4)
+# The scenario, and how many training steps its calls take.
+_TIMED = (
+    (scenario("min_steps", _OUT_OF_TIME), 4),
+    (scenario("min_epochs", fit(SIZED, max_epochs=4, max_time=_INSTANT, min_epochs=2)), 6),
+    (scenario("ranks", replace(_OUT_OF_TIME, train=(Loader(6),)), ranks=2), 4),
+    (scenario("resumed", _OUT_OF_TIME, SAVE, replace(_OUT_OF_TIME, resume=True)), 4),
 )
 STOP = "Early stopping ends the run just when its patience is spent, or training is cut short or goes on in vain."
 
@@ -55,6 +83,12 @@ STOP = "Early stopping ends the run just when its patience is spent, or training
 def checks() -> Iterator[Check]:
     for each in _SCENARIOS:
         yield Check(f"stopping/{each.name}", Level.MUST, STOP, partial(expect_stop, each))
+    reason = "A run takes just the steps that its limits allow, or it trains too little or does not end."
+    for name, call in _LIMITS.items():
+        yield Check(f"stopping/limit.{name}", Level.MUST, reason, partial(expect_planned_batches, scenario(name, call)))
+    reason = "A run whose time is up stops as soon as its minimum allows, or a job outlasts its allocation."
+    for each, steps in _TIMED:
+        yield Check(f"stopping/time.{each.name}", Level.MUST, reason, partial(_out_of_time, each, steps))
 
 
 def _validations(ledger: Ledger) -> Iterator[tuple[int, float]]:
@@ -65,7 +99,8 @@ def _validations(ledger: Ledger) -> Iterator[tuple[int, float]]:
         if stage == "train":
             trained += len(steps)
         elif trained:
-            yield trained, score(steps[0]["updates"])
+            updates = steps[0]["updates"]
+            yield trained, math.nan if updates == ledger.scenario.diverges_at else score(updates)
 
 
 def _due_after(ledger: Ledger, stop: EarlyStop) -> int | None:
@@ -76,7 +111,7 @@ def _due_after(ledger: Ledger, stop: EarlyStop) -> int | None:
         best, waited = (value, 0) if value < best - stop.min_delta else (best, waited + 1)
         is_enough = stop.stopping_threshold is not None and value < sign * stop.stopping_threshold
         has_diverged = stop.divergence_threshold is not None and value > sign * stop.divergence_threshold
-        if waited >= stop.patience or is_enough or has_diverged:
+        if waited >= max(1, stop.patience) or is_enough or has_diverged or math.isnan(value):
             return trained
     return None
 
@@ -92,3 +127,9 @@ def expect_stop(each: Scenario, judge: Judge) -> None:
         expected = len(whole) // each.ranks if due is None else max(due, least)
         why = "with no cause to stop" if due is None else f"as the stop is due after {due}"
         expect(seen == expected, f"{expected} training steps, {why}", seen, ledger)
+
+
+def _out_of_time(each: Scenario, steps: int, judge: Judge) -> None:
+    for ledger in judge.run(each).ranks():
+        seen = len(steps_of(ledger, "train"))
+        expect(seen == steps, f"{steps} training steps", seen, ledger)

@@ -55,23 +55,25 @@ class Runner:
         self.capabilities = described
 
     def run(self, scenario: Scenario) -> Ledger:
-        if scenario.ranks == 1:
-            return self.run_here(scenario)
-        return run_on_ranks(scenario.ranks, partial(self.run_here, scenario), partial(self._pickled_run, scenario))
+        with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            job = (scenario, Path(folder))
+            if scenario.ranks == 1:
+                return self.run_here(*job)
+            return run_on_ranks(scenario.ranks, partial(self.run_here, *job), partial(self._pickled_run, *job))
 
-    def _pickled_run(self, scenario: Scenario) -> bytes:
+    def _pickled_run(self, scenario: Scenario, folder: Path) -> bytes:
         module = sys.modules.get(type(self._adapter).__module__)
         if module and module.__name__ != "__main__" and not PathFinder.find_spec(module.__name__.partition(".")[0]):
             cloudpickle.register_pickle_by_value(module)  # It was loaded by its path, as pytest can load a test file.
         try:
-            return bytes(cloudpickle.dumps(partial(_run_anew, self._source, self._registry, scenario)))
+            return bytes(cloudpickle.dumps(partial(_run_anew, self._source, self._registry, scenario, folder)))
         except Exception as error:
             raise AdapterError(
                 f"After a backward pass on a machine with a GPU, ranks start as new processes, and the adapter cannot "
                 f"be sent to them ({error}). Give its class, or a target such as file.py:Class."
             ) from None
 
-    def run_here(self, scenario: Scenario) -> Ledger:
+    def run_here(self, scenario: Scenario, folder: Path) -> Ledger:
         """The evidence of this process alone, which may be one rank of several."""
         callers, started = Callers(type(self._adapter), outermost=__name__), time.perf_counter()
         needs_delay = scenario.delayed or (scenario.profiled and self.capabilities.profile_detail == "totals")
@@ -80,9 +82,9 @@ class Runner:
             faults.Sigterm(),
         )
         # Whatever grad mode or signal handler a trainer leaves behind ends with its scenario.
-        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), torch.enable_grad():
+        with warnings.catch_warnings(), torch.enable_grad():
             warnings.simplefilter("ignore")
-            kit = Kit(ledger, self._registry, callers, Path(folder))
+            kit = Kit(ledger, self._registry, callers, folder)
             try:
                 with _as_adapter_error("The adapter's `run`"):
                     profile = self._adapter.run(scenario, kit)
@@ -126,8 +128,8 @@ class Runner:
                 raise AdapterError(f"{field}: {error}") from None
 
 
-def _run_anew(source: Any, registry: Registry, scenario: Scenario) -> Ledger:
-    return Runner(source, registry).run_here(scenario)
+def _run_anew(source: Any, registry: Registry, scenario: Scenario, folder: Path) -> Ledger:
+    return Runner(source, registry).run_here(scenario, folder)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ so in users' files: keep them.
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import cache
 from itertools import combinations
 from typing import Any
@@ -53,11 +54,12 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
         _one("batch_sampler", train__batch_sampler="own"),
         _one("wrapped_sampler", train__batch_sampler="torch"),
         _one("loader_subclass", train__subclass=True),
+        _one("own_sampler", train__order="descending", without=f"{_NO_UPDATE} fault_in_dataset occasional_logs"),
     ),
     "loader state": (
         _one(
             "stateful",
-            without="sampler batch_sampler wrapped_sampler loader_subclass stream workers overstated_length limit "
+            without="own_sampler sampler batch_sampler wrapped_sampler loader_subclass stream workers overstated_length limit "
             "limit_fraction cycled",
             train__stateful=True,
         ),
@@ -65,6 +67,7 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
     "several training loaders": (
         _one("combined", without="stream", scenario__combine="min_size"),
         _one("cycled", "combined", "one_batch", scenario__combine="max_size_cycle"),
+        _one("longest", "combined", "one_batch stateful", scenario__combine="max_size"),
     ),
     "workers": (
         _one("workers", without="stream", train__workers=1),
@@ -80,6 +83,10 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
         _one("step_limit", settings__max_steps=3),
         _one("late_step_limit", "step_limit", settings__max_steps=5),
     ),
+    "other limits": (
+        _one("no_epoch_limit", "step_limit", "stream four_epochs", settings__max_epochs=-1),
+        _one("time_to_spare", settings__max_time=timedelta(days=1)),
+    ),
     "stop": (
         _one("stop_request", call__stop_at=("module.training_step", 2)),
         _one("min_epochs", "stop_request", settings__min_epochs=1),
@@ -88,6 +95,7 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
     "accumulation": (
         _one("accumulation", settings__accumulate_grad_batches=2),
         _one("long_windows", "accumulation", settings__accumulate_grad_batches=3),
+        _one("later_windows", without="manual estimate every_batch occasional_logs resume", scenario__later_window=2),
     ),
     "clipping": (
         _one("clipping", settings__gradient_clip_val=0.5),
@@ -131,6 +139,7 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
     ),
     "checkpoint interval": (_one("every_n_steps", "checkpoints", saving__every_n_train_steps=2),),
     "last checkpoint": (_one("last_link", "checkpoints", saving__save_last="link"),),
+    "checkpoint on a fault": (_one("exception_checkpoint", "after_crash", saving__save_on_exception=True),),
     "early stopping": (_one("early_stopping", "validation four_epochs", f"stop_request {_NO_UPDATE}"),),
     "rate monitor": (_one("rate_monitor", "logger", _NO_UPDATE, scenario__rate_monitor=True),),
     "logging interval": (
@@ -144,6 +153,12 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
         _one("last_batch", "resume", "dataloader_iter"),
         _one("epoch_start", "resume"),
         _one("validation_end", "resume validation", "early_stopping"),
+        _one("validation_start", "resume validation", "early_stopping"),
+        _one("in_validation", "resume validation", "early_stopping"),
+        _one("batch_start", "resume", "one_batch dataloader_iter"),
+        _one("train_start", "resume"),
+        _one("train_end", "resume", "step_limit"),
+        _one("after_crash", "resume checkpoints", "few_hooks one_batch twice"),
         _one("after_fit", "resume", "step_limit"),
         _one("after_step_limit", "resume", "step_limit one_batch"),
         _one("from_last", "resume checkpoints", "step_limit every_n_steps ranked sparse_validation " + _INTERVALS),
@@ -177,6 +192,12 @@ ANY_CALL: dict[str, tuple[Choice, ...]] = {
             "dataloader_iter", without="combined default_transfer overstated_length", scenario__steps="dataloader_iter"
         ),
     ),
+    "combined evaluation": (_one("evaluated_in_turn", "several_loaders", scenario__combine_evaluation="sequential"),),
+    "inference mode": (_one("no_inference_mode", _EVALUATES, settings__inference_mode=False),),
+    "prediction writer": (_one("writer", "predict", "default_transfer", scenario__prediction_writer=True),),
+    "console": (_one("console", scenario__console=True),),
+    "progress": (_one("progress", scenario__reads_progress=True),),
+    "ranks": (_one("ranks", without=f"workers {_NO_UPDATE} fault earlier_call early_end"),),
     "transfer": (_one("default_transfer", scenario__transfer="default"),),
     "precision": (
         _one("double", scenario__precision="64-true"),
@@ -195,6 +216,7 @@ ANY_CALL: dict[str, tuple[Choice, ...]] = {
         _one("hook_logs", "logs", scenario__logs="in hooks"),
         _one("occasional_logs", "logs", "accumulation", scenario__logs="some batches"),
         _one("tensor_logs", "logs", scenario__logs="tensors"),
+        _one("unsent_logs", "logs", scenario__logs="unsent"),
         _one("metric_objects", "logs", scenario__logs="metric objects"),
     ),
     "profiler": (_one("profiler", scenario__profiled=True),),
@@ -219,7 +241,7 @@ ANY_CALL: dict[str, tuple[Choice, ...]] = {
 }
 DIMENSIONS = TRAINING | ANY_CALL
 CHOICES = {choice.name: choice for choices in DIMENSIONS.values() for choice in choices}
-COSTLY = frozenset({"workers", "persistent_workers"})
+COSTLY = frozenset({"workers", "persistent_workers", "ranks"})
 """Each starts processes, so they get their pairs and no more."""
 _DIMENSION = {choice.name: name for name, choices in DIMENSIONS.items() for choice in choices}
 _ORDER = {name: place for place, name in enumerate(CHOICES)}

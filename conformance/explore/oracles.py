@@ -6,9 +6,9 @@ from conformance.checks import checkpoints, effects, errors, fetch, order, profi
 from conformance.contract import Feature, Unsupported
 from conformance.explore import scenarios
 from conformance.explore.features import Case
-from conformance.explore.relations import told_epoch
 from conformance.judging.judge import Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
+from conformance.judging.samplers import told_epoch
 from conformance.ledger import Ledger
 from conformance.scenario import Scenario, arithmetic, builtins
 from conformance.trace import Kind
@@ -63,6 +63,8 @@ def sampler_epochs(each: Scenario, judge: Judge) -> None:
         raise Unsupported("The trainer's passes over a loader are not its epochs.")
     expected = [declared.first_sampler_epoch + step.epoch for step in plan(ledger).of("train")]
     seen = [told_epoch(ledger, step) for step in steps_of(ledger, "train")]
+    if loader.workers:  # They may draw before the first epoch is told, which is where a sampler starts anyway.
+        seen = [declared.first_sampler_epoch if epoch is None else epoch for epoch in seen]
     expect_sequence("batches drawn with the sampler at the epochs", expected, seen, ledger)
 
 

@@ -8,6 +8,7 @@ from conformance.explore import scenarios
 from conformance.explore.features import Case, without
 from conformance.judging.judge import Judge, expect, expect_none
 from conformance.judging.plan import plan
+from conformance.judging.samplers import told_epoch
 from conformance.ledger import Ledger
 from conformance.rules import difference
 from conformance.rules.pairs import StartsHaveEnds
@@ -71,6 +72,10 @@ def resumed_scenario(case: Case, judge: Judge) -> Scenario:
     return scenarios.resumed(case, sum(step.epoch == 0 for step in steps))
 
 
+def _saving_hooks(ledger: Ledger) -> list[Event]:
+    return [entry for owner in ("module", "callback") for entry in ledger.entries(f"{owner}.on_save_checkpoint", 0)]
+
+
 class Resumed:
     """The uninterrupted run from the place of the checkpoint on, beside the run that resumes there."""
 
@@ -79,13 +84,15 @@ class Resumed:
         self.ledger = ledger = judge.run(resumed_scenario(case, judge))
         self.call = len(ledger.scenario.calls) - 1
         saves = {save.call: save.at for save in ledger.select(Kind.SAVE)}
+        if "after_crash" in case:  # The trainer chose when to save.
+            saves = {0: max(entry.at for entry in _saving_hooks(ledger))}
         trained = ledger.select(Kind.STEP, "train")
         done = sum(step.call < self.call and step.at < saves.get(step.call, len(ledger.events) * 2) for step in trained)
         before = self.whole.select(Kind.STEP, "train")
         self.expected, self.seen = before[done:], ledger.select(Kind.STEP, "train", self.call)
-        self.last_before = before[min(done, len(before)) - 1]
+        self.last_before = before[min(done, len(before)) - 1] if done else None
         self.is_inside_epoch = bool(self.expected) and plan(self.whole).of("train")[done].batch_idx > 0
-        self.is_inside_window = not plan(self.whole).of("train")[min(done, len(before)) - 1].updates
+        self.is_inside_window = bool(done) and not plan(self.whole).of("train")[min(done, len(before)) - 1].updates
 
     def same(self, what: str, view: View) -> None:
         _expect_same(f"after resuming, {what}", list(map(view, self.expected)), list(map(view, self.seen)), self.ledger)
@@ -97,6 +104,8 @@ def resumed_finishes(case: Case, judge: Judge) -> None:
     saving = [index for index, call in enumerate(each.calls) if call.save_at and index in ledger.outcomes]
     if any(not ledger.outcomes[index].error and not ledger.select(Kind.SAVE, call=index) for index in saving):
         raise Unsupported("The run ends before the place at which it was to be saved.")
+    if "after_crash" in case and not (ledger.select(Kind.FAULT) and _saving_hooks(ledger)):
+        raise Unsupported("The run ends before its fault, or has saved nothing by then.")
     judge.run(each)
     if Resumed(case, judge).is_inside_epoch and not judge.capabilities.resumes_within_epoch:
         raise Unsupported("The trainer resumes from the ends of epochs only.")
@@ -144,7 +153,7 @@ def resumed_validation(case: Case, judge: Judge) -> None:
         return [f"{batches(step)} after {sum(each.at < step.at for each in trained)} batches" for step in later]
 
     expected, seen = validations(runs.whole, runs.expected), validations(runs.ledger, runs.seen)
-    if runs.expected and runs.seen and "sanity_check" not in case:
+    if runs.last_before and runs.expected and runs.seen and "sanity_check" not in case:
         due = [
             step for step in runs.whole.select(Kind.STEP, "val") if runs.last_before.at < step.at < runs.expected[0].at
         ]
@@ -187,24 +196,26 @@ def resumed_epoch_ends(case: Case, judge: Judge) -> None:
     _expect_same("after resuming,", ends(runs.whole, runs.expected), ends(runs.ledger, runs.seen), runs.ledger)
 
 
+def resumed_files(case: Case, judge: Judge) -> None:
+    runs = Resumed(case, judge)
+    if "exception_checkpoint" in case:
+        raise Unsupported("The fault leaves a file of its own.")
+
+    def kept(ledger: Ledger) -> list[str]:
+        files = ledger.select(Kind.FILES)[-1]
+        others = sorted(updates for name, updates in files["updates"].items() if name != files["last"])
+        return [f"best from after {files['updates'].get(files['best'])}", *(f"from after {each}" for each in others)]
+
+    _expect_same("after resuming, in the end the checkpoints", kept(runs.whole), kept(runs.ledger), runs.ledger)
+
+
 def resumed_sampler(case: Case, judge: Judge) -> None:
     runs = Resumed(case, judge)
-    if case.isdisjoint({"sampler", "batch_sampler", "wrapped_sampler"}) or "workers" in case:
+    if case.isdisjoint({"sampler", "batch_sampler", "wrapped_sampler"}):
         raise Unsupported("No sampler can be watched.")
     expected = [told_epoch(runs.whole, step) for step in runs.expected]
     seen = [told_epoch(runs.ledger, step) for step in runs.seen]
     _expect_same("after resuming, batches drawn with the sampler at the epochs", expected, seen, runs.ledger)
-
-
-def told_epoch(ledger: Ledger, step: Event) -> int | None:
-    """The epoch that the sampler had last been told when the step's batch was drawn."""
-    pulls = ledger.select(Kind.PULL, step.name, step.call)
-    drawn = max(
-        (pull.at for pull in pulls if pull.at < step.at and pull["batch"] == step["batches"][0]), default=step.at
-    )
-    told = ledger.select(Kind.SET_EPOCH, step.name, step.call)
-    epochs = [each["epoch"] for each in told if each.at < drawn and each["loader"] == step["batches"][0].loader]
-    return epochs[-1] if epochs else None
 
 
 def later_scenario(case: Case) -> Scenario:

@@ -9,14 +9,17 @@ from conformance.checks import (
     checkpoints,
     effects,
     fetch,
+    loaders,
     metrics,
     order,
     precision,
     profiling,
+    progress,
     stopping,
     transfer,
+    warnings,
 )
-from conformance.explore import oracles, relations, scenarios
+from conformance.explore import oracles, ranks, relations, scenarios
 from conformance.explore.features import Case
 from conformance.judging.judge import Judge
 from conformance.scenario import Scenario
@@ -187,6 +190,28 @@ _RULES = (
         _alone(oracles.predictions),
         needs="predict",
     ),
+    CaseRule("written", loaders.WRITTEN, _alone(loaders.expect_written), needs="writer"),
+    CaseRule(
+        "inference", effects.NO_INFERENCE, _alone(effects.expect_no_inference), after="modes", needs="no_inference_mode"
+    ),
+    CaseRule("stage", progress.STAGE, _alone(progress.expect_stage), needs="progress"),
+    CaseRule(
+        "last_batch",
+        progress.LAST_BATCH,
+        _alone(progress.expect_last_batch),
+        needs="progress",
+        unless=f"{_EVALUATIONS} overstated_length dataloader_iter unsized+step_limit",
+        level=Level.SHOULD,
+    ),
+    CaseRule(
+        "announced",
+        progress.BATCHES,
+        _alone(progress.expect_batches),
+        needs="progress",
+        unless="unsized unsized_evaluation overstated_length no_epoch_limit",
+    ),
+    CaseRule("warnings", warnings.FALSE_WARNING, _alone(warnings.expect_true_warnings), level=Level.SHOULD),
+    CaseRule("closed", metrics.CLOSED, _alone(metrics.expect_closed_logger), needs="logger"),
     CaseRule("logged", metrics.ARRIVALS, _alone(metrics.expect_arrivals), after="steps weights", needs="logs"),
     CaseRule("labels", metrics.LABELS, _alone(metrics.expect_labels), after="logged counters", needs="logs"),
     CaseRule("results", metrics.RESULTS, _alone(metrics.expect_results), after="logged", needs="logs"),
@@ -356,6 +381,52 @@ _RULES = (
                 Level.MUST,
             ),
         )
+    ),
+    CaseRule(
+        "resumed_files",
+        "A job that is restarted from its last checkpoint ends with the files of an uninterrupted one.",
+        relations.resumed_files,
+        after="resumed_steps resumed_validation kept",
+        needs="after_crash|from_last",
+    ),
+    CaseRule(
+        "resumed_warnings",
+        warnings.FALSE_WARNING,
+        lambda case, judge: warnings.expect_true_warnings(relations.resumed_scenario(case, judge), judge),
+        after="resumed_steps warnings",
+        needs="resume",
+        level=Level.SHOULD,
+    ),
+    CaseRule("ranks_finish", "A call that finishes in one process finishes on two.", ranks.finishes, needs="ranks"),
+    CaseRule(
+        "ranks_steps",
+        "Each rank takes the steps that one process would, or ranks wait for each other in vain.",
+        ranks.same_steps,
+        after="ranks_finish",
+        needs="ranks",
+    ),
+    CaseRule(
+        "ranks_batches",
+        "The ranks' shards are disjoint, or samples count twice.",
+        ranks.disjoint_batches,
+        after="ranks_steps",
+        needs="ranks",
+        unless="short_signature dataloader_iter",
+    ),
+    CaseRule(
+        "ranks_weights",
+        "Each update uses the mean gradient of all ranks, or the replicas drift apart.",
+        ranks.mean_gradients,
+        after="ranks_steps weights",
+        needs="ranks",
+        unless=_EVALUATIONS,
+    ),
+    CaseRule(
+        "ranks_resumed",
+        "A resumed run on several ranks goes on as the uninterrupted one, or some rank's state was lost.",
+        ranks.resumed,
+        after="ranks_steps resumed_steps resumed_batches resumed_weights resumed_gradients",
+        needs="ranks resume",
     ),
     CaseRule(
         "later_call",

@@ -9,13 +9,14 @@ from conformance.scenario import SPEC_STAGE, Call, Loader, Moment, Scenario, Set
 from conformance.scenario.builtins import Checkpointing, EarlyStop
 from conformance.scenario.matrix import ENTRY_POINTS, SAVE
 
-_AROUND_THE_CALL = ("resume", "fault", "earlier_call", "early_end", "stop_in_validation", "early_stopping")
+_AROUND_THE_CALL = ("resume", "fault", "earlier_call", "early_end", "stop_in_validation", "early_stopping", "ranks")
 _BATCH_END = "callback.on_train_batch_end"
 NEUTRAL = frozenset(
     {
         *("workers", "loader_hooks", "datamodule", "short_signature", "decorated", "open_signature", "profiler"),
         *("default_transfer", "module_hooks_only", "callback_hooks_only", "few_hooks", "several_callbacks"),
-        *("checkpoints", "rate_monitor", "estimate", "loader_subclass"),
+        *("checkpoints", "rate_monitor", "estimate", "loader_subclass", "time_to_spare"),
+        *("console", "progress", "writer", "evaluated_in_turn", "no_inference_mode"),
     }
 )
 """What should not matter to a call's steps and logged values."""
@@ -27,7 +28,7 @@ def _stage(case: Case) -> str:
 
 def alone(case: Case) -> Scenario:
     """The case's call, on new objects."""
-    case, stage = without(case, _AROUND_THE_CALL), _stage(case)
+    case, stage = without(case, _AROUND_THE_CALL) | (case & {"exception_checkpoint"}), _stage(case)
     parts: dict[str, dict[str, Any]] = defaultdict(dict)
     for name in in_order(case):
         for key, value in CHOICES[name].changes.items():
@@ -40,7 +41,7 @@ def alone(case: Case) -> Scenario:
             settings["limit_train_batches"] = train["batches"] + train.pop("limit_beyond")
         if train.pop("overstated", False):
             train["claims"] = train["batches"] + 1
-        more = -2 if "cycled" in case else "stateful" not in case
+        more = -2 if case & {"cycled", "longest"} else "stateful" not in case
         other = replace(Loader(**train), batches=train["batches"] + more, workers=0)
         call["train"] = (Loader(**train), *[replace(other, persistent_workers=False)] * ("combined" in case))
     if stage != "train" or "validation" in case:
@@ -74,6 +75,28 @@ def _in_last_callback(moment: Moment | None, callbacks: int) -> Moment | None:
     return moment and replace(moment, nth=moment.nth * callbacks)
 
 
+def _sanity_steps(case: Case) -> int:
+    return ("sanity_check" in case) * (1 + ("several_loaders" in case))
+
+
+def on_ranks(each: Scenario) -> Scenario:
+    """On two ranks, each of which takes as many batches as one process does."""
+
+    def doubled(loader: Loader) -> Loader:
+        return replace(loader, batches=2 * loader.batches) if is_sharded(loader) else loader
+
+    def on_both(call: Call) -> Call:
+        loaders: dict[str, Any] = {stage: tuple(map(doubled, call.loaders(stage))) for stage in SPEC_STAGE}
+        return replace(call, **loaders)
+
+    return replace(each, name=f"{each.name}, on two ranks", calls=tuple(map(on_both, each.calls)), ranks=2)
+
+
+def is_sharded(loader: Loader) -> bool:
+    """A trainer cannot share out a stream, and leaves a `DistributedSampler` alone."""
+    return loader.is_indexed and not loader.distributed
+
+
 def resumed(case: Case, epoch_length: int) -> Scenario:
     """The call is interrupted, and the last of the scenario's calls finishes it."""
     each = whole(case)
@@ -85,17 +108,26 @@ def resumed(case: Case, epoch_length: int) -> Scenario:
         "last_batch": Moment(_BATCH_END, epoch_length),
         "epoch_start": Moment("callback.on_train_epoch_start", 2),
         "validation_end": Moment("callback.on_validation_end", 1 + ("sanity_check" in case)),
+        "validation_start": Moment("callback.on_validation_start", 1 + ("sanity_check" in case)),
+        "in_validation": Moment("callback.on_validation_batch_end", 1 + _sanity_steps(case)),
+        "batch_start": Moment("callback.on_train_batch_start", 2),
+        "train_start": Moment("callback.on_train_start"),
         "resume": Moment("callback.on_train_epoch_end"),
     }
     one_epoch = replace(call, settings=replace(call.settings, max_epochs=1))
     if "from_last" in case:
         return _with(each, "resumed", one_epoch, replace(call, resume_from="last"))
-    if "after_fit" in case or (case.isdisjoint(list(positions)[:-1]) and "early_stopping" in case):
+    if "after_crash" in case:
+        crashing = replace(call, fault_at=Moment("module.training_step", epoch_length + 2))
+        return _with(each, "resumed", crashing, replace(call, resume_from="last", despite_error=True))
+    if "train_end" in case:
+        first: tuple[Call, ...] = (replace(one_epoch, save_at=Moment("callback.on_train_end")),)
+    elif "after_fit" in case or (case.isdisjoint(list(positions)[:-1]) and "early_stopping" in case):
         first = (one_epoch, SAVE)
     elif "after_step_limit" in case:
         first = (replace(call, settings=replace(call.settings, max_steps=1)), SAVE)
     else:
-        first = (replace(call, save_at=next(moment for name, moment in positions.items() if name in case)),)  # type: ignore[assignment]
+        first = (replace(call, save_at=next(moment for name, moment in positions.items() if name in case)),)
     second = [replace(again, save_at=Moment(_BATCH_END), subfolder="second")] * ("twice" in case)
     return _with(each, "resumed", *first, *second, replace(again, subfolder="third"))
 
@@ -123,7 +155,7 @@ def ended_early(case: Case) -> Scenario:
     each = alone(case)
     if "early_end" in case:
         return _with(each, "ended early", replace(each.calls[0], end_epoch_at=Moment("module.on_train_batch_start", 2)))
-    moment = Moment("module.validation_step", 1 + ("sanity_check" in case) * (1 + ("several_loaders" in case)))
+    moment = Moment("module.validation_step", 1 + _sanity_steps(case))
     return _with(each, "stopped in validation", replace(each.calls[0], stop_at=moment))
 
 

@@ -80,7 +80,7 @@ class Session:
         request = self._request
         self._covering = covering = Covering(CHOICES, self._is_possible, request.seed)
         singles = [frozenset[str](), *(completed([name]) for name in covering.names)]
-        first = singles if 3 * len(singles) <= request.budget else []
+        first = singles if 2 * len(singles) <= request.budget else []
         return [*first, *islice(covering.cases(), request.budget - len(first))]
 
     def _is_possible(self, case: Case) -> bool:
@@ -88,6 +88,7 @@ class Session:
         wanted += [scenarios.resumed(case, 2)] if "resume" in case else []
         wanted += [scenarios.faulty(case)] if "fault" in case else []
         wanted += [scenarios.ended_early(case)] if case & {"early_end", "stop_in_validation"} else []
+        wanted += [scenarios.on_ranks(wanted[0])] if "ranks" in case else []
         if "earlier_call" in case:
             if scenarios.later(case) is None and "earlier_fit" in case:
                 return False

@@ -68,7 +68,7 @@ class _Planner:
         self.scenario = ledger.scenario
         self.declared = ledger.capabilities
         self.call = call
-        self.settings = call.settings
+        self.settings = call.settings.in_effect()
         self.plan = Plan()
         self.epoch = self.global_step = 0
 
@@ -79,7 +79,7 @@ class _Planner:
             return self.plan
         if self.settings.num_sanity_val_steps:
             self._evaluate("val", sanity=True)
-        while self.epoch < self.settings.max_epochs and not self._stopped():
+        while self.epoch != self.settings.max_epochs and not self._stopped():
             self._train_epoch()
             self.epoch += 1
         is_whole = self.epoch == self.settings.max_epochs or not self._is_stop_granted()
@@ -119,7 +119,11 @@ class _Planner:
         goes_on = current.loader.stream or (current.stage == "train" and not self.declared.restarts_limited_loader)
         index = (sum(each.used for each in same) if goes_on else current.used) % current.loader.batches
         current.used += 1
-        return BatchId(current.stage, current.position, index)
+        is_descending = current.loader.order == "descending"
+        return BatchId(current.stage, current.position, current.loader.batches - 1 - index if is_descending else index)
+
+    def _next_batches(self, passes: list[Pass], mode: str | None) -> tuple[BatchId, ...]:
+        return tuple(self._next_batch(each) for each in passes if mode != "max_size" or each.used < each.loader.batches)
 
     def _train_epoch(self) -> None:
         settings = self.settings
@@ -140,7 +144,7 @@ class _Planner:
             if self._stopped(within_epoch=True):
                 self._cut_short(validates)
                 return
-            batches = tuple(map(self._next_batch, passes))
+            batches = self._next_batches(passes, self.scenario.combine)
             updates, window = self._window(batch_idx, count)
             last = batch_idx == count - 1
             self.plan.steps.append(
@@ -154,7 +158,7 @@ class _Planner:
 
     def _window(self, batch_idx: int, count: int) -> tuple[bool, int]:
         """Whether the batch closes its accumulation window, and what its loss is divided by."""
-        size = self.settings.accumulate_grad_batches
+        size = (self.epoch and self.scenario.later_window) or self.settings.accumulate_grad_batches
         if not self.declared.closes_window_at_epoch_end:
             return (len(self.plan.of("train")) + 1) % size == 0, size
         actual = min(size, count - batch_idx // size * size)
@@ -170,14 +174,15 @@ class _Planner:
     def _evaluate(self, stage: str, *, sanity: bool = False) -> None:
         loaders = self.call.loaders(stage) if self.settings.limit(stage) else ()
         self.plan.runs[stage] += bool(loaders)
-        for position, loader in enumerate(loaders):
-            current = Pass(stage, position, loader)
-            self.plan.passes.append(current)
-            count = _limited(loader.batches, self.settings.limit(stage))
+        passes, mode = [Pass(stage, *each) for each in enumerate(loaders)], self.scenario.combine_evaluation
+        self.plan.passes += passes
+        for together in [[each] for each in passes] if mode in (None, "sequential") or not passes else [passes]:
+            length = (min if mode == "min_size" else max)(each.loader.batches for each in together)
+            count = _limited(length, self.settings.limit(stage))
             if sanity and self.settings.num_sanity_val_steps != -1:
                 count = min(count, self.settings.num_sanity_val_steps)
             for batch_idx in range(count):
-                batches = (self._next_batch(current),)
+                batches = self._next_batches(together, mode)
                 self.plan.steps.append(
                     PlannedStep(stage, batch_idx, batches, self.epoch, self.global_step, sanity=sanity)
                 )

@@ -64,6 +64,8 @@ class Bodies:
         entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen, stamps=stamps)
         if self.scenario.uses_counters and site.hook.stage and Owner.CALLBACK in site.hook.owners:
             entry.data["counters"] = self._controls.counters()
+        if self.scenario.reads_progress and site.hook.stage and Owner.CALLBACK in site.hook.owners:
+            entry.data["progress"] = self._controls.progress()
         if self.scenario.logs == "values" and name in _MONITORING_HOOKS:
             entry.data["metrics"] = {key: float(value) for key, value in self._controls.metrics().items()}
         if site.hook.name == "on_before_optimizer_step" and self.network.weight.grad is not None:
@@ -169,6 +171,8 @@ class Bodies:
         loaders = [build_loader(self.ledger, loader, stage, position, made_at) for position, loader in wanted]
         if stage == "train" and self.scenario.combine:
             return self._controls.combine(loaders, self.scenario.combine)
+        if stage != "train" and self.scenario.combine_evaluation and len(loaders) > 1:
+            return self._controls.combine(loaders, self.scenario.combine_evaluation)
         return loaders[0] if len(loaders) == 1 else loaders or None
 
     def configure_optimizers(self) -> Any:
@@ -209,6 +213,8 @@ class Bodies:
             learning_rate=self._optimizer and self._optimizer.param_groups[0]["lr"],
             modes=self.network.modes(),
             metrics=sorted(self._controls.metrics()) if scenario.logs == "values" else [],
+            in_inference_mode=torch.is_inference_mode_enabled(),
+            progress=self._controls.progress() if scenario.reads_progress else None,
             random_draw=torch.rand(()).item(),
             updates=self.network.count_updates(),
             number_format=scenario.precision and self.network.number_format(),

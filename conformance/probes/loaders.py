@@ -5,10 +5,19 @@ from contextlib import AbstractContextManager
 from typing import Any
 from unittest.mock import patch
 
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+    WeightedRandomSampler,
+)
 
 from conformance.ledger import Ledger
 from conformance.probes.batches import as_tuple, collate_unevenly, make_sample
+from conformance.probes.own_loaders import BatchSamplerWithArguments, DescendingSampler, WatchedLoader, build_subclass
 from conformance.scenario import Loader
 from conformance.trace import BatchId, Kind
 
@@ -32,6 +41,10 @@ class _Samples:
 
     def note(self, kind: Kind, **data: Any) -> None:
         self.ledger.add(kind, self.stage, loader=self.position, **data)
+
+    def note_start(self, label: str | None) -> None:
+        """`label` is the loader's own argument, if its class has one."""
+        self.note(Kind.ITER, label=label)
 
 
 class _Indexed(_Samples, Dataset[Any]):
@@ -61,36 +74,39 @@ class _Sized(_Unsized):
         return self.loader.claims or self.loader.batches
 
 
-class _EpochSampler(SequentialSampler):
-    def set_epoch(self, epoch: int) -> None:
-        assert isinstance(self.data_source, _Samples)
-        self.data_source.note(Kind.SET_EPOCH, epoch=epoch)
+class _KnowsEpoch:
+    """Notes each `set_epoch`, and the epoch that a pass would be shuffled by. Workers draw before any step runs."""
 
-
-class _DistributedSampler(DistributedSampler[int]):
-    def set_epoch(self, epoch: int) -> None:
-        assert isinstance(self.dataset, _Samples)
-        self.dataset.note(Kind.SET_EPOCH, epoch=epoch)
-
-
-class _EpochBatchSampler(BatchSampler):
-    """A user's own. It takes the arguments of torch's, so that a trainer can build it again around another sampler."""
+    _told: int | None = None
 
     def set_epoch(self, epoch: int) -> None:
-        samples: Any = getattr(self.sampler, "data_source", None) or getattr(self.sampler, "dataset", None)
-        if isinstance(samples, _Samples):
-            samples.note(Kind.SET_EPOCH, epoch=epoch)
-
-
-class _WatchedLoader(DataLoader[Any]):
-    dataset: Any
+        self._told = epoch
+        self._note(Kind.SET_EPOCH)
 
     def __iter__(self) -> Any:
-        self.dataset.note(Kind.ITER)
-        return super().__iter__()
+        self._note(Kind.SAMPLING)
+        return super().__iter__()  # type: ignore[misc]
+
+    def _note(self, kind: Kind) -> None:
+        sampler = getattr(self, "sampler", self)
+        samples = getattr(sampler, "data_source", None) or getattr(sampler, "dataset", None)
+        if isinstance(samples, _Samples):
+            samples.note(kind, epoch=self._told)
 
 
-class _StatefulLoader(_WatchedLoader):
+class _EpochSampler(_KnowsEpoch, SequentialSampler):
+    pass
+
+
+class _DistributedSampler(_KnowsEpoch, DistributedSampler[int]):
+    pass
+
+
+class _EpochBatchSampler(_KnowsEpoch, BatchSampler):
+    """A user's own. It takes the arguments of torch's, so that a trainer can build it again around another sampler."""
+
+
+class _StatefulLoader(WatchedLoader):
     def state_dict(self) -> dict[str, int]:
         return {"upcoming": self.dataset.upcoming % self.dataset.loader.batches}
 
@@ -98,31 +114,36 @@ class _StatefulLoader(_WatchedLoader):
         self.dataset.upcoming, self.dataset.resuming = state["upcoming"], True
 
 
-class _OwnArgumentsLoader(_WatchedLoader):
-    """A trainer that builds a loader again, to shard it, has to pass what this one was given."""
-
-    def __init__(self, label: str, samples: Any, **options: Any) -> None:
-        super().__init__(options.pop("dataset", samples), **options)
-        self.label, self.samples = label, samples
-
-
 def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made_at: int) -> DataLoader[Any]:
-    is_iterable_style = loader.claims or loader.stream or loader.stateful
-    kind = _Unsized if not loader.sized else _Sized if is_iterable_style else _Indexed
+    kind = _Indexed if loader.is_indexed else _Sized if loader.sized else _Unsized
     dataset: Any = kind(ledger, loader, stage, position, made_at)
+    collate = collate_unevenly if ledger.scenario.logs == "no batch size" else None
+    options = _sampling(loader, dataset, ledger.scenario.batch_size)
+    options |= {"num_workers": loader.workers, "persistent_workers": loader.persistent_workers, "collate_fn": collate}
+    if loader.subclass:
+        return build_subclass(loader.subclass, dataset, options)
+    return (_StatefulLoader if loader.stateful else WatchedLoader)(dataset, **options)
+
+
+def _sampling(loader: Loader, dataset: Any, batch_size: int) -> dict[str, Any]:
+    match loader.batch_sampler:
+        case "own":
+            return {"batch_sampler": _EpochBatchSampler(SequentialSampler(dataset), 1, drop_last=False)}
+        case "torch":
+            return {"batch_sampler": BatchSampler(_EpochSampler(dataset), 1, drop_last=False)}
+        case "with arguments":
+            descending = loader.order == "descending"
+            return {"batch_sampler": BatchSamplerWithArguments(SequentialSampler(dataset), 1, descending)}
     sampler: Any = _EpochSampler(dataset) if loader.epoch_sampler else None
     if loader.distributed:
         sampler = _DistributedSampler(dataset, num_replicas=1, rank=0, shuffle=False)
-    collate = collate_unevenly if ledger.scenario.logs == "no batch size" else None
-    options: dict[str, Any] = {"sampler": sampler, "batch_size": ledger.scenario.batch_size}
-    if loader.batch_sampler == "own":
-        options = {"batch_sampler": _EpochBatchSampler(SequentialSampler(dataset), 1, drop_last=False)}
-    elif loader.batch_sampler == "torch":
-        options = {"batch_sampler": BatchSampler(_EpochSampler(dataset), 1, drop_last=False)}
-    options |= {"num_workers": loader.workers, "persistent_workers": loader.persistent_workers, "collate_fn": collate}
-    if loader.subclass:
-        return _OwnArgumentsLoader("own", dataset, **options)
-    return (_StatefulLoader if loader.stateful else _WatchedLoader)(dataset, **options)
+    elif loader.order == "descending":
+        sampler = DescendingSampler(dataset)
+    elif loader.order == "weighted":
+        sampler = WeightedRandomSampler([1.0] * loader.batches, loader.batches, replacement=False)
+    elif loader.order == "shuffled":
+        return {"shuffle": True, "batch_size": batch_size}
+    return {"sampler": sampler, "batch_size": batch_size}
 
 
 def watching_other_loaders() -> AbstractContextManager[Any]:
@@ -130,8 +151,8 @@ def watching_other_loaders() -> AbstractContextManager[Any]:
     start = DataLoader.__iter__
 
     def watched(loader: DataLoader[Any]) -> Any:
-        if isinstance(loader.dataset, _Samples) and not isinstance(loader, _WatchedLoader):
-            loader.dataset.note(Kind.ITER)
+        if isinstance(loader.dataset, _Samples) and not isinstance(loader, WatchedLoader):
+            loader.dataset.note_start(None)
         return start(loader)
 
     return patch.object(DataLoader, "__iter__", watched)

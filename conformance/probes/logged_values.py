@@ -55,6 +55,13 @@ class LoggedValues:
                 self._log_tensors(stage, value)
             case "reserved names" if stage == "train":
                 self._log(stage, "epoch", value + 100, on_step=True, on_epoch=False)
+            case "own step" if stage == "train":
+                self._log(stage, "train_now", value, on_step=True, on_epoch=False)
+                self._controls.log("step", 1000.0 * value, on_step=True, on_epoch=False, batch_size=1)
+            case "unsent":
+                self._log(stage, f"{stage}_unsent", value, **_EPOCH, logger=False)
+                self._log(stage, f"{stage}_shown", value, **_BOTH, logger=False, prog_bar=True)
+                self._log(stage, f"{stage}_sent", value, **_BOTH, prog_bar=True)
             case "metric objects" | "shared metric object":
                 shared = self._scenario.logs == "shared metric object"
                 self._log_object(stage, f"{stage}_object{'' if shared else batch.loader}", value, network)
@@ -69,7 +76,8 @@ class LoggedValues:
     def _log_score(self, score: float) -> None:
         if Feature.LOGGING not in self._ledger.capabilities.features:
             return  # The adapter reports `kit.network.score()` in the trainer's own way.
-        watchers = (self._scenario.checkpointing, self._scenario.early_stop, self._scenario)
+        saving = self._scenario.checkpointing
+        watchers = (None if saving and saving.by_counter else saving, self._scenario.early_stop, self._scenario)
         names = {each.monitor for each in watchers if each and each.monitor} - {"train_mean", "val_mean"}
         for name, value in (*((name, score) for name in sorted(names)), ("score_doubled", 2 * score)):
             self._controls.log(name, value, **_EPOCH, batch_size=1, add_dataloader_idx=False)

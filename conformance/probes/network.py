@@ -1,5 +1,6 @@
 """A model small enough to train by hand."""
 
+import math
 from typing import Any
 
 import torch
@@ -42,7 +43,8 @@ class Network(torch.nn.Module):
 
     def score(self) -> float:
         """What checkpoints are ranked by, and what early stopping watches."""
-        return builtins.score(self.count_updates() or 0)
+        updates = self.count_updates() or 0
+        return math.nan if updates == self._ledger.scenario.diverges_at else builtins.score(updates)
 
     def number_format(self) -> dict[str, Any]:
         """The type that a matrix product has here, and the weights as that product sees them."""

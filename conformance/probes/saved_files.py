@@ -1,5 +1,6 @@
 """Reads what a trainer's own checkpointing has left."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,9 @@ def note_saved_files(ledger: Ledger, controls: Controls, folder: Path) -> None:
     def name(path: Any) -> str | None:
         return (Path(path).parent.resolve() / Path(path).name).relative_to(folder).as_posix() if path else None
 
-    paths = sorted(controls.checkpoints())
+    # The first rank may be in its next call by now, and replacing the files.
+    is_later_rank = ledger.scenario.ranks > 1 and os.environ["RANK"] != "0"
+    paths = [] if is_later_rank else sorted(controls.checkpoints())
     ledger.add(
         Kind.FILES,
         updates={name(path): _updates(controls, path) for path in paths},

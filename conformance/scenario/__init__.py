@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from conformance.contract import Feature
 from conformance.scenario.builtins import Checkpointing, EarlyStop
+from conformance.scenario.calls import SPEC_STAGE, STAGES, Call, Loader, Moment, Settings, differs, needs_of
 from spec import REGISTRY, Calling, Default, Hook, Owner, Site, Stage
 from spec.registry import STANDARD_KEYS
 
-SPEC_STAGE = {stage.short_name: stage for stage in Stage}
-STAGES = tuple(SPEC_STAGE)
+__all__ = ["SPEC_STAGE", "STAGES", "Call", "Loader", "Moment", "Scenario", "Settings"]
+
 TRANSFER_HOOKS = [hook.name for hook in REGISTRY.hooks if hook.calling is Calling.PROVIDER and hook.parameters]
 LOGGING_HOOKS = [
     f"on_{stage}_{moment}"
@@ -29,111 +30,6 @@ def stage_of(hook: Hook) -> str:
 def custom_arguments(hook: Hook) -> dict[str, str]:
     """What a step passes to a custom hook."""
     return {each.name: f"the value of {each.name}" for each in hook.parameters}
-
-
-@dataclass(frozen=True)
-class Loader:
-    batches: int
-    sized: bool = True
-    claims: int | None = None
-    """The length that it reports, where that is not the truth."""
-    stream: bool = False
-    """Each pass goes on from where the last one stopped."""
-    stateful: bool = False
-    """It has `state_dict` and `load_state_dict`."""
-    epoch_sampler: bool = False
-    """Its sampler has `set_epoch`."""
-    distributed: bool = False
-    """That sampler is torch's `DistributedSampler`."""
-    batch_sampler: Literal["own", "torch"] | None = None
-    """It has a batch sampler: its own, which has `set_epoch`, or torch's, around a sampler that has."""
-    subclass: bool = False
-    """Its class takes other arguments than `DataLoader` does."""
-    workers: int = 0
-    persistent_workers: bool = False
-    fails_at: int | None = None
-    """The number of a batch whose dataset raises."""
-
-
-@dataclass(frozen=True)
-class Settings:
-    """A trainer's settings, with the names and meanings of Lightning's arguments."""
-
-    max_epochs: int = 1
-    max_steps: int = -1
-    min_epochs: int | None = None
-    min_steps: int | None = None
-    limit_train_batches: int | float = 1.0
-    limit_val_batches: int | float = 1.0
-    limit_test_batches: int | float = 1.0
-    limit_predict_batches: int | float = 1.0
-    val_check_interval: int | float = 1.0
-    check_val_every_n_epoch: int | None = 1
-    num_sanity_val_steps: int = 0
-    accumulate_grad_batches: int = 1
-    gradient_clip_val: float | None = None
-    gradient_clip_algorithm: str | None = None
-    reload_dataloaders_every_n_epochs: int = 0
-    log_every_n_steps: int = 1
-
-    def as_arguments(self) -> dict[str, Any]:
-        defaults = asdict(Settings())
-        return {name: value for name, value in asdict(self).items() if (value, defaults[name]) != (None, None)}
-
-    def limit(self, stage: str) -> int | float:
-        limit: int | float = getattr(self, f"limit_{stage}_batches")
-        return limit
-
-    def batch_limit(self, stage: str) -> int | None:
-        """The stage's limit as a number of batches, or `None`. Without `Feature.FRACTIONS`, it is one or the other."""
-        limit = self.limit(stage)
-        return limit if isinstance(limit, int) else None
-
-
-@dataclass(frozen=True)
-class Moment:
-    """The `nth` time, from 1, that a hook runs in a call."""
-
-    site: str
-    nth: int = 1
-
-
-@dataclass(frozen=True)
-class Call:
-    """One call of an entry point. `save_checkpoint` saves to the kit's path, and `resume` loads from it."""
-
-    entry_point: Literal["fit", "validate", "test", "predict", "save_checkpoint"]
-    settings: Settings = Settings()
-    train: tuple[Loader, ...] = ()
-    val: tuple[Loader, ...] = ()
-    test: tuple[Loader, ...] = ()
-    predict: tuple[Loader, ...] = ()
-    new_trainer: bool = True
-    """Build a trainer from `settings`, with new callbacks. Otherwise the previous call's is used."""
-    new_module: bool = True
-    resume: bool = False
-    stop_at: Moment | None = None
-    save_at: Moment | None = None
-    end_epoch_at: Moment | None = None
-    """The hook returns -1."""
-    fault_at: Moment | None = None
-    fault: Literal["error", "StopIteration", "no_message", "subclass", "structured", "KeyboardInterrupt"] = "error"
-    terminate_at: Moment | None = None
-    """The process gets SIGTERM."""
-    damage: str | None = None
-    """What happens to the checkpoint before this call: it is `truncated`, or has a bit `flipped`."""
-    despite_error: bool = False
-    """Make this call even if an earlier one raised."""
-    resume_from: Literal["best", "last", "found"] | None = None
-    """Load that one of the checkpoints which the trainer has saved by itself. `found` is the last, without its path."""
-    subfolder: str = "first"
-    """Where, in `kit.folder / "kept"`, a new trainer saves those."""
-    resets_weights: bool = False
-    """The suite puts the first weights back into the module, so that the call can be compared with a first one."""
-
-    def loaders(self, stage: str) -> tuple[Loader, ...]:
-        loaders: tuple[Loader, ...] = getattr(self, stage)
-        return loaders
 
 
 @dataclass(frozen=True)
@@ -169,6 +65,8 @@ class Scenario:
             "metric objects",
             "shared metric object",
             "synced",
+            "unsent",
+            "own step",
         ]
         | None
     ) = None
@@ -217,14 +115,21 @@ class Scenario:
     unwatched_profiler: bool = False
     """Use the trainer's profiler as it is, without telling the kit of its spans."""
 
+    combine_evaluation: Literal["min_size", "max_size_cycle", "max_size", "sequential"] | None = None
+    later_window: int | None = None
+    """The trainer's own schedule makes this the accumulation window, from the second epoch on."""
+    prediction_writer: bool = False
+    """Pass what the trainer's own prediction writer is handed to `kit.predictions_written`."""
+    reads_progress: bool = False
+    console: bool = False
+    """Leave the trainer's progress bar and model summary on."""
+    diverges_at: int | None = None
+    """The score is NaN after this many updates."""
+
     @property
     def counts_updates(self) -> bool:
         """Whether the model keeps the number of its updates among its weights, as its score needs."""
         return bool(self.checkpointing or self.early_stop or self.monitor == "score")
-
-    @property
-    def hears_warnings(self) -> bool:
-        return bool(self.stray_method or self.raw_optimizer or self.checkpointing or "metric object" in str(self.logs))
 
     def __str__(self) -> str:
         options = _changes(self, "name", "calls")
@@ -283,8 +188,6 @@ class Scenario:
             Feature.STEP_ESTIMATE: self.reads_estimated_steps,
             Feature.SKIPPED_STEPS: self.skipped_batch is not None,
             Feature.COUNTERS: self.uses_counters,
-            Feature.RANKED_CHECKPOINTS: self.checkpointing,
-            Feature.LINKED_CHECKPOINTS: self.checkpointing and self.checkpointing.save_last == "link",
             Feature.EARLY_STOPPING: self.early_stop,
             Feature.RATE_MONITOR: self.rate_monitor,
             Feature.DOUBLE_PRECISION: self.precision == "64-true",
@@ -292,8 +195,14 @@ class Scenario:
             Feature.LOSS_SCALING: self.precision == "16-mixed",
             Feature.METRIC_OBJECTS: "metric object" in str(self.logs),
             Feature.SYNCED_METRICS: self.logs == "synced",
+            Feature.COMBINED_EVALUATION: self.combine_evaluation or self.combine == "max_size",
+            Feature.ACCUMULATION_SCHEDULE: self.later_window,
+            Feature.PREDICTION_WRITER: self.prediction_writer,
+            Feature.PROGRESS: self.reads_progress,
+            Feature.CONSOLE: self.console,
         }
-        return {feature for feature, needed in needs.items() if needed}.union(*map(_needs_of, self.calls))
+        own = {feature for feature, needed in needs.items() if needed}
+        return own.union(*map(needs_of, self.calls), self.checkpointing.needs() if self.checkpointing else ())
 
     def is_basic(self) -> bool:
         """Whether it only trains on one ordinary loader, which no adapter may decline."""
@@ -319,51 +228,12 @@ def _only_notifies(hook: Hook) -> bool:
     return hook.name.startswith("on_") and hook.calling is Calling.BROADCAST and Owner.CALLBACK in hook.owners
 
 
-def _needs_of(call: Call) -> set[Feature]:
-    settings = call.settings
-    amounts = (settings.val_check_interval, *map(settings.limit, STAGES))
-    needs = {
-        Feature.VALIDATION: call.entry_point == "fit" and call.val,
-        Feature.VALIDATE: call.entry_point == "validate",
-        Feature.TEST: call.entry_point == "test",
-        Feature.PREDICT: call.entry_point == "predict",
-        Feature.CHECKPOINTS: call.entry_point == "save_checkpoint" or call.resume or call.save_at,
-        Feature.SEVERAL_LOADERS: max(len(call.val), len(call.test), len(call.predict)) > 1,
-        Feature.LOADER_STATE: any(loader.stateful for loader in call.train),
-        Feature.BATCH_SAMPLERS: any(loader.batch_sampler for stage in STAGES for loader in call.loaders(stage)),
-        Feature.FOUND_CHECKPOINTS: call.resume_from == "found",
-        Feature.STOP_REQUESTS: call.stop_at,
-        Feature.MINIMUM_EPOCHS: settings.min_epochs,
-        Feature.MINIMUM_STEPS: settings.min_steps,
-        Feature.EARLY_EPOCH_END: call.end_epoch_at,
-        Feature.SANITY_CHECK: settings.num_sanity_val_steps,
-        Feature.RELOADS: settings.reload_dataloaders_every_n_epochs,
-        Feature.BATCH_LIMITS: _differs(settings.limit_train_batches, 1.0),
-        Feature.EVALUATION_LIMITS: any(_differs(settings.limit(stage), 1.0) for stage in STAGES[1:]),
-        Feature.FRACTIONS: any(isinstance(each, float) and each != 1.0 for each in amounts),
-        Feature.STEP_LIMIT: settings.max_steps >= 0,
-        Feature.VALIDATION_WITHIN_EPOCHS: _differs(settings.val_check_interval, 1.0),
-        Feature.VALIDATION_EVERY_N_EPOCHS: (settings.check_val_every_n_epoch or 1) > 1,
-        Feature.VALIDATION_ACROSS_EPOCHS: settings.check_val_every_n_epoch is None,
-        Feature.ACCUMULATION: settings.accumulate_grad_batches > 1,
-        Feature.CLIPPING: settings.gradient_clip_val and settings.gradient_clip_algorithm != "value",
-        Feature.CLIPPING_BY_VALUE: settings.gradient_clip_algorithm == "value",
-        Feature.REPEATED_CALLS: not call.new_trainer and call.entry_point != "save_checkpoint",
-    }
-    return {feature for feature, needed in needs.items() if needed}
-
-
-def _differs(value: Any, default: Any) -> bool:
-    """As a limit or an interval, 1 is one batch and 1.0 is all of them."""
-    return value != default or type(value) is not type(default)
-
-
 def _changes(record: Any, *leave_out: str) -> str:
     """The fields that differ from their defaults, as text."""
     parts = []
     for each in fields(record):
         value = getattr(record, each.name)
-        if each.name in leave_out or not _differs(value, each.default):
+        if each.name in leave_out or not differs(value, each.default):
             continue
         if isinstance(value, Settings):
             parts.append(_changes(value))

@@ -1,7 +1,10 @@
 """How a scenario sets up a trainer's own checkpoint ranking and early stopping, and the score that they go by."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from typing import Any, Literal
+
+from conformance.contract import Feature
 
 # No two are the same, and both the lowest and the highest so far change several times.
 _SCORES = (50, 47, 58, 41, 63, 36, 52, 66, 31, 55, 44, 71, 39, 27, 60, 49, 74, 34, 57, 45, 22, 68, 42, 53, 77, 30, 61)
@@ -25,6 +28,30 @@ class Checkpointing:
     every_n_epochs: int | None = None
     save_on_train_epoch_end: bool | None = None
     filename: str | None = None
+    save_weights_only: bool | None = None
+    train_time_interval: timedelta | None = None
+    save_on_exception: bool | None = None
+    by_counter: bool = False
+    """The `monitor` is the trainer's own step or epoch, and nothing is logged under that name."""
+    last_apart: bool = False
+    """Another callback, given before this one, saves the last checkpoint at the end of each epoch."""
+    background: bool = False
+    """Files are written in the background, to a slow disk."""
+
+    def as_arguments(self) -> dict[str, Any]:
+        others = ("by_counter", "last_apart", "background")
+        return {name: value for name, value in asdict(self).items() if value is not None and name not in others}
+
+    def needs(self) -> set[Feature]:
+        has_options = self.save_weights_only or self.train_time_interval or self.by_counter or self.last_apart
+        needs = {
+            Feature.RANKED_CHECKPOINTS: True,
+            Feature.LINKED_CHECKPOINTS: self.save_last == "link",
+            Feature.CHECKPOINT_OPTIONS: has_options,
+            Feature.EXCEPTION_CHECKPOINTS: self.save_on_exception,
+            Feature.BACKGROUND_CHECKPOINTS: self.background,
+        }
+        return {feature for feature, needed in needs.items() if needed}
 
 
 @dataclass(frozen=True)

@@ -29,8 +29,10 @@ class Shard(DistributedSampler[Any]):
                 f"A {type(source).__name__} without a length cannot be shared out among the ranks. Give it `__len__`, "
                 "or share it out yourself and pass `Trainer(use_distributed_sampler=False)`."
             )
-        super().__init__(source, size, rank, shuffle=training, seed=seed)
-        self.sampler = source
+        # The order of a user's own sampler may be what it is for, as in a curriculum.
+        is_torchs = type(source).__module__ in _PLAIN_BATCHING
+        super().__init__(source, size, rank, shuffle=training and is_torchs, seed=seed)
+        self.sampler, self._pads = source, training
 
     @property
     def generator(self) -> Any:
@@ -38,13 +40,13 @@ class Shard(DistributedSampler[Any]):
         return getattr(self.sampler, "generator", getattr(getattr(self.sampler, "sampler", None), "generator", None))
 
     def __len__(self) -> int:
-        return len(range(0 if self.shuffle else self.rank, len(self.sampler), self.num_replicas))
+        return len(range(0 if self._pads else self.rank, len(self.sampler), self.num_replicas))
 
     def __iter__(self) -> Iterator[Any]:
         items = self._draw()
-        if not self.shuffle:
+        if not self._pads:
             return (item for item in items[self.rank :: self.num_replicas])
-        positions = DistributedSampler[int](items, self.num_replicas, self.rank, seed=self.seed)
+        positions = DistributedSampler[int](items, self.num_replicas, self.rank, self.shuffle, self.seed)
         positions.set_epoch(self.epoch)
         return (items[position] for position in positions)
 

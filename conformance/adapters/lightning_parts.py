@@ -1,0 +1,91 @@
+"""The callbacks, logger, profiler and plugins that a scenario asks of a trainer with Lightning's API."""
+
+import time
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import asdict
+from typing import Any
+
+from conformance.kit import Kit
+from conformance.scenario import Call
+
+_WRITING_SECONDS = 0.03
+"""Long enough for several steps. A sound trainer passes whatever it is."""
+
+
+def built_in_callbacks(callbacks: Any, kit: Kit, call: Call) -> Iterator[Any]:
+    scenario = kit.scenario
+    if saving := scenario.checkpointing:
+        folder = kit.folder / "kept" / call.subfolder
+        if saving.last_apart:
+            yield callbacks.ModelCheckpoint(folder, save_top_k=0, save_last=True)
+        yield callbacks.ModelCheckpoint(folder, **saving.as_arguments())
+    if scenario.early_stop:
+        yield callbacks.EarlyStopping(**asdict(scenario.early_stop))
+    if scenario.rate_monitor:
+        yield callbacks.LearningRateMonitor("step")
+    if scenario.later_window:
+        yield callbacks.GradientAccumulationScheduler({1: scenario.later_window})
+    if scenario.prediction_writer:
+        yield _forwarding_writer(callbacks.BasePredictionWriter, kit)
+
+
+def _forwarding_writer(base: Any, kit: Kit) -> Any:
+    class Writer(base):  # type: ignore[misc]
+        def write_on_batch_end(self, trainer: Any, module: Any, prediction: Any, indices: Any, *rest: Any) -> None:
+            kit.predictions_written("batch", prediction, indices)
+
+        def write_on_epoch_end(self, trainer: Any, module: Any, predictions: Any, indices: Any) -> None:
+            kit.predictions_written("epoch", predictions, indices)
+
+    return Writer("batch_and_epoch")
+
+
+def slow_background_saving(checkpoint_io: Any) -> Any:
+    class SlowDisk(checkpoint_io.TorchCheckpointIO):  # type: ignore[misc]
+        def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+            time.sleep(_WRITING_SECONDS)
+            super().save_checkpoint(*args, **kwargs)
+
+    return checkpoint_io.AsyncCheckpointIO(SlowDisk())
+
+
+def watched_profiler(base: Any, kit: Kit) -> Any:
+    class Watched(base):  # type: ignore[misc]
+        def start(self, action_name: str) -> None:
+            super().start(action_name)
+            kit.span_started(action_name)
+
+        def stop(self, action_name: str) -> None:
+            kit.span_stopped(action_name)
+            super().stop(action_name)
+
+    return Watched()
+
+
+def watch_measurements(accelerator: Any, kit: Kit) -> None:
+    measure = accelerator.get_device_stats
+
+    def watched(device: Any) -> Any:
+        stats = measure(device)
+        kit.device_measured(stats)
+        return stats
+
+    accelerator.get_device_stats = watched
+
+
+def forwarding_logger(base: Any, kit: Kit, reports: Set[str]) -> Any:
+    class Forwarding(base):  # type: ignore[misc]
+        name, version, experiment = "conformance", 0, None
+
+        def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+            kit.logger_received(metrics, step)
+            for name in reports & metrics.keys() if kit.scenario.reports else ():
+                kit.reported(name, metrics[name], step)
+
+        def finalize(self, status: str) -> None:
+            kit.logger_closed(status)
+
+        def log_hyperparams(self, *args: Any, **kwargs: Any) -> None:
+            """The suite's module has none."""
+
+    return Forwarding()

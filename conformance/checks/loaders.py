@@ -1,0 +1,186 @@
+"""A loader gives the trainer what it would give a plain loop, however the trainer wraps, shards or rebuilds it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from conformance.checks.fetch import expect_planned_batches
+from conformance.contract import Unsupported
+from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.plan import plan
+from conformance.judging.samplers import require_told_samplers, told_epoch
+from conformance.ledger import Ledger
+from conformance.scenario import Loader, Scenario
+from conformance.scenario.matrix import SAVE, SIZED, VAL, again, evaluate, fit, scenario
+from conformance.trace import Kind
+from spec import Level
+
+_SHUFFLED = Loader(8, order="shuffled")
+_DESCENDING = Loader(6, order="descending")
+_CLASSES = {
+    "own_names": Loader(6, subclass=True),
+    "mixin": Loader(6, subclass="mixin"),
+    "array": Loader(6, subclass="array"),
+    "own_default": Loader(6, subclass="fixed"),
+    "nested": Loader(6, subclass="nested"),
+    "batch_sampler": replace(_DESCENDING, batch_sampler="with arguments"),
+    "sampler": _DESCENDING,
+}
+_SHUFFLING = (
+    scenario("plain", fit(_SHUFFLED, max_epochs=3)),
+    scenario("weighted", fit(replace(_SHUFFLED, order="weighted"), max_epochs=3)),
+    scenario("validated", fit(_SHUFFLED, val=(VAL,), max_epochs=3, num_sanity_val_steps=1)),
+    scenario("reloaded", fit(_SHUFFLED, max_epochs=3, reload_dataloaders_every_n_epochs=1), provider="module"),
+    scenario("ranks", fit(_SHUFFLED, max_epochs=3), ranks=2),
+    scenario("ranks_weighted", fit(replace(_SHUFFLED, order="weighted"), max_epochs=3), ranks=2),
+    scenario("ranks_combined", fit(_SHUFFLED, _SHUFFLED, max_epochs=3), ranks=2, combine="min_size"),
+    scenario("ranks_resumed", fit(_SHUFFLED, max_epochs=1), SAVE, replace(fit(_SHUFFLED), resume=True), ranks=2),
+)
+_OVERFITTING = (
+    scenario("shuffled", fit(_SHUFFLED, max_epochs=3, overfit_batches=2)),
+    scenario("weighted", fit(replace(_SHUFFLED, order="weighted"), max_epochs=3, overfit_batches=2)),
+    scenario("one_batch", fit(_SHUFFLED, max_epochs=3, overfit_batches=1)),
+    scenario("combined", fit(_SHUFFLED, _SHUFFLED, max_epochs=3, overfit_batches=2), combine="min_size"),
+    scenario("ranks", fit(_SHUFFLED, max_epochs=3, overfit_batches=2), ranks=2),
+)
+_WITH_WORKERS = Loader(2, epoch_sampler=True, workers=1)
+_TOLD = (
+    scenario("workers", fit(_WITH_WORKERS)),
+    scenario("workers_resumed", fit(_WITH_WORKERS, max_epochs=1), SAVE, replace(fit(_WITH_WORKERS), resume=True)),
+    scenario("workers_reloaded", fit(_WITH_WORKERS, reload_dataloaders_every_n_epochs=1), provider="module"),
+)
+SHUFFLED = "A shuffling loader gives each sample once in an epoch, in a new order each time, or training is biased."
+OVERFIT = "A run that is to overfit trains on the same few batches in each epoch, or it tests nothing."
+WRITTEN = "A prediction writer gets each prediction once, with its samples' indices, or results are mislabelled."
+
+
+def checks() -> Iterator[Check]:
+    reason = "A loader or sampler of the user's own class keeps its arguments, or other data is used than was meant."
+    for name, loader in _CLASSES.items():
+        predicting = scenario(f"predict_{name}", evaluate("predict", loader), provider="module")
+        sharded = scenario(f"ranks_{name}", fit(loader, max_epochs=1), provider="datamodule", ranks=2)
+        for where, each in (("predict", predicting), ("ranks", sharded)):
+            yield Check(f"loaders/own_class.{name}.{where}", Level.MUST, reason, partial(_own_class, each))
+    reason = "Sharding keeps the order that a loader's own sampler gives, or a curriculum or a bucketing is undone."
+    for stage in ("train", "val"):
+        yield Check(f"loaders/order.{stage}", Level.SHOULD, reason, partial(_order_on_ranks, stage))
+    for each in _SHUFFLING:
+        yield Check(f"loaders/shuffled.{each.name}", Level.MUST, SHUFFLED, partial(expect_shuffled, each))
+    for each in _OVERFITTING:
+        yield Check(f"loaders/overfit.{each.name}", Level.MUST, OVERFIT, partial(expect_same_batches, each))
+    reason = "A sampler is told the epoch before workers draw from it, or an epoch repeats another's order."
+    for each in _TOLD:
+        yield Check(f"loaders/epoch.{each.name}", Level.MUST, reason, partial(_epochs, each))
+    reason = "Combined loaders give the batches that their mode calls for, or data is left out or counted twice."
+    for each in _combinations():
+        yield Check(f"loaders/combined.{each.name}", Level.MUST, reason, partial(expect_planned_batches, each))
+    reason = "Evaluation loaders are started one after another, or all their workers hold memory at once."
+    yield Check("loaders/in_turn", Level.SHOULD, reason, _started_in_turn)
+    for each in (
+        scenario("one", evaluate("predict", SIZED)),
+        scenario("several", evaluate("predict", VAL, _DESCENDING)),
+        scenario("limit", evaluate("predict", Loader(5), limit_predict_batches=2)),
+        scenario("workers", evaluate("predict", Loader(5, workers=1), limit_predict_batches=2)),
+        scenario("twice", evaluate("predict", SIZED), again(evaluate("predict", VAL))),
+        scenario("batch_sampler", evaluate("predict", _CLASSES["batch_sampler"]), provider="module"),
+        scenario("ranks", evaluate("predict", Loader(5)), ranks=2),
+    ):
+        writing = replace(each, prediction_writer=True)
+        yield Check(f"loaders/written.{each.name}", Level.MUST, WRITTEN, partial(expect_written, writing))
+    reason = "The ranks together predict each sample once, or predictions are repeated or missing."
+    yield Check("loaders/ranks_predict", Level.MUST, reason, _predicted_once)
+
+
+def _combinations() -> Iterator[Scenario]:
+    yield scenario("train.max_size", fit(VAL, Loader(4)), combine="max_size")
+    for mode in ("min_size", "max_size_cycle", "max_size", "sequential"):
+        validating = fit(VAL, val=(VAL, Loader(4)), num_sanity_val_steps=1)
+        testing = evaluate("test", Loader(2, sized=False), Loader(4), limit_test_batches=3)
+        yield scenario(f"val.{mode}", validating, combine_evaluation=mode)
+        yield scenario(f"test.{mode}", testing, combine_evaluation=mode)
+
+
+def _numbers(rank: Ledger, stage: str | None = None) -> list[int]:
+    return [step["batches"][0].number for step in steps_of(rank, stage)]
+
+
+def _own_class(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    (loader,) = each.calls[0].train or each.calls[0].predict
+    used = [number for rank in ledger.ranks() for number in _numbers(rank)]
+    expect_sequence("steps on the samples", range(loader.batches), sorted(used), ledger)
+    if each.ranks == 1:
+        expect_planned_batches(each, judge)
+    for start in ledger.select(Kind.ITER) if loader.subclass else ():
+        expect(start["label"] == "given", "a loader with the argument that it was given", start["label"], ledger)
+
+
+def _order_on_ranks(stage: str, judge: Judge) -> None:
+    ledger = judge.run(scenario("ranks_order", fit(_DESCENDING, val=(_DESCENDING,), max_epochs=1), ranks=2))
+    seen = _numbers(ledger, stage)
+    expect_sequence(f"the first rank's {stage} samples", sorted(seen, reverse=True), seen, ledger)
+
+
+def _by_epoch(ledger: Ledger) -> list[list[int]]:
+    """The first loader's samples in each epoch, rank after rank."""
+    epochs: dict[int, list[int]] = {}
+    for rank in ledger.ranks():
+        for step in steps_of(rank, "train"):
+            epochs.setdefault(step["counters"][0], []).append(step["batches"][0].number)
+    return list(epochs.values())
+
+
+def expect_shuffled(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(replace(each, uses_counters=True))
+    epochs, call = _by_epoch(ledger), each.calls[-1]
+    expect(len(epochs) == call.settings.max_epochs, f"{call.settings.max_epochs} epochs", len(epochs), ledger)
+    for numbers in epochs:
+        expect_sequence("an epoch with the samples", range(call.train[0].batches), sorted(numbers), ledger)
+    expect(len(set(map(tuple, epochs))) == len(epochs), "another order in each epoch", epochs, ledger)
+
+
+def expect_same_batches(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(replace(each, uses_counters=True))
+    epochs, settings = [sorted(numbers) for numbers in _by_epoch(ledger)], each.calls[0].settings
+    count = (settings.overfit_batches or 0) * each.ranks
+    expect(len(set(epochs[0])) == count, f"{count} different batches in an epoch", epochs[0], ledger)
+    expect_sequence("epochs with the samples", epochs[:1] * settings.max_epochs, epochs, ledger)
+
+
+def _epochs(each: Scenario, judge: Judge) -> None:
+    ledger, first = judge.run(require_told_samplers(each, judge)), judge.capabilities.first_sampler_epoch
+    expected = [first + step.epoch for step in plan(ledger, each.calls[-1]).of("train")]
+    seen = [told_epoch(ledger, step) for step in steps_of(ledger, "train")]
+    # A sampler is at its first epoch from the start.
+    seen = [first if epoch is None else epoch for epoch in seen]
+    expect_sequence("batches drawn with the sampler at the epochs", expected, seen, ledger)
+
+
+def _started_in_turn(judge: Judge) -> None:
+    ledger = judge.run(scenario("test_in_turn", evaluate("test", SIZED, VAL)))
+    first_step = steps_of(ledger)[0]
+    early = [start["loader"] for start in ledger.select(Kind.ITER) if start.at < first_step.at]
+    expect(set(early) == {0}, "only the first loader to be started before the first step", early, ledger)
+
+
+def expect_written(each: Scenario, judge: Judge) -> None:
+    last = len(each.calls) - 1
+    if each.transfer == "default":
+        raise Unsupported("The predictions do not say which batches they are for.")
+    for rank in judge.run(each).ranks():
+        steps = [step["batches"][0] for step in steps_of(rank) if step.call == last]
+        for interval in ("batch", "epoch"):
+            written = rank.select(Kind.WRITTEN, interval, last)
+            seen: list[Any] = [batch for each in written for batch in each["batches"]]
+            expect_sequence(f"the writer to get, by {interval}, predictions for", steps, seen, rank)
+            if all(loader.is_indexed for loader in each.calls[last].predict):
+                seen = [index for each in written for index in each["indices"]]
+                expected = [batch.number for batch in steps]
+                expect_sequence(f"the writer to get, by {interval}, the indices", expected, seen, rank)
+
+
+def _predicted_once(judge: Judge) -> None:
+    ledger = judge.run(scenario("ranks_predict", evaluate("predict", Loader(5)), ranks=2))
+    used = sorted(number for rank in ledger.ranks() for number in _numbers(rank))
+    expect_sequence("predictions for the samples", range(5), used, ledger)

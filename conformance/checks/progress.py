@@ -1,0 +1,70 @@
+"""What the trainer says of its own progress is true, in every step and in the hooks around it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+
+from conformance.checks.fetch import expect_planned_batches
+from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.plan import plan
+from conformance.ledger import Ledger
+from conformance.scenario import Scenario
+from conformance.scenario.matrix import from_matrix
+from conformance.trace import Kind
+from spec import Level
+
+_SCENARIOS = from_matrix(
+    "validation_interval sanity_check_several limit_below limit_fraction limit_one unsized_validation",
+    "unsized_limit_below combined_cycled test_several_limit predict_several",
+)
+STAGE = "The trainer names the stage that it is in, or hooks that ask take a validation for training or a sanity check."
+LAST_BATCH = "The trainer calls an epoch's last batch the last, and no other, or code that waits for it misfires."
+BATCHES = "The number of batches that the trainer announces is the number it takes, or schedules and bars are wrong."
+
+
+def checks() -> Iterator[Check]:
+    console = "A progress bar and a summary change nothing about the steps, whatever the loaders and flags."
+    for name, each in _SCENARIOS.items():
+        reading = replace(each, reads_progress=True)
+        yield Check(f"progress/stage.{name}", Level.MUST, STAGE, partial(expect_stage, reading))
+        if each.calls[0].train:
+            yield Check(f"progress/last_batch.{name}", Level.SHOULD, LAST_BATCH, partial(expect_last_batch, reading))
+        if "unsized" not in name:
+            yield Check(f"progress/batches.{name}", Level.MUST, BATCHES, partial(expect_batches, reading))
+        shown = replace(each, console=True)
+        yield Check(f"progress/console.{name}", Level.MUST, console, partial(expect_planned_batches, shown))
+
+
+def _planned_stages(ledger: Ledger) -> list[str]:
+    return ["sanity" if step.sanity else step.stage for step in plan(ledger).steps]
+
+
+def expect_stage(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    seen = [step["progress"].stage for step in steps_of(ledger)]
+    expect_sequence("steps in the stages", _planned_stages(ledger), seen, ledger)
+    first_training = next((step.at for step in ledger.select(Kind.STEP, "train")), 0)
+    for entry in (each for each in ledger.select(Kind.ENTER) if "progress" in each.data):
+        word = entry.name.partition(".on_")[2].partition("_")[0]
+        validation = "sanity" if entry.at < first_training else "val"
+        stage = {"train": "train", "validation": validation, "test": "test", "predict": "predict"}.get(word)
+        seen_stage = entry["progress"].stage
+        expect(stage in (None, seen_stage), f"the stage to be {stage} in {entry.name}", seen_stage, ledger)
+
+
+def expect_last_batch(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    expected = [step.ends_epoch for step in plan(ledger).of("train")]
+    seen = [bool(step["progress"].is_last_batch) for step in steps_of(ledger, "train")]
+    expect_sequence("whether each batch is the last,", expected, seen, ledger)
+
+
+def expect_batches(each: Scenario, judge: Judge) -> None:
+    """A step limit or a stop is no part of the number, so the plan is that of a call without them."""
+    ledger, call = judge.run(each), each.calls[0]
+    whole = plan(ledger, replace(call, stop_at=None, settings=replace(call.settings, max_steps=-1, max_time=None)))
+    for step, stage in zip(steps_of(ledger), _planned_stages(ledger), strict=False):
+        same = [one for one in whole.steps if one.stage == step.name and one.sanity == (stage == "sanity")]
+        counts = {0 if stage == "train" else one.batches[0].loader: one.batch_idx + 1 for one in same}
+        expected, seen = list(counts.values()), list(step["progress"].batches)
+        expect(seen == expected or not same, f"{expected} batches to be announced in a {stage} step", seen, ledger)

@@ -1,0 +1,119 @@
+"""A trainer does not warn of a mistake that the program has not made. People stop reading warnings that are false."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+from conformance.judging.judge import Check, Judge, expect, steps_of
+from conformance.scenario import STAGES, Loader, Moment, Scenario
+from conformance.scenario.builtins import Checkpointing, EarlyStop
+from conformance.scenario.calls import differs
+from conformance.scenario.matrix import MATRIX, RANKS_FIT, SAVE, SIZED, VAL, again, evaluate, fit, scenario
+from conformance.trace import Kind
+from spec import Level
+
+
+def _loaders(each: Scenario) -> list[Loader]:
+    return [loader for call in each.calls for stage in STAGES for loader in call.loaders(stage)]
+
+
+def _may_save_within_epoch(each: Scenario) -> bool:
+    at_hooks = any(call.save_at and "on_train_epoch_end" not in call.save_at.site for call in each.calls)
+    is_cut = any(call.settings.max_steps >= 0 or call.settings.max_time or call.stop_at for call in each.calls)
+    is_early = any(differs(call.settings.val_check_interval, 1.0) for call in each.calls)
+    saving = each.checkpointing
+    return bool(at_hooks or is_cut or (saving and (is_early or saving != Checkpointing(save_last=True))))
+
+
+def _may_lack_score(each: Scenario) -> bool:
+    settings = each.calls[-1].settings
+    is_cut = settings.max_steps >= 0 or settings.max_time or each.calls[-1].stop_at
+    is_sparse = settings.check_val_every_n_epoch != 1 or isinstance(settings.val_check_interval, int)
+    return bool(is_cut or is_sparse or (each.checkpointing and each.checkpointing.every_n_train_steps))
+
+
+def _skips_updates(each: Scenario) -> bool:
+    return each.skipped_batch is not None or each.overflowing_batch is not None
+
+
+# What a warning claims, the words that show it, and whether the scenario gives any cause for that claim.
+_CLAIMS: tuple[tuple[str, str, Callable[[Scenario], object]], ...] = (
+    ("no limit is set", r"max_epochs\W* (was|is) not set", lambda each: False),
+    ("the callbacks are not those that saved", r"callbacks used to create the checkpoint", lambda each: False),
+    (
+        "a value is not synced",
+        r"sync_dist",
+        lambda each: each.ranks > 1 and each.logs not in ("synced", "metric objects"),
+    ),
+    ("a loader shuffles", r"shuffl", lambda each: any(one.order for one in _loaders(each))),
+    ("a batch size is guessed", r"infer the .?batch.size", lambda each: each.logs == "no batch size"),
+    ("a checkpoint is from within an epoch", r"mid-epoch|before the epoch ended", _may_save_within_epoch),
+    (
+        "a part is in eval mode",
+        r"in eval mode",
+        lambda each: each.frozen_part or any(call.fault_at for call in each.calls),
+    ),
+    ("a step returned nothing", r"returned .?None", _skips_updates),
+    ("a schedule ran ahead of its optimizer", r"lr_scheduler.step\(\)\W* before", _skips_updates),
+    ("a monitored value is missing", r"could not find the monitored|which is not available", _may_lack_score),
+    ("a folder has files", r"is not empty", lambda each: len(each.calls) > 1 or each.ranks > 1),
+    (
+        "a stream has a length",
+        r"has .?__len__",
+        lambda each: any(one.sized and not one.is_indexed for one in _loaders(each)),
+    ),
+    (
+        "two owners have a transfer hook",
+        r"overridden .* in (both|.Lightning)",
+        lambda each: each.provider == "datamodule" and each.transfer != "default",
+    ),
+    ("an epoch is too short to log", r"logging interval", lambda each: each.calls[0].settings.log_every_n_steps > 1),
+    ("ranks may repeat samples", r"replicates some samples|multi-device", lambda each: each.ranks > 1),
+)
+_VALIDATED = fit(SIZED, val=(VAL,))
+_RESUMED = replace(_VALIDATED, resume=True)
+_FIRST_EPOCH = fit(SIZED, val=(VAL,), max_epochs=1)
+_SCENARIOS = (
+    scenario("logging", fit(SIZED, val=(VAL,), num_sanity_val_steps=1), logs="in steps", logger=True),
+    scenario("datamodule", _VALIDATED, provider="datamodule", transfer="default"),
+    scenario("step_limit", fit(SIZED, max_epochs=-1, max_steps=2)),
+    scenario("debug_run", fit(SIZED, val=(VAL,), max_epochs=-1, fast_dev_run=2), logger=True),
+    replace(MATRIX["accumulation"], scheduler="step"),
+    scenario("scaled_schedule", fit(SIZED), scheduler="step", precision="16-mixed"),
+    replace(MATRIX["manual"], scheduler="step"),
+    scenario("own_sampler", fit(SIZED, val=(Loader(2, epoch_sampler=True, distributed=True),))),
+    scenario("fit_after_test", evaluate("test", VAL), replace(_VALIDATED, new_module=False)),
+    scenario("resumed_after_fit", _FIRST_EPOCH, SAVE, _RESUMED),
+    scenario("resumed_at_epoch_end", replace(_VALIDATED, save_at=Moment("callback.on_train_epoch_end")), _RESUMED),
+    scenario(
+        "resumed_from_last",
+        _FIRST_EPOCH,
+        replace(_VALIDATED, resume_from="last"),
+        checkpointing=Checkpointing(save_last=True),
+        early_stop=EarlyStop(patience=3),
+    ),
+    scenario(
+        "best_tested",
+        _VALIDATED,
+        replace(again(evaluate("test", VAL)), resume_from="best"),
+        checkpointing=Checkpointing(),
+    ),
+    replace(RANKS_FIT, name="ranks_metric_objects", logs="metric objects"),
+    replace(RANKS_FIT, name="ranks_synced", logs="synced"),
+)
+FALSE_WARNING = "No warning blames the program for what it has not done, or people learn to ignore the true ones."
+
+
+def checks() -> Iterator[Check]:
+    for each in _SCENARIOS:
+        yield Check(f"warnings/{each.name}", Level.SHOULD, FALSE_WARNING, partial(expect_true_warnings, each))
+
+
+def expect_true_warnings(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    steps_of(ledger)
+    for warning in ledger.select(Kind.NOTICE):
+        for claim, words, has_cause in _CLAIMS:
+            is_false = re.search(words, warning.name) and not has_cause(each)
+            expect(not is_false, f"no warning that {claim}", repr(" ".join(warning.name.split())[:160]), ledger)

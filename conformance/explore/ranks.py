@@ -1,0 +1,75 @@
+"""Rules that hold a run on two ranks to the same run in one process."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from conformance.checks import effects
+from conformance.contract import Unsupported
+from conformance.explore import relations, scenarios
+from conformance.explore.features import Case
+from conformance.judging.judge import Judge, expect, expect_sequence, steps_of
+from conformance.judging.plan import plan
+from conformance.ledger import Ledger
+from conformance.trace import Event, Kind
+
+
+def _runs(case: Case, judge: Judge) -> tuple[Ledger, Ledger]:
+    each = scenarios.whole(case)
+    return judge.run(each), judge.run(scenarios.on_ranks(each))
+
+
+def finishes(case: Case, judge: Judge) -> None:
+    _runs(case, judge)
+
+
+def same_steps(case: Case, judge: Judge) -> None:
+    def place(step: Event) -> tuple[Any, ...]:
+        return step.name, step["batch_idx"], step["counters"], step["learning_rate"]
+
+    one, both = _runs(case, judge)
+    for number, rank in enumerate(both.ranks()):
+        what = f"on rank {number}, as in one process, (stage, index, counters, rate)"
+        expect_sequence(what, list(map(place, steps_of(one))), list(map(place, steps_of(rank))), both)
+
+
+def disjoint_batches(case: Case, judge: Judge) -> None:
+    """Each pass of a loader is compared with the same pass on the other rank."""
+    ledger = _runs(case, judge)[1]
+    call, used = ledger.scenario.calls[0], Counter[tuple[Any, ...]]()
+    for rank in ledger.ranks():
+        passes = 0
+        for step in steps_of(rank):
+            passes += step.name != "train" and step["batch_idx"] == 0
+            batch = step["batches"][0]
+            if scenarios.is_sharded(call.loaders(batch.stage)[batch.loader]):
+                used[step["counters"][0] if step.name == "train" else passes, batch] += 1
+    if not used:
+        raise Unsupported("No loader can be shared out.")
+    repeated = [batch for (_, batch), count in used.items() if count > 1]
+    expect(not repeated, "each batch on one rank, once in a pass", f"{repeated} more often", ledger)
+
+
+def mean_gradients(case: Case, judge: Judge) -> None:
+    """The shards may be shuffled, so the calculation follows the batches that were seen."""
+    one, both = _runs(case, judge)
+    together = zip(plan(one).of("train"), *(steps_of(rank, "train") for rank in both.ranks()), strict=False)
+    steps = [
+        replace(planned, batches=(*first["batches"], *second["batches"]), window=2 * planned.window)
+        for planned, first, second in together
+    ]
+    for rank in both.ranks():
+        effects.expect_weights(rank, steps)
+
+
+def resumed(case: Case, judge: Judge) -> None:
+    left = len(relations.Resumed(case, judge).expected)
+    whole, ledger = _runs(case, judge)[1], judge.run(scenarios.on_ranks(relations.resumed_scenario(case, judge)))
+    last = len(ledger.scenario.calls) - 1
+    for number, ranks in enumerate(zip(whole.ranks(), ledger.ranks(), strict=True)):
+        steps = steps_of(ranks[0], "train")
+        runs = (steps[len(steps) - left :], ranks[1].select(Kind.STEP, "train", last))
+        expected, seen = (
+            [*((relations.batches(step), relations.weights(step)) for step in run), "the end"] for run in runs
+        )
+        expect_sequence(f"after resuming, on rank {number}, (batch, weights)", expected, seen, ledger)

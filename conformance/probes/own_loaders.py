@@ -1,0 +1,94 @@
+"""Loader and sampler classes as users write them. A trainer that builds one again has to keep what it was given."""
+
+from collections.abc import Iterator, Sized
+from typing import Any
+
+import numpy as np
+from torch.utils.data import BatchSampler, DataLoader, Sampler
+
+LABEL = "given"
+"""The value of each class's own argument."""
+
+
+class DescendingSampler(Sampler[int]):
+    def __init__(self, data_source: Sized) -> None:
+        self.data_source = data_source
+
+    def __len__(self) -> int:
+        return len(self.data_source)
+
+    def __iter__(self) -> Iterator[int]:
+        return reversed(range(len(self)))
+
+
+class BatchSamplerWithArguments(BatchSampler):
+    """Its order shows whether `descending` was kept."""
+
+    def __init__(self, sampler: Any, size: int, descending: bool = False) -> None:
+        super().__init__(sampler, size, drop_last=False)
+        self.size, self.descending = size, descending
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(list(super().__iter__())[:: -1 if self.descending else 1])
+
+
+class WatchedLoader(DataLoader[Any]):
+    dataset: Any
+    label: Any = None
+
+    def __iter__(self) -> Any:
+        self.dataset.note_start(None if self.label is None else "".join(self.label))
+        return super().__iter__()
+
+
+class _OwnNames(WatchedLoader):
+    def __init__(self, label: str, samples: Any, **options: Any) -> None:
+        super().__init__(options.pop("dataset", samples), **options)
+        self.label, self.samples = label, samples
+
+
+class _Labelled:
+    def __init__(self, *args: Any, label: str = "default", **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.label = label
+
+
+class _WithMixin(_Labelled, WatchedLoader):
+    """Its constructor is that of a class which is no loader."""
+
+
+class _WithArray(WatchedLoader):
+    """Its argument has a default, and cannot be compared with `==` as a number can."""
+
+    def __init__(self, dataset: Any, label: Any = None, **options: Any) -> None:
+        super().__init__(dataset, **options)
+        self.label = label
+
+
+class _WithOwnDefault(WatchedLoader):
+    """It changes one of `DataLoader`'s own defaults, and passes the rest on by position."""
+
+    def __init__(self, *args: Any, label: str = "default", drop_last: bool = True, **options: Any) -> None:
+        super().__init__(*args, drop_last=drop_last and "batch_sampler" not in options, **options)
+        self.label = label
+
+
+class _Nested(_WithArray):
+    """A subclass of a subclass, which passes on what it does not know."""
+
+    def __init__(self, dataset: Any, note: str = "", **options: Any) -> None:
+        super().__init__(dataset, **options)
+        self.note = note
+
+
+def build_subclass(kind: bool | str, dataset: Any, options: dict[str, Any]) -> WatchedLoader:
+    match kind:
+        case "mixin":
+            return _WithMixin(dataset, label=LABEL, **options)
+        case "array":
+            return _WithArray(dataset, np.array(list(LABEL)), **options)
+        case "fixed":
+            return _WithOwnDefault(dataset, label=LABEL, **options)
+        case "nested":
+            return _Nested(dataset, "note", label=LABEL, **options)
+    return _OwnNames(LABEL, dataset, **options)
