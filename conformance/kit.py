@@ -127,11 +127,13 @@ class Kit:
             with ExitStack() as watchers:
                 watchers.enter_context(watching_other_loaders())
                 if "module.configure_optimizers" not in self._ledger.capabilities.hooks:
-                    watchers.enter_context(UpdateWatcher(self._ledger, lambda: self.network.weight.tolist()))
+                    watchers.enter_context(UpdateWatcher(self._ledger, lambda: self.network))
                 if self.scenario.transfer == "default":
                     watchers.enter_context(MoveWatcher(self._ledger))
                 watchers.enter_context(warnings.catch_warnings(action="always"))
                 warnings.showwarning = lambda text, *_, **__: self._ledger.add(Kind.NOTICE, str(text))  # type: ignore[assignment]
+                if self._ledger.current_call.save_fails:
+                    watchers.enter_context(faults.hearing_output(lambda text: self._ledger.add(Kind.NOTICE, text)))
                 returned = trainer_call()
         except BaseException as raised:  # Some libraries' errors, such as torch's for checkpoints, are no `Exception`.
             if isinstance(raised, KeyboardInterrupt) and not faults.is_same(raised, self._bodies.fault):

@@ -59,8 +59,8 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
     "loader state": (
         _one(
             "stateful",
-            without="own_sampler sampler batch_sampler wrapped_sampler loader_subclass stream workers overstated_length limit "
-            "limit_fraction cycled",
+            without="own_sampler sampler batch_sampler wrapped_sampler loader_subclass stream workers "
+            "overstated_length limit limit_fraction cycled",
             train__stateful=True,
         ),
     ),

@@ -1,8 +1,14 @@
 """What the suite does to a run from outside: exceptions, signals, and damage to its checkpoint."""
 
+import builtins
+import io
+import logging
 import signal
 import struct
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
 
 from conformance.contract import Unsupported
 
@@ -27,9 +33,23 @@ def planted(kind: str, site: str) -> BaseException:
         return StructuredFault(site=site)
     if kind == "no_message":
         return PlantedFault()
-    kinds = {"StopIteration": StopIteration, "KeyboardInterrupt": KeyboardInterrupt, "subclass": PlantedTypeError}
-    fault: BaseException = kinds.get(kind, PlantedFault)(f"planted in {site}")
+    if kind == "two_values":
+        return PlantedFault(f"planted in {site}", "its second value")
+    own = {"error": PlantedFault, "subclass": PlantedTypeError}
+    fault: BaseException = (own.get(kind) or getattr(builtins, kind))(f"planted in {site}")
     return fault
+
+
+@contextmanager
+def hearing_output(hear: Callable[[str], object]) -> Iterator[None]:
+    """Afterwards, `hear` gets all that the block printed or logged."""
+    text = io.StringIO()
+    logs = patch.object(logging.Logger, "handle", lambda logger, record: print(record.getMessage(), file=text))
+    try:
+        with redirect_stdout(text), redirect_stderr(text), logs:
+            yield
+    finally:
+        hear(text.getvalue())
 
 
 def is_same(error: object, fault: BaseException | None) -> bool:
@@ -66,10 +86,13 @@ def damage(checkpoint: Path, how: str, weights: list[float]) -> Path:
         raise Unsupported("Nothing was saved at `kit.checkpoint_path`, so there is nothing to damage.")
     packed = struct.pack(f"={len(weights)}f", *weights)
     holders = [each for each in files if packed in each.read_bytes()]
-    if not holders and (how != "truncated" or len(files) > 1):
+    if not holders and (how == "flipped" or len(files) > 1):
         raise Unsupported("The trainer's checkpoint does not hold the weights as plain bytes.")
     # A folder may keep earlier copies, and any of them may be the one that is read.
     for file in holders or files:
+        if how == "missing":
+            file.unlink()
+            continue
         contents = bytearray(file.read_bytes())
         if how == "truncated":
             del contents[len(contents) // 2 :]

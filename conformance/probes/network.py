@@ -9,7 +9,7 @@ from torch.optim.lr_scheduler import _LRScheduler
 
 from conformance.ledger import Ledger
 from conformance.scenario import arithmetic, builtins
-from conformance.trace import BatchId, Kind
+from conformance.trace import BatchId, Event, Kind
 
 
 class HalvingSchedule(_LRScheduler):  # Trainers from before torch 2 know no other base class.
@@ -69,17 +69,26 @@ class Network(torch.nn.Module):
 
     def build_optimizer(self) -> torch.optim.Optimizer:
         optimizer = torch.optim.SGD(self.parameters(), lr=arithmetic.LEARNING_RATE, momentum=arithmetic.MOMENTUM)
-        optimizer.register_step_post_hook(self._note_update)
+        optimizer.register_step_post_hook(self._after_step)
         return optimizer
+
+    def _after_step(self, *step_arguments: Any) -> None:
+        self.note_update()
 
     def build_scaler(self) -> torch.amp.GradScaler:
         """One whose scale changes every few steps, so that it shows if its state is lost."""
         return torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=3)
 
-    def _note_update(self, *step_arguments: Any) -> None:
+    def note_update(self) -> Event:
         if self._ledger.scenario.counts_updates:
             self.get_buffer("updates").add_(1)
-        self._ledger.add(Kind.UPDATE)
+        return self._ledger.add(Kind.UPDATE)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._ledger.current_call.save_fails and self._ledger.select(Kind.SAVE, call=self._ledger.call):
+            self._ledger.add(Kind.FAULT, "saving")
+            raise OSError("planted in saving")
+        return super().state_dict(*args, **kwargs)
 
     def modes(self) -> dict[str, bool]:
         return {

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 from conformance.ledger import Ledger
+from conformance.probes.network import Network
 from conformance.scenario import arithmetic
 from conformance.trace import Event, Kind
 
@@ -14,8 +15,8 @@ _RATES = [arithmetic.LEARNING_RATE * arithmetic.DECAY**steps for steps in range(
 class UpdateWatcher:
     """Takes a change of the weights after a backward pass for an update, unless the suite's optimizer announces it."""
 
-    def __init__(self, ledger: Ledger, weights: Callable[[], _Vector]) -> None:
-        self._ledger, self._weights = ledger, weights
+    def __init__(self, ledger: Ledger, network: Callable[[], Network]) -> None:
+        self._ledger, self._network = ledger, network
         self._before: _Vector | None = None
         self._updates: list[tuple[Event, _Vector]] = []
 
@@ -35,10 +36,10 @@ class UpdateWatcher:
     def _look(self, upcoming: Kind) -> None:
         if upcoming is Kind.UPDATE:
             self._before = None
-        elif self._before is not None and (weights := self._weights()) != self._before:
-            self._updates.append((self._ledger.add(Kind.UPDATE), weights))
+        elif self._before is not None and (weights := self._network().weight.tolist()) != self._before:
+            self._updates.append((self._network().note_update(), weights))
         if upcoming is Kind.BACKWARD:
-            self._before = self._weights()
+            self._before = self._network().weight.tolist()
 
     def _fill_in_rates(self) -> None:
         """SGD applies the rate to the velocity, as torch does, or to the gradient. The direction says which."""

@@ -120,11 +120,14 @@ class Call:
     end_epoch_at: Moment | None = None
     """The hook returns -1."""
     fault_at: Moment | None = None
-    fault: Literal["error", "StopIteration", "no_message", "subclass", "structured", "KeyboardInterrupt"] = "error"
+    fault: str = "error"
+    """`error`, `no_message`, `subclass`, `structured`, `two_values`, or the name of a built-in exception."""
     terminate_at: Moment | None = None
     """The process gets SIGTERM."""
     damage: str | None = None
-    """What happens to the checkpoint before this call: it is `truncated`, or has a bit `flipped`."""
+    """What happens to the checkpoint before this call: its weights are `truncated`, `flipped` or `missing`."""
+    save_fails: bool = False
+    """From `save_at` on, the model's `state_dict` raises."""
     despite_error: bool = False
     """Make this call even if an earlier one raised."""
     resume_from: Literal["best", "last", "found"] | None = None
