@@ -135,10 +135,14 @@ class _Controls:
     def __init__(self, classes: Classes, kit: Kit) -> None:
         self._classes = classes
         self._kit = kit
+        self._callbacks: list[Any] = []
 
     def make_call(self, call: Call, trainer_arguments: dict[str, Any] | None, datamodule: Any) -> Any:
         kit = self._kit
         earlier = self.ranking() if call.resume_from else None
+        if kit.scenario.callbacks_from_module:
+            self._callbacks = self._callbacks if trainer_arguments is None else trainer_arguments.pop("callbacks")
+            type(self.module).configure_callbacks = lambda module: self._callbacks
         if trainer_arguments is not None:
             self.trainer = self._classes.trainer(**trainer_arguments)
             if kit.scenario.device_stats:

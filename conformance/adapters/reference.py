@@ -6,7 +6,6 @@ from importlib.util import find_spec
 from typing import Any
 
 import reference_trainer
-import reference_trainer.plugins
 from conformance.adapters.lightning_like import OVERRIDES, REPORTS, Classes, LightningLikeAdapter
 from conformance.contract import Capabilities, Feature
 from conformance.kit import Kit

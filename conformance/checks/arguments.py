@@ -75,12 +75,12 @@ def _from_call(parameter: str, entry: Event, ledger: Ledger) -> Any:
     return values.get(parameter, True)  # For the others, the hook body recorded whether the object was the right one.
 
 
-def _reaching(site: Site, steps: list[PlannedStep], each: Scenario) -> list[PlannedStep]:
+def _reaching(site: Site, steps: list[PlannedStep]) -> list[PlannedStep]:
     """The steps in which a hook runs: two of them run once in each accumulation window."""
     if site.hook.name == "optimizer_step":
         return [step for step in steps if step.updates]
     if site.hook.name == "optimizer_zero_grad":
-        return [step for step in steps if step.batch_idx % each.calls[0].settings.accumulate_grad_batches == 0]
+        return [step for step in steps if step.opens_window]
     return steps
 
 
@@ -90,7 +90,7 @@ def _expect_positions(site: Site, ledger: Ledger) -> None:
         seen = [entry["arguments"][parameter] for entry in entries]
         if site.hook.stage is not None:
             steps = plan(ledger).of(stage_of(site.hook))
-            expected = [_from_step(parameter, step) for step in _reaching(site, steps, ledger.scenario)]
+            expected = [_from_step(parameter, step) for step in _reaching(site, steps)]
         elif parameter == "dataloader_idx":  # A transfer hook, whose batches its own family judges.
             expected = [batch.loader for entry in entries for batch in entry["arguments"]["batch"][:1]]
         else:

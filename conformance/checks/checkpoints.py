@@ -56,6 +56,7 @@ _RANKED = (
         again(_FIT),
         background=True,
     ),
+    replace(_saving("from_module", _SHORT, _FROM_LAST, save_top_k=2, save_last=True), callbacks_from_module=True),
     replace(_saving("nan_first", _SHORT), diverges_at=2),
     replace(_saving("nan_later", _FIT, mode="max", save_top_k=2), diverges_at=4),
     replace(_saving("ranks", fit(Loader(4), val=(Loader(2),), max_epochs=6), save_top_k=2, save_last=True), ranks=2),

@@ -57,6 +57,21 @@ _PLATEAUS = (
     scenario("plateau", fit(VAL, val=(VAL,), max_epochs=4, num_sanity_val_steps=1), monitor="val_mean", **_RISING),
     scenario("plateau_in_training", fit(VAL, max_epochs=4), monitor="train_mean", **_RISING),
     scenario("plateau_validated_twice", _VALIDATED_TWICE, monitor="val_mean", **_RISING),
+    scenario("plateau_unsized", fit(Loader(2, sized=False), val=(VAL,), max_epochs=4), monitor="val_mean", **_RISING),
+    scenario("plateau_limit", fit(Loader(4), max_epochs=4, limit_train_batches=2), monitor="train_mean", **_RISING),
+    scenario("plateau_each_step", fit(SIZED), monitor="train_now", logs="values", scheduler="step"),
+    scenario(
+        "plateau_every_other_epoch",
+        fit(VAL, val=(VAL,), max_epochs=7, check_val_every_n_epoch=2),
+        monitor="val_mean",
+        scheduler_frequency=2,
+        **_RISING,
+    ),
+)
+_REEVALUATING = (
+    scenario("plain", fit(SIZED), reevaluates=True),
+    scenario("clipped", fit(SIZED, gradient_clip_val=0.5), reevaluates=True),
+    scenario("autocast", fit(SIZED), reevaluates=True, precision="bf16-mixed"),
 )
 _ESTIMATES = ("sized", "limit_fraction", "accumulation", "step_limit", "accumulation_step_limit")
 _COUNTED = ("unsized_accumulation", "accumulation_validation", "sanity_check", "stop_before_min_epochs")
@@ -79,6 +94,9 @@ def checks() -> Iterator[Check]:
             "A plateau scheduler steps once an epoch, on that epoch's own metric, or the rate falls at wrong times."
         )
         yield Check(f"effects/schedule.{each.name}", Level.MUST, reason, partial(_plateau, each))
+    reason = "Each call of an optimizer's closure runs the step afresh, or L-BFGS and its kind get wrong gradients."
+    for each in _REEVALUATING:
+        yield Check(f"effects/closure.{each.name}", Level.MUST, reason, partial(_closure, each))
     for name in _ESTIMATES:
         reason = "The estimated number of optimizer steps is the number taken, or a schedule built on it ends wrongly."
         yield Check(f"effects/estimate.{name}", Level.MUST, reason, partial(expect_estimate, MATRIX[name]))
@@ -174,6 +192,14 @@ def expect_weights(ledger: Ledger, steps: list[PlannedStep] | None = None) -> No
     expect_sequence("the weights before each step, and at the end,", next(rounded), next(rounded), ledger)
 
 
+def _closure(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    twice = [step.batches for step in plan(ledger).steps for _ in range(2)]
+    expect_sequence("steps on", twice, [step["batches"] for step in steps_of(ledger)], ledger)
+    expected, seen = _by_hand(ledger)[0][-1], ledger.outcomes[0].weights
+    expect(math.dist(expected, seen) < 1e-4, f"the weights {[round(part, 4) for part in expected]}", seen, ledger)
+
+
 def _schedule(each: Scenario, judge: Judge) -> None:
     expect_rates(judge.run(each))
     if each.scheduler == "step" and each.scheduler_frequency > 1:
@@ -200,11 +226,11 @@ def expect_rates(ledger: Ledger) -> None:
 
 
 def _plateau(each: Scenario, judge: Judge) -> None:
-    """The metric rises in every epoch, so the first one sets the best value and each later one halves the rate."""
+    """The metric always rises, so the first look at it sets the best value and each later one halves the rate."""
     ledger = judge.run(each)
-    expected = [
-        arithmetic.LEARNING_RATE * arithmetic.DECAY ** max(0, step.epoch - 1) for step in plan(ledger).of("train")
-    ]
+    elapsed = [step.global_step if each.scheduler == "step" else step.epoch for step in plan(ledger).of("train")]
+    halvings = [max(0, count // each.scheduler_frequency - 1) for count in elapsed]
+    expected = [arithmetic.LEARNING_RATE * arithmetic.DECAY**count for count in halvings]
     seen = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("the learning rates", expected, seen, ledger)
 

@@ -10,7 +10,18 @@ from conformance.judging.judge import Check, Judge, expect, expect_sequence, ste
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, arithmetic
-from conformance.scenario.matrix import ENTRY_POINTS, MATRIX, SIZED, VAL, again, evaluate, fit, scenario
+from conformance.scenario.matrix import (
+    ENTRY_POINTS,
+    MATRIX,
+    RANKS_FIT,
+    SAVE,
+    SIZED,
+    VAL,
+    again,
+    evaluate,
+    fit,
+    scenario,
+)
 from conformance.trace import Kind
 from spec import Level
 
@@ -25,6 +36,15 @@ _SEQUELS = {
         for stage, name in ENTRY_POINTS.items()
     },
 }
+_SAVED_IN_VALIDATION = replace(_FIT, save_at=Moment("callback.on_validation_batch_end"))
+_FAILS_IN_VALIDATION = replace(_FIT, fault_at=Moment("module.validation_step", 2))
+_VALIDATION = evaluate("val", Loader(4))
+_AFTER_A_CUT = {
+    "saved_in_validation": (_SAVED_IN_VALIDATION, replace(_VALIDATION, resume=True)),
+    "saved_after_test": (_FIT, again(evaluate("test", VAL)), SAVE, replace(evaluate("test", SIZED), resume=True)),
+    "step_limit": (fit(SIZED, val=(VAL,), max_steps=4), again(_VALIDATION)),
+    "fault_in_validation": (_FAILS_IN_VALIDATION, replace(again(_VALIDATION), despite_error=True)),
+}
 
 
 def checks() -> Iterator[Check]:
@@ -36,6 +56,15 @@ def checks() -> Iterator[Check]:
             reason = "A call asks the loader hooks afresh, or it runs on the data of the call before."
             sequel = partial(_sequel, name, _SEQUELS[name], provider=provider)
             yield Check(f"isolation/sequel.{name}.{provider}", Level.MUST, reason, sequel)
+    reason = (
+        "An evaluation takes all of its batches, wherever an earlier run was saved or cut, or its score is partial."
+    )
+    for name, calls in _AFTER_A_CUT.items():
+        yield Check(f"isolation/whole_evaluation.{name}", Level.MUST, reason, partial(_whole_evaluation, name, calls))
+    reason = "A checkpoint is loaded by the call that names it, and no later one, or a test scores old weights."
+    yield Check("isolation/checkpoint_path", Level.MUST, reason, _checkpoint_path)
+    reason = "`prepare_data` runs on one rank of a machine, or downloads write over each other."
+    yield Check("isolation/prepare_data.ranks", Level.MUST, reason, _prepared_once)
     reason = "What the sanity check logs is gone when training starts, or monitors act on an untrained model's score."
     yield Check("isolation/sanity_check_metrics", Level.MUST, reason, _sanity_metrics)
     for name in ENTRY_POINTS.values():
@@ -62,6 +91,28 @@ def checks() -> Iterator[Check]:
 def _sequel(name: str, calls: tuple[Call, Call], judge: Judge, provider: str = "argument") -> None:
     ledger = judge.run(scenario(name, *calls, provider=provider))
     expect_steps("the second call's steps", plan(ledger, calls[1]).steps, ledger, call=1)
+
+
+def _whole_evaluation(name: str, calls: tuple[Call, ...], judge: Judge) -> None:
+    ledger = judge.run(scenario(name, *calls))
+    expect_steps("the last call's steps", plan(ledger, calls[-1]).steps, ledger, call=len(calls) - 1)
+
+
+def _checkpoint_path(judge: Judge) -> None:
+    calls = (fit(SIZED, max_epochs=1), SAVE, replace(fit(SIZED), resume=True), again(evaluate("test", VAL)))
+    ledger = judge.run(scenario("test_after_resuming", *calls))
+    expected, seen = ledger.outcomes[2].weights, steps_of(ledger, "test")[0]["weights"]
+    expect(seen == expected, f"a test of the weights {expected}", seen, ledger)
+
+
+def _prepared_once(judge: Judge) -> None:
+    sites = ("datamodule.prepare_data", "module.prepare_data")
+    judge.require(*sites)
+    ledger = judge.run(replace(RANKS_FIT, provider="datamodule"))
+    for site in sites:
+        expect_sequence(
+            f"{site} to run, by rank,", [1, 0], [len(rank.entries(site)) for rank in ledger.ranks()], ledger
+        )
 
 
 def _state(name: str, judge: Judge) -> None:

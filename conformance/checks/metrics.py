@@ -71,6 +71,10 @@ def checks() -> Iterator[Check]:
     reason = "A synced metric reduces the values of all ranks, each with its own weight, or it is inflated or skewed."
     for name, metrics in (("even", ("equal", "sum", "max")), ("uneven", ("mean",))):
         yield Check(f"metrics/synced.{name}", Level.MUST, reason, partial(_synced, metrics))
+    reason = (
+        "A synced step value is the mean over the ranks, and leaves the user's tensor alone, or losses are changed."
+    )
+    yield Check("metrics/synced.steps", Level.MUST, reason, _synced_steps)
     for name, call, options in (
         ("each_step", fit(SIZED), {}),
         ("accumulation", fit(Loader(4), accumulate_grad_batches=2), {}),
@@ -258,6 +262,18 @@ def _synced(metrics: tuple[str, ...], judge: Judge) -> None:
             _expect_close(
                 f"`{name}` on rank {number}", [_reduced(values)], [left[name]] if name in left else [], ledger
             )
+
+
+def _synced_steps(judge: Judge) -> None:
+    ledger = judge.run(scenario("synced_steps", fit(Loader(4)), logs="synced steps", logger=True, ranks=2))
+    for name in ("train_float", "train_whole"):
+        logged = [[each for each in rank.select(Kind.VALUE) if each["metric"] == name] for rank in ledger.ranks()]
+        expect(logged[0], "steps", "none", ledger)
+        expected = [(one["value"] + other["value"]) / 2 for one, other in zip(*logged, strict=False)]
+        seen = [row["metrics"][name] for row in ledger.select(Kind.ROW) if name in row["metrics"]]
+        _expect_close(f"`{name}` at the logger", expected, seen, ledger)
+        before, after = ([each[key] for each in logged[0]] for key in ("value", "afterwards"))
+        expect_sequence("the tensors that were logged to stay", before, after, ledger)
 
 
 def expect_logged_rates(each: Scenario, judge: Judge) -> None:

@@ -52,6 +52,9 @@ _SCENARIOS = (
     ),
     replace(_stopping("ranks", replace(_fit(4), val=(Loader(2),))), ranks=2),
     replace(_stopping("nan", _fit(), patience=5), diverges_at=4),
+    replace(
+        _stopping("from_module", _fit(max_epochs=5), SAVE, replace(_fit(), resume=True)), callbacks_from_module=True
+    ),
     _stopping("no_patience", _fit(), patience=0),
     _stopping("validation_fraction", _fit(4, val_check_interval=0.5)),
     _stopping("across_epochs", _fit(3, val_check_interval=2, check_val_every_n_epoch=None)),

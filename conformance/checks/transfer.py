@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from conformance.judging.judge import Check, Judge, expect, expect_none, expect_sequence, steps_of
 from conformance.ledger import Ledger
@@ -18,6 +19,13 @@ _CORNERS = from_matrix(
     "unsized_validation accumulation_validation sanity_check_several datamodule_several combined_cycled manual",
     "workers step_limit validate_several_unsized test_several_unsized predict_several_unsized",
 )
+_CONTAINERS = {
+    "named_tuple": "NamedBatch",
+    "dataclass": "DataBatch",
+    "frozen_dataclass": "FrozenBatch",
+    "default_dict": "defaultdict",
+    "own_class": "MovableBatch",
+}
 _RESULTS = "The transfer hooks run in order, and each one's result goes on, or the step gets the wrong data."
 _DEFAULT = "Without overrides, each batch is moved to the device once, since every move can be a copy."
 
@@ -46,6 +54,10 @@ def checks() -> Iterator[Check]:
         yield Check(f"transfer/results.{name}", Level.MUST, _RESULTS, partial(expect_transfer_results, None, scenario))
     for name in ("unsized_validation", "combined_cycled", "sanity_check_several", "predict_several"):
         yield Check(f"transfer/default.{name}", Level.SHOULD, _DEFAULT, partial(_default, MATRIX[name]))
+    reason = "A batch is moved whatever its container, and keeps that type, or a step fails or reads the wrong device."
+    for name, type_name in _CONTAINERS.items():
+        level = Level.SHOULD if name == "frozen_dataclass" else Level.MUST  # It can only be built again, not changed.
+        yield Check(f"transfer/container.{name}", level, reason, partial(_container, name, type_name))
     reason = "A datamodule takes over only the transfer hooks that it has, or the module's others are skipped."
     yield Check("transfer/precedence.split", Level.MUST, reason, _split)
     reason = "A transfer hook may return another kind of container, and the batch still passes each hook once."
@@ -123,6 +135,14 @@ def _default(scenario: Scenario, judge: Judge) -> None:
         judge.require("module.transfer_batch_to_device")
     expect(stepped, "steps to get the suite's batches", "something else", ledger)
     expect_sequence("`.to()` on the batches", sorted(stepped), sorted(moved), ledger)
+
+
+def _container(container: Any, type_name: str, judge: Judge) -> None:
+    ledger = judge.run(replace(MATRIX["validation"], transfer="default", container=container))
+    moved = {batch for move in ledger.select(Kind.MOVE) for batch in move["batches"]}
+    for step in steps_of(ledger):
+        expect(step["container"] == type_name, f"a step to get a {type_name}", step["container"], ledger)
+        expect(step["batches"] and moved >= set(step["batches"]), "`.to()` on the batch's tensor", "none", ledger)
 
 
 def _reshaped(judge: Judge) -> None:

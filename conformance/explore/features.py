@@ -210,6 +210,8 @@ ANY_CALL: dict[str, tuple[Choice, ...]] = {
         _one("few_hooks", without="hook_logs", scenario__hooks_on="none", scenario__keeps_defaults=True),
     ),
     "callbacks": (_one("several_callbacks", scenario__callbacks=2),),
+    "source of callbacks": (_one("module_callbacks", scenario__callbacks_from_module=True),),
+    "container": (_one("dataclass_batches", "default_transfer", scenario__container="dataclass"),),
     "logger": (_one("logger", scenario__logger=True),),
     "logging": (
         _one("logs", "logger", _NO_UPDATE, scenario__logs="in steps"),

@@ -65,6 +65,8 @@ _SAMPLERS = "sampler|batch_sampler|wrapped_sampler"
 _SCHEDULERS = "scheduler|epoch_scheduler|plateau"
 # Such a step finds the end of the data by itself, in a call that has no batch.
 _SPARE_STEP = "dataloader_iter+unsized dataloader_iter+unsized_evaluation"
+# The hook before such a step has no batch to be given.
+_NO_BATCH = "dataloader_iter+validate dataloader_iter+test"
 _EARLY = "early_end|stop_in_validation"
 _RULES = (
     CaseRule("finishes", "A valid call runs to its end.", _finishes(scenarios.alone), after=""),
@@ -109,6 +111,7 @@ _RULES = (
         "Every start hook has its end, or what it opened is never closed.",
         _paired(lambda case, _: scenarios.alone(case)),
         after="finishes",
+        unless="dataloader_iter+unsized_evaluation",
     ),
     CaseRule(
         "counts",
@@ -122,7 +125,7 @@ _RULES = (
         "The batch, `batch_idx` and `dataloader_idx` agree in every hook, or it acts on the wrong thing.",
         _alone(arguments.expect_positions),
         after="steps weights",
-        unless=f"skipped_step default_transfer several_callbacks {_SPARE_STEP}",
+        unless=f"skipped_step default_transfer several_callbacks {_SPARE_STEP} {_NO_BATCH}",
     ),
     CaseRule(
         "transfer",
@@ -215,7 +218,14 @@ _RULES = (
     CaseRule("logged", metrics.ARRIVALS, _alone(metrics.expect_arrivals), after="steps weights", needs="logs"),
     CaseRule("labels", metrics.LABELS, _alone(metrics.expect_labels), after="logged counters", needs="logs"),
     CaseRule("results", metrics.RESULTS, _alone(metrics.expect_results), after="logged", needs="logs"),
-    CaseRule("logged_rates", metrics.RATES, _alone(metrics.expect_logged_rates), after="weights", needs="rate_monitor"),
+    CaseRule(
+        "logged_rates",
+        metrics.RATES,
+        _alone(metrics.expect_logged_rates),
+        after="weights",
+        needs="rate_monitor",
+        unless=_SPARE_STEP,
+    ),
     CaseRule("best", checkpoints.BEST, _alone(oracles.best_checkpoint), after="weights", needs="ranked"),
     CaseRule("kept", checkpoints.KEPT, _alone(oracles.kept_checkpoints), after="weights best", needs="checkpoints"),
     CaseRule(

@@ -16,7 +16,7 @@ NEUTRAL = frozenset(
         *("workers", "loader_hooks", "datamodule", "short_signature", "decorated", "open_signature", "profiler"),
         *("default_transfer", "module_hooks_only", "callback_hooks_only", "few_hooks", "several_callbacks"),
         *("checkpoints", "rate_monitor", "estimate", "loader_subclass", "time_to_spare"),
-        *("console", "progress", "writer", "evaluated_in_turn", "no_inference_mode"),
+        *("console", "progress", "writer", "evaluated_in_turn", "no_inference_mode", "module_callbacks"),
     }
 )
 """What should not matter to a call's steps and logged values."""

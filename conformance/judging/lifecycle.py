@@ -37,7 +37,7 @@ def facts_of(scenario: Scenario, call: Call, declared: Capabilities = _USUAL) ->
         facts[Condition.LOSS_RETURNED] = True
     if scenario.steps != "dataloader_iter":
         facts[Condition.TRAINER_FETCHES] = True
-    if call.settings.accumulate_grad_batches == 1:
+    if call.settings.accumulate_grad_batches == 1 and not scenario.later_window:
         facts |= {Condition.WINDOW_OPENS: True, Condition.WINDOW_CLOSES: True, Condition.WINDOW_CONTINUES: False}
     return facts
 

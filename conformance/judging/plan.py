@@ -21,6 +21,7 @@ class PlannedStep:
     sanity: bool = False
     window: int = 1
     """What its loss is divided by."""
+    opens_window: bool = True
 
 
 @dataclass
@@ -147,18 +148,20 @@ class _Planner:
             batches = self._next_batches(passes, self.scenario.combine)
             updates, window = self._window(batch_idx, count)
             last = batch_idx == count - 1
-            self.plan.steps.append(
-                PlannedStep("train", batch_idx, batches, self.epoch, self.global_step, updates, last, window=window)
-            )
+            step = PlannedStep("train", batch_idx, batches, self.epoch, self.global_step, updates, last, window=window)
+            self.plan.steps.append(replace(step, opens_window=batch_idx % self._window_size() == 0))
             self.global_step += updates
             elapsed = batch_idx + 1 if settings.check_val_every_n_epoch else len(self.plan.of("train"))
             stops = self.declared.validates_at_stop and self._is_stop_granted()
             if (elapsed % interval == 0 or stops) and validates:
                 self._evaluate("val")
 
+    def _window_size(self) -> int:
+        return (self.epoch and self.scenario.later_window) or self.settings.accumulate_grad_batches
+
     def _window(self, batch_idx: int, count: int) -> tuple[bool, int]:
         """Whether the batch closes its accumulation window, and what its loss is divided by."""
-        size = (self.epoch and self.scenario.later_window) or self.settings.accumulate_grad_batches
+        size = self._window_size()
         if not self.declared.closes_window_at_epoch_end:
             return (len(self.plan.of("train")) + 1) % size == 0, size
         actual = min(size, count - batch_idx // size * size)

@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.data import default_collate
 
 from conformance.ledger import Ledger
+from conformance.probes.containers import DataBatch, FrozenBatch, MovableBatch
 from conformance.scenario import STAGES
 from conformance.trace import BatchId, Kind
 
@@ -42,6 +43,8 @@ def tags(batch: Any) -> Iterator[Tensor]:
     elif isinstance(batch, Mapping | list | tuple):
         for member in batch.values() if isinstance(batch, Mapping) else batch:
             yield from tags(member)
+    elif isinstance(batch, DataBatch | FrozenBatch | MovableBatch):
+        yield batch.id
 
 
 def identify(batch: Any) -> tuple[BatchId, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 from unittest.mock import patch
 
@@ -17,6 +18,7 @@ from torch.utils.data import (
 
 from conformance.ledger import Ledger
 from conformance.probes.batches import as_tuple, collate_unevenly, make_sample
+from conformance.probes.containers import collate_into
 from conformance.probes.own_loaders import BatchSamplerWithArguments, DescendingSampler, WatchedLoader, build_subclass
 from conformance.scenario import Loader
 from conformance.trace import BatchId, Kind
@@ -117,7 +119,9 @@ class _StatefulLoader(WatchedLoader):
 def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made_at: int) -> DataLoader[Any]:
     kind = _Indexed if loader.is_indexed else _Sized if loader.sized else _Unsized
     dataset: Any = kind(ledger, loader, stage, position, made_at)
-    collate = collate_unevenly if ledger.scenario.logs == "no batch size" else None
+    collate: Any = collate_unevenly if ledger.scenario.logs == "no batch size" else None
+    if ledger.scenario.container:
+        collate = partial(collate_into, ledger.scenario.container)
     options = _sampling(loader, dataset, ledger.scenario.batch_size)
     options |= {"num_workers": loader.workers, "persistent_workers": loader.persistent_workers, "collate_fn": collate}
     if loader.subclass:

@@ -65,6 +65,8 @@ class LoggedValues:
             case "metric objects" | "shared metric object":
                 shared = self._scenario.logs == "shared metric object"
                 self._log_object(stage, f"{stage}_object{'' if shared else batch.loader}", value, network)
+            case "synced steps":
+                self._log_synced_tensors(stage, value + 5 * torch.distributed.get_rank())
             case "synced":
                 rank = torch.distributed.get_rank()
                 for how in ("mean", "sum", "max"):
@@ -91,6 +93,11 @@ class LoggedValues:
         self._reused.fill_(-1)
         if self._scenario.precision == "64-true":
             self._log(stage, f"{stage}_fine", 2**30 + value, **_EPOCH)
+
+    def _log_synced_tensors(self, stage: str, value: int) -> None:
+        for name, tensor in ((f"{stage}_float", torch.tensor(float(value))), (f"{stage}_whole", torch.tensor(value))):
+            self._log(stage, name, value, tensor, on_step=True, on_epoch=False, sync_dist=True)
+            self._ledger.select(Kind.VALUE)[-1].data["afterwards"] = tensor.item()
 
     def _log_object(self, stage: str, name: str, value: int, network: Network) -> None:
         import torchmetrics  # Only these scenarios need it.

@@ -19,6 +19,13 @@ class HalvingSchedule(_LRScheduler):  # Trainers from before torch 2 know no oth
         return [rate * arithmetic.DECAY**self.last_epoch for rate in self.base_lrs]
 
 
+class _EvaluatesTwice(torch.optim.SGD):
+    def step(self, closure: Any = None) -> Any:
+        with torch.enable_grad():
+            closure()
+        return super().step(closure)
+
+
 class Network(torch.nn.Module):
     """Writes its backward passes and its optimizer's steps to the ledger."""
 
@@ -68,7 +75,8 @@ class Network(torch.nn.Module):
         self._ledger.add(Kind.BACKWARD, scale=float(gradient))
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        optimizer = torch.optim.SGD(self.parameters(), lr=arithmetic.LEARNING_RATE, momentum=arithmetic.MOMENTUM)
+        kind = _EvaluatesTwice if self._ledger.scenario.reevaluates else torch.optim.SGD
+        optimizer = kind(self.parameters(), lr=arithmetic.LEARNING_RATE, momentum=arithmetic.MOMENTUM)
         optimizer.register_step_post_hook(self._after_step)
         return optimizer
 

@@ -65,6 +65,7 @@ class Scenario:
             "metric objects",
             "shared metric object",
             "synced",
+            "synced steps",
             "unsent",
             "own step",
         ]
@@ -123,6 +124,12 @@ class Scenario:
     reads_progress: bool = False
     console: bool = False
     """Leave the trainer's progress bar and model summary on."""
+    container: Literal["named_tuple", "dataclass", "frozen_dataclass", "default_dict", "own_class"] | None = None
+    """What a batch comes in, where the trainer moves it by itself."""
+    reevaluates: bool = False
+    """The optimizer evaluates its closure twice in each step, as L-BFGS may."""
+    callbacks_from_module: bool = False
+    """The module gives the trainer all of its callbacks, the built-in ones too."""
     diverges_at: int | None = None
     """The score is NaN after this many updates."""
 
@@ -194,11 +201,14 @@ class Scenario:
             Feature.AUTOCAST: self.precision == "bf16-mixed",
             Feature.LOSS_SCALING: self.precision == "16-mixed",
             Feature.METRIC_OBJECTS: "metric object" in str(self.logs),
-            Feature.SYNCED_METRICS: self.logs == "synced",
+            Feature.SYNCED_METRICS: self.logs in ("synced", "synced steps"),
             Feature.COMBINED_EVALUATION: self.combine_evaluation or self.combine == "max_size",
             Feature.ACCUMULATION_SCHEDULE: self.later_window,
             Feature.PREDICTION_WRITER: self.prediction_writer,
             Feature.PROGRESS: self.reads_progress,
+            Feature.CONTAINERS: self.container,
+            Feature.CLOSURES: self.reevaluates,
+            Feature.MODULE_CALLBACKS: self.callbacks_from_module,
             Feature.CONSOLE: self.console,
         }
         own = {feature for feature, needed in needs.items() if needed}

@@ -1,0 +1,44 @@
+"""The types that users collate batches into. Each holds one identifying tensor."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.utils.data import default_collate
+
+
+class NamedBatch(NamedTuple):
+    id: Tensor
+
+
+@dataclass
+class DataBatch:
+    id: Tensor
+
+
+@dataclass(frozen=True)
+class FrozenBatch:
+    id: Tensor
+
+
+class MovableBatch:
+    def __init__(self, tensor: Tensor) -> None:
+        self.id = tensor
+
+    def to(self, *args: Any, **kwargs: Any) -> "MovableBatch":
+        return MovableBatch(self.id.to(*args, **kwargs))
+
+
+CONTAINERS: dict[str, Callable[[Tensor], Any]] = {
+    "named_tuple": NamedBatch,
+    "dataclass": DataBatch,
+    "frozen_dataclass": FrozenBatch,
+    "default_dict": lambda tensor: defaultdict(list, id=tensor),
+    "own_class": MovableBatch,
+}
+
+
+def collate_into(container: str, samples: list[Any]) -> Any:
+    return CONTAINERS[container](default_collate(samples)["id"])
