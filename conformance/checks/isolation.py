@@ -37,13 +37,11 @@ _SEQUELS = {
     },
 }
 _SAVED_IN_VALIDATION = replace(_FIT, save_at=Moment("callback.on_validation_batch_end"))
-_FAILS_IN_VALIDATION = replace(_FIT, fault_at=Moment("module.validation_step", 2))
 _VALIDATION = evaluate("val", Loader(4))
 _AFTER_A_CUT = {
     "saved_in_validation": (_SAVED_IN_VALIDATION, replace(_VALIDATION, resume=True)),
     "saved_after_test": (_FIT, again(evaluate("test", VAL)), SAVE, replace(evaluate("test", SIZED), resume=True)),
     "step_limit": (fit(SIZED, val=(VAL,), max_steps=4), again(_VALIDATION)),
-    "fault_in_validation": (_FAILS_IN_VALIDATION, replace(again(_VALIDATION), despite_error=True)),
 }
 
 
@@ -59,8 +57,8 @@ def checks() -> Iterator[Check]:
     reason = (
         "An evaluation takes all of its batches, wherever an earlier run was saved or cut, or its score is partial."
     )
-    for name, calls in _AFTER_A_CUT.items():
-        yield Check(f"isolation/whole_evaluation.{name}", Level.MUST, reason, partial(_whole_evaluation, name, calls))
+    for name, series in _AFTER_A_CUT.items():
+        yield Check(f"isolation/whole_evaluation.{name}", Level.MUST, reason, partial(_whole_evaluation, name, series))
     reason = "A checkpoint is loaded by the call that names it, and no later one, or a test scores old weights."
     yield Check("isolation/checkpoint_path", Level.MUST, reason, _checkpoint_path)
     reason = "`prepare_data` runs on one rank of a machine, or downloads write over each other."

@@ -181,6 +181,7 @@ def expect_written(each: Scenario, judge: Judge) -> None:
 
 
 def _predicted_once(judge: Judge) -> None:
-    ledger = judge.run(scenario("ranks_predict", evaluate("predict", Loader(5)), ranks=2))
+    """With a writer on each rank. A trainer that gathers the predictions itself may pad, and drop the padding."""
+    ledger = judge.run(scenario("ranks", evaluate("predict", Loader(5)), ranks=2, prediction_writer=True))
     used = sorted(number for rank in ledger.ranks() for number in _numbers(rank))
     expect_sequence("predictions for the samples", range(5), used, ledger)

@@ -35,7 +35,7 @@ CONTAINERS: dict[str, Callable[[Tensor], Any]] = {
     "named_tuple": NamedBatch,
     "dataclass": DataBatch,
     "frozen_dataclass": FrozenBatch,
-    "default_dict": lambda tensor: defaultdict(list, id=tensor),
+    "default_dict": lambda tensor: defaultdict(Tensor, id=tensor),
     "own_class": MovableBatch,
 }
 

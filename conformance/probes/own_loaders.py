@@ -69,7 +69,8 @@ class _WithOwnDefault(WatchedLoader):
     """It changes one of `DataLoader`'s own defaults, and passes the rest on by position."""
 
     def __init__(self, *args: Any, label: str = "default", drop_last: bool = True, **options: Any) -> None:
-        super().__init__(*args, drop_last=drop_last and "batch_sampler" not in options, **options)
+        options["drop_last"] = drop_last and "batch_sampler" not in options
+        super().__init__(*args, **options)
         self.label = label
 
 
