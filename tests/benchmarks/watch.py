@@ -1,29 +1,51 @@
-"""What watching costs a Lightning step, beside TraceML: `python -m tests.benchmarks.watch [--traceml FOLDER]`.
+"""What watching costs a Lightning step, beside TraceML: `python -m tests.benchmarks.watch`.
 
-Each tool runs this file as its program. A machine's speed drifts within seconds, so each short epoch is compared, in
-the training process's CPU time, with a fixed piece of work just before it that no tool observes.
+Each tool runs this file as its program. A step costs the CPU time of all the tool's threads and processes, from the
+third epoch to the last. A machine's speed drifts within seconds, so that is divided by the time of a fixed piece of
+work, which is done between the epochs and which no tool observes.
 """
 
 import argparse
 import json
 import os
+import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
-SIZES = {"tiny": (8, 50, 30), "20 ms": (640, 5, 30)}
-"""The layers' width, the steps of an epoch, and the epochs."""
+import psutil
+
+WARM_UP_EPOCHS = 2
 
 
-def train(size, results):
+class Size(NamedTuple):
+    width: int
+    rows: int
+    steps: int
+    """In an epoch."""
+    epochs: int
+    fixed_work: int
+
+
+SIZES = {"tiny": Size(8, 4, 50, 100, 1000), "20 ms": Size(640, 128, 16, 34, 24)}
+
+
+def train(size, benchmark, results):
     import pytorch_lightning as pl
     import torch
 
-    width, steps, epochs = SIZES[size]
-    square, measured = torch.randn(width, width), []
+    width, rows, steps, epochs, fixed_work = SIZES[size]
+    inputs, square = torch.randn(rows, width), torch.randn(width, width)
+    fixed, readings = [], []
+
+    def read_clocks():
+        others = [each for each in psutil.Process(int(benchmark)).children(recursive=True) if each.pid != os.getpid()]
+        return time.process_time(), sum(sum(each.cpu_times()[:2]) for each in others)
 
     class Model(pl.LightningModule):
         def __init__(self):
@@ -36,58 +58,85 @@ def train(size, results):
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1e-3)
 
-        def on_train_epoch_start(self):
-            began = time.process_time()
-            for _ in range(2000 if size == "tiny" else 6):
-                (square @ square).relu().sum()
-            self.began = time.process_time()
-            self.fixed = self.began - began
-
         def on_train_epoch_end(self):
-            measured.append(((time.process_time() - self.began) / steps, self.fixed))
+            if self.current_epoch >= WARM_UP_EPOCHS:
+                began = time.thread_time()
+                for _ in range(fixed_work):
+                    (inputs @ square).relu().sum()
+                fixed.append(time.thread_time() - began)
+            if self.current_epoch + 1 in (WARM_UP_EPOCHS, epochs):
+                readings.append(read_clocks())
 
-    rows = 4 if size == "tiny" else 128
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(steps * rows, width)), rows)
     off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     pl.Trainer(accelerator="cpu", max_epochs=epochs, **off).fit(Model(), loader)
-    Path(results).write_text(json.dumps(measured[2:]))
+    own, others = (last - first for first, last in zip(*readings, strict=True))
+    counted = steps * len(fixed)
+    figures = {"own": (own - sum(fixed)) / counted, "others": others / counted, "fixed": statistics.mean(fixed)}
+    Path(results).write_text(json.dumps(figures))
 
 
-def measure(tool, size, traceml):
-    root = Path(__file__).parents[2]
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def command_of(tool, arguments):
+    if tool == "watch":
+        return ["-m", "conformance", "watch", "--profile=profile.json", __file__, *arguments]
+    if tool == "TraceML":
+        hosts = [f"--{name}=127.0.0.1" for name in ("aggregator-bind-host", "aggregator-host", "master-addr")]
+        ports = [f"--{name}-port={free_port()}" for name in ("aggregator", "master")]
+        launch = "from traceml_ai.launcher.cli import main; main()"
+        return ["-c", launch, "run", __file__, *hosts, *ports, "--args", *arguments]
+    return [__file__, *arguments]
+
+
+def recorded_steps(tool, folder):
+    if tool == "TraceML":
+        (summary,) = folder.glob("logs/*/final_summary.json")
+        return json.loads(summary.read_text())["step_time"]["metadata"]["training_total_steps"]
+    tree = json.loads((folder / "profile.json").read_text())["tree"]
+    return sum(row["calls"] for row in tree if row["path"][-1].endswith("training_step"))
+
+
+def measure(tool, size):
+    path = os.pathsep.join(filter(None, (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))))
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     with tempfile.TemporaryDirectory() as folder:
-        results, environment = Path(folder, "results.json"), {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(root)}
-        arguments = ["--train", size, str(results)]
-        command = [*["-m", "conformance", "watch"] * (tool == "watch"), __file__, *arguments]
-        if tool == "TraceML":
-            environment["PYTHONPATH"] = traceml
-            loopback = ["--aggregator-bind-host=127.0.0.1", "--aggregator-host=127.0.0.1", "--master-addr=127.0.0.1"]
-            launch = "from traceml_ai.launcher.cli import main; main()"
-            command = ["-c", launch, "run", __file__, *loopback, "--args", *arguments]
-        ran = subprocess.run([sys.executable, *command], cwd=folder, env=os.environ | environment, capture_output=True)
+        results = Path(folder, "results.json")
+        command = [sys.executable, *command_of(tool, ["--train", size, str(os.getpid()), str(results)])]
+        ran = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
         if ran.returncode:
-            raise SystemExit(f"{tool} failed:\n{ran.stdout.decode()}{ran.stderr.decode()}")
+            raise SystemExit(f"{tool} failed:\n{ran.stdout}{ran.stderr}")
+        steps = SIZES[size].steps * SIZES[size].epochs
+        if tool != "alone" and (recorded := recorded_steps(tool, Path(folder))) != steps:
+            raise SystemExit(f"{tool} recorded {recorded} of {steps} steps.")
         return json.loads(results.read_text())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--traceml", metavar="FOLDER", help="where `pip install --target` has put traceml-ai")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--train", nargs=2, help=argparse.SUPPRESS)
+    parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
         return train(*options.train)
-    tools = ["alone", "watch", *["TraceML"] * bool(options.traceml)]
+    if not find_spec("traceml_ai"):
+        raise SystemExit("TraceML is not installed. Run `tox -e benchmark`, or `pip install traceml-ai==0.5.0`.")
+    tools = ["alone", "watch", "TraceML"]
     for size in options.sizes:
-        epochs = {tool: [] for tool in tools}
+        runs = {tool: [] for tool in tools}
         for tool in tools * options.rounds:
-            epochs[tool] += measure(tool, size, options.traceml and os.path.abspath(options.traceml))
-        cost = {tool: statistics.median(step / fixed for step, fixed in each) for tool, each in epochs.items()}
-        alone = statistics.median(step for step, _ in epochs["alone"])
-        ratios = ", ".join(f"{tool} {cost[tool] / cost['alone']:.3f}" for tool in tools[1:])
-        print(f"{size}: a step alone takes {alone * 1e6:.0f} us; as a multiple of that: {ratios}", flush=True)
+            runs[tool].append(measure(tool, size))
+        alone = statistics.median(run["own"] / run["fixed"] for run in runs["alone"])
+        print(f"{size}: a step alone takes {statistics.median(run['own'] for run in runs['alone']) * 1e3:.2f} ms")
+        for tool, each in runs.items():
+            whole = [(run["own"] + run["others"]) / run["fixed"] / alone for run in each]
+            own = statistics.median(run["own"] / run["fixed"] / alone for run in each)
+            spread = f"{statistics.median(whole):.3f} times that ({min(whole):.3f} to {max(whole):.3f})"
+            print(f"  {tool:8}{spread}; in the training process alone, {own:.3f}", flush=True)
     return None
 
 
