@@ -9,7 +9,8 @@ from conformance.judging.judge import Check, Judge
 from conformance.ledger import Ledger
 from conformance.report.files import UsageError
 from conformance.scenario import Scenario
-from spec import REGISTRY, Registry
+from conformance.watching.catalogue import CHECKS as WATCHED
+from spec import REGISTRY, Level, Registry
 from spec.generate.reference_page import NOTICE
 from spec.spelling import closest
 
@@ -34,15 +35,23 @@ class _Recorded(BaseException):
 
 def listing(registry: Registry = REGISTRY) -> str:
     checks = all_checks(registry.custom_hooks())
-    width = max(map(len, checks))
-    return "\n".join(f"{check.id:<{width}}  {check.level:<6}  {check.reason}" for _, check in sorted(checks.items()))
+    return _columns([(id, check.level, check.reason) for id, check in sorted(checks.items())])
+
+
+def watch_listing() -> str:
+    return _columns([(id, check.level, check.holds) for id, check in sorted(WATCHED.items())])
+
+
+def _columns(rows: list[tuple[str, Level, str]]) -> str:
+    width = max(len(id) for id, _, _ in rows)
+    return "\n".join(f"{id:<{width}}  {level:<6}  {reason}" for id, level, reason in rows)
 
 
 def explanation(check_id: str, registry: Registry = REGISTRY) -> str:
     checks = all_checks(registry.custom_hooks())
     check = checks.get(check_id)
     if check is None:
-        close = closest(check_id, checks, count=3)
+        close = closest(check_id, [*checks, *WATCHED], count=3)
         hint = f"Did you mean {' or '.join(close)}?" if close else "The `list` command shows the ids."
         raise UsageError(f"There is no check {check_id!r}. {hint}")
     trainer = _ScenarioRecorder(registry)
@@ -62,4 +71,12 @@ def render_catalogue() -> str:
             names = ", ".join(f"`{check.id.partition('/')[2]}`" for check in checks)
             folded = f"<details><summary>{len(checks)} checks</summary>{names}</details>" if len(checks) > 6 else names
             lines.append(f"| {level} | {reason} | {folded} |")
+    lines += [
+        "",
+        "## Checks of a watched run",
+        "",
+        f"[`watch`](../watch.md) has {len(WATCHED)} more, on a program's own run.",
+    ]
+    lines += ["", "| Id | Level | What has to hold | The harm if not |", "|---|---|---|---|"]
+    lines += [f"| `{id}` | {check.level} | {check.holds} | {check.harm} |" for id, check in WATCHED.items()]
     return "\n".join(lines) + "\n"

@@ -47,9 +47,12 @@ class CountingRule(Rule):
     def __init__(self) -> None:
         self.observed = False
         """Whether the run held anything for this rule to judge."""
+        self.breaches = 0
+        """Rises with anything amiss, even if that is not yet a violation."""
         self._found: dict[str, tuple[Violation, int]] = {}
 
     def report(self, seen: str, when: When, *, is_note: bool = False, times: int = 1) -> None:
+        self.breaches += 1
         if seen in self._found or len(self._found) < self._MOST_KEPT:
             first, count = self._found.get(seen, (Violation("", seen, when=when, is_note=is_note), 0))
             self._found[seen] = first._replace(is_note=first.is_note and is_note), count + times

@@ -1,6 +1,7 @@
 """What is fetched is used, in its own epoch, and a loader has the length that it states.
 
-Each event names its `loader`, a `Pass`, except for a use: a `STEP`, a `FORWARD` or a `BACKWARD`.
+Each event names its `loader`, a `Pass`, except for a `STEP`, which uses a batch of its `stage`. Where the user's own
+code iterates, that is `None`, and each forward or backward pass is a `STEP` under its own name.
 """
 
 from collections.abc import Iterator
@@ -79,7 +80,7 @@ class _Account:
 class BatchesUsed(CountingRule):
     """The number of batches that are fetched and not yet used does not grow."""
 
-    kinds = (Kind.ITER, Kind.PULL, Kind.PASS_END, Kind.STEP, Kind.FORWARD, Kind.BACKWARD, Kind.END)
+    kinds = (Kind.ITER, Kind.PULL, Kind.PASS_END, Kind.STEP, Kind.END)
 
     def __init__(self) -> None:
         super().__init__()
@@ -94,6 +95,8 @@ class BatchesUsed(CountingRule):
                 account.held += not data["is_empty"]
                 account.is_countable &= not data["in_step"]
                 account.may_drop_latest, self._pulled_last = data["is_short"], account
+        elif kind is Kind.STEP:
+            self._use(event)
         elif kind is Kind.ITER:
             self._open(data["loader"])
         elif kind is Kind.PASS_END:
@@ -104,8 +107,6 @@ class BatchesUsed(CountingRule):
                 if data["finished"] and account.loader.is_exhausted and account.loader.stage is None:
                     account.latest = account.held
                 self._judge(account, data["when"])
-        elif kind in self.kinds:
-            self._use(event)
 
     def _open(self, loader: Pass) -> None:
         earlier = [each for each in self._accounts if each.source == loader.source and each.is_exhausted]
@@ -118,11 +119,10 @@ class BatchesUsed(CountingRule):
 
     def _use(self, event: Event) -> None:
         data = event.data
-        stage = event.name if event.kind is Kind.STEP else None
-        trains = event.kind is not Kind.FORWARD or data["grad"]
+        stage, trains = data["stage"], data["trains"]
         for account in self._accounts.values():
             if account.loader.stage == stage and account.held and (trains or self._may_evaluate(account)):
-                account.uses[event.name] = account.uses.get(event.name, 0) + data.get("batches_taken", 1)
+                account.uses[event.name] = account.uses.get(event.name, 0) + data["batches_taken"]
                 account.is_used, self.observed = True, True
                 account.trains |= trains
                 account.is_countable &= data.get("takes_one_batch", True) or account is not self._pulled_last

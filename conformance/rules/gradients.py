@@ -1,7 +1,7 @@
 """Gradients reach an optimizer, which applies each of them once, on a schedule that moves.
 
 `BACKWARD`, `CLEAR` and `UPDATE` name the `parameters` that they touch, as numbers. Those stand for all: a few of each
-optimizer's are followed.
+optimizer's are followed. An event may stand for several `times`, of which only the last was examined.
 """
 
 from collections import Counter
@@ -23,6 +23,7 @@ class _Backward:
     holders: int
     loader: object
     batch: int
+    nth: int = 0
     is_applied: bool = False
 
 
@@ -34,8 +35,13 @@ class _Line:
     applied: int = 0
     lost: Counter[str] = field(default_factory=Counter)
     """By what came next."""
-    first: dict[str, tuple[When, str]] = field(default_factory=dict)
+    first: dict[str, tuple[When, str, int]] = field(default_factory=dict)
+    """The first loss, the line that cleared it, and how many passes had come before."""
     feeds_inputs: bool = False
+
+    def lose(self, backward: _Backward, sequel: str, cleared_at: str) -> None:
+        self.lost[sequel] += 1
+        self.first.setdefault(sequel, (backward.when, cleared_at, backward.nth))
 
 
 class GradientsApplied(CountingRule):
@@ -61,11 +67,15 @@ class GradientsApplied(CountingRule):
                     backward.holders -= 1
                     if not (backward.holders or backward.is_applied or data["in_update"]) and len(self._lost) < KEPT:
                         self._lost.append((backward, data["when"].place))
+                        self.breaches += 1
         elif kind is Kind.UPDATE:
             self._update(event)
         elif kind is Kind.PASS_END and data["loader"].is_trained and data["loader"].is_complete:
             self._idle = {name: idle and (*idle[:2], True) for name, idle in self._idle.items()}
         elif kind is Kind.END and data["finished"]:
+            for backward, cleared_at in self._lost:  # A line that is never followed by an update measures gradients.
+                if (line := self._lines.get(backward.when.place)) and line.applied:
+                    line.lose(backward, "the end", cleared_at)
             for (_, name), idle in self._idle.items():
                 if idle and idle[1] > 1:
                     seen = f"{name} had gradients from {idle[1]} backward passes, and never stepped"
@@ -82,7 +92,8 @@ class GradientsApplied(CountingRule):
             line = self._lines[backward.when.place] = _Line()
             bounded(self._lines)
             bounded(self._held, KEPT)
-        line.passes += 1
+        line.passes += data["times"]
+        backward.nth = line.passes
         line.feeds_inputs |= data["feeds_inputs"]
         for name in data["optimizers"]:
             if idle := self._idle.get(name, (backward.when, 0, False)):
@@ -90,33 +101,34 @@ class GradientsApplied(CountingRule):
         bounded(self._idle)
 
     def _update(self, event: Event) -> None:
-        data, fresh = event.data, 0
+        data, fresh, loaders = event.data, 0, {event["loader"]}
         for name in data["optimizers"]:
             self._idle[name] = None
         for key in data["parameters"]:
             for backward in self._held.pop(key, ()):
                 fresh += 1
+                loaders.add(backward.loader)
                 if not backward.is_applied and (line := self._lines.get(backward.when.place)):
                     backward.is_applied, line.applied = True, line.applied + 1
         for backward, cleared_at in self._lost:
             if (line := self._lines.get(backward.when.place)) and not data["is_by_hand"]:
                 if not fresh and not data["parameters"]:
                     sequel = "an update without gradients"
-                elif backward.loader is not data["loader"]:
+                elif backward.loader not in loaders:
                     sequel = "another pass"
                 else:
                     sequel = "the same batch" if data["loader"] and backward.batch == data["batch"] else "a later batch"
-                line.lost[sequel] += 1
-                line.first.setdefault(sequel, (backward.when, cleared_at))
+                line.lose(backward, sequel, cleared_at)
         self._lost.clear()
 
     def violations(self) -> Iterator[Violation]:
         yield from super().violations()
         for line in list(self._lines.values()):
             for sequel, lost in list(line.lost.items()):
-                when, cleared_at = line.first[sequel]
+                when, cleared_at, before = line.first[sequel]
                 # Not a habit: a step skipped for its loss. Not in training: gradients that are read and measured.
-                is_habit = lost >= max(2, line.passes / 5) and sequel != "another pass"
+                is_new_habit = lost >= max(_LONG_ENOUGH, (line.passes - before) / 5)
+                is_habit = (is_new_habit or lost >= max(2, line.passes / 5)) and sequel != "another pass"
                 is_fault = is_habit and (bool(line.applied) or sequel != "a later batch")
                 if sequel == "an update without gradients" or not line.feeds_inputs:
                     seen = f"the gradients of {lost} of {line.passes} backward passes were cleared before any update"
@@ -143,7 +155,10 @@ class AppliedOnce(CountingRule):
             self._added_to.difference_update(data["parameters"])
         elif event.kind is Kind.UPDATE and data["parameters"] and not data["is_by_hand"]:
             self.observed = True
-            if data["spent"]:
+            if data["listed_twice"]:
+                seen = f"{event.name} has {data['listed_twice']} parameters twice, and applied their gradients twice"
+                self.report(seen, data["when"]._replace(place=data["made_at"] or data["when"].place))
+            elif data["spent"]:
                 self.report(f"{event.name} applied gradients that an earlier step had applied", data["when"])
             elif not self._added_to.isdisjoint(data["parameters"]):
                 seen = f"{event.name} applied gradients that were added to the last step's, as nothing cleared those"
@@ -200,6 +215,10 @@ class _Schedule:
     optimizer: int
     when: When
     is_for_steps: bool
+    is_in_a_call: bool
+    is_trainers_own: bool
+    successor: int | None = None
+    """At its latest step: the optimizer that had taken the place of its own."""
     updates: int = 0
     epochs: int = 0
     loader: object = None
@@ -222,22 +241,29 @@ class SchedulerSteps(CountingRule):
         if event.kind is Kind.UPDATE:
             for each in self._waiting.values():
                 if each.optimizer == data["optimizer"]:
-                    each.updates, each.epochs = each.updates + 1, each.epochs + (data["loader"] is not each.loader)
+                    each.updates += data["times"]
+                    each.epochs += data["loader"] is not each.loader
                     each.loader = data["loader"]
         elif event.kind is Kind.SCHEDULER and data["was"] == "made":
-            schedule = _Schedule(event.name, data["optimizer"], data["when"], data["is_for_steps"])
+            facts = data["is_for_steps"], data["is_in_a_call"], data["is_trainers_own"]
+            schedule = _Schedule(event.name, data["optimizer"], data["when"], *facts)
             self._schedules[data["number"]] = self._waiting[data["number"]] = schedule
             bounded(self._schedules)
             bounded(self._waiting)
-        elif event.kind is Kind.SCHEDULER and (waiting := self._waiting.pop(data["number"], None)):
-            waiting.has_stepped = data["was"] == "stepped"
-            self.observed |= waiting.has_stepped
+        elif event.kind is Kind.SCHEDULER and (known := self._schedules.get(data["number"])):
+            self._waiting.pop(data["number"], None)
+            if data["was"] == "stepped":
+                self.observed, known.has_stepped, known.successor = True, True, data["successor"]
         elif event.kind is Kind.PASS_END and data["loader"].is_complete:
             for each in self._waiting.values():
                 each.has_whole_epoch |= each.loader is data["loader"]
         elif event.kind is Kind.END:
             for each in self._waiting.values():
                 self._judge(each, data["finished"])
+            scheduled = {each.optimizer for each in self._schedules.values()}
+            for each in self._schedules.values():
+                if each.successor is not None and each.successor not in scheduled:
+                    self.report(f"{each.name} steps for an optimizer that another one has replaced", each.when)
 
     def _judge(self, idle: _Schedule, finished: bool) -> None:
         is_long = idle.loader is None and idle.updates >= _LONG_ENOUGH / 2
@@ -248,7 +274,11 @@ class SchedulerSteps(CountingRule):
         ):
             self.observed = True
             # A run may end in its warm-up, before a second scheduler takes over.
-            has_other = any(each.has_stepped and each.optimizer == idle.optimizer for each in self._schedules.values())
+            others = [
+                each for each in self._schedules.values() if each.has_stepped and each.optimizer == idle.optimizer
+            ]
+            # A trainer makes a scheduler of its own if it is not given the user's.
+            has_other = any(idle.is_in_a_call or not each.is_trainers_own for each in others)
             seen = f"{idle.name} never stepped in {idle.updates} updates of its optimizer"
             self.report(seen, idle.when, is_note=has_other)
 

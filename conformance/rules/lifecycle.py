@@ -44,21 +44,20 @@ class LifecycleOrder(Rule):
         self._choices_after: dict[frozenset[_Place], dict[str, frozenset[_Place]]] = {}
         self._matched: deque[str] = deque(maxlen=KEPT)
         self._unmatched: list[str] = []
-        self._move_to(frozenset())
+        self._choices: dict[str, frozenset[_Place]] = self._choices_at(frozenset())
 
     def see(self, event: Event) -> None:
         if event.kind in self._prefixes and event.name in self._judged:
-            token = self._prefixes[event.kind] + event.name
-            if not self._unmatched and token in self._choices:
-                self._matched.append(token)
-                self._move_to(self._choices[token])
-            elif len(self._unmatched) < KEPT:
-                self._unmatched.append(token)
+            self.take(self._prefixes[event.kind] + event.name)
 
-    @property
-    def is_broken(self) -> bool:
-        """Whether a hook has come out of turn already, however the call may end."""
-        return bool(self._unmatched)
+    def take(self, token: str) -> bool:
+        """As `see`, for a hook that is judged. It answers whether all have come in turn so far."""
+        if not self._unmatched and (places := self._choices.get(token)):
+            self._matched.append(token)
+            self._choices = self._choices_after.get(places) or self._choices_at(places)
+        elif len(self._unmatched) < KEPT:
+            self._unmatched.append(token)
+        return not self._unmatched
 
     def violations(self) -> Iterator[Violation]:
         if self._unmatched or _END not in self._choices:
@@ -67,12 +66,12 @@ class LifecycleOrder(Rule):
             traces = Traces(expected=(*matched, choices), observed=(*matched, *observed), first_difference=len(matched))
             yield Violation(f"{choices} after {after}", [*observed, _END][0], traces)
 
-    def _move_to(self, places: frozenset[_Place]) -> None:
-        """Find what may come next, and where each choice would stand. No place at all is the start."""
-        self._choices = self._choices_after.setdefault(places, {})
-        if not self._choices:
-            self._around = {place[:length] for place in places for length in range(len(place) + 1)}
-            self._token(_END, (_END,), self._node(lifecycle_of(self._entry_point), (), not places))
+    def _choices_at(self, places: frozenset[_Place]) -> dict[str, frozenset[_Place]]:
+        """What may come next, and where each choice would stand. No place at all is the start."""
+        self._choices = self._choices_after[places] = {}
+        self._around = {place[:length] for place in places for length in range(len(place) + 1)}
+        self._token(_END, (_END,), self._node(lifecycle_of(self._entry_point), (), not places))
+        return self._choices
 
     # Each of these is told whether its part may start now, and answers whether it may have ended by now.
 

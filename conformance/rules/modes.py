@@ -4,7 +4,7 @@ A `FORWARD` gives its model's `Mode`. Only layers whose result depends on the mo
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from conformance.rules import CountingRule, bounded
 from conformance.trace import Event, Kind, When
@@ -30,32 +30,42 @@ class TrainingMode(CountingRule):
     def __init__(self) -> None:
         super().__init__()
         self._has_forward = False
-        self._since_update: dict[int, dict[int, tuple[Mode, When] | None]] = {}
-        """For each optimizer and model: a forward pass in eval mode, or `None` after one in training mode."""
+        self._in_eval: dict[int, dict[int, tuple[Mode, When]]] = {}
+        """For each optimizer and model: the first forward pass in eval mode since its update."""
+        self._passes: dict[int, dict[frozenset[int], int]] = {}
+        """For each model and the optimizers whose parts were in eval mode: the turn of the latest such pass."""
+        self._updated: dict[int, int] = {}
+        self._turn = 0
 
     def see(self, event: Event) -> None:
         data = event.data
+        self._turn += 1
         if event.kind is Kind.FORWARD and data["grad"]:
-            mode = data["mode"]
-            for optimizer in mode.in_eval.keys() - self._since_update.keys():
-                self._since_update[optimizer] = {}
-            for optimizer, models in self._since_update.items():
-                if optimizer in mode.in_eval:
-                    models.setdefault(mode.model, (mode, data["when"]))
-                else:
-                    models[mode.model] = None
-                bounded(models)
-            self._has_forward = True
-        elif event.kind is Kind.UPDATE and data["parameters"]:
-            self.observed |= self._has_forward
-            models = self._since_update.get(data["optimizer"], {})
-            for mode, when in filter(None, models.values()):
+            mode, self._has_forward = data["mode"], True
+            self._passes.setdefault(mode.model, {})[frozenset(mode.in_eval)] = self._turn
+            for optimizer in mode.in_eval:
+                self._in_eval.setdefault(optimizer, {}).setdefault(mode.model, (mode, data["when"]))
+                bounded(self._in_eval[optimizer])
+            bounded(self._passes[mode.model])
+            bounded(self._passes)
+            bounded(self._in_eval)
+        elif event.kind is Kind.UPDATE:
+            self._update(data)
+
+    def _update(self, data: dict[str, Any]) -> None:
+        optimizer = data["optimizer"]
+        before, self._updated[optimizer] = self._updated.get(optimizer, 0), self._turn
+        bounded(self._updated)
+        suspects = self._in_eval.pop(optimizer, {})
+        self.observed |= self._has_forward and bool(data["parameters"])
+        for mode, when in suspects.values() if data["parameters"] else ():
+            passes = self._passes.get(mode.model, {}).items()
+            has_trained = any(turn > before and optimizer not in in_eval for in_eval, turn in passes)
+            if not has_trained and mode.in_eval[optimizer] not in data["unfed_parts"]:
                 since = f", since {mode.eval_called_at}" if mode.eval_called_at else ""
-                seen = f"{mode.in_eval[data['optimizer']]} was trained in eval mode{since}"
+                seen = f"{mode.in_eval[optimizer]} was trained in eval mode{since}"
                 harmless = "; none of its layers depends on the mode" * (not mode.matters)
                 self.report(seen + harmless, data["when"]._replace(place=when.place), is_note=not mode.matters)
-            self._since_update[data["optimizer"]] = {}
-            bounded(self._since_update)
 
 
 @dataclass
@@ -84,7 +94,7 @@ class EvaluationMode(CountingRule):
         if event.kind is Kind.FORWARD:
             self._forward(event)
         elif event.kind is Kind.UPDATE:
-            self._updates += 1
+            self._updates += data["times"]
             if self._suspects or self._before_training:
                 self._training_goes_on()
         elif event.kind is Kind.PASS_END and (suspect := self._suspects.pop(loader := data["loader"], None)):

@@ -6,7 +6,7 @@ contents. Equal samples are no fault: only streams that are mostly the same as e
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, pairwise
 from typing import NamedTuple
 
 from conformance.rules import CountingRule, Violation, bounded
@@ -16,7 +16,9 @@ from conformance.trace import Event, Kind, When
 FINGERPRINTED = 512
 """A stream's first samples, in each worker, or a dataset's first indices."""
 _LARGEST = 50_000_000
-_VARIED, _MOSTLY = 0.9, 0.8
+_VARIED, _MOSTLY, _SOME = 0.9, 0.8, 0.2
+_TELLING = 16
+"""So many labels in a row are not the same by chance."""
 
 
 class Share(NamedTuple):
@@ -38,6 +40,8 @@ class _Drawn:
     draws: int = 0
     low_indices: list[int] = field(default_factory=list)
     by_worker: dict[int, list[int]] = field(default_factory=dict)
+    labels: dict[int, list[int]] = field(default_factory=dict)
+    """By worker, like the fingerprints."""
     knows_worker: bool = False
 
 
@@ -87,6 +91,8 @@ class SamplesOnce(CountingRule):
         if data["fingerprints"]:
             prints = drawn.by_worker.setdefault(data["worker"] or 0, [])
             prints += data["fingerprints"][: max(0, FINGERPRINTED - len(prints))]
+            labels = drawn.labels.setdefault(data["worker"] or 0, [])
+            labels += data["labels"][: max(0, FINGERPRINTED - len(labels))]
             if len(drawn.low_indices) < FINGERPRINTED:
                 drawn.low_indices += [each for each in indices if each < FINGERPRINTED]
         if seen := drawn.seen:
@@ -106,7 +112,9 @@ class SamplesOnce(CountingRule):
         if repeated > 0 and (loader.shared_by == 1 or repeated >= loader.shared_by):
             seen = f"{loader.sampler} repeated {repeated} and missed {missed} samples of {loader.name}"
             # One that draws with replacement misses other samples each time, and one that oversamples misses none.
-            is_fault = is_fixed and missed > 0 and loader.shared_by == 1
+            # One that draws far more or fewer than there are, or is given its indices, oversamples a subset.
+            is_whole = abs(drawn.draws - loader.size) <= loader.size / 4 and loader.sampler != "SubsetRandomSampler"
+            is_fault = is_fixed and missed > 0 and loader.shared_by == 1 and is_whole
             if is_fault or not self._found:
                 self.report(seen, loader.when, is_note=not is_fault)
 
@@ -124,11 +132,29 @@ class SamplesOnce(CountingRule):
                 seen = f"workers {one} and {other} of {loader.name} gave the same samples"
                 self.report(seen, loader.when, is_note=may_be_data)
                 return
+            if not drawn.knows_worker and _are_same_by_no_chance(drawn.labels[one], drawn.labels[other]):
+                seen = (
+                    f"workers {one} and {other} of {loader.name} gave samples with the same labels, in the same order"
+                )
+                self.report(seen, loader.when)
+                return
+            if _overlap(first, second) >= (_SOME if not is_too_long else 1 / FINGERPRINTED):
+                seen = f"workers {one} and {other} of {loader.name} gave some of the same samples"
+                self.report(seen, loader.when, is_note=not is_too_long)
+                return
 
 
 def _are_same(first: Sequence[int], second: Sequence[int]) -> bool:
     shared = min(len(first), len(second))
     return first[:shared] == second[:shared] and len(set(first[:shared])) > 1
+
+
+def _are_same_by_no_chance(first: Sequence[int], second: Sequence[int]) -> bool:
+    """Made-up data may count its labels off in a cycle, and rare labels agree anywhere."""
+    shared = first[: len(second)]
+    is_cycle = any(shared[period:] == shared[:-period] for period in range(1, len(shared) // 2 + 1))
+    changes = sum(one != other for one, other in pairwise(shared))
+    return changes >= _TELLING and not is_cycle and _are_same(first, second)
 
 
 def _overlap(first: Sequence[int], second: Sequence[int]) -> float:

@@ -65,7 +65,8 @@ def explanation(id: str) -> str | None:
     check = CHECKS.get(id)
     if check is None:
         return None
-    return f"{id} ({check.level}), a check of `watch`. It needs {check.needs}.\nHarm: {check.harm}\nFix: {check.fix}"
+    title = f"{id} ({check.level}), a check of `watch`"
+    return f"{title}\n{check.holds} It needs {check.needs}.\nHarm: {check.harm}\nFix: {check.fix}"
 
 
 def _command(options: argparse.Namespace) -> tuple[list[str], Path | None]:

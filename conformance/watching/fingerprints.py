@@ -14,22 +14,37 @@ _VALUES, _PARTS, _DEPTH = 1024, 16, 4
 
 
 class Describer:
-    """Goes to a loader's workers. For each batch it gives the number of samples, and some samples' fingerprints."""
+    """Goes to a loader's workers. For each batch it gives the number of samples, and some samples' fingerprints.
+
+    A stream's samples get a second one, of their labels: the whole numbers and texts, which augmentation leaves alone.
+    """
 
     def __init__(self, *, is_stream: bool, is_batched: bool, is_wanted: bool) -> None:
         self._is_stream, self._is_batched, self._is_wanted = is_stream, is_batched, is_wanted
         self._left = FINGERPRINTED
 
-    def __call__(self, indices: Any, samples: Any) -> tuple[int, list[int]]:
+    def __call__(self, indices: Any, samples: Any) -> tuple[int, list[int], list[int]]:
         if not self._is_batched:
             indices, samples = [indices], [samples]
         count = len(samples) if self._is_stream else len(indices)
         if not (self._is_wanted and self._left > 0 and isinstance(samples, list)):
-            return count, []
+            return count, [], []
         if not self._is_stream:
             samples = [sample for index, sample in zip(indices, samples, strict=True) if index < FINGERPRINTED]
         self._left -= len(samples)
-        return count, [crc32(_contents(sample, _DEPTH)) for sample in samples]
+        labels = [crc32(_contents(_labels(sample), _DEPTH)) for sample in samples] if self._is_stream else []
+        return count, [crc32(_contents(sample, _DEPTH)) for sample in samples], labels
+
+
+def _labels(sample: Any) -> list[Any]:
+    parts = sample.values() if isinstance(sample, Mapping) else sample if isinstance(sample, list | tuple) else ()
+    return [each for each in islice(parts, _PARTS) if _is_label(each)]
+
+
+def _is_label(part: Any) -> bool:
+    if isinstance(part, torch.Tensor):
+        return part.numel() == 1 and not part.is_floating_point()
+    return isinstance(part, int | str | np.integer)
 
 
 def _contents(value: Any, depth: int) -> bytes:

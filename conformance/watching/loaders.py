@@ -64,6 +64,8 @@ class Loaders:
         self.shape: torch.Size | None = None
         """Of the latest batch's first tensor, until a forward pass has been compared with it."""
         self.is_fetching = False
+        self.has_own_pass = False
+        """Whether the user's own code, and not a trainer's, has iterated over a loader that may still hold batches."""
         self._session = session
         self._sources: dict[int, _Source] = {}
         self._numbers = count()
@@ -73,6 +75,9 @@ class Loaders:
         self._latest: Followed | None = None
         self._epochs: dict[object, int] = {}
         """For each optimizer of a plain loop."""
+        self._is_undecided = False
+        """Whether a backward pass would tell something new about a pass."""
+        self._trained_by = 0
 
     def attach(self) -> None:
         session = self._session
@@ -100,6 +105,8 @@ class Loaders:
         when = session.when(source.made_at or session.here())
         described = _describe(loader, Pass(source.number, "", when, stage, is_trained=stage == "train"))
         followed = self._open[key] = Followed(described, source)
+        self.has_own_pass |= stage is None
+        self._is_undecided = True
         if len(self._open) > 64:
             self.end(next(iter(self._open.values())))
         session.emit(Kind.ITER, loader=described)
@@ -107,14 +114,19 @@ class Loaders:
 
     def pulled(self, followed: Followed, batch: Any) -> None:
         session, loader = self._session, followed.loader
-        tensor = first_tensor(batch)
-        self.shape = shape = tensor.shape if tensor is not None and not tensor.is_nested else None
-        rows = shape[0] if shape else 0
-        followed.rows = followed.rows or rows
+        is_short = False
+        if loader.stage is None:
+            tensor = first_tensor(batch)
+            self.shape = shape = tensor.shape if tensor is not None and not tensor.is_nested else None
+            rows = shape[0] if shape else 0
+            followed.rows = followed.rows or rows
+            is_short, self._is_undecided = rows < followed.rows, self._is_undecided or not loader.is_trained
         loader.pulled += 1
         session.batches += 1
         if loader.pulled == 1:  # The iterator that this one replaces has been let go by now.
             self.end_abandoned()
+            if followed.source.is_trained or loader.is_trained:
+                session.on_new_pass()
         session.loader, self._latest, followed.pulled_at = loader, followed, session.batches
         if followed.made:
             self._pass_on_samples(followed)
@@ -122,7 +134,7 @@ class Loaders:
             Kind.PULL,
             loader=loader,
             when=session.when(),
-            is_short=rows < followed.rows,
+            is_short=is_short,
             is_empty=batch is None,
             in_step=bool(session.entry and session.entry.in_step),
         )
@@ -144,14 +156,22 @@ class Loaders:
         for followed in [each for each in self._open.values() if each.loader.stage or not only_trainers]:
             self.end(followed)
 
-    def note_training(self, optimizer: object) -> None:
+    def begin_entry_point(self) -> None:
+        self.end_abandoned()
+        self.has_own_pass = any(each.loader.stage is None for each in self._open.values())
+
+    def note_training(self, optimizer: int | None = None) -> None:
         """A backward pass has run: the latest batch was for training, and so were those fetched along with it."""
+        if not self._is_undecided:
+            return
+        optimizer = self._trained_by = self._trained_by if optimizer is None else optimizer
+        self._is_undecided = False
         session, passes = self._session, [each.loader for each in self._open.values()]
         for followed in self._open.values():
             loader = followed.loader
             is_along = session.batches - followed.pulled_at < 4 and not loader.is_complete and loader.pulled
             if loader.stage is None and not loader.is_trained and (followed is self._latest or is_along):
-                if not (session.entry and session.entry.position()):
+                if session.entry is None:
                     if not any(each.is_trained and not each.is_complete for each in passes):
                         session.epoch = self._epochs[optimizer] = self._epochs.get(optimizer, -1) + 1
                         bounded(self._epochs)
@@ -159,7 +179,7 @@ class Loaders:
                 loader.is_trained = followed.source.is_trained = True
                 loader.is_dropped_at_once = loader.pulled == 1 and followed.iterator() is None
                 followed.source.passes += 1
-            if loader.is_trained:
+            if loader.is_trained and loader.trained_by is None:
                 loader.trained_by = optimizer
 
     def _source(self, dataset: Any) -> _Source:
@@ -225,6 +245,7 @@ class Loaders:
                     indices=indices,
                     samples=fetch.samples[0] if followed.loader.is_stream else len(indices),
                     fingerprints=fetch.samples[1],
+                    labels=fetch.samples[2],
                     knows_worker=fetch.knows_worker,
                 )
 
@@ -280,6 +301,8 @@ class Loaders:
         followed = self._open.get(id(args[0]))
         if followed is None or followed.iterator() is not args[0]:
             return None
+        if self.is_fetching:
+            return followed, ()
         return followed, self._start_own_fetch(followed.source.dataset(), followed.source, followed, "next")
 
     def _after_next(self, token: Any, batch: Any, error: BaseException | None) -> None:

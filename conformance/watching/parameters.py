@@ -16,8 +16,10 @@ from conformance.watching.session import Session
 from conformance.watching.torch_private import version_of
 
 _VALUES = 32
-_FIRST_PASSES, _THEN_EVERY = 16, 251
-"""The second is prime, so that it falls on each kind of pass in a cycle of them."""
+_FIRST_PASSES, _LATER_PASSES = 16, 3
+"""How many backward passes in a row are searched at the start of a run, and each time after that."""
+_LONGEST_GAP = 509
+"""It is prime, so that the searches fall on each kind of pass in a cycle of them."""
 
 
 def some_values(tensor: torch.Tensor) -> torch.Tensor:
@@ -27,10 +29,6 @@ def some_values(tensor: torch.Tensor) -> torch.Tensor:
     flat = tensor.detach().reshape(-1)
     flat = flat.abs() if flat.is_complex() else flat
     return flat[:: len(flat) // _VALUES | 1][:_VALUES].to(torch.float32, copy=True)
-
-
-def _is_due(number: int) -> bool:
-    return number <= _FIRST_PASSES or number.bit_count() == 1 or number % _THEN_EVERY == 0
 
 
 @dataclass
@@ -49,14 +47,36 @@ class Strays:
         self.models: WeakSet[torch.nn.Module] = WeakSet()
         """The outermost modules that have run, which give parameters their names."""
         self._seen: dict[int, _Seen] = {}
+        self.next_search = 1
+        """The number of the next backward pass that is to be searched."""
         self._keys = count()
+        self._searches_left = _FIRST_PASSES
+        self._learning: dict[int, int] = {}
+        """By a model's id: a hash of which of its parameters take gradients."""
+
+    def have_models_changed(self, passes: int) -> bool:
+        """Whether other parameters take gradients than when this was last asked. If so, a search is due."""
+        before, self._learning = self._learning, {id(each): _hash_of_learning(each) for each in list(self.models)}
+        if all(before.get(key, now) == now for key, now in self._learning.items()):
+            return False
+        self.next_search, self._searches_left = passes + 1, _FIRST_PASSES
+        return True
+
+    def add_model(self, model: torch.nn.Module) -> None:
+        if model not in self.models:
+            self.models.add(model)
+            self._learning[id(model)] = _hash_of_learning(model)
+            bounded(self._learning, KEPT)
 
     def find(
         self, number: int, args: Any, optimizers: Iterable[Any]
     ) -> tuple[dict[int, Stray] | None, list[int], bool]:
         """For the `number`th backward pass: its strays, those that are strays no more, and whether it fed an input."""
-        if not (args and _is_due(number)):
+        if not args or number < self.next_search:
             return None, [], False
+        self._searches_left -= 1
+        if not self._searches_left:
+            self.next_search, self._searches_left = number + min(3 * number, _LONGEST_GAP), _LATER_PASSES
         owned = frozenset[int]().union(*(each.ids for each in optimizers))
         leaves = [each for each in _leaves(args[0]) if id(each) not in owned and each.grad is not None]
         parameters = [each for each in leaves if isinstance(each, torch.nn.Parameter)]
@@ -94,6 +114,10 @@ class Strays:
             for path, module in model.named_modules()
             for name, tensor in module.named_parameters(recurse=False)
         }
+
+
+def _hash_of_learning(model: torch.nn.Module) -> int:
+    return hash(tuple(id(each) for each in model.parameters() if each.requires_grad))
 
 
 def _leaves(roots: Any) -> list[torch.Tensor]:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from threading import get_ident
 from time import perf_counter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch.compiler import is_compiling
+from torch.compiler import is_dynamo_compiling
 
 from conformance.rules.fetching import Pass
 from conformance.trace import Event, Kind, When
@@ -20,14 +21,16 @@ from spec.profiling.patches import Patches, looking_like
 from spec.profiling.places import is_users, place, users_frame
 from spec.profiling.profile import Profile
 from spec.profiling.recorder import Recorder
+from spec.profiling.rows import Row, as_shown
 
 Enter = Callable[[tuple[Any, ...], dict[str, Any]], Any]
 """Is given a call's arguments. It returns what `Leave` is to get, or `None` to leave the call alone."""
 Leave = Callable[[Any, Any, BaseException | None], None]
 """Is given that, the call's result, and its exception."""
 LOOP_ROW = "[Program].loop"
+BACKWARD_ROW = "[Torch].backward"
 _MOST_FAULTS = 5
-_FOLDER = os.path.dirname(__file__)
+WATCHER_FOLDER = os.path.dirname(__file__)
 
 
 class EntryPoint:
@@ -38,8 +41,10 @@ class EntryPoint:
     model: torch.nn.Module | None = None
     """The module whose mode counts for all the modules in it."""
     times_forward = True
+    backward_row = BACKWARD_ROW
     in_step = False
     in_hook = False
+    called_at = ""
 
     def __init__(self, row: str) -> None:
         self.row = row
@@ -57,6 +62,7 @@ class EntryPoint:
 class Session:
     def __init__(self, stall_seconds: float) -> None:
         self.recorder = Recorder(stall_seconds=stall_seconds)
+        self.tree = self.recorder.tree
         self.judgement = Judgement()
         self.patches = Patches()
         self.faults: list[str] = []
@@ -72,9 +78,16 @@ class Session:
         """Inside a fetch, a forward pass or a backward pass, where no further module call counts."""
         self.names: dict[str, Callable[[], str]] = {}
         """Rows whose names depend on what the run does later."""
+        self.idle_rows: dict[str, list[str]] = {}
+        """For a row, the default hooks that run once with each of its calls and do nothing, so are not wrapped."""
         self.on_first_steps: Callable[[], None] | None = None
         """Is called once, after the next update."""
-        self._outer: list[tuple[EntryPoint | None, int, int]] = []
+        self.is_examining = True
+        """Whether the present step's gradients are examined. See `routine`."""
+        self.examine: Callable[[], None] = lambda: None
+        """Has the next few steps examined."""
+        self.on_new_pass: Callable[[], None] = lambda: None
+        self._outer: list[tuple[EntryPoint | None, int, int, Pass | None]] = []
         self._has_loop = False
         self._active_at = 0.0
         self._events = 0
@@ -84,7 +97,7 @@ class Session:
         observer = Observer(self, enter, leave)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            if is_compiling() or (token := observer.before(args, kwargs)) is None:
+            if is_dynamo_compiling() or (token := observer.before(args, kwargs)) is None:
                 return function(*args, **kwargs)
             try:
                 result = function(*args, **kwargs)
@@ -102,7 +115,7 @@ class Session:
         observer = Observer(self, question)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return None if is_compiling() else observer.before(args, kwargs)
+            return None if is_dynamo_compiling() else observer.before(args, kwargs)
 
         never_compile(call, nor_what_it_calls=False)
         return call
@@ -135,22 +148,29 @@ class Session:
                 observer.after(token, None, None)
 
     def start(self, row: str) -> str:
+        """Only the watched thread comes here, so this and `stop` can skip the recorder's lock and its rarer cases."""
         if self.entry is None and not self._has_loop:
             self._has_loop = True
             self.recorder.start(LOOP_ROW)
-        recorder = self.recorder
-        if recorder.cuda is None:  # Only the watched thread comes here, so the recorder's lock is not needed.
-            recorder.tree.start(row, perf_counter())
+        if self.recorder.cuda is None:
+            tree = self.tree
+            node = tree.top = tree.top.children.get(row) or tree.top.child(row)
+            node.started = perf_counter()
         else:
-            recorder.cuda.start(row)
+            self.recorder.cuda.start(row)
         return row
 
     def stop(self, row: str, *_: object) -> None:
-        recorder, self._active_at = self.recorder, perf_counter()
-        if recorder.cuda is None:
-            recorder.tree.stop(row, self._active_at)
+        now = self._active_at = perf_counter()
+        tree = self.tree
+        node = tree.top
+        if self.recorder.cuda is not None:
+            self.recorder.cuda.stop(row)
+        elif node.name != row or tree.stopped_early or len(node.pending) + 1 >= node.room:
+            tree.stop(row, now)
         else:
-            recorder.cuda.stop(row)
+            tree.top = node.parent
+            node.pending.append(now - node.started)
 
     def set_evaluating(self, evaluating: bool) -> None:
         """For code that has no stages. It holds only directly inside the loop's span."""
@@ -160,12 +180,14 @@ class Session:
     def begin(self, entry: EntryPoint) -> None:
         if self.entry is None:
             self._end_loop()
-        self._outer.append((self.entry, self.epoch, self.step))
-        self.entry = entry
+        self.examine()
+        self._outer.append((self.entry, self.epoch, self.step, self.loader))
+        self.entry, self.loader = entry, None
         self.recorder.start(entry.row)
 
     def end(self, entry: EntryPoint) -> None:
-        self.entry, epoch, step = self._outer.pop()
+        self.entry, epoch, step, loader = self._outer.pop()
+        self.loader = None if loader is None or loader.is_over else loader
         if self.entry is not None:
             self.epoch, self.step = epoch, step
         entry.patches.undo()
@@ -211,7 +233,7 @@ class Session:
     def emit(self, kind: Kind, name: str = "", /, **data: Any) -> None:
         self._events += 1
         event = Event(kind, name, 0, self._events, data)
-        for rule in self.judgement.listeners[kind]:
+        for rule in self.judgement.listeners[id(kind)]:
             try:
                 rule.see(event)
             except Exception:
@@ -227,33 +249,39 @@ class Session:
         if is_over:
             self._end_loop()
         now = None if is_over else perf_counter()
-        return self.recorder.snapshot(now, lambda row: self.names[row]() if row in self.names else row)
+        profile = self.recorder.snapshot(now, lambda row: self.names[row]() if row in self.names else row)
+        tree = profile.tree()
+        idle = [
+            Row((*row.path[:-1], name), row.calls, 0.0, 0.0, 0.0, 0.0, {})
+            for row in tree
+            for name in self.idle_rows.get(row.name, ())
+        ]
+        rows = as_shown([*tree, *idle])
+        return Profile(rows, profile.clock, phases=profile.phases, stalls=profile.stalls, lines=profile.lines)
 
 
 class Observer:
     """Keeps the watcher's faults, and its other threads, away from the program."""
 
     def __init__(self, session: Session | None = None, enter: Any = None, leave: Any = None) -> None:
-        self._session, self._enter, self._leave = session, enter, leave
+        self._session: Any = session or SimpleNamespace(thread=None)
+        self._enter, self._leave, self._is_for_any_thread = enter, leave, getattr(enter, "on_any_thread", False)
 
     def before(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        session = self._session
-        if session is None or session.thread is None:
-            return None
-        try:
-            if session.thread == get_ident() or getattr(self._enter, "on_any_thread", False):
+        thread = self._session.thread
+        if thread == get_ident() or (self._is_for_any_thread and thread is not None):
+            try:
                 return self._enter(args, kwargs)
-        except Exception:
-            session.fault()
+            except Exception:
+                self._session.fault()
         return None
 
     def after(self, token: Any, result: Any, error: BaseException | None) -> None:
-        assert self._session is not None
-        try:
-            if self._session.thread is not None:
+        if self._session.thread is not None:
+            try:
                 self._leave(token, result, error)
-        except Exception:
-            self._session.fault()
+            except Exception:
+                self._session.fault()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Observer, ()  # A class that is pickled by value takes its wrapped methods along.
@@ -278,6 +306,6 @@ def defined_at(function: Any) -> str:
 def users_call() -> str:
     """The line that made the call being observed, unless a library made it. `Module.eval` only passes a call on."""
     frame, passes_on = inspect.currentframe(), torch.nn.Module.eval.__code__
-    while frame is not None and (frame.f_code is passes_on or frame.f_code.co_filename.startswith(_FOLDER)):
+    while frame is not None and (frame.f_code is passes_on or frame.f_code.co_filename.startswith(WATCHER_FOLDER)):
         frame = frame.f_back
     return place(frame.f_code.co_filename, frame.f_lineno) if frame and is_users(frame.f_code.co_filename) else ""

@@ -13,6 +13,7 @@ from spec.profiling.call_tree import CallTree, OpenSpan
 from spec.profiling.cuda_clock import CudaClock
 from spec.profiling.loaders import Fetch, Meter
 from spec.profiling.node import Node
+from spec.profiling.phases import is_trainers
 from spec.profiling.profile import Profile
 from spec.profiling.record import Clock, Stall
 from spec.profiling.rows import EVALUATION_SPAN, RowPath, as_shown
@@ -21,6 +22,9 @@ from spec.profiling.trace import Trace
 
 _ENTRY_POINT = "[Trainer]."
 _SAVING = "[Trainer].save_checkpoint"
+MOST_OWN_NAMES = 1000
+FURTHER_SPANS = "(further spans)"
+"""The row of all the user's spans whose names come after the first `MOST_OWN_NAMES`."""
 _lock = RLock()
 if hasattr(os, "register_at_fork"):  # A loader's worker may be forked while another thread holds the lock.
     os.register_at_fork(after_in_child=lambda: globals().update(_lock=RLock()))
@@ -46,11 +50,15 @@ class Recorder:
         self.evaluating = False
         self._clock = clock
         self._entry_points: list[str] = []
+        self._own_names: set[str] = set()
         self._beside: dict[tuple[int, str], list[OpenSpan]] = {}
 
     def start(self, name: str) -> None:
         thread, is_entry_point = get_ident(), name.startswith(_ENTRY_POINT)
         with _lock:
+            if len(self._own_names) < MOST_OWN_NAMES and name not in self._own_names and _is_own(name):
+                self._own_names.add(name)
+            name = self._row_of(name)
             if is_entry_point and thread != self.thread and self._gives_way_to(name):
                 self._follow(thread)
             if thread != self.thread:
@@ -66,6 +74,7 @@ class Recorder:
     def stop(self, name: str) -> None:
         now, thread = self._clock(), get_ident()
         with _lock:
+            name = self._row_of(name)
             key = self._started_beside(thread, name) if self._beside else None
             if key is not None:
                 self.tree.record_outside(self._beside[key].pop(), now)
@@ -82,6 +91,11 @@ class Recorder:
             if name in self._entry_points:
                 self._entry_points.remove(name)
                 self.thread = self.thread if self._entry_points else self._maker
+
+    def _row_of(self, name: str) -> str:
+        """A step number in a name would otherwise cost memory at every step."""
+        has_row = len(self._own_names) < MOST_OWN_NAMES or name in self._own_names
+        return name if has_row or not _is_own(name) else FURTHER_SPANS
 
     def stop_at(self, name: str, then: float) -> None:
         """Stop an outermost span as of an earlier time. A device's clock cannot be turned back."""
@@ -252,8 +266,13 @@ class Recorder:
         return {**vars(self), "cuda": None, "sampler": self.sampler.stall_seconds}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._own_names = set()
         vars(self).update(state, thread=get_ident(), _maker=get_ident())
         self.sampler = Sampler(self._innermost, state["sampler"])
+
+
+def _is_own(name: str) -> bool:
+    return name != EVALUATION_SPAN and not is_trainers(name)
 
 
 class _Group:

@@ -14,6 +14,7 @@ import pytest
 from reference_trainer.loggers import Logger
 from reference_trainer.profilers import Profile, Profiler, SimpleProfiler, simple
 from spec import REGISTRY, Phase, load_registry
+from spec.profiling.recorder import FURTHER_SPANS, MOST_OWN_NAMES
 from tests.programs import Regression, trainer, with_hooks
 from tests.trainer.helpers import Sized, callback, module
 
@@ -313,3 +314,17 @@ def test_a_users_profiler_is_set_up_and_torn_down_around_each_entry_point(capsys
 
     trainer(profiler=Own()).fit(Regression(), Sized(1))
     assert events == [("setup", "fit"), ("teardown", "fit", "mine\n")]
+
+
+def test_spans_past_the_limit_on_names_share_one_row_and_still_add_up():
+    profiler = SimpleProfiler()
+    with profiler.profile("outer"):
+        for number in range(MOST_OWN_NAMES + 50):
+            with profiler.profile(f"step {number}"), profiler.profile("[Module]Model.training_step"):
+                pass
+        with profiler.profile("step 0"):
+            pass
+    rows = {row.name: row for row in profiler.rows()}
+    assert len(rows) == MOST_OWN_NAMES + 2
+    assert (rows[FURTHER_SPANS].calls, rows["step 0"].calls) == (51, 2)
+    assert sum(row.self_time for row in rows.values()) == pytest.approx(rows["outer"].total_time)

@@ -80,7 +80,7 @@ def test_no_step_reads_a_value():
     assert reads.count == 0
 
 
-@pytest.mark.parametrize(("owner", "name"), [(BatchesUsed, "see"), (Modules, "_mode")])
+@pytest.mark.parametrize(("owner", "name"), [(BatchesUsed, "see"), (Modules, "_scan")])
 def test_a_fault_in_the_watcher_is_reported_and_the_run_goes_on(owner, name, monkeypatch):
     expected = programs.weights(set_up_and_run(ordinary))
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)

@@ -13,6 +13,7 @@ import pytest
 
 from conformance.checks import all_checks
 from conformance.cli import main
+from conformance.cli.catalogue import watch_listing
 from conformance.report.files import read_report
 from conformance.watching.catalogue import CHECKS
 from spec.profiling.profile import Profile
@@ -145,7 +146,8 @@ def test_wrong_usage_is_refused_before_the_program_runs(arguments, cause, capsys
     assert not Path("ran").exists()
 
 
-def test_its_checks_can_be_explained_and_share_no_id_with_the_suites(capsys):
+def test_its_checks_are_listed_and_explained_and_share_no_id_with_the_suites(capsys):
     assert main(["explain", "fetch/epoch_told"]) == 0
     assert "set_epoch(epoch)" in capsys.readouterr().out
+    assert [line.split()[0] for line in watch_listing().splitlines()] == sorted(CHECKS)
     assert CHECKS.keys().isdisjoint(all_checks(()))

@@ -400,6 +400,70 @@ def lazy_layers(*_):
     train(model, SGD(model.parameters(), 0.1), batches())
 
 
+@sound
+def teacher_in_eval_mode_shares_the_optimizer(student, _):
+    both = nn.ModuleDict({"teacher": network().eval(), "student": student})
+    both.forward = lambda x: student(x) - both.teacher(x).detach()
+    train(both, SGD(both.parameters(), 0.1), batches())
+
+
+@sound
+def adds_a_pass_in_eval_mode_late(model, optimizer):
+    for index, batch in enumerate(batches(96)):
+        loss = loss_of(model.train(), batch)
+        optimizer.zero_grad()
+        (loss + (loss_of(model.eval(), batch) if index > 40 else 0)).backward()
+        optimizer.step()
+
+
+@sound
+def oversamples_a_subset(model, optimizer):
+    train(model, optimizer, batches(sampler=data.SubsetRandomSampler([*range(10), *range(6)])))
+
+
+class Noisy(Stream):
+    def __iter__(self):
+        return ((x + torch.randn(3), label) for x, label in super().__iter__())
+
+
+def train_on_labels(model, optimizer, labels):
+    stream = Noisy(((torch.zeros(3), label) for label in labels), shards=False)
+    train(model, optimizer, ([x, y[:, None].float()] for x, y in data.DataLoader(stream, 8, num_workers=2)), 1)
+
+
+@finds("fetch/samples_once")
+def augmented_stream_is_not_sharded(model, optimizer):
+    train_on_labels(model, optimizer, [index * index % 37 % 3 for index in range(40)])
+
+
+@sound
+def made_up_stream_counts_its_labels_off(model, optimizer):
+    train_on_labels(model, optimizer, [index % 3 for index in range(40)])
+
+
+@finds("effects/gradients_applied")
+def steps_outside_the_loop(model, optimizer):
+    for _ in range(2):
+        for batch in batches():
+            optimizer.zero_grad()
+            loss_of(model, batch).backward()
+        optimizer.step()
+
+
+@finds("effects/gradients_applied_once")
+def lists_parameters_twice(model, _):
+    with pytest.warns(UserWarning, match="duplicate"):
+        train(model, SGD([*model.parameters(), model[0].weight], 0.1), batches())
+
+
+@finds("effects/scheduler_steps")
+def scheduler_stays_with_the_old_optimizer(model, optimizer):
+    scheduler = lr_scheduler.StepLR(optimizer, 1)
+    for each in (optimizer, SGD(model.parameters(), 0.1)):
+        train(model, each, batches(), 1)
+        scheduler.step()
+
+
 def set_up_and_run(program):
     model = network()
     program(model, SGD(model.parameters(), 0.01, momentum=0.5))

@@ -7,6 +7,7 @@ import pytorch_lightning
 import torch
 import torchmetrics
 from ignite.engine import Engine, Events, create_supervised_evaluator, create_supervised_trainer
+from ignite.handlers import HandlersTimeProfiler
 from ignite.metrics import MeanSquaredError
 from torch import nn
 from torch.optim import SGD, lr_scheduler
@@ -102,6 +103,8 @@ MODULES = {
         ["fetch/samples_once"],
     ),
     "misspelt": ({"on_train_epoch_ends": lambda self: None}, ["order/hooks_run"]),
+    "misspelt_transfer": ({"on_after_batch_transfers": halve}, ["order/hooks_run"]),
+    "misspelt_loader": ({"datamodule": {"valid_dataloader": lambda _: batches()}}, ["order/hooks_run"]),
     "removed": ({"callback": {"on_batch_end": lambda *_: None}}, ["order/hooks_run"]),
     "skipped_by_manual": (
         {
@@ -122,6 +125,10 @@ MODULES = {
     "stray": ({"configure_optimizers": lambda self: SGD(self.net[0].parameters())}, ["effects/parameters_optimized"]),
     "scheduler": (
         {"training_step": manual("zero_grad", "backward", "step"), "configure_optimizers": scheduled},
+        ["effects/scheduler_steps"],
+    ),
+    "scheduler_hook_does_nothing": (
+        {"configure_optimizers": scheduled, "lr_scheduler_step": lambda self, scheduler, metric: None},
         ["effects/scheduler_steps"],
     ),
     "eval_mode": ({"on_train_epoch_start": lambda self: self.net.eval()}, ["effects/training_mode"]),
@@ -162,6 +169,18 @@ def test_the_rows_are_the_reference_trainers(library):
     ]
     assert len(wanted) > 8
     assert {name: seen.get(name) for name in wanted} == {name: own[name] for name in wanted}
+
+
+@BOTH
+@pytest.mark.parametrize("profiler", [None, "simple"])
+def test_a_span_of_the_users_has_a_row_inside_its_hook(library, profiler):
+    def training_step(self, batch):
+        with self.trainer.profiler.profile("augment"):
+            return self.loss(batch)
+
+    tree = watched(fit, library, flags={"profiler": profiler}, training_step=training_step).profile.tree()
+    own = [(row.path[-2:], row.calls) for row in tree if not row.name.startswith("[")]
+    assert own == [(("[Module]Regression.training_step", "augment"), 8)]
 
 
 class Copied(pytorch_lightning.LightningModule):
@@ -221,7 +240,25 @@ def cancel_evaluation(self, args, state, control, **_):
     control.should_evaluate = False
 
 
+def evaluate_by_hand(self, *_, **__):
+    return self.evaluation_loop(self.get_eval_dataloader(), "Evaluation").metrics
+
+
+def prepare_again(self, model, inputs, return_outputs=False, **_):
+    outputs = model(**self._prepare_inputs(inputs))
+    return (outputs["loss"], outputs) if return_outputs else outputs["loss"]
+
+
+def scheduled_in_vain(model):
+    model.scheduler = lr_scheduler.StepLR(optimizer := SGD(model.parameters()), 1)
+    return optimizer
+
+
 TRANSFORMERS = {
+    "evaluates_in_its_own_way": ({"methods": {"evaluate": evaluate_by_hand}}, []),
+    "repeats_the_default_transfer": ({"methods": {"compute_loss": prepare_again}}, []),
+    "scheduler_is_not_handed_over": ({"optimizer": scheduled_in_vain}, ["effects/scheduler_steps"]),
+    "start_for_begin": ({"callback": {"on_epoch_start": lambda *_, **__: None}}, ["order/hooks_run"]),
     "ordinary": ({"gradient_accumulation_steps": 3, "max_steps": 5, "eval_strategy": "steps", "eval_steps": 2}, []),
     "transfers_twice": (
         {
@@ -298,7 +335,12 @@ def train_ignite(change=lambda *_: None, loader=None, *, is_own_step=False):
     return model
 
 
+def time_handlers(trainer, _):
+    HandlersTimeProfiler().attach(trainer)
+
+
 IGNITE = {
+    "under_its_own_profiler": ({"change": time_handlers}, []),
     "ordinary": ({}, []),
     "terminated": ({"change": lambda trainer, _: trainer.on(Events.ITERATION_STARTED(once=3))(trainer.terminate)}, []),
     "list": ({"loader": lambda: list(batches())}, []),
@@ -331,6 +373,17 @@ def test_ignite(name):
     models = [train_ignite(**options)]
     assert_finds(watched(lambda: models.append(train_ignite(**options))), *ids)
     assert programs.weights(models[0]) == programs.weights(models[1])
+
+
+def test_an_evaluator_of_a_list_is_found_in_training_mode():
+    def program():
+        model, held_out = network(), list(batches(4))
+        trainer = create_supervised_trainer(model, SGD(model.parameters()), nn.MSELoss())
+        evaluator = Engine(torch.no_grad()(lambda _, batch: model(batch[0])))
+        trainer.on(Events.EPOCH_COMPLETED)(lambda: evaluator.run(held_out))
+        trainer.run(batches(), max_epochs=2)
+
+    assert_finds(watched(program), "effects/evaluation_mode")
 
 
 def test_the_rows_of_ignite():

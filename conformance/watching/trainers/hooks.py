@@ -8,6 +8,7 @@ import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from operator import getitem
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from conformance.watching.loaders import Loaders, fetch_row
 from conformance.watching.optimizers import Optimizers
 from conformance.watching.session import EntryPoint, Session, defined_at, on_any_thread
 from spec.spelling import closest
+
+_SYNONYMS = {"val": "validation", "valid": "validation", "begin": "start"}
 
 
 class Parts(NamedTuple):
@@ -39,7 +42,7 @@ class Hook:
     after: Callable[["Hook", Any, BaseException | None], None] | None = None
     calls: int = 0
 
-    @property
+    @cached_property
     def title(self) -> str:
         return self.row.partition("]")[2]
 
@@ -53,6 +56,7 @@ class HookedCall(EntryPoint):
         self.hooks: list[Hook] = []
         self.running: list[Hook] = []
         self.called_at = self.session.here()
+        self.loaders.begin_entry_point()
         self.steps: Counter[str] = Counter()
         self._tables: dict[tuple[type, str], dict[int, Hook]] = {}
         self._labels: dict[int, str] = {}
@@ -61,19 +65,25 @@ class HookedCall(EntryPoint):
     def finish(self, *, succeeded: bool) -> None:
         """Judge what can be judged only now."""
 
+    def hook_failed(self) -> None:
+        """A hook has raised an exception."""
+
     def fetch_row(self, loader: Any) -> str | None:
         return fetch_row(self.stage or "train")
 
     def is_new(self, host: Any) -> bool:
         return host is not None and id(host) not in self._labels
 
-    def wrap(self, owner: str, host: Any, name: str, before: Any = None, after: Any = None) -> Hook:
+    def row_of(self, owner: str, host: Any, name: str) -> str:
         if id(host) not in self._labels:
             kind = type(host).__name__
             self._classes[kind] += 1
             self._labels[id(host)] = kind if self._classes[kind] == 1 else f"{kind}#{self._classes[kind]}"
+        return f"[{owner}]{self._labels[id(host)]}.{name}"
+
+    def wrap(self, owner: str, host: Any, name: str, before: Any = None, after: Any = None) -> Hook:
         method = getattr(host, name)
-        hook = Hook(host, name, f"[{owner}]{self._labels[id(host)]}.{name}", defined_at(method), before, after)
+        hook = Hook(host, name, self.row_of(owner, host, name), defined_at(method), before, after)
         self.hooks.append(hook)
         function, key = inspect.getattr_static(host, name), (type(host), name)
         if key in self._tables and name not in getattr(host, "__dict__", ()):
@@ -106,14 +116,17 @@ class HookedCall(EntryPoint):
         self.session.stop(hook.row)
         self.running.remove(hook)
         self.in_hook = bool(self.running)
+        if error is not None:
+            self.hook_failed()
         if hook.after is not None:
             hook.after(hook, result, error)
 
-    def count_step(self, hook: Hook, batches_taken: int = 1, **more: Any) -> None:
+    def count_step(self, batches_taken: int = 1, **more: Any) -> None:
         session, stage = self.session, self.stage or "train"
-        session.catch_up()
+        if session.is_examining:
+            session.catch_up()
         self.steps[stage] += 1
-        session.emit(Kind.STEP, stage, batches_taken=batches_taken, when=session.when(self.called_at), **more)
+        session.emit(Kind.STEP, stage, stage=stage, trains=True, batches_taken=batches_taken, **more)
 
     def report_hook(self, hook: Hook, *, came: bool, why: str = "") -> None:
         when = self.session.when(hook.place)
@@ -180,10 +193,14 @@ def meant_hook(name: str, known: Collection[str], methods: dict[str, Any]) -> st
     if name.startswith("_") or any(name in code.co_names for code in codes if code):
         return None
     is_event = name.startswith("on_")
-    spelt_out = name.replace("val_", "validation_").replace("valid_", "validation_")
-    close = closest(spelt_out, known, cutoff=0.8 if is_event else 0.88)
+    by_spelling = {_respelt(each): each for each in known}
+    close = [by_spelling[each] for each in closest(_respelt(name), by_spelling, cutoff=0.8 if is_event else 0.88)]
     is_helper = close and not is_event and (name.startswith(f"{close[0]}_") or close[0] in methods)
     return close[0] if close and not is_helper else None
+
+
+def _respelt(name: str) -> str:
+    return "_".join(_SYNONYMS.get(word, word) for word in name.split("_"))
 
 
 class Order:
@@ -203,8 +220,7 @@ class Order:
     def see(self, site: str, title: str, inside: str | None = None) -> None:
         """`inside` names the hook that has called this one. The lifecycle puts none of these inside another."""
         if self.is_judged and self._broken is None and site in self._judged:
-            self._rule.see(Event(Kind.ENTER, site, 0, 0, {}))
-            if self._rule.is_broken or inside:
+            if not self._rule.take(site) or inside:
                 self._session.catch_up()
                 where = f"inside {inside}" if inside else f"after {self._previous or 'no other hook'}"
                 self._broken = f"{title} ran out of turn, {where}", self._session.when(self._session.here())
@@ -228,9 +244,11 @@ class Transfers:
         self._calls: dict[Hook, int] = {}
         self._extra_at: dict[Hook, str] = {}
         self._first: dict[Hook, Violation] = {}
+        self._harmless: set[Hook] = set()
         self._batches = 0
 
-    def judge(self, hook: Hook) -> None:
+    def judge(self, hook: Hook, *, is_harmless: bool = False) -> None:
+        self._harmless |= {hook} if is_harmless else set()
         self._rules[hook] = TransferOnce(hook.name)
 
     def ran(self, hook: Hook) -> None:
@@ -241,17 +259,20 @@ class Transfers:
     def end_batch(self, stage: str | None) -> None:
         """`None` for a batch that no step got."""
         self._batches += stage is not None
-        batch = [BatchId(stage or "", 0, self._batches)]
         for hook, rule in self._rules.items() if stage else ():
-            calls = self._calls.get(hook, 0)
+            if (calls := self._calls.get(hook, 0)) == 1:
+                continue  # The rule would learn nothing from it.
+            batch = [BatchId(stage or "", 0, self._batches)]
             for _ in range(calls):
                 rule.see(Event(Kind.ENTER, hook.name, 0, 0, {"arguments": {"batch": batch}}))
             rule.see(Event(Kind.STEP, "", 0, 0, {"batches": batch}))
-            if calls != 1 and hook not in self._first:
+            if hook not in self._first:
+                self._session.catch_up()
                 seen = (
                     f"{hook.title} {f'ran {calls} times' if calls else 'did not run'} on a batch of the {stage} stage"
                 )
-                self._first[hook] = Violation("", seen, when=self._session.when(self._extra_at.get(hook) or hook.place))
+                when = self._session.when(self._extra_at.get(hook) or hook.place or self._session.here())
+                self._first[hook] = Violation("", seen, when=when, is_note=hook in self._harmless)
         self._calls.clear()
 
     def settle(self) -> None:

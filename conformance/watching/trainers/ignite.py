@@ -69,6 +69,8 @@ class _Run(HookedCall):
         self._order = Order(self.session, "fit", [f"callback.{each}" for each in _EVENTS.values()])
         self._order.is_judged = not engine.state.iteration or engine.state.epoch == engine.state.max_epochs
         self._handlers: dict[tuple[int, Any], tuple[Any, Any]] = {}
+        self._ran: set[tuple[int, Any]] = set()
+        """Handlers without their wrappers, which Ignite's own profiler adds and removes during a run."""
         self._rows: dict[str, int] = {}
         self._fired: set[Any] = set()
         self._fetch: Any = None
@@ -143,6 +145,7 @@ class _Run(HookedCall):
                 self.wrap("Metric", host, "compute")
             return self.session.timed(function, "[Callback]" + title.replace("{}", f"#{nth}" * (nth > 1)))
 
+        self._ran.add((id(inspect.unwrap(handler)), event))
         # Only the calls that an event's filter lets through are the handler's.
         filtered = _with_cell(handler, "handler", timed) if hasattr(handler, "_parent") else handler
         return timed(handler) if filtered is handler else filtered
@@ -157,7 +160,7 @@ class _Run(HookedCall):
                     self.session.emit(
                         Kind.HOOK_DEFINED,
                         f"{_title(handler)}, a handler of {name},",
-                        calls=(id(handler), event) in self._handlers,
+                        calls=(id(inspect.unwrap(handler)), event) in self._ran,
                         came=succeeded and (self._order.is_judged or event in self._fired),
                         why=", as it was attached after the event"
                         if event in self._fired

@@ -13,7 +13,7 @@ from conformance.watching.fingerprints import first_tensor
 from conformance.watching.loaders import Followed, fetch_row
 from conformance.watching.session import defined_at, users_call
 from conformance.watching.torch_private import COMPILED_MODULE
-from conformance.watching.trainers import lightning_fetches
+from conformance.watching.trainers import lightning_fetches, own_spans
 from conformance.watching.trainers.hooks import (
     Hook,
     HookedCall,
@@ -32,13 +32,9 @@ _RECORDS = {hook.name: hook for hook in reversed(REGISTRY.hooks)}
 _STEPS = {stage.step_name for stage in Stage}
 _TRANSFERS = [hook.name for hook in REGISTRY.hooks if hook.phase is Phase.TRANSFER and Owner.MODULE in hook.owners]
 _NOTICE = re.compile(r"on_(fit|train|validation|test|predict)(_epoch|_batch)?_(start|end)")
-_ALWAYS = (
-    *_TRANSFERS,
-    "backward",
-    "on_validation_start",
-    "on_validation_end",
-    "on_train_epoch_end",
-)
+_TRAINING_FETCH = fetch_row("train")
+_MOVE = "transfer_batch_to_device"
+_ALWAYS = (_MOVE, "on_validation_start", "on_validation_end", "on_train_epoch_end")
 """Defaults that do a step's work, or that show where a run stands."""
 _OLD_HOOKS = {each.name: each for each in REGISTRY.removed}
 _OCCASIONS = {
@@ -102,6 +98,7 @@ class Call(HookedCall):
         self.trainer, self._library, self._entry_point = trainer, library, entry_point
         self._is_lightning = hasattr(trainer, "_run_stage")
         self._transfers = Transfers(self.session)
+        self._first_transfer = self._last_transfer = _MOVE
         self._late: set[int] = set()
         """Callbacks that were added during the run, and may have missed their occasion."""
         self._orders: list[Order] = []
@@ -153,9 +150,17 @@ class Call(HookedCall):
             if hasattr(type(each), "compute") and hasattr(type(each), "reset") and not is_torchmetrics:
                 self.wrap("Metric", each, "compute")
         transfers = [each for each in self.hooks if each.name in _TRANSFERS]
-        for hook in [each for each in transfers if each.place] or transfers[1:2] * (len(transfers) == len(_TRANSFERS)):
+        names = sorted((each.name for each in transfers), key=_TRANSFERS.index)
+        self._first_transfer, self._last_transfer = names[0], names[-1]
+        moves = [each for each in transfers if each.name == _MOVE]
+        for hook in [each for each in transfers if each.place] or moves * (len(moves) == 1):
             if not getattr(self.trainer, "overlap_transfer", False):
                 self._transfers.judge(hook)
+        mover = next((each for each in moves if each.host is datamodule), moves[0])
+        idle = [self.row_of(Owner.MODULE.label, module, name) for name in _TRANSFERS if name not in names]
+        self.session.idle_rows[mover.row] = idle
+        hosts = [*module.modules(), datamodule, *self.trainer.callbacks]
+        own_spans.attach(self.session, self, self.trainer.profiler, hosts)
         if not self._is_lightning:
             lightning_fetches.attach_to_reference(self.session, self, self.trainer.profiler)
 
@@ -169,8 +174,6 @@ class Call(HookedCall):
         registry = getattr(self.trainer, "registry", REGISTRY)
         custom = {hook.name for _, hook in registry.sites(owner)} - declared
         wanted = set(_ALWAYS if owner is Owner.MODULE else ())
-        if self._is_lightning and owner is Owner.MODULE:  # The reference trainer would take these for overrides.
-            wanted |= {"optimizer_step", "lr_scheduler_step"}
         wanted |= {"predict_step"} if owner is Owner.MODULE and self._entry_point == "predict" else set()
         strays = {}
         for name in methods:
@@ -181,10 +184,14 @@ class Call(HookedCall):
             may_be_stray = is_users and not owner.is_component and name not in custom and not hasattr(base, name)
             if may_be_stray and (stray := self._why_never_called(owner, name, declared, methods)):
                 strays[name] = stray
+        if owner is Owner.MODULE:
+            self._time_defaults(host, wanted)
         sites = {}
         for name in sorted(wanted | strays.keys()):
             if callable(getattr(host, name, None)):
-                hook = self.wrap(owner.label, host, name, self._before, self._after)
+                is_followed = name in _TRANSFERS or name in _STEPS or _NOTICE.fullmatch(name)
+                before = self._before_transfer if name in _TRANSFERS else self._before if is_followed else None
+                hook = self.wrap(owner.label, host, name, before, self._after_hook(name))
                 if name in strays:
                     self._strays[hook] = strays[name]
                 elif name in declared and hasattr(base, name) and (_NOTICE.fullmatch(name) or name in _STEPS):
@@ -194,6 +201,18 @@ class Call(HookedCall):
         if sites and is_users and not is_late and not owner.is_component and self._entry_point in _ENTRY_POINTS:
             self._orders.append(order := Order(self.session, self._entry_point, sites.values()))
             self._ordered |= {hook: (site, order) for hook, site in sites.items()}
+
+    def _time_defaults(self, module: Any, defined: set[str]) -> None:
+        """These get a row and no more. The reference trainer would take a wrapper for an override."""
+        self.backward_row = self.row_of(Owner.MODULE.label, module, "backward")
+        for name in {"optimizer_step", "lr_scheduler_step"} - defined if self._is_lightning else ():
+            timed = self.session.timed(getattr(type(module), name), self.row_of(Owner.MODULE.label, module, name))
+            self.patches.set(type(module), name, timed)
+
+    def _after_hook(self, name: str) -> Any:
+        if name in _TRANSFERS or name in _STEPS:
+            return self._after_step if name in _STEPS else self._after_transfer
+        return {"configure_callbacks": self._add_callbacks, "on_train_batch_start": self._after_batch_start}.get(name)
 
     def _why_never_called(self, owner: Owner, name: str, declared: set[str], methods: Any) -> tuple[str, str] | None:
         if name in declared:
@@ -211,13 +230,8 @@ class Call(HookedCall):
         return None
 
     def _before(self, hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        name = hook.name
-        caller = None
-        for each in self.running:
-            caller = caller if _passes_on(each, name) else each
-        if name in _TRANSFERS:
-            self._before_transfer(hook, args, caller)
-        elif name in _STEPS and hook.host is self.model and caller is None:
+        name, caller = hook.name, self._caller(hook) if self.running else None
+        if name in _STEPS and hook.host is self.model and caller is None:
             self._before_step(hook, args)
         elif name in ("on_validation_start", "on_validation_end") and caller is None:
             if self._entry_point == "fit" and self.session.is_outermost(self):
@@ -225,31 +239,45 @@ class Call(HookedCall):
             self._epoch_validations += hook.host is self.model and name == "on_validation_start" and self.stage == "val"
         elif name == "on_train_epoch_end" and hook.host is self.model and caller is None:
             self._end_epoch()
-        if hook in self._ordered and caller is not None and not users_call():
+        if hook not in self._ordered:
+            return
+        if caller is not None and not users_call():
             self._stop_judging_order()  # A hook has started one of the trainer's loops, as a rate finder does.
-        elif hook in self._ordered and not _is_borrowed(hook, caller):
+        elif caller is None or not _is_borrowed(hook, caller):
             site, order = self._ordered[hook]
             order.see(site, hook.title, inside=caller.title if caller else None)
 
-    def _after(self, hook: Hook, result: Any, error: BaseException | None) -> None:
-        name = hook.name
-        if name in _TRANSFERS and not self.in_step and (hook.place or name == _TRANSFERS[-1]):
+    def _caller(self, hook: Hook) -> Hook | None:
+        """The running hook whose own code has called this one."""
+        return next((each for each in reversed(self.running) if not _passes_on(each, hook.name)), None)
+
+    def _after_transfer(self, hook: Hook, result: Any, _: object) -> None:
+        if not self.in_step and (hook.place or hook.name == self._last_transfer):
             self._batch.append(ref(tensor) if (tensor := first_tensor(result)) is not None else lambda: result)
-        elif name in _STEPS and hook.host is self.model:
-            self.in_step = any(each.name in _STEPS for each in self.running if each.host is self.model)
-        elif name == "configure_callbacks":
-            for callback in result if isinstance(result, list | tuple) else [result]:
-                self._add(Owner.CALLBACK, callback)
-        if error is not None or (name == "on_train_batch_start" and type(result) is int and result == -1):
+
+    def _after_step(self, hook: Hook, *_: object) -> None:
+        if hook.host is self.model:
+            self.in_step = self.in_hook and any(each.name in _STEPS for each in self.running if each.host is self.model)
+
+    def _add_callbacks(self, _: Hook, result: Any, error: object) -> None:
+        for callback in result if isinstance(result, list | tuple) else [result]:
+            self._add(Owner.CALLBACK, callback)
+
+    def _after_batch_start(self, _: Hook, result: Any, error: object) -> None:
+        if type(result) is int and result == -1:
             self._stop_judging_order()
+
+    def hook_failed(self) -> None:
+        self._stop_judging_order()
 
     def _stop_judging_order(self) -> None:
         self._is_cut_short = True
         for order in self._orders:
             order.is_judged = False
 
-    def _before_transfer(self, hook: Hook, args: tuple[Any, ...], caller: Hook | None) -> None:
-        if caller is None and hook.name == _TRANSFERS[0] and (self._stepped or self._is_fetched):
+    def _before_transfer(self, hook: Hook, args: tuple[Any, ...], _: object) -> None:
+        caller = self._caller(hook) if self.running else None
+        if caller is None and hook.name == self._first_transfer and (self._stepped or self._is_fetched):
             self._end_batch()
             self._is_fetched = False
         if caller is None or caller.name in _TRANSFERS:
@@ -277,7 +305,7 @@ class Call(HookedCall):
         if not self._stepped:  # A closure, or a second optimizer, takes the same batch again.
             self._stepped, self._is_fetched = self.stage or "train", False
             self._epoch_steps += self._stepped == "train"
-            self.count_step(hook)
+            self.count_step()
         self.in_step = True
 
     def _end_epoch(self) -> None:
@@ -308,7 +336,7 @@ class Call(HookedCall):
     def fetch_row(self, loader: Any) -> str:
         stage = self.stage or "train"
         if stage == "train":
-            return fetch_row(stage)
+            return _TRAINING_FETCH
         if loader is not None:
             datasets = [getattr(each, "dataset", each) for each in self._loaders_of(stage)]
             own = getattr(loader, "dataset", loader)
@@ -368,8 +396,9 @@ class Call(HookedCall):
             order.settle(self.called_at, succeeded=succeeded)
         if getattr(self.model, "automatic_optimization", False):
             self._schedulers += [config.scheduler for config in self.trainer.lr_scheduler_configs]
-        for scheduler in self._schedulers:
-            self.optimizers.hand_over(scheduler)
+        is_users_job = any(each.name == "lr_scheduler_step" and each.place and each.calls for each in self.hooks)
+        for scheduler in () if is_users_job else self._schedulers:
+            self.optimizers.schedulers.hand_over(scheduler)
         for hook in self.hooks:
             if hook.place and hook.row.startswith(("[Module]", "[DataModule]", "[Callback]")):
                 is_present = id(hook.host) not in self._late and (
@@ -378,11 +407,15 @@ class Call(HookedCall):
                 name, why = self._strays.get(hook, (hook.name, ""))
                 if not why and not getattr(self.model, "automatic_optimization", True) and name in _OCCASIONS:
                     why = ", as optimization is manual"
-                self.report_hook(hook, came=succeeded and is_present and self._has_come(name), why=why)
+                self.report_hook(hook, came=succeeded and is_present and self._has_come(name, hook), why=why)
 
-    def _has_come(self, name: str) -> bool:
+    def _has_come(self, name: str, hook: Hook) -> bool:
         """Whether the run held an occasion for this hook. It cannot tell for those that depend on settings."""
         session, record = self.session, _RECORDS.get(name)
+        if hook in self._strays and name in _TRANSFERS:  # Under its right name, it is `transfer/once` that judges it.
+            return bool(self.steps)
+        if hook in self._strays and name == "val_dataloader":
+            return bool(self.steps["train"] and self.trainer.limit_val_batches and not self.trainer.val_dataloaders)
         if name in _OCCASIONS:
             return {
                 "any": bool(self.steps),
@@ -403,9 +436,7 @@ def _passes_on(running: Hook, name: str) -> bool:
     return is_component or (running.name == "optimizer_step" and name in _STEPS)
 
 
-def _is_borrowed(hook: Hook, caller: Hook | None) -> bool:
+def _is_borrowed(hook: Hook, caller: Hook) -> bool:
     """A step, an object's own hook or another stage's is often called for what it does, with no event implied."""
-    if caller is None:
-        return False
     stages = [getattr(_RECORDS.get(each.name), "stage", None) for each in (hook, caller)]
     return hook.name in _STEPS or (hook.host is caller.host and caller.name not in _STEPS) or stages[0] != stages[1]

@@ -83,7 +83,7 @@ class _Call(HookedCall):
             and not self._steps_in_pass
             and is_untouched
         ):
-            self.count_step(hook, 0, fetched_in=self._passes - 1, current=self._passes, restarts=True)
+            self.count_step(0, **self._origin(self._passes - 1))
 
     def _after_transfer(self, hook: Hook, batch: Any, error: BaseException | None) -> None:
         if error is None and self.loaders.is_fetching:
@@ -96,8 +96,13 @@ class _Call(HookedCall):
         while self._ahead and not origin:
             batch, fetched_in = self._ahead.popleft()
             if len(args) > 1 and batch is args[1]:
-                origin = {"fetched_in": fetched_in, "current": self._passes, "restarts": self._restarts}
-        self.count_step(hook, **origin)
+                origin = self._origin(fetched_in)
+        self.count_step(**origin)
+
+    def _origin(self, fetched_in: int) -> dict[str, Any]:
+        self.session.catch_up()
+        when = self.session.when(self.called_at)
+        return {"fetched_in": fetched_in, "current": self._passes, "restarts": self._restarts, "when": when}
 
     def _after_step(self, *_: object) -> None:
         self.in_step = False

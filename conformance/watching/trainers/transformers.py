@@ -1,11 +1,12 @@
 """The `Trainer` of Transformers: its callbacks, and the methods that people override."""
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
 
-from conformance.trace import Kind
+from conformance.trace import Kind, When
 from conformance.watching.session import defined_at
 from conformance.watching.trainers.hooks import (
     Hook,
@@ -43,10 +44,28 @@ _EVENTS = {
 def attach(parts: Parts, module: Any) -> None:
     session, callbacks = parts.session, sys.modules["transformers.trainer_callback"]
 
-    def begin(name: str, trainer: Any) -> _Call:
+    patched: set[type] = set()
+
+    def begin(name: str, arguments: dict[str, Any]) -> _Call | None:
+        trainer, outer = next(iter(arguments.values())), session.entry
+        trainer = trainer[0] if isinstance(trainer, tuple) else trainer  # A decorator's `*args`.
+        if isinstance(outer, _Call) and outer.is_call_of(trainer, name):
+            return None  # An override has called the method that it overrides.
         session.trainer = "transformers", sys.modules["transformers"].__version__
         session.recorder.phases |= _METHODS
+        patch_entry_points(type(trainer))
+        if isinstance(outer, _Call) and name == "evaluate":
+            outer.evaluated(is_validation=arguments.get("eval_dataset") is None)
         return _Call(parts, name, trainer, module.Trainer, callbacks.TrainerCallback)
+
+    def patch_entry_points(trainer_class: type) -> None:
+        """A subclass may evaluate without its base class's `evaluate`."""
+        for kind in [
+            each for each in trainer_class.__mro__ if issubclass(each, module.Trainer) and each not in patched
+        ]:
+            patched.add(kind)
+            for name in _STAGES.keys() & vars(kind).keys():
+                patch_entry_point(parts, kind, name, partial(begin, name))
 
     def before_event(args: Any, _: Any) -> Any:
         if isinstance(call := session.entry, _Call):
@@ -54,8 +73,8 @@ def attach(parts: Parts, module: Any) -> None:
             return call, args[1]
         return None
 
-    for name in _STAGES:
-        patch_entry_point(parts, module.Trainer, name, lambda arguments, each=name: begin(each, arguments["self"]))
+    patch_entry_points(module.Trainer)
+    session.patch(module.Trainer, "__init__", lambda args, _: patch_entry_points(type(args[0])), session.stop)
     session.patch(
         callbacks.CallbackHandler, "call_event", before_event, lambda token, *_: token[0].after_event(token[1])
     )
@@ -73,9 +92,8 @@ class _Call(HookedCall):
         self._order = Order(self.session, "fit", [f"callback.{each}" for each in _EVENTS.values() if name == "train"])
         self._fired: set[str] = set()
         self._strays: dict[Hook, str] = {}
-        self._is_due = False
-        if isinstance(outer := self.session.entry, _Call) and name == "evaluate":
-            outer.evaluated()
+        self._due: When | None = None
+        self._validated_at = -1
         overrides = [
             each for each in own_methods(trainer, lambda kind: kind is trainer_class) if hasattr(trainer_class, each)
         ]
@@ -86,11 +104,15 @@ class _Call(HookedCall):
                 if method == _TRANSFER and (
                     hook.place or defined_at(trainer.compute_loss) or defined_at(trainer.training_step)
                 ):
-                    self._transfers.judge(hook)
+                    # The loader has moved the batch already, so Transformers' own hook changes nothing.
+                    self._transfers.judge(hook, is_harmless=not hook.place)
         for method in _METRICS:
             if callable(getattr(trainer, method, None)):
                 self.wrap("Metric", trainer, method)
         self._add_callbacks()
+
+    def is_call_of(self, trainer: Any, name: str) -> bool:
+        return trainer is self._trainer and self.stage == _STAGES[name] and not self.in_hook
 
     def position(self) -> tuple[int, int]:
         state = self._trainer.state
@@ -112,7 +134,7 @@ class _Call(HookedCall):
         if event in ("on_train_begin", "on_epoch_begin"):
             self._add_callbacks()
             self.session.epoch = int(self._trainer.state.epoch or 0)
-        if event in ("on_step_begin", "on_epoch_begin", "on_train_end") and self._is_due:
+        if event in ("on_step_begin", "on_epoch_begin", "on_train_end"):
             self._report_validation(ran=0)
         if event in _EVENTS:
             self._order.see(f"callback.{_EVENTS[event]}", event)
@@ -129,16 +151,20 @@ class _Call(HookedCall):
                 )
             else:
                 is_due = strategy == "epoch" and state.epoch >= delay
-            self._is_due |= is_due
             self.session.catch_up()
+            if is_due and self._due is None:
+                self._due = self.session.when(self.called_at)
+            if self._validated_at == state.global_step:  # A callback has run it.
+                self._report_validation(ran=1)
 
-    def evaluated(self) -> None:
-        if self._is_due:
-            self._report_validation(ran=1)
+    def evaluated(self, *, is_validation: bool) -> None:
+        self._validated_at = self._trainer.state.global_step if is_validation else self._validated_at
+        self._report_validation(ran=1)
 
     def _report_validation(self, *, ran: int) -> None:
-        self._is_due = False
-        self.session.emit(Kind.VALIDATION_DUE, due=1, ran=ran, why="", when=self.session.when(self.called_at))
+        if self._due is not None:
+            self.session.emit(Kind.VALIDATION_DUE, due=1, ran=ran, why="", when=self._due)
+        self._due = None
 
     def _before(self, hook: Hook, args: Any, _: Any) -> None:
         if hook.name == _TRANSFER and self.in_step:
@@ -147,9 +173,7 @@ class _Call(HookedCall):
             self.in_step, trainer = True, self._trainer
             dataset = trainer.train_dataset if self.stage == "train" else trainer.eval_dataset
             # The first rank may fetch a stream's batches for all.
-            self.count_step(
-                hook, trainer.args.world_size if isinstance(dataset, torch.utils.data.IterableDataset) else 1
-            )
+            self.count_step(trainer.args.world_size if isinstance(dataset, torch.utils.data.IterableDataset) else 1)
 
     def _after(self, hook: Hook, _: Any, error: BaseException | None) -> None:
         if hook.name in _STEPS and not self.running:

@@ -1,0 +1,115 @@
+"""Most steps of a long run are only timed. A mistake is still found at the step that first makes it."""
+
+import pytest
+import torch
+from torch.optim import SGD, lr_scheduler
+
+from conformance.rules.gradients import AppliedOnce
+from conformance.trace import Kind
+from conformance.watching.routine import FIRST_UPDATES
+from tests.watch.helpers import assert_finds, batches, calls, loss_of, network, step, watched, with_status
+from tests.watch.test_plain_loops import evaluate, train
+
+STEPS, LATE = 120, 101
+USUAL = "zero backward step"
+
+
+def act(model, optimizer, batch, actions):
+    known = {
+        "zero": optimizer.zero_grad,
+        "backward": lambda: loss_of(model, batch).backward(),
+        "step": optimizer.step,
+        "eval": model.eval,
+        "train": model.train,
+        "evaluate": lambda: evaluate(model),
+    }
+    for action in actions.split():
+        known[action]()
+
+
+def run(late_actions):
+    model = network()
+    optimizer = SGD(model.parameters(), 0.01)
+    for index, batch in enumerate(batches(2 * STEPS)):
+        act(model, optimizer, batch, late_actions if index == LATE else USUAL)
+
+
+@pytest.mark.parametrize(
+    ("actions", "id", "at"),
+    [
+        ("backward step", "effects/gradients_applied_once", LATE),
+        ("zero backward step step", "effects/gradients_applied_once", LATE + 1),
+        ("zero backward zero step", "effects/gradients_applied", LATE),
+        ("eval zero backward step train", "effects/training_mode", LATE),
+        ("evaluate zero backward step", "effects/evaluation_mode", LATE),
+        ("", "fetch/batches_used", LATE + 1),
+    ],
+)
+def test_a_mistake_in_one_late_step_is_found_there(actions, id, at):
+    watch = watched(run, actions)
+    assert_finds(watch, id)
+    assert f", epoch 0, step {at}: " in with_status(watch.report, "fail")[id]
+
+
+@pytest.mark.parametrize("actions", ["zero backward backward step", "zero backward", f"eval evaluate train {USUAL}"])
+def test_a_sound_change_in_one_late_step_is_no_mistake(actions):
+    assert_finds(watched(run, actions))
+
+
+def test_most_steps_are_timed_and_counted_but_not_examined(monkeypatch):
+    def program():
+        model = network()
+        lr_scheduler.StepLR(optimizer := SGD(model.parameters(), 0.01), 1)
+        train(model, optimizer, batches(2 * STEPS))
+
+    kinds = []
+    monkeypatch.setattr(AppliedOnce, "see", lambda _, event: kinds.append(event.kind))
+    watch = watched(program)
+    assert FIRST_UPDATES < kinds.count(Kind.BACKWARD) < 2 * FIRST_UPDATES
+    assert calls(watch)["[Torch].backward"] == calls(watch)["[Optimizer]SGD.step"] == 2 * STEPS
+    assert f"never stepped in {2 * STEPS} updates" in with_status(watch.report, "fail")["effects/scheduler_steps"]
+
+
+def test_an_optimizer_that_stops_stepping_late_is_found():
+    def program():
+        model = network()
+        optimizer = SGD(model.parameters(), 0.01)
+        for index, batch in enumerate(batches(4 * STEPS)):
+            act(model, optimizer, batch, USUAL if index < 2 * STEPS - 25 else "zero backward")
+
+    assert_finds(watched(program), "effects/gradients_applied")
+
+
+@pytest.mark.parametrize(("is_added", "ids"), [(True, []), (False, ["effects/parameters_optimized"])])
+def test_a_part_that_is_thawed_in_the_last_epoch_needs_an_optimizer(is_added, ids):
+    def program():
+        model, loader = network(), batches()
+        model[0].requires_grad_(False)
+        optimizer = SGD(model[2].parameters(), 0.01)
+        train(model, optimizer, loader, 10)
+        model[0].requires_grad_(True)
+        if is_added:
+            optimizer.add_param_group({"params": model[0].parameters()})
+        train(model, optimizer, loader, 1)
+
+    assert_finds(watched(program), *ids)
+
+
+def test_a_model_is_not_scanned_again_for_a_switch_that_changes_nothing():
+    class Counted(torch.nn.Linear):
+        scans = 0
+
+        def parameters(self):
+            self.scans += 1
+            return super().parameters()
+
+    def program(steps):
+        model = Counted(3, 1)
+        optimizer = SGD(model.parameters(), 0.01)
+        for batch in batches(2 * steps):
+            step(model.train(), optimizer, batch)
+        scans.append(model.scans)
+
+    scans = []
+    watched(program, 5), watched(program, 50)
+    assert scans[0] == scans[1]
