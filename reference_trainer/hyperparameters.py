@@ -6,9 +6,15 @@ import copy
 import dataclasses
 import inspect
 from argparse import Namespace
-from collections.abc import Iterable, Mapping, MutableMapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, MutableMapping, Sequence
+from contextvars import ContextVar
 from types import FrameType
 from typing import Any, ClassVar
+
+configuration: ContextVar[dict[str, Any] | None] = ContextVar("configuration", default=None)
+"""While `LightningCLI` builds an object: its entries in the configuration, saved in place of its arguments."""
+BUILDER_KEY, CLASS_KEY = "_instantiator", "_class_path"
+"""The entries by which `LightningCLI` notes what has built the object, and its class."""
 
 
 class AttributeDict(dict[str, Any]):
@@ -60,7 +66,9 @@ class HasHyperparameters:
             logger: Whether the loggers get them.
         """
         ignored = {ignore} if isinstance(ignore, str) else set(ignore or ())
-        given = _init_arguments(self, frame or inspect.currentframe())
+        frame = frame or inspect.currentframe()
+        configured = configuration.get()
+        given = _init_arguments(self, frame) if configured is None or _is_inner(self, frame) else configured
         if all(isinstance(each, str) for each in args):
             if unknown := [name for name in args if name not in given]:
                 raise ValueError(f"`save_hyperparameters` got {unknown}, but `__init__` has only {list(given)}.")
@@ -109,11 +117,20 @@ def _init_arguments(owner: Any, frame: FrameType | None) -> dict[str, Any]:
     if dataclasses.is_dataclass(owner):
         return {each.name: getattr(owner, each.name) for each in dataclasses.fields(owner) if each.init}
     found: dict[str, Any] = {}
-    while frame is not None:
-        if frame.f_code.co_name == "__init__":
-            names, _, keywords, values = inspect.getargvalues(frame)
-            if names and values.get(names[0]) is owner:
-                found |= {name: values[name] for name in names[1:] if name in values}
-                found |= values.get(keywords or "", {})
-        frame = frame.f_back
+    for built, (names, _, keywords, values) in _under_construction(frame):
+        if built is owner:
+            found |= {name: values[name] for name in names[1:] if name in values}
+            found |= values.get(keywords or "", {})
     return found
+
+
+def _is_inner(owner: Any, frame: FrameType | None) -> bool:
+    return any(built is not owner and isinstance(built, HasHyperparameters) for built, _ in _under_construction(frame))
+
+
+def _under_construction(frame: FrameType | None) -> Iterator[tuple[Any, inspect.ArgInfo]]:
+    """The `self` and the arguments of each `__init__` on the stack, from the innermost."""
+    while frame is not None:
+        if frame.f_code.co_name == "__init__" and (call := inspect.getargvalues(frame)).args:
+            yield call.locals.get(call.args[0]), call
+        frame = frame.f_back

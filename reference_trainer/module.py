@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from reference_trainer._base.batches import map_members, move_to_device
 from reference_trainer._base.class_only import class_only
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._base.foreign import lightning_modules_in
+from reference_trainer._base.foreign import is_lightnings, lightning_modules_in
 from reference_trainer._base.paths import PathLike
 from reference_trainer._checkpoint_io.rebuilding import rebuild_module
 from reference_trainer._dispatch import patches
@@ -282,7 +282,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
         # Every move and cast goes through here, also a parent's, and also for a module without parameters.
         sample = fn(torch.empty(0, device=self.device, dtype=self.dtype))
         self._placement = (sample.device, sample.dtype)
-        for nested in lightning_modules_in(self) if recurse else ():  # It notes only the moves of a parent of its kind.
+        for nested in _with_lightnings_device(self) if recurse else ():
             sample = fn(torch.empty(0, device=nested.device, dtype=nested.dtype))
             vars(nested).update(_device=sample.device, _dtype=sample.dtype)
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
@@ -290,6 +290,15 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         return patches.unpatch({**torch.nn.Module.__getstate__(self), "_trainer": None}, "dispatch", "compile")
+
+
+def _with_lightnings_device(module: Module) -> Iterator[Any]:
+    """Lightning's modules, and others with its mixin, note only the moves of a parent that has it too."""
+    for each in module.modules():
+        if "_device" in vars(each) and any(
+            kind.__name__ == "_DeviceDtypeModuleMixin" and is_lightnings(kind) for kind in type(each).__mro__
+        ):
+            yield each
 
 
 def attached_trainer(module: Module) -> Trainer | None:

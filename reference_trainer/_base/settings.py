@@ -32,6 +32,8 @@ class Settings:
     use_distributed_sampler: bool
     sync_batchnorm: bool
     inference_mode: bool
+    draws_as_lightning = False
+    """Set by `replace_lightning`: also do what only changes the random numbers, so that a library gets Lightning's."""
     state: TrainerState
     loggers: list[Any]
     optimizers: list[Any]

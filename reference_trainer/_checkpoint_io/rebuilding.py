@@ -13,11 +13,13 @@ import torch
 from torch import Tensor
 
 from reference_trainer._base.paths import PathLike, as_local_file, location, name_of, source
+from reference_trainer._checkpoint_io.configured import build_configured, configured_class
 from reference_trainer._checkpoint_io.files import read_checkpoint
 from reference_trainer._checkpoint_io.hparams_file import read_hparams
+from reference_trainer._checkpoint_io.unpickling import is_trusted
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._dispatch.states import Checkpoint, announce, load_states
-from reference_trainer.hyperparameters import HasHyperparameters
+from reference_trainer.hyperparameters import BUILDER_KEY, HasHyperparameters
 from reference_trainer.profilers import PassThroughProfiler
 from spec import REGISTRY, Owner
 
@@ -71,7 +73,12 @@ def _construct(
     if hparams_file is not None:
         with as_local_file(location(hparams_file, "hparams_file")) as file:
             checkpoint[cls.CHECKPOINT_HYPER_PARAMS_KEY] = read_hparams(file)
-    return cls(**_arguments(cls, checkpoint, overrides, name_of(path))), checkpoint
+    saved = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
+    cls = configured_class(cls, saved)
+    arguments = _arguments(cls, checkpoint, overrides, name_of(path))
+    if BUILDER_KEY in saved:
+        return build_configured(cls, arguments, name_of(path), trusted=is_trusted(weights_only)), checkpoint
+    return cls(**arguments), checkpoint
 
 
 def _arguments(

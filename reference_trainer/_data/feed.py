@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from reference_trainer._base.errors import EndOfData, MisconfigurationException
+from reference_trainer._base.foreign import advice_for
 from reference_trainer._base.settings import Settings
 from reference_trainer._data.combined import END, CombinedLoader, holds_loaders, is_iterable, length_of, members_of
 from reference_trainer._data.loader_pass import LoaderPass
@@ -16,6 +17,8 @@ def as_loader(given: Any, source: str, mode: str) -> Any:
     """`given` as one iterable, combining a collection in `mode`. `source` says where it came from, for errors."""
     if isinstance(given, CombinedLoader):
         return given
+    if type(given).__name__ == "CombinedLoader" and (advice := advice_for(given)):
+        raise MisconfigurationException(f"{source} gave a `CombinedLoader` that is not this trainer's.{advice}")
     if isinstance(given, dict) or holds_loaders(given):
         return CombinedLoader(given, mode)
     if not is_iterable(given):

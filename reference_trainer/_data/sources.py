@@ -5,11 +5,13 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from reference_trainer._base.position import Position
 from reference_trainer._base.randomness import global_seed
 from reference_trainer._base.ranks import OneRank
 from reference_trainer._base.settings import Settings
-from reference_trainer._data.combined import members_of
+from reference_trainer._data.combined import is_stateful, members_of
 from reference_trainer._data.feed import Feed, as_loader
 from reference_trainer._data.fetch_chain import FetchChain, build_fetch_chain
 from reference_trainer._data.fetcher import DataFetcher, TrainersFetcher
@@ -86,7 +88,22 @@ class LoaderSources:
         self.latest.given[name] = given
         self._in_use[name] = as_loader(given, source, mode)
         add_worker_seeding(members_of(self._in_use[name]), self._ranks.rank)
+        if self._settings.draws_as_lightning:
+            self._start_in_vain(name)
         return self._in_use[name]
+
+    def _start_in_vain(self, name: str) -> None:
+        """Lightning calls `iter` to try out a plain iterable, and twice on a training loader that replaces one."""
+        reloads = self._settings.reload_dataloaders_every_n_epochs
+        if reloads and f"{name}_dataloader" in self.given:
+            return  # A resumed run could not tell these calls from the first.
+        loaders = [each for each in members_of(self._in_use[name]) if not is_stateful(each)]
+        for loader in loaders:
+            if not isinstance(loader, DataLoader):
+                iter(loader)
+        if name == "train" and self._position.epoch and (reloads or name in self.latest.counts):
+            for loader in loaders:
+                iter(loader)
 
     def _shared_seed(self) -> int:
         """The first rank's. Programs often seed each rank apart, and shares of different shuffles would overlap."""

@@ -68,6 +68,6 @@ def _targets(installed: list[str]) -> dict[str, str]:
 
 
 def _adopt(package: ModuleType) -> None:
-    from reference_trainer._lightning.installed import put_our_classes_in
+    from reference_trainer._lightning.adoption import adopt
 
-    put_our_classes_in(_TRAINER_PACKAGES[package.__name__])
+    adopt(_TRAINER_PACKAGES[package.__name__])

@@ -29,7 +29,8 @@ class LoggerSet:
             self._profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))(*args, **kwargs)
 
     def step_row_due(self) -> bool:
-        return (self._position.logger_step + 1) % self._settings.log_every_n_steps == 0 or self._stop_requests.any
+        every = self._settings.log_every_n_steps
+        return every > 0 and ((self._position.logger_step + 1) % every == 0 or self._stop_requests.any)
 
     def send(self, values: Mapping[str, Any], *, step: int | None = None, default_step: int = 0) -> None:
         """Send one row. Without `step`, it goes at a metric named `step`, else at `default_step` with the epoch."""

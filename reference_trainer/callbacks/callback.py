@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.paths import Location
 from reference_trainer.module import Module
 from spec.interfaces import CallbackHooks
 
@@ -45,6 +46,12 @@ class Checkpoint(Callback):
     """The base class of callbacks that save checkpoints. They run after the others, whose state they save."""
 
     _reads_epoch_metrics = True
+    resumes_unasked = False
+    """Whether a `fit` without `ckpt_path` goes on as with `"last"`."""
+
+    def last_checkpoints(self) -> list[Location]:
+        """Its files, of those among which `ckpt_path="last"` takes the newest."""
+        return []
 
 
 class KeepsResumeState:

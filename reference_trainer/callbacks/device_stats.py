@@ -68,7 +68,7 @@ class DeviceStatsMonitor(Callback):
             self._sample(trainer, hook_name, session.position.logger_step)
 
     def _sample_evaluation(self, trainer: Trainer, hook_name: str) -> None:
-        if not trainer.sanity_checking:
+        if trainer.log_every_n_steps and not trainer.sanity_checking:
             self._evaluated[hook_name] += 1
             if self._evaluated[hook_name] % trainer.log_every_n_steps == 0:
                 self._sample(trainer, hook_name, self._evaluated[hook_name] - 1)

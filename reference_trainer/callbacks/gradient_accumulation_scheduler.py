@@ -17,6 +17,7 @@ class GradientAccumulationScheduler(Callback):
     """`scheduling={4: 2}` accumulates two batches from epoch 4 on, counted from 0, and none before."""
 
     def __init__(self, scheduling: Mapping[int, int]) -> None:
+        super().__init__()
         pairs = scheduling.items() if isinstance(scheduling, Mapping) else ()
         if not pairs or not all(type(at) is type(size) is int and at >= 0 and size >= 1 for at, size in pairs):
             raise MisconfigurationException(

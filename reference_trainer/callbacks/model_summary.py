@@ -21,6 +21,8 @@ class ModelSummary(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         if self._max_depth:
             trainer.print(summarize(pl_module, self._max_depth))
+            if trainer.draws_as_lightning:  # Its table reads this once more, and a property may draw a random example.
+                _ = pl_module.example_input_array
 
 
 class RichModelSummary(ModelSummary):

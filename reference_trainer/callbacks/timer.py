@@ -24,6 +24,7 @@ class Timer(Callback):
     """
 
     def __init__(self, duration: Duration | None = None, interval: str = "step", verbose: bool = True) -> None:
+        super().__init__()
         self._duration = read_duration(duration)
         if duration is not None and self._duration is None:
             raise MisconfigurationException(f"`Timer(duration={duration!r})` is not valid. Use {DURATION_FORMS}.")

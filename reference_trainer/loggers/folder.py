@@ -25,6 +25,7 @@ class FolderLogger(Logger):
     _mirror: Mirror | None = None
 
     def __init__(self, save_dir: PathLike, name: str | None, version: int | str | None, prefix: str) -> None:
+        super().__init__()
         self._save_dir = path_or_url(save_dir, "save_dir")
         self._name = name or ""
         self._version = version

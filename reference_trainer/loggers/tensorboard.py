@@ -101,10 +101,12 @@ class TensorBoardLogger(FolderLogger):
                 writer.add_summary(summary, step)
 
     def log_graph(self, model: Module, input_array: Any = None) -> None:
+        if not self._log_graph:  # The example may be a property that draws random numbers.
+            return
         example = model.example_input_array if input_array is None else input_array
-        if self._log_graph and example is None:
+        if example is None:
             warnings.warn("`log_graph=True` needs the module to have an `example_input_array`.", stacklevel=2)
-        elif self._log_graph:
+        else:
             modes = [(layer, layer.training) for layer in model.modules()]
             self.experiment.add_graph(model, move_to_device(example, model.device))
             for layer, training in modes:

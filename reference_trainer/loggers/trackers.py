@@ -47,6 +47,7 @@ class TrackerLogger(Logger):
     LOGGER_JOIN_CHAR = "-"
 
     def __init__(self, log_model: bool | Literal["all"], prefix: str) -> None:
+        super().__init__()
         if log_model not in (False, True, "all"):
             raise MisconfigurationException(f'`log_model` must be `True`, `False` or "all", not {log_model!r}.')
         self._log_model = log_model

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import os
 from datetime import timedelta
 from functools import partial
 from typing import Any, TypeVar
@@ -65,7 +66,7 @@ class DDPStrategy(Strategy):
         replica = None if self._wrapping is None else self._wrapping.replica
         return self.lightning_module if replica is None else replica
 
-    def setup(self) -> None:
+    def setup(self, trainer: Any = None) -> None:
         super().setup()
         if self._wrapping is not None:
             self._wrapping.setup()
@@ -129,11 +130,12 @@ class DDPStrategy(Strategy):
     def many_ranks(self, call: str, module: Module, settings: Settings, position: Position, **parts: Any) -> ManyRanks:
         """The trainer calls this for each entry point of a job with several ranks. `parts` are for `ManyRanks`."""
         self._wrapping = Wrapping(module, self.root_device, self.settings, settings, position)
-        return ManyRanks(self._layout, self._join, self._wrapping, call, **parts)
+        return ManyRanks(self._layout, partial(self._join, settings), self._wrapping, call, **parts)
 
-    def _join(self) -> HostGroup:
-        if seeds_workers():  # Their seeds come from the generator's state, which Lightning resets at this point.
-            seed_everything(global_seed(), workers=True, verbose=False)
+    def _join(self, settings: Settings) -> HostGroup:
+        # Lightning resets the seed at this point, and workers' seeds come from the generator's state.
+        if seeds_workers() or (settings.draws_as_lightning and "PL_GLOBAL_SEED" in os.environ):
+            seed_everything(global_seed(), workers=seeds_workers(), verbose=False)
         self.accelerator.setup_device(self.root_device)
         self._group = job.join(self._layout, str(self.process_group_backend), self.timeout)
         return self._group

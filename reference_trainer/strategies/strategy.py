@@ -84,8 +84,8 @@ class Strategy(StrategyHooks):
             self.hooks = hooks
             self.precision_plugin.connect(hooks, self.root_device)
 
-    def setup(self) -> None:
-        """Put the module on the device, in the run's dtype."""
+    def setup(self, trainer: Any = None) -> None:
+        """Put the module on the device, in the run's dtype. An override gets `trainer` only if it takes it."""
         self.accelerator.setup_device(self.root_device)
         self.precision_plugin.convert_module(self.lightning_module)
         self.lightning_module.to(self.root_device)

@@ -6,7 +6,7 @@ from typing import IO
 
 from reference_trainer._base.paths import Location, PathLike, Source, location, modified, name_of, source
 from reference_trainer._base.ranks import OneRank
-from reference_trainer.callbacks import ModelCheckpoint
+from reference_trainer.callbacks import Checkpoint
 
 CheckpointPath = PathLike | IO[bytes] | None
 """A path, a URL, a file object, "best" or "last"."""
@@ -23,10 +23,12 @@ class CheckpointChoice:
         self.path = self._assigned = None if path is None else str(path)
 
     def choose(
-        self, given: CheckpointPath, savers: list[ModelCheckpoint], ranks: OneRank, dry_run: int
+        self, given: CheckpointPath, savers: list[Checkpoint], ranks: OneRank, *, dry_run: int, fitting: bool
     ) -> Source | None:
         """Call this after the `setup` hooks, in which each `ModelCheckpoint` finds its folder."""
         given = self._assigned if given is None else given
+        if given is None and fitting and any(each.resumes_unasked for each in savers):
+            given = "last"
         if given is not None and not isinstance(given, str | os.PathLike):  # Each rank reads its own file object.
             self.path = name_of(file := source(given, "ckpt_path"))
             return file
@@ -41,18 +43,18 @@ class CheckpointChoice:
         return path
 
 
-def _best(savers: list[ModelCheckpoint], dry_run: int) -> Location:
-    saver = next(iter(savers), None)
-    if saver is None or not saver.best_model_path:
-        cause = "this trainer has no `ModelCheckpoint`" if saver is None else "its `ModelCheckpoint` has saved none"
+def _best(savers: list[Checkpoint], dry_run: int) -> Location:
+    ranked = [each.best_model_path for each in savers if hasattr(each, "best_model_path")]
+    if not ranked or not ranked[0]:
+        cause = "its `ModelCheckpoint` has saved none" if ranked else "this trainer has no `ModelCheckpoint`"
         cause = "`fast_dev_run` saves none" if dry_run else cause
         raise ValueError(f'`ckpt_path="best"` needs a checkpoint from this trainer\'s `fit`, but {cause}. Give a path.')
-    if len(savers) > 1:
+    if len(ranked) > 1:
         warnings.warn('`ckpt_path="best"` takes the best of the first of several `ModelCheckpoint`s.', stacklevel=1)
-    return location(saver.best_model_path, "ckpt_path")
+    return location(ranked[0], "ckpt_path")
 
 
-def _last(savers: list[ModelCheckpoint]) -> Location | None:
+def _last(savers: list[Checkpoint]) -> Location | None:
     found = [path for saver in savers for path in saver.last_checkpoints()]
     if not found:  # Not an error, so that one script can both start a job and resume it.
         warnings.warn(

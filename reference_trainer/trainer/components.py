@@ -97,7 +97,7 @@ def with_built_ins(
 
 
 class Savers:
-    """Keeps the order in which `ModelCheckpoint`s were given, which may not be the one that they run in."""
+    """Keeps the order in which the callbacks that save were given, which may not be the one that they run in."""
 
     def __init__(self) -> None:
         self._as_given: list[Callback] = []
@@ -108,11 +108,11 @@ class Savers:
         def is_for_resuming(each: Callback) -> bool:
             return isinstance(each, ModelCheckpoint) and (each.monitor is None or bool(each.save_last))
 
-        self._as_given += [each for each in callbacks if isinstance(each, ModelCheckpoint)]
+        self._as_given += [each for each in callbacks if isinstance(each, Checkpoint)]
         return sorted(callbacks, key=lambda each: (isinstance(each, Checkpoint), is_for_resuming(each)))
 
-    def among(self, callbacks: list[Callback]) -> list[ModelCheckpoint]:
-        savers, given = [each for each in callbacks if isinstance(each, ModelCheckpoint)], self._as_given
+    def among(self, callbacks: list[Callback]) -> list[Checkpoint]:
+        savers, given = [each for each in callbacks if isinstance(each, Checkpoint)], self._as_given
         return sorted(savers, key=lambda each: given.index(each) if each in given else len(given))
 
 
@@ -154,6 +154,8 @@ def build_strategy(
         built = strategy
     else:
         built = DDPStrategy(**_DDP_SETTINGS.get(strategy, {})) if is_ddp or several else SingleDeviceStrategy()
+    if hasattr(built, "precision_plugin") and not hasattr(built, "parallel_devices"):  # Not an earlier trainer's.
+        plugins = [*_as_list(plugins), built.precision_plugin]
     built.accelerator, built.parallel_devices, built.root_device = kind, chosen, chosen[0]
     if isinstance(built, DDPStrategy):
         built.place(find_layout(len(chosen), nodes))

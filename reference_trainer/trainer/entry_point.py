@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -75,8 +76,7 @@ class EntryPoint:
                 s.attach()
                 self._configure_callbacks()
                 check_run(s)
-                parts = (trainer.strategy, trainer.precision_plugin, trainer.accelerator, s.profiler)
-                check_overrides([trainer, s.module, *trainer.callbacks, *trainer.loggers, *parts])
+                check_overrides(trainer, s)
                 self._prepare_data()
                 self._needs_teardown = True
                 self._prepare(ckpt_path, weights_only)
@@ -136,13 +136,15 @@ class EntryPoint:
         if hooks.is_stale():
             s.attach()
 
-        path = self._lasting.checkpoint.choose(ckpt_path, trainer.checkpoint_callbacks, s.ranks, trainer.fast_dev_run)
+        path = self._lasting.checkpoint.choose(
+            ckpt_path, trainer.checkpoint_callbacks, s.ranks, dry_run=trainer.fast_dev_run, fitting=fitting
+        )
         if path is not None:
             checkpoint, name = hooks.strategy_load_checkpoint(path, weights_only), name_of(path)
             if fitting:
                 checkpoints.require_training_state(s, checkpoint, name)
             checkpoints.restore_user_state(s, checkpoint, name)
-        trainer.strategy.setup()
+        _set_up_strategy(trainer)
         if fitting:
             trainer.strategy.setup_optimizers(trainer)
             hooks.on_fit_start()
@@ -206,4 +208,9 @@ class EntryPoint:
 def _give_module_back(lender: Trainer) -> None:
     """One of that trainer's hooks has lent the module to this call."""
     session_of(lender).attach()
-    lender.strategy.setup()
+    _set_up_strategy(lender)
+
+
+def _set_up_strategy(trainer: Trainer) -> None:
+    setup = trainer.strategy.setup
+    setup(*[trainer] if inspect.signature(setup).parameters else [])

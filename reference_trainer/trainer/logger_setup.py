@@ -5,7 +5,7 @@ from typing import Any
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._checkpoint_io.hparams_file import plain
 from reference_trainer._session import Session
-from reference_trainer.hyperparameters import HasHyperparameters, logs_hyperparameters
+from reference_trainer.hyperparameters import CLASS_KEY, HasHyperparameters, logs_hyperparameters
 from reference_trainer.loggers.folder import FolderLogger
 
 
@@ -25,6 +25,8 @@ def describe_run(session: Session) -> None:
     """Give the loggers the hyperparameters and the module."""
     owners = [each for each in (session.module, session.datamodule) if each is not None and logs_hyperparameters(each)]
     hparams = _merged(owners)
+    if owners and CLASS_KEY in hparams:
+        hparams = {name: value for name, value in hparams.items() if name != CLASS_KEY}
     for logger in session.settings.loggers:
         if owners:
             session.loggers.call(logger, "log_hyperparams", hparams)

@@ -125,8 +125,8 @@ def _attach(trainer: Trainer, session: Session) -> None:
 
 
 def saver_for_resuming(trainer: Trainer) -> ModelCheckpoint | None:
-    savers = trainer.checkpoint_callbacks if is_real_fit(trainer) else []
-    return min(savers, key=lambda each: not each.save_last, default=None)
+    savers = [each for each in trainer.checkpoint_callbacks if isinstance(each, ModelCheckpoint)]
+    return min(savers, key=lambda each: not each.save_last) if savers and is_real_fit(trainer) else None
 
 
 def _save_for_resuming(trainer: Trainer) -> None:

@@ -19,6 +19,7 @@ from reference_trainer._base.states import STAGES, TrainerFn, TrainerState, Trai
 from reference_trainer._base.stop_requests import StopRequests
 from reference_trainer._checkpoint_io.background import finish_writes
 from reference_trainer._checkpoint_io.plugins import CheckpointIO
+from reference_trainer._data.combined import length_of
 from reference_trainer._data.predictions import Predictions
 from reference_trainer._data.side_stream import check_overlap
 from reference_trainer._loops.evaluation import EvaluationLoop
@@ -130,7 +131,9 @@ class Trainer(TrainerView):
         self.val_check_interval = arguments.validation_interval(val_check_interval, check_val_every_n_epoch)
         sanity_steps = whole_number_or_none("num_sanity_val_steps", num_sanity_val_steps, -1)
         self.num_sanity_val_steps = 2 if sanity_steps is None else math.inf if sanity_steps == -1 else sanity_steps
-        self.log_every_n_steps = whole_number_or_none("log_every_n_steps", log_every_n_steps, 1) or 50
+        self.log_every_n_steps = whole_number(
+            "log_every_n_steps", 50 if log_every_n_steps is None else log_every_n_steps, 0
+        )
         self.accumulate_grad_batches = whole_number("accumulate_grad_batches", accumulate_grad_batches, 1)
         self.gradient_clip_val, self.gradient_clip_algorithm = arguments.clipping(
             gradient_clip_val, gradient_clip_algorithm
@@ -193,7 +196,15 @@ class Trainer(TrainerView):
             warnings.warn("Neither `max_epochs` nor `max_steps` is set, so `fit` runs 1000 epochs.", stacklevel=2)
         self.should_stop = False
         self._lasting.position.begin_fit()
-        call.execute(lambda: FitLoop(call.session, call.resume).run(), ckpt_path, weights_only)
+
+        def train() -> None:
+            if self.ckpt_path is not None and ckpt_path != "last" and length_of(train_dataloaders) == 0:
+                # Libraries restore a trainer in this way.
+                warnings.warn("The training loader is empty, so `fit` has only loaded the checkpoint.", stacklevel=4)
+            else:
+                FitLoop(call.session, call.resume).run()
+
+        call.execute(train, ckpt_path, weights_only)
 
     def validate(
         self,
@@ -310,8 +321,7 @@ class Trainer(TrainerView):
             self._session.training_data.load(self._resume.request_loader)
 
     def _best_unless_given(self, model: Module | None, ckpt_path: CheckpointPath) -> CheckpointPath:
-        saver = self.checkpoint_callback
-        if model is not None or ckpt_path is not None or saver is None or not saver.best_model_path:
+        if model is not None or ckpt_path is not None or not getattr(self.checkpoint_callback, "best_model_path", ""):
             return ckpt_path
         warnings.warn(
             'With neither a module nor `ckpt_path`, the best checkpoint of `fit` is loaded. Pass `ckpt_path="best"` '

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import signal
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,7 @@ from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._metrics.store import MetricStore
 from reference_trainer._session import Session
 from reference_trainer.accelerators import Accelerator
-from reference_trainer.callbacks import Callback, EarlyStopping, ModelCheckpoint, ProgressBar
+from reference_trainer.callbacks import Callback, Checkpoint, EarlyStopping, ProgressBar
 from reference_trainer.loggers import Logger
 from reference_trainer.module import Module
 from reference_trainer.strategies import Precision, Strategy
@@ -63,9 +64,12 @@ class TrainerView(Settings):
     init_module = missing_attribute("init_module", "Build the module under `with torch.device(...)`.")
     val_check_batch = missing_attribute("val_check_batch", "Use `val_check_interval`, which may change between epochs.")
     _accelerator_connector = missing_attribute("_accelerator_connector", "Use `strategy`.")
+    _callback_connector = missing_attribute("_callback_connector", "Use `callbacks`.")
     _checkpoint_connector = missing_attribute("_checkpoint_connector", "Use `save_checkpoint` and `ckpt_path`.")
     _data_connector = missing_attribute("_data_connector", "Use `train_dataloader` and its like.")
     _logger_connector = missing_attribute("_logger_connector", "Use `callback_metrics` and `loggers`.")
+    _results = missing_attribute("_results", "Use `callback_metrics`.")
+    _signal_connector = missing_attribute("_signal_connector", "A signal saves a checkpoint and ends the run.")
 
     @property
     def ckpt_path(self) -> str | None:
@@ -125,12 +129,13 @@ class TrainerView(Settings):
         return (logger and (logger.log_dir or logger.save_dir)) or self.default_root_dir
 
     @property
-    def checkpoint_callbacks(self) -> list[ModelCheckpoint]:
+    def checkpoint_callbacks(self) -> list[Checkpoint]:
         """In the order that they were given in, which may not be the one that they run in."""
         return self._lasting.savers.among(self.callbacks)
 
     @property
-    def checkpoint_callback(self) -> ModelCheckpoint | None:
+    def checkpoint_callback(self) -> Any:
+        """The first of those, which is usually a `ModelCheckpoint`, or `None`."""
         return next(iter(self.checkpoint_callbacks), None)
 
     @property
@@ -211,6 +216,10 @@ class TrainerView(Settings):
     @property
     def interrupted(self) -> bool:
         return self.state.status is TrainerStatus.INTERRUPTED
+
+    @property
+    def received_sigterm(self) -> bool:
+        return self.state.fn is not None and self._session.signals.received == signal.SIGTERM
 
     @property
     def training(self) -> bool:

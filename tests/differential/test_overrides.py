@@ -1,5 +1,6 @@
 """A method that Lightning would call on a subclass is called here too, or the subclass is refused."""
 
+import functools
 import inspect
 from pathlib import Path
 
@@ -9,15 +10,29 @@ import torch
 
 import reference_trainer as L
 from reference_trainer.trainer.idle_overrides import NEVER_CALLED
-from tests.programs import Regression, loader, regression, trainer, with_hooks
+from tests.programs import QUIET, Regression, loader, regression, trainer, with_hooks
 
 BUILT_INS = [
-    (getattr(theirs, name), getattr(ours, name))
-    for theirs, ours in ((pl.callbacks, L.callbacks), (pl.loggers, L.loggers))
-    for name in ours.__all__
+    (getattr(theirs, name), getattr(getattr(L, part), name))
+    for part in ("accelerators", "callbacks", "loggers", "plugins", "profilers", "pytorch", "strategies")
+    for theirs in [getattr(pl, part, pl)]
+    for name in getattr(L, part).__all__
+    if isinstance(getattr(theirs, name, None), type)
 ]
-# Lightning only offers these, or needs them only for its own old files.
-NOT_CALLED_BY_LIGHTNING = {"_legacy_state_key", "start_time", "end_time", "val_sanity_check_bar"}
+# Lightning only offers these, or needs them only for Fabric, its registries, its own old files or a check of arguments.
+NOT_CALLED_BY_LIGHTNING = {
+    *(
+        "_legacy_state_key",
+        "start_time",
+        "end_time",
+        "val_sanity_check_bar",
+        "to_onnx",
+        "to_tensorrt",
+        "to_torchscript",
+    ),
+    *("_log_dict_through_fabric", "_setup_model_and_optimizers", "_setup_optimizer", "_verify_is_manual_optimization"),
+    *("init_module", "name", "register_accelerators", "register_strategies"),
+}
 
 
 def methods(kind):
@@ -28,7 +43,7 @@ def methods(kind):
 def test_each_method_of_a_built_in_is_here_or_is_listed(theirs, ours):
     listed = {name for base, (names, _) in NEVER_CALLED.items() if issubclass(ours, base) for name in names.split()}
     assert methods(theirs) - methods(ours) - NOT_CALLED_BY_LIGHTNING <= listed
-    assert not listed & set(dir(ours))
+    assert not listed & methods(ours)
 
 
 def noting(base, called):
@@ -133,6 +148,45 @@ def test_an_override_that_would_never_run_is_refused_before_training(base, name)
     assert fitting.global_step == 0
 
 
+def test_a_trainer_that_replaces_one_of_lightnings_connectors_is_refused():
+    own = with_hooks(L.Trainer, _callback_connector=property(lambda self: None))
+    with pytest.raises(L.MisconfigurationException, match="_callback_connector` overrides"):
+        own(**QUIET, max_epochs=1).fit(Regression(), loader())
+
+
+@pytest.mark.parametrize(
+    ("base", "name"),
+    [(L.Module, "on_train_end"), (L.Callback, "on_train_end"), (L.callbacks.Timer, "_check_time_remaining")],
+)
+def test_a_patch_of_a_base_class_that_would_never_run_is_refused(base, name, monkeypatch):
+    monkeypatch.setattr(base, name, functools.wraps(L.Module.freeze)(lambda *args: None), raising=False)
+    with pytest.raises(L.MisconfigurationException, match=name):
+        trainer(max_time={"hours": 1}).fit(Regression(), loader())
+
+
+def test_a_mixin_whose_hooks_would_be_hidden_is_refused():
+    class Noting(pl.core.hooks.ModelHooks):
+        def on_train_end(self):
+            self.has_run = True
+
+    trainer(pl).fit(theirs := type("Model", (regression(pl), Noting), {})(), loader())
+    assert theirs.has_run
+    with pytest.raises(L.MisconfigurationException, match=r"`Noting\.on_train_end` would never run"):
+        trainer().fit(type("Model", (Regression, Noting), {})(), loader())
+
+
+def test_a_strategy_keeps_its_own_precision_and_its_setup_may_take_the_trainer():
+    class Doubling(L.strategies.SingleDeviceStrategy):
+        precision_plugin = L.strategies.TruePrecision(torch.float64)
+
+        def setup(self, trainer):
+            super().setup(trainer)
+            self.seen = trainer
+
+    (fitting := trainer(strategy=Doubling())).fit(model := Regression(), loader())
+    assert (model.dtype, fitting.strategy.seen) == (torch.float64, fitting)
+
+
 def test_a_helper_that_only_shares_such_a_name_is_let_be():
     class Bar(L.callbacks.RichProgressBar):
         def on_fit_end(self, trainer, pl_module):
@@ -170,3 +224,28 @@ def test_lightnings_own_objects_are_refused_with_the_way_out():
             trainer(**flags)
     with pytest.raises(TypeError, match="replace_lightning"):
         trainer().fit(regression(pl)(), loader())
+    with pytest.raises(L.MisconfigurationException, match="replace_lightning"):
+        trainer().fit(Regression(), pl.utilities.CombinedLoader([loader()]))
+
+
+ARGUMENTS = {
+    **dict.fromkeys(("CSVLogger", "EarlyStopping", "TensorBoardLogger"), ("name",)),
+    "GradientAccumulationScheduler": ({0: 1},),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["GradientAccumulationScheduler", "Timer", "CSVLogger", "TensorBoardLogger", "LightningDataModule"]
+)
+def test_a_mixin_that_lightning_initializes_is_initialized(name):
+    class Mixin:
+        is_initialized = False
+
+        def __init__(self):
+            self.is_initialized = True
+
+    def program(library):
+        base = getattr(library.callbacks, name, None) or getattr(library.loggers, name, None) or getattr(library, name)
+        return type(name, (base, Mixin), {})(*ARGUMENTS.get(name, ())).is_initialized
+
+    assert program(L) >= program(pl)

@@ -1,9 +1,12 @@
 """An unchanged program starts a second rank, which is on the reference trainer too."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
+
+from tests.libraries.processes import BRIDGE, PROGRAMS, outcome
 
 PROGRAM = """
 import json, pathlib
@@ -43,3 +46,10 @@ def test_each_rank_overfits_and_writes_its_own_share():
         [True, 0, [[0, 2]] * 2, [[[0, 2], [4]]], {"num_replicas": 2, "rank": 0}, False],
         [True, 1, [[1, 3]] * 2, [[[1, 3]]], {"num_replicas": 2, "rank": 1}, False],
     ]
+
+
+def test_two_ranks_with_spawned_workers_reach_lightnings_weights(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(PROGRAMS), prepend=os.pathsep)
+    theirs = outcome(tmp_path / "theirs", "trained.pt", "-m", "ranks")
+    assert theirs["bridged"] == [0, 0]
+    assert outcome(tmp_path / "ours", "trained.pt", *BRIDGE, "-m", "ranks") == theirs | {"bridged": [1, 1]}

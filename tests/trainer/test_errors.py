@@ -29,7 +29,7 @@ from tests.trainer.helpers import Sized, Unsized, callback, datamodule, module
         ("limit_train_batches", 1.5),
         ("limit_val_batches", -1),
         ("limit_test_batches", "all"),
-        ("log_every_n_steps", 0),
+        ("log_every_n_steps", -1),
         ("logger", "csv"),
         ("max_epochs", -2),
         ("max_steps", 1.5),

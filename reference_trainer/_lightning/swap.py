@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
-from reference_trainer._lightning.internals import add_internals
 from reference_trainer.callbacks import Callback
 from reference_trainer.loggers import Logger
 from reference_trainer.loggers.tensorboard import tensorboard_is_installed
@@ -28,7 +27,6 @@ _ALSO_OURS = {
     "tuner.tuning": "Tuner",
     "utilities": "AttributeDict CombinedLoader",
     "utilities.exceptions": "MisconfigurationException",
-    "utilities.model_summary": "ModelSummary summarize",
     "utilities.types": "LRSchedulerConfig",
 }
 # Lightning's own run on the hooks alone, and have all the private parts that libraries' subclasses reach for.
@@ -42,7 +40,6 @@ _PICKLED = ("callbacks", "loggers", "plugins", "trainer.states", "utilities")
 def put_our_classes_in(package: str) -> None:
     pairs = list(_counterparts(package))
     ours_by_id = {id(theirs): ours for _, theirs, ours in pairs}
-    add_internals(importlib.import_module(package).LightningModule)
     importlib.import_module(f"{package}.strategies").ParallelStrategy.register(DDPStrategy)
     for path, theirs, ours in pairs:
         if isinstance(ours, type) and issubclass(ours, Callback | Logger):

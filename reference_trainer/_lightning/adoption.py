@@ -1,0 +1,61 @@
+"""All that is done to an installed Lightning, in memory, once it has been imported."""
+
+import importlib
+from functools import partial
+from typing import Any
+
+from reference_trainer._base.paths import Location, is_file, location
+from reference_trainer._checkpoint_io import configured
+from reference_trainer._lightning.borrowed import borrow_methods
+from reference_trainer._lightning.loop_views import add_loop_views
+from reference_trainer._lightning.pickles import make_pickles_portable
+from reference_trainer._lightning.private_attributes import add_private_attributes
+from reference_trainer._lightning.swap import put_our_classes_in
+from reference_trainer._lightning.trainer_arguments import take_outside_arguments
+from reference_trainer.hyperparameters import configuration
+from reference_trainer.trainer import Trainer
+
+_adopted: list[str] = []
+
+
+def adopt(package: str) -> None:
+    """`package` is `lightning.pytorch` or `pytorch_lightning`. A program may import both."""
+    if not _adopted:
+        _extend_our_classes(package)
+    _adopted.append(package)
+    put_our_classes_in(package)
+    take_outside_arguments(package)
+    _connect_command_line(package)
+    _connect_exception_saver(importlib.import_module(f"{package}.callbacks").OnExceptionCheckpoint)
+
+
+def _extend_our_classes(package: str) -> None:
+    add_loop_views()
+    add_private_attributes()
+    borrow_methods(package)
+    make_pickles_portable(package)
+    Trainer.draws_as_lightning = True
+
+
+def _connect_command_line(package: str) -> None:
+    """`LightningCLI` has the configuration saved as hyperparameters, and its parser builds from them again."""
+    vars(importlib.import_module(f"{package}.core.mixins.hparams_mixin"))["_given_hyperparameters"] = configuration
+    configured.parsers.append(partial(_instantiate, package))
+
+
+def _instantiate(package: str, kind: type, entries: dict[str, Any]) -> Any:
+    return importlib.import_module(f"{package}.cli").instantiate_module(kind, entries)
+
+
+def _connect_exception_saver(kind: Any) -> None:
+    """Lightning's trainer looks for its file. Its `teardown` deletes that, and there it never follows an exception."""
+    delete_file = kind.teardown
+
+    def last_checkpoints(saver: Any) -> list[Location]:
+        return [location(saver.ckpt_path, "dirpath")] if is_file(saver.ckpt_path) else []
+
+    def teardown(saver: Any, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
+        if not trainer.interrupted:
+            delete_file(saver, trainer, *args, **kwargs)
+
+    kind.resumes_unasked, kind.last_checkpoints, kind.teardown = True, last_checkpoints, teardown
