@@ -15,7 +15,7 @@ from conformance.judging.judge import Failure, Judge, ScenarioSource
 from conformance.results import EXPLORED, Detail, Exploration, Report, Result, Status, TrainerName
 from spec import REGISTRY
 
-DEFAULT_BUDGET = 400
+DEFAULT_BUDGET = 600
 # Cases are examined in rounds, each knowing the causes from the rounds before, so workers do not change the report.
 _ROUND = 12
 _STATUS = {Outcome.HELD: Status.PASS, Outcome.FAILED: Status.FAIL, Outcome.ERROR: Status.ERROR}
