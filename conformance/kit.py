@@ -1,5 +1,6 @@
 """What the suite hands to an adapter for one scenario."""
 
+import os
 import re
 import traceback
 import warnings
@@ -73,7 +74,9 @@ class Kit:
                 ledger.call = index
                 if call.new_module:
                     self.network = Network(ledger)
-                    torch.manual_seed(0)
+                    rank = int(os.environ["RANK"]) if self.scenario.ranks_start_apart else 0
+                    self.network.weight.data += rank
+                    torch.manual_seed(rank)
                 if call.resets_weights:
                     self.network.reset_weights()
                 if call.damage:

@@ -85,7 +85,7 @@ class LightningLikeAdapter:
             arguments |= {"strategy": self.build(kit, Owner.STRATEGY), "plugins": [self.build(kit, Owner.PRECISION)]}
         if scenario.console:
             arguments |= {"enable_progress_bar": True, "enable_model_summary": True}
-        if call.settings.max_epochs < 0:  # Users leave it out.
+        if call.settings.max_epochs < 0 and not scenario.reads_estimated_steps:  # Users leave it out, or give -1.
             del arguments["max_epochs"]
         arguments["callbacks"] += lightning_parts.built_in_callbacks(self.classes.callbacks, kit, call)
         arguments |= self.precision_arguments(kit) | {"enable_checkpointing": bool(scenario.checkpointing)}
@@ -158,6 +158,8 @@ class _Controls:
             raise Unsupported("The trainer had saved nothing by the time of the fault.")
         elif call.resume_from:
             checkpoint = str(getattr(earlier, call.resume_from)) if call.new_trainer else call.resume_from
+        if not call.keeps_predictions:
+            entry_point = partial(entry_point, return_predictions=False)
         return entry_point(self.module, *map(kit.loaders, stages), datamodule=datamodule, ckpt_path=checkpoint)
 
     def counters(self) -> tuple[int, int]:

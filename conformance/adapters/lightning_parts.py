@@ -15,7 +15,7 @@ _WRITING_SECONDS = 0.03
 def built_in_callbacks(callbacks: Any, kit: Kit, call: Call) -> Iterator[Any]:
     scenario = kit.scenario
     if saving := scenario.checkpointing:
-        folder = kit.folder / "kept" / call.subfolder
+        folder = f"~/kept/{call.subfolder}" if saving.in_home else kit.folder / "kept" / call.subfolder
         if saving.last_apart:
             yield callbacks.ModelCheckpoint(folder, save_top_k=0, save_last=True)
         yield callbacks.ModelCheckpoint(folder, **saving.as_arguments())

@@ -50,6 +50,9 @@ def checks() -> Iterator[Check]:
         reason = "A step behind a `functools.wraps` decorator gets the same arguments as a bare one."
         decorated = replace(MATRIX[matrix_name], steps="decorated")
         yield Check(f"arguments/decorated.{name}", Level.MUST, reason, partial(expect_positions, decorated))
+    for each in (MATRIX["dataloader_iter"], replace(MATRIX["validation"], name="shortened", steps="shortened")):
+        decorated = replace(each, decorates_steps=True)
+        yield Check(f"arguments/decorated.{each.name}", Level.MUST, reason, partial(expect_planned_batches, decorated))
 
 
 def custom_checks(hook: Hook) -> Iterator[Check]:

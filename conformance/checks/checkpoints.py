@@ -69,6 +69,7 @@ _UNRANKED = (
     _saving("one_name", _FIT, filename="model", save_top_k=3),
     _saving("by_step", _UNVALIDATED, monitor="step", by_counter=True, mode="max", save_top_k=2, every_n_train_steps=2),
     _saving("by_epoch", _FIT, monitor="epoch", by_counter=True, mode="max", save_top_k=2),
+    _saving("home", _UNVALIDATED, monitor=None, in_home=True),
     _saving("every_other_epoch", fit(Loader(2), max_epochs=5), monitor=None, save_top_k=-1, every_n_epochs=2),
     _saving("background_steps", _UNVALIDATED, monitor=None, save_top_k=-1, every_n_train_steps=2, background=True),
 )
@@ -139,6 +140,10 @@ def checks() -> Iterator[Check]:
     reason = "An exception leaves a checkpoint of the current weights, if one was asked for, or their training is lost."
     for name, moment in _FAULTS.items():
         yield Check(f"checkpoints/on_exception.{name}", Level.MUST, reason, partial(_on_exception, moment))
+    reason = "The link to the last checkpoint is relative, or it leads nowhere once the folder is moved or mounted."
+    yield Check("checkpoints/relative_link", Level.SHOULD, reason, _relative_link)
+    reason = "The checkpoint that a run has resumed from is not deleted, since the user may start from it again."
+    yield Check("checkpoints/untouched.resumed_from", Level.SHOULD, reason, _spares_its_start)
     reason = "A short run for debugging saves nothing, or its untrained weights pass for a result."
     yield Check("checkpoints/debug_run", Level.MUST, reason, _debug_run)
 
@@ -295,3 +300,15 @@ def _on_exception(moment: Moment, judge: Judge) -> None:
 def _debug_run(judge: Judge) -> None:
     ledger = judge.run(_saving("debug_run", fit(Loader(3), val=_ONE, fast_dev_run=2), save_last=True))
     expect(not _files(ledger)["updates"], "no checkpoint", list(_files(ledger)["updates"]), ledger)
+
+
+def _relative_link(judge: Judge) -> None:
+    ledger = judge.run(_saving("link", _FIT, save_last="link"))
+    links = _files(ledger)["links"]
+    expect(links and not any(links.values()), "a relative link", "an absolute one" if links else "no link", ledger)
+
+
+def _spares_its_start(judge: Judge) -> None:
+    ledger = judge.run(_saving("from_latest", _SHORT, replace(_FIT, resume_from="best"), monitor=None))
+    start, left = _files(ledger, 0)["best"], list(_files(ledger, 1)["updates"])
+    expect(start in left, f"{start} to be kept", left, ledger)

@@ -12,8 +12,8 @@ from conformance.judging.coverage import called_owners, custom_scenario
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Ledger
-from conformance.scenario import Loader, Scenario, arithmetic
-from conformance.scenario.matrix import MATRIX, RANKS_FIT, SIZED, VAL, fit, from_matrix, scenario
+from conformance.scenario import Call, Loader, Scenario, arithmetic
+from conformance.scenario.matrix import MATRIX, RANKS_FIT, SIZED, VAL, evaluate, fit, from_matrix, scenario
 from conformance.trace import Kind
 from spec import Calling, Hook, Level, Owner, Site
 
@@ -68,12 +68,17 @@ _PLATEAUS = (
         **_RISING,
     ),
 )
-_REEVALUATING = (
-    scenario("plain", fit(SIZED), reevaluates=True),
-    scenario("clipped", fit(SIZED, gradient_clip_val=0.5), reevaluates=True),
-    scenario("autocast", fit(SIZED), reevaluates=True, precision="bf16-mixed"),
+_CLOSURES = (
+    scenario("plain", fit(SIZED), closure="twice"),
+    scenario("clipped", fit(SIZED, gradient_clip_val=0.5), closure="twice"),
+    scenario("autocast", fit(SIZED), closure="twice", precision="bf16-mixed"),
+    scenario("without_gradients", fit(SIZED), closure="without gradients"),
 )
 _ESTIMATES = ("sized", "limit_fraction", "accumulation", "step_limit", "accumulation_step_limit")
+_ESTIMATES_BY_STEPS = (
+    scenario("steps_alone", fit(SIZED, max_epochs=-1, max_steps=7)),
+    scenario("steps_alone_unsized", fit(Loader(3, sized=False), max_epochs=-1, max_steps=7)),
+)
 _COUNTED = ("unsized_accumulation", "accumulation_validation", "sanity_check", "stop_before_min_epochs")
 _IN_MODES = from_matrix(
     "sized validation validation_interval sanity_check validate_sized test_sized predict_sized",
@@ -95,11 +100,13 @@ def checks() -> Iterator[Check]:
         )
         yield Check(f"effects/schedule.{each.name}", Level.MUST, reason, partial(_plateau, each))
     reason = "Each call of an optimizer's closure runs the step afresh, or L-BFGS and its kind get wrong gradients."
-    for each in _REEVALUATING:
+    for each in _CLOSURES:
         yield Check(f"effects/closure.{each.name}", Level.MUST, reason, partial(_closure, each))
     for name in _ESTIMATES:
         reason = "The estimated number of optimizer steps is the number taken, or a schedule built on it ends wrongly."
         yield Check(f"effects/estimate.{name}", Level.MUST, reason, partial(expect_estimate, MATRIX[name]))
+    for each in _ESTIMATES_BY_STEPS:
+        yield Check(f"effects/estimate.{each.name}", Level.MUST, reason, partial(expect_estimate, each))
     for name in ("sized", "accumulation", "manual", "validation_interval", "skipped_step", *_COUNTED):
         reason = "The epoch and the global step count epochs and optimizer steps, which limits and loggers go by."
         yield Check(f"effects/counters.{name}", Level.MUST, reason, partial(expect_counters, MATRIX[name]))
@@ -119,6 +126,9 @@ def checks() -> Iterator[Check]:
         yield Check(f"effects/predictions.{name}", Level.MUST, reason, partial(_predictions, f"predict_{name}"))
     reason = "Each optimizer step uses the mean gradient of all ranks, or the replicas drift apart."
     yield Check("effects/ranks", Level.MUST, reason, _ranks_weights)
+    reason = "Ranks that were built with different weights go on from the first one's, or they are different models."
+    for call, level in ((fit(Loader(4)), Level.MUST), (evaluate("test", Loader(4)), Level.SHOULD)):
+        yield Check(f"effects/ranks.apart.{call.entry_point}", level, reason, partial(_start_together, call))
 
 
 def custom_checks(hook: Hook) -> Iterator[Check]:
@@ -194,8 +204,8 @@ def expect_weights(ledger: Ledger, steps: list[PlannedStep] | None = None) -> No
 
 def _closure(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    twice = [step.batches for step in plan(ledger).steps for _ in range(2)]
-    expect_sequence("steps on", twice, [step["batches"] for step in steps_of(ledger)], ledger)
+    planned = [step.batches for step in plan(ledger).steps for _ in range(1 + (each.closure == "twice"))]
+    expect_sequence("steps on", planned, [step["batches"] for step in steps_of(ledger)], ledger)
     expected, seen = _by_hand(ledger)[0][-1], ledger.outcomes[0].weights
     expect(math.dist(expected, seen) < 1e-4, f"the weights {[round(part, 4) for part in expected]}", seen, ledger)
 
@@ -307,6 +317,12 @@ def _ranks_weights(judge: Judge) -> None:
     for number, rank in enumerate(ledger.ranks()):
         expected, seen = ([round(part, 4) for part in each] for each in (weights, rank.outcomes[0].weights))
         expect(math.dist(expected, seen) < 1e-3, f"rank {number} to end with the weights {expected}", seen, ledger)
+
+
+def _start_together(call: Call, judge: Judge) -> None:
+    ledger = judge.run(scenario("ranks_apart", call, ranks=2, ranks_start_apart=True))
+    seen = [tuple(steps_of(rank)[0]["weights"]) for rank in ledger.ranks()]
+    expect_sequence("the ranks' first steps to have the weights", [arithmetic.INITIAL_WEIGHTS] * 2, seen, ledger)
 
 
 def _custom(hook: Hook, judge: Judge) -> None:

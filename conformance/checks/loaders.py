@@ -24,6 +24,7 @@ _CLASSES = {
     "array": Loader(6, subclass="array"),
     "own_default": Loader(6, subclass="fixed"),
     "nested": Loader(6, subclass="nested"),
+    "attribute": Loader(6, subclass="attribute"),
     "batch_sampler": replace(_DESCENDING, batch_sampler="with arguments"),
     "sampler": _DESCENDING,
 }
@@ -34,6 +35,8 @@ _SHUFFLING = (
     scenario("reloaded", fit(_SHUFFLED, max_epochs=3, reload_dataloaders_every_n_epochs=1), provider="module"),
     scenario("ranks", fit(_SHUFFLED, max_epochs=3), ranks=2),
     scenario("ranks_weighted", fit(replace(_SHUFFLED, order="weighted"), max_epochs=3), ranks=2),
+    scenario("ranks_apart", fit(_SHUFFLED, max_epochs=3), ranks=2, ranks_start_apart=True),
+    scenario("ranks_apart_weighted", fit(replace(_SHUFFLED, order="weighted")), ranks=2, ranks_start_apart=True),
     scenario("ranks_combined", fit(_SHUFFLED, _SHUFFLED, max_epochs=3), ranks=2, combine="min_size"),
     scenario("ranks_resumed", fit(_SHUFFLED, max_epochs=1), SAVE, replace(fit(_SHUFFLED), resume=True), ranks=2),
 )
@@ -84,6 +87,7 @@ def checks() -> Iterator[Check]:
         scenario("workers", evaluate("predict", Loader(5, workers=1), limit_predict_batches=2)),
         scenario("twice", evaluate("predict", SIZED), again(evaluate("predict", VAL))),
         scenario("batch_sampler", evaluate("predict", _CLASSES["batch_sampler"]), provider="module"),
+        scenario("not_returned", replace(evaluate("predict", VAL, SIZED), keeps_predictions=False)),
         scenario("ranks", evaluate("predict", Loader(5)), ranks=2),
     ):
         writing = replace(each, prediction_writer=True)

@@ -25,6 +25,7 @@ _CASES: dict[str, tuple[Any, str]] = {
     "tensors": ("tensors", "validation"),
     "own_epoch": ("reserved names", "sized"),
     "objects": ("metric objects", "sanity_check validation_interval test_several"),
+    "shapes": ("shapes", "validation"),
     "unsent": ("unsent", "validation test_several"),
 }
 ARRIVALS = "Each logged value arrives as often as its options say, rightly reduced, or curves and monitors are wrong."

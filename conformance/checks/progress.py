@@ -8,14 +8,19 @@ from conformance.checks.fetch import expect_planned_batches
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
-from conformance.scenario import Scenario
-from conformance.scenario.matrix import from_matrix
+from conformance.scenario import Loader, Scenario
+from conformance.scenario.matrix import SIZED, fit, from_matrix, scenario
 from conformance.trace import Kind
 from spec import Level
 
 _SCENARIOS = from_matrix(
     "validation_interval sanity_check_several limit_below limit_fraction limit_one unsized_validation",
     "unsized_limit_below combined_cycled test_several_limit predict_several",
+)
+_NOTHING_TO_VALIDATE = (
+    scenario("empty_validation", fit(SIZED, val=(Loader(0),), num_sanity_val_steps=1)),
+    scenario("empty_among_several", fit(SIZED, val=(Loader(0), Loader(4)), limit_val_batches=0.5)),
+    scenario("validation_off", fit(SIZED, val=(SIZED,), limit_val_batches=0, val_check_interval=5)),
 )
 STAGE = "The trainer names the stage that it is in, or hooks that ask take a validation for training or a sanity check."
 LAST_BATCH = "The trainer calls an epoch's last batch the last, and no other, or code that waits for it misfires."
@@ -33,6 +38,9 @@ def checks() -> Iterator[Check]:
             yield Check(f"progress/batches.{name}", Level.MUST, BATCHES, partial(expect_batches, reading))
         shown = replace(each, console=True)
         yield Check(f"progress/console.{name}", Level.MUST, console, partial(expect_planned_batches, shown))
+    for each in _NOTHING_TO_VALIDATE:
+        shown = replace(each, console=True)
+        yield Check(f"progress/console.{each.name}", Level.MUST, console, partial(expect_planned_batches, shown))
 
 
 def _planned_stages(ledger: Ledger) -> list[str]:

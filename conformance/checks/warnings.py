@@ -46,7 +46,8 @@ _CLAIMS: tuple[tuple[str, str, Callable[[Scenario], object]], ...] = (
         r"sync_dist",
         lambda each: each.ranks > 1 and each.logs not in ("synced", "metric objects"),
     ),
-    ("a loader shuffles", r"shuffl", lambda each: any(one.order for one in _loaders(each))),
+    ("a loader shuffles", r"shuffl", lambda each: any(one.shuffles for one in _loaders(each))),
+    ("the program copies a tensor wrongly", r"copy construct from a tensor", lambda each: False),
     ("a batch size is guessed", r"infer the .?batch.size", lambda each: each.logs == "no batch size"),
     ("a checkpoint is from within an epoch", r"mid-epoch|before the epoch ended", _may_save_within_epoch),
     (
@@ -68,7 +69,11 @@ _CLAIMS: tuple[tuple[str, str, Callable[[Scenario], object]], ...] = (
         r"overridden .* in (both|.Lightning)",
         lambda each: each.provider == "datamodule" and each.transfer != "default",
     ),
-    ("an epoch is too short to log", r"logging interval", lambda each: each.calls[0].settings.log_every_n_steps > 1),
+    (
+        "an epoch is too short to log",
+        r"logging interval",
+        lambda each: each.calls[0].settings.in_effect().log_every_n_steps > 1,
+    ),
     ("ranks may repeat samples", r"replicates some samples|multi-device", lambda each: each.ranks > 1),
 )
 _VALIDATED = fit(SIZED, val=(VAL,))
@@ -78,11 +83,13 @@ _SCENARIOS = (
     scenario("logging", fit(SIZED, val=(VAL,), num_sanity_val_steps=1), logs="in steps", logger=True),
     scenario("datamodule", _VALIDATED, provider="datamodule", transfer="default"),
     scenario("step_limit", fit(SIZED, max_epochs=-1, max_steps=2)),
-    scenario("debug_run", fit(SIZED, val=(VAL,), max_epochs=-1, fast_dev_run=2), logger=True),
+    scenario("debug_run", fit(SIZED, val=(VAL,), max_epochs=-1, fast_dev_run=2, log_every_n_steps=9), logger=True),
     replace(MATRIX["accumulation"], scheduler="step"),
     scenario("scaled_schedule", fit(SIZED), scheduler="step", precision="16-mixed"),
     replace(MATRIX["manual"], scheduler="step"),
     scenario("own_sampler", fit(SIZED, val=(Loader(2, epoch_sampler=True, distributed=True),))),
+    scenario("ordered_sampler", fit(SIZED, val=(Loader(2, order="descending"),))),
+    scenario("tensors", _VALIDATED, logs="shapes", logger=True),
     scenario("fit_after_test", evaluate("test", VAL), replace(_VALIDATED, new_module=False)),
     scenario("resumed_after_fit", _FIRST_EPOCH, SAVE, _RESUMED),
     scenario("resumed_at_epoch_end", replace(_VALIDATED, save_at=Moment("callback.on_train_epoch_end")), _RESUMED),

@@ -1,16 +1,18 @@
 """Runs scenarios through an adapter, in this process."""
 
+import os
 import sys
 import tempfile
 import time
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Set
-from contextlib import contextmanager
+from contextlib import ExitStack, chdir, contextmanager
 from functools import partial
 from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import cloudpickle
 import torch
@@ -86,7 +88,7 @@ class Runner:
             warnings.simplefilter("ignore")
             kit = Kit(ledger, self._registry, callers, folder)
             try:
-                with _as_adapter_error("The adapter's `run`"):
+                with _as_adapter_error("The adapter's `run`"), _at_home(scenario, folder):
                     profile = self._adapter.run(scenario, kit)
             except Unsupported as reason:
                 if scenario.is_basic():
@@ -126,6 +128,16 @@ class Runner:
                 find_site(self._registry, name)
             except AdapterError as error:
                 raise AdapterError(f"{field}: {error}") from None
+
+
+@contextmanager
+def _at_home(scenario: Scenario, folder: Path) -> Iterator[None]:
+    """Where a scenario has a path with `~`, files go to its own folder, whether or not the trainer expands that."""
+    with ExitStack() as changes:
+        if scenario.checkpointing and scenario.checkpointing.in_home:
+            changes.enter_context(patch.dict(os.environ, HOME=str(folder), USERPROFILE=str(folder)))
+            changes.enter_context(chdir(folder))
+        yield
 
 
 def _run_anew(source: Any, registry: Registry, scenario: Scenario, folder: Path) -> Ledger:

@@ -186,12 +186,12 @@ ANY_CALL: dict[str, tuple[Choice, ...]] = {
     ),
     "steps": (
         _one("short_signature", without="several_loaders", scenario__steps="shortened"),
-        _one("decorated", scenario__steps="decorated"),
         _one("open_signature", scenario__steps="open"),
         _one(
             "dataloader_iter", without="combined default_transfer overstated_length", scenario__steps="dataloader_iter"
         ),
     ),
+    "decorator": (_one("decorated", scenario__decorates_steps=True),),
     "combined evaluation": (_one("evaluated_in_turn", "several_loaders", scenario__combine_evaluation="sequential"),),
     "inference mode": (_one("no_inference_mode", _EVALUATES, settings__inference_mode=False),),
     "prediction writer": (_one("writer", "predict", "default_transfer", scenario__prediction_writer=True),),

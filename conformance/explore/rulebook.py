@@ -42,6 +42,10 @@ class CaseRule:
     """The features under which it has no one right outcome, or cannot see. `a+b` is both of them."""
     level: Level = Level.MUST
 
+    def level_of(self, case: Case) -> Level:
+        """What a failed call leaves behind is a `should`, as in `run`."""
+        return Level.SHOULD if "earlier_fault" in case else self.level
+
     def applies(self, case: Case) -> bool:
         has_all = all(not case.isdisjoint(each.split("|")) for each in self.needs.split())
         return has_all and not any(case.issuperset(each.split("+")) for each in self.unless.split())

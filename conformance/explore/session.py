@@ -199,7 +199,8 @@ class Session:
 def _result(text: str, rule: str, verdict: Verdict) -> Result:
     status = _STATUS.get(verdict.outcome, Status.UNSUPPORTED)
     message = str(verdict.problem or "The rule is not about this scenario." * (status is Status.UNSUPPORTED))
-    return Result(id=text, level=RULES[rule].level, status=status, message=message)
+    level = RULES[rule].level_of(parse(text.partition(".")[2]) or frozenset())
+    return Result(id=text, level=level, status=status, message=message)
 
 
 def _detail(text: str, rule: str, verdict: Verdict) -> Detail:

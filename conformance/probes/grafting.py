@@ -57,7 +57,8 @@ def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int
 
     method.__name__ = site.hook.name
     method.__signature__ = signature  # type: ignore[attr-defined]
-    return _decorated(method) if is_step and bodies.scenario.steps == "decorated" else method
+    is_decorated = bodies.scenario.steps == "decorated" or bodies.scenario.decorates_steps
+    return _decorated(method) if is_step and is_decorated else method
 
 
 def _style(scenario: Scenario, site: Site) -> str:

@@ -58,6 +58,11 @@ class LoggedValues:
             case "own step" if stage == "train":
                 self._log(stage, "train_now", value, on_step=True, on_epoch=False)
                 self._controls.log("step", 1000.0 * value, on_step=True, on_epoch=False, batch_size=1)
+            case "shapes":
+                self._log(stage, f"{stage}_boxed", value, torch.tensor([[float(value)]]), **_BOTH, **weight)
+                self._log(stage, f"{stage}_double", value, torch.tensor(value, dtype=torch.float64), **_BOTH)
+                self._log(stage, f"{stage}_flag", value % 2, torch.tensor(bool(value % 2)), **_EPOCH)
+                self._log(stage, f"{stage}_graph", value, network.weight.sum() * 0 + value, **_BOTH)
             case "unsent":
                 self._log(stage, f"{stage}_unsent", value, **_EPOCH, logger=False)
                 self._log(stage, f"{stage}_shown", value, **_BOTH, logger=False, prog_bar=True)

@@ -26,6 +26,17 @@ class _EvaluatesTwice(torch.optim.SGD):
         return super().step(closure)
 
 
+class _EvaluatesWithoutGradients(torch.optim.SGD):
+    def step(self, closure: Any = None) -> Any:
+        with torch.no_grad():
+            loss = closure()
+        super().step()
+        return loss
+
+
+_OPTIMIZERS = {None: torch.optim.SGD, "twice": _EvaluatesTwice, "without gradients": _EvaluatesWithoutGradients}
+
+
 class Network(torch.nn.Module):
     """Writes its backward passes and its optimizer's steps to the ledger."""
 
@@ -75,7 +86,7 @@ class Network(torch.nn.Module):
         self._ledger.add(Kind.BACKWARD, scale=float(gradient))
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        kind = _EvaluatesTwice if self._ledger.scenario.reevaluates else torch.optim.SGD
+        kind = _OPTIMIZERS[self._ledger.scenario.closure]
         optimizer = kind(self.parameters(), lr=arithmetic.LEARNING_RATE, momentum=arithmetic.MOMENTUM)
         optimizer.register_step_post_hook(self._after_step)
         return optimizer

@@ -90,6 +90,10 @@ def build_subclass(kind: bool | str, dataset: Any, options: dict[str, Any]) -> W
             return _WithArray(dataset, np.array(list(LABEL)), **options)
         case "fixed":
             return _WithOwnDefault(dataset, label=LABEL, **options)
+        case "attribute":
+            loader = WatchedLoader(dataset, **options)
+            loader.label = LABEL
+            return loader
         case "nested":
             return _Nested(dataset, "note", label=LABEL, **options)
     return _OwnNames(LABEL, dataset, **options)

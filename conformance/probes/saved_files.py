@@ -15,7 +15,7 @@ def note_saved_files(ledger: Ledger, controls: Controls, folder: Path) -> None:
     ranking = controls.ranking()
 
     def name(path: Any) -> str | None:
-        return (Path(path).parent.resolve() / Path(path).name).relative_to(folder).as_posix() if path else None
+        return Path(os.path.relpath(Path(path).parent.resolve() / Path(path).name, folder)).as_posix() if path else None
 
     # The first rank may be in its next call by now, and replacing the files.
     is_later_rank = ledger.scenario.ranks > 1 and os.environ["RANK"] != "0"
@@ -23,7 +23,7 @@ def note_saved_files(ledger: Ledger, controls: Controls, folder: Path) -> None:
     ledger.add(
         Kind.FILES,
         updates={name(path): _updates(controls, path) for path in paths},
-        links=[name(path) for path in paths if path.is_symlink()],
+        links={name(path): path.readlink().is_absolute() for path in paths if path.is_symlink()},
         best=name(ranking.best),
         best_score=None if ranking.best_score is None else float(ranking.best_score),
         last=name(ranking.last),

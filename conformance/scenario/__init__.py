@@ -67,6 +67,7 @@ class Scenario:
             "synced",
             "synced steps",
             "unsent",
+            "shapes",
             "own step",
         ]
         | None
@@ -126,8 +127,12 @@ class Scenario:
     """Leave the trainer's progress bar and model summary on."""
     container: Literal["named_tuple", "dataclass", "frozen_dataclass", "default_dict", "own_class"] | None = None
     """What a batch comes in, where the trainer moves it by itself."""
-    reevaluates: bool = False
-    """The optimizer evaluates its closure twice in each step, as L-BFGS may."""
+    closure: Literal["twice", "without gradients"] | None = None
+    """The optimizer calls its closure twice in each step, as L-BFGS may, or with grad mode off."""
+    decorates_steps: bool = False
+    """Steps of any signature are behind a decorator."""
+    ranks_start_apart: bool = False
+    """Each rank has its own seed and first weights, as where a program sets no seed."""
     callbacks_from_module: bool = False
     """The module gives the trainer all of its callbacks, the built-in ones too."""
     diverges_at: int | None = None
@@ -186,7 +191,7 @@ class Scenario:
             Feature.EPOCH_SCHEDULERS: self.scheduler == "epoch",
             Feature.STEP_SCHEDULERS: self.scheduler == "step",
             Feature.SCHEDULER_FREQUENCY: self.scheduler_frequency > 1,
-            Feature.HOOK_METHODS: self.steps == "decorated" or self.stray_method,
+            Feature.HOOK_METHODS: self.steps == "decorated" or self.decorates_steps or self.stray_method,
             Feature.OPEN_SIGNATURES: self.steps == "open",
             Feature.SEVERAL_CALLBACKS: self.callbacks > 1,
             Feature.SHORT_SIGNATURES: self.steps == "shortened" or evaluates_from_iterator,
@@ -207,8 +212,9 @@ class Scenario:
             Feature.PREDICTION_WRITER: self.prediction_writer,
             Feature.PROGRESS: self.reads_progress,
             Feature.CONTAINERS: self.container,
-            Feature.CLOSURES: self.reevaluates,
+            Feature.CLOSURES: self.closure,
             Feature.MODULE_CALLBACKS: self.callbacks_from_module,
+            Feature.SYNCED_START: self.ranks_start_apart,
             Feature.CONSOLE: self.console,
         }
         own = {feature for feature, needed in needs.items() if needed}

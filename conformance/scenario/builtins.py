@@ -35,15 +35,19 @@ class Checkpointing:
     """The `monitor` is the trainer's own step or epoch, and nothing is logged under that name."""
     last_apart: bool = False
     """Another callback, given before this one, saves the last checkpoint at the end of each epoch."""
+    in_home: bool = False
+    """The folder is given as `~/...`."""
     background: bool = False
     """Files are written in the background, to a slow disk."""
 
     def as_arguments(self) -> dict[str, Any]:
-        others = ("by_counter", "last_apart", "background")
+        others = ("by_counter", "last_apart", "in_home", "background")
         return {name: value for name, value in asdict(self).items() if value is not None and name not in others}
 
     def needs(self) -> set[Feature]:
-        has_options = self.save_weights_only or self.train_time_interval or self.by_counter or self.last_apart
+        has_options = (
+            self.save_weights_only or self.train_time_interval or self.by_counter or self.last_apart or self.in_home
+        )
         needs = {
             Feature.RANKED_CHECKPOINTS: True,
             Feature.LINKED_CHECKPOINTS: self.save_last == "link",

@@ -27,7 +27,7 @@ class Loader:
     """That sampler is torch's `DistributedSampler`."""
     batch_sampler: Literal["own", "torch", "with arguments"] | None = None
     """Its own, which has `set_epoch`; torch's, around a sampler that has; or one with arguments that torch's lacks."""
-    subclass: bool | Literal["mixin", "array", "fixed", "nested"] = False
+    subclass: bool | Literal["mixin", "array", "fixed", "nested", "attribute"] = False
     """Its class takes other arguments than `DataLoader` does, in one of the ways of `probes/own_loaders.py`."""
     workers: int = 0
     persistent_workers: bool = False
@@ -128,6 +128,8 @@ class Call:
     """What happens to the checkpoint before this call: its weights are `truncated`, `flipped` or `missing`."""
     save_fails: bool = False
     """From `save_at` on, the model's `state_dict` raises."""
+    keeps_predictions: bool = True
+    """Otherwise `predict` is told not to return them, which leaves them to a prediction writer."""
     despite_error: bool = False
     """Make this call even if an earlier one raised."""
     resume_from: Literal["best", "last", "found"] | None = None
@@ -159,6 +161,7 @@ def needs_of(call: Call) -> set[Feature]:
         Feature.UNLIMITED_EPOCHS: settings.max_epochs < 0,
         Feature.TIME_LIMIT: settings.max_time,
         Feature.DEBUG_RUN: settings.fast_dev_run,
+        Feature.PREDICTION_WRITER: not call.keeps_predictions,
         Feature.OVERFITTING: settings.overfit_batches,
         Feature.INFERENCE_SWITCH: settings.inference_mode is not None,
         Feature.FOUND_CHECKPOINTS: call.resume_from == "found",
