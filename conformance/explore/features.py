@@ -150,7 +150,7 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
         _one("resume", without="stop_request early_end"),
         _one("mid_epoch", "resume", "one_batch dataloader_iter"),
         _one("second_epoch", "mid_epoch"),
-        _one("last_batch", "resume", "dataloader_iter"),
+        _one("last_batch", "resume", "dataloader_iter early_stopping"),
         _one("epoch_start", "resume"),
         _one("validation_end", "resume validation", "early_stopping"),
         _one("validation_start", "resume validation", "early_stopping"),

@@ -126,10 +126,6 @@ class Call:
     """The process gets SIGTERM."""
     damage: str | None = None
     """What happens to the checkpoint before this call: its weights are `truncated`, `flipped` or `missing`."""
-    save_fails: bool = False
-    """From `save_at` on, the model's `state_dict` raises."""
-    keeps_predictions: bool = True
-    """Otherwise `predict` is told not to return them, which leaves them to a prediction writer."""
     despite_error: bool = False
     """Make this call even if an earlier one raised."""
     resume_from: Literal["best", "last", "found"] | None = None
@@ -138,6 +134,10 @@ class Call:
     """Where, in `kit.folder / "kept"`, a new trainer saves those."""
     resets_weights: bool = False
     """The suite puts the first weights back into the module, so that the call can be compared with a first one."""
+    save_fails: bool = False
+    """From `save_at` on, the model's `state_dict` raises."""
+    keeps_predictions: bool = True
+    """Otherwise `predict` is told not to return them, which leaves them to a prediction writer."""
 
     def loaders(self, stage: str) -> tuple[Loader, ...]:
         loaders: tuple[Loader, ...] = getattr(self, stage)
