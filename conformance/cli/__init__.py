@@ -101,6 +101,7 @@ def _parser() -> argparse.ArgumentParser:
 
     listing = commands.add_parser("list", help="print every check's id, level and reason")
     listing.set_defaults(command=_list)
+    listing.add_argument("--watch", action="store_true", help="list the checks of `watch` instead")
     explain = commands.add_parser("explain", help="describe one check")
     explain.set_defaults(command=_explain)
     explain.add_argument("id", metavar="ID")
@@ -213,7 +214,7 @@ def _diff(arguments: argparse.Namespace) -> int:
 
 
 def _list(arguments: argparse.Namespace) -> int:
-    print(catalogue.listing(_registry(arguments)))
+    print(catalogue.watch_listing() if arguments.watch else catalogue.listing(_registry(arguments)))
     return 0
 
 

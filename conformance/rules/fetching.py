@@ -37,6 +37,8 @@ class Pass:
     shared_by: int = 1
     """How many ranks a `DistributedSampler` divides the samples between."""
     is_in_order: bool = False
+    is_dispatched: bool = False
+    """Whether this rank fetches the other ranks' batches too."""
     pulled: int = 0
     is_dropped_at_once: bool = False
     """Its iterator was gone before its first batch was trained on, as with `next(iter(loader))`."""
@@ -114,6 +116,7 @@ class BatchesUsed(CountingRule):
         if account.loader.stage != loader.stage:
             account = _Account(loader)
         account.loader, account.is_used = loader, False
+        account.is_countable &= not loader.is_dispatched
         self._accounts[loader] = account
         bounded(self._accounts, 16)
 

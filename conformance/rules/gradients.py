@@ -5,9 +5,8 @@ optimizer's are followed. An event may stand for several `times`, of which only 
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from math import isclose
 from typing import NamedTuple
 
 from conformance.rules import KEPT, CountingRule, Violation, bounded
@@ -281,44 +280,3 @@ class SchedulerSteps(CountingRule):
             has_other = any(idle.is_in_a_call or not each.is_trainers_own for each in others)
             seen = f"{idle.name} never stepped in {idle.updates} updates of its optimizer"
             self.report(seen, idle.when, is_note=has_other)
-
-
-class Weights(NamedTuple):
-    """A few values of each parameter of an optimizer, after so many updates."""
-
-    updates: int
-    when: When
-    values: list[list[float]]
-
-
-class Replica(NamedTuple):
-    names: list[str]
-    history: list[Weights]
-    """From before the first update to the end."""
-
-
-def are_replicas(first: Replica, second: Replica) -> bool:
-    """Ranks that start from different weights hold different parts of a model, or different models."""
-    return first.names == second.names and not _differing(first.history[0], second.history[0])
-
-
-def drift(ranks: dict[int, Sequence[Replica]]) -> Iterator[Violation]:
-    """Weights that start equal stay equal. Those that meet again at the end were averaged on purpose."""
-    (leader, firsts), *others = sorted(ranks.items())
-    for rank, seconds in others:
-        for first, second in zip(firsts, seconds, strict=False):
-            theirs = {each.updates: each for each in second.history[1:-1]}
-            apart = [each for each in first.history[1:-1] if _differing(each, theirs.get(each.updates, each))]
-            if are_replicas(first, second) and apart and (at := _differing(first.history[-1], second.history[-1])):
-                listed = ", ".join(first.names[index] for index in at[:3]) + " and more" * (len(at) > 3)
-                seen = f"ranks {leader} and {rank} started from equal weights, and now differ in {listed}"
-                yield Violation("", seen, when=apart[0].when)
-                return
-
-
-def _differing(first: Weights, second: Weights) -> list[int]:
-    def agree(one: float, other: float) -> bool:
-        return isclose(one, other, rel_tol=1e-6, abs_tol=1e-12) or (one != one and other != other)
-
-    pairs = enumerate(zip(first.values, second.values, strict=False))
-    return [index for index, (ours, theirs) in pairs if not all(map(agree, ours, theirs))]

@@ -121,6 +121,7 @@ class EvaluationMode(CountingRule):
         key = loader or stage or "no loader"
         is_meant = stage == "predict" or not mode.in_training or data["is_repeat"]
         is_meant |= key == "no loader" and self._loose > self._updates / 2
+        is_meant |= stage is None and data["grad"] and not self._updates  # It may train by hand, with `autograd.grad`.
         part, may_be_meant = mode.in_training or f"a layer of {event.name}", data["was_asked"] and stage is None
         suspect = self._suspects.setdefault(key, _Suspect(part, data["when"], may_be_meant, is_meant))
         suspect.is_meant |= is_meant

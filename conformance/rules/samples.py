@@ -31,6 +31,7 @@ class Share(NamedTuple):
     replaces: bool
     indices: list[int]
     fingerprints: list[int]
+    labels: list[int]
 
 
 @dataclass
@@ -68,7 +69,8 @@ class SamplesOnce(CountingRule):
             if loader.is_trained and loader.source not in self.shares and len(self.shares) < 4:
                 prints = [each for worker in sorted(drawn.by_worker) for each in drawn.by_worker[worker]]
                 facts = (loader.name, loader.when, loader.size, loader.shared_by, loader.replaces)
-                self.shares[loader.source] = Share(*facts, drawn.low_indices, prints)
+                labels = [each for worker in sorted(drawn.labels) for each in drawn.labels[worker]]
+                self.shares[loader.source] = Share(*facts, drawn.low_indices, prints, labels)
 
     def _judge_restart(self, loader: Pass) -> None:
         if loader.is_dropped_at_once and loader.is_in_order and not loader.is_complete:
@@ -144,12 +146,12 @@ class SamplesOnce(CountingRule):
                 return
 
 
-def _are_same(first: Sequence[int], second: Sequence[int]) -> bool:
+def _are_same(first: Sequence[object], second: Sequence[object]) -> bool:
     shared = min(len(first), len(second))
     return first[:shared] == second[:shared] and len(set(first[:shared])) > 1
 
 
-def _are_same_by_no_chance(first: Sequence[int], second: Sequence[int]) -> bool:
+def _are_same_by_no_chance(first: Sequence[object], second: Sequence[object]) -> bool:
     """Made-up data may count its labels off in a cycle, and rare labels agree anywhere."""
     shared = first[: len(second)]
     is_cycle = any(shared[period:] == shared[:-period] for period in range(1, len(shared) // 2 + 1))
@@ -177,7 +179,8 @@ def shared_between_ranks(ranks: dict[int, Sequence[Share]]) -> Iterator[Violatio
 def _is_shared(first: Share, second: Share, ranks: int) -> bool | None:
     """`None` if the two are apart; otherwise whether that may be the data's doing."""
     if not first.indices:
-        if _overlap(first.fingerprints, second.fingerprints) >= _MOSTLY:
+        is_alike = _overlap(first.fingerprints, second.fingerprints) >= _MOSTLY
+        if is_alike or _are_same_by_no_chance(first.labels, second.labels):
             return False
         own = [list(dict.fromkeys(each.fingerprints)) for each in (first, second)]
         return (len(own[0]) < 8) if _are_same(first.fingerprints, second.fingerprints) else None
@@ -186,6 +189,10 @@ def _is_shared(first: Share, second: Share, ranks: int) -> bool | None:
         return False if drawn[0] == drawn[1] and len(drawn[0]) >= 8 else None
     if first.shared_by == ranks:  # The datasets are the same, whatever augmentation does to their contents.
         return False if len(set(first.indices) & set(second.indices)) >= ranks else None
+    ours, theirs = (dict(zip(each.indices, each.labels, strict=False)) for each in (first, second))
+    both = sorted(ours.keys() & theirs.keys())
+    if len(both) >= _MOSTLY * len(ours) and _are_same_by_no_chance([*map(ours.get, both)], [*map(theirs.get, both)]):
+        return False
     common = set(drawn[0]) & set(drawn[1])  # Each rank may have a dataset of its own, with the same indices.
     is_varied = len({fingerprint for _, fingerprint in common}) > 1
     return False if is_varied and len(common) >= max(ranks, _MOSTLY * min(map(len, drawn))) else None

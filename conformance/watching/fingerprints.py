@@ -16,7 +16,7 @@ _VALUES, _PARTS, _DEPTH = 1024, 16, 4
 class Describer:
     """Goes to a loader's workers. For each batch it gives the number of samples, and some samples' fingerprints.
 
-    A stream's samples get a second one, of their labels: the whole numbers and texts, which augmentation leaves alone.
+    Each gets a second one, of its labels: the whole numbers and texts, which augmentation leaves alone.
     """
 
     def __init__(self, *, is_stream: bool, is_batched: bool, is_wanted: bool) -> None:
@@ -32,7 +32,7 @@ class Describer:
         if not self._is_stream:
             samples = [sample for index, sample in zip(indices, samples, strict=True) if index < FINGERPRINTED]
         self._left -= len(samples)
-        labels = [crc32(_contents(_labels(sample), _DEPTH)) for sample in samples] if self._is_stream else []
+        labels = [crc32(_contents(_labels(sample), _DEPTH)) for sample in samples]
         return count, [crc32(_contents(sample, _DEPTH)) for sample in samples], labels
 
 

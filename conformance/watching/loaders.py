@@ -1,5 +1,6 @@
 """Follows each pass over a loader, and gives its fetches their rows."""
 
+import inspect
 from collections import deque
 from collections.abc import Callable, Sized
 from contextlib import suppress
@@ -104,6 +105,7 @@ class Loaders:
         stage = entry.stage if entry and (self.is_fetching or not entry.in_hook) else None
         when = session.when(source.made_at or session.here())
         described = _describe(loader, Pass(source.number, "", when, stage, is_trained=stage == "train"))
+        described.is_dispatched = session.world_size > 1 and _is_in_dispatcher()
         followed = self._open[key] = Followed(described, source)
         self.has_own_pass |= stage is None
         self._is_undecided = True
@@ -314,6 +316,14 @@ class Loaders:
         elif isinstance(error, StopIteration):
             self.end(followed, is_exhausted=True)
             self._session.set_evaluating(False)
+
+
+def _is_in_dispatcher() -> bool:
+    """Accelerate's, on the first rank."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code.co_qualname != "DataLoaderDispatcher.__iter__":
+        frame = frame.f_back
+    return frame is not None
 
 
 def _length(value: Any) -> int | None:

@@ -127,6 +127,8 @@ class Modules:
 
     def _examine(self, key: tuple[object, ...], module: nn.Module, inputs: Any, stage: str | None) -> _Forward | None:
         session, entry, loader = self._session, self._session.entry, self._session.loader
+        if isinstance(module, nn.parallel.DistributedDataParallel):
+            self._optimizers.replicas.is_wrapped |= module.process_group.size() == torch.distributed.get_world_size()
         while (inner := module.module if isinstance(module, _WRAPPERS) else _compiled_from(module)) is not None:
             module = inner
         if entry is not None and module is entry.model and not entry.in_step:
@@ -245,12 +247,17 @@ def _is_one_batch(tensor: torch.Tensor, batch: torch.Size) -> bool:
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
+    if isinstance(module, torch.jit.ScriptModule):  # It keeps only its class's name, and its constants.
+        is_dropout = "Dropout" in getattr(module, "original_name", "") and getattr(module, "p", 0)
+        return bool(is_dropout or getattr(module, "track_running_stats", False))
     settings = vars(module)
     if type(module).__module__.startswith("torch.nn"):
         rate = settings.get("p", 0) if "Dropout" in type(module).__name__ else settings.get("dropout", 0)
         return bool(rate or settings.get("track_running_stats") or isinstance(module, nn.RReLU))
     return (
-        bool(settings.get("track_running_stats")) or _reads_mode(type(module).forward) or isinstance(module, nn.Dropout)
+        bool(settings.get("track_running_stats"))
+        or _reads_mode(getattr(type(module), "forward", None))
+        or isinstance(module, nn.Dropout)
     )
 
 

@@ -97,7 +97,7 @@ class Optimizers:
         self._in_backward = self._has_lazy = self._moves_weights_unseen = False
         self._at_backward: tuple[_Parameter, torch.Tensor] | None = None
         """Some weights as they were at the latest backward pass, early in the run."""
-        self._backward_passes_in_step = 0
+        self._backward_passes_in_step = self._passes_at_update = 0
         self._cleared_at = ""
         self._handles: list[Any] = []
 
@@ -374,7 +374,7 @@ class Optimizers:
             known = self._know(optimizer)
             self._look()
             spent = self._spent(known.followed)
-        if not known.updates:
+        if not known.updates and known.parameters:
             session.note_ranks()
             session.time_on(known.parameters[0].device)
         if session.world_size > 1:
@@ -395,6 +395,11 @@ class Optimizers:
         row, known, spent = self._stepping[1:]
         self._stepping = None
         session.stop(row)
+        if self._passes_at_update == session.backward_passes:  # The gradients have come from `autograd.grad`.
+            self._loaders.note_training(known.number)
+        self._passes_at_update = session.backward_passes
+        if session.world_size > 1:
+            self.replicas.after_update(known.number)
         if self._skips(known.number):
             known.updates += 1
             self._unexamined[known.number, known.name] += 1

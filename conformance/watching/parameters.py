@@ -10,7 +10,8 @@ from weakref import WeakSet, ref
 import torch
 
 from conformance.rules import KEPT, bounded
-from conformance.rules.gradients import Replica, Stray, Weights
+from conformance.rules.gradients import Stray
+from conformance.rules.replicas import Replica, Weights
 from conformance.trace import When
 from conformance.watching.session import Session
 from conformance.watching.torch_private import version_of
@@ -141,12 +142,16 @@ class _History:
     parameters: list[torch.Tensor]
     early: list[_Sample] = field(default_factory=list)
     late: deque[_Sample] = field(default_factory=lambda: deque(maxlen=3))
+    as_updated: tuple[torch.Tensor, torch.Tensor] | None = None
+    """A small parameter that learns, and some of its values after the latest update."""
+    ends_as_trained: bool = False
 
 
 class Replicas:
     """Copies stay on the device until the run is over. Ranks are compared then, so none waits for another."""
 
     def __init__(self, session: Session) -> None:
+        self.is_wrapped = False
         self._session = session
         self._histories: dict[int, _History] = {}
 
@@ -160,8 +165,19 @@ class Replicas:
             sample = updates, self._session.when(self._session.here()), list(map(some_values, history.parameters))
             (history.early if updates <= 2 else history.late).append(sample)
 
+    def after_update(self, optimizer: int) -> None:
+        if (history := self._histories.get(optimizer)) and history.parameters:
+            if history.as_updated is not None:
+                parameter = history.as_updated[0]
+            else:
+                parameter = min(history.parameters, key=lambda each: (each.grad is None, each.numel()))
+            history.as_updated = parameter, some_values(parameter)
+
     def close(self, optimizer: int) -> None:
         if (history := self._histories.get(optimizer)) and history.parameters:
+            if history.as_updated is not None:
+                (parameter, values), history.as_updated = history.as_updated, None
+                history.ends_as_trained = torch.equal(some_values(parameter), values)
             history.late = deque(
                 [*history.late, (-1, self._session.when(), list(map(some_values, history.parameters)))]
             )
@@ -173,5 +189,5 @@ class Replicas:
             self.close(optimizer)
             samples = [*history.early, *history.late]
             weights = [Weights(updates, when, [each.tolist() for each in values]) for updates, when, values in samples]
-            replicas.append(Replica(history.names, weights))
+            replicas.append(Replica(history.names, weights, self.is_wrapped, history.ends_as_trained))
         return replicas

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from conformance.results import Detail, Report, Result, Status, TrainerName
-from conformance.rules.gradients import Replica, are_replicas, drift
+from conformance.rules.replicas import Replica, are_replicas, drift
 from conformance.rules.samples import Share, shared_between_ranks
 from conformance.watching.catalogue import CHECKS, Finding
 from spec import REGISTRY, Level
@@ -140,7 +140,9 @@ def _across(ranks: dict[int, Record]) -> dict[str, list[Finding]]:
     }
     if len(replicas) < 2:
         return {}
-    found = {"effects/replicas_equal": drift({rank: each.replicas for rank, each in replicas.items()})}
+    found = {}
+    if all(any(each.replicas[0].history[0].values) for each in replicas.values()):  # Sharded weights are not read.
+        found["effects/replicas_equal"] = drift({rank: each.replicas for rank, each in replicas.items()})
     if all(any(share.fingerprints for share in each.shares) for each in replicas.values()):
         found["fetch/samples_once"] = shared_between_ranks({rank: each.shares for rank, each in replicas.items()})
     return {id: list(map(Finding.of, violations)) for id, violations in found.items()}

@@ -15,7 +15,8 @@ STALL_SECONDS = 10.0
 """By default, a call that has lasted this long is reported at once."""
 NOTED_SECONDS = 1.0
 """The stack of a call is taken once it has lasted this long."""
-_INTERVAL = 0.05
+_SHORTEST_INTERVAL, _LONGEST_INTERVAL = 0.05, 0.25
+"""Each look takes the interpreter from the run, and a long run gives enough samples with fewer of them."""
 _MOST_ROWS = 500
 _LEAST_SAMPLES = 3
 
@@ -47,9 +48,10 @@ class Sampler:
         """`also` is called in the sampler's thread, after each look."""
 
         def run() -> None:
-            while not stopping.wait(_INTERVAL):
+            began, longest = monotonic(), min(_LONGEST_INTERVAL, self.stall_seconds / 4)
+            while not stopping.wait(interval := max(_SHORTEST_INTERVAL, min(longest, (monotonic() - began) / 50))):
                 with suppress(RuntimeError):  # The profiled thread has changed a collection that was being read.
-                    self._look()
+                    self._look(interval)
                     also()
 
         stopping = self._stopping = Event()
@@ -66,7 +68,7 @@ class Sampler:
         counted = {row: (*lines.most_common(1)[0], lines.total()) for row, lines in list(self._lines.items()) if lines}
         return {row: line for row, (line, most, all) in counted.items() if most >= max(_LEAST_SAMPLES, all / 2)}
 
-    def _look(self) -> None:
+    def _look(self, interval: float) -> None:
         thread, row, progress = self._innermost()
         if (row, progress) != self._latest:
             # A line counts only once the run has moved on, since what follows a plain loop is no part of it.
@@ -78,7 +80,7 @@ class Sampler:
             return
         if own := users_frame(frame):
             self._unsettled[f"{place(own.f_code.co_filename, own.f_lineno)} in {own.f_code.co_name}"] += 1
-        seconds = monotonic() - self._since + _INTERVAL / 2
+        seconds = monotonic() - self._since + interval / 2
         if seconds >= min(NOTED_SECONDS, self.stall_seconds) and not is_program(row):
             self._stack = self._stack or stack_of(frame)
             if seconds >= self.stall_seconds and row not in self._announced:

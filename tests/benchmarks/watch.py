@@ -2,7 +2,8 @@
 
 Each tool runs this file as its program. A step costs the CPU time of all the tool's threads and processes, from the
 third epoch to the last. A machine's speed drifts within seconds, so that is divided by the time of a fixed piece of
-work, which is done between the epochs and which no tool observes.
+work, which no tool observes. For the tiny step it is done between the epochs. The long step is the tiny one with that
+work in it: products of matrices that are large enough to push the rest out of the processor's caches.
 """
 
 import argparse
@@ -20,28 +21,35 @@ from typing import NamedTuple
 
 import psutil
 
-WARM_UP_EPOCHS = 2
+STEPS, WARM_UP_EPOCHS = 50, 2
 
 
 class Size(NamedTuple):
-    width: int
-    rows: int
-    steps: int
-    """In an epoch."""
     epochs: int
-    fixed_work: int
+    rows: int
+    width: int
+    products: int
+    """The fixed work: so many products of `rows` by `width` with `width` by `width`."""
+    is_in_step: bool
 
 
-SIZES = {"tiny": Size(8, 4, 50, 100, 1000), "20 ms": Size(640, 128, 16, 34, 24)}
+SIZES = {"tiny": Size(100, 4, 8, 1000, is_in_step=False), "20 ms": Size(14, 128, 1024, 4, is_in_step=True)}
 
 
 def train(size, benchmark, results):
     import pytorch_lightning as pl
     import torch
 
-    width, rows, steps, epochs, fixed_work = SIZES[size]
+    epochs, rows, width, products, is_in_step = SIZES[size]
     inputs, square = torch.randn(rows, width), torch.randn(width, width)
     fixed, readings = [], []
+
+    def work():
+        began = time.thread_time()
+        for _ in range(products):
+            (inputs @ square).relu_().sum()
+        if readings:
+            fixed.append(time.thread_time() - began)
 
     def read_clocks():
         others = [each for each in psutil.Process(int(benchmark)).children(recursive=True) if each.pid != os.getpid()]
@@ -50,29 +58,28 @@ def train(size, benchmark, results):
     class Model(pl.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net = torch.nn.Sequential(*(torch.nn.Linear(width, width) for _ in range(3)))
+            self.net = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(3)))
 
         def training_step(self, batch):
+            if is_in_step:
+                work()
             return self.net(batch[0]).square().mean()
 
         def configure_optimizers(self):
             return torch.optim.SGD(self.parameters(), lr=1e-3)
 
         def on_train_epoch_end(self):
-            if self.current_epoch >= WARM_UP_EPOCHS:
-                began = time.thread_time()
-                for _ in range(fixed_work):
-                    (inputs @ square).relu().sum()
-                fixed.append(time.thread_time() - began)
+            if not is_in_step:
+                work()
             if self.current_epoch + 1 in (WARM_UP_EPOCHS, epochs):
                 readings.append(read_clocks())
 
-    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(steps * rows, width)), rows)
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(STEPS * 4, 8)), 4)
     off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
     pl.Trainer(accelerator="cpu", max_epochs=epochs, **off).fit(Model(), loader)
     own, others = (last - first for first, last in zip(*readings, strict=True))
-    counted = steps * len(fixed)
-    figures = {"own": (own - sum(fixed)) / counted, "others": others / counted, "fixed": statistics.mean(fixed)}
+    own, steps = own if is_in_step else own - sum(fixed), STEPS * (epochs - WARM_UP_EPOCHS)
+    figures = {"own": own / steps, "others": others / steps, "fixed": statistics.mean(fixed)}
     Path(results).write_text(json.dumps(figures))
 
 
@@ -109,7 +116,7 @@ def measure(tool, size):
         ran = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
         if ran.returncode:
             raise SystemExit(f"{tool} failed:\n{ran.stdout}{ran.stderr}")
-        steps = SIZES[size].steps * SIZES[size].epochs
+        steps = STEPS * SIZES[size].epochs
         if tool != "alone" and (recorded := recorded_steps(tool, Path(folder))) != steps:
             raise SystemExit(f"{tool} recorded {recorded} of {steps} steps.")
         return json.loads(results.read_text())

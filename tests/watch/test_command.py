@@ -13,11 +13,11 @@ import pytest
 
 from conformance.checks import all_checks
 from conformance.cli import main
-from conformance.cli.catalogue import watch_listing
 from conformance.report.files import read_report
 from conformance.watching.catalogue import CHECKS
 from spec.profiling.profile import Profile
 from tests.conftest import ROOT
+from tests.watch import ranks
 from tests.watch.helpers import with_status
 
 WATCH = [sys.executable, "-m", "conformance", "watch", "--json", "report.json", "--profile", "profile.json"]
@@ -128,6 +128,12 @@ def test_the_command_inside_torchrun_gives_one_report():
     assert Profile.load("profile-1.json").rows()
 
 
+def test_blocks_on_two_ranks_find_just_their_mistakes():
+    ran = run(sys.executable, *TORCHRUN, ranks.__file__)
+    assert ran.returncode == 0, ran.stderr
+    assert json.loads(ran.stdout.splitlines()[-1]) == {name: ids for name, (_, ids) in ranks.PROGRAMS.items()}
+
+
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
@@ -149,5 +155,6 @@ def test_wrong_usage_is_refused_before_the_program_runs(arguments, cause, capsys
 def test_its_checks_are_listed_and_explained_and_share_no_id_with_the_suites(capsys):
     assert main(["explain", "fetch/epoch_told"]) == 0
     assert "set_epoch(epoch)" in capsys.readouterr().out
-    assert [line.split()[0] for line in watch_listing().splitlines()] == sorted(CHECKS)
+    assert main(["list", "--watch"]) == 0
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == sorted(CHECKS)
     assert CHECKS.keys().isdisjoint(all_checks(()))

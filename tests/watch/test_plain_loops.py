@@ -3,6 +3,7 @@
 import copy
 import itertools
 import time
+import warnings
 
 import pytest
 import torch
@@ -462,6 +463,22 @@ def scheduler_stays_with_the_old_optimizer(model, optimizer):
     for each in (optimizer, SGD(model.parameters(), 0.1)):
         train(model, each, batches(), 1)
         scheduler.step()
+
+
+@sound
+def takes_gradients_without_backward(model, optimizer):
+    for batch in itertools.chain(batches(), batches()):
+        gradients = torch.autograd.grad(loss_of(model, batch), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+
+
+@finds("effects/training_mode")
+def scripted_model_stays_in_eval_mode(model, optimizer):
+    with warnings.catch_warnings(action="ignore"):
+        scripted = torch.jit.script(model)
+    stays_in_eval_mode(scripted, optimizer)
 
 
 def set_up_and_run(program):

@@ -153,6 +153,12 @@ def test_a_short_loader_costs_lightning_its_validation(library):
     assert_finds(watch, "fetch/length_kept", *["order/validation_runs"] * (library is pytorch_lightning))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_lightning_steps_a_stand_in_for_a_missing_optimizer():
+    watch = watched(fit, pytorch_lightning, configure_optimizers=lambda self: None)
+    assert_finds(watch, "effects/parameters_optimized")
+
+
 @BOTH
 def test_the_rows_are_the_reference_trainers(library):
     def program(library, **flags):

@@ -4,8 +4,6 @@ import sys
 from functools import partial
 from typing import Any
 
-import torch
-
 from conformance.trace import Kind, When
 from conformance.watching.session import defined_at
 from conformance.watching.trainers.hooks import (
@@ -170,10 +168,8 @@ class _Call(HookedCall):
         if hook.name == _TRANSFER and self.in_step:
             self._transfers.ran(hook)
         elif hook.name in _STEPS and not self.running:
-            self.in_step, trainer = True, self._trainer
-            dataset = trainer.train_dataset if self.stage == "train" else trainer.eval_dataset
-            # The first rank may fetch a stream's batches for all.
-            self.count_step(trainer.args.world_size if isinstance(dataset, torch.utils.data.IterableDataset) else 1)
+            self.in_step = True
+            self.count_step()
 
     def _after(self, hook: Hook, _: Any, error: BaseException | None) -> None:
         if hook.name in _STEPS and not self.running:

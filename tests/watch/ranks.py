@@ -1,0 +1,72 @@
+"""Programs for two ranks. `torchrun` runs this file, which watches each in turn and prints what failed."""
+
+import json
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import SGD
+from torch.utils import data
+
+from tests.watch.helpers import Stream, network, samples, step, watched, with_status
+
+PROGRAMS = {}
+
+
+def finds(*ids):
+    return lambda program: PROGRAMS.setdefault(program.__name__, (program, list(ids)))[0]
+
+
+def train(model, optimizer=None, loader=None):
+    own_share = data.DataLoader(samples(), 2, sampler=data.DistributedSampler(range(16), shuffle=False))
+    optimizer = optimizer or SGD(model.parameters(), 0.1)
+    for x, y in own_share if loader is None else loader:
+        step(model, optimizer, (x, y.float().reshape(-1, 1)))
+
+
+@finds("effects/replicas_equal")
+def a_head_is_outside_the_wrapper(model, rank):
+    torch.manual_seed(rank)
+    head = nn.Linear(1, 1)
+    train(lambda x: head(model(x)), SGD([*model.parameters(), *head.parameters()], 0.1))
+
+
+@finds("effects/replicas_equal")
+def one_rank_lowers_its_rate_for_the_last_steps(model, rank):
+    optimizer = SGD(model.parameters(), 0.1)
+    for epoch in range(6):
+        optimizer.param_groups[0]["lr"] = 0.01 if epoch == 5 and rank else 0.1
+        train(model, optimizer)
+
+
+@finds()
+def one_rank_takes_averaged_weights_at_the_end(model, rank):
+    train(model, optimizer := SGD(model.parameters(), 0.1))
+    for each in optimizer.param_groups[0]["params"] if rank else ():
+        each.data.mul_(0.5)
+
+
+@finds("fetch/samples_once")
+def augmented_data_is_not_divided(model, rank):
+    torch.manual_seed(rank)
+    rows = [(torch.randn(3), index * index % 37 % 3) for index in range(40)]
+    train(model, loader=data.DataLoader(rows, 4, shuffle=True))
+
+
+@finds()
+def accelerate_fetches_for_all_on_the_first_rank(model, rank):
+    import accelerate
+
+    loader = data.DataLoader(Stream(samples(32), shards=False), 2)
+    train(model, loader=accelerate.Accelerator(cpu=True).prepare(loader))
+
+
+if __name__ == "__main__":
+    torch.distributed.init_process_group("gloo")
+    rank, failed = torch.distributed.get_rank(), {}
+    for name, (program, _) in PROGRAMS.items():
+        failed[name] = list(with_status(watched(program, DistributedDataParallel(network()), rank).report, "fail"))
+    if not rank:
+        print(json.dumps(failed))
+    torch.distributed.barrier()
+    torch.distributed.destroy_process_group()
