@@ -248,7 +248,7 @@ def _is_one_batch(tensor: torch.Tensor, batch: torch.Size) -> bool:
 
 def _depends_on_mode(module: nn.Module) -> bool:
     if isinstance(module, torch.jit.ScriptModule):  # It keeps only its class's name, and its constants.
-        is_dropout = "Dropout" in getattr(module, "original_name", "") and getattr(module, "p", 0)
+        is_dropout = "Dropout" in getattr(module, "original_name", "") and bool(getattr(module, "p", None))
         return bool(is_dropout or getattr(module, "track_running_stats", False))
     settings = vars(module)
     if type(module).__module__.startswith("torch.nn"):
