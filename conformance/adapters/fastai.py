@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import fastai
+import numpy as np
 import torch
 from fastai.callback.core import Callback, CancelFitException, CancelValidException
 from fastai.callback.schedule import ParamScheduler
+from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.callback.training import GradientAccumulation, GradientClip
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
@@ -20,11 +23,14 @@ from conformance.adapters.shared import (
     EVALUATION_STAGE,
     TRANSFER,
     StepModule,
+    best_only,
+    kept_folder,
     methods,
+    plain_early_stop,
     predictions,
     refuse_what_is_fixed,
 )
-from conformance.contract import Capabilities, Feature, Unsupported
+from conformance.contract import Capabilities, Feature, Ranking, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 
@@ -37,6 +43,7 @@ _CALLBACK_HOOKS = {
     "after_epoch": "callback.on_train_epoch_end",
     "after_fit": "callback.on_train_end",
 }
+_IS_BETTER = {"min": np.less, "max": np.greater}
 _EVALUATIONS = ("validation", "predict")
 _STAGE_HOOKS = [
     *(f"callback.on_{stage}_batch_{side}" for stage in ("train", *_EVALUATIONS) for side in ("start", "end")),
@@ -56,11 +63,11 @@ class FastaiAdapter:
                     *(Feature.VALIDATION, Feature.VALIDATE, Feature.PREDICT, Feature.RETURNED_PREDICTIONS),
                     *(Feature.ACCUMULATION, Feature.CLIPPING, Feature.EPOCH_SCHEDULERS, Feature.STEP_SCHEDULERS),
                     *(Feature.STOP_REQUESTS, Feature.SEVERAL_CALLBACKS, Feature.CHECKPOINTS, Feature.COUNTERS),
-                    Feature.REPEATED_CALLS,
+                    *(Feature.REPEATED_CALLS, Feature.EARLY_STOPPING, Feature.RANKED_CHECKPOINTS),
                 }
             ),
             batches="tuple",
-            reports=frozenset({"val_loss", "val_metric"}),
+            reports=frozenset({"train_loss", "val_loss", "val_metric"}),
             resumes_within_epoch=False,
             overrides=(
                 "Learner._set_device, a private method, is the transfer hook",
@@ -114,7 +121,7 @@ class _Controls:
         if call.resume:
             learner.load(kit.checkpoint_path.stem)
         callbacks = [_callback(kit, stage if call.val or not call.train else None, i) for i in range(self._count)]
-        last = {"order": 100, "after_batch": self._heed_stop, "after_epoch": self._epoch_ended}
+        last = {"order": 100, "after_batch": self._batch_ended, "after_epoch": self._epoch_ended}
         callbacks.append(type("Last", (Callback,), last | {"before_validate": self._skip_missing_validation})())
         if call.entry_point == "predict":
             return learner.get_preds(dl=kit.loaders("predict"), cbs=callbacks)[0].split(1)
@@ -125,18 +132,25 @@ class _Controls:
 
     def _build(self) -> None:
         kit = self._kit
-        self._count = kit.scenario.callbacks
+
+        def score(prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+            return torch.tensor(kit.network.score())
+
+        self._count, self._best = kit.scenario.callbacks, None
+        if ranked := best_only(kit.scenario):
+            self._best = SaveModelCallback("score", _IS_BETTER[ranked.mode], fname=f"{kept_folder(kit).name}/best")
         self._learner = _Learner(
             DataLoaders([], [], device="cpu"),
             _Model(kit),
             loss_func=_own_loss,
             opt_func=OptimWrapper(opt=kit.optimizer()),
             lr=kit.learning_rate,
-            metrics=[_own_loss],
+            metrics=[_own_loss, score],
             path=kit.folder,
             model_dir=".",
         )
         self._learner.transfer = lambda batch, default: kit.hook(TRANSFER, default=default)(batch)
+        self._learner.recorder.smooth_loss.beta = 0  # No smoothing.
         self._learner.logger = lambda row: None
         self._learner.remove_cbs([each for each in self._learner.cbs if each.name == "progress"])
 
@@ -149,7 +163,11 @@ class _Controls:
             elapsed = batches // (self._learner.n_iter if kit.scenario.scheduler == "epoch" else window)
             return float(kit.learning_rate * kit.decay**elapsed)
 
+        trackers = [self._best] if self._best else []
+        if stop := plain_early_stop(kit.scenario):
+            trackers.append(EarlyStoppingCallback("score", _IS_BETTER[stop.mode], stop.min_delta, stop.patience))
         return [
+            *trackers,
             *[GradientAccumulation(window * kit.scenario.batch_size)] * (window > 1),
             *[GradientClip(settings.gradient_clip_val)] * bool(settings.gradient_clip_val),
             *[ParamScheduler({"lr": rate})] * bool(kit.scenario.scheduler),
@@ -165,17 +183,29 @@ class _Controls:
         self._saved_epochs = self._learner.epoch + 1
         self._learner.save(self._kit.checkpoint_path.stem)
 
+    def checkpoints(self) -> list[Path]:
+        return list(kept_folder(self._kit).iterdir())
+
+    def saved_weights(self, checkpoint: Path) -> Any:
+        return torch.load(checkpoint)
+
+    def ranking(self) -> Ranking:
+        return Ranking(next(iter(self.checkpoints()), None), self._best and self._best.best)
+
     def _skip_missing_validation(self) -> None:
         if self._call.train and not self._call.val:
             raise CancelValidException
 
-    def _heed_stop(self) -> None:
-        if self._stopping and self._learner.training:
-            raise CancelFitException
+    def _batch_ended(self) -> None:
+        if self._learner.training:
+            self._kit.reported("train_loss", self._learner.recorder.losses[-1])
+            if self._stopping:
+                raise CancelFitException
 
     def _epoch_ended(self) -> None:
-        if self._call.val and self._kit.scenario.reports:
-            for name, value in zip(("val_loss", "val_metric"), self._learner.final_record[-2:], strict=True):
+        # `validate` ends its epoch after an exception too, and so does an epoch that `start_epoch` skips.
+        if self._call.val and self._kit.scenario.reports and len(self._learner.final_record) >= 3:
+            for name, value in zip(("val_loss", "val_metric"), self._learner.final_record[-3:-1], strict=True):
                 self._kit.reported(name, value)
         if self._stopping:
             raise CancelFitException

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import ignite
 import ignite.distributed as idist
+import torch
 from ignite.engine import Engine, Events, _prepare_batch, create_supervised_evaluator, create_supervised_trainer
-from ignite.handlers import Checkpoint, DiskSaver, HandlersTimeProfiler
+from ignite.handlers import Checkpoint, DiskSaver, EarlyStopping, HandlersTimeProfiler
 from ignite.handlers.param_scheduler import LRScheduler
 from ignite.metrics import Loss
 
@@ -20,10 +22,13 @@ from conformance.adapters.shared import (
     TRANSFER,
     VALIDATION_END,
     StepModule,
+    best_only,
+    kept_folder,
+    plain_early_stop,
     refuse_other_settings,
     refuse_what_is_fixed,
 )
-from conformance.contract import Capabilities, Feature, Profile, ProfileRow, Unsupported
+from conformance.contract import Capabilities, Feature, Profile, ProfileRow, Ranking, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 
@@ -52,7 +57,7 @@ class IgniteAdapter:
                     *(Feature.BATCH_LIMITS, Feature.EVALUATION_LIMITS, Feature.STEP_LIMIT, Feature.STOP_REQUESTS),
                     *(Feature.ACCUMULATION, Feature.EPOCH_SCHEDULERS, Feature.SEVERAL_CALLBACKS, Feature.PROFILER),
                     *(Feature.STEP_SCHEDULERS, Feature.CHECKPOINTS, Feature.COUNTERS, Feature.REPEATED_CALLS),
-                    Feature.RANKS,
+                    *(Feature.RANKS, Feature.EARLY_STOPPING, Feature.RANKED_CHECKPOINTS),
                 }
             ),
             reports=frozenset({"train_loss", "val_loss"}),
@@ -102,6 +107,23 @@ class _Controls:
         trainer.add_event_handler(Events.EPOCH_COMPLETED(every=settings.check_val_every_n_epoch), self._validate)
         if kit.scenario.reports:
             trainer.add_event_handler(Events.ITERATION_COMPLETED(every=settings.log_every_n_steps), self._log_output)
+        for name, handler in self._score_handlers().items():
+            self._saved[name] = handler
+            self.engines["validation"].add_event_handler(Events.COMPLETED, handler)
+
+    def _score_handlers(self) -> dict[str, Any]:
+        kit, handlers = self._kit, dict[str, Any]()
+        if ranked := best_only(kit.scenario):
+            self._sign = 1 if ranked.mode == "max" else -1  # It keeps the highest.
+            saver = DiskSaver(kept_folder(kit), require_empty=False)
+            handlers["best"] = Checkpoint(
+                {"model": self._model}, saver, score_function=lambda engine: self._sign * kit.network.score()
+            )
+        if stop := plain_early_stop(kit.scenario):
+            options: dict[str, Any] = {"threshold": stop.min_delta, "cumulative": True, "mode": stop.mode}
+            trainer = self.engines["train"]
+            handlers["stop"] = EarlyStopping(stop.patience, lambda engine: kit.network.score(), trainer, **options)
+        return handlers
 
     def _prepare(self, batch: Any, device: Any, non_blocking: bool) -> tuple[Any, Any]:
         moved = self._kit.hook(TRANSFER, default=_to_cpu)(batch)
@@ -159,9 +181,10 @@ class _Controls:
 
     def _validate(self) -> None:
         if self._call.val:
-            state = self.engines["validation"].run(self._val_loader, epoch_length=self._val_length)
-            if self._kit.scenario.reports:
-                self._kit.reported("val_loss", state.metrics["loss"])
+            evaluator = self.engines["validation"]
+            evaluator.run(self._val_loader, epoch_length=self._val_length)
+            if "loss" in evaluator.state.metrics:
+                self._kit.reported("val_loss", evaluator.state.metrics["loss"])
 
     def _log_output(self, engine: Engine) -> None:
         """What the `OutputHandler` of each of Ignite's loggers writes."""
@@ -173,6 +196,17 @@ class _Controls:
 
     def request_stop(self) -> None:
         self.engines["train"].terminate()
+
+    def checkpoints(self) -> list[Path]:
+        return list(kept_folder(self._kit).iterdir())
+
+    def saved_weights(self, checkpoint: Path) -> Any:
+        return torch.load(checkpoint)
+
+    def ranking(self) -> Ranking:
+        best = self._saved["best"]
+        scores = [self._sign * score for score, _ in best.state_dict()["_saved"]]
+        return Ranking(best.last_checkpoint, scores[-1] if scores else None)
 
     def save_checkpoint(self) -> None:
         path = self._kit.checkpoint_path

@@ -7,20 +7,26 @@ import os
 import shutil
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+import h5py
 import torch
 from torch.utils.data import default_collate
 
 from conformance.adapters.shared import (
+    BATCH_END,
     EPOCH_END,
     EVALUATION_STAGE,
+    best_only,
+    kept_folder,
     methods,
+    plain_early_stop,
     predictions,
     refuse_other_settings,
     refuse_what_is_fixed,
 )
-from conformance.contract import AdapterError, Capabilities, Feature, Unsupported
+from conformance.contract import AdapterError, Capabilities, Feature, Ranking, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 
@@ -60,11 +66,11 @@ class KerasAdapter:
                     *(Feature.ACCUMULATION, Feature.CLIPPING, Feature.CLIPPING_BY_VALUE, Feature.STOP_REQUESTS),
                     *(Feature.EPOCH_SCHEDULERS, Feature.STEP_SCHEDULERS, Feature.SEVERAL_CALLBACKS),
                     *(Feature.CHECKPOINTS, Feature.COUNTERS, Feature.REPEATED_CALLS, Feature.RANKS),
+                    *(Feature.EARLY_STOPPING, Feature.RANKED_CHECKPOINTS),
                 }
             ),
             batches="tuple",
             reports=frozenset({"train_loss", "epoch_loss", "val_loss"}),
-            resumes_within_epoch=False,
             evaluates_with_gradients=True,
             overrides=("the model is built beforehand and computes its own loss, so Keras takes no batch to build it",),
             reasons={Feature.PROFILER: "The trainer has no profiler of its callbacks."},
@@ -75,7 +81,7 @@ class KerasAdapter:
             keras.distribution.initialize()
             keras.distribution.set_distribution(keras.distribution.DataParallel())
         for call in kit.calls():
-            refuse_what_is_fixed(call, saves_at={EPOCH_END})
+            refuse_what_is_fixed(call, saves_at={BATCH_END, EPOCH_END})
             if call.new_trainer:
                 kit.controls = _Controls(kit, call)
             kit.attempt(kit.controls.entry_point(call))
@@ -103,7 +109,10 @@ class _Controls:
         if kit.scenario.scheduler == "step" and settings.accumulate_grad_batches > 1:
             raise Unsupported("The trainer's schedules count batches, not optimizer steps.")
         self._epoch, self._saving = 0, False
-        self._backup = kit.folder / "backup"
+        self._backup, self._best = kit.folder / "backup", None
+        if ranked := best_only(kit.scenario):
+            options: dict[str, Any] = {"save_best_only": True, "save_weights_only": True, "mode": ranked.mode}
+            self._best = keras.callbacks.ModelCheckpoint(kept_folder(kit) / "best.weights.h5", "score", **options)
         rate: Any = kit.learning_rate
         if kit.scenario.scheduler == "step":
             rate = keras.optimizers.schedules.ExponentialDecay(rate, 1, kit.decay)
@@ -123,12 +132,7 @@ class _Controls:
         if not call.train:
             return partial(self._evaluate, call, {"callbacks": callbacks, "verbose": 0})
         refuse_other_settings(call, call if not self._first.train else self._first)
-        callbacks.insert(0, keras.callbacks.LambdaCallback(on_epoch_begin=self._epoch_begun))
-        if kit.scenario.scheduler == "epoch":
-            callbacks.append(keras.callbacks.LearningRateScheduler(lambda n: kit.learning_rate * kit.decay**n))
-        if call.resume or call.save_at or kit.saves_after_call:
-            folder = kit.checkpoint_path if call.resume else self._backup
-            callbacks.append(keras.callbacks.BackupAndRestore(str(folder), delete_checkpoint=False))
+        first = keras.callbacks.LambdaCallback(on_epoch_begin=self._epoch_begun, on_epoch_end=self._add_score)
         return partial(
             model.fit,
             _data(kit, "train"),
@@ -137,10 +141,26 @@ class _Controls:
             validation_data=_data(kit, "val"),
             validation_steps=limit("val"),
             validation_freq=call.settings.check_val_every_n_epoch,
-            callbacks=[*callbacks, last],
+            callbacks=[first, *callbacks, *self._own_callbacks(call), last],
             shuffle=False,
             verbose=0,
         )
+
+    def _own_callbacks(self, call: Call) -> list[Any]:
+        kit = self._kit
+        callbacks = [self._best] if self._best else []
+        if kit.scenario.scheduler == "epoch":
+            callbacks.append(keras.callbacks.LearningRateScheduler(lambda n: kit.learning_rate * kit.decay**n))
+        if stop := plain_early_stop(kit.scenario):
+            callbacks.append(keras.callbacks.EarlyStopping("score", stop.min_delta, stop.patience, mode=stop.mode))
+        if call.resume or call.save_at or kit.saves_after_call:
+            # It resumes from whatever its folder holds, and writes over that.
+            shutil.rmtree(self._backup, ignore_errors=True)
+            if call.resume:
+                shutil.copytree(kit.checkpoint_path, self._backup)
+            every = 1 if call.save_at and call.save_at.site == BATCH_END else "epoch"
+            callbacks.append(keras.callbacks.BackupAndRestore(str(self._backup), every, delete_checkpoint=False))
+        return callbacks
 
     def _evaluate(self, call: Call, options: dict[str, Any]) -> Any:
         kit, model = self._kit, self._model
@@ -161,16 +181,33 @@ class _Controls:
     def save_checkpoint(self) -> None:
         self._saving = True
 
+    def checkpoints(self) -> list[Path]:
+        return list(kept_folder(self._kit).iterdir())
+
+    def saved_weights(self, checkpoint: Path) -> Any:
+        with h5py.File(checkpoint) as file:
+            names: list[str] = []
+            file.visit(names.append)
+            return {name: file[name][()] for name in names if isinstance(file[name], h5py.Dataset)}
+
+    def ranking(self) -> Ranking:
+        return Ranking(next(iter(self.checkpoints()), None), self._best and self._best.best)
+
     def _keep_backup(self) -> None:
-        """`BackupAndRestore` keeps the latest epoch only."""
         shutil.copytree(self._backup, self._kit.checkpoint_path, dirs_exist_ok=True)
         self._saving = False
 
     def _epoch_begun(self, epoch: int, logs: Any) -> None:
         self._epoch = epoch
 
+    def _add_score(self, epoch: int, logs: Any) -> None:
+        if "val_loss" in logs:
+            logs["score"] = self._kit.network.score()
+
     def _batch_ended(self, batch: int, logs: Any) -> None:
         self._kit.reported("train_loss", logs["loss"])
+        if self._saving:
+            self._keep_backup()
 
     def _epoch_ended(self, epoch: int, logs: Any) -> None:
         for ours, theirs in (("epoch_loss", "loss"), ("val_loss", "val_loss")):
@@ -196,8 +233,6 @@ def _data(kit: Kit, stage: str) -> Any:
     """Keras shares out a `PyDataset` among ranks, and refuses a torch loader there."""
     if kit.scenario.ranks == 1 or (dataset := kit.dataset(stage)) is None:
         return kit.loaders(stage)
-    if len(dataset) % kit.scenario.ranks:
-        raise Unsupported("The adapter gives the ranks even shares only.")
     return _Batches(dataset)
 
 

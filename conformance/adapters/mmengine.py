@@ -7,6 +7,8 @@ import uuid
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
+from itertools import dropwhile, takewhile
+from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -15,10 +17,10 @@ import torch
 from mmengine.dataset import DefaultSampler
 from mmengine.dist import broadcast_object_list
 from mmengine.evaluator import BaseMetric
-from mmengine.hooks import Hook
+from mmengine.hooks import CheckpointHook, EarlyStoppingHook, Hook
 from mmengine.model import BaseDataPreprocessor, BaseModel, MMDistributedDataParallel
 from mmengine.optim import OptimWrapper
-from mmengine.runner import Runner
+from mmengine.runner import EpochBasedTrainLoop, Runner
 from mmengine.structures import BaseDataElement
 from torch.utils.data import DataLoader
 
@@ -27,11 +29,13 @@ from conformance.adapters.shared import (
     EVALUATION_STAGE,
     TRANSFER,
     VALIDATION_END,
+    best_only,
+    kept_folder,
     methods,
     refuse_other_settings,
     refuse_what_is_fixed,
 )
-from conformance.contract import Capabilities, Feature, Unsupported
+from conformance.contract import Capabilities, Feature, Ranking, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 
@@ -48,6 +52,7 @@ _BATCH_HOOKS = {
     for theirs, ours in _STAGES.items()
     for when, side in _SIDES.items()
 }
+_RULES = {"min": "less", "max": "greater"}
 _STEPS = ("module.training_step", "module.validation_step", "module.test_step")
 
 
@@ -63,6 +68,7 @@ class MMEngineAdapter:
                     *(Feature.ACCUMULATION, Feature.CLIPPING, Feature.CLIPPING_BY_VALUE, Feature.STOP_REQUESTS),
                     *(Feature.EPOCH_SCHEDULERS, Feature.STEP_SCHEDULERS, Feature.SEVERAL_CALLBACKS),
                     *(Feature.CHECKPOINTS, Feature.COUNTERS, Feature.REPEATED_CALLS, Feature.RANKS),
+                    *(Feature.EARLY_STOPPING, Feature.RANKED_CHECKPOINTS),
                 }
             ),
             reports=frozenset({"train_loss", "val_loss", "val_metric"}),
@@ -108,8 +114,11 @@ class _Preprocessor(BaseDataPreprocessor):  # type: ignore[misc]
 
 
 class _Model(BaseModel):  # type: ignore[misc]
-    def __init__(self, kit: Kit) -> None:
+    def __init__(self, kit: Kit, *, is_new: bool) -> None:
         super().__init__(data_preprocessor=_Preprocessor())
+        if is_new:  # The runner has each part of a new model set its first weights.
+            self.part: Any = torch.nn.Module()
+            self.part.init_weights = kit.network.reset_weights
         self.data_preprocessor.transfer = kit.hook(TRANSFER, default=self.data_preprocessor.cast_data)
         self.network, self.evaluation_stage, self._kit = kit.network, "validation", kit
 
@@ -117,35 +126,43 @@ class _Model(BaseModel):  # type: ignore[misc]
         loss = self._kit.hook(f"module.{'training' if mode == 'loss' else self.evaluation_stage}_step")(batch)["loss"]
         if mode == "loss":
             return {"loss": loss}
-        samples = [{"value": float(loss)}] * (len(batch["id"]) if self._kit.scenario.reports else 1)
+        sample = {"value": float(loss), "score": self.network.score()}
+        samples = [sample] * (len(batch["id"]) if self._kit.scenario.reports else 1)
         return [*samples, BaseDataElement(loss={"loss": loss})]  # The loop averages a last element of this form.
 
 
 class _Mean(BaseMetric):  # type: ignore[misc]
-    results: list[float]
+    results: list[dict[str, float]]
 
     def process(self, data_batch: Any, data_samples: Any) -> None:
-        self.results.extend(sample["value"] for sample in data_samples)
+        self.results.extend(data_samples)
 
-    def compute_metrics(self, results: list[float]) -> dict[str, float]:
-        return {"mean": sum(results) / max(1, len(results))}
+    def compute_metrics(self, results: list[dict[str, float]]) -> dict[str, float]:
+        return {name: sum(each[name] for each in results) / max(1, len(results)) for name in ("value", "score")}
 
 
 class _Controls:
     def __init__(self, kit: Kit, call: Call) -> None:
         self._kit, self._first, scenario, settings = kit, call, kit.scenario, call.settings
-        self._model = model = _Model(kit)
+        self._model = model = _Model(kit, is_new=call.new_module)
+        _, *later = dropwhile(lambda each: each is not call, scenario.calls)
+        self._fit = next(
+            (each for each in (call, *takewhile(lambda each: not each.new_trainer, later)) if each.train), None
+        )
         every, name = settings.log_every_n_steps, uuid.uuid4().hex  # Loggers and message hubs are global, by name.
-        saves = call.save_at or kit.saves_after_call
         reporter = type("Reporter", (Hook,), {"after_val_epoch": self._validated})()
         self._runner = _Runner(
             MMDistributedDataParallel(module=model) if scenario.ranks > 1 else model,
             work_dir=str(kit.folder),
             experiment_name=name,
             launcher="pytorch" if scenario.ranks > 1 else "none",
-            custom_hooks=[*(_callback(kit, index) for index in range(scenario.callbacks)), reporter],
+            custom_hooks=[
+                *(_callback(kit, index) for index in range(scenario.callbacks)),
+                reporter,
+                *_stopper(scenario),
+            ],
             default_hooks={
-                "checkpoint": {"type": "CheckpointHook", "interval": 1} if saves else None,
+                "checkpoint": self._checkpoint_hook(call),
                 "logger": {"type": "LoggerHook", "interval": every} if scenario.reports else None,
             },
             log_processor={"window_size": every},
@@ -154,11 +171,19 @@ class _Controls:
             env_cfg={"dist_cfg": {"backend": "gloo"}},
             load_from=str(kit.checkpoint_path) if call.resume else None,
             resume=call.resume and bool(call.train),
-            **(self._training(call) if call.train else {}),
+            **(self._training(self._fit) if self._fit else {}),
             **self._evaluation("val", call),
             **self._evaluation("test", call),
         )
         self._runner.visualizer.add_scalars = self._logged
+
+    def _checkpoint_hook(self, call: Call) -> dict[str, Any] | None:
+        saves = self._kit.saves_after_call or (call.save_at and call.save_at.site == EPOCH_END)
+        options: dict[str, Any] = {"interval": 1} if saves else {}
+        if ranked := best_only(self._kit.scenario):
+            folder = str(kept_folder(self._kit))
+            options |= {"save_best": "metric/score", "rule": _RULES[ranked.mode], "out_dir": folder}
+        return {"type": "CheckpointHook", "save_last": False, **options} if options else None
 
     def _loader(self, stage: str) -> Any:
         if self._kit.scenario.ranks == 1:
@@ -172,13 +197,15 @@ class _Controls:
         by_value = settings.gradient_clip_algorithm == "value"
         clipping = {"type": "value", "clip_value": limit} if by_value else {"max_norm": limit}
         schedule = {"type": "ExponentialLR", "gamma": kit.decay, "by_epoch": kit.scenario.scheduler == "epoch"}
+
+        def build_loop(runner: Any, dataloader: Any) -> Any:
+            """The loader is asked for when training starts, which may be in a later call."""
+            every = settings.check_val_every_n_epoch
+            return EpochBasedTrainLoop(runner, self._loader("train"), settings.max_epochs, val_interval=every)
+
         return {
-            "train_dataloader": self._loader("train"),
-            "train_cfg": {
-                "by_epoch": True,
-                "max_epochs": settings.max_epochs,
-                "val_interval": settings.check_val_every_n_epoch,
-            },
+            "train_dataloader": [],
+            "train_cfg": {"type": build_loop},
             "optim_wrapper": OptimWrapper(kit.optimizer(), settings.accumulate_grad_batches, limit and clipping),
             "param_scheduler": schedule if kit.scenario.scheduler else None,
         }
@@ -194,12 +221,12 @@ class _Controls:
     def make_call(self, call: Call) -> None:
         runner = self._runner
         if call.entry_point == "save_checkpoint":
-            self._kit.checkpoint_path = self._kit.folder / f"epoch_{runner.epoch}.pth"
+            self._use_checkpoint_of(runner.epoch)
             return
-        refuse_other_settings(call, self._first)
-        if not call.train and (call.val, call.test) != (self._first.val, self._first.test):
+        refuse_other_settings(call, self._fit or call)
+        if (call.val, call.test) != (self._first.val, self._first.test):
             raise Unsupported("The trainer's data is fixed when it is built.")
-        self._model.evaluation_stage = EVALUATION_STAGE[call.entry_point]
+        self._model.evaluation_stage, self._trains = EVALUATION_STAGE[call.entry_point], bool(call.train)
         {"fit": runner.train, "validate": runner.val, "test": runner.test}[call.entry_point]()
 
     def close(self) -> None:
@@ -208,24 +235,48 @@ class _Controls:
             handler.close()
 
     def counters(self) -> tuple[int, int]:
-        return (self._runner.epoch, self._runner.iter) if self._first.train else (0, 0)
+        return (self._runner.epoch, self._runner.iter) if self._trains else (0, 0)
 
     def request_stop(self) -> None:
         self._runner.train_loop.stop_training = True
 
     def save_checkpoint(self) -> None:
-        """`CheckpointHook` saves each epoch. The counter has moved on by the time of the epoch's validation."""
-        is_validating = self._first.save_at is not None and "validation" in self._first.save_at.site
-        self._kit.checkpoint_path = self._kit.folder / f"epoch_{self._runner.epoch + (not is_validating)}.pth"
+        """`CheckpointHook` saves at each epoch's end. At any other hook, a user calls the runner's method."""
+        if self._first.save_at and self._first.save_at.site == EPOCH_END:
+            self._use_checkpoint_of(self._runner.epoch + 1)
+        else:
+            self._runner.save_checkpoint(str(self._kit.checkpoint_path.parent), self._kit.checkpoint_path.name)
+
+    def _use_checkpoint_of(self, epoch: int) -> None:
+        (hook,) = (each for each in self._runner.hooks if isinstance(each, CheckpointHook))
+        self._kit.checkpoint_path = Path(hook.out_dir, f"epoch_{epoch}.pth")
+
+    def checkpoints(self) -> list[Path]:
+        return list(kept_folder(self._kit).rglob("best_*.pth"))
+
+    def saved_weights(self, checkpoint: Path) -> Any:
+        return torch.load(checkpoint, weights_only=False)["state_dict"]
+
+    def ranking(self) -> Ranking:
+        return Ranking(*map(self._runner.message_hub.get_info, ("best_ckpt", "best_score")))
 
     def _logged(self, scalars: Any, step: int, **others: Any) -> None:
         if "lr" in scalars:
             self._kit.reported("train_loss", scalars["loss"], step)
 
     def _validated(self, runner: Any, metrics: Any) -> None:
-        for ours, theirs in (("val_loss", "loss"), ("val_metric", "metric/mean")):
+        for ours, theirs in (("val_loss", "loss"), ("val_metric", "metric/value")):
             if theirs in metrics:
                 self._kit.reported(ours, metrics[theirs])
+
+
+def _stopper(scenario: Scenario) -> list[Any]:
+    if not (stop := scenario.early_stop):
+        return []
+    if stop.divergence_threshold is not None:
+        raise Unsupported("The trainer's early stopping has no such threshold.")
+    options = {"patience": stop.patience, "stopping_threshold": stop.stopping_threshold}
+    return [EarlyStoppingHook("metric/score", _RULES[stop.mode], stop.min_delta, **options)]
 
 
 def _callback(kit: Kit, index: int) -> Any:

@@ -1,13 +1,15 @@
 """What the adapters of trainers with an API of their own have in common."""
 
 from collections.abc import Callable, Container, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from conformance.contract import Unsupported
 from conformance.kit import Kit
-from conformance.scenario import Call
+from conformance.scenario import Call, Scenario
+from conformance.scenario.builtins import Checkpointing, EarlyStop
 
 TRANSFER = "module.transfer_batch_to_device"
 EPOCH_END, BATCH_END = "callback.on_train_epoch_end", "callback.on_train_batch_end"
@@ -67,3 +69,26 @@ def refuse_what_is_fixed(call: Call, saves_at: Container[str]) -> None:
         raise Unsupported("The trainer is built around one model.")
     if call.save_at and call.save_at.site not in saves_at:
         raise Unsupported(f"The trainer cannot save at {call.save_at.site}.")
+
+
+def plain_early_stop(scenario: Scenario) -> EarlyStop | None:
+    """For a trainer whose early stopping has a patience and a least change, and no thresholds."""
+    stop = scenario.early_stop
+    if stop and (stop.stopping_threshold, stop.divergence_threshold) != (None, None):
+        raise Unsupported("The trainer's early stopping has no such threshold.")
+    return stop
+
+
+def best_only(scenario: Scenario) -> Checkpointing | None:
+    """For a trainer that keeps one best checkpoint, under a name that a new run is meant to write over."""
+    ranked, (_, *later) = scenario.checkpointing, scenario.calls
+    is_new_run = (call.resume_from or (call.new_trainer and not call.resume) for call in later)
+    if ranked and (ranked != Checkpointing(mode=ranked.mode) or any(is_new_run)):
+        raise Unsupported("The trainer's ranking keeps one run's best checkpoint, and no more.")
+    return ranked
+
+
+def kept_folder(kit: Kit) -> Path:
+    folder = kit.folder / "kept"
+    folder.mkdir(exist_ok=True)
+    return folder

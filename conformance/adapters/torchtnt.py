@@ -17,6 +17,7 @@ from torchtnt.framework.fit import fit
 from torchtnt.framework.predict import predict
 from torchtnt.framework.state import ActivePhase
 from torchtnt.framework.train import train
+from torchtnt.utils.early_stop_checker import EarlyStopChecker
 from torchtnt.utils.env import init_from_env
 from torchtnt.utils.timer import Timer
 
@@ -69,6 +70,7 @@ class TorchTNTAdapter:
                     *(Feature.EPOCH_SCHEDULERS, Feature.STEP_SCHEDULERS, Feature.SEVERAL_CALLBACKS, Feature.PROFILER),
                     *(Feature.VALIDATION_WITHIN_EPOCHS, Feature.VALIDATION_ACROSS_EPOCHS, Feature.REPEATED_CALLS),
                     *(Feature.CHECKPOINTS, Feature.LOADER_STATE, Feature.COUNTERS, Feature.RANKS),
+                    Feature.EARLY_STOPPING,
                 }
             ),
             reports=frozenset({"train_loss"}),
@@ -111,6 +113,9 @@ class _Unit(AutoUnit):  # type: ignore[misc]
             gradient_accumulation_steps=settings.accumulate_grad_batches,
             **{clipping: settings.gradient_clip_val},
         )
+        if stop := kit.scenario.early_stop:  # As an attribute of the unit, it is saved in checkpoints.
+            thresholds = {name: getattr(stop, name) for name in ("stopping_threshold", "divergence_threshold")}
+            self.checker = EarlyStopChecker(stop.mode, stop.patience, stop.min_delta, **thresholds)
 
     def configure_optimizers_and_lr_scheduler(self, module: torch.nn.Module) -> tuple[Any, Any]:
         return self._kit.optimizer(), self._kit.scheduler()
@@ -131,6 +136,10 @@ class _Unit(AutoUnit):  # type: ignore[misc]
 
     def on_train_step_end(self, state: Any, data: Any, step: int, results: Any) -> None:
         self._kit.reported("train_loss", results.loss.item(), step)
+
+    def on_eval_epoch_end(self, state: Any) -> None:
+        if self._kit.scenario.early_stop and self.checker.check(torch.tensor([self._kit.network.score()])):
+            state.stop()
 
     def counters(self) -> tuple[int, int]:
         return self.train_progress.num_epochs_completed, self.train_progress.num_steps_completed

@@ -5,12 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch.utils.data import SequentialSampler, default_collate
-from transformers import Trainer, TrainerCallback, TrainingArguments
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
 from conformance.adapters.shared import (
     BATCH_END,
@@ -19,13 +21,16 @@ from conformance.adapters.shared import (
     TRANSFER,
     VALIDATION_END,
     StepModule,
+    best_only,
     interval_across_epochs,
+    kept_folder,
     methods,
+    plain_early_stop,
     predictions,
     refuse_other_settings,
     refuse_what_is_fixed,
 )
-from conformance.contract import Capabilities, Feature, Unsupported
+from conformance.contract import Capabilities, Feature, Ranking, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
 
@@ -59,6 +64,7 @@ class TransformersAdapter:
                     *(Feature.STEP_SCHEDULERS, Feature.SEVERAL_CALLBACKS, Feature.OPEN_SIGNATURES),
                     *(Feature.VALIDATION_WITHIN_EPOCHS, Feature.VALIDATION_ACROSS_EPOCHS, Feature.REPEATED_CALLS),
                     *(Feature.CHECKPOINTS, Feature.COUNTERS, Feature.RANKS),
+                    *(Feature.EARLY_STOPPING, Feature.RANKED_CHECKPOINTS),
                 }
             ),
             reports=frozenset({"train_loss", "val_loss", "val_metric"}),
@@ -112,17 +118,25 @@ class _Controls:
     def _build(self) -> None:
         kit = self._kit
         events = {"on_log": self._logged, "on_save": self._saved, "on_epoch_end": self._epoch_ended}
-        listener = type("Listener", (TrainerCallback,), events)()
+        callbacks = [_callback(kit, self._model, index) for index in range(kit.scenario.callbacks)]
+        if stop := plain_early_stop(kit.scenario):
+            if stop.min_delta:
+                raise Unsupported("The trainer measures a least change from the best score, however small its lead.")
+            callbacks.append(EarlyStoppingCallback(stop.patience))
+        has_metrics = kit.scenario.reports or kit.scenario.counts_updates
         self._trainer = trainer = _Trainer(
             model=self._model,
             args=self._arguments,
-            data_collator=_with_labels if kit.scenario.reports or kit.scenario.steps == "open" else default_collate,
-            compute_metrics=(lambda result: {"mean": result.predictions.mean()}) if kit.scenario.reports else None,
+            data_collator=_with_labels if has_metrics or kit.scenario.steps == "open" else default_collate,
+            compute_metrics=self._metrics if has_metrics else None,
             optimizers=self._optimizers,
-            callbacks=[*(_callback(kit, self._model, index) for index in range(kit.scenario.callbacks)), listener],
+            callbacks=[*callbacks, type("Listener", (TrainerCallback,), events)()],
             **self._datasets,
         )
         trainer.hook = kit.hook
+
+    def _metrics(self, result: Any) -> dict[str, float]:
+        return {"mean": float(result.predictions.mean()), "score": self._kit.network.score()}
 
     def make_call(self, call: Call) -> Any:
         kit = self._kit
@@ -157,7 +171,20 @@ class _Controls:
         # The trainer saves at its last step too, which is not the checkpoint that a hook asked for.
         if self._saving or self._kit.saves_after_call:
             self._saving = False
-            self._kit.checkpoint_path = self._kit.folder / f"checkpoint-{state.global_step}"
+            self._kit.checkpoint_path = Path(args.output_dir, f"checkpoint-{state.global_step}")
+
+    def checkpoints(self) -> list[Path]:
+        return list(kept_folder(self._kit).glob("checkpoint-*"))
+
+    def saved_weights(self, checkpoint: Path) -> Any:
+        return load_file(checkpoint / "model.safetensors")
+
+    def ranking(self) -> Ranking:
+        """Beside the best checkpoint, the trainer keeps the latest one."""
+        state = self._trainer.state
+        others = (each for each in self.checkpoints() if str(each) != state.best_model_checkpoint)
+        latest = next((each for each in others if each.name == f"checkpoint-{state.global_step}"), None)
+        return Ranking(state.best_model_checkpoint, state.best_metric, latest)
 
     def _logged(self, args: Any, state: Any, control: Any, logs: Any, **others: Any) -> None:
         for ours, theirs in (("train_loss", "loss"), ("val_loss", "eval_loss"), ("val_metric", "eval_mean")):
@@ -210,8 +237,12 @@ def _arguments(call: Call, kit: Kit) -> Any:
     settings, scenario = call.settings, kit.scenario
     workers = {loader.workers for loader in (*call.train, *call.val, *call.predict)}
     interval = interval_across_epochs(call) if call.train else None
+    ranked = best_only(scenario)
+    if ranked and (interval or call.save_at):
+        raise Unsupported("The adapter has the trainer rank the checkpoints of epochs' ends only.")
+    watcher = ranked or scenario.early_stop
     return TrainingArguments(
-        output_dir=str(kit.folder),
+        output_dir=str(kept_folder(kit)),
         use_cpu=True,
         ddp_backend="gloo" if scenario.ranks > 1 else None,
         num_train_epochs=settings.max_epochs,
@@ -224,7 +255,11 @@ def _arguments(call: Call, kit: Kit) -> Any:
         lr_scheduler_type="constant",
         eval_strategy="steps" if interval else "epoch" if call.train and call.val else "no",
         eval_steps=interval,
-        save_strategy="epoch" if kit.saves_after_call else "no",
+        save_strategy="epoch" if kit.saves_after_call or ranked else "no",
+        save_total_limit=1 if ranked else None,
+        metric_for_best_model="score" if watcher else None,
+        greater_is_better=watcher and watcher.mode == "max",
+        restore_callback_states_from_checkpoint=bool(scenario.early_stop),
         logging_strategy="steps" if scenario.reports else "no",
         logging_steps=settings.log_every_n_steps,
         report_to="none",

@@ -1,8 +1,10 @@
 """A fault in a hook ends the run, reaches the caller, and leaves things in order."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from typing import Any
 
 from conformance.checks.fetch import expect_steps
@@ -39,11 +41,15 @@ _CORNERS = {
 _Problem = Callable[[Judge, Ledger], str | None]
 """Says what is wrong after a fault, if anything."""
 _KINDS = {
-    "no_message": "An exception without a message",
-    "subclass": "A user's subclass of a built-in exception",
-    "structured": "An exception with a constructor of its own",
+    "no_message": ("An exception without a message", Level.MUST),
+    "subclass": ("A user's subclass of a built-in exception", Level.MUST),
+    # A trainer may add context by building the exception again from a message, which this one does not allow.
+    "structured": ("An exception with a constructor of its own", Level.SHOULD),
 }
+# Those that trainers catch for purposes of their own, such as finding out whether a callback has a hook.
+_BUILT_IN = ("AttributeError", "KeyError", "NotImplementedError", "ValueError", "FileNotFoundError")
 _PLACES = ("module.training_step", "callback.on_train_batch_end", "callback.on_train_epoch_end")
+_FAILED_SAVE = re.compile("planted in saving|fail|unable|could not|cannot", re.IGNORECASE)
 _TERMINATED = scenario("terminated", replace(fit(SIZED), terminate_at=Moment("module.training_step", 2)))
 _STRAY_METHODS = {"misspelt": "on_trian_start", "removed": "on_epoch_end"}
 
@@ -64,9 +70,17 @@ def checks() -> Iterator[Check]:
         reason = "A fault reaches the caller, and every callback once, wherever in a run it happens."
         faulty = replace(each, calls=(replace(each.calls[0], fault_at=moment),))
         yield Check(f"errors/during.{name}", Level.MUST, reason, partial(_corner, faulty))
-    for kind, what in _KINDS.items():
+    for kind, (what, level) in _KINDS.items():
         reason = f"{what} reaches the caller as that type, or the caller's `except` misses it."
-        yield Check(f"errors/kind.{kind}", Level.MUST, reason, partial(_kind, kind))
+        yield Check(f"errors/kind.{kind}", level, reason, partial(_kind, kind))
+    reason = "A built-in exception from a hook is not taken for one that the trainer expects, or a bug is hidden."
+    yield Check("errors/kind.built_in", Level.MUST, reason, _built_in)
+    reason = "An exception keeps all its values, or the caller cannot tell what it was about."
+    yield Check("errors/kind.two_values", Level.SHOULD, reason, _two_values)
+    reason = "A save that fails raises or says so, or the run ends without the checkpoint that it was asked for."
+    yield Check("errors/failed_save", Level.MUST, reason, _failed_save)
+    reason = "A fault reaches the caller under the profiler too, or timing a run hides its bugs."
+    yield Check("errors/profiled", Level.MUST, reason, _profiled)
     reason = "Ctrl-C reaches the caller or fails the process, or a script goes on with a half-trained model."
     yield Check("errors/interrupt", Level.SHOULD, reason, _interrupt)
     reason = "After a failed call the trainer works again, and nothing of the failed call is left in it."
@@ -84,7 +98,7 @@ def custom_checks(hook: Hook) -> Iterator[Check]:
     return (_check_of(Site(owner, hook)) for owner in hook.owners)
 
 
-def _with_fault(judge: Judge, site: Site, fault: Any = "error", profiled: bool = False) -> Ledger:
+def _with_fault(judge: Judge, site: Site, fault: str = "error", profiled: bool = False) -> Ledger:
     """A run in which the hook raises, the first time that it is called."""
     sound = runs_of(judge, site)[0]
     index, calls = sound.entries(site)[0].call, sound.scenario.calls
@@ -105,7 +119,7 @@ def expect_raised(ledger: Ledger) -> None:
     expect(not later, f"no step after the fault in {fault.name}", f"{later} steps", ledger)
 
 
-def _raising(kind: Any, site: str, judge: Judge) -> Ledger:
+def _raising(kind: str, site: str, judge: Judge) -> Ledger:
     ledger = judge.run(scenario(f"{kind}_fault", replace(fit(SIZED), fault_at=Moment(site), fault=kind)))
     expect(ledger.select(Kind.FAULT), f"{site} to run", "it never did", ledger)
     return ledger
@@ -114,6 +128,35 @@ def _raising(kind: Any, site: str, judge: Judge) -> Ledger:
 def _kind(kind: str, judge: Judge) -> None:
     for site in filter(judge.has, _PLACES):
         expect_raised(_raising(kind, site, judge))
+
+
+def _built_in(judge: Judge) -> None:
+    for kind, site in product(_BUILT_IN, filter(judge.has, _PLACES)):
+        ledger = _raising(kind, site, judge)
+        error = ledger.outcomes[0].error or "a normal return"
+        expect(error.startswith(kind) and "planted" in error, f"the {kind} from {site}", error, ledger)
+
+
+def _two_values(judge: Judge) -> None:
+    for site in filter(judge.has, _PLACES):
+        ledger = _raising("two_values", site, judge)
+        error = ledger.outcomes[0].error or "a normal return"
+        expect("its second value" in error, f"both values of the exception from {site}", error, ledger)
+
+
+def _failed_save(judge: Judge) -> None:
+    call = replace(fit(SIZED), save_at=Moment("callback.on_train_epoch_end"), save_fails=True)
+    ledger = judge.attempt(scenario("failed_save", call))
+    expect(ledger.select(Kind.SAVE), "the hook that saves to run", "it never did", ledger)
+    if not ledger.select(Kind.FAULT):
+        raise Unsupported("The trainer saves without the model's `state_dict`, so the suite cannot make that fail.")
+    is_told = any(_FAILED_SAVE.search(each.name) for each in ledger.select(Kind.NOTICE))
+    expect(ledger.outcomes[0].error or is_told, "an error, a warning or a message", "a silent, normal return", ledger)
+
+
+def _profiled(judge: Judge) -> None:
+    for site in filter(judge.has, ("module.training_step", "module.validation_step")):
+        expect_raised(_with_fault(judge, next(each for each in _FAULTY_SITES if str(each) == site), profiled=True))
 
 
 def _interrupt(judge: Judge) -> None:

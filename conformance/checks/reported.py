@@ -7,7 +7,7 @@ from functools import partial
 from itertools import groupby
 from typing import Any
 
-from conformance.contract import Unsupported
+from conformance.contract import Feature, Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
@@ -56,6 +56,8 @@ def checks() -> Iterator[Check]:
         for name, each in _EVALUATION.items():
             reason = "An evaluation's value is the mean over its own samples, each once, or models are misjudged."
             yield Check(f"logging/reported.{value}.{name}", Level.MUST, reason, partial(_evaluation, value, each))
+        reason = "A failed evaluation's samples do not count towards the next one's value, or a retry is wrong."
+        yield Check(f"logging/reported.{value}.after_a_fault", Level.SHOULD, reason, partial(_retried, value))
 
 
 def expect_right_mean_on_ranks(judge: Judge) -> None:
@@ -158,10 +160,22 @@ def _epoch_loss(each: Scenario, judge: Judge) -> None:
 
 
 def _evaluation(name: str, each: Scenario, judge: Judge) -> None:
+    if each.ranks > 1 and Feature.VALIDATE not in judge.capabilities.features:
+        each = replace(each, calls=(fit(VAL, val=(_FIVE,), max_epochs=1),))
     ledger = _run(name, each, judge)
     passes = _passes(steps_of(ledger, "val"))
     if each.ranks > 1:
-        steps = sorted((one for rank in ledger.ranks() for one in steps_of(rank)), key=lambda one: one["batches"])
+        steps = sorted(
+            (one for rank in ledger.ranks() for one in steps_of(rank, "val")), key=lambda one: one["batches"]
+        )
         passes = [[next(same) for _, same in groupby(steps, key=lambda one: one["batches"])]]
     expected = [_mean(steps, ledger) for steps in passes]
     _expect_values("the evaluations' means", expected, ledger.select(Kind.REPORT, name), ledger)
+
+
+def _retried(name: str, judge: Judge) -> None:
+    sound = evaluate("val", SIZED)
+    calls = (replace(sound, fault_at=Moment("module.validation_step", 2)), replace(again(sound), despite_error=True))
+    ledger = _run(name, _reporting("after_a_fault", *calls), judge)
+    expected = [_mean(ledger.select(Kind.STEP, "val", 1), ledger)]
+    _expect_values("the second evaluation's mean", expected, ledger.select(Kind.REPORT, name, 1), ledger)

@@ -6,13 +6,15 @@ from functools import partial
 from typing import Any
 
 from conformance.checks import second_fit
+from conformance.checks.checkpoints import expect_best
 from conformance.contract import Feature, Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.judging.plan import plan
 from conformance.judging.samplers import require_told_samplers
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, Scenario
-from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, SAVE, SIZED, evaluate, fit, scenario
+from conformance.scenario.builtins import Checkpointing
+from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, SAVE, SIZED, again, evaluate, fit, scenario
 from conformance.trace import Event, Kind
 from spec import Level
 
@@ -56,6 +58,7 @@ _POSITIONS: tuple[tuple[Scenario, tuple[str, ...]], ...] = (
         _interrupted("second_pass", fit(Loader(4, sized=False), max_epochs=3, max_steps=10), _BATCH_END, 6),
         ("data_position",),
     ),
+    (_interrupted("limited", fit(_PLAIN, max_epochs=3, limit_train_batches=2), _EPOCH_END, 1), ("batches",)),
     (_interrupted("whole_windows", fit(_PLAIN, accumulate_grad_batches=2), _EPOCH_END, 1), ("weights",)),
     (_continued("third_epoch", fit(Loader(2), max_epochs=4), max_epochs=2), ("weights",)),
     (_interrupted("step_limit", fit(_PLAIN, max_steps=6), _BATCH_END, 2), ("steps",)),
@@ -319,13 +322,26 @@ def _open_window(judge: Judge) -> None:
     _weights(_run(each, judge))
 
 
-def _nothing_left(call: Call, judge: Judge) -> None:
+def _after_the_end(call: Call, judge: Judge) -> tuple[Ledger, int, bool]:
+    """The run, its steps after resuming, and whether those are a new run, as in a second fit of one trainer."""
     ledger = judge.attempt(scenario("resume_finished", call, SAVE, replace(call, resume=True)))
     if ledger.call < 2 or not second_fit.is_refusal(ledger.outcomes[2].error):
         judge.run(ledger.scenario)
     expect(ledger.select(Kind.STEP, "train", 0), "the first fit to train", "no steps", ledger)
-    steps = len(ledger.select(Kind.STEP, "train", 2))
+    whole, steps = (len(ledger.select(Kind.STEP, "train", index)) for index in (0, 2))
+    return ledger, steps, steps == whole and second_fit.starts_anew(judge)
+
+
+def _nothing_left(call: Call, judge: Judge) -> None:
+    ledger, steps, is_new_run = _after_the_end(call, judge)
+    if is_new_run:
+        raise Unsupported("A finished trainer starts anew, which `resume/finished.anew` judges.")
     expect(not steps, "no training step after resuming", f"{steps} steps", ledger)
+
+
+def _no_new_run(judge: Judge) -> None:
+    ledger, steps, is_new_run = _after_the_end(fit(_PLAIN), judge)
+    expect(not is_new_run, "no training step after resuming", f"all {steps} again", ledger)
 
 
 def _evaluation(stage: str, judge: Judge) -> None:
@@ -334,6 +350,38 @@ def _evaluation(stage: str, judge: Judge) -> None:
     expect(ledger.select(Kind.UPDATE), "the first fit to train", "no update", ledger)
     seen = [step["weights"] for step in ledger.select(Kind.STEP, stage, 2)]
     expect_sequence("steps with the saved weights", [ledger.outcomes[0].weights] * 2, seen, ledger)
+
+
+def _fit_after_evaluation(judge: Judge) -> None:
+    later = fit(_PLAIN, val=_VAL)
+    loading = replace(evaluate("val", *_VAL), settings=later.settings, resume=True)
+    ledger = judge.run(scenario("fit_after_loading", fit(_PLAIN, max_epochs=1), SAVE, loading, again(later)))
+    first = [step["weights"] for step in ledger.select(Kind.STEP, "train", 3)[:1]]
+    expect_sequence("the fit to start from the loaded weights", [ledger.outcomes[0].weights], first, ledger)
+
+
+def _twice(site: str, judge: Judge) -> None:
+    """The run is resumed after its first epoch, and again from the first time that the hook runs after that."""
+    call = fit(SIZED, max_epochs=3)
+    calls = (replace(call, save_at=Moment(_EPOCH_END)), replace(call, resume=True, save_at=Moment(site)))
+    each = _fitted(scenario("resume_twice", *calls, replace(call, resume=True)), judge, needs_validation=False)
+    ledger = judge.attempt(each)
+    if (ledger.outcomes[ledger.call].error or "").startswith("FileExistsError"):
+        raise Unsupported("The trainer does not save over the checkpoint that it resumed from.")
+    whole, last = (judge.run(each).select(Kind.STEP, "train", index) for index in (0, 2))
+    expect(whole, "training steps", "none", ledger)
+    if site == _EPOCH_END:
+        expected, seen = ([step["weights"] for step in steps] for steps in (whole[-SIZED.batches :], last))
+        expect_sequence("the last epoch alone, with the weights", expected, seen, ledger)
+    else:  # Where in that epoch it goes on is for the checks of one resumption.
+        left = range(SIZED.batches, 2 * SIZED.batches + 1)
+        expect(len(last) in left, f"at most the {left[-1]} steps of the last two epochs", f"{len(last)} steps", ledger)
+
+
+def _best_checkpoint(judge: Judge) -> None:
+    """The first run's last epoch has the best score of all."""
+    first, whole = (fit(Loader(2), val=_VAL, max_epochs=epochs) for epochs in (4, 6))
+    expect_best(scenario("resume_best", first, SAVE, replace(whole, resume=True), checkpointing=Checkpointing()), judge)
 
 
 def _callback_states(judge: Judge) -> None:
@@ -349,23 +397,46 @@ def _own_checkpoint(judge: Judge) -> None:
     expect_sequence("the resumed run to start from", [ledger.outcomes[0].weights], first, ledger)
 
 
-def _damaged(how: str, judge: Judge) -> None:
+def _after_damage(how: str, judge: Judge) -> Ledger:
     resuming = replace(fit(SIZED), resume=True, damage=how)
     ledger = judge.attempt(scenario(f"resume_{how}", fit(SIZED, max_epochs=1), SAVE, resuming))
     saved = ledger.call == 2 and ledger.select(Kind.UPDATE, call=0)
     expect(saved, "the first fit to train and be saved", ledger.outcomes[ledger.call].error or "no update", ledger)
+    return ledger
+
+
+def _damaged(how: str, judge: Judge) -> None:
+    ledger = _after_damage(how, judge)
     error = ledger.outcomes[2].error or "a normal return"
     names = ledger.select(Kind.FAULT)[0]["names"]
     expect(any(name in error for name in names), f"an error that names {names[0]}", error, ledger)
+
+
+def _weights_missing(judge: Judge) -> None:
+    """A trainer may refuse, begin again as if there were no checkpoint, or find another copy."""
+    ledger = _after_damage("missing", judge)
+    steps = [step["weights"] for step in ledger.select(Kind.STEP, "train", 2)]
+    is_sound = len(steps) == 2 * SIZED.batches or steps[:1] == [ledger.outcomes[0].weights]
+    seen = f"{len(steps)} steps, without the saved weights"
+    expect(ledger.outcomes[2].error or is_sound, "an error, or both epochs from the start", seen, ledger)
 
 
 def checks() -> Iterator[Check]:
     for name, call in (("epochs", fit(_PLAIN)), ("steps", fit(_PLAIN, max_steps=6))):
         reason = "Resuming a run that has reached its limit trains no further, or a restarted job changes its result."
         yield Check(f"resume/finished.{name}", Level.MUST, reason, partial(_nothing_left, call))
+    reason = "A trainer that starts anew once it has finished does not do so on resuming, or a job trains twice."
+    yield Check("resume/finished.anew", Level.SHOULD, reason, _no_new_run)
     for stage, name in ENTRY_POINTS.items():
         reason = "Evaluation from a checkpoint uses its weights, or the scores are those of another model."
         yield Check(f"resume/evaluation.{name}", Level.MUST, reason, partial(_evaluation, stage))
+    reason = "A `fit` goes on from the weights that an evaluation has loaded, or it silently trains from scratch."
+    yield Check("resume/evaluation.then_fit", Level.MUST, reason, _fit_after_evaluation)
+    reason = "A resumed run's own checkpoints hold its true position, or a second interruption repeats or loses epochs."
+    for name, site in (("epoch_end", _EPOCH_END), ("mid_epoch", _BATCH_END)):
+        yield Check(f"resume/twice.{name}", Level.MUST, reason, partial(_twice, site))
+    reason = "A resumed run remembers the best score so far, or a worse model takes the best checkpoint's place."
+    yield Check("resume/best_checkpoint", Level.MUST, reason, _best_checkpoint)
     reason = "Each callback gets its own state back, or it goes on from another's or from none."
     yield Check("resume/callback_states", Level.MUST, reason, _callback_states)
     for each, aspects in _POSITIONS:
@@ -381,3 +452,5 @@ def checks() -> Iterator[Check]:
     reason = "A damaged checkpoint is refused with an error that names the file, or wrong weights are trained on."
     for how in ("truncated", "flipped"):
         yield Check(f"resume/damaged.{how}", Level.SHOULD, reason, partial(_damaged, how))
+    reason = "A checkpoint that has lost its weights is not resumed, or epochs are skipped on an untrained model."
+    yield Check("resume/damaged.missing", Level.MUST, reason, _weights_missing)

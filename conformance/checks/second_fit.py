@@ -7,6 +7,7 @@ What it may not do is a mixture that equals none of those.
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -15,7 +16,7 @@ from typing import Any
 from conformance.contract import Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.ledger import Ledger
-from conformance.scenario import Call, Moment, arithmetic
+from conformance.scenario import Call, Loader, Moment, arithmetic
 from conformance.scenario.matrix import SIZED, again, fit, scenario
 from conformance.trace import Event, Kind
 from spec import Level
@@ -33,6 +34,9 @@ def checks() -> Iterator[Check]:
         ("after_resuming", "Having resumed does not change a later `fit`, or it silently trains less.", _after_resume),
     ):
         yield Check(f"resume/second_fit.{name}", Level.MUST, reason, judge)
+    reason = "A `fit` after a failed one works, and uses no stale gradient, or a retry crashes or takes a wrong step."
+    for name, window in (("after_a_fault", 1), ("after_a_fault_in_window", 2)):
+        yield Check(f"resume/second_fit.{name}", Level.SHOULD, reason, partial(_after_fault, window))
 
 
 def is_refusal(error: str | None) -> bool:
@@ -47,6 +51,14 @@ def _twice(name: str, call: Call, judge: Judge, **options: Any) -> tuple[Ledger,
         judge.run(ledger.scenario)
     steps_of(ledger, "train")
     return ledger, ledger.select(Kind.STEP, "train", 1)
+
+
+def starts_anew(judge: Judge) -> bool:
+    """Whether the trainer's second fit is a whole run again."""
+    with suppress(Unsupported):
+        ledger, second = _twice("plain", fit(SIZED), judge)
+        return len(second) == len(ledger.select(Kind.STEP, "train", 0))
+    return False
 
 
 def _batches(judge: Judge) -> None:
@@ -79,13 +91,38 @@ def _window(judge: Judge) -> None:
     is_open = start == first[-1]["weights"]
     earlier = first[0 if is_open else -1]["weights"]
     velocity = [(old - new) / arithmetic.LEARNING_RATE for old, new in zip(earlier, start, strict=True)]
+    _expect_first_update([(0, 1), *[(2, 0)] * is_open], velocity, ledger)
+
+
+def _expect_first_update(windows: list[tuple[int, ...]], velocity: list[float], ledger: Ledger) -> None:
+    """The second fit's first update is that of one of the windows, with the first fit's velocity or with none."""
+    start, *later = (step["weights"] for step in ledger.select(Kind.STEP, "train", 1))
     sound = []
-    for numbers, kept in product([(0, 1), *[(2, 0)] * is_open], (velocity, [0.0, 0.0])):
-        slope = [sum(parts) / 2 for parts in zip(*(arithmetic.gradient(start, each) for each in numbers), strict=True)]
+    for numbers, kept in product(windows, (velocity, [0.0, 0.0])):
+        gradients = [arithmetic.gradient(start, number) for number in numbers]
+        slope = [sum(parts) / len(numbers) for parts in zip(*gradients, strict=True)]
         sound.append(arithmetic.updated(start, kept, slope)[0])
-    seen = next((step["weights"] for step in second if step["weights"] != start), start)
-    expected = f"the second fit's first update to be that of two batches, such as {[round(w, 4) for w in sound[0]]}"
-    expect(any(math.dist(each, seen) < 1e-4 for each in sound), expected, [round(w, 4) for w in seen], ledger)
+    seen = next((weights for weights in later if weights != start), start)
+    rounded = [round(weight, 4) for weight in sound[0]]
+    expected = f"the second fit's first update to be that of the batches {list(windows[0])}, such as {rounded}"
+    expect(any(math.dist(each, seen) < 1e-4 for each in sound), expected, [round(each, 4) for each in seen], ledger)
+
+
+def _after_fault(window: int, judge: Judge) -> None:
+    """The first fit fails with the gradient of its first batch in place, before any update."""
+    before_update = ("callback.on_after_backward", "callback.on_before_optimizer_step")
+    moment = Moment(next(filter(judge.has, before_update), before_update[0]))
+    call = fit(Loader(4), accumulate_grad_batches=window)
+    failing = replace(call, fault_at=moment if window == 1 else Moment("module.training_step", 2))
+    ledger = judge.attempt(scenario("second_fit_after_a_fault", failing, replace(again(call), despite_error=True)))
+    expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook never ran", ledger)
+    if is_refusal(ledger.outcomes[1].error):
+        return
+    judge.run(ledger.scenario)
+    numbers = [step["batches"][0].number for step in ledger.select(Kind.STEP, "train", 1)]
+    expect(numbers, "the second fit to train", "no steps", ledger)
+    finished = [(0, numbers[0])] * (window > 1)
+    _expect_first_update([tuple(numbers[:window]), *finished], [0.0, 0.0], ledger)
 
 
 def _after_resume(judge: Judge) -> None:
