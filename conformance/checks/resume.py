@@ -317,6 +317,12 @@ def _judge(aspect: Callable[[Ledger], None], each: Scenario, judge: Judge) -> No
     aspect(ledger)
 
 
+def _step_counter(judge: Judge) -> None:
+    judge.require_feature(Feature.COUNTERS)
+    ledger = _run(_interrupted("epoch_end", _THREE_EPOCHS, _EPOCH_END, 1), judge)
+    _same("the step counter at", "train", lambda step: step["counters"][1], ledger)
+
+
 def _open_window(judge: Judge) -> None:
     each = _interrupted("accumulation", fit(Loader(3), accumulate_grad_batches=2), _EPOCH_END, 1)
     _weights(_run(each, judge))
@@ -446,6 +452,8 @@ def checks() -> Iterator[Check]:
                 f"resume/{name}.{each.name.removeprefix('resume_')}", level, reason, partial(_judge, aspect, each)
             )
     yield Check("resume/gradients.at_epoch_end", Level.SHOULD, _ASPECTS["gradients"][1], _open_window)
+    reason = "Even a step counter that restarts with each fit goes on after resuming, or curves overwrite each other."
+    yield Check("resume/step_counter", Level.SHOULD, reason, _step_counter)
     reason = "A trainer loads its own checkpoint on the installed torch, with no workaround, or no run can be resumed."
     yield Check("resume/own_checkpoint", Level.MUST, reason, _own_checkpoint)
     yield from second_fit.checks()

@@ -21,7 +21,8 @@ from conformance.scenario.matrix import SIZED, again, fit, scenario
 from conformance.trace import Event, Kind
 from spec import Level
 
-_REFUSAL = re.compile(r"(?!Type|Key|Index|Attribute)\w+: .*(epoch|step|finish|complete|already|left)", re.I)
+_ABOUT_THE_END = "epoch|step|iteration|finish|complete|already|left|remain|nothing|done|reached|trained|once|again"
+_REFUSAL = re.compile(rf"(?!Type|Key|Index|Attribute|Name|Unbound)\w+: .*\b({_ABOUT_THE_END}|max_)", re.IGNORECASE)
 
 
 def checks() -> Iterator[Check]:

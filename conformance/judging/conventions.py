@@ -12,7 +12,7 @@ from typing import Any
 
 from conformance.contract import Feature, Unsupported
 from conformance.ledger import Ledger
-from conformance.scenario import TRANSFER_HOOKS, Loader, Moment, Scenario, arithmetic
+from conformance.scenario import TRANSFER_HOOKS, Call, Loader, Moment, Scenario, arithmetic
 from conformance.scenario.matrix import MATRIX, SAVE, SIZED, VAL, again, fit, scenario
 from conformance.trace import Event, Kind
 
@@ -171,15 +171,22 @@ def _epoch_counter(run: Run) -> _Seen:
 
 def _restart(run: Run) -> _Seen:
     """On resuming, a lost counter looks the same. So a trainer that can fit twice has to restart it then too."""
-    once, features = fit(SIZED, max_epochs=1), run(MATRIX["sized"]).capabilities.features
-    sequels = {Feature.REPEATED_CALLS: (again(once),), Feature.CHECKPOINTS: (SAVE, replace(fit(SIZED), resume=True))}
-    ledgers = [
-        run(scenario("counters_in_a_second_fit", once, *calls, uses_counters=True))
-        for feature, calls in sequels.items()
-        if feature in features
-    ]
-    if ledgers:
-        yield "restarts_counters", all(_training(each, each.call)[0]["counters"][1] == 0 for each in ledgers)
+    once, longer, features = fit(SIZED, max_epochs=1), fit(SIZED), run(MATRIX["sized"]).capabilities.features
+
+    def restarts(*calls: Call) -> bool:
+        ledger = run(scenario("counters_in_a_second_fit", *calls, uses_counters=True))
+        return bool(_training(ledger, ledger.call)[0]["counters"][1] == 0)
+
+    seen = []
+    if Feature.REPEATED_CALLS in features:
+        try:
+            seen.append(restarts(once, again(once)))
+        except Unsupported:  # It does not train a finished run.
+            seen.append(restarts(replace(longer, stop_at=Moment("module.training_step", 2)), again(longer)))
+    if Feature.CHECKPOINTS in features:
+        seen.append(restarts(once, SAVE, replace(longer, resume=True)))
+    if seen:
+        yield "restarts_counters", all(seen)
 
 
 def _around_evaluation(name: str) -> Callable[[Run], _Seen]:
