@@ -9,6 +9,7 @@ EVENTS = {
     "start": "callback.on_train_start",
     "epoch_start": "callback.on_train_epoch_start",
     "backward": "callback.on_after_backward",
+    "update": "callback.on_before_optimizer_step",
     "batch_end": "callback.on_train_batch_end",
     "epoch_end": "callback.on_train_epoch_end",
     "validated": "callback.on_validation_end",

@@ -109,6 +109,7 @@ class Trainer:
             self.save()
 
     def update(self):
+        self.emit("update")
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.step += 1
