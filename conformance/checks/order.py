@@ -6,6 +6,7 @@ from functools import partial
 
 from conformance.checks.fetch import expect_steps
 from conformance.judging.coverage import USER_SITES, called_owners, custom_scenario
+from conformance.judging.flushes import with_flushes_in_their_batch
 from conformance.judging.judge import Check, Judge, expect, expect_none, expect_sequence, steps_of
 from conformance.judging.lifecycle import facts_of, reachable_sites
 from conformance.judging.plan import plan
@@ -72,7 +73,7 @@ def _expect_order(judge: Judge, ledger: Ledger, wanted: Callable[[Site], bool], 
     for index, call in enumerate(each.calls):
         facts = facts_of(each, call, judge.capabilities)
         rule = LifecycleOrder(call.entry_point, facts, defined=each.defines, judged=judged, nested=nested)
-        expect_none(rule(event for event in ledger if event.call == index), ledger)
+        expect_none(rule(event for event in with_flushes_in_their_batch(ledger) if event.call == index), ledger)
     return any(entry.name in judged for entry in ledger.select(Kind.ENTER))
 
 
@@ -135,7 +136,7 @@ def expect_counts(each: Scenario, judge: Judge) -> None:
 
 
 def _around_work(each: Scenario, judge: Judge) -> None:
-    ledger, expected = judge.run(each), []
+    ledger, expected = with_flushes_in_their_batch(judge.run(each)), []
     for step in plan(ledger).of("train"):
         expected += ["on_train_batch_start", "on_before_backward", _WORK[Kind.BACKWARD], "on_after_backward"]
         expected += ["on_before_optimizer_step", _WORK[Kind.UPDATE]] * step.updates + ["on_train_batch_end"]
