@@ -148,9 +148,9 @@ def _failed_save(judge: Judge) -> None:
     call = replace(fit(SIZED), save_at=Moment("callback.on_train_epoch_end"), save_fails=True)
     ledger = judge.attempt(scenario("failed_save", call))
     expect(ledger.select(Kind.SAVE), "the hook that saves to run", "it never did", ledger)
-    if not ledger.select(Kind.FAULT):
+    if not (faults := ledger.select(Kind.FAULT)):
         raise Unsupported("The trainer saves without the model's `state_dict`, so the suite cannot make that fail.")
-    is_told = any(_FAILED_SAVE.search(each.name) for each in ledger.select(Kind.NOTICE))
+    is_told = any(_FAILED_SAVE.search(each.name) for each in ledger.select(Kind.NOTICE) if each.at > faults[0].at)
     expect(ledger.outcomes[0].error or is_told, "an error, a warning or a message", "a silent, normal return", ledger)
 
 
