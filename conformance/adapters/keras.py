@@ -168,7 +168,7 @@ class _Controls:
             model.optimizer.build(model.trainable_variables)
             model.load_weights(next(kit.checkpoint_path.glob("*.weights.h5")))
         if call.entry_point == "predict":
-            outputs = model.predict(kit.loaders("predict"), steps=_steps(call, "predict"), **options)
+            outputs = model.predict(_data(kit, "predict"), steps=_steps(call, "predict"), **options)
             return torch.as_tensor(outputs).split(1)
         return kit.reported("val_loss", model.evaluate(_data(kit, "val"), steps=_steps(call, "val"), **options))
 

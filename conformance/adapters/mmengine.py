@@ -93,6 +93,8 @@ class MMEngineAdapter:
                 refuse_what_is_fixed(call, saves_at={EPOCH_END, VALIDATION_END})
                 if scenario.scheduler == "step" and call.settings.accumulate_grad_batches > 1:
                     raise Unsupported("The trainer's schedulers count batches, not optimizer steps.")
+                if call.settings.accumulate_grad_batches > 1 and any(loader.claims for loader in call.train):
+                    raise Unsupported("The trainer finds a run's last window from the loader's stated length.")
                 if not all(loader.sized for stage in _STAGES for loader in call.loaders(stage)):
                     raise Unsupported("The trainer's epoch-based loops need a dataset with a length.")
                 if call.new_trainer:
@@ -275,6 +277,8 @@ def _stopper(scenario: Scenario) -> list[Any]:
         return []
     if stop.divergence_threshold is not None:
         raise Unsupported("The trainer's early stopping has no such threshold.")
+    if not scenario.calls[0].train:
+        raise Unsupported("The trainer's early stopping needs the training loop in every call.")
     options = {"patience": stop.patience, "stopping_threshold": stop.stopping_threshold}
     return [EarlyStoppingHook("metric/score", _RULES[stop.mode], stop.min_delta, **options)]
 

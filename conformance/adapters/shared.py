@@ -76,6 +76,10 @@ def plain_early_stop(scenario: Scenario) -> EarlyStop | None:
     stop = scenario.early_stop
     if stop and (stop.stopping_threshold, stop.divergence_threshold) != (None, None):
         raise Unsupported("The trainer's early stopping has no such threshold.")
+    if stop and not stop.patience:
+        raise Unsupported("The trainer's patience counts from 1.")
+    if stop and scenario.diverges_at is not None:
+        raise Unsupported("The trainer's early stopping leaves a score of NaN to another callback.")
     return stop
 
 

@@ -15,7 +15,7 @@ from torchtnt.framework.callbacks.dcp_saver import DistributedCheckpointSaver
 from torchtnt.framework.evaluate import evaluate
 from torchtnt.framework.fit import fit
 from torchtnt.framework.predict import predict
-from torchtnt.framework.state import ActivePhase
+from torchtnt.framework.state import ActivePhase, EntryPoint
 from torchtnt.framework.train import train
 from torchtnt.utils.early_stop_checker import EarlyStopChecker
 from torchtnt.utils.env import init_from_env
@@ -138,7 +138,8 @@ class _Unit(AutoUnit):  # type: ignore[misc]
         self._kit.reported("train_loss", results.loss.item(), step)
 
     def on_eval_epoch_end(self, state: Any) -> None:
-        if self._kit.scenario.early_stop and self.checker.check(torch.tensor([self._kit.network.score()])):
+        is_watched = self._kit.scenario.early_stop and state.entry_point is EntryPoint.FIT
+        if is_watched and self.checker.check(torch.tensor([self._kit.network.score()])):
             state.stop()
 
     def counters(self) -> tuple[int, int]:

@@ -5,11 +5,19 @@ from collections import Counter
 import pytest
 
 from conformance.checks import all_checks
-from tests.mutants import builtins, lightning, reference_data, reference_devices, reference_hooks, reference_state
+from tests.mutants import (
+    builtins,
+    lightning,
+    reference_data,
+    reference_devices,
+    reference_hooks,
+    reference_retries,
+    reference_state,
+)
 from tests.mutants.mutation import other_than, sound_judge
 
 REFERENCE = [*reference_data.mutant, *reference_devices.mutant, *reference_hooks.mutant, *reference_state.mutant]
-REFERENCE += builtins.mutant
+REFERENCE += [*builtins.mutant, *reference_retries.mutant]
 LIGHTNING = [*lightning.mutant, *builtins.lightning_mutant]
 MUTANTS = [
     *(pytest.param(each, id=f"reference-{each.name}") for each in REFERENCE),

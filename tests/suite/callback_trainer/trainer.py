@@ -2,7 +2,7 @@
 
 import warnings
 from contextlib import contextmanager, suppress
-from itertools import islice
+from itertools import chain, islice, repeat
 
 import torch
 
@@ -13,7 +13,7 @@ class Trainer:
         self.steps, self.callbacks, self.report, self.folder = steps, callbacks, report, folder / "latest"
         self.epoch = self.epochs_done = self.step = self.epochs_at_start = 0
         self.stopping = self.saving = False
-        self.scores = []
+        self.scores, self.endless = [], None
 
     def emit(self, event, **details):
         for callback in self.callbacks:
@@ -85,16 +85,21 @@ class Trainer:
     def train_epoch(self, loader, window, limit):
         self.model.train()
         self.emit("epoch_start")
-        seen = []
+        seen, is_late = [], "updates_after_batch_end" in self.habits
+        if limit and "limit_goes_on" in self.habits:
+            loader = self.endless = self.endless or chain.from_iterable(repeat(loader))
         for index, batch in enumerate(islice(loader, limit)):
             with self.context("a step"):
                 loss = self.steps["train"](batch, index)["loss"]
             (loss / window).backward()
             self.emit("backward")
             seen += [loss.item()] * (1 if "mean_of_batches" in self.habits else len(batch["id"]))
-            if (index + 1) % window == 0:
+            is_due = (index + 1) % window == 0
+            if is_due and not is_late:
                 self.update()
             self.emit("batch_end", batch=batch, batch_idx=index)
+            if is_due and is_late:
+                self.update()
             if self.stopping:
                 break
         if self.model.weight.grad is not None:

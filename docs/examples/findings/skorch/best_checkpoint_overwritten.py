@@ -30,5 +30,5 @@ with tempfile.TemporaryDirectory() as folder:
         net.fit(torch.zeros(5, 1), torch.zeros(5, 1), epochs=1)
     saved = torch.load(f"{folder}/params.pt")["weight"].item()
 
-print(f"the losses are {net.history[:, 'valid_loss']}: expected the model with 1.0, seen {saved}")
+print(f"after the losses 1 and 2: expected the model with 1.0, seen {saved}")
 assert saved == 2.0
