@@ -155,8 +155,8 @@ def _by_hand(ledger: Ledger, steps: list[PlannedStep] | None = None) -> tuple[li
     each = ledger.scenario
     weights, velocity = list(arithmetic.INITIAL_WEIGHTS), [0.0, 0.0]
     rates = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")] if each.scheduler else []
-    if None in rates:
-        raise Unsupported("The weights do not show the rate of the trainer's own optimizer.")
+    if None in rates or (rates and any(update.data.get("from_weights") for update in ledger.select(Kind.UPDATE))):
+        raise Unsupported("The rates of the trainer's own optimizer are read from the weights, and judged instead.")
     history, gradients, window = [], [], []
     for step, rate in zip(
         steps or plan(ledger).of("train"), chain(rates, repeat(arithmetic.LEARNING_RATE)), strict=False

@@ -124,7 +124,9 @@ def resumed_batches(case: Case, judge: Judge) -> None:
 
 
 def resumed_rates(case: Case, judge: Judge) -> None:
-    Resumed(case, judge).same("the learning rates", rate)
+    runs = Resumed(case, judge)
+    if None not in map(rate, runs.seen):  # Those of a trainer's own optimizer show in the weights alone.
+        runs.same("the learning rates", rate)
 
 
 def resumed_loaders(case: Case, judge: Judge) -> None:

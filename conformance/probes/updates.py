@@ -1,7 +1,7 @@
 """Reads updates and learning rates from the weights, for a trainer that brings its own optimizer."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from conformance.ledger import Ledger
 from conformance.probes.network import Network
@@ -10,6 +10,8 @@ from conformance.trace import Event, Kind
 
 _Vector = list[float]
 _RATES = [arithmetic.LEARNING_RATE * arithmetic.DECAY**steps for steps in range(40)]
+_NOISE = 1e-5
+"""A smaller move of float32 weights does not show its rate."""
 
 
 class UpdateWatcher:
@@ -37,12 +39,22 @@ class UpdateWatcher:
         if upcoming is Kind.UPDATE:
             self._before = None
         elif self._before is not None and (weights := self._network().weight.tolist()) != self._before:
-            self._updates.append((self._network().note_update(), weights))
+            update = self._network().note_update()
+            update.data["from_weights"] = True
+            self._updates.append((update, weights))
         if upcoming is Kind.BACKWARD:
             self._before = self._network().weight.tolist()
 
     def _fill_in_rates(self) -> None:
-        """SGD applies the rate to the velocity, as torch does, or to the gradient. The direction says which."""
+        """SGD applies the rate to the velocity, as torch does, or to the gradient. The run as a whole says which."""
+        readings = [list(self._read_rates(scales_velocity=each)) for each in (True, False)]
+        # Gradients that all point one way fit both, and then rates of the schedule are the likelier.
+        best = min(readings, key=lambda read: sum((rest > 1e-5) + (rate not in _RATES) for _, rest, rate in read))
+        for step, _, rate in best:
+            step.data["learning_rate"] = rate
+
+    def _read_rates(self, *, scales_velocity: bool) -> Iterator[tuple[Event, float, float]]:
+        """Each step that updates, with how much of its move is unexplained, and its rate."""
         steps = self._ledger.select(Kind.STEP, "train", self._ledger.call)
         size = self._ledger.current_call.settings.accumulate_grad_batches
         velocity, last_move, start = [0.0, 0.0], [0.0, 0.0], -1
@@ -53,16 +65,16 @@ class UpdateWatcher:
             before = window[0]["weights"]
             slopes = [arithmetic.gradient(before, batch.number) for step in window for batch in step["batches"]]
             move = _plus(before, -1, weights)
+            scaled = move if scales_velocity else _plus(move, -arithmetic.MOMENTUM, last_move)
             fits = []
             for divisor in dict.fromkeys((size, len(window))):
                 slope = [sum(each[axis] for each in slopes) / divisor for axis in range(len(before))]
                 faster = _plus(slope, arithmetic.MOMENTUM, velocity)
-                fits += [(*_fit(move, faster), faster)]
-                fits += [(*_fit(_plus(move, -arithmetic.MOMENTUM, last_move), slope), faster)]
-            # Gradients that all point one way fit both, and then a rate of the schedule is the likelier.
-            _, rate, velocity = min(fits, key=lambda each: (each[0] > 1e-5, each[1] not in _RATES, each[0]))
+                fits.append((*_fit(scaled, faster if scales_velocity else slope), faster))
+            rest, rate, velocity = min(fits, key=lambda each: (each[0] > 1e-5, each[1] not in _RATES, each[0]))
             last_move = move
-            window[-1].data["learning_rate"] = rate
+            if math.hypot(*scaled) > _NOISE:
+                yield window[-1], rest, rate
 
 
 def _plus(vector: _Vector, factor: float, other: _Vector) -> _Vector:
