@@ -240,6 +240,10 @@ def _steps(call: Call, stage: str) -> int | None:
     limit = call.settings.batch_limit(stage)
     if limit is not None and call.loaders(stage) and not 0 < limit <= call.loaders(stage)[0].batches:
         raise Unsupported("The trainer has an exact number of steps, which cannot be zero or more than there is.")
+    # Only from a loader's length does it know when to start it again.
+    unknown = [each.batches for each in call.loaders(stage) if each.claims or not each.sized]
+    if limit and stage == "train" and unknown and unknown[0] < limit * call.settings.max_epochs:
+        raise Unsupported("The trainer asks for data that lasts for the steps of all epochs.")
     return limit
 
 
