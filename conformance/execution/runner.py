@@ -27,6 +27,7 @@ from conformance.ledger import Ledger
 from conformance.probes import faults
 from conformance.probes.callers import Callers
 from conformance.probes.functions import find_site
+from conformance.probes.workers import ending_workers
 from conformance.scenario import STAGES, Scenario
 from spec import REGISTRY, Registry, Site
 
@@ -84,7 +85,7 @@ class Runner:
             faults.Sigterm(),
         )
         # Whatever grad mode or signal handler a trainer leaves behind ends with its scenario.
-        with warnings.catch_warnings(), torch.enable_grad():
+        with warnings.catch_warnings(), torch.enable_grad(), ending_workers():
             warnings.simplefilter("ignore")
             kit = Kit(ledger, self._registry, callers, folder)
             try:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from conformance.checks.second_fit import starts_anew
 from conformance.contract import Unsupported
 from conformance.explore import scenarios
 from conformance.explore.features import Case, without
@@ -116,7 +117,10 @@ def resumed_steps(case: Case, judge: Judge) -> None:
         counted = step["counters"] and not judge.capabilities.restarts_counters
         return f"batch {step['batch_idx']}" + (" of epoch {} at step {}".format(*step["counters"]) if counted else "")
 
-    Resumed(case, judge).same("the training steps", place)
+    runs = Resumed(case, judge)
+    if runs.seen and not runs.expected and starts_anew(judge):
+        raise Unsupported("A finished trainer starts anew, which `resume/finished.anew` judges.")
+    runs.same("the training steps", place)
 
 
 def resumed_batches(case: Case, judge: Judge) -> None:
