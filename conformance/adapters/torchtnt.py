@@ -87,6 +87,8 @@ class TorchTNTAdapter:
             init_from_env(device_type="cpu", pg_backend="gloo")
         for call in kit.calls():
             refuse_what_is_fixed(call, saves_at={BATCH_END, EPOCH_END})
+            if scenario.early_stop and call.resume and interval_across_epochs(call):
+                raise Unsupported("The trainer's checker does not remember that it has stopped a run.")
             if call.new_trainer:
                 unit = kit.controls = _Unit(kit, call)
             if call.entry_point == "save_checkpoint":

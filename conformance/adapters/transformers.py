@@ -101,6 +101,10 @@ def _refuse_what_it_lacks(call: Call) -> None:
         raise Unsupported("The trainer needs a step limit to train on data without a length.")
     if settings.max_steps > settings.max_epochs * math.ceil(call.train[0].batches / window):
         raise Unsupported("The trainer's step limit takes the place of its limit on epochs.")
+    if call.train[0].claims and (call.resume or settings.max_steps >= 0):
+        raise Unsupported("The trainer works out its epochs, and its place in one, from the loader's stated length.")
+    if window > 1 and call.stop_at:
+        raise Unsupported("The trainer fetches an accumulation window at once, and stops after optimizer steps.")
     if window > 1 and (interval_across_epochs(call) or (call.save_at and "batch" in call.save_at.site)):
         raise Unsupported("The trainer validates and saves after optimizer steps, not after batches.")
 
@@ -127,13 +131,18 @@ class _Controls:
         self._trainer = trainer = _Trainer(
             model=self._model,
             args=self._arguments,
-            data_collator=_with_labels if has_metrics or kit.scenario.steps == "open" else default_collate,
+            data_collator=self._with_labels if has_metrics or kit.scenario.steps == "open" else default_collate,
             compute_metrics=self._metrics if has_metrics else None,
             optimizers=self._optimizers,
             callbacks=[*callbacks, type("Listener", (TrainerCallback,), events)()],
             **self._datasets,
         )
         trainer.hook = kit.hook
+
+    def _with_labels(self, samples: list[Any]) -> Any:
+        """The trainer computes an evaluation's loss, and counts a window's items, only where there are labels."""
+        labels = {"labels": torch.zeros(len(samples), dtype=torch.int64)}
+        return default_collate(samples) | ({} if self._model.evaluation_stage == "predict" else labels)
 
     def _metrics(self, result: Any) -> dict[str, float]:
         return {"mean": float(result.predictions.mean()), "score": self._kit.network.score()}
@@ -202,11 +211,6 @@ class _Trainer(Trainer):  # type: ignore[misc]
         if _SAMPLES_IN_ORDER:
             return super()._get_train_sampler(*dataset)
         return SequentialSampler(self.train_dataset)
-
-
-def _with_labels(samples: list[Any]) -> Any:
-    """The trainer computes an evaluation's loss, and counts a window's items, only where there are labels."""
-    return {**default_collate(samples), "labels": torch.zeros(len(samples), dtype=torch.int64)}
 
 
 class _Model(StepModule):
