@@ -13,7 +13,7 @@ from conformance.judging.coverage import USER_SITES, runs_of
 from conformance.judging.judge import Check, Failure, Judge, expect, expect_sequence
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
-from conformance.scenario import Moment, Scenario
+from conformance.scenario import SPEC_STAGE, Moment, Scenario
 from conformance.scenario.matrix import COVERAGE, MATRIX, SIZED, again, evaluate, fit, scenario
 from conformance.trace import Kind
 from spec import Hook, Level, Site
@@ -84,7 +84,8 @@ def checks() -> Iterator[Check]:
     reason = "Ctrl-C reaches the caller or fails the process, or a script goes on with a half-trained model."
     yield Check("errors/interrupt", Level.SHOULD, reason, _interrupt)
     reason = "After a failed call the trainer works again, and nothing of the failed call is left in it."
-    yield Check("errors/reusable", Level.SHOULD, reason, _reusable)
+    yield Check("errors/reusable", Level.SHOULD, reason, partial(_reusable, "test", 2))
+    yield Check("errors/reusable.last_batch", Level.SHOULD, reason, partial(_reusable, "val", SIZED.batches))
     reason = "SIGTERM ends a run after its batch, with a failing status, or a scheduler takes the run for finished."
     yield Check("errors/sigterm.status", Level.SHOULD, reason, _sigterm_status)
     reason = "What was set up is torn down after SIGTERM, or resources leak."
@@ -270,9 +271,9 @@ _AFTER_ANY_FAULT: tuple[tuple[str, Level, str, _Problem, dict[str, Any]], ...] =
 )
 
 
-def _reusable(judge: Judge) -> None:
-    sound = evaluate("test", SIZED)
-    calls = (replace(sound, fault_at=Moment("module.test_step", 2)), replace(again(sound), despite_error=True))
+def _reusable(stage: str, nth: int, judge: Judge) -> None:
+    sound, moment = evaluate(stage, SIZED), Moment(f"module.{SPEC_STAGE[stage].step_name}", nth)
+    calls = (replace(sound, fault_at=moment), replace(again(sound), despite_error=True))
     ledger = judge.run(scenario("after_a_fault", *calls))
     expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook never ran", ledger)
     expect_steps("the next call's steps", plan(ledger, sound).steps, ledger, call=1)

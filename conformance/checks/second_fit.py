@@ -22,7 +22,7 @@ from conformance.trace import Event, Kind
 from spec import Level
 
 _ABOUT_THE_END = "epoch|step|iteration|finish|complete|already|left|remain|nothing|done|reached|trained|once|again"
-_REFUSAL = re.compile(rf"(?!Type|Key|Index|Attribute|Name|Unbound)\w+: .*\b({_ABOUT_THE_END}|max_)", re.IGNORECASE)
+_REFUSAL = re.compile(rf"(?!Type|Key|Index|Attribute|Name|Unbound)\w+: .*(?<![a-z])({_ABOUT_THE_END})", re.IGNORECASE)
 
 
 def checks() -> Iterator[Check]:
@@ -117,10 +117,10 @@ def _after_fault(window: int, judge: Judge) -> None:
     failing = replace(call, fault_at=moment if window == 1 else Moment("module.training_step", 2))
     ledger = judge.attempt(scenario("second_fit_after_a_fault", failing, replace(again(call), despite_error=True)))
     expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook never ran", ledger)
-    if is_refusal(ledger.outcomes[1].error):
+    numbers = [step["batches"][0].number for step in ledger.select(Kind.STEP, "train", 1)]
+    if is_refusal(ledger.outcomes[1].error) and not numbers:
         return
     judge.run(ledger.scenario)
-    numbers = [step["batches"][0].number for step in ledger.select(Kind.STEP, "train", 1)]
     expect(numbers, "the second fit to train", "no steps", ledger)
     finished = [(0, numbers[0])] * (window > 1)
     _expect_first_update([tuple(numbers[:window]), *finished], [0.0, 0.0], ledger)

@@ -98,6 +98,34 @@ LAST_LINES = {
     "torchtnt/stop_iteration_swallowed": "seen a normal return after 1 of 3 steps",
     "transformers/modes_not_kept": "expected training=False, seen True",
     "transformers/moved_twice": "expected 3 calls of .to(), seen 6",
+    "fastai/stale_gradient": "expected 1.0, seen 2.0",
+    "fastai/trackers_crash_on_resume": "seen ['IndexError', 'IndexError']",
+    "ignite/epoch_started_twice": "expected [1.0, 0.5, 0.5], seen [0.5, 0.25, 0.25]",
+    "ignite/first_pass_not_resumable": "expected a loaded state, seen ValueError",
+    "ignite/nan_stays_best": "seen ['model_nan.pt']",
+    "ignite/profiler_swallows_errors": "seen a normal return after 2 of 3 steps",
+    "ignite/run_after_error_does_nothing": "expected steps, seen 0 and the result None",
+    "keras/best_checkpoint_overwritten": "expected 0.0, seen 2.0",
+    "keras/data_position_lost": "expected the batches [0, 1, 2, 3], seen [0, 1, 0, 1]",
+    "keras/missing_weights_ignored": "the epochs [0, 1, 2], seen [2]",
+    "keras/nan_stays_best": "seen ['1.keras']",
+    "keras/patience_forgotten": "expected a stop after 4 epochs, seen 7",
+    "keras/resume_repeats_epoch": "expected 4 updates, seen 7",
+    "keras/second_resume_starts_over": "expected the epochs [2], seen [0, 1, 2]",
+    "keras/uneven_shares_hang": "expected both ranks to return, seen the ranks [1]",
+    "mmengine/loaded_weights_reset": "expected the weight 11.0, seen 1.0",
+    "mmengine/patience_forgotten": "expected a stop after 4 epochs, seen 7",
+    "mmengine/saved_epoch_skipped": "expected 3 epochs in all, seen 2",
+    "skorch/best_checkpoint_overwritten": "expected the model with 1.0, seen 2.0",
+    "skorch/epoch_schedule_decays_twice": "expected [1.0, 0.5], seen [1.0, 0.25]",
+    "skorch/evaluation_padded": "expected 2.0, seen 1.667",
+    "skorch/failed_save_silent": "seen 0 files and 0 warnings",
+    "skorch/missing_weights_ignored": "expected an error or epoch 1, seen epoch 4",
+    "skorch/patience_forgotten": "expected a stop after 4 epochs, seen 7",
+    "torchtnt/early_checkpoint_refused": "expected a restored unit, seen CheckpointException",
+    "torchtnt/evaluation_after_error": "expected 3 steps, seen 0",
+    "torchtnt/step_limit_resume_skips_batches": "expected 10 steps, seen 6",
+    "transformers/stopped_run_trains_on": "expected the run to stay at step 2, seen 3",
 }
 
 
@@ -144,7 +172,7 @@ def test_script_imports_only_torch_its_trainer_and_the_standard_library(script):
         elif isinstance(node, ast.ImportFrom):
             modules.append("." * node.level + (node.module or ""))
     trainer = script.parent.name.replace("lightning", "pytorch_lightning")
-    allowed = {"torch", trainer, *["torchmetrics"] * (trainer == "pytorch_lightning")}  # Lightning requires it.
+    allowed = {"torch", trainer, {"pytorch_lightning": "torchmetrics", "skorch": "accelerate"}.get(trainer)}
     assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names <= allowed
 
 
@@ -172,8 +200,22 @@ def test_each_explored_finding_replays():
     assert {result.id: result.status for result in session.report().results} == dict.fromkeys(ids, "fail")
 
 
+def explored_for_others():
+    return PAGE.read_text(encoding="utf-8").split("## What `explore` adds for the other trainers\n")[1]
+
+
+@pytest.mark.parametrize("trainer", recorded.TESTED_TRAINERS)
+def test_each_explored_finding_of_another_trainer_replays(trainer):
+    ids = re.findall(rf"(?m)^\| {trainer} \|.*`(explore/[^`]+)`", explored_for_others())
+    session = Session([Runner(trainer)], Request(budget=0, replays=ids))
+    session.run(lambda *progress: None)
+    assert ids
+    assert {result.id: result.status for result in session.report().results} == dict.fromkeys(ids, "fail")
+
+
 def test_page_links_every_script():
-    explored = {PAGE.parent / link for link in re.findall(r"\]\((.+\.py)\)", explored_section())}
+    links = re.findall(r"\]\((.+\.py)\)", explored_section() + explored_for_others())
+    explored = {PAGE.parent / link for link in links}
     assert sorted(PAGE.parent / link for trainer in RESULTS for _, _, link in rows(trainer) if link) == [
         each for each in SCRIPTS if each not in explored
     ]

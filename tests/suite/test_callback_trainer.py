@@ -66,6 +66,7 @@ def test_a_check_asks_for_no_more_than_it_is_about(check, status):
         ("keeps_gradients", "resume/second_fit.after_a_fault"),
         ("keeps_gradients", "resume/second_fit.after_a_fault_in_window"),
         ("clears_scores_late", "logging/reported.val_loss.after_a_fault"),
+        ("keeps_its_place", "errors/reusable.last_batch"),
         ("updates_after_batch_end", "order/work.accumulation"),
     ],
 )

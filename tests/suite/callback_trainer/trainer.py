@@ -13,7 +13,7 @@ class Trainer:
         self.steps, self.callbacks, self.report, self.folder = steps, callbacks, report, folder / "latest"
         self.epoch = self.epochs_done = self.step = self.epochs_at_start = 0
         self.stopping = self.saving = False
-        self.scores, self.endless = [], None
+        self.scores, self.endless, self.unfinished = [], None, None
 
     def emit(self, event, **details):
         for callback in self.callbacks:
@@ -131,10 +131,12 @@ class Trainer:
         self.model.eval()
         if "clears_scores_late" not in self.habits:
             self.scores = []
-        for index, batch in enumerate(loader):
+        if not (self.unfinished and "keeps_its_place" in self.habits):
+            self.unfinished = enumerate(loader)
+        for index, batch in self.unfinished:
             self.scores += [self.steps["val"](batch, index)["loss"].item()] * len(batch["id"])
-        self.report("val_loss", sum(self.scores) / len(self.scores))
-        self.scores = []
+        self.report("val_loss", sum(self.scores) / max(1, len(self.scores)))
+        self.scores, self.unfinished = [], None
         self.emit("validated")
 
     @torch.no_grad()
