@@ -20,49 +20,66 @@ _IMPORT_TIMEOUT = 300.0
 
 
 class Sandbox:
-    """One child serves scenario after scenario, and is replaced when it is lost."""
+    """Runs scenarios in child processes.
+
+    Ranks start fastest, and without what earlier scenarios left, as forks of a child that has never trained. So they
+    have a child of their own.
+    """
 
     def __init__(self, target: str, timeout: float, registry: Registry = REGISTRY) -> None:
+        self._children = [_Child(target, timeout, registry) for _ in range(2)]
+        self._serving: dict[bool, _Child] = {}
+        self.capabilities = self._children[0].start()
+
+    def run(self, scenario: Scenario) -> Ledger:
+        has_ranks = scenario.ranks > 1
+        if has_ranks not in self._serving:  # The first kind to come gets the child that is up already.
+            self._serving[has_ranks] = self._children[len(self._serving)]
+        return self._serving[has_ranks].run(scenario)
+
+    def close(self) -> None:
+        for child in self._children:
+            child.close()
+
+
+class _Child:
+    """It serves scenario after scenario, and is replaced when it is lost."""
+
+    def __init__(self, target: str, timeout: float, registry: Registry) -> None:
         self._target = target
         self._registry = registry
         self._timeout = timeout
-        self._child: Any = None
-        self._has_trained = False
+        self._process: Any = None
         self._load_time = 0.0
-        self.capabilities = self._start()
 
     def run(self, scenario: Scenario) -> Ledger:
-        # Ranks start fastest, and without what earlier scenarios left, as forks of a child that has not trained.
-        if scenario.ranks > 1 and self._has_trained:
-            self.close()
-        if self._child is None:
-            self._start()
-        self._has_trained = scenario.ranks == 1
+        if self._process is None:
+            self.start()
         self._connection.send(scenario)
         # Ranks that cannot be forks load the adapter again, which is not the trainer's time.
         ledger: Ledger = self._receive(self._timeout, grace=self._load_time * scenario.ranks * (scenario.ranks > 1))
         return ledger
 
     def close(self) -> None:
-        if self._child is None:
+        if self._process is None:
             return
         with suppress(psutil.NoSuchProcess):
-            for loader_worker in psutil.Process(self._child.pid).children(recursive=True):
+            for loader_worker in psutil.Process(self._process.pid).children(recursive=True):
                 loader_worker.kill()
-        self._child.kill()
-        self._child.join()
+        self._process.kill()
+        self._process.join()
         self._connection.close()
-        self._child = None
+        self._process = None
 
-    def _start(self) -> Capabilities:
+    def start(self) -> Capabilities:
         context: Any = multiprocessing.get_context("spawn")
         if "forkserver" in multiprocessing.get_all_start_methods():
             context = multiprocessing.get_context("forkserver")
             context.set_forkserver_preload(["torch", "torch._dynamo"])  # A replacement then skips the slow imports.
         self._connection, far_end = context.Pipe()
-        self._child = context.Process(target=_serve, args=(self._target, self._registry, far_end))
+        self._process = context.Process(target=_serve, args=(self._target, self._registry, far_end))
         started = time.monotonic()
-        self._child.start()
+        self._process.start()
         far_end.close()
         try:
             capabilities: Capabilities = self._receive(_IMPORT_TIMEOUT)
@@ -75,7 +92,7 @@ class Sandbox:
         return capabilities
 
     def _receive(self, timeout: float, grace: float = 0.0) -> Any:
-        child = self._child
+        child = self._process
         ready = wait([self._connection, child.sentinel], timeout + grace)
         if self._connection in ready:
             with suppress(EOFError, OSError):

@@ -30,7 +30,8 @@ def batches(step: Event) -> str:
 
 
 def weights(step: Event) -> tuple[float, ...]:
-    return tuple(round(each, 5) for each in step["weights"])
+    is_double = step["number_format"] and step["number_format"]["dtype"] == "torch.float64"
+    return tuple(round(each, 12 if is_double else 5) for each in step["weights"])
 
 
 def rate(step: Event) -> Any:
@@ -182,7 +183,7 @@ def resumed_logging(case: Case, judge: Judge) -> None:
     )
     if "occasional_logs" in case:  # An epoch's values may all be from before the checkpoint.
         expected, seen = ([each for each in rows if "_epoch" not in each[0]] for rows in (expected, seen))
-    by_step = ("val_both_step", "val_reused_step")  # These have a counter of their own.
+    by_step = ("val_both_step", "val_reused_step", "val_sent_step")  # These have a counter of their own.
     expected, seen = ([each for each in rows if not each[0].startswith(by_step)] for rows in (expected, seen))
     _expect_same("after resuming, the logged (name, step)", expected, seen, runs.ledger)
 
