@@ -29,6 +29,7 @@ class DataModule(DataModuleHooks, HasHyperparameters):
 
     CHECKPOINT_HYPER_PARAMS_KEY = "datamodule_hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME = "datamodule_hparams_name"
+    CHECKPOINT_HYPER_PARAMS_TYPE = "datamodule_hparams_type"
 
     @classmethod
     def from_datasets(

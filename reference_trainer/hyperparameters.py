@@ -35,6 +35,7 @@ class AttributeDict(dict[str, Any]):
 class HasHyperparameters:
     CHECKPOINT_HYPER_PARAMS_KEY: ClassVar[str]
     CHECKPOINT_HYPER_PARAMS_NAME: ClassVar[str]
+    CHECKPOINT_HYPER_PARAMS_TYPE: ClassVar[str]
 
     # Class-level defaults, because subclasses often save their arguments before `super().__init__()`, or never call it.
     _hparams: Any = None

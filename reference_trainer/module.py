@@ -45,6 +45,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
 
     CHECKPOINT_HYPER_PARAMS_KEY = "hyper_parameters"
     CHECKPOINT_HYPER_PARAMS_NAME = "hparams_name"
+    CHECKPOINT_HYPER_PARAMS_TYPE = "hparams_type"
     __jit_unused_properties__ = (  # Or `torch.jit.script` would try to compile them.
         *("trainer", "current_epoch", "global_step", "global_rank", "local_rank", "logger", "loggers"),
         *("device", "dtype", "on_gpu", "hparams", "hparams_initial"),

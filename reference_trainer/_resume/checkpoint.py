@@ -65,7 +65,10 @@ def _hyperparameters(owner: HasHyperparameters | None) -> Checkpoint:
     saved = owner.hparams
     if isinstance(saved, dict):
         saved = {name: value for name, value in saved.items() if _can_be_saved(name, value)}
-    return {owner.CHECKPOINT_HYPER_PARAMS_NAME: argument_name(owner), owner.CHECKPOINT_HYPER_PARAMS_KEY: saved}
+    entries = {owner.CHECKPOINT_HYPER_PARAMS_NAME: argument_name(owner), owner.CHECKPOINT_HYPER_PARAMS_KEY: saved}
+    if type(saved).__module__.startswith("omegaconf."):  # Or Lightning would rebuild the argument as a plain dict.
+        entries[owner.CHECKPOINT_HYPER_PARAMS_TYPE] = type(saved)
+    return entries
 
 
 class _Rehearsal(pickle.Pickler):

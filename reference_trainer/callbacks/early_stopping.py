@@ -63,6 +63,7 @@ class EarlyStopping(Callback, KeepsResumeState):
         check_on_train_epoch_end: bool | None = None,
         log_rank_zero_only: bool = False,
     ) -> None:
+        super().__init__()
         self.monitor = monitor
         self.min_delta = min_delta if mode == "max" else -min_delta
         self.patience = patience

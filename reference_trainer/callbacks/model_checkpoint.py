@@ -71,6 +71,7 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         save_on_train_epoch_end: bool | None = None,
         enable_version_counter: bool = True,
     ) -> None:
+        super().__init__()
         folder = location(dirpath, "dirpath") if dirpath else None
         self.dirpath = os.path.realpath(folder) if isinstance(folder, Path) else folder
         self.filename = filename

@@ -234,9 +234,7 @@ ARGUMENTS = {
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["GradientAccumulationScheduler", "Timer", "CSVLogger", "TensorBoardLogger", "LightningDataModule"]
-)
+@pytest.mark.parametrize("name", [*L.callbacks.__all__, "CSVLogger", "TensorBoardLogger", "LightningDataModule"])
 def test_a_mixin_that_lightning_initializes_is_initialized(name):
     class Mixin:
         is_initialized = False

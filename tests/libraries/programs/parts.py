@@ -13,6 +13,7 @@ from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixi
 from lightning.pytorch import callbacks, loggers, strategies
 from lightning.pytorch.utilities.model_summary import ModelSummary
 from line import POINTS, Line, Points
+from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -244,7 +245,16 @@ def case_a_copy_keeps_the_settings_of_its_class():
     return model.automatic_optimization, model.strict_loading, str(model.dtype), str(model.float()._dtype)
 
 
+class Configured(Line):
+    def __init__(self, config):
+        super(Line, self).__init__()
+        self.save_hyperparameters(config)
+        self.optimizer, self.layer = torch.optim.SGD, torch.nn.Linear(config.sizes.inputs, 1)
+
+
 def pickle_a_run():
+    (fitting := trainer()).fit(Configured(OmegaConf.create({"rate": 0.1, "sizes": {"inputs": 1}})), Points())
+    fitting.save_checkpoint("configured.ckpt")
     listeners = [callbacks.ModelCheckpoint(), callbacks.LearningRateMonitor(), callbacks.ModelSummary()]
     writers = [loggers.CSVLogger("logs", "csv"), loggers.TensorBoardLogger("logs", "board", sub_dir="inner")]
     model, data = Line(), Points()
@@ -255,6 +265,7 @@ def pickle_a_run():
 
 
 def go_on_from_the_pickle():
+    assert Configured.load_from_checkpoint("configured.ckpt", weights_only=False).hparams.sizes.inputs == 1
     model, data, listeners, writers = pickle.loads(Path("run.pkl").read_bytes())
     before = str(model.dtype), len(model.example_input_array), [each.log_dir for each in writers]
     after = trained(*listeners, model=model.float(), data=data, logger=writers)
