@@ -13,9 +13,9 @@ from typing import Any
 
 from conformance.adapters.lightning_bridges import Bridges
 from conformance.adapters.lightning_like import OVERRIDES, REPORTS, Classes, LightningLikeAdapter
-from conformance.contract import AdapterError, Capabilities, Feature, Profile
+from conformance.contract import AdapterError, Capabilities, Feature, Profile, Unsupported
 from conformance.kit import Kit
-from conformance.scenario import Scenario
+from conformance.scenario import STAGES, Scenario
 from spec import REGISTRY, Owner
 
 # The earliest releases name rows after the hook alone, or in words of their own.
@@ -98,10 +98,17 @@ class LightningAdapter(LightningLikeAdapter):
         )
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
+        self._decline_own_samplers(scenario)
         self._forget_warnings()
         with self._bridges.applied(kit.folder):
             profile = super().run(scenario, kit)
         return profile and _without_shared_claims(profile)
+
+    def _decline_own_samplers(self, scenario: Scenario) -> None:
+        loaders = [loader for call in scenario.calls for stage in STAGES for loader in call.loaders(stage)]
+        has_own = any(each.order in ("weighted", "descending") and not each.batch_sampler for each in loaders)
+        if scenario.ranks > 1 and has_own and not self._find("overrides.distributed:DistributedSamplerWrapper"):
+            raise Unsupported("This release says that it cannot share out a sampler of the user's own.")
 
     def _forget_warnings(self) -> None:
         """Lightning gives some warnings once in a process, so a verdict would depend on the scenarios before."""

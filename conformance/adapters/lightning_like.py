@@ -87,6 +87,8 @@ class LightningLikeAdapter:
             arguments |= {"enable_progress_bar": True, "enable_model_summary": True}
         if call.settings.max_epochs < 0 and not scenario.reads_estimated_steps:  # Users leave it out, or give -1.
             del arguments["max_epochs"]
+        if scenario.later_window:  # Some releases refuse even its default beside a schedule.
+            del arguments["accumulate_grad_batches"]
         arguments["callbacks"] += lightning_parts.built_in_callbacks(self.classes.callbacks, kit, call)
         arguments |= self.precision_arguments(kit) | {"enable_checkpointing": bool(scenario.checkpointing)}
         if scenario.checkpointing and scenario.checkpointing.background:

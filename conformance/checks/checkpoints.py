@@ -48,7 +48,7 @@ _RANKED = (
     _saving("at_validation_end", _SHORT, _FROM_LAST, save_top_k=2, save_last=True, save_on_train_epoch_end=False),
     _saving("last_apart", fit(Loader(2), val=_ONE, max_epochs=4), _FROM_LAST, last_apart=True),
     _saving("from_best", _SHORT, replace(_FIT, resume_from="best"), save_top_k=2),
-    _saving("step_limit", fit(Loader(4), val=_ONE, max_epochs=-1, max_steps=10), save_top_k=-1),
+    _saving("step_limit", fit(Loader(4), val=_ONE, max_epochs=-1, max_steps=10), save_top_k=2),
     _saving("background", _FIT, save_top_k=2, background=True),
     _saving(
         "background_after_validate",

@@ -171,7 +171,7 @@ def _lookahead(kind: str, judge: Judge) -> None:
     expect_sequence("batches pulled by each step", [min(8, step + declared) for step in range(1, 9)], pulled, ledger)
 
 
-def _expect_clear(error: str, ledger: Ledger) -> None:
+def expect_clear(error: str, ledger: Ledger) -> None:
     is_clear = not error.startswith(_UNCLEAR_ERRORS) and error.partition(":")[2].strip()
     expect(is_clear, "a clean finish, or an error about the data", error, ledger)
 
@@ -184,7 +184,7 @@ def _nothing(each: Scenario, judge: Judge) -> None:
     available = [(stage, index, n) for index, loader in enumerate(call.loaders(stage)) for n in range(loader.batches)]
     stepped = stepped_batches(ledger)
     if error:
-        _expect_clear(error, ledger)
+        expect_clear(error, ledger)
         available = available[: len(stepped)]
     is_exact = stepped == available and len(ledger.select(Kind.STEP)) == len(stepped)
     expect(is_exact, f"steps on just the {len(available)} batches there are", stepped, ledger)
@@ -200,7 +200,7 @@ def _empty_among_cycled(judge: Judge) -> None:
         scenario("empty_among_cycled", fit(Loader(0), SIZED, max_epochs=1), combine="max_size_cycle")
     )
     if error := ledger.outcomes[0].error:
-        _expect_clear(error, ledger)
+        expect_clear(error, ledger)
     else:
         steps = len(ledger.select(Kind.STEP))
         expect(steps == SIZED.batches, f"{SIZED.batches} steps, or an error", f"{steps} steps and no error", ledger)

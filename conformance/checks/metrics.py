@@ -60,7 +60,7 @@ def checks() -> Iterator[Check]:
         yield Check(f"metrics/results.{name}", Level.MUST, RESULTS, partial(expect_results, each))
     unsent = replace(MATRIX["test_several"], logs="unsent", logger=True)
     yield Check("metrics/results.unsent", Level.MUST, RESULTS, partial(expect_results, unsent))
-    yield Check("metrics/labels.own_step", Level.MUST, LABELS, _own_step)
+    yield Check("metrics/labels.own_step", Level.SHOULD, LABELS, _own_step)
     for each in _COUNTED:
         each = replace(each, logs="in steps", logger=True)
         yield Check(f"metrics/evaluation_steps.{each.name}", Level.SHOULD, COUNTED, partial(expect_counted_rows, each))

@@ -47,6 +47,8 @@ def checks() -> Iterator[Check]:
     yield Check("precision/gradients", Level.MUST, reason, partial(_gradients, clipped))
     reason = "A step schedule does not advance when an overflow skips the update, or its first rates are never used."
     yield Check("precision/schedule.overflow", Level.SHOULD, reason, _schedule)
+    reason = "A resumed run in float64 goes on from the very weights that were saved, or their precision is lost."
+    yield Check("precision/resumed_double", Level.MUST, reason, _resumed_double)
     reason = "A resumed run goes on with the gradient scaler's state, or it overflows where the first would not."
     yield Check("precision/resumed_scale", Level.MUST, reason, _resumed_scale)
 
@@ -79,3 +81,10 @@ def _resumed_scale(judge: Judge) -> None:
     scales = [[each["scale"] for each in ledger.select(Kind.BACKWARD, call=call)] for call in (0, 1, 3)]
     expect(len(set(scales[0])) > 1, "the loss scale to grow", scales[0], ledger)
     expect_sequence("the loss scales", scales[0], scales[1] + scales[2], ledger)
+
+
+def _resumed_double(judge: Judge) -> None:
+    calls = (fit(SIZED, max_epochs=1), SAVE, replace(fit(SIZED), resume=True))
+    ledger = judge.run(scenario("resume_double", *calls, precision="64-true"))
+    seen = [step["weights"] for step in steps_of(ledger) if step.call == 2][:1]
+    expect_sequence("the first step's weights", [ledger.outcomes[0].weights], seen, ledger)

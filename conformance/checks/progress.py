@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
-from conformance.checks.fetch import expect_planned_batches
+from conformance.checks.fetch import expect_clear, expect_planned_batches
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
@@ -38,9 +38,18 @@ def checks() -> Iterator[Check]:
             yield Check(f"progress/batches.{name}", Level.MUST, BATCHES, partial(expect_batches, reading))
         shown = replace(each, console=True)
         yield Check(f"progress/console.{name}", Level.MUST, console, partial(expect_planned_batches, shown))
+    reason = "With nothing to validate on, a run trains as usual or names the empty loader, and does not trip over it."
     for each in _NOTHING_TO_VALIDATE:
         shown = replace(each, console=True)
-        yield Check(f"progress/console.{each.name}", Level.MUST, console, partial(expect_planned_batches, shown))
+        yield Check(f"progress/console.{each.name}", Level.SHOULD, reason, partial(_nothing_to_validate, shown))
+
+
+def _nothing_to_validate(each: Scenario, judge: Judge) -> None:
+    ledger = judge.attempt(each)
+    if (error := ledger.outcomes[0].error) and not all(loader.batches for loader in each.calls[0].val):
+        expect_clear(error, ledger)
+    else:
+        expect_planned_batches(each, judge)
 
 
 def _planned_stages(ledger: Ledger) -> list[str]:

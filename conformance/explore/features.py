@@ -47,7 +47,7 @@ TRAINING: dict[str, tuple[Choice, ...]] = {
     "epochs": (_one("four_epochs", settings__max_epochs=4),),
     "loader": (
         _one("unsized", without=_UNSIZED, train__sized=False),
-        _one("overstated_length", without=f"{_UNSIZED} combined", train__overstated=True),
+        _one("overstated_length", without=f"{_UNSIZED} combined validation_interval", train__overstated=True),
         _one("stream", "limit", "one_batch even_length resume", train__stream=True, train__batches=40),
         _one("sampler", train__epoch_sampler=True),
         _one("distributed_sampler", "sampler", train__distributed=True),

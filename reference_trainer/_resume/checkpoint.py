@@ -7,7 +7,7 @@ import pickle
 import warnings
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, float64
 
 from reference_trainer._base.errors import CheckpointError
 from reference_trainer._base.position import Position
@@ -133,6 +133,8 @@ def _plain_tensors(weights: Checkpoint) -> dict[str, Tensor]:
 def restore_user_state(session: Session, checkpoint: Checkpoint, path: str) -> None:
     """The first half of loading, before the module moves to its device."""
     announce(session.hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
+    if getattr(session.precision, "dtype", None) is float64:  # Weights of another dtype would round the file's.
+        session.module.to(float64)
     _load_weights(session, checkpoint, path)
     load_states(session.hooks, Owner.DATAMODULE, checkpoint)
     if "callbacks" in checkpoint:

@@ -157,6 +157,7 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         self.dirpath = session_of(trainer).ranks.from_first(
             "choosing `dirpath`", self.dirpath or self._default_dir(trainer)
         )
+        self._has_validated = False  # What an earlier call logged is gone.
 
     def _default_dir(self, trainer: Trainer) -> str:
         folders = [trainer.default_root_dir]

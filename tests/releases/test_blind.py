@@ -14,7 +14,10 @@ def test_the_manual_gives_the_counts_of_the_verdicts():
     counts = Counter((fix["draw"], fix["verdict"]) for fix in FIXES)
     judged = {draw: counts[draw, "caught"] + counts[draw, "missed"] for draw in (1, 2, 3)}
     manual = " ".join((ROOT / "docs" / "suite.md").read_text(encoding="utf-8").split())
-    assert f"Of {judged[3]} fixes drawn blind from Lightning's changelog, **the suite caught {counts[3, 'caught']}**" in manual
+    assert (
+        f"Of {judged[3]} fixes drawn blind from Lightning's changelog, **the suite caught {counts[3, 'caught']}**"
+        in manual
+    )
     assert f"The first {judged[1]} shaped the checks, which then caught {counts[1, 'caught']}" in manual
     assert f"A blind draw of {judged[2]} more had {counts[2, 'caught']} catches" in manual
 

@@ -1,6 +1,7 @@
 """Generated scenarios: what they cover, how failures shrink, and how their ids are used."""
 
 import json
+import os
 from itertools import islice
 from pathlib import Path
 from unittest.mock import patch
@@ -72,7 +73,7 @@ def test_every_name_in_the_tables_is_a_feature_or_a_rule():
 def test_every_pair_is_covered_early_in_the_default_budget_and_each_case_reads_back_from_its_id():
     covering = Covering(features.CHOICES, lambda each: True, seed=3)
     assert covering.names == sorted(features.CHOICES)
-    cases = list(islice(covering.cases(), 250))
+    cases = list(islice(covering.cases(), 400))
     assert set(covering.pairs) <= {pair for each in cases for pair in groups(each, 2)}
     assert [parse_id(f"explore/steps.{features.label(each)}") for each in cases] == [("steps", each) for each in cases]
 
@@ -113,6 +114,7 @@ def test_a_declined_feature_is_no_failure_and_does_not_cost_the_others():
         (reference_trainer.Module, "on_validation_model_eval", "validation", "modes"),
         (reference_trainer.Module, "lr_scheduler_step", "scheduler frequency", "rates"),
         (reference_trainer.Module, "optimizer_zero_grad", "earlier_call", "weights"),
+        (reference_trainer.callbacks.ModelCheckpoint, "load_state_dict", "top_two after_crash", "resumed_files"),
     ],
 )
 def test_a_rule_fails_when_the_trainer_skips_its_work(owner, attribute, text, expected):
@@ -124,6 +126,8 @@ def test_a_rule_fails_when_the_trainer_skips_its_work(owner, attribute, text, ex
     "text",
     [
         "plateau top_two logs mid_epoch",
+        "earlier_validate ranked same_trainer step_limit",
+        "ranks accumulation validation double after_crash console progress",
         "accumulation scaler validation_interval hook_logs earlier_test same_trainer",
         "test several_loaders datamodule profiler fault metric_objects",
     ],
@@ -131,6 +135,17 @@ def test_a_rule_fails_when_the_trainer_skips_its_work(owner, attribute, text, ex
 def test_the_reference_trainer_holds_every_rule_of_a_full_case(text):
     assert features.is_consistent(case(text))
     assert [cause.id for cause in causes(ReferenceAdapter, text)] == []
+
+
+@pytest.mark.parametrize(("fault", "rule"), [("unshared", "ranks_steps"), ("unsynced", "ranks_weights")])
+def test_a_rule_on_ranks_fails_when_they_do_not_work_together(fault, rule):
+    class Apart(ReferenceAdapter):
+        def trainer_arguments(self, kit, call):
+            if fault == "unsynced" and os.environ.get("RANK") == "1":
+                kit.network.weight.register_hook(lambda gradient: gradient * 0)
+            return super().trainer_arguments(kit, call) | {"use_distributed_sampler": fault != "unshared"}
+
+    assert [cause.id for cause in causes(Apart, "ranks", ["ranks_steps", "ranks_weights"])] == [f"explore/{rule}.ranks"]
 
 
 def test_a_start_without_its_end_is_a_violation():
