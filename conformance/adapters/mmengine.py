@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import ExitStack
 from functools import partial
 from itertools import dropwhile, takewhile
@@ -57,6 +57,8 @@ _STEPS = ("module.training_step", "module.validation_step", "module.test_step")
 
 
 class MMEngineAdapter:
+    saves_at: Container[str] = (EPOCH_END, VALIDATION_END)
+
     def describe(self) -> Capabilities:
         return Capabilities(
             name="mmengine",
@@ -79,10 +81,13 @@ class MMEngineAdapter:
             ),
             bridges=("checkpoints are loaded with TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD=1",),
             reasons={
-                Feature.STEP_LIMIT: "A step limit belongs to the trainer's other loop, which has no epochs.",
+                Feature.STEP_LIMIT: "A step limit belongs to the trainer's other loop, which has its own adapter.",
                 Feature.PROFILER: "The trainer has no profiler of its hooks.",
             },
         )
+
+    def build(self, kit: Kit, call: Call) -> Controls:
+        return Controls(kit, call)
 
     def run(self, scenario: Scenario, kit: Kit) -> None:
         if scenario.ranks > 1:
@@ -90,7 +95,7 @@ class MMEngineAdapter:
         bridge = {"TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"} if scenario.bridged else {}
         with patch.dict(os.environ, bridge), ExitStack() as cleanup:
             for call in kit.calls():
-                refuse_what_is_fixed(call, saves_at={EPOCH_END, VALIDATION_END})
+                refuse_what_is_fixed(call, self.saves_at)
                 if scenario.scheduler == "step" and call.settings.accumulate_grad_batches > 1:
                     raise Unsupported("The trainer's schedulers count batches, not optimizer steps.")
                 if call.settings.accumulate_grad_batches > 1 and any(loader.claims for loader in call.train):
@@ -98,7 +103,7 @@ class MMEngineAdapter:
                 if not all(loader.sized for stage in _STAGES for loader in call.loaders(stage)):
                     raise Unsupported("The trainer's epoch-based loops need a dataset with a length.")
                 if call.new_trainer:
-                    kit.controls = _Controls(kit, call)
+                    kit.controls = self.build(kit, call)
                     cleanup.callback(kit.controls.close)
                 kit.attempt(partial(kit.controls.make_call, call))
 
@@ -143,7 +148,7 @@ class _Mean(BaseMetric):  # type: ignore[misc]
         return {name: sum(each[name] for each in results) / max(1, len(results)) for name in ("value", "score")}
 
 
-class _Controls:
+class Controls:
     def __init__(self, kit: Kit, call: Call) -> None:
         self._kit, self._first, scenario, settings = kit, call, kit.scenario, call.settings
         self._model = model = _Model(kit, is_new=call.new_module)
@@ -159,7 +164,7 @@ class _Controls:
             experiment_name=name,
             launcher="pytorch" if scenario.ranks > 1 else "none",
             custom_hooks=[
-                *(_callback(kit, index) for index in range(scenario.callbacks)),
+                *(self._callback(index) for index in range(scenario.callbacks)),
                 reporter,
                 *_stopper(scenario),
             ],
@@ -178,6 +183,16 @@ class _Controls:
             **self._evaluation("test", call),
         )
         self._runner.visualizer.add_scalars = self._logged
+
+    def _callback(self, index: int) -> Any:
+        kit = self._kit
+
+        def around_batch(site: str) -> Callable[..., None]:
+            hook = kit.hook(site, index=index)
+            return lambda _, runner, batch_idx, data_batch, **others: hook(batch=data_batch, batch_idx=batch_idx)
+
+        own = methods(kit, _CALLBACK_HOOKS, index) | {name: around_batch(site) for name, site in _BATCH_HOOKS.items()}
+        return type(f"Probe{index}", (Hook,), own)()
 
     def _checkpoint_hook(self, call: Call) -> dict[str, Any] | None:
         saves = self._kit.saves_after_call or (call.save_at and call.save_at.site == EPOCH_END)
@@ -199,18 +214,17 @@ class _Controls:
         by_value = settings.gradient_clip_algorithm == "value"
         clipping = {"type": "value", "clip_value": limit} if by_value else {"max_norm": limit}
         schedule = {"type": "ExponentialLR", "gamma": kit.decay, "by_epoch": kit.scenario.scheduler == "epoch"}
-
-        def build_loop(runner: Any, dataloader: Any) -> Any:
-            """The loader is asked for when training starts, which may be in a later call."""
-            every = settings.check_val_every_n_epoch
-            return EpochBasedTrainLoop(runner, self._loader("train"), settings.max_epochs, val_interval=every)
-
         return {
+            # The loader is asked for when training starts, which may be in a later call.
             "train_dataloader": [],
-            "train_cfg": {"type": build_loop},
+            "train_cfg": {"type": lambda runner, dataloader: self._training_loop(runner, call)},
             "optim_wrapper": OptimWrapper(kit.optimizer(), settings.accumulate_grad_batches, limit and clipping),
             "param_scheduler": schedule if kit.scenario.scheduler else None,
         }
+
+    def _training_loop(self, runner: Any, call: Call) -> Any:
+        epochs, every = call.settings.max_epochs, call.settings.check_val_every_n_epoch
+        return EpochBasedTrainLoop(runner, self._loader("train"), epochs, val_interval=every)
 
     def _evaluation(self, stage: str, call: Call) -> dict[str, Any]:
         if not call.loaders(stage):
@@ -223,7 +237,7 @@ class _Controls:
     def make_call(self, call: Call) -> None:
         runner = self._runner
         if call.entry_point == "save_checkpoint":
-            self._use_checkpoint_of(runner.epoch)
+            self._use_latest_checkpoint()
             return
         refuse_other_settings(call, self._fit or call)
         if (call.val, call.test) != (self._first.val, self._first.test):
@@ -248,6 +262,9 @@ class _Controls:
             self._use_checkpoint_of(self._runner.epoch + 1)
         else:
             self._runner.save_checkpoint(str(self._kit.checkpoint_path.parent), self._kit.checkpoint_path.name)
+
+    def _use_latest_checkpoint(self) -> None:
+        self._use_checkpoint_of(self._runner.epoch)
 
     def _use_checkpoint_of(self, epoch: int) -> None:
         (hook,) = (each for each in self._runner.hooks if isinstance(each, CheckpointHook))
@@ -281,12 +298,3 @@ def _stopper(scenario: Scenario) -> list[Any]:
         raise Unsupported("The trainer's early stopping needs the training loop in every call.")
     options = {"patience": stop.patience, "stopping_threshold": stop.stopping_threshold}
     return [EarlyStoppingHook("metric/score", _RULES[stop.mode], stop.min_delta, **options)]
-
-
-def _callback(kit: Kit, index: int) -> Any:
-    def around_batch(site: str) -> Callable[..., None]:
-        hook = kit.hook(site, index=index)
-        return lambda self, runner, batch_idx, data_batch, **others: hook(batch=data_batch, batch_idx=batch_idx)
-
-    own = methods(kit, _CALLBACK_HOOKS, index) | {name: around_batch(site) for name, site in _BATCH_HOOKS.items()}
-    return type(f"Probe{index}", (Hook,), own)()

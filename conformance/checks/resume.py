@@ -193,7 +193,9 @@ def _weights(ledger: Ledger) -> None:
 def _starts(ledger: Ledger) -> None:
     epochs = _epochs_left(ledger)
     starts = len(ledger.select(Kind.ITER, "train", len(ledger.scenario.calls) - 1))
-    expect(starts == epochs, f"{epochs} `iter()` calls on the training loader after resuming", starts, ledger)
+    # A trainer whose epochs are not its passes may go through the earlier ones again, to find its place.
+    most = epochs if ledger.capabilities.restarts_limited_loader else ledger.scenario.calls[-1].settings.max_epochs
+    expect(epochs <= starts <= most, f"{epochs} `iter()` calls on the training loader after resuming", starts, ledger)
 
 
 def _sampler(ledger: Ledger) -> None:
