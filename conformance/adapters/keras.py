@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import h5py
+import h5py  # type: ignore[import-not-found, import-untyped, unused-ignore]
 import torch
 from torch.utils.data import default_collate
 

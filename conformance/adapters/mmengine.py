@@ -124,8 +124,8 @@ class _Model(BaseModel):  # type: ignore[misc]
     def __init__(self, kit: Kit, *, is_new: bool) -> None:
         super().__init__(data_preprocessor=_Preprocessor())
         if is_new:  # The runner has each part of a new model set its first weights.
-            self.part: Any = torch.nn.Module()
-            self.part.init_weights = kit.network.reset_weights
+            part: Any = torch.nn.Module()
+            part.init_weights, self.part = kit.network.reset_weights, part
         self.data_preprocessor.transfer = kit.hook(TRANSFER, default=self.data_preprocessor.cast_data)
         self.network, self.evaluation_stage, self._kit = kit.network, "validation", kit
 

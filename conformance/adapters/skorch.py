@@ -191,7 +191,7 @@ class _Controls:
 
 def _accelerated_net(*args: Any, **options: Any) -> Any:
     """A net for several ranks, as skorch's guide to accelerate sets one up."""
-    from accelerate import Accelerator
+    from accelerate import Accelerator  # type: ignore[import-not-found, import-untyped, unused-ignore]
     from skorch.hf import AccelerateMixin
 
     accelerator = Accelerator(cpu=True)

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file  # type: ignore[import-not-found, unused-ignore]
 from torch.utils.data import SequentialSampler, default_collate
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback, TrainingArguments
 
