@@ -125,7 +125,7 @@ class Watcher:
     def _save_when_due(self) -> None:
         if (now := monotonic()) >= self._save_at and not self._is_late and self._has_news():
             self._save()
-            self._save_at = now + min(30, max(0.5, (now - self._started) / 10, 200 * (monotonic() - now)))
+            self._save_at = now + min(30, max(0.5, (now - self._started) / 3, 200 * (monotonic() - now)))
 
     def _save(self, *, is_final: bool = False) -> None:
         if not self._has_news() or torch.utils.data.get_worker_info() is not None or (self._is_late and not is_final):
