@@ -107,7 +107,8 @@ class LightningAdapter(LightningLikeAdapter):
     def _decline_own_samplers(self, scenario: Scenario) -> None:
         loaders = [loader for call in scenario.calls for stage in STAGES for loader in call.loaders(stage)]
         has_own = any(each.order in ("weighted", "descending") and not each.batch_sampler for each in loaders)
-        if scenario.ranks > 1 and has_own and not self._find("overrides.distributed:DistributedSamplerWrapper"):
+        wrapper = "overrides.distributed:UnrepeatedDistributedSamplerWrapper"
+        if scenario.ranks > 1 and has_own and not self._find(wrapper):
             raise Unsupported("This release says that it cannot share out a sampler of the user's own.")
 
     def _forget_warnings(self) -> None:

@@ -33,6 +33,12 @@ def _may_lack_score(each: Scenario) -> bool:
     return bool(is_cut or is_sparse or (each.checkpointing and each.checkpointing.every_n_train_steps))
 
 
+def _may_give_other_batches(each: Scenario) -> bool:
+    """A batch says in which epoch its loader was built, which a resumed run may do in a later one."""
+    is_rebuilt = any(call.resume and call.settings.reload_dataloaders_every_n_epochs > 1 for call in each.calls)
+    return is_rebuilt or any(one.shuffles for one in _loaders(each))
+
+
 def _skips_updates(each: Scenario) -> bool:
     return each.skipped_batch is not None or each.overflowing_batch is not None
 
@@ -46,7 +52,7 @@ _CLAIMS: tuple[tuple[str, str, Callable[[Scenario], object]], ...] = (
         r"sync_dist",
         lambda each: each.ranks > 1 and each.logs not in ("synced", "metric objects"),
     ),
-    ("a loader shuffles", r"shuffl", lambda each: any(one.shuffles for one in _loaders(each))),
+    ("a loader shuffles", r"shuffl", _may_give_other_batches),
     ("the program copies a tensor wrongly", r"copy construct from a tensor", lambda each: False),
     ("a batch size is guessed", r"infer the .?batch.size", lambda each: each.logs == "no batch size"),
     ("a checkpoint is from within an epoch", r"mid-epoch|before the epoch ended", _may_save_within_epoch),

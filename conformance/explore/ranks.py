@@ -63,6 +63,7 @@ def mean_gradients(case: Case, judge: Judge) -> None:
 
 
 def resumed(case: Case, judge: Judge) -> None:
+    relations.resumed_finishes(case, judge)
     left = len(relations.Resumed(case, judge).expected)
     whole, ledger = _runs(case, judge)[1], judge.run(scenarios.on_ranks(relations.resumed_scenario(case, judge)))
     last = len(ledger.scenario.calls) - 1

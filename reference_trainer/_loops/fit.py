@@ -92,6 +92,8 @@ class FitLoop:
         while True:
             # What is pending from the latest batch comes first, because a checkpoint can leave it to a resumed run.
             if at.validation_pending:
+                if not source.sees_end and source.is_spent() and at.is_inside_window(settings.accumulate_grad_batches):
+                    self._finish_unannounced_end()  # Validate the weights that have the last batches in them.
                 self.validation.run_if_due()
             if at.update_pending and settings.lr_scheduler_configs:
                 self.schedulers.after_validation()
@@ -125,7 +127,7 @@ class FitLoop:
         """Nobody knew that the previous batch was the last, so do now what follows a last batch."""
         s, at = self.session, self.session.position
         s.training_data.require_batches()
-        was_validated = at.batches > 0 and s.validation_schedule.is_due()
+        was_validated = at.batches > 0 and not at.validation_pending and s.validation_schedule.is_due()
         is_inside_window = at.is_inside_window(s.settings.accumulate_grad_batches)
         at.end_data(may_validate=not was_validated)
         if is_inside_window:

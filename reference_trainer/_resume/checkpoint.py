@@ -179,3 +179,5 @@ def restore_training_state(session: Session, resume: Resume, checkpoint: Checkpo
     for config, state in zip(settings.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
         config.scheduler.load_state_dict(state)
     resume.load_state_dict(_own_state(session, checkpoint))
+    for optimizer in settings.optimizers if session.position.global_step else ():
+        optimizer._opt_called = True  # noqa: SLF001  # Or torch warns of a pending scheduler step as too early.

@@ -8,6 +8,7 @@ from conformance.checks import all_checks
 from tests.mutants import (
     builtins,
     lightning,
+    loaders_and_limits,
     reference_data,
     reference_devices,
     reference_hooks,
@@ -17,8 +18,8 @@ from tests.mutants import (
 from tests.mutants.mutation import other_than, sound_judge
 
 REFERENCE = [*reference_data.mutant, *reference_devices.mutant, *reference_hooks.mutant, *reference_state.mutant]
-REFERENCE += [*builtins.mutant, *reference_retries.mutant]
-LIGHTNING = [*lightning.mutant, *builtins.lightning_mutant]
+REFERENCE += [*builtins.mutant, *reference_retries.mutant, *loaders_and_limits.mutant]
+LIGHTNING = [*lightning.mutant, *builtins.lightning_mutant, *loaders_and_limits.lightning_mutant]
 MUTANTS = [
     *(pytest.param(each, id=f"reference-{each.name}") for each in REFERENCE),
     *(pytest.param(each, id=f"lightning-{each.name}") for each in LIGHTNING),

@@ -63,6 +63,16 @@ def test_automatic_optimization_equals_an_ordinary_step(kind, accumulate):
     assert weights(ran.lightning_module) == weights(ordinary)
 
 
+def test_validation_after_the_last_batch_sees_the_update_of_its_short_window():
+    steps = []
+    methods = {
+        "training_step": lambda self, dataloader_iter: self.loss(next(dataloader_iter)),
+        "on_validation_start": lambda self: steps.append(self.global_step),
+    }
+    trainer(max_epochs=2, accumulate_grad_batches=2, num_sanity_val_steps=0).fit(module(**methods), Sized(5), Sized(1))
+    assert steps == [3, 6]
+
+
 @sized_or_not
 def test_manual_optimization_equals_an_ordinary_step(kind):
     def step(self, dataloader_iter):
