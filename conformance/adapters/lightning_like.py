@@ -92,7 +92,8 @@ class LightningLikeAdapter:
         arguments["callbacks"] += lightning_parts.built_in_callbacks(self.classes.callbacks, kit, call)
         arguments |= self.precision_arguments(kit) | {"enable_checkpointing": bool(scenario.checkpointing)}
         if scenario.checkpointing and scenario.checkpointing.background:
-            saving = lightning_parts.slow_background_saving(self.classes.checkpoint_io)
+            removes_files = scenario.checkpointing.save_top_k > 0
+            saving = lightning_parts.slow_background_saving(self.classes.checkpoint_io, removes_files=removes_files)
             arguments["plugins"] = [*arguments.get("plugins", ()), saving]
         return arguments
 

@@ -1,5 +1,6 @@
 """The callbacks, logger, profiler and plugins that a scenario asks of a trainer with Lightning's API."""
 
+import threading
 import time
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import asdict
@@ -9,6 +10,7 @@ from conformance.kit import Kit
 from conformance.scenario import Call
 
 _WRITING_SECONDS = 0.03
+_LONGEST_WRITE_SECONDS = 2
 """Long enough for several steps. A sound trainer passes whatever it is."""
 
 
@@ -40,11 +42,20 @@ def _forwarding_writer(base: Any, kit: Kit) -> Any:
     return Writer("batch_and_epoch")
 
 
-def slow_background_saving(checkpoint_io: Any) -> Any:
+def slow_background_saving(checkpoint_io: Any, *, removes_files: bool) -> Any:
+    """The first write lasts until a file is removed, so that a removal which overtakes it does so on any machine."""
+    may_write = threading.Event()
+
     class SlowDisk(checkpoint_io.TorchCheckpointIO):  # type: ignore[misc]
         def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+            may_write.wait(_LONGEST_WRITE_SECONDS if removes_files else 0)
+            may_write.set()
             time.sleep(_WRITING_SECONDS)
             super().save_checkpoint(*args, **kwargs)
+
+        def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+            super().remove_checkpoint(*args, **kwargs)
+            may_write.set()
 
     return checkpoint_io.AsyncCheckpointIO(SlowDisk())
 

@@ -27,13 +27,13 @@ class Signals:
         """`before_exit` saves what an orderly stop should leave behind."""
         self.received = 0
         """The number of the signal that has asked the run to stop."""
-        self.heard = 0
+        self.caught_here = 0
         """The one that this process got. With `needs_agreement`, it counts as received only after the ranks' vote."""
         self.orderly_exit: SystemExit | None = None
         """What `stop` has raised. On several ranks it is no failure, since all of them raise it."""
         self._before_exit = before_exit
         self._needs_agreement = needs_agreement
-        self._first_heard: dict[int, float] = {}
+        self._first_caught: dict[int, float] = {}
         self._can_wait = False
         self._earlier: dict[int, Any] = {}
         self._process = os.getpid()
@@ -51,7 +51,7 @@ class Signals:
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._give_back()
-        if (self.received or self.heard) and kind is None:  # It came after the last boundary.
+        if (self.received or self.caught_here) and kind is None:  # It came after the last boundary.
             raise self._as_exit()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -59,14 +59,14 @@ class Signals:
             self._in_forked_child(number)
             return
         now = time.monotonic()
-        if number in self._first_heard:
-            if number in _IF_UNHANDLED or now - self._first_heard[number] < _ECHO_SECONDS:
+        if number in self._first_caught:
+            if number in _IF_UNHANDLED or now - self._first_caught[number] < _ECHO_SECONDS:
                 return
             raise SystemExit(128 + number)
-        self._first_heard[number] = now
-        if self.heard:  # SIGTERM after a scheduler's warning still leaves time to save.
+        self._first_caught[number] = now
+        if self.caught_here:  # SIGTERM after a scheduler's warning still leaves time to save.
             return
-        self.heard = number
+        self.caught_here = number
         if not self._needs_agreement:
             self.received = number
         if not self._can_wait:
@@ -83,8 +83,8 @@ class Signals:
         """There is work to lose from now on. Until then, a signal stops the run at once."""
         self._can_wait = True
 
-    def count_votes(self, heard: list[int]) -> None:
-        self.received = max(heard)
+    def count_votes(self, caught: list[int]) -> None:
+        self.received = max(caught)
 
     def stop_if_received(self) -> None:
         if self.received:
@@ -109,11 +109,11 @@ class Signals:
         """Whether this comes from loader workers that the signal hit too, while they were awaited or handing over."""
         modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__))
         in_handover = isinstance(error, EOFError | OSError) and "multiprocessing.queues" in modules
-        return bool(self.heard) and (in_handover or str(error).startswith("DataLoader worker"))
+        return bool(self.caught_here) and (in_handover or str(error).startswith("DataLoader worker"))
 
     def _as_exit(self) -> SystemExit:
         """With the status that a shell reports for the signal."""
-        return SystemExit(128 + (self.received or self.heard))
+        return SystemExit(128 + (self.received or self.caught_here))
 
     def _in_forked_child(self, number: int) -> None:
         """It only inherited the handler. A loader worker outlasts what it can, so that the batch is finished."""

@@ -32,9 +32,9 @@ def as_loader(given: Any, source: str, mode: str) -> Any:
 class Feed:
     """A loader under the trainer's `limit_*_batches` argument of the name `limit_name`."""
 
-    def __init__(self, settings: Settings, loader: Any, limit_name: str, *, self_fed: bool) -> None:
+    def __init__(self, settings: Settings, loader: Any, limit_name: str, *, takes_iterator: bool) -> None:
         self.loader = loader
-        self.self_fed = self_fed
+        self.takes_iterator = takes_iterator
         """Whether the step takes `dataloader_iter`, and pulls its own batches."""
         self._settings = settings
         self._limit_name = limit_name

@@ -48,14 +48,14 @@ def build_fetch_chain(
     5. The ranks vote on whether each has a batch, if the pass `ends_together`.
     6. The transfer hooks move the batch, on a side stream under `overlap_transfer`.
     """
-    overlaps = settings.overlap_transfer and not feed.self_fed
+    overlaps = settings.overlap_transfer and not feed.takes_iterator
     lookahead = settings.prefetch_batches
     if lookahead is None:
         lookahead = int(length_of(feed.loader) is None)
     batches = LoaderPass(
         feed.loader,
-        lookahead=0 if feed.self_fed else max(lookahead, int(overlaps)),
-        limit=math.inf if feed.self_fed else count,  # `StepIterator` applies the limit, between steps.
+        lookahead=0 if feed.takes_iterator else max(lookahead, int(overlaps)),
+        limit=math.inf if feed.takes_iterator else count,  # `StepIterator` applies the limit, between steps.
         start=profiler.timed(rows[0], start),
         pull=profiler.timed(rows[1], pull),
         observer=observer,

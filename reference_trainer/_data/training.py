@@ -25,14 +25,14 @@ class TrainingData:
         settings: Settings,
         position: Position,
         ranks: OneRank,
-        is_self_fed: Callable[[], bool],
+        step_takes_iterator: Callable[[], bool],
     ) -> None:
         self.feed: Feed | None = None
         self.chain: FetchChain | None = None
         """Set while a pass is under way."""
         self.count = math.inf
         self.sized = False
-        self.is_self_fed = is_self_fed
+        self.step_takes_iterator = step_takes_iterator
         self._sources = sources
         self._settings = settings
         self._position = position
@@ -54,7 +54,7 @@ class TrainingData:
             if is_stateful(loader) and not isinstance(loader, CombinedLoader):
                 loader = CombinedLoader(loader)  # Gives the same batches, and state is then handled in one way.
             self.sized = length_of(loader) is not None
-            self.feed = Feed(self._settings, loader, "limit_train_batches", self_fed=self.is_self_fed())
+            self.feed = Feed(self._settings, loader, "limit_train_batches", takes_iterator=self.step_takes_iterator())
         if reload_due:
             self._sources.note_reload("train")
         self.feed.set_epoch(self._position.epoch)

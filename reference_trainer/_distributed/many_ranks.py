@@ -180,6 +180,6 @@ class ManyRanks(OneRank):
 
     def _vote(self, occasion: str, answer: int) -> list[int]:
         """Every vote also passes on a signal that any rank has had."""
-        votes = [divmod(each, 4) for each in self._group.meet(occasion, 4 * self._signals.heard + answer)]
+        votes = [divmod(each, 4) for each in self._group.meet(occasion, 4 * self._signals.caught_here + answer)]
         self._signals.count_votes([number for number, _ in votes])
         return [each for _, each in votes]

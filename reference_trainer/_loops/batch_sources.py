@@ -58,7 +58,7 @@ class FetchedBatches(_Source):
         return outputs
 
 
-class SelfFedBatches(_Source):
+class StepPulledBatches(_Source):
     sees_end = False
 
     def __init__(self, session: Session, chain: FetchChain, optimization: AutomaticOptimization | ManualOptimization):

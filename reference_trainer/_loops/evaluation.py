@@ -39,7 +39,7 @@ class EvaluationLoop:
         self.stage = stage
         self._request = request or session.loaders.request
         self._in_fit = session.fn is TrainerFn.FITTING
-        self._self_fed = takes_dataloader_iter(getattr(session.module, stage.step_name))
+        self._takes_iterator = takes_dataloader_iter(getattr(session.module, stage.step_name))
         self._feeds: list[Feed] | None = None
         self._predictions: Predictions | None = None
         self.take_hooks()
@@ -68,7 +68,9 @@ class EvaluationLoop:
                     f"There are {len(loaders)} {self.stage} loaders, but `{unaware[0]}` cannot be told which one a "
                     "batch is from. Add the parameter `dataloader_idx=0` to it."
                 )
-            self._feeds = [Feed(s.settings, each, f"limit_{name}_batches", self_fed=self._self_fed) for each in loaders]
+            self._feeds = [
+                Feed(s.settings, each, f"limit_{name}_batches", takes_iterator=self._takes_iterator) for each in loaders
+            ]
             # Loaders that only the sanity check wanted do not put off the first reload.
             if reload_due and (not self._is_sanity_check or s.validation_schedule.includes_this_epoch()):
                 s.loaders.note_reload(name)
@@ -100,7 +102,7 @@ class EvaluationLoop:
                 return []
             s.ranks.before_evaluation()
             outer_fetcher = s.loaders.latest.fetcher
-            logged = Collection(training=False, self_fed=self._self_fed)
+            logged = Collection(training=False, takes_iterator=self._takes_iterator)
             outer_metrics = s.metrics.switch_to(logged)
             try:
                 results = self._evaluate(feeds, counts, logged)
@@ -169,7 +171,7 @@ class EvaluationLoop:
             if sends_rows:
                 s.loggers.send_evaluation_step(logged.take_step_row(), index)
 
-        if self._self_fed:
+        if self._takes_iterator:
             batches = logged.batch = StepIterator(
                 chain.batches, count, index, indexed=s.settings.indexed_dataloader_iter
             )

@@ -7,7 +7,7 @@ import torch
 from reference_trainer._base.position import Phase
 from reference_trainer._base.states import RunningStage
 from reference_trainer._data.combined import END
-from reference_trainer._loops.batch_sources import ABANDONED, FetchedBatches, SelfFedBatches
+from reference_trainer._loops.batch_sources import ABANDONED, FetchedBatches, StepPulledBatches
 from reference_trainer._loops.optimization import AutomaticOptimization, ManualOptimization
 from reference_trainer._loops.schedulers import Schedulers
 from reference_trainer._loops.validation import Validation
@@ -24,7 +24,7 @@ class FitLoop:
         self.session = session
         self.resume = resume
         self.schedulers = Schedulers(session)
-        session.training_log.set_self_fed(session.training_data.is_self_fed())
+        session.training_log.set_takes_iterator(session.training_data.step_takes_iterator())
         self.validation = Validation(session, resume)
         self._built_for: tuple[bool, bool] | None = None
         self._follow_changes()
@@ -71,7 +71,9 @@ class FitLoop:
 
         chain = resume.open_pass(s.stopping.last_reachable_batch() if s.module.automatic_optimization else math.inf)
         s.ranks.agree_on_stopping()
-        self._run_batches((SelfFedBatches if s.training_log.self_fed else FetchedBatches)(s, chain, self.optimization))
+        self._run_batches(
+            (StepPulledBatches if s.training_log.takes_iterator else FetchedBatches)(s, chain, self.optimization)
+        )
         resume.end_pass()
         s.training_data.stop()
 
@@ -86,7 +88,7 @@ class FitLoop:
         self.optimization.end_epoch()
         self._follow_changes()
 
-    def _run_batches(self, source: FetchedBatches | SelfFedBatches) -> None:
+    def _run_batches(self, source: FetchedBatches | StepPulledBatches) -> None:
         s = self.session
         at, settings, hooks, stopping, ranks = s.position, s.settings, s.hooks, s.stopping, s.ranks
         while True:

@@ -20,9 +20,9 @@ from spec import Hook
 class Collection:
     """What one training epoch, or one evaluation run, has logged. The loop keeps the public fields current."""
 
-    def __init__(self, *, training: bool, self_fed: bool = False) -> None:
+    def __init__(self, *, training: bool, takes_iterator: bool = False) -> None:
         self.training = training
-        self.self_fed = self_fed
+        self.takes_iterator = takes_iterator
         self.batch: Any = None
         self.dataloader_idx: int | None = None
         """Set only where there are several loaders."""
@@ -33,8 +33,8 @@ class Collection:
         self._filled: dict[int, tuple[int, str]] = {}
         """For each torchmetrics object that holds other batches: how many, and whose."""
 
-    def set_self_fed(self, self_fed: bool) -> None:
-        self.self_fed = self_fed
+    def set_takes_iterator(self, takes_iterator: bool) -> None:
+        self.takes_iterator = takes_iterator
 
     def adopt(self, name: str, series: Series) -> None:
         """Take on one that was logged before a checkpoint, or on another rank."""
@@ -142,7 +142,7 @@ class MetricStore:
         elif series.options != options:
             series = _reconcile(series, Series(hook, name, options, key[2]))
         if batch_size is None:
-            if collection.self_fed and collection.batch is not None:
+            if collection.takes_iterator and collection.batch is not None:
                 raise MisconfigurationException(
                     f"`self.log({name!r})` cannot tell the batch size of a step that takes `dataloader_iter`. "
                     "Pass `batch_size=`."

@@ -18,7 +18,7 @@ class PartialMetrics:
         self._store, self._logged = session.metrics, session.training_log
         self._held: dict[str, Any] = {}
 
-    def hold(self) -> None:
+    def freeze(self) -> None:
         """A limit has cut the epoch short. Its end resets the metrics, which a later checkpoint still needs."""
         self._held = self._gather()
 

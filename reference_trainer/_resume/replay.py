@@ -32,14 +32,14 @@ class Replay:
     def start_pass(self, *, ahead_of_hooks: bool = False) -> FetchChain:
         rng, state, data = self._rng, self._state, self._data
         assert data.feed is not None
-        with rng.aside():
+        with rng.undoing_draws():
             state.begin_pass(data.feed.loader)
         if rng.saved is not None:
             for index, loader in enumerate(members_of(data.feed.loader)):
                 self._recall_earlier_passes(index, loader)
         with rng.starting_pass():
             chain = data.start(state.pull if state.stateful else next, rng)
-        rng.follow(chain.batches, pulls_at_once=not (ahead_of_hooks or data.feed.self_fed or state.stateful))
+        rng.follow(chain.batches, pulls_at_once=not (ahead_of_hooks or data.feed.takes_iterator or state.stateful))
         if isinstance(chain.batches.iterator, CombinedPass):
             chain.batches.iterator.before_restart += [rng.before_restart, state.before_restart]
         return chain
@@ -56,7 +56,7 @@ class Replay:
             assert isinstance(batches.iterator, CombinedPass)
             if len(state.restored) < len(batches.iterator.iterators):
                 warn_inexact(f"only some of the loaders have state, and the others skip {count} batches")
-            self._rng.visit("pull.0")
+            self._rng.restore_or_snapshot("pull.0")
             state.catch_up(batches.iterator, self._progress(count))
             batches.go_on_after(count)
         elif self._ranks.on_any("a resumed epoch", not skipping.can_skip_exactly(batches.loader)):
@@ -67,7 +67,7 @@ class Replay:
             for _ in self._progress(count):
                 fetch()
         else:
-            self._rng.visit("pull.0")
+            self._rng.restore_or_snapshot("pull.0")
             if users_samplers(batches.loader):  # Its first batch shows whether it shuffles as it did.
                 batches.next_or_end(lookahead=0)
             skipping.skip(batches.iterator, count - batches.fetched)
@@ -83,7 +83,7 @@ class Replay:
                 self._rng.go_back_to("iter")
                 batches.replace_iterator(skipping.starting_after(loader, count))
             else:
-                self._rng.visit("pull.0")
+                self._rng.restore_or_snapshot("pull.0")
                 skipping.skip(batches.iterator, count)
             warn_inexact(f"{cause}, the epoch goes on with the right samples, but other random augmentations")
         else:

@@ -134,7 +134,7 @@ class Resume:
     def train_start(self) -> Iterator[None]:
         if self._rng.saved is None:  # A resumed run starts its loader where the uninterrupted one would.
             self._replay.start_pass(ahead_of_hooks=True)
-        with self._rng.aside():
+        with self._rng.undoing_draws():
             yield
             restore, self._restore_again = self._restore_again, lambda: None
             restore()
@@ -148,7 +148,7 @@ class Resume:
         if not self.session.hooks.is_overridden("on_train_epoch_start"):  # Nothing can draw, save or freeze in it.
             yield
             return
-        self._rng.visit("epoch")
+        self._rng.restore_or_snapshot("epoch")
         with self.changes.noted():
             yield
 
@@ -166,8 +166,8 @@ class Resume:
         if self.session.position.last_batch:
             self._rng.end_pass()
         else:  # A limit cut the epoch short, and a resumed run will go on from here.
-            self._rng.hold()
-            self._partial_metrics.hold()
+            self._rng.freeze()
+            self._partial_metrics.freeze()
 
     def end_training(self) -> None:
-        self._rng.hold()
+        self._rng.freeze()

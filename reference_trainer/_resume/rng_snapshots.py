@@ -61,7 +61,7 @@ class RngSnapshots(PullObserver):
             self.saved, self._resumed_at, self._first_batch = own, own["random"], partial(own.get, "first_batch")
             self._snapshots, self._to_redo = dict(own["marks"]), dict(own["marks"])
 
-    def hold(self) -> None:
+    def freeze(self) -> None:
         """Training stops here. What is drawn from now on, an uninterrupted run would not have drawn."""
         self._held = self._held or self._now()
 
@@ -81,7 +81,7 @@ class RngSnapshots(PullObserver):
     def must_redo(self, name: str) -> bool:
         return name in self._to_redo
 
-    def visit(self, name: str) -> None:
+    def restore_or_snapshot(self, name: str) -> None:
         """Go back to the checkpoint's snapshot of this point, or else take one."""
         if name in self._to_redo:
             self._restore(self._to_redo.pop(name))
@@ -89,7 +89,7 @@ class RngSnapshots(PullObserver):
             self._snapshots[name] = self._capture()
 
     @contextmanager
-    def aside(self) -> Iterator[None]:
+    def undoing_draws(self) -> Iterator[None]:
         """Until a resumed run has caught up, undo what the block draws."""
         before = None if self.saved is None else self._capture()
         yield
@@ -97,10 +97,10 @@ class RngSnapshots(PullObserver):
             self._restore(before)
 
     @contextmanager
-    def at(self, name: str) -> Iterator[None]:
-        """`visit`, but come back afterwards if the block is being done for the second time."""
+    def redoing(self, name: str) -> Iterator[None]:
+        """`restore_or_snapshot`, but come back afterwards if the block is being done for the second time."""
         before = self._capture() if self.must_redo(name) else None
-        self.visit(name)
+        self.restore_or_snapshot(name)
         yield
         if before is not None:
             self._restore(before)
@@ -111,7 +111,7 @@ class RngSnapshots(PullObserver):
         if is_new:
             self._to_redo.pop(point, None)
         again = self.must_redo(point)
-        with self.at(point):
+        with self.redoing(point):
             loader = request()
         self._loaders[name] = members_of(loader)
         taken = self._shuffling["train"].part_ids if name != "train" and "train" in self._shuffling else ()
@@ -146,7 +146,7 @@ class RngSnapshots(PullObserver):
 
     @contextmanager
     def starting_pass(self) -> Iterator[None]:
-        with self.at("iter"):
+        with self.redoing("iter"):
             yield
             if self.saved is not None and self._position.pulled and not self.must_redo("pull.0"):
                 self._to_redo["pull.0"] = self._snapshots["pull.0"] = self._capture()  # It followed at once.
@@ -161,7 +161,7 @@ class RngSnapshots(PullObserver):
 
     def before_pull(self, batches: LoaderPass) -> None:
         if batches.fetched or not self._skips_first:
-            self.visit(f"pull.{batches.fetched}")
+            self.restore_or_snapshot(f"pull.{batches.fetched}")
 
     def after_pull(self, batches: LoaderPass, batch: Any) -> None:
         number = batches.fetched
@@ -177,7 +177,7 @@ class RngSnapshots(PullObserver):
         name = f"restart.{index}"
         if self.saved is not None and name in self.saved["marks"]:  # Only the latest restart's order still matters.
             self._to_redo[name] = self.saved["marks"][name]
-        self.visit(name)
+        self.restore_or_snapshot(name)
 
     def replayed_alike(self, batches: LoaderPass) -> bool:
         """Look as far ahead as the checkpoint's run had, and compare those batches and the epoch's first with its."""

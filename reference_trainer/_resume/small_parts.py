@@ -41,7 +41,7 @@ class InterruptedStop:
     signals: Signals
 
     def state_dict(self) -> dict[str, Any]:
-        return {"stop_requested": bool(self.signals.heard or self.signals.received) and self.requests.by_program}
+        return {"stop_requested": bool(self.signals.caught_here or self.signals.received) and self.requests.by_program}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved.get("stop_requested"):

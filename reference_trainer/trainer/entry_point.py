@@ -30,7 +30,7 @@ from reference_trainer.trainer.idle_overrides import check_overrides
 from reference_trainer.trainer.logger_setup import describe_run, open_loggers
 from reference_trainer.trainer.preflight import check_run
 from reference_trainer.trainer.sessions import saver_for_resuming
-from reference_trainer.trainer.view import Lasting
+from reference_trainer.trainer.view import AcrossCalls
 
 if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
@@ -41,13 +41,18 @@ _CALLS_OF_THE_TRAINER = ("log", "log_dict", "manual_backward", "optimizers", "to
 
 class EntryPoint:
     def __init__(
-        self, trainer: Trainer, lasting: Lasting, session: Session, resume: Resume, compiler: Callable[..., Any] | None
+        self,
+        trainer: Trainer,
+        across_calls: AcrossCalls,
+        session: Session,
+        resume: Resume,
+        compiler: Callable[..., Any] | None,
     ) -> None:
         """`compiler` is what `torch.compile` had wrapped the module in."""
         self.trainer = trainer
         self.session = session
         self.resume = resume
-        self._lasting = lasting
+        self._across_calls = across_calls
         self._compiler = compiler
         self._needs_teardown = False
 
@@ -69,7 +74,7 @@ class EntryPoint:
             on_leaving(cleanup, self._finalize_loggers, state)
             on_leaving(cleanup, self._finish, state)
             on_leaving(cleanup, finish_writes, trainer.strategy.checkpoint_io)  # The last hooks may save too.
-            if self._lasting.detect_anomaly:
+            if self._across_calls.detect_anomaly:
                 cleanup.enter_context(torch.autograd.set_detect_anomaly(True))
             try:
                 s.profiler.begin_entry_point(s.fn, trainer.default_root_dir, s.device, trainer.registry)
@@ -111,7 +116,7 @@ class EntryPoint:
         if extra := read_callbacks(self.session.hooks.configure_callbacks(), "What `configure_callbacks` returns"):
             replaced = {kind for new in extra for kind in type(new).__mro__} - {Callback}
             kept = [old for old in trainer.callbacks if type(old) not in replaced and old not in extra]
-            trainer.callbacks = self._lasting.savers.arrange([*kept, *extra])
+            trainer.callbacks = self._across_calls.savers.arrange([*kept, *extra])
             self.session.attach()
 
     def _prepare_data(self) -> None:
@@ -136,7 +141,7 @@ class EntryPoint:
         if hooks.is_stale():
             s.attach()
 
-        path = self._lasting.checkpoint.choose(
+        path = self._across_calls.checkpoint.choose(
             ckpt_path, trainer.checkpoint_callbacks, s.ranks, dry_run=trainer.fast_dev_run, fitting=fitting
         )
         if path is not None:

@@ -29,7 +29,7 @@ from reference_trainer.datamodule import DataModule
 from reference_trainer.module import Module
 from reference_trainer.strategies import DDPStrategy, Precision, Strategy
 from reference_trainer.trainer.shortcuts import take_shortcuts
-from reference_trainer.trainer.view import Lasting
+from reference_trainer.trainer.view import AcrossCalls
 from spec import Owner, Stage
 
 if TYPE_CHECKING:
@@ -46,7 +46,7 @@ _BASES = {
 
 def new_session(
     trainer: Trainer,
-    lasting: Lasting,
+    across_calls: AcrossCalls,
     fn: TrainerFn,
     module: Module,
     datamodule: DataModule | None,
@@ -55,17 +55,22 @@ def new_session(
     joins_ranks: bool = True,
 ) -> Session:
     """`passed` are the caller's loaders, under `train`, `val`, `test` or `predict`."""
-    strategy, profiler, position, requests = trainer.strategy, trainer.profiler, lasting.position, lasting.stop_requests
+    strategy, profiler, position, requests = (
+        trainer.strategy,
+        trainer.profiler,
+        across_calls.position,
+        across_calls.stop_requests,
+    )
     instances = partial(_instances, trainer, module, datamodule)
     hooks = Dispatcher(trainer.registry, instances, _BASES, profiler, STAGES[fn], (trainer, module))
     signals = Signals(partial(_save_for_resuming, trainer), needs_agreement=strategy.world_size > 1)
     ranks = OneRank(signals)
     if isinstance(strategy, DDPStrategy) and strategy.world_size > 1 and joins_ranks:
-        parts = {"signals": signals, "stop_requests": requests, "metrics": lasting.metrics, "profiler": profiler}
+        parts = {"signals": signals, "stop_requests": requests, "metrics": across_calls.metrics, "profiler": profiler}
         ranks = strategy.many_ranks(f"`Trainer.{fn}`", module, trainer, position, hooks=hooks, **parts)
     stopping = Stopping(trainer, position, requests, ranks)
     transfer = BatchTransfer(hooks, strategy.root_device)
-    loaders = LoaderSources(passed, lasting.loaders, hooks, transfer, trainer, position, ranks, profiler)
+    loaders = LoaderSources(passed, across_calls.loaders, hooks, transfer, trainer, position, ranks, profiler)
     training_data = TrainingData(loaders, trainer, position, ranks, lambda: takes_dataloader_iter(module.training_step))
     session: Session = Session(
         fn=fn,
@@ -77,8 +82,8 @@ def new_session(
         profiler=profiler,
         position=position,
         stop_requests=requests,
-        metrics=lasting.metrics,
-        eval_modes=lasting.eval_modes,
+        metrics=across_calls.metrics,
+        eval_modes=across_calls.eval_modes,
         hooks=hooks,
         signals=signals,
         ranks=ranks,

@@ -39,7 +39,7 @@ from reference_trainer.trainer.arguments import batch_amount, whole_number, whol
 from reference_trainer.trainer.checkpoint_choice import CheckpointPath
 from reference_trainer.trainer.entry_point import EntryPoint
 from reference_trainer.trainer.sessions import new_session
-from reference_trainer.trainer.view import Lasting, TrainerView
+from reference_trainer.trainer.view import AcrossCalls, TrainerView
 from spec import REGISTRY, Registry, Stage
 
 
@@ -160,8 +160,8 @@ class Trainer(TrainerView):
             enable_progress_bar,
             enable_model_summary,
         )
-        self._lasting = Lasting(StopRequests(needs_agreement=self.strategy.world_size > 1), detect_anomaly)
-        self.callbacks = self._lasting.savers.arrange(callbacks)
+        self._across_calls = AcrossCalls(StopRequests(needs_agreement=self.strategy.world_size > 1), detect_anomaly)
+        self.callbacks = self._across_calls.savers.arrange(callbacks)
         self.loggers = components.read_loggers(logger, self.default_root_dir, dry_run=bool(fast_dev_run))
         self.enable_autolog_hparams = enable_autolog_hparams
         self.profiler = components.read_profiler(profiler)
@@ -195,7 +195,7 @@ class Trainer(TrainerView):
         if self._epochs_assumed:
             warnings.warn("Neither `max_epochs` nor `max_steps` is set, so `fit` runs 1000 epochs.", stacklevel=2)
         self.should_stop = False
-        self._lasting.position.begin_fit()
+        self._across_calls.position.begin_fit()
 
         def train() -> None:
             if self.ckpt_path is not None and ckpt_path != "last" and length_of(train_dataloaders) == 0:
@@ -355,10 +355,10 @@ class Trainer(TrainerView):
                 )
         if datamodule is not None and any(given is not None for given in loaders.values()):
             raise MisconfigurationException(f"`Trainer.{fn}` got both loaders and a datamodule. Pass only one of them.")
-        self._session = new_session(self, self._lasting, fn, model, datamodule, loaders, joins_ranks=joins_ranks)
+        self._session = new_session(self, self._across_calls, fn, model, datamodule, loaders, joins_ranks=joins_ranks)
         earlier = self._resume if self._resume and self._resume.session.module is model else None
         self._resume = Resume(self._session, earlier) if fn is TrainerFn.FITTING or earlier is None else earlier
-        return EntryPoint(self, self._lasting, self._session, self._resume, compiler)
+        return EntryPoint(self, self._across_calls, self._session, self._resume, compiler)
 
     def _evaluate(
         self, call: EntryPoint, ckpt_path: CheckpointPath, weights_only: bool | None, verbose: bool

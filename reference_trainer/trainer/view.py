@@ -31,7 +31,7 @@ from reference_trainer.trainer.components import Savers
 
 
 @dataclass
-class Lasting:
+class AcrossCalls:
     """What a trainer keeps from one call to the next."""
 
     stop_requests: StopRequests
@@ -54,7 +54,7 @@ class TrainerView(Settings):
     callbacks: list[Callback]
     default_root_dir: str
     barebones = False
-    _lasting: Lasting
+    _across_calls: AcrossCalls
     _session: Session
     """That of the current or latest call."""
 
@@ -74,45 +74,45 @@ class TrainerView(Settings):
     @property
     def ckpt_path(self) -> str | None:
         """The checkpoint that the latest entry point loaded. Assign one for every later call that is given none."""
-        return self._lasting.checkpoint.path
+        return self._across_calls.checkpoint.path
 
     @ckpt_path.setter
     def ckpt_path(self, path: PathLike | None) -> None:
-        self._lasting.checkpoint.assign(path)
+        self._across_calls.checkpoint.assign(path)
 
     @property
     def should_stop(self) -> bool:
         """Set this to end `fit` after the current batch, once `min_epochs` and `min_steps` are met."""
-        return self._lasting.stop_requests.any
+        return self._across_calls.stop_requests.any
 
     @should_stop.setter
     def should_stop(self, wanted: bool) -> None:
-        self._lasting.stop_requests.assign(bool(wanted))
+        self._across_calls.stop_requests.assign(bool(wanted))
 
     @property
     def global_step(self) -> int:
         """Optimizer steps so far. Under manual optimization, every optimizer's steps count."""
-        return self._lasting.position.global_step
+        return self._across_calls.position.global_step
 
     @property
     def current_epoch(self) -> int:
-        return self._lasting.position.epoch
+        return self._across_calls.position.epoch
 
     @property
     def is_last_batch(self) -> bool:
-        return self._lasting.position.last_batch
+        return self._across_calls.position.last_batch
 
     @property
     def callback_metrics(self) -> dict[str, Tensor]:
-        return self._lasting.metrics.publish().callback
+        return self._across_calls.metrics.publish().callback
 
     @property
     def logged_metrics(self) -> dict[str, Tensor]:
-        return self._lasting.metrics.publish().logged
+        return self._across_calls.metrics.publish().logged
 
     @property
     def progress_bar_metrics(self) -> dict[str, float]:
-        return {name: float(value) for name, value in self._lasting.metrics.publish().progress_bar.items()}
+        return {name: float(value) for name, value in self._across_calls.metrics.publish().progress_bar.items()}
 
     @property
     def logger(self) -> Logger | None:
@@ -131,7 +131,7 @@ class TrainerView(Settings):
     @property
     def checkpoint_callbacks(self) -> list[Checkpoint]:
         """In the order that they were given in, which may not be the one that they run in."""
-        return self._lasting.savers.among(self.callbacks)
+        return self._across_calls.savers.among(self.callbacks)
 
     @property
     def checkpoint_callback(self) -> Any:
@@ -255,31 +255,31 @@ class TrainerView(Settings):
 
     @property
     def data_fetcher(self) -> DataFetcher | None:
-        return self._lasting.loaders.fetcher
+        return self._across_calls.loaders.fetcher
 
     @property
     def train_dataloader(self) -> Any:
-        return self._lasting.loaders.given.get("train")
+        return self._across_calls.loaders.given.get("train")
 
     @property
     def val_dataloaders(self) -> Any:
-        return self._lasting.loaders.given.get("val")
+        return self._across_calls.loaders.given.get("val")
 
     @property
     def test_dataloaders(self) -> Any:
-        return self._lasting.loaders.given.get("test")
+        return self._across_calls.loaders.given.get("test")
 
     @property
     def predict_dataloaders(self) -> Any:
-        return self._lasting.loaders.given.get("predict")
+        return self._across_calls.loaders.given.get("predict")
 
     @property
     def num_training_batches(self) -> float:
-        return self._lasting.loaders.counts.get("train", [math.inf])[0]
+        return self._across_calls.loaders.counts.get("train", [math.inf])[0]
 
     @property
     def num_val_batches(self) -> list[float]:
-        return self._lasting.loaders.counts.get("val", [])
+        return self._across_calls.loaders.counts.get("val", [])
 
     @property
     def num_sanity_val_batches(self) -> list[float]:
@@ -287,8 +287,8 @@ class TrainerView(Settings):
 
     @property
     def num_test_batches(self) -> list[float]:
-        return self._lasting.loaders.counts.get("test", [])
+        return self._across_calls.loaders.counts.get("test", [])
 
     @property
     def num_predict_batches(self) -> list[float]:
-        return self._lasting.loaders.counts.get("predict", [])
+        return self._across_calls.loaders.counts.get("predict", [])

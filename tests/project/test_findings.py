@@ -21,6 +21,22 @@ SCRIPTS = sorted((ROOT / "docs" / "examples" / "findings").glob("*/*.py"))
 RESULTS = {"pytorch-lightning": recorded.releases()[-1], **{name: name for name in recorded.OTHER_TRAINERS}}
 
 LAST_LINES = {
+    "lightning/debug_run_saves_last": "expected no file, seen ['last.ckpt']",
+    "lightning/resume_restarts_validation_steps": "expected the steps [0, 1, 2, 3], seen [0, 1, 0, 1]",
+    "lightning/workers_resume_first_order": "seen [0, 1, 0, 3]",
+    "lightning/frozen_batch_refused": "seen ValueError",
+    "lightning/own_order_shuffled": "seen another",
+    "lightning/unseeded_ranks_overlap": "seen fewer",
+    "lightning/double_resumed_as_float": "expected the weight 0.1, seen 0.10000000149011612",
+    "lightning/step_limit_ranks_stale_score": "expected step 15 to score 7.0 or nothing, seen 0.0",
+    "lightning/min_steps_finishes_epoch": "expected 3 steps, seen 10",
+    "lightning/epoch_end_resume_with_step_limit": "seen [(0, 4)]",
+    "lightning/open_batch_counted": "expected the steps [1, 2, 3], seen [2, 3, 4]",
+    "lightning/second_resume_repeats_index": "expected the indices [1, 2], seen [0, 1, 2]",
+    "lightning/resumed_monitor_missing": "seen RuntimeError",
+    "lightning/stopped_job_trains_on": "expected to stay at step 6, seen 9",
+    "lightning/metric_after_validate": "seen RuntimeError",
+    "lightning/background_save_outlives_removal": "expected 1 file, seen 3",
     "lightning/ranked_by_stale_score": "expected the best checkpoint at step 4, seen 6",
     "lightning/synced_mean_inflated": "expected the mean 1.0, seen 1.5",
     "lightning/metric_object_mixes_loaders": "seen [1.0, 3.0]",
