@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
 from torch.utils.data import (
@@ -109,6 +109,9 @@ class _EpochBatchSampler(_KnowsEpoch, BatchSampler):
 
 
 class _StatefulLoader(WatchedLoader):
+    if not TYPE_CHECKING:
+        __init__ = DataLoader.__init__  # As in `WatchedLoader`.
+
     def state_dict(self) -> dict[str, int]:
         return {"upcoming": self.dataset.upcoming % self.dataset.loader.batches}
 

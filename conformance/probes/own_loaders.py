@@ -1,7 +1,7 @@
 """Loader and sampler classes as users write them. A trainer that builds one again has to keep what it was given."""
 
 from collections.abc import Iterator, Sized
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch.utils.data import BatchSampler, DataLoader, Sampler
@@ -35,6 +35,9 @@ class BatchSamplerWithArguments(BatchSampler):
 class WatchedLoader(DataLoader[Any]):
     dataset: Any
     label: Any = None
+    # Lightning 1.7.0 patches constructors in the order of a set, and fails by chance on a chain of inherited ones.
+    if not TYPE_CHECKING:
+        __init__ = DataLoader.__init__
 
     def __iter__(self) -> Any:
         self.dataset.note_start(None if self.label is None else "".join(self.label))
