@@ -143,6 +143,7 @@ class _Controls:
     def make_call(self, call: Call, trainer_arguments: dict[str, Any] | None, datamodule: Any) -> Any:
         kit = self._kit
         earlier = self.ranking() if call.resume_from else None
+        follows_fault = call.resume_from and call.despite_error and self.trainer.interrupted
         if kit.scenario.callbacks_from_module:
             self._callbacks = self._callbacks if trainer_arguments is None else trainer_arguments.pop("callbacks")
             type(self.module).configure_callbacks = lambda module: self._callbacks
@@ -157,7 +158,7 @@ class _Controls:
         checkpoint = str(kit.checkpoint_path) if call.resume else None
         if call.resume_from == "found":
             checkpoint = "last"
-        elif call.resume_from and not getattr(earlier, call.resume_from) and call.despite_error:
+        elif call.resume_from and follows_fault and not getattr(earlier, call.resume_from):
             raise Unsupported("The trainer had saved nothing by the time of the fault.")
         elif call.resume_from:
             checkpoint = str(getattr(earlier, call.resume_from)) if call.new_trainer else call.resume_from

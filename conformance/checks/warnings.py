@@ -72,7 +72,7 @@ _CLAIMS: tuple[tuple[str, str, Callable[[Scenario], object]], ...] = (
     ),
     (
         "two owners have a transfer hook",
-        r"overridden .* in (both|.Lightning)",
+        r"overridden .* in (both|.\w+Module)",
         lambda each: each.provider == "datamodule" and each.transfer != "default",
     ),
     (

@@ -119,7 +119,8 @@ def resumed_steps(case: Case, judge: Judge) -> None:
         return f"batch {step['batch_idx']}" + (" of epoch {} at step {}".format(*step["counters"]) if counted else "")
 
     runs = Resumed(case, judge)
-    if not runs.expected and len(runs.seen) == len(runs.whole.select(Kind.STEP, "train")) and starts_anew(judge):
+    repeats_all = list(map(place, runs.seen)) == list(map(place, runs.whole.select(Kind.STEP, "train")))
+    if not runs.expected and repeats_all and starts_anew(judge):
         raise Unsupported("A finished trainer starts anew, which `resume/finished.anew` judges.")
     runs.same("the training steps", place)
 

@@ -42,6 +42,8 @@ class _Parameter:
     gradient: tuple[int, int] | None = None
     """Its id and its version, when last seen."""
     is_unused: bool = False
+    was_fed: bool = False
+    """A backward pass has been seen to give it a gradient. Others may hold one from before."""
     is_spent: bool = False
     """An update has taken the gradient as it stands."""
     looks: int = 0
@@ -152,7 +154,7 @@ class Optimizers:
             self._emit_update(Known(number, name, ""), [], [], is_by_hand=False, times=times)
         if routine.latest == _BACKWARD and not self._in_backward:
             self._unexamined_passes -= 1
-            self._emit_backward([each for each in self._parameters.values() if each.gradient], [], ())
+            self._emit_backward([each for each in self._parameters.values() if each.gradient and each.was_fed], [], ())
 
     def _skips(self, call: Hashable) -> bool:
         if self._routine.skips(call):
@@ -314,6 +316,7 @@ class Optimizers:
         session = self._session
         for each in fed:
             each.gradient, each.is_unused, each.is_spent = _gradient_of(each.tensor), True, False
+            each.was_fed = True
         owners = list(dict.fromkeys(owner for each in fed for owner in each.owners))
         self._loaders.note_training(owners[0].number if owners else 0)
         strays, adopted, feeds_inputs = self.strays.find(session.backward_passes, args, self.known.values())

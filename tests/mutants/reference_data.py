@@ -181,7 +181,7 @@ def sanity_limit_holds_for_the_first_loader_only(evaluate, loop, feeds, counts, 
 
 @mutant(EvaluationLoop, "_run_loader", fails="fetch/identity.test_dataloader_iter", spares="fetch/identity.test_limit")
 def evaluation_iterator_ignores_the_limit(run_loader, loop, fetcher, count, *which):
-    run_loader(loop, fetcher, count + loop._self_fed, *which)
+    run_loader(loop, fetcher, count + loop._takes_iterator, *which)
 
 
 @mutant(StepIterator, "feed", fails="fetch/identity.dataloader_iter", spares="fetch/identity.sized")

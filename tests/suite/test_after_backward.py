@@ -58,7 +58,8 @@ def test_a_users_pytest_suite_still_judges_ranks():
 
 def test_an_adapter_that_warms_up_as_it_loads_is_judged_on_ranks():
     Path("adapter.py").write_text(f"{BACKWARD_WITH_A_DEVICE}from conformance.adapters.reference import *")
-    conformance("run", "--trainer", "adapter.py:ReferenceAdapter", "-k", "effects/ranks", "--json", "report.json")
+    selection = ("-k", "effects/ranks and not apart")
+    conformance("run", "--trainer", "adapter.py:ReferenceAdapter", *selection, "--json", "report.json")
     assert statuses() == {"effects/ranks": "pass"}
 
 

@@ -4,7 +4,6 @@ import json
 import os
 from itertools import islice
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 
@@ -22,6 +21,7 @@ from conformance.report.known_failures import KnownFailures
 from conformance.report.terminal import summary
 from conformance.rules.pairs import StartsHaveEnds
 from conformance.trace import Kind, Trace
+from tests.mutants.mutation import patched
 from tests.suite.commands import adapter_file, conformance, statuses
 
 
@@ -118,7 +118,7 @@ def test_a_declined_feature_is_no_failure_and_does_not_cost_the_others():
     ],
 )
 def test_a_rule_fails_when_the_trainer_skips_its_work(owner, attribute, text, expected):
-    with patch.object(owner, attribute, lambda *args, **kwargs: None):
+    with patched(owner, attribute, lambda *args, **kwargs: None):
         assert expected in {cause.rule for cause in causes(ReferenceAdapter, text)}
 
 

@@ -1,5 +1,6 @@
 """Ignite, Transformers and TorchTNT, as installed, get the verdicts that are committed for them."""
 
+import gc
 import re
 from collections import Counter
 
@@ -13,6 +14,15 @@ from tests.conftest import ROOT
 from tests.releases import recorded
 
 
+@pytest.fixture
+def frozen_heap():
+    """Transformers collects garbage in every run, which goes through all that earlier tests have left."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
+@pytest.mark.usefixtures("frozen_heap")
 @pytest.mark.parametrize("trainer", recorded.TESTED_TRAINERS)
 def test_verdicts_are_the_committed_ones_and_cover_the_main_families(trainer):
     judge, committed = Judge(Runner(load_adapter(trainer))), recorded.read(trainer)

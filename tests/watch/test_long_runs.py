@@ -51,6 +51,13 @@ def test_a_mistake_in_one_late_step_is_found_there(actions, id, at):
     assert f", epoch 0, step {at}: " in with_status(watch.report, "fail")[id]
 
 
+def test_the_gradients_that_an_earlier_model_still_holds_hide_no_late_mistake():
+    earlier = network()
+    act(earlier, optimizer := SGD(earlier.parameters(), 0.01), next(iter(batches())), USUAL)
+    assert_finds(watched(run, "zero backward zero step"), "effects/gradients_applied")
+    assert optimizer.param_groups[0]["params"][0].grad is not None
+
+
 @pytest.mark.parametrize("actions", ["zero backward backward step", "zero backward", f"eval evaluate train {USUAL}"])
 def test_a_sound_change_in_one_late_step_is_no_mistake(actions):
     assert_finds(watched(run, actions))
