@@ -81,7 +81,7 @@ class Kind(Enum):
     """The run is over, and has `finished` unless it failed."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Event:
     kind: Kind
     name: str

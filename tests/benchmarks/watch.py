@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
@@ -28,25 +29,35 @@ class Size(NamedTuple):
     epochs: int
     rows: int
     width: int
-    products: int
-    """The fixed work: so many products of `rows` by `width` with `width` by `width`."""
+    seconds: float
+    """The fixed work: products of `rows` by `width` with `width` by `width`, for about so long."""
     is_in_step: bool
 
 
-SIZES = {"tiny": Size(100, 4, 8, 1000, is_in_step=False), "20 ms": Size(14, 128, 1024, 4, is_in_step=True)}
+SIZES = {"tiny": Size(100, 4, 8, 0.008, is_in_step=False), "20 ms": Size(14, 32, 1024, 0.0185, is_in_step=True)}
 
 
-def train(size, benchmark, results):
+def products_for(size):
+    """How many products make the fixed work on this machine."""
+    import torch
+
+    torch.set_num_threads(1)
+    inputs, square = torch.randn(size.rows, size.width), torch.randn(size.width, size.width)
+    each = statistics.median(timeit.repeat(lambda: (inputs @ square).relu_().sum(), number=20, repeat=15)) / 20
+    return max(1, round(size.seconds / each))
+
+
+def train(size, products, benchmark, results):
     import pytorch_lightning as pl
     import torch
 
-    epochs, rows, width, products, is_in_step = SIZES[size]
+    epochs, rows, width, _, is_in_step = SIZES[size]
     inputs, square = torch.randn(rows, width), torch.randn(width, width)
     fixed, readings = [], []
 
     def work():
         began = time.thread_time()
-        for _ in range(products):
+        for _ in range(int(products)):
             (inputs @ square).relu_().sum()
         if readings:
             fixed.append(time.thread_time() - began)
@@ -107,12 +118,12 @@ def recorded_steps(tool, folder):
     return sum(row["calls"] for row in tree if row["path"][-1].endswith("training_step"))
 
 
-def measure(tool, size):
+def measure(tool, size, products):
     path = os.pathsep.join(filter(None, (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))))
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
     with tempfile.TemporaryDirectory() as folder:
         results = Path(folder, "results.json")
-        command = [sys.executable, *command_of(tool, ["--train", size, str(os.getpid()), str(results)])]
+        command = [sys.executable, *command_of(tool, ["--train", size, str(products), str(os.getpid()), str(results)])]
         ran = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
         if ran.returncode:
             raise SystemExit(f"{tool} failed:\n{ran.stdout}{ran.stderr}")
@@ -126,7 +137,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--train", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
         return train(*options.train)
@@ -134,9 +145,9 @@ def main():
         raise SystemExit("TraceML is not installed. Run `tox -e benchmark`, or `pip install traceml-ai==0.5.0`.")
     tools = ["alone", "watch", "TraceML"]
     for size in options.sizes:
-        runs = {tool: [] for tool in tools}
+        runs, products = {tool: [] for tool in tools}, products_for(SIZES[size])
         for tool in tools * options.rounds:
-            runs[tool].append(measure(tool, size))
+            runs[tool].append(measure(tool, size, products))
         alone = statistics.median(run["own"] / run["fixed"] for run in runs["alone"])
         print(f"{size}: a step alone takes {statistics.median(run['own'] for run in runs['alone']) * 1e3:.2f} ms")
         for tool, each in runs.items():
