@@ -10,9 +10,8 @@ import sys
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import compress, count
-from threading import get_ident
 from types import FrameType
 from typing import Any
 from weakref import finalize, ref
@@ -110,7 +109,7 @@ class Optimizers:
         def before_backward(args: Any, kwargs: Any) -> Any:
             if not session.backward_passes:
                 session.adopt_thread()
-            return self._before_backward(args) if session.thread == get_ident() else None
+            return self._before_backward(args) if session.is_watched_thread() else None
 
         session.examine, session.on_new_pass = self.examine, self._look_at_what_learns
         session.patch(torch.autograd, "backward", on_any_thread(before_backward), self._after_backward)
@@ -157,10 +156,13 @@ class Optimizers:
             self._unexamined_passes -= 1
             self._emit_backward([each for each in self._parameters.values() if each.gradient and each.was_fed], [], ())
 
-    def _examine_call(self, call: Hashable) -> None:
+    def _skips(self, call: Hashable) -> bool:
+        if self._routine.skips(call):
+            return True
         if not self._routine.is_examining:
             self.examine()
         self._routine.note(call)
+        return False
 
     def _look_at_what_learns(self) -> None:
         """Parts of a model are thawed, frozen or replaced between epochs."""
@@ -274,12 +276,10 @@ class Optimizers:
         if session.backward_passes + 1 >= self.strays.next_search:
             self.examine()
         spent = None
-        if not self._routine.skips(_BACKWARD):
-            self._examine_call(_BACKWARD)
+        if not self._skips(_BACKWARD):
             self._look()
             spent = self._spent(self._parameters.values())
-        if session.entry is None:
-            session.set_evaluating(False)
+        session.set_evaluating(False)
         # A trainer's hook of this name has the row already.
         row = ""
         if not session.tree.top.name.endswith("backward"):
@@ -351,8 +351,7 @@ class Optimizers:
     def _before_zeroing(self, args: Any, kwargs: Any) -> Any:
         session = self._session
         is_in_place = False
-        if not self._routine.skips(id(args[0])):
-            self._examine_call(id(args[0]))
+        if not self._skips(id(args[0])):
             self._cleared_at = session.here() if any(each.is_unused for each in self._parameters.values()) else ""
             if is_in_place := not kwargs.get("set_to_none", args[1] if len(args) > 1 else True):
                 self._look()
@@ -404,14 +403,13 @@ class Optimizers:
         self._passes_at_update = session.backward_passes
         if session.world_size > 1:
             self.replicas.after_update(known.number)
-        if self._routine.skips(known.number):
+        if self._skips(known.number):
             known.updates += 1
             self._unexamined[known.number, known.name] += 1
             session.updates, session.step = session.updates + 1, session.step + 1 if session.entry else known.updates
+        elif self._backward_passes_in_step:
+            self._stepped(known, [])
         else:
-            self._examine_call(known.number)
-            if self._backward_passes_in_step:
-                spent = []
             self._stepped(known, self._spent(known.followed) if spent is None else spent)
         if (act := session.on_first_steps) is not None:
             session.on_first_steps = None
@@ -490,8 +488,9 @@ def _gradient_of(tensor: torch.Tensor) -> tuple[int, int] | None:
     return None if gradient is None else (id(gradient), version_of(gradient))
 
 
-_step_frame = partial(sys._getframe, 3)  # noqa: SLF001 (documented, despite its name)
-"""Gives the call of `step` that has called a hook, by way of `Session.ask`."""
+def _step_frame() -> FrameType | None:
+    """The call of `step` that has called a hook, by way of `Session.ask`."""
+    return sys._getframe(4)  # noqa: SLF001 (documented, despite its name)
 
 
 def _frames() -> Iterator[FrameType]:

@@ -121,8 +121,8 @@ class HookedCall(EntryPoint):
         if hook.after is not None:
             hook.after(hook, result, error)
 
-    def count_step(self, batches_taken: int = 1, *, stage: str | None = None, **more: Any) -> None:
-        session, stage = self.session, stage or self.stage or "train"
+    def count_step(self, batches_taken: int = 1, **more: Any) -> None:
+        session, stage = self.session, self.stage or "train"
         if session.is_examining:
             session.catch_up()
         self.steps[stage] += 1

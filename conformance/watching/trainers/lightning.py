@@ -305,7 +305,7 @@ class Call(HookedCall):
         if not self._stepped:  # A closure, or a second optimizer, takes the same batch again.
             self._stepped, self._is_fetched = self.stage or "train", False
             self._epoch_steps += self._stepped == "train"
-            self.count_step(stage=self._stepped)
+            self.count_step()
         self.in_step = True
 
     def _end_epoch(self) -> None:

@@ -53,7 +53,7 @@ def _unless_default(result: Any, args: Any) -> tuple[Any, int | None]:
 
 
 def _observers(
-    session: Session, ending: str, row: str = "", of: Callable[[Any], Any] | None = None, unpack: Any = None
+    session: Session, ending: str, row: str = "", of: Callable[[Any], Any] = lambda _: None, unpack: Any = None
 ) -> tuple[Any, Any]:
     def enter(args: Any, _: Any) -> Any:
         call: Any = session.entry
@@ -63,7 +63,7 @@ def _observers(
             call.pass_begins(session.batches)
         # A fetch ahead is made inside `iter`, and gets its own row there.
         was_fetching = call.loaders.is_fetching
-        return call, args, was_fetching, call.loaders.start_fetch(row or f"{call.fetch_row(of and of(args))}_{ending}")
+        return call, args, was_fetching, call.loaders.start_fetch(row or f"{call.fetch_row(of(args))}_{ending}")
 
     def leave(token: Any, result: Any, error: BaseException | None) -> None:
         call, args, was_fetching, span = token
