@@ -1,6 +1,7 @@
 """Runs the checks under pytest, and gathers their results from however many workers ran them."""
 
 import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from unittest.mock import patch
@@ -44,6 +45,7 @@ class RunOptions(BaseModel):
 def pytest_addoption(parser: pytest.Parser) -> None:
     """This module is also a pytest plugin, so that xdist hands the options on to its workers."""
     parser.addoption("--conformance-options")
+    parser.addoption("--conformance-ledgers", type=Path)
 
 
 class _Collector:
@@ -131,8 +133,8 @@ def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
     ]
     isolation = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "PYTEST_PLUGINS": ""}
     try:
-        with patch.dict(os.environ, isolation):
-            status = pytest.main(arguments, plugins=[collector])
+        with patch.dict(os.environ, isolation), tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as ledgers:
+            status = pytest.main([*arguments, f"--conformance-ledgers={ledgers}"], plugins=[collector])
     except Exception as error:  # pytest does not catch what goes wrong before or after its session.
         status = pytest.ExitCode.INTERNAL_ERROR
         collector.note_trouble(f"{type(error).__name__}: {error}")

@@ -6,6 +6,7 @@ import pytest
 
 from conformance.cli.pytest_run import RESULT_PROPERTY, SOURCE, RunOptions
 from conformance.contract import AdapterError
+from conformance.execution.shared_ledgers import SharedLedgers
 from conformance.judging.judge import Check, Judge
 from conformance.testing import end_test
 
@@ -30,7 +31,8 @@ def judge(pytestconfig: pytest.Config, options: RunOptions) -> Iterator[Judge]:
         sandbox = pytestconfig.stash.get(SOURCE, None) or options.start_sandbox()
     except AdapterError as error:
         pytest.fail(str(error), pytrace=False)
-    yield Judge(sandbox)
+    has_peers = hasattr(pytestconfig, "workerinput")
+    yield Judge(SharedLedgers(sandbox, pytestconfig.getoption("conformance_ledgers")) if has_peers else sandbox)
     sandbox.close()
 
 

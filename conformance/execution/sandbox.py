@@ -1,5 +1,6 @@
 """Runs scenarios in a child process, so that a trainer that hangs or dies takes only its scenario with it."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -119,6 +120,7 @@ def _serve(target: str, registry: Registry, connection: Connection) -> None:
     except (AdapterError, Unsupported) as error:
         connection.send(AdapterError(str(error)))
         return
+    gc.freeze()  # Or each full collection walks all that torch and the trainer have imported, which takes 0.3 s.
     connection.send(runner.capabilities)
     while True:
         scenario = connection.recv()

@@ -1,0 +1,30 @@
+"""Lets pytest's workers use each other's evidence, since many checks read the same scenario."""
+
+import hashlib
+import os
+import pickle
+from pathlib import Path
+
+from conformance.judging.judge import ScenarioSource
+from conformance.ledger import Ledger
+from conformance.scenario import Scenario
+
+
+class SharedLedgers:
+    """Runs only the scenarios that have no ledger in `folder` yet. The folder serves one run on one trainer."""
+
+    def __init__(self, source: ScenarioSource, folder: Path) -> None:
+        self.capabilities = source.capabilities
+        self._source = source
+        self._folder = folder
+
+    def run(self, scenario: Scenario) -> Ledger:
+        path = self._folder / hashlib.sha256(repr(scenario).encode()).hexdigest()
+        if path.exists():
+            ledger: Ledger = pickle.loads(path.read_bytes())
+            return ledger
+        ledger = self._source.run(scenario)
+        partial = path.with_suffix(f".{os.getpid()}")  # Another worker must never read half a file.
+        partial.write_bytes(pickle.dumps(ledger))
+        partial.replace(path)
+        return ledger
