@@ -4,6 +4,7 @@ import csv
 import os
 import re
 import warnings
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import chain, count, islice
@@ -11,11 +12,14 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from spec.files import FileError, decode, replacing
 
 _KEY_COLUMN = "step"
 _MOST_TITLE_ROWS = 20
 _CUT_CHARACTER = re.compile(rb"(?:[\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
+_PLAIN_CONTENT = bytes(set(range(256)).difference(b',"\r\n'))
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
 
 
@@ -29,7 +33,8 @@ class CSVFile:
 
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         names = {name for row in rows for name in row}
-        if self._left_as is None or self._left_as != self._stamp() or not names.issubset(self._columns):
+        is_as_left = self._left_as is not None and self._left_as == self._stamp()
+        if not (is_as_left and (names.issubset(self._columns) or self._widen(names))):
             self._prepare(names)
         self._left_as = None
         with self.path.open("a", newline="", encoding="utf-8", errors="backslashreplace") as file:
@@ -42,6 +47,23 @@ class CSVFile:
         except FileNotFoundError:
             return None
         return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def _widen(self, names: set[str]) -> bool:
+        """Add columns without parsing a cell, if the table is sorted, has no quotes, and all its rows are full."""
+        old, raw = self._columns, self.path.read_bytes()
+        is_regular = raw.translate(None, _PLAIN_CONTENT) == (b"," * (len(old) - 1) + b"\r\n") * raw.count(b"\r\n")
+        if not (is_regular and old == sorted(filter(None, map(str.strip, old)))):
+            return False
+        new = sorted(names.difference(old))
+        columns = sorted(old + new)
+        header, _, rows = raw.partition(b"\r\n")
+        if "" in new or header != ",".join(old).encode():
+            return False
+        with replacing(self.path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerow(columns)
+            file.write(_with_empty_cells(rows, len(old), [bisect(old, name) for name in new]).decode())
+        self._columns = columns
+        return True
 
     def _prepare(self, names: set[str]) -> None:
         """Give the file a column for each name, and an end after which a row can start."""
@@ -70,6 +92,15 @@ class CSVFile:
             kept = self.path.rename(next(name for name in names if not name.exists()))
             warnings.warn(f"{self.path} is not text. It is kept as {kept.name}, and a new one begins.", stacklevel=1)
             return b"", ""
+
+
+def _with_empty_cells(rows: bytes, width: int, places: list[int]) -> bytes:
+    """`rows`, with an empty cell after each of those numbers of cells."""
+    data = np.frombuffer(rows, np.uint8)
+    cell_ends = np.flatnonzero((data == ord(",")) | (data == ord("\r"))).reshape(-1, width)
+    row_starts = np.append(0, cell_ends[:, -1] + len("\r\n"))[:-1]
+    offsets = [cell_ends[:, place - 1] if place else row_starts for place in places]
+    return np.insert(data, np.concatenate(offsets), ord(",")).tobytes()
 
 
 def _table(text: str) -> tuple[str, list[list[str]], list[str], Iterator[list[str]]]:

@@ -3,9 +3,12 @@
 import csv
 import errno
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from reference_trainer import MisconfigurationException
 from reference_trainer._checkpoint_io.hparams_file import read_hparams, write_hparams
@@ -80,6 +83,37 @@ def test_no_cell_of_an_odd_file_is_lost(contents, expected):
     leave(contents)
     log(b=1)
     assert cells() == expected
+
+
+NAMES = st.sampled_from(["a", "b", "größe", "t", "z", "zz", "x,y"])
+VALUES = st.sampled_from([0, 1.5, 2, 3, "", "ö", 'a "b"', "c\r\nd"])
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(st.lists(st.dictionaries(NAMES, VALUES, max_size=3), min_size=1, max_size=6))
+def test_each_value_stays_under_its_name_as_columns_are_added(rows):
+    with tempfile.TemporaryDirectory() as folder:
+        logger = CSVLogger(folder, name="", version="run")
+        for row in rows:
+            log(logger, **row)
+        with Path(folder, FILE).open(newline="", encoding="utf-8") as file:
+            header, *written = csv.reader(file)
+    assert header == sorted({"step"}.union(*rows))
+    assert written == [[str({**row, "step": 2}.get(name, "")) for name in header] for row in rows]
+
+
+def test_a_new_column_in_the_loggers_own_file_parses_no_row(monkeypatch):
+    logger = log(b=1)
+    monkeypatch.delattr(csv, "reader")
+    log(log(logger, a=2, z=3), c=4)
+    assert FILE.read_bytes() == b"a,b,c,step,z\r\n,1,,2,\r\n2,,,2,3\r\n,,4,2,\r\n"
+
+
+@pytest.mark.parametrize("form", SAVED_AS)
+def test_a_column_is_added_later_to_a_file_that_was_taken_over(form):
+    leave(SAVED_AS[form])
+    log(log(größe=1.5), loss=7)
+    assert cells() == [["größe", "loss", "step"], ["0.5", "", "0"], ["0.25", "", "1"], ["1.5", "", "2"], ["", "7", "2"]]
 
 
 def test_a_cell_may_be_longer_than_the_csv_module_expects():
