@@ -7,6 +7,8 @@ from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
+from torch import Tensor
+
 from reference_trainer._base.states import RunningStage, TrainerFn, TrainerStatus
 from reference_trainer.hyperparameters import AttributeDict
 
@@ -61,7 +63,7 @@ def _converted(checkpoint: dict[str, Any], convert: Callable[[Any, _Place], Any]
         changes = {
             key: new
             for key, member in _members(value)
-            if type(member) not in (int, float, str) and (new := visit(member, (*place, key))) is not member
+            if type(member) not in (int, float, str, Tensor) and (new := visit(member, (*place, key))) is not member
         }
         ancestors.remove(id(value))
         return convert(_changed(value, changes) if changes else value, place)
