@@ -1,6 +1,7 @@
 """How costs grow, each as a ratio within one run: `python -m tests.benchmarks.scaling`."""
 
 import contextlib
+import statistics
 import tempfile
 import time
 import warnings
@@ -11,6 +12,8 @@ from torch.utils.data import DataLoader, Dataset
 import reference_trainer as L
 from tests.programs import Regression, trainer, with_hooks
 from tests.trainer.helpers import Sized
+
+ROUNDS = 5
 
 
 def seconds(work, *args, clock=time.process_time):
@@ -67,6 +70,11 @@ def stall(storage, mebibytes):
     return model.stalled
 
 
+def copying(mebibytes):
+    tensor = torch.ones(mebibytes * 2**18)
+    return seconds(tensor.clone, clock=time.perf_counter)
+
+
 def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -76,10 +84,14 @@ def main():
         ("CSV columns, all from the first row", csv_rows, 50, False),
         ("CSV columns, a new one in each row", csv_rows, 50, True),
     ):
-        ratio = seconds(work, 10 * small, *more) / seconds(work, small, *more)
+        ratio = statistics.median(seconds(work, 10 * small, *more) / seconds(work, small, *more) for _ in range(ROUNDS))
         print(f"{10 * small} {title}: {ratio:.1f} times the CPU time of {small}.")
-    ratio = stall(L.plugins.AsyncCheckpointIO(), 512) / stall(None, 512)
-    print(f"Saving 512 MiB in the background stalls training for {ratio:.2f} of the time that it otherwise does.")
+    rounds = [(stall(L.plugins.AsyncCheckpointIO(), 512), stall(None, 512), copying(512)) for _ in range(ROUNDS)]
+    background, plain, copy = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"Saving 512 MiB in the background stalls training for {background / plain:.2f} of the time that a plain save "
+        f"does, and {background / copy:.2f} of the time of a copy."
+    )
 
 
 if __name__ == "__main__":
