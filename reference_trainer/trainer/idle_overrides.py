@@ -101,9 +101,12 @@ def check_overrides(trainer: TrainerView, session: Session) -> None:
 
 def _idle(instance: object, names: list[str]) -> list[str]:
     """Those that the user has defined, unless another of the user's methods calls them."""
-    members = [item for space in (vars(instance), *map(vars, type(instance).__mro__)) for item in space.items()]
-    defined = [name for name, value in members if name in names and _is_users_code(value)]
-    methods = [(name, inspect.unwrap(value)) for name, value in members if defined and inspect.isfunction(value)]
+    spaces = (vars(instance), *map(vars, type(instance).__mro__))
+    defined = [name for space in spaces for name in names if name in space and _is_users_code(space[name])]
+    if not defined:
+        return []
+    members = (item for space in spaces for item in space.items())
+    methods = [(name, inspect.unwrap(value)) for name, value in members if inspect.isfunction(value)]
     called = {
         used
         for name, method in methods
