@@ -70,11 +70,6 @@ def stall(storage, mebibytes):
     return model.stalled
 
 
-def copying(mebibytes):
-    tensor = torch.ones(mebibytes * 2**18)
-    return seconds(tensor.clone, clock=time.perf_counter)
-
-
 def main():
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -86,12 +81,9 @@ def main():
     ):
         ratio = statistics.median(seconds(work, 10 * small, *more) / seconds(work, small, *more) for _ in range(ROUNDS))
         print(f"{10 * small} {title}: {ratio:.1f} times the CPU time of {small}.")
-    rounds = [(stall(L.plugins.AsyncCheckpointIO(), 512), stall(None, 512), copying(512)) for _ in range(ROUNDS)]
-    background, plain, copy = map(statistics.median, zip(*rounds, strict=True))
-    print(
-        f"Saving 512 MiB in the background stalls training for {background / plain:.2f} of the time that a plain save "
-        f"does, and {background / copy:.2f} of the time of a copy."
-    )
+    ratios = sorted(stall(L.plugins.AsyncCheckpointIO(), 512) / stall(None, 512) for _ in range(ROUNDS))
+    share = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
+    print(f"Saving 512 MiB in the background stalls training for {share} of the time that it otherwise does.")
 
 
 if __name__ == "__main__":

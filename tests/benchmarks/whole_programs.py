@@ -4,6 +4,7 @@ Each run is a fresh process, and the two libraries take turns.
 """
 
 import argparse
+import compileall
 import os
 import statistics
 import subprocess
@@ -46,6 +47,8 @@ def measure_once(library):
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5, help="how often each program runs (default: %(default)s)")
+    for package in ("spec", "reference_trainer"):  # pip has compiled Lightning, and Python may be told not to cache.
+        compileall.compile_dir(ROOT / package, quiet=1)
     rounds = [[measure_once(library) for library in LIBRARIES] for _ in range(max(1, parser.parse_args(argv).rounds))]
     if any(ours[1] != theirs[1] for ours, theirs in rounds):
         raise SystemExit("The two libraries did not reach the same test metrics.")
