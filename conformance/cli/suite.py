@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 import pytest
+import xdist
 
 from conformance.cli.pytest_run import RESULT_PROPERTY, SOURCE, RunOptions
 from conformance.contract import AdapterError
@@ -26,13 +27,13 @@ def options(pytestconfig: pytest.Config) -> RunOptions:
 
 
 @pytest.fixture(scope="session")
-def judge(pytestconfig: pytest.Config, options: RunOptions) -> Iterator[Judge]:
+def judge(request: pytest.FixtureRequest, pytestconfig: pytest.Config, options: RunOptions) -> Iterator[Judge]:
     try:
         sandbox = pytestconfig.stash.get(SOURCE, None) or options.start_sandbox()
     except AdapterError as error:
         pytest.fail(str(error), pytrace=False)
-    has_peers = hasattr(pytestconfig, "workerinput")
-    yield Judge(SharedLedgers(sandbox, pytestconfig.getoption("conformance_ledgers")) if has_peers else sandbox)
+    folder = pytestconfig.getoption("conformance_ledgers")
+    yield Judge(SharedLedgers(sandbox, folder) if xdist.is_xdist_worker(request) else sandbox)
     sandbox.close()
 
 

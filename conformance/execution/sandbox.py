@@ -120,7 +120,7 @@ def _serve(target: str, registry: Registry, connection: Connection) -> None:
     except (AdapterError, Unsupported) as error:
         connection.send(AdapterError(str(error)))
         return
-    gc.freeze()  # Or each full collection walks all that torch and the trainer have imported, which takes 0.3 s.
+    gc.freeze()  # Or each full collection walks all that torch and the trainer have imported.
     connection.send(runner.capabilities)
     while True:
         scenario = connection.recv()

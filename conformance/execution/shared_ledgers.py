@@ -1,13 +1,13 @@
 """Lets pytest's workers use each other's evidence, since many checks read the same scenario."""
 
 import hashlib
-import os
 import pickle
 from pathlib import Path
 
 from conformance.judging.judge import ScenarioSource
 from conformance.ledger import Ledger
 from conformance.scenario import Scenario
+from spec.files import replacing
 
 
 class SharedLedgers:
@@ -24,7 +24,6 @@ class SharedLedgers:
             ledger: Ledger = pickle.loads(path.read_bytes())
             return ledger
         ledger = self._source.run(scenario)
-        partial = path.with_suffix(f".{os.getpid()}")  # Another worker must never read half a file.
-        partial.write_bytes(pickle.dumps(ledger))
-        partial.replace(path)
+        with replacing(path) as partial:  # Another worker must never read half a file.
+            partial.write_bytes(pickle.dumps(ledger))
         return ledger
