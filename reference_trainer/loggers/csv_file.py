@@ -49,16 +49,16 @@ class CSVFile:
         return status.st_ino, status.st_size, status.st_mtime_ns
 
     def _widen(self, names: set[str]) -> bool:
-        """Add columns without parsing a cell, if the table is sorted, has no quotes, and all its rows are full."""
+        """Add columns without parsing a cell. Returns whether the table is plain enough for that."""
         old, raw = self._columns, self.path.read_bytes()
-        is_regular = raw.translate(None, _PLAIN_CONTENT) == (b"," * (len(old) - 1) + b"\r\n") * raw.count(b"\r\n")
-        if not (is_regular and old == sorted(filter(None, map(str.strip, old)))):
-            return False
         new = sorted(names.difference(old))
-        columns = sorted(old + new)
         header, _, rows = raw.partition(b"\r\n")
-        if "" in new or header != ",".join(old).encode():
+        has_tidy_names = old == sorted(filter(None, map(str.strip, old))) and "" not in new
+        separators = raw.translate(None, _PLAIN_CONTENT)
+        has_full_unquoted_rows = separators == (b"," * (len(old) - 1) + b"\r\n") * raw.count(b"\r\n")
+        if not (has_tidy_names and has_full_unquoted_rows and header == ",".join(old).encode()):
             return False
+        columns = sorted(old + new)
         with replacing(self.path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerow(columns)
             file.write(_with_empty_cells(rows, len(old), [bisect(old, name) for name in new]).decode())
