@@ -90,3 +90,8 @@ class Timer(Callback):
             trainer.should_stop = True
             if self._verbose:
                 trainer.print(f"The time limit of {self._duration} is reached. Stopping.")
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy is not running, and may be loaded where the clock has another origin."""
+        spent = {stage: self.time_elapsed(stage) for stage in self._spent}
+        return super().__getstate__() | {"_spent": spent, "_running_since": {}}

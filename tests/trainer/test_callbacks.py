@@ -1,6 +1,7 @@
 """The built-in callbacks, where comparing with Lightning does not reach: time, failures and bad settings."""
 
 import os
+import pickle
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -53,6 +54,18 @@ def test_time_before_a_checkpoint_counts(ticking):
     resumed = saving(ticking, timer := Timer({"minutes": 5}), max_epochs=9)
     resumed.fit(Regression(), Sized(3), ckpt_path="checkpoints/epoch=0-step=3.ckpt")
     assert (resumed.global_step, timer.time_elapsed(), timer.time_remaining()) == (5, 300, 0)
+
+
+def test_a_timer_that_was_pickled_while_it_ran_does_not_count_the_time_since(ticking):
+    timer, saved = Timer({"minutes": 5}), []
+    pickling = callback(on_train_end=lambda *_: saved.append(pickle.dumps(timer)))
+    trainer(callbacks=[ticking, timer, pickling], max_epochs=1).fit(Regression(), Sized(3))
+    trainer(callbacks=ticking, max_epochs=1).fit(Regression(), Sized(9))
+    loaded = pickle.loads(saved[0])
+    assert loaded.time_elapsed() == 180
+    again = trainer(callbacks=[ticking, loaded], max_epochs=9)
+    again.fit(Regression(), Sized(3))
+    assert again.global_step == 5
 
 
 def test_validating_and_saving_by_the_clock(ticking):
