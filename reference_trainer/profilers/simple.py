@@ -238,8 +238,9 @@ class SimpleProfiler(Profiler):
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
         if "_recorder" not in state:  # Release 0.1.0 kept these parts on the profiler.
-            self._recorder = Recorder()
+            self._recorder = Recorder(perf_counter)
             self._recorder.tree, self._recorder.trace = state["_tree"], state["_trace"]
+            self._recorder.continue_from(self._recorder.tree.latest_moment())
 
 
 def _switch_at(row: str) -> bool | None:

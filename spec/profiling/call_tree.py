@@ -24,6 +24,9 @@ class OpenSpan(NamedTuple):
     node: Node
     started: float
 
+    def shifted(self, seconds: float) -> "OpenSpan":
+        return OpenSpan(self.node, self.started + seconds)
+
 
 def never_started(name: str) -> ValueError:
     return ValueError(f"The span {name!r} cannot be stopped, because it was never started.")
@@ -95,6 +98,27 @@ class CallTree:
     def rows(self, now: float) -> list[Row]:
         running = {node: now - (node.started if node.stopped is None else node.stopped) for node in self._enclosing()}
         return list(self.root.rows_below(running))
+
+    def shift(self, seconds: float) -> None:
+        """Move every moment by `seconds`, for a clock with another origin. Durations stay."""
+        for node in self._nodes():
+            node.started += seconds
+            node.stopped = None if node.stopped is None else node.stopped + seconds
+        self._outliving = deque((span.shifted(seconds) for span in self._outliving), maxlen=_OUTLIVING_KEPT)
+        if self._trace is not None:
+            self._trace.shift(seconds)
+
+    def latest_moment(self) -> float:
+        """When a span last started or stopped."""
+        still_open = {name for name, _ in self.open_spans()}
+        lasted = {name: each[-1] for name, each in self.recent.items() if each and name not in still_open}
+        return max(node.started + lasted.get(node.name, 0.0) for node in self._nodes())
+
+    def _nodes(self) -> Iterator[Node]:
+        waiting = [self.root]
+        while waiting:
+            yield (node := waiting.pop())
+            waiting += node.children.values()
 
     def _enclosing(self) -> Iterator[Node]:
         node = self.top

@@ -262,13 +262,20 @@ class Recorder:
             return function(*args, **kwargs)
 
     def __getstate__(self) -> dict[str, Any]:
-        self.now()  # Modules and datasets hold profilers, and neither events nor threads can be copied.
-        return {**vars(self), "cuda": None, "sampler": self.sampler.stall_seconds}
+        # Modules and datasets hold profilers, and neither events nor threads can be copied.
+        return {"saved_at": self.now(), **vars(self), "cuda": None, "sampler": self.sampler.stall_seconds}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._own_names = set()
+        self._own_names, saved_at = set(), state.pop("saved_at")
         vars(self).update(state, thread=get_ident(), _maker=get_ident())
         self.sampler = Sampler(self._innermost, state["sampler"])
+        self.continue_from(saved_at)
+
+    def continue_from(self, then: float) -> None:
+        """Go on as if no time had passed since `then`: a clock's origin changes with the machine, and at each boot."""
+        gap = self._clock() - then
+        self.tree.shift(gap)
+        self._beside = {key: [span.shifted(gap) for span in spans] for key, spans in self._beside.items()}
 
 
 def _is_own(name: str) -> bool:

@@ -23,6 +23,11 @@ class Trace:
             self._window_start = self._spans[0][2]
         self._spans.append((name, started, stopped, nests))
 
+    def shift(self, seconds: float) -> None:
+        moved = [(name, started + seconds, stopped + seconds, nests) for name, started, stopped, nests in self._spans]
+        self._spans = deque(moved, maxlen=self._spans.maxlen)
+        self._window_start += seconds
+
     def write(self, path: Path) -> None:
         window = {"window_spans": self._spans.maxlen, "dropped_spans": self._dropped}
         with replacing(path) as partial, partial.open("w", encoding="utf-8") as file:

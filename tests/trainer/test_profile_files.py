@@ -5,6 +5,7 @@ import json
 import pickle
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -119,11 +120,59 @@ def test_the_command_names_a_missing_file(capsys):
     assert "absent.json" in capsys.readouterr().err
 
 
-def test_a_profiler_that_the_first_release_pickled_into_a_checkpoint_still_works():
+class Clock:
+    """Seconds since the machine started. The class holds them, so a pickle does not."""
+
+    now = 0.0
+
+    def __call__(self):
+        return Clock.now
+
+
+@pytest.mark.parametrize("uptime", [5.0, 1e6], ids=["just started", "up for days"])
+def test_a_profiler_that_the_first_release_pickled_into_a_checkpoint_still_works(monkeypatch, uptime):
+    monkeypatch.setattr(simple, "perf_counter", Clock())
+    Clock.now = uptime
     profiler = pickle.loads((ROOT / "tests/trainer/released_profiler.pickle").read_bytes())
     assert profiler.rank_profiles[0].split()["forward"] > 0
+    Clock.now += 2
     profiler.stop("mine")
     profiler.stop("[Trainer].fit")
     profiler.describe()
-    calls = {row.name: row.calls for row in Profile.load("profile-run.json").rows()}
-    assert calls == {"[Trainer].fit": 1, "[Module]M.training_step": 1, "mine": 1}
+    rows = {row.name: row for row in Profile.load("profile-run.json").rows()}
+    assert {name: row.calls for name, row in rows.items()} == {"[Trainer].fit": 1, STEP: 1, "mine": 1}
+    assert rows["mine"].total_time == pytest.approx(2, abs=1e-3)
+    assert 2 + rows[STEP].total_time < rows["[Trainer].fit"].total_time < 2.001
+
+
+@pytest.mark.parametrize("uptime", [5.0, 1e6], ids=["just started", "up for days"])
+def test_no_time_passes_for_a_profiler_while_it_is_pickled(monkeypatch, uptime):
+    monkeypatch.setattr(simple, "perf_counter", Clock())
+    Clock.now, profiler = 1000.0, SimpleProfiler(trace_window=10)
+    profiler.start("[Trainer].fit")
+    profiler.start("stopped in a hook")
+    with profiler.profile(FETCH):
+        profiler.start("outlives its hook")
+        Clock.now += 1
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(profiler.start, "another thread's").result()
+    profiler.start(STEP)
+    Clock.now += 2
+    profiler.stop("stopped in a hook")
+    Clock.now += 4
+    saved, saved_at = pickle.dumps(profiler), Clock.now
+
+    def finish(each, now):
+        Clock.now = now + 8
+        for name in (STEP, "outlives its hook", "another thread's", "[Trainer].fit"):
+            each.stop(name)
+        each.export_chrome_trace("trace.json")
+        return each.rows(), json.loads(Path("trace.json").read_text())
+
+    Clock.now = uptime
+    rows, trace = finish(pickle.loads(saved), uptime)
+    assert {row.name: row.total_time for row in rows} == {
+        **{"[Trainer].fit": 15, FETCH: 1, STEP: 14},
+        **{"stopped in a hook": 3, "outlives its hook": 15, "another thread's": 14},
+    }
+    assert (rows, trace) == finish(profiler, saved_at)
