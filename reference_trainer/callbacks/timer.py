@@ -44,7 +44,7 @@ class Timer(Callback):
         return None if self._duration is None else self._duration.total_seconds() - self.time_elapsed(stage)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"time_elapsed": {stage: self.time_elapsed(stage) for stage in self._spent}}
+        return {"time_elapsed": self._elapsed_by_stage()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._spent |= state_dict["time_elapsed"]
@@ -80,6 +80,9 @@ class Timer(Callback):
         for running in list(self._running_since):
             self._stop(running)
 
+    def _elapsed_by_stage(self) -> dict[str, float]:
+        return {stage: self.time_elapsed(stage) for stage in self._spent}
+
     def _stop(self, stage: str) -> None:
         self._spent[stage] = self.time_elapsed(stage)
         self._running_since.pop(stage, None)
@@ -93,5 +96,4 @@ class Timer(Callback):
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy is not running, and may be loaded where the clock has another origin."""
-        spent = {stage: self.time_elapsed(stage) for stage in self._spent}
-        return super().__getstate__() | {"_spent": spent, "_running_since": {}}
+        return super().__getstate__() | {"_spent": self._elapsed_by_stage(), "_running_since": {}}

@@ -266,7 +266,7 @@ class Recorder:
         return {"saved_at": self.now(), **vars(self), "cuda": None, "sampler": self.sampler.stall_seconds}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._own_names, saved_at = set(), state.pop("saved_at")
+        saved_at = state.pop("saved_at")
         vars(self).update(state, thread=get_ident(), _maker=get_ident())
         self.sampler = Sampler(self._innermost, state["sampler"])
         self.continue_from(saved_at)
