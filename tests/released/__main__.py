@@ -6,18 +6,24 @@ import inspect
 import json
 import re
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
 
+import fsspec
+
 import reference_trainer as L
 from conformance.cli import main as conformance
+from conformance.explore.features import CHOICES
+from conformance.explore.rulebook import RULES
 from spec import load_registry
 from tests.distributed.forks import on_ranks
 from tests.released import job, surface
 
 ROOT = Path(__file__).parents[2]
-COMMANDS = [f"conformance {each}" for each in ("run", "diff", "list", "explain", "new-adapter")]
+COMMANDS = [f"conformance {each}" for each in ("run", "explore", "watch", "profile", "diff", "list", "explain")]
+COMMANDS.append("conformance new-adapter")
 PACKAGES = ["spec", "conformance", "reference_trainer"] + [
     f"reference_trainer.{each}"
     for each in ("accelerators", "callbacks", "loggers", "plugins", "profilers", "strategies", "utilities")
@@ -40,6 +46,9 @@ DEEP_PATHS = {
     "loggers.logger": "Logger",
     "loggers.csv_logs": "CSVLogger",
     "loggers.tensorboard": "TensorBoardLogger",
+    "loggers.mlflow": "MLFlowLogger",
+    "loggers.wandb": "WandbLogger",
+    "plugins.io": "CheckpointIO TorchCheckpointIO AsyncCheckpointIO",
     "plugins.precision": "Precision MixedPrecision",
     "strategies.ddp": "DDPStrategy",
     "trainer": "Trainer",
@@ -99,6 +108,28 @@ def write_files(folder):
     return {"profile": {"split": profile.split(), "wall_time": profile.wall_time}, "hooks": hooks}
 
 
+def write_ranked(folder):
+    """A checkpoint that ranks two files, and the ranking with which the uninterrupted run ends."""
+    bucket = fsspec.filesystem("memory")
+    bucket.get_file(job.fit_ranked(max_epochs=2).last_model_path, str(folder / "ranked.ckpt"))
+    bucket.rm("/released", recursive=True)
+    return job.ranking(job.fit_ranked())
+
+
+def write_explored_and_watched(folder):
+    with contextlib.chdir(folder):
+        files = ["--json", "explore_report.json", "--known-failures", "explore_known.toml", "--update-known-failures"]
+        conformance(["explore", "--trainer", "lightning", "--budget", "6", "-n", "1", *files])
+    shutil.copy(ROOT / "docs/examples/watch/train.py", folder / "watched.py.txt")
+    shutil.copy(folder / "watched.py.txt", "train.py")
+    files = ["--json", "watch_report.json", "--profile", "watch_profile.json"]
+    subprocess.run([sys.executable, "-m", "conformance", "watch", *files, "train.py"], check=False)
+    for name in files[1::2]:
+        shutil.copy(name, folder)
+    profile = L.profilers.Profile.load("watch_profile.json")
+    return {"split": profile.split(), "wall_time": profile.wall_time}
+
+
 def write_json(path, content):
     """One line for each entry of the second level, so that a file can be read and searched."""
 
@@ -115,12 +146,16 @@ def main(name):
     folder = Path(__file__).parent / name
     folder.mkdir()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        write_json(folder / "expected.json", {"checkpoints": write_checkpoints(folder), **write_files(folder)})
+        expected = {"checkpoints": write_checkpoints(folder), **write_files(folder), "ranking": write_ranked(folder)}
+        write_json(folder / "expected.json", expected | {"watch_profile": write_explored_and_watched(folder)})
         public = {
             "names": {dotted: surface.describe(dotted) for dotted in public_names()},
             "attributes": surface.instance_attributes(),
             "flags": {command: surface.flags(command) for command in (*COMMANDS, "reference_trainer.profilers")},
             "checks": surface.check_ids(),
+            "watch_checks": surface.check_ids("--watch"),
+            "explore_rules": list(RULES),
+            "explore_features": list(CHOICES),
         }
     write_json(folder / "surface.json", public)
 

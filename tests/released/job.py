@@ -5,7 +5,7 @@ import random
 import numpy as np
 import torch
 import torchmetrics
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, Sampler, TensorDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import reference_trainer as L
@@ -19,7 +19,25 @@ class Stream(IterableDataset):
         return (SAMPLES[index] for index in torch.randperm(len(SAMPLES)).tolist())
 
 
+class Reshuffled(Sampler):
+    """Has each kind of attribute that a checkpoint keeps of a sampler: a list, a generator and a counter."""
+
+    def __init__(self):
+        self.order = list(range(len(SAMPLES)))
+        self.generator = random.Random(5)
+        self.passes = 0
+
+    def __len__(self):
+        return len(self.order)
+
+    def __iter__(self):
+        self.passes += 1
+        self.generator.shuffle(self.order)
+        yield from self.order[self.passes :] + self.order[: self.passes]
+
+
 LOADERS = {
+    "own sampler": lambda: DataLoader(SAMPLES, 2, sampler=Reshuffled()),
     "shuffled": lambda: DataLoader(SAMPLES, 2, shuffle=True),
     "unsized": lambda: DataLoader(Stream(), 2),
     "stateful": lambda: StatefulDataLoader(SAMPLES, 2, shuffle=True),
@@ -36,6 +54,8 @@ POINTS = {
     "unsized": ("unsized", "on_train_batch_end", 8),
     "stateful": ("stateful", "on_train_batch_end", 8),
     "stateful_epoch_end": ("stateful", "on_train_epoch_end", 6),
+    "own_sampler": ("own sampler", "on_train_batch_end", 8),
+    "own_sampler_epoch_end": ("own sampler", "on_train_epoch_end", 12),
 }
 
 
@@ -104,3 +124,15 @@ def fit(loader="shuffled", ckpt_path=None, settings=None, **flags):
 
 def weights(model):
     return torch.cat([each.flatten() for each in model.parameters()]).tolist()
+
+
+def fit_ranked(**flags):
+    """Keeps every epoch's checkpoint in a bucket in memory, whose paths are the same on every machine."""
+    options = {"monitor": "loss", "save_top_k": -1, "save_last": True, "save_on_train_epoch_end": True}
+    saver = L.callbacks.ModelCheckpoint("memory://released", **options)
+    fit(callbacks=saver, **flags)
+    return saver
+
+
+def ranking(saver):
+    return {path: score.item() for path, score in saver.best_k_models.items()}

@@ -87,7 +87,7 @@ def flags(command):
     return sorted(set(re.findall(r"^  (-[-\w]+)", printed.getvalue(), re.MULTILINE)))
 
 
-def check_ids():
+def check_ids(*options):
     with contextlib.redirect_stdout(io.StringIO()) as printed:
-        importlib.import_module("conformance.cli").main(["list"])
+        importlib.import_module("conformance.cli").main(["list", *options])
     return re.findall(r"^(\w+/\S+)", printed.getvalue(), re.MULTILINE)

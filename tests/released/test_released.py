@@ -1,11 +1,16 @@
 import json
 import shutil
+import subprocess
+import sys
 import tomllib
 import warnings
 
+import fsspec
 import pytest
 
 from conformance.cli import main as conformance
+from conformance.explore.features import CHOICES
+from conformance.explore.rulebook import RULES
 from reference_trainer.profilers import Profile
 from spec import load_registry
 from tests.distributed.forks import on_ranks
@@ -27,11 +32,25 @@ def assert_ends_as(events, weights, expected):
     assert weights == pytest.approx(expected["weights"], rel=1e-4)
 
 
-def test_the_first_release_is_kept():
-    assert "e907551" in [folder.name for folder in RELEASES]
+def having(name):
+    """Runs a test on the releases that wrote a file of that name."""
+    folders = [folder for folder in RELEASES if (folder / name).exists()]
+    return pytest.mark.parametrize("release", folders, ids=lambda folder: folder.name)
 
 
-@pytest.mark.parametrize("point", job.POINTS)
+def test_every_release_is_kept():
+    assert {"e907551", "aeff867"} <= {folder.name for folder in RELEASES}
+
+
+@pytest.mark.parametrize(
+    ("release", "point"),
+    [
+        pytest.param(folder, point, id=f"{folder.name}-{point}")
+        for folder in RELEASES
+        for point in read(folder / "expected.json")["checkpoints"]
+        if point in job.POINTS
+    ],
+)
 def test_a_checkpoint_goes_on_as_the_run_that_saved_it(release, point):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Resuming may not be exact")
@@ -56,6 +75,53 @@ def test_nested_hyperparameters_rebuild_the_module(release):
     assert job.weights(model) == read(release / "expected.json")["checkpoints"]["nested_hparams"]["weights"]
 
 
+@having("ranked.ckpt")
+def test_a_ranking_goes_on(release):
+    try:
+        saver = job.fit_ranked(ckpt_path=release / "ranked.ckpt")
+    finally:
+        fsspec.filesystem("memory").rm("/released", recursive=True)
+    assert job.ranking(saver) == pytest.approx(read(release / "expected.json")["ranking"], rel=1e-4)
+
+
+@having("watch_profile.json")
+def test_a_watched_runs_profile_opens_with_the_same_figures(release):
+    profile = Profile.load(release / "watch_profile.json")
+    expected = read(release / "expected.json")["watch_profile"]
+    assert profile.wall_time == pytest.approx(expected["wall_time"])
+    assert {phase: profile.split()[phase] for phase in expected["split"]} == pytest.approx(expected["split"])
+    assert "[Dataset]Images.__getitem__" in profile.summary()
+
+
+@having("watch_report.json")
+def test_a_watched_program_fails_the_checks_that_it_failed(release, tmp_path):
+    def failures(report):
+        return {result["id"] for result in read(report)["results"] if result["status"] == "fail"}
+
+    shutil.copy(release / "watched.py.txt", "train.py")
+    watch = [sys.executable, "-m", "conformance", "watch", "--json", "now.json", "train.py"]
+    assert subprocess.run(watch, check=False).returncode == 1
+    assert failures(tmp_path / "now.json") >= failures(release / "watch_report.json") != set()
+
+
+@having("explore_known.toml")
+def test_known_failures_of_an_exploration_are_replayed_and_excused(release, tmp_path):
+    shutil.copy(release / "explore_known.toml", "known.toml")
+    listed = [failure["id"] for failure in tomllib.loads((tmp_path / "known.toml").read_text())["failure"]]
+    arguments = ["--trainer", "lightning", "--budget", "0", "--known-failures", "known.toml"]
+    assert conformance(["explore", *arguments, "--strict", "--json", "now.json"]) == 0
+    statuses = {result["id"]: result["status"] for result in read(tmp_path / "now.json")["results"]}
+    assert {statuses[check_id] for check_id in listed} == {"known"}
+
+
+@having("explore_report.json")
+def test_the_ids_of_watch_and_explore_remain(release):
+    released = read(release / "surface.json")
+    assert set(released["watch_checks"]) - set(surface.check_ids("--watch")) == set()
+    assert set(released["explore_rules"]) - set(RULES) == set()
+    assert set(released["explore_features"]) - set(CHOICES) == set()
+
+
 def test_a_profile_opens_with_the_same_figures(release):
     profile, expected = Profile.load(release / "profile.json"), read(release / "expected.json")["profile"]
     assert profile.wall_time == pytest.approx(expected["wall_time"])
@@ -69,15 +135,20 @@ def test_a_spec_file_gives_the_same_hooks(release):
         assert {field: now[field] for field in then} == then
 
 
-def test_a_report_is_read_whole(release, tmp_path, capsys):
-    report = read(release / "report.json")
-    assert conformance(["diff", str(release / "report.json"), str(release / "report.json")]) == 0
+@pytest.mark.parametrize(
+    "path",
+    [path for folder in RELEASES for path in sorted(folder.glob("*report.json"))],
+    ids=lambda path: f"{path.parent.name}-{path.stem}",
+)
+def test_a_report_is_read_whole(path, tmp_path, capsys):
+    report = read(path)
+    assert conformance(["diff", str(path), str(path)]) == 0
     passed = [each for each in report["results"] if each["status"] == "pass"]
     for each in passed:
         each["status"] = "fail"
     (tmp_path / "worse.json").write_text(json.dumps(report))
     capsys.readouterr()
-    assert conformance(["diff", str(release / "report.json"), "worse.json"]) == 1
+    assert conformance(["diff", str(path), "worse.json"]) == 1
     printed = capsys.readouterr().out
     assert passed
     assert all(each["id"] in printed for each in passed)
