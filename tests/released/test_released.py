@@ -146,6 +146,8 @@ def test_a_report_is_read_whole(path, tmp_path, capsys):
     passed = [each for each in report["results"] if each["status"] == "pass"]
     for each in passed:
         each["status"] = "fail"
+        if each["id"].startswith("explore/"):  # The id of an exploration's failure names its features too.
+            each["id"] += ".plain"
     (tmp_path / "worse.json").write_text(json.dumps(report))
     capsys.readouterr()
     assert conformance(["diff", str(path), "worse.json"]) == 1
