@@ -14,8 +14,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-# These show an object only once its upload is complete, and can rename one only by copying it.
-_OBJECT_STORES = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oci", "oss", "hf"}
+# The `put_file` of s3fs, gcsfs, adlfs and ossfs makes one request, or commits its parts once all have arrived. Others,
+# such as those of the Hugging Face Hub and of OCI, use fsspec's own, which publishes what it has when interrupted.
+_WHOLE_UPLOADS_ONLY = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss"}
 _FREE_SECONDS, _SHARE_OF_TIME = 1.0, 0.02
 
 
@@ -53,7 +54,7 @@ def upload(source: Path, url: str) -> None:
     """
     system, path = file_system(url)
     protocols = {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
-    if protocols & _OBJECT_STORES:
+    if protocols & _WHOLE_UPLOADS_ONLY:
         system.put_file(str(source), path)
         return
     folder = path.rpartition("/")[0]

@@ -8,7 +8,8 @@ import re
 import tempfile
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote, urlparse
@@ -18,11 +19,28 @@ from reference_trainer.loggers.logger import rank_zero_experiment
 from reference_trainer.loggers.trackers import TrackerLogger, as_mapping, client_package, flattened
 
 _STATUSES = {"success": "FINISHED", "finished": "FINISHED", "failed": "FAILED"}
+_ALLOW_FILES = "MLFLOW_ALLOW_FILE_STORE"
 _LONGEST_PARAMETER = 250  # What every release of MLflow takes.
 
 
 def _mlflow() -> Any:
     return client_package("mlflow", "MLFlowLogger")
+
+
+@contextmanager
+def _file_store_allowed() -> Iterator[None]:
+    """Let MLflow open a store of files, which it refuses unless a variable is set. It keeps a store once opened.
+
+    That is the only store that works with `mlflow-skinny` alone, and so the default here.
+    """
+    if _ALLOW_FILES in os.environ:
+        yield
+        return
+    os.environ[_ALLOW_FILES] = "true"
+    try:
+        yield
+    finally:
+        del os.environ[_ALLOW_FILES]
 
 
 class MLFlowLogger(TrackerLogger):
@@ -59,7 +77,8 @@ class MLFlowLogger(TrackerLogger):
         self._run_id = run_id
         self._experiment_id: str | None = None
         self._batch_options = {} if synchronous is None else {"synchronous": synchronous}
-        self._mlflow_client = _mlflow().MlflowClient(self._tracking_uri)
+        with _file_store_allowed():
+            self._mlflow_client = _mlflow().MlflowClient(self._tracking_uri)
 
     @property
     @rank_zero_experiment
@@ -128,6 +147,12 @@ class MLFlowLogger(TrackerLogger):
         if self._experiment_id is not None:
             self._send_kept_checkpoints()
             self.experiment.set_terminated(self.run_id, _STATUSES.get(status, status))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy in another process has to open the store there."""
+        vars(self).update(state)
+        with _file_store_allowed():
+            self._mlflow_client = _mlflow().MlflowClient(self._tracking_uri)
 
     def _send_checkpoint(self, file: Path, about: dict[str, Any], saver: dict[str, Any], aliases: list[str]) -> None:
         self.experiment.log_artifact(self.run_id, str(file), file.stem)

@@ -2,7 +2,6 @@ import os
 
 # Before any of them is imported, here or in a child process.
 os.environ.update(
-    MLFLOW_ALLOW_FILE_STORE="true",
     MLFLOW_DISABLE_TELEMETRY="true",
     WANDB_ERROR_REPORTING="false",
     WANDB_MODE="offline",
