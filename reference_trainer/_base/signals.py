@@ -14,8 +14,12 @@ from typing import Any, NoReturn
 
 from torch.utils.data import get_worker_info
 
+from reference_trainer._base.output import GuardedOutput
+
 # Schedulers and closing terminals send these. A program that handles one itself has another use for it.
 _IF_UNHANDLED = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU") if hasattr(signal, name)]
+STOP_STATUSES = {128 + number for number in (signal.SIGTERM, signal.SIGINT, *_IF_UNHANDLED)}
+"""What a process exits with after a signal has stopped its run."""
 _ECHO_SECONDS = 1.0
 """`timeout`, launchers and schedulers signal both a process and its group, so one request can arrive twice."""
 
@@ -37,8 +41,10 @@ class Signals:
         self._can_wait = False
         self._earlier: dict[int, Any] = {}
         self._process = os.getpid()
+        self._output = GuardedOutput()
 
     def __enter__(self) -> None:
+        self._output.start()
         if threading.current_thread() is not threading.main_thread():
             return
         unhandled = [number for number in _IF_UNHANDLED if signal.getsignal(number) is signal.SIG_DFL]
@@ -50,6 +56,7 @@ class Signals:
                 signal.signal(number, self)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        self._output.end()
         self._give_back()
         if (self.received or self.caught_here) and kind is None:  # It came after the last boundary.
             raise self._as_exit()
@@ -67,6 +74,7 @@ class Signals:
         if self.caught_here:  # SIGTERM after a scheduler's warning still leaves time to save.
             return
         self.caught_here = number
+        self._output.hurry()
         if not self._needs_agreement:
             self.received = number
         if not self._can_wait:
@@ -85,6 +93,8 @@ class Signals:
 
     def count_votes(self, caught: list[int]) -> None:
         self.received = max(caught)
+        if self.received and not self.caught_here:
+            self._output.hurry()
 
     def stop_if_received(self) -> None:
         if self.received:
@@ -97,11 +107,12 @@ class Signals:
         raise self.orderly_exit
 
     @contextmanager
-    def stopping_on_killed_workers(self) -> Iterator[None]:
+    def stopping_on_casualties(self) -> Iterator[None]:
+        """Stop in order after an error that the signal caused, by ending loader workers or the reader of a pipe."""
         try:
             yield
         except Exception as error:
-            if not (self.received and self.killed_workers(error)):
+            if not (self.received and (self.killed_workers(error) or isinstance(error, BrokenPipeError))):
                 raise
             self.stop()
 

@@ -45,6 +45,8 @@ class HostGroup:
         """From then on, nothing here communicates."""
         self.agreed_exit: BaseException | None = None
         """What all ranks raise when they stop for a signal. It is no failure."""
+        self.has_exited = False
+        """Whether this rank's failure was a `SystemExit` with a status, as from a signal that could not wait."""
         self.uneven = False
         """Set while some ranks evaluate batches that the others have no counterpart of."""
         self._profiler: Profiler = PassThroughProfiler()
@@ -128,6 +130,7 @@ class HostGroup:
         if self.failed or error is self.agreed_exit:
             return
         self.failed = True
+        self.has_exited = isinstance(error, SystemExit) and bool(error.code)
         text = "".join(traceback.format_exception(error)).rstrip()[-20_000:].encode(errors="replace").decode()
         own = f"Rank {self.rank} of {self.size} failed first:\n{text}"
         first = self.watch.report(own)

@@ -30,7 +30,7 @@ class _Job:
             self._ranks.close()
         self._ranks = None
         if launched_as() is None:
-            self._launch = Launch(layout.size, self._is_over)
+            self._launch = Launch(layout.size, self._is_over, self._is_exiting)
         if self._store is None:
             follow_first_rank()
             self._store = connect(layout, timeout)
@@ -50,6 +50,9 @@ class _Job:
 
     def _is_over(self) -> bool:
         return self._ranks is not None and (self._ranks.failed or self._ranks.agreed_exit is not None)
+
+    def _is_exiting(self) -> bool:
+        return self._ranks is not None and self._ranks.has_exited
 
     def _leave(self) -> None:
         if self._ranks is not None and os.getpid() == self._pid:

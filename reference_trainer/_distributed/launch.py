@@ -16,6 +16,7 @@ import torch
 import torch.distributed as dist
 
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.signals import STOP_STATUSES
 from reference_trainer._distributed import watch
 from reference_trainer._distributed.layout import STARTING_FOLDER
 from reference_trainer._distributed.rendezvous import tcp_store
@@ -25,9 +26,14 @@ _FIRST_RANK = "REFERENCE_TRAINER_FIRST_RANK_PID"
 
 
 class Launch:
-    """The other ranks, as the first one's children. `is_over` tells whether it knows that the job is over."""
+    """The other ranks, as the first one's children.
 
-    def __init__(self, size: int, is_over: Callable[[], bool]) -> None:
+    Args:
+        is_over: Tells whether this rank knows that the job is over.
+        is_exiting: Tells whether this rank's latest run has failed with a `SystemExit` that has a status.
+    """
+
+    def __init__(self, size: int, is_over: Callable[[], bool], is_exiting: Callable[[], bool]) -> None:
         _check_launchable()
         # Given only an address, the store would listen on every interface.
         listener = socket.create_server((_LOOPBACK, 0))
@@ -38,6 +44,7 @@ class Launch:
         _describe_job(size, port)
         self._children = _start_others(size)
         self._is_over = is_over
+        self._is_exiting = is_exiting
         self._pid = os.getpid()
         self._exiting = False
         self.joined = False
@@ -61,7 +68,7 @@ class Launch:
         while self._is_over() or self._exiting:
             time.sleep(watch.INTERVAL)
         self._kill_others()
-        watch.exit_now(failure)
+        watch.exit_now(failure, self._stop_status() or 1)
 
     def _wait_for_others(self) -> None:
         if os.getpid() != self._pid:  # A fork inherits the exit handlers.
@@ -74,13 +81,19 @@ class Launch:
             time.sleep(0.02)
         self._kill_others()
         failure = self._first_failure()
-        if failure is not None and crashed:
+        all_stopped = all(child.returncode in STOP_STATUSES for child in self._children.values())
+        has_own_status = not crashed and (self._is_exiting() or (self._is_over() and all_stopped))
+        if failure is None or has_own_status:
+            return
+        if crashed and not self._stop_status():
             print(failure, file=sys.stderr)
-        elif failure is not None and not (self._is_over() and self._all_stopped()):
-            watch.exit_now(failure)  # Nothing else lets an exit handler change the status.
+        else:  # Nothing else lets an exit handler change the status.
+            watch.exit_now(failure, self._stop_status() or 1)
 
-    def _all_stopped(self) -> bool:
-        return all(child.returncode - 128 in (signal.SIGTERM, signal.SIGINT) for child in self._children.values())
+    def _stop_status(self) -> int | None:
+        """Return the status of a rank that a signal has stopped, which one process alone would exit with too."""
+        statuses = (child.returncode for child in self._children.values())
+        return next((status for status in statuses if status in STOP_STATUSES), None)
 
     def _kill_others(self) -> None:
         for child in self._children.values():

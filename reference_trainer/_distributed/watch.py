@@ -80,8 +80,8 @@ class Watch:
                 exit_now(f"{self.failure}\nRank {self._rank} is still stuck after {GRACE:g} seconds, and ends here.")
 
 
-def exit_now(reason: str) -> NoReturn:
+def exit_now(reason: str, status: int = 1) -> NoReturn:
     with suppress(OSError, ValueError):
         print(reason, file=sys.stderr, flush=True)
         sys.stdout.flush()
-    os._exit(1)
+    os._exit(status)

@@ -48,7 +48,7 @@ class FitLoop:
                     s.hooks.on_train_start()
                 self._follow_changes()
                 s.validation_schedule.restart_clock()
-                with s.signals.stopping_on_killed_workers():
+                with s.signals.stopping_on_casualties():
                     while not s.stopping.fit_is_over():
                         s.signals.stop_if_received()
                         self._run_epoch()

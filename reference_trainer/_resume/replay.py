@@ -92,8 +92,8 @@ class Replay:
 
     def _progress(self, count: int) -> Iterator[int]:
         """Counts batches that are loaded and dropped. That can take hours, so it shows, and a signal cuts it short."""
-        is_hidden = self._ranks.rank > 0 or self._settings.progress_bar_callback is None
-        seconds = 1 if sys.stdout.isatty() else 30
+        is_hidden = self._ranks.rank > 0 or self._settings.progress_bar_callback is None or sys.stdout is None
+        seconds = 1 if not is_hidden and sys.stdout.isatty() else 30
         options: dict[str, Any] = {
             "delay": _SILENT_SECONDS,
             "mininterval": seconds,

@@ -137,5 +137,5 @@ def saver_for_resuming(trainer: Trainer) -> ModelCheckpoint | None:
 def _save_for_resuming(trainer: Trainer) -> None:
     if (saver := saver_for_resuming(trainer)) is not None:
         path = saver.save_for_resuming(trainer)
-        with suppress(OSError):  # After SIGHUP, the terminal is gone.
+        with suppress(OSError, ValueError):  # The program may have closed `sys.stdout`, or put in a stream of its own.
             trainer.print(f"Saved {path}. Pass it as `ckpt_path` to go on.")
