@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import IO, TYPE_CHECKING, Any, Self
@@ -16,6 +15,7 @@ from reference_trainer._base.paths import PathLike
 from reference_trainer._checkpoint_io.rebuilding import rebuild_datamodule
 from reference_trainer.hyperparameters import HasHyperparameters
 from spec.interfaces import DataModuleHooks
+from spec.signatures import signature_of
 
 if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
@@ -44,7 +44,7 @@ class DataModule(DataModuleHooks, HasHyperparameters):
     ) -> Self:
         """A datamodule with a `DataLoader` for each dataset, or each of a list or dict. Training data is shuffled."""
         options = {"batch_size": batch_size, "num_workers": num_workers}
-        wanted = {name: value for name, value in options.items() if name in inspect.signature(cls).parameters}
+        wanted = {name: value for name, value in options.items() if name in signature_of(cls).parameters}
         built = cls(**datamodule_kwargs, **wanted)
         datasets = {"train": train_dataset, "val": val_dataset, "test": test_dataset, "predict": predict_dataset}
         for stage, dataset in datasets.items():

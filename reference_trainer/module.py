@@ -35,7 +35,7 @@ class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
 
     automatic_optimization: bool = True
     """Set this to `False` to run the backward pass and step the optimizers in `training_step` yourself."""
-    strict_loading: bool = True
+    strict_loading: bool | None = True
     example_input_array: Any = None
     """Arguments for `forward`, from which the model summary finds the layers' sizes."""
     prepare_data_per_node: bool = True

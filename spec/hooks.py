@@ -30,14 +30,14 @@ EPOCH = Parameter(name="epoch", annotation="int")
 LOSS = Parameter(name="loss", annotation="Tensor")
 OPTIMIZER = Parameter(name="optimizer", annotation="Optimizer")
 OUTPUTS = Parameter(name="outputs")
-STAGE = Parameter(name="stage", annotation="str")
+STAGE = Parameter(name="stage", annotation="str", by_name=True)
 LOADER_IDX = Parameter(name="dataloader_idx", annotation="int")
 LOADER_IDX_IF_SEVERAL = Parameter(name="dataloader_idx", annotation="int", default=0, optional=True, omittable=True)
 STEP_BATCH_IDX = Parameter(name="batch_idx", annotation="int", omittable=True)
 CLIPPING = (
     OPTIMIZER,
-    Parameter(name="gradient_clip_val", annotation="float | None", optional=True),
-    Parameter(name="gradient_clip_algorithm", annotation="str | None", optional=True),
+    Parameter(name="gradient_clip_val", annotation="float | None", optional=True, by_name=True),
+    Parameter(name="gradient_clip_algorithm", annotation="str | None", optional=True, by_name=True),
 )
 _STEP = {"is_step": True, "via_strategy": True, "phase": Phase.FORWARD}
 _UPDATE = {"default": Default.BUILT_IN, "phase": Phase.OPTIMIZER}

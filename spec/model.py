@@ -116,6 +116,7 @@ class Parameter(Record):
     default: int | None = None
     optional: bool = Field(default=False, description="The trainer may leave it out; `default` then applies.")
     omittable: bool = Field(default=False, description="An implementation may leave it out of its signature.")
+    by_name: bool = Field(default=False, description="An implementation that takes `**kwargs` finds it there.")
 
 
 class LoggingOptions(Record):

@@ -9,6 +9,7 @@ from conformance.probes.bodies import Bodies, Invocation
 from conformance.scenario import Scenario
 from conformance.trace import Kind
 from spec import REGISTRY, Owner, Site
+from spec.signatures import signature_of
 
 _Parameter = inspect.Parameter
 
@@ -44,7 +45,7 @@ def _declared(site: Site) -> Callable[..., Any]:
 def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int) -> Callable[..., Any]:
     is_step = site.owner is Owner.MODULE and site.hook.is_step
     # Any other hook keeps the trainer's own signature, which in some releases has more parameters than the spec's.
-    signature = _step_signature(_style(bodies.scenario, site), site) if is_step else inspect.signature(inherited)
+    signature = _step_signature(_style(bodies.scenario, site), site) if is_step else signature_of(inherited)
 
     def method(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)

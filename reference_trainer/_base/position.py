@@ -161,8 +161,6 @@ class Position:
         point = self.resume_point()
         progress = {name: getattr(point, name) for name in (*_COUNTERS, *_FLAGS)}
         progress |= {"epoch_started": point.phase is not Phase.BEFORE_EPOCH, "batch_open": point.phase is _IN_BATCH}
-        progress |= {"last_batch_pending": False, "next_epoch": None}
-        # The first release refuses names in `progress` that it does not know.
         return {"progress": progress, "updates": point.updates, "update_pending": point.update_pending}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:

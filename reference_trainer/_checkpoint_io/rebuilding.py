@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from argparse import Namespace
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ import torch
 from torch import Tensor
 
 from reference_trainer._base.paths import PathLike, as_local_file, location, name_of, source
+from reference_trainer._base.strictness import loads_strictly
 from reference_trainer._checkpoint_io.configured import build_configured, configured_class
 from reference_trainer._checkpoint_io.files import read_checkpoint
 from reference_trainer._checkpoint_io.hparams_file import read_hparams
@@ -22,6 +22,7 @@ from reference_trainer._dispatch.states import Checkpoint, announce, load_states
 from reference_trainer.hyperparameters import BUILDER_KEY, HasHyperparameters
 from reference_trainer.profilers import PassThroughProfiler
 from spec import REGISTRY, Owner
+from spec.signatures import signature_of
 
 _Built = TypeVar("_Built", bound=HasHyperparameters)
 
@@ -84,7 +85,7 @@ def _construct(
 def _arguments(
     cls: type[HasHyperparameters], checkpoint: Checkpoint, overrides: dict[str, Any], path: str
 ) -> dict[str, Any]:
-    signature = inspect.signature(cls.__init__)
+    signature = signature_of(cls.__init__)
     parameters = dict(list(signature.parameters.items())[1:])
     named = {name for name, each in parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)}
     saved = checkpoint.setdefault(cls.CHECKPOINT_HYPER_PARAMS_KEY, {})
@@ -92,7 +93,8 @@ def _arguments(
     whole = checkpoint.get(cls.CHECKPOINT_HYPER_PARAMS_NAME)
     if whole in named:  # They were saved from one argument that holds them all.
         annotation = parameters[whole].annotation
-        is_namespace = annotation is Namespace or str(annotation).endswith("Namespace")
+        name = getattr(annotation, "__forward_arg__", annotation)
+        is_namespace = annotation is Namespace or str(name).endswith("Namespace")
         arguments = {whole: Namespace(**saved) if is_namespace else saved, **overrides}
     else:
         arguments = dict(saved)
@@ -109,7 +111,7 @@ def _arguments(
 
 
 def _load_weights(module: Any, weights: Checkpoint, strict: bool | None) -> None:
-    keys = module.load_state_dict(weights, strict=module.strict_loading if strict is None else strict)
+    keys = module.load_state_dict(weights, strict=loads_strictly(module) if strict is None else strict)
     if keys and (keys.missing_keys or keys.unexpected_keys):
         warnings.warn(
             f"The checkpoint lacks the weights {keys.missing_keys}, and the module lacks {keys.unexpected_keys}.",

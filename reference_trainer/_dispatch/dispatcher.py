@@ -70,7 +70,7 @@ class Dispatcher(HookCalls):
         self._hosts: dict[Owner, list[Host]] = {}
         self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
         self._left_out: list[tuple[Host, Hook, str]] = []
-        self._overridden: set[str] = set()
+        self._replaced: set[str] = set()
         self._custom: dict[str, tuple[Hook, HookCall]] = {}
 
     def bind(self) -> None:
@@ -84,7 +84,7 @@ class Dispatcher(HookCalls):
             self._hosts[host.owner].append(host)
         for attribute in vars(self).keys() & _OWN_HOOKS:
             delattr(self, attribute)
-        self._left_out, self._separate, self._overridden = [], {}, set()
+        self._left_out, self._separate, self._replaced = [], {}, set()
         defined = {name for _, definitions in self._definitions() for name in definitions}
         for key, hook in self._records.items():
             is_custom = key.replace(".", "_") not in _OWN_HOOKS
@@ -166,6 +166,11 @@ class Dispatcher(HookCalls):
         hook = self._records[key]
         return any(host.overrides(hook) for host in self.hosts(*hook.owners))
 
+    def is_replaced(self, key: str) -> bool:
+        """Whether any code of the user's runs in the hook: an override, or a wrapper around the default."""
+        hook = self._records[key]
+        return any(host.replaces(hook) for host in self.hosts(*hook.owners))
+
     def skipping(self, keys: Sequence[str], work: HookCall, worker: str = "", keeps: str = "") -> HookCall | None:
         """`work`, profiled as those hooks and all that their defaults call, with its time in the row of `worker`.
 
@@ -177,7 +182,7 @@ class Dispatcher(HookCalls):
         while waiting:
             around, key = waiting.pop()
             hook = self._records[key]
-            if key in self._overridden or not self._is_in_call(hook):
+            if key in self._replaced or not self._is_in_call(hook):
                 return None
             hosts = self._providers(hook)
             own = [(*around, host.row(hook)) for host in hosts] if hook.profiled and self._is_timed else []
@@ -206,13 +211,15 @@ class Dispatcher(HookCalls):
     def _providers(self, hook: Hook) -> list[Host]:
         hosts = self.hosts(*hook.owners)
         if hook.calling is Calling.PROVIDER:
-            return [host for host in hosts if host.overrides(hook)][:1] or hosts[-1:]
+            overriding = [host for host in hosts if host.overrides(hook)]
+            wrapping_default = [host for host in hosts if host.replaces(hook)]
+            return (overriding or wrapping_default)[:1] or hosts[-1:]
         return hosts
 
     def _bind_hook(self, hook: Hook) -> None:
         key, combined = hook.key, None
-        if any(host.overrides(hook) for host in self._providers(hook)):
-            self._overridden.add(key)
+        if any(host.replaces(hook) for host in self._providers(hook)):
+            self._replaced.add(key)
         elif hook.default is Default.NOTHING:
             combined = self.skipping([key], _do_nothing)
         combined = combined or _combine([(host, call) for host, call in self._calls(key) if call is not _do_nothing])
@@ -225,7 +232,7 @@ class Dispatcher(HookCalls):
             patches.patch(host.instance, "dispatch", hook.name, combined)
 
     def _bind_one(self, host: Host, hook: Hook) -> HookCall:
-        is_default = not host.overrides(hook)
+        is_default = not host.replaces(hook)
         if is_default and hook.default in _IDLE_DEFAULTS:
             call = _IDLE_DEFAULTS[hook.default]
         elif is_default and host.owner.is_component:
@@ -243,7 +250,7 @@ class Dispatcher(HookCalls):
                 f"`{host.name}.{hook.name}` is of type {type(method).__name__}, but `{hook.name}` is a hook and must "
                 "be a method. Rename the attribute."
             )
-        if host.overrides(hook):
+        if host.replaces(hook):
             fit = fit_signature(method, Site(host.owner, hook), host.name)
             self._left_out += [(host, hook, parameter) for parameter in fit.left_out]
             if not hook.user_called:  # Those get whatever arguments the module's own code passes.

@@ -2,9 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import partial
+from types import FunctionType
 from typing import Any, NamedTuple
 
+from reference_trainer._base.closures import closure_of
 from spec import Hook, Owner
+
+_MOST_WRAPPERS = 32
 
 
 class Host(NamedTuple):
@@ -20,10 +25,39 @@ class Host(NamedTuple):
     def default(self, hook: Hook) -> Any:
         return getattr(self.base, hook.name, None)
 
-    def overrides(self, hook: Hook) -> bool:
-        """Whether the object, by its class or by assignment, has anything but the default for this hook."""
+    def replaces(self, hook: Hook) -> bool:
+        """Whether the object, by its class or by assignment, has anything but the bare default for this hook."""
         method = getattr(self.instance, hook.name, None)
-        return method is not None and getattr(method, "__func__", method) is not getattr(self.base, hook.name, None)
+        return method is not None and getattr(method, "__func__", method) is not self.default(hook)
+
+    def overrides(self, hook: Hook) -> bool:
+        """Whether the object implements the hook. A default that a tracer has wrapped is still a default."""
+        method = getattr(self.instance, hook.name, None)
+        default = self.default(hook)
+        for _ in range(_MOST_WRAPPERS):
+            method = getattr(method, "__func__", method)
+            if method is None or method is default:
+                return False
+            if (method := _wrapped_by(method)) is None:
+                break
+        return True
+
+
+def _wrapped_by(wrapper: Any) -> Any:
+    """Return the callable to which `wrapper` hands its calls, or `None` if it is no wrapper."""
+    if isinstance(wrapper, partial):
+        return wrapper.func
+    if type(wrapper).__module__ == "unittest.mock":
+        return getattr(wrapper, "_mock_wraps", None)
+    wrapped = getattr(wrapper, "__wrapped__", None)
+    if wrapped is None or type(wrapper) is not FunctionType:
+        return wrapped
+    # `functools.wraps` also serves to lend a real override the default's docstring. That one does not hold the default.
+    held = [*(wrapper.__defaults__ or ()), *(wrapper.__kwdefaults__ or {}).values(), *closure_of(wrapper).values()]
+    function = getattr(wrapped, "__func__", wrapped)
+    if any(getattr(value, "__func__", value) is function for value in held if callable(value)):
+        return wrapped
+    return None
 
 
 def own_definitions(instance: object, base: type, names: frozenset[str]) -> dict[str, Any]:

@@ -7,7 +7,8 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from reference_trainer._base.errors import MisconfigurationException
-from spec import Hook, Site
+from spec import Hook, Parameter, Site
+from spec.signatures import signature_of
 
 _Kind = inspect.Parameter
 
@@ -56,9 +57,15 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
         )
 
     fit = Fit(len(declared))
+    declared_names = {parameter.name for parameter in declared}
     for index, parameter in enumerate(declared):
         later_names = [each.name for each in declared[index + 1 :]]
         target = None
+        if _goes_by_name(parameter, slots, written, declared_names):
+            # Once one argument has gone past the next slot, that slot keeps its default, and no more can go in order.
+            keywords |= {slot.name: slot for slot in slots}
+            slots.clear()
+            kinds.discard(_Kind.VAR_POSITIONAL)
         if parameter.omittable and slots and slots[0].name in later_names:
             fit.left_out.append(parameter.name)
         elif slots:
@@ -83,6 +90,23 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
     if unfilled and not takes_anything:
         raise refuse(f"requires `{unfilled[0]}`, which the trainer does not pass")
     return fit
+
+
+def _goes_by_name(
+    parameter: Parameter, slots: list[inspect.Parameter], written: list[inspect.Parameter], declared_names: set[str]
+) -> bool:
+    """Whether an argument belongs to a keyword, although there is a position left that could take it.
+
+    In `setup(self, root="data", stage=None)`, the next slot is `root`, which the author has added for other callers.
+    """
+    if slots and (slots[0].name in declared_names or slots[0].default is _Kind.empty):
+        return False
+    if any(slot.kind is _Kind.POSITIONAL_ONLY for slot in slots):
+        return False
+    keyword_only = [candidate for candidate in written if candidate.kind is _Kind.KEYWORD_ONLY]
+    if any(candidate.name == parameter.name for candidate in (*slots, *keyword_only)):
+        return True
+    return parameter.by_name and any(candidate.kind is _Kind.VAR_KEYWORD for candidate in written)
 
 
 def in_declared_order(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -114,9 +138,9 @@ def _signature(method: Callable[..., Any], *, follow_wrapped: bool = True) -> in
     """Working one out is a good part of a short run's set-up, so those of plain methods are kept."""
     if inspect.ismethod(method) and inspect.isfunction(function := method.__func__) and not vars(function):
         if function not in _OF_METHODS:
-            _OF_METHODS[function] = inspect.signature(method)
+            _OF_METHODS[function] = signature_of(method)
         return _OF_METHODS[function]
     try:
-        return inspect.signature(method, follow_wrapped=follow_wrapped)
+        return signature_of(method, follow_wrapped=follow_wrapped)
     except ValueError:  # Some built-ins publish no signature.
         return inspect.signature(lambda *args, **kwargs: None)

@@ -68,7 +68,7 @@ class AutomaticOptimization:
             ["optimizer_step"], self._closure_then_step, "precision.optimizer_step"
         )
         self._global_pre_hooks = _global_pre_hooks()
-        self._has_custom_step = self._hooks.is_overridden("optimizer_step")
+        self._has_custom_step = self._hooks.is_replaced("optimizer_step")
         self._outputs: Outputs | None = None
         self._take_optimizer()
 

@@ -13,6 +13,11 @@ def metric_objects(module: nn.Module) -> dict[str, Any]:
     return {path: each for path, each in module.named_modules() if is_metric_object(each)}
 
 
+def state_holders(metric: Any) -> set[int]:
+    """Return the ids of the objects that add batches up for this one. `a + b`, for one, has no state of its own."""
+    return {id(part) for part in metric.modules() if is_metric_object(part) and part.metric_state}
+
+
 def latest_batch_value(metric: Any) -> Any:
     return metric._forward_cache  # noqa: SLF001 (torchmetrics has no public name for it)
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._metrics.objects import is_metric_object, latest_batch_value
+from reference_trainer._metrics.objects import is_metric_object, latest_batch_value, state_holders
 from spec import Hook
 
 Options = tuple[bool, bool, bool | None, bool | None, str | Callable[..., Any], bool]
@@ -78,6 +78,8 @@ class Series:
         elif type(value) is float or isinstance(value, Real | np.bool_):
             value = float(value)
         elif is_metric_object(value):
+            if value is not self.metric and self.on_epoch:
+                self._require_same_source(value)
             self.metric, self._latest, self.settled = value, latest_batch_value(value), None
             return
         else:
@@ -88,6 +90,8 @@ class Series:
         self._latest = value
         if not self.on_epoch:
             return
+        if self.metric is not None:
+            self._require_same_source(None)
         if self._reduction in ("max", "min"):
             choose = torch.maximum if self._reduction == "max" else torch.minimum
             self._total = value if self._total is None else choose(self._as_tensor(self._total), self._as_tensor(value))
@@ -101,6 +105,21 @@ class Series:
             self._total = stored(total + stored(stored(value).value * weight).value).value
         else:
             self._total = total + value * weight
+
+    def _require_same_source(self, metric: Any) -> None:
+        """Refuse a value that the epoch's earlier ones cannot be added to. `metric` is `None` for a number."""
+        if self.metric is None and self._total is None:
+            return
+        if self.carried_over:  # The code has changed since the checkpoint was saved.
+            self.metric = self._total = None
+            self._weight = 0
+            self.carried_over = False
+        elif metric is None or self.metric is None or state_holders(metric) != state_holders(self.metric):
+            raise MisconfigurationException(
+                f"{self._call} got another torchmetrics object than before in this epoch, or both an object and a "
+                "number, so the epoch's value would leave batches out. Make the object once, in `__init__`, and log "
+                "that in every step. Or log the number that it gives for each batch."
+            )
 
     def _scalar(self, value: Tensor) -> Any:
         if value.numel() != 1:

@@ -12,6 +12,7 @@ from torch import Tensor, float64
 from reference_trainer._base.errors import CheckpointError
 from reference_trainer._base.position import Position
 from reference_trainer._base.states import TrainerFn
+from reference_trainer._base.strictness import loads_strictly
 from reference_trainer._checkpoint_io.files import FORMAT, FORMAT_KEY
 from reference_trainer._dispatch.states import Checkpoint, announce, gather_states, load_states
 from reference_trainer._resume.lightning_layout import LIGHTNING_VERSION, from_lightning, to_lightning
@@ -117,7 +118,7 @@ def _load_weights(session: Session, checkpoint: Checkpoint, path: str) -> None:
     fits = current.keys() == saved.keys() and all(each.shape == saved[name].shape for name, each in current.items())
     kept = {} if fits else {name: each.to("cpu", copy=True) for name, each in current.items()}
     try:
-        session.hooks.strategy_load_model_state_dict(checkpoint, session.module.strict_loading)
+        session.hooks.strategy_load_model_state_dict(checkpoint, loads_strictly(session.module))
     except RuntimeError as error:
         if not str(error).startswith("Error(s) in loading state_dict"):
             raise

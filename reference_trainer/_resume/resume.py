@@ -145,7 +145,7 @@ class Resume:
 
     @contextmanager
     def epoch_start(self) -> Iterator[None]:
-        if not self.session.hooks.is_overridden("on_train_epoch_start"):  # Nothing can draw, save or freeze in it.
+        if not self.session.hooks.is_replaced("on_train_epoch_start"):  # Nothing can draw, save or freeze in it.
             yield
             return
         self._rng.restore_or_snapshot("epoch")

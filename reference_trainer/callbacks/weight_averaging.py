@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim.swa_utils import AveragedModel, get_ema_avg_fn
 
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.strictness import loads_strictly
 from reference_trainer.callbacks.callback import Callback
 from reference_trainer.module import Module
 
@@ -56,7 +57,7 @@ class WeightAveraging(Callback):
         average = AveragedModel(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
         self._average_model, loaded, self._loaded = average, self._loaded, None
         if loaded is not None:
-            average.module.load_state_dict(loaded[0], strict=pl_module.strict_loading)
+            average.module.load_state_dict(loaded[0], strict=loads_strictly(pl_module))
             average.load_state_dict(loaded[1], strict=False)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
@@ -114,7 +115,7 @@ class WeightAveraging(Callback):
             return  # The module has just been given the average, which is what there is to evaluate.
         if "current_model_state" in checkpoint and "averaging_state" in checkpoint:
             self._loaded = (checkpoint["state_dict"], checkpoint["averaging_state"])
-            pl_module.load_state_dict(checkpoint["current_model_state"], strict=pl_module.strict_loading)
+            pl_module.load_state_dict(checkpoint["current_model_state"], strict=loads_strictly(pl_module))
         else:
             warnings.warn("The checkpoint has no average of the weights, so a new one begins.", stacklevel=1)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -31,6 +30,7 @@ from reference_trainer.trainer.logger_setup import describe_run, open_loggers
 from reference_trainer.trainer.preflight import check_run
 from reference_trainer.trainer.sessions import saver_for_resuming
 from reference_trainer.trainer.view import AcrossCalls
+from spec.signatures import signature_of
 
 if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
@@ -55,6 +55,8 @@ class EntryPoint:
         self._across_calls = across_calls
         self._compiler = compiler
         self._needs_teardown = False
+        self._is_lent = False
+        """Whether the module is in the middle of another trainer's call, one of whose hooks has made this call."""
 
     def execute(self, loop: Callable[[], _Result], ckpt_path: CheckpointPath, weights_only: bool | None) -> _Result:
         trainer, s = self.trainer, self.session
@@ -70,6 +72,7 @@ class EntryPoint:
             cleanup.enter_context(s.profiler.profile(f"[Trainer].{s.fn}"))
             lender = attached_trainer(s.module)
             if lender and lender is not trainer and lender.state.status is TrainerStatus.RUNNING:
+                self._is_lent = True
                 on_leaving(cleanup, _give_module_back, lender)
             on_leaving(cleanup, self._finalize_loggers, state)
             on_leaving(cleanup, self._finish, state)
@@ -153,12 +156,23 @@ class EntryPoint:
         if fitting:
             trainer.strategy.setup_optimizers(trainer)
             hooks.on_fit_start()
+        if fitting or not (trainer.inference_mode or self._is_lent):
+            self._clear_gradients()
         if trainer.loggers and trainer.enable_autolog_hparams:
             describe_run(s)
         if path is not None:
             checkpoints.restore_precision(s, checkpoint)
             if fitting:
                 checkpoints.restore_training_state(s, self.resume, checkpoint, name)
+
+    def _clear_gradients(self) -> None:
+        """Drop what a dry run or an earlier call has left, which a step that updates by hand would apply."""
+        self.session.module.zero_grad()
+        if self.session.fn is TrainerFn.FITTING:
+            for optimizer in self.trainer.optimizers:  # It may have parameters from outside the module.
+                for group in optimizer.param_groups:
+                    for parameter in group["params"]:
+                        parameter.grad = None
 
     def _compile(self, compiler: Callable[..., Any]) -> None:
         """For this call, run `forward` and the steps as `torch.compile` would, and trace none of the trainer."""
@@ -218,4 +232,4 @@ def _give_module_back(lender: Trainer) -> None:
 
 def _set_up_strategy(trainer: Trainer) -> None:
     setup = trainer.strategy.setup
-    setup(*[trainer] if inspect.signature(setup).parameters else [])
+    setup(*[trainer] if signature_of(setup).parameters else [])
