@@ -30,14 +30,14 @@ EPOCH = Parameter(name="epoch", annotation="int")
 LOSS = Parameter(name="loss", annotation="Tensor")
 OPTIMIZER = Parameter(name="optimizer", annotation="Optimizer")
 OUTPUTS = Parameter(name="outputs")
-STAGE = Parameter(name="stage", annotation="str", by_name=True)
+STAGE = Parameter(name="stage", annotation="str")
 LOADER_IDX = Parameter(name="dataloader_idx", annotation="int")
 LOADER_IDX_IF_SEVERAL = Parameter(name="dataloader_idx", annotation="int", default=0, optional=True, omittable=True)
 STEP_BATCH_IDX = Parameter(name="batch_idx", annotation="int", omittable=True)
 CLIPPING = (
     OPTIMIZER,
-    Parameter(name="gradient_clip_val", annotation="float | None", optional=True, by_name=True),
-    Parameter(name="gradient_clip_algorithm", annotation="str | None", optional=True, by_name=True),
+    Parameter(name="gradient_clip_val", annotation="float | None", optional=True),
+    Parameter(name="gradient_clip_algorithm", annotation="str | None", optional=True),
 )
 _STEP = {"is_step": True, "via_strategy": True, "phase": Phase.FORWARD}
 _UPDATE = {"default": Default.BUILT_IN, "phase": Phase.OPTIMIZER}
@@ -78,6 +78,7 @@ SETUP = (
         (Owner.DATAMODULE, *LISTENERS),
         "Build what the run needs, on every process. `stage` is `fit`, `validate`, `test` or `predict`.",
         STAGE,
+        by_name=("stage",),
     ),
     hook(
         "configure_sharded_model",
@@ -100,7 +101,7 @@ SETUP = (
         stage="train",
         phase=Phase.OPTIMIZER,
     ),
-    hook("teardown", (Owner.DATAMODULE, *LISTENERS), "Release what `setup` acquired.", STAGE),
+    hook("teardown", (Owner.DATAMODULE, *LISTENERS), "Release what `setup` acquired.", STAGE, by_name=("stage",)),
     hook(
         "on_exception",
         (Owner.CALLBACK, Owner.DATAMODULE, Owner.STRATEGY),
@@ -218,6 +219,7 @@ OPTIMIZATION = (
         MODULE,
         "Clip the gradients under automatic optimization. The default calls `clip_gradients`.",
         *CLIPPING,
+        by_name=("gradient_clip_val", "gradient_clip_algorithm"),
         **_UPDATE,
     ),
     _optimization(

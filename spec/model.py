@@ -116,7 +116,6 @@ class Parameter(Record):
     default: int | None = None
     optional: bool = Field(default=False, description="The trainer may leave it out; `default` then applies.")
     omittable: bool = Field(default=False, description="An implementation may leave it out of its signature.")
-    by_name: bool = Field(default=False, description="An implementation that takes `**kwargs` finds it there.")
 
 
 class LoggingOptions(Record):
@@ -146,6 +145,7 @@ class Hook(Record):
     owners: tuple[Owner, ...] = Field(min_length=1, description="In call order, or in precedence for a provider.")
     parameters: tuple[Parameter, ...] = ()
     forwards_extras: bool = Field(default=False, description="Also takes `*args` and `**kwargs`, to hand on.")
+    by_name: tuple[Name, ...] = Field(default=(), description="The parameters that `**kwargs` can receive.")
     returns: str = "None"
     calling: Calling = Calling.BROADCAST
     default: Default = Default.NOTHING
@@ -170,6 +170,8 @@ class Hook(Record):
             raise ValueError(f"{self.name} lists an owner twice")
         if len({parameter.name for parameter in self.parameters}) < len(self.parameters):
             raise ValueError(f"{self.name} lists a parameter twice")
+        if unknown := set(self.by_name).difference(parameter.name for parameter in self.parameters):
+            raise ValueError(f"{self.name} has no parameter {min(unknown)} to pass by name")
         optional = [parameter.optional for parameter in self.parameters]
         if optional != sorted(optional):
             raise ValueError(f"{self.name} has a required parameter after an optional one")

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from reference_trainer._base.errors import MisconfigurationException
-from spec import Hook, Parameter, Site
+from spec import Hook, Site
 from spec.signatures import signature_of
 
 _Kind = inspect.Parameter
@@ -57,11 +57,10 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
         )
 
     fit = Fit(len(declared))
-    declared_names = {parameter.name for parameter in declared}
     for index, parameter in enumerate(declared):
         later_names = [each.name for each in declared[index + 1 :]]
         target = None
-        if _goes_by_name(parameter, slots, written, declared_names):
+        if _goes_by_name(parameter.name, site, slots, written):
             # Once one argument has gone past the next slot, that slot keeps its default, and no more can go in order.
             keywords |= {slot.name: slot for slot in slots}
             slots.clear()
@@ -92,21 +91,20 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
     return fit
 
 
-def _goes_by_name(
-    parameter: Parameter, slots: list[inspect.Parameter], written: list[inspect.Parameter], declared_names: set[str]
-) -> bool:
+def _goes_by_name(name: str, site: Site, slots: list[inspect.Parameter], written: list[inspect.Parameter]) -> bool:
     """Whether an argument belongs to a keyword, although there is a position left that could take it.
 
     In `setup(self, root="data", stage=None)`, the next slot is `root`, which the author has added for other callers.
     """
+    declared_names = {parameter.name for parameter in site.hook.parameters_for(site.owner)}
     if slots and (slots[0].name in declared_names or slots[0].default is _Kind.empty):
         return False
     if any(slot.kind is _Kind.POSITIONAL_ONLY for slot in slots):
         return False
     keyword_only = [candidate for candidate in written if candidate.kind is _Kind.KEYWORD_ONLY]
-    if any(candidate.name == parameter.name for candidate in (*slots, *keyword_only)):
+    if any(candidate.name == name for candidate in (*slots, *keyword_only)):
         return True
-    return parameter.by_name and any(candidate.kind is _Kind.VAR_KEYWORD for candidate in written)
+    return name in site.hook.by_name and any(candidate.kind is _Kind.VAR_KEYWORD for candidate in written)
 
 
 def in_declared_order(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

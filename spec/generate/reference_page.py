@@ -78,8 +78,8 @@ def _section(registry: Registry, hook: Hook) -> str:
         facts["Phase"] = hook.phase
     if omittable := [f"`{parameter.name}`" for parameter in hook.parameters if parameter.omittable]:
         facts["May leave out"] = ", ".join(omittable)
-    if by_name := [f"`{parameter.name}`" for parameter in hook.parameters if parameter.by_name]:
-        facts["Passed by name"] = ", ".join(by_name)
+    if hook.by_name:
+        facts["Passed by name"] = ", ".join(f"`{name}`" for name in hook.by_name)
     table = ["| | |", "|---|---|", *(f"| {name} | {value} |" for name, value in facts.items())]
     doc = hook.doc.replace("<", "&lt;")  # A user's own text must not become markup.
     return "\n".join([f"### {hook.key}", "", doc, "", "```python", *signatures, "```", "", *table, ""])
