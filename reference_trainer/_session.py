@@ -18,6 +18,7 @@ from reference_trainer._data.sources import LoaderSources
 from reference_trainer._data.training import TrainingData
 from reference_trainer._data.transfer import BatchTransfer
 from reference_trainer._data.validation_schedule import ValidationSchedule
+from reference_trainer._dispatch.closing import ClosingHooks
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._metrics.logger_set import LoggerSet
 from reference_trainer._metrics.store import Collection, MetricStore
@@ -44,6 +45,7 @@ class Session:
     eval_modes: EvalModes
     # These are made for it.
     hooks: Dispatcher
+    closing: ClosingHooks
     signals: Signals
     ranks: OneRank
     stopping: Stopping

@@ -100,6 +100,11 @@ class HasHyperparameters:
             self._hparams = values  # A configuration library's own mapping keeps its features.
 
 
+def initial_hyperparameters(owner: HasHyperparameters) -> Any:
+    """Return `hparams_initial` without copying it, which could be a whole network. Do not change the result."""
+    return owner._hparams_initial  # noqa: SLF001
+
+
 def logs_hyperparameters(owner: HasHyperparameters) -> bool:
     return owner._log_hyperparams  # noqa: SLF001
 

@@ -306,6 +306,11 @@ def attached_trainer(module: Module) -> Trainer | None:
     return module._trainer  # noqa: SLF001
 
 
+def toggled_parameters(module: Module) -> list[Tensor]:
+    """Return those that `toggle_optimizer` has frozen for the time being."""
+    return getattr(module, "_toggled", [])
+
+
 def session_of(trainer: Trainer) -> Session:
     """That of the trainer's current or latest call. This is how modules and built-in callbacks reach its parts."""
     return trainer._session  # noqa: SLF001

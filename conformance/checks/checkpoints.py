@@ -237,7 +237,8 @@ def expect_last(each: Scenario, judge: Judge) -> None:
     updates = files["updates"].get(files["last"])
     seen = "none that can be read" if updates is None else f"one from after {updates}"
     expect((updates or 0) >= (newest or 1), f"a last checkpoint from after {newest} updates or more", seen, ledger)
-    if settings.save_last == "link" and settings.save_top_k:
+    # A last checkpoint that is newer than every kept file has nothing to link to.
+    if settings.save_last == "link" and settings.save_top_k and updates in _others(files).values():
         expect(files["last"] in files["links"], "the last checkpoint to be a link", "a copy", ledger)
 
 
@@ -303,7 +304,7 @@ def _debug_run(judge: Judge) -> None:
 
 
 def _relative_link(judge: Judge) -> None:
-    ledger = judge.run(_saving("link", _FIT, save_last="link"))
+    ledger = judge.run(_saving("link_to_latest", _SHORT, monitor=None, save_top_k=-1, save_last="link"))
     links = _files(ledger)["links"]
     expect(links and not any(links.values()), "a relative link", "an absolute one" if links else "no link", ledger)
 

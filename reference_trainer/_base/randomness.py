@@ -14,6 +14,8 @@ from reference_trainer._base.errors import MisconfigurationException
 
 _SEED_VARIABLE = "PL_GLOBAL_SEED"
 _WORKERS_VARIABLE = "PL_SEED_WORKERS"
+_BIT_GENERATORS = {name: getattr(np.random, name) for name in ("MT19937", "PCG64", "PCG64DXSM", "Philox", "SFC64")}
+_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 def seed_everything(seed: int | None = None, workers: bool = False, verbose: bool = True) -> int:
@@ -70,25 +72,45 @@ def restore(state: dict[str, Any], device: torch.device) -> None:
         getattr(torch, device.type).set_rng_state(from_bytes(state[device.type]), device)
 
 
+def is_generator(value: Any) -> bool:
+    """Whether it is a generator of Python, NumPy or torch that has a state."""
+    return issubclass(type(value), _GENERATORS) and not issubclass(type(value), random.SystemRandom)
+
+
 def capture_generator(generator: Any) -> Any:
-    """The state of a generator of Python, NumPy or torch, and `None` for anything else."""
     if isinstance(generator, torch.Generator):
         return as_bytes(generator.get_state())
     if isinstance(generator, np.random.Generator):
         return _without_arrays(generator.bit_generator.state)
     if isinstance(generator, np.random.RandomState):
         return _without_arrays(generator.get_state(legacy=False))
-    return generator.getstate() if type(generator) is random.Random else None
+    return generator.getstate()
+
+
+def is_generator_state(state: Any) -> bool:
+    return isinstance(state, bytes | tuple) or (isinstance(state, dict) and "bit_generator" in state)
+
+
+def new_generator_for(state: Any) -> Any:
+    """Return a generator of the kind that the state is from."""
+    if isinstance(state, bytes):
+        is_hosts = len(state) == len(torch.get_rng_state())
+        return torch.Generator("cpu" if is_hosts else torch.accelerator.current_accelerator())
+    if isinstance(state, tuple):
+        return random.Random()
+    bits = _BIT_GENERATORS[state["bit_generator"]]()
+    return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
 
 
 def restore_generator(generator: Any, state: Any) -> None:
-    if isinstance(generator, torch.Generator):
+    """A state of another kind of generator is passed over: the program has changed."""
+    if isinstance(generator, torch.Generator) and isinstance(state, bytes):
         generator.set_state(from_bytes(state))
-    elif isinstance(generator, np.random.Generator):
+    elif isinstance(generator, np.random.Generator) and isinstance(state, dict):
         generator.bit_generator.state = _with_arrays(state)
-    elif isinstance(generator, np.random.RandomState):
+    elif isinstance(generator, np.random.RandomState) and isinstance(state, dict):
         generator.set_state(_with_arrays(state))
-    elif type(generator) is random.Random:
+    elif isinstance(generator, random.Random) and isinstance(state, tuple):
         generator.setstate(state)
 
 

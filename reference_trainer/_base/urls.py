@@ -36,8 +36,9 @@ def file_system(url: str) -> tuple[Any, str]:
 def names_in(folder: str) -> list[str]:
     system, path = file_system(folder)
     try:
-        return [each.rstrip("/").rpartition("/")[2] for each in system.ls(path, detail=False)]
-    except FileNotFoundError:
+        entries = [entry.rstrip("/") for entry in system.ls(path, detail=False)]
+        return [entry.rpartition("/")[2] for entry in entries if entry != path.rstrip("/")]  # A file lists itself.
+    except (FileNotFoundError, NotADirectoryError):
         return []
 
 
@@ -84,15 +85,17 @@ class Mirror:
         """Start from the file of that name at the URL, if there is one."""
         system, path = file_system(f"{self.url}/{name}")
         if system.isfile(path):
-            system.get_file(path, str(self.folder / name))
+            copy = self.folder / name
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            system.get_file(path, str(copy))
+            self._uploaded[copy] = _stamp(copy)
 
     def push(self) -> None:
         """Upload the files that have changed."""
         started = time.monotonic()
         try:
             for path in sorted(each for each in self.folder.rglob("*") if each.is_file()):
-                status = path.stat()
-                if self._uploaded.get(path) != (stamp := (status.st_size, status.st_mtime_ns)):
+                if self._uploaded.get(path) != (stamp := _stamp(path)):
                     upload(path, f"{self.url}/{path.relative_to(self.folder).as_posix()}")
                     self._uploaded[path] = stamp
         finally:
@@ -111,6 +114,11 @@ class Mirror:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.url,)
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
 
 
 def _remove_if_made_by(process: int, folder: Path) -> None:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from reference_trainer._base import paths
 from reference_trainer._base.batches import map_members
 from reference_trainer._base.paths import PathLike
 from reference_trainer._checkpoint_io.plugins import CheckpointIO, TorchCheckpointIO
@@ -89,6 +90,13 @@ class AsyncCheckpointIO(CheckpointIO):
 def finish_writes(storage: CheckpointIO) -> None:
     if isinstance(storage, AsyncCheckpointIO):
         storage.wait()
+
+
+def stamp_of_saved(storage: CheckpointIO, path: paths.Location) -> float | None:
+    """Return something that changes if anyone else touches a file that was saved. Nobody can while it is written."""
+    if isinstance(storage, AsyncCheckpointIO) or not paths.is_file(path):
+        return None
+    return paths.modified(path)
 
 
 def _copy(checkpoint: dict[str, Any]) -> dict[str, Any]:

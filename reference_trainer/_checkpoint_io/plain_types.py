@@ -12,6 +12,8 @@ from torch import Tensor
 from reference_trainer._base.states import RunningStage, TrainerFn, TrainerStatus
 from reference_trainer.hyperparameters import AttributeDict
 
+_OWN_ENUMS = frozenset((RunningStage, TrainerFn, TrainerStatus))
+_LEAVES = frozenset((int, float, str, Tensor))
 _PLACES_KEY = "hookspec_attribute_dicts"
 
 _Place = tuple[Any, ...]
@@ -27,7 +29,9 @@ def to_plain_types(checkpoint: dict[str, Any]) -> dict[str, Any]:
             places.append(place)
             return dict(value)
         if type(value) is dict:
-            return {_as_text(key): each for key, each in value.items()} if any(map(_is_own_enum, value)) else value
+            if not _OWN_ENUMS.isdisjoint(map(type, value)):
+                return {_as_text(key): member for key, member in value.items()}
+            return value
         return _as_text(value)
 
     converted: dict[str, Any] = _converted(checkpoint, plain)
@@ -44,12 +48,8 @@ def with_attribute_dicts(checkpoint: dict[str, Any]) -> dict[str, Any]:
     return _converted(checkpoint, restored) if places else checkpoint
 
 
-def _is_own_enum(value: Any) -> bool:
-    return type(value) in (RunningStage, TrainerFn, TrainerStatus)
-
-
 def _as_text(value: Any) -> Any:
-    return value.value if _is_own_enum(value) else value
+    return value.value if type(value) in _OWN_ENUMS else value
 
 
 def _converted(checkpoint: dict[str, Any], convert: Callable[[Any, _Place], Any]) -> Any:
@@ -63,7 +63,7 @@ def _converted(checkpoint: dict[str, Any], convert: Callable[[Any, _Place], Any]
         changes = {
             key: new
             for key, member in _members(value)
-            if type(member) not in (int, float, str, Tensor) and (new := visit(member, (*place, key))) is not member
+            if type(member) not in _LEAVES and (new := visit(member, (*place, key))) is not member
         }
         ancestors.remove(id(value))
         return convert(_changed(value, changes) if changes else value, place)

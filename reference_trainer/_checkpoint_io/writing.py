@@ -100,7 +100,7 @@ def _lock(file: IO[bytes]) -> None:
 
 def _remove_orphans(folder: Path) -> None:
     """Delete what killed processes were writing."""
-    for partial in folder.glob(f".*{_PARTIAL}"):
+    for partial in [folder / name for name in os.listdir(folder) if name.endswith(_PARTIAL)]:
         with suppress(OSError):
             if partial.stat().st_size:  # The writer of an empty one may be about to lock it.
                 with partial.open("r+b") as file:

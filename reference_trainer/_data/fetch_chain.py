@@ -62,6 +62,6 @@ def build_fetch_chain(
     )
     fetch = ranks.fetching_together(batches) if ends_together else batches.next_or_end
     if overlaps:
-        overlapped = OverlappedTransfer(batches, transfer, profiler)
+        overlapped = OverlappedTransfer(batches, transfer, profiler, observer or PullObserver())
         return FetchChain(batches, fetch, overlapped.run, overlapped.close)
     return FetchChain(batches, fetch, transfer.run, batches.close)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from reference_trainer._data.combined import END, CombinedLoader, CombinedPass, length_of
@@ -23,6 +24,13 @@ class PullObserver:
 
     def after_pull(self, batches: LoaderPass, batch: Any) -> None:
         pass
+
+    def before_transfer_ahead(self, *, has_batch: bool) -> None:
+        """Under `overlap_transfer`, the next batch, if there is one, is about to go through hooks that may draw."""
+
+    def transferring_first(self) -> AbstractContextManager[None]:
+        """Surrounds the transfer of a batch that was not transferred ahead."""
+        return nullcontext()
 
 
 def start(loader: Any) -> Iterator[Any]:

@@ -10,7 +10,7 @@ import torch
 
 from reference_trainer._base.batches import map_members
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._data.loader_pass import LoaderPass
+from reference_trainer._data.loader_pass import LoaderPass, PullObserver
 from reference_trainer._data.transfer import BatchTransfer
 from reference_trainer.profilers import Profiler
 
@@ -35,7 +35,10 @@ class OverlappedTransfer:
     the hooks run in the same order, and nothing overlaps.
     """
 
-    def __init__(self, batches: LoaderPass, transfer: BatchTransfer, profiler: Profiler) -> None:
+    def __init__(
+        self, batches: LoaderPass, transfer: BatchTransfer, profiler: Profiler, observer: PullObserver
+    ) -> None:
+        self._observer = observer
         self._batches = batches
         self._transfer = transfer
         self._device = transfer.device
@@ -46,10 +49,13 @@ class OverlappedTransfer:
 
     def run(self, batch: Any, dataloader_idx: int) -> Any:
         if not self._under_way:
-            self._launch(batch, dataloader_idx)
+            with self._observer.transferring_first():
+                self._launch(batch, dataloader_idx)
         moved = self._under_way.pop()
         self._join()
         _record_use(moved, self._streams.current_stream(self._device))
+        if self._transfer.calls_hooks:
+            self._observer.before_transfer_ahead(has_batch=bool(self._batches.waiting))
         if self._batches.waiting:
             self._launch(self._batches.waiting[0], dataloader_idx)
         return moved

@@ -118,6 +118,12 @@ class LoaderSources:
     def note_reload(self, name: str) -> None:
         self._loaded_at[name] = self._position.epoch
 
+    def undo_reload(self, name: str, progress: dict[str, Any]) -> None:
+        """Have the next reload be due when it was by this earlier `state_dict`."""
+        self._loaded_at.pop(name, None)
+        if name in (loaded_at := progress.get("loaded_at", {})):
+            self._loaded_at[name] = loaded_at[name]
+
     def note_counts(self, name: str, counts: list[float]) -> None:
         self.latest.counts[name] = counts
 

@@ -23,6 +23,10 @@ class BatchTransfer:
         called = ("precision.convert_input", "on_before_batch_transfer", "strategy.batch_to_device")
         self._only_move = self._hooks.skipping(called, move_to_device, worker="transfer_batch_to_device")
 
+    @property
+    def calls_hooks(self) -> bool:
+        return self._only_move is None
+
     def run(self, batch: Any, dataloader_idx: int) -> Any:
         if self._only_move:
             return self._only_move(batch, self.device)

@@ -198,10 +198,13 @@ class Dispatcher(HookCalls):
         if call := self.skipping([key], work, worker or key, keeps):
             setattr(self, self._records[key].attribute, call)
 
-    def call_last(self, key: str, instances: Collection[int]) -> None:
-        """Have the objects of those ids come after all other owners of a hook."""
-        calls = sorted(self._calls(key), key=lambda each: id(each[0].instance) in instances)
-        setattr(self, self._records[key].attribute, _combine([each for each in calls if each[1] is not _do_nothing]))
+    def busy_calls(self, key: str) -> list[tuple[Any, HookCall]]:
+        """Return each owner's object and call of a hook, in order, without the calls that do nothing."""
+        return [(host.instance, call) for host, call in self._calls(key) if call is not _do_nothing]
+
+    def rebind(self, key: str, call: HookCall) -> None:
+        """Have the hook be `call`, which is made of its `busy_calls`."""
+        setattr(self, self._records[key].attribute, call)
 
     def leaving_out(self, parameter: str, stage: str) -> list[str]:
         """The implementations of a stage's hooks that cannot receive `parameter`."""

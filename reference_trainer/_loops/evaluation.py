@@ -77,6 +77,9 @@ class EvaluationLoop:
             s.loaders.note_counts(name, [feed.count() for feed in self._feeds])
         return self._feeds
 
+    def forget_loaders(self) -> None:
+        self._feeds = None
+
     def predict(self, predictions: Predictions) -> list[Any] | None:
         """`evaluate`, handing each step's result to `predictions`."""
         request, self._predictions = self._request, predictions
@@ -121,18 +124,16 @@ class EvaluationLoop:
         hooks.start()
         hooks.epoch_start()
         if self._in_fit and s.position.total_batches:
-            logged.note_filled_metrics(
-                [*metric_objects(s.module).values(), *s.training_log.logged_objects()], "training"
-            )
+            logged.interrupt_training(metric_objects(s.module).values(), s.training_log)
         for index, (feed, count) in enumerate(zip(feeds, counts, strict=True)):
             if index:
+                logged.next_loader()
                 chain = self._start(feed, count, index)
             try:
                 self._run_loader(chain, count, index, (index,) if len(feeds) > 1 else ())
             finally:
                 s.loaders.stop(chain)
             logged.compute_metrics()
-            logged.note_filled_metrics(logged.logged_objects(), f"loader {index}")
             s.ranks.after_evaluation_loader()
         if self._in_fit and not self._is_sanity_check:  # From here on, a checkpoint resumes after this validation.
             s.position.finish_validation()

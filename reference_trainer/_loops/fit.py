@@ -43,7 +43,7 @@ class FitLoop:
         try:
             with torch.enable_grad():
                 with resume.train_start():
-                    self.validation.load_if_due_this_epoch()
+                    self.validation.load_before_training()
                     s.metrics.switch_to(s.training_log)
                     s.hooks.on_train_start()
                 self._follow_changes()
@@ -56,7 +56,7 @@ class FitLoop:
                 s.hooks.on_train_end()
         finally:
             s.training_data.stop()
-            s.training_log.reset()
+        s.training_log.reset()  # After a failure, a checkpoint that `on_exception` saves still needs it.
 
     def _run_epoch(self) -> None:
         s, resume, at = self.session, self.resume, self.session.position
@@ -65,8 +65,8 @@ class FitLoop:
             resume.next_epoch()
             self._load_data()
         if at.open_epoch():
-            with resume.epoch_start():
-                s.hooks.on_train_epoch_start()
+            resume.before_epoch_start()
+            s.hooks.on_train_epoch_start()
             self._follow_changes()
 
         chain = resume.open_pass(s.stopping.last_reachable_batch() if s.module.automatic_optimization else math.inf)
@@ -82,7 +82,7 @@ class FitLoop:
         s.hooks.on_train_epoch_end()
         self.schedulers.after_epoch()
         if s.settings.loggers:
-            s.loggers.send(s.training_log.epoch_row(), default_step=at.logger_step - 1)
+            s.loggers.send_epoch_row(s.training_log)
         s.metrics.reset_epoch()
         at.count_epoch()
         self.optimization.end_epoch()
@@ -122,7 +122,7 @@ class FitLoop:
                 self.schedulers.after_batch()
             hooks.on_train_batch_end(outputs, source.batch, source.index)
             if settings.loggers and at.closes_window and s.loggers.step_row_due():
-                s.loggers.send(s.training_log.take_step_row(), default_step=at.logger_step)
+                s.loggers.send_step_row(s.training_log)
             ranks.stop_if_signalled()
 
     def _finish_unannounced_end(self) -> None:
@@ -136,7 +136,7 @@ class FitLoop:
             self.optimization.apply_pending(at.batches - 1)
         self.schedulers.after_batch()
         if at.window_pending and s.loggers.step_row_due():
-            s.loggers.send(s.training_log.take_step_row(), default_step=at.logger_step)
+            s.loggers.send_step_row(s.training_log)
 
     def _load_data(self) -> None:
         self.session.training_data.load(self.resume.request_loader)

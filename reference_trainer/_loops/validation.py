@@ -32,9 +32,17 @@ class Validation:
             self._loop.evaluate()
             s.hooks.on_sanity_check_end()
 
-    def load_if_due_this_epoch(self) -> None:
-        if self._loop is not None and self.session.validation_schedule.includes_this_epoch():
+    def load_before_training(self) -> None:
+        """Get the loaders for `on_train_start`. A resumed run also gets those that its checkpoint's run had."""
+        s, resume = self.session, self._resume
+        if self._loop is None:
+            return
+        if s.validation_schedule.includes_this_epoch() or (
+            resume.had_validation_loaders and not s.loaders.reload_due("val")
+        ):
             self._loop.load()
+        if resume.made_validation_loaders_early:
+            self._loop.forget_loaders()
 
     def run_if_due(self) -> None:
         s, at = self.session, self.session.position

@@ -9,6 +9,7 @@ from torch import Tensor
 from reference_trainer._base.position import Position
 from reference_trainer._base.settings import Settings
 from reference_trainer._base.stop_requests import StopRequests
+from reference_trainer._metrics.store import Collection
 from reference_trainer.profilers import Profiler
 
 
@@ -24,13 +25,21 @@ class LoggerSet:
         self._evaluation_steps: Counter[int] = Counter()
         self._steps_to_resume_at: dict[int, int] = {}
 
-    def call(self, logger: Any, method: str, /, *args: Any, **kwargs: Any) -> None:
-        if not self._rank:
-            self._profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))(*args, **kwargs)
+    def call(self, logger: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        if self._rank:
+            return None
+        timed = self._profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))
+        return timed(*args, **kwargs)
 
     def step_row_due(self) -> bool:
         every = self._settings.log_every_n_steps
         return every > 0 and ((self._position.logger_step + 1) % every == 0 or self._stop_requests.any)
+
+    def send_step_row(self, training_log: Collection) -> None:
+        self.send(training_log.take_step_row(), default_step=self._position.logger_step)
+
+    def send_epoch_row(self, training_log: Collection) -> None:
+        self.send(training_log.take_epoch_row(), default_step=self._position.logger_step - 1)
 
     def send(self, values: Mapping[str, Any], *, step: int | None = None, default_step: int = 0) -> None:
         """Send one row. Without `step`, it goes at a metric named `step`, else at `default_step` with the epoch."""

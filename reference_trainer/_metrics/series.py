@@ -12,7 +12,13 @@ import torch
 from torch import Tensor
 
 from reference_trainer._base.errors import MisconfigurationException
-from reference_trainer._metrics.objects import is_metric_object, latest_batch_value, state_holders
+from reference_trainer._metrics.objects import (
+    Snapshot,
+    compute_from,
+    is_metric_object,
+    latest_batch_value,
+    state_holders,
+)
 from spec import Hook
 
 Options = tuple[bool, bool, bool | None, bool | None, str | Callable[..., Any], bool]
@@ -51,6 +57,8 @@ class Series:
         self.settled: Tensor | None = None
         """The epoch value of all ranks, once they have worked it out."""
         self.metric: Any = None
+        self.own_state: Snapshot | None = None
+        """What this series' batches have added to `metric`, if that holds others too."""
         self._latest: Any = None
         self._total: Any = None
         self._weight = 0
@@ -165,7 +173,7 @@ class Series:
             return self.settled
         if self.metric is None:
             return self._as_tensor(self._total) / (self._weight if self.is_weighted else 1)
-        value = self.metric.compute()
+        value = self.metric.compute() if self.own_state is None else compute_from(self.metric, self.own_state)
         if not isinstance(value, Tensor) or value.numel() != 1:
             raise MisconfigurationException(
                 f"{self._call} got a {type(self.metric).__name__} that computes more than one number. "

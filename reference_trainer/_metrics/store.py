@@ -12,8 +12,9 @@ from torch import Tensor
 from reference_trainer._base.batches import batch_sizes
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.position import Phase, Position
-from reference_trainer._metrics.objects import is_metric_object
+from reference_trainer._metrics.objects import Snapshot, is_metric_object, restore_snapshot, snapshot_of
 from reference_trainer._metrics.series import Options, Series
+from reference_trainer._metrics.shared_objects import NewBatches
 from spec import Hook
 
 
@@ -27,11 +28,15 @@ class Collection:
         self.dataloader_idx: int | None = None
         """Set only where there are several loaders."""
         self.epoch_over = False
+        self.values_logged = 0
         self.series: dict[tuple[str, str, int | None], Series] = {}
         self.unsent: dict[Series, None] = {}
         """The step series with a value that no logger has had yet, in order."""
-        self._filled: dict[int, tuple[int, str]] = {}
-        """For each torchmetrics object that holds other batches: how many, and whose."""
+        self._sent_for_epoch: set[Series] = set()
+        self._of_evaluation: NewBatches | None = None
+        self._of_loader: NewBatches | None = None
+        self._of_training: list[tuple[Any, Snapshot]] = []
+        """The torchmetrics objects that training logs, as it left them for this validation."""
 
     def set_takes_iterator(self, takes_iterator: bool) -> None:
         self.takes_iterator = takes_iterator
@@ -40,22 +45,57 @@ class Collection:
         """Take on one that was logged before a checkpoint, or on another rank."""
         self.series[series.hook.name, name, series.dataloader_idx] = series
 
-    def note_filled_metrics(self, objects: Iterable[Any], filler: str) -> None:
-        self._filled |= {id(each): (each.update_count, filler) for each in objects if each.update_count}
+    def await_row(self, series: Series) -> None:
+        self.unsent[series] = None
+
+    def forget_series(self) -> None:
+        """Drop what has been logged, and leave the torchmetrics objects as they are."""
+        self.series.clear()
+        self.unsent.clear()
+
+    def interrupt_training(self, objects: Iterable[Any], training_log: Collection) -> None:
+        """Call this when a validation begins. Any of `objects` may hold training batches."""
+        logged = training_log.logged_objects()
+        self._of_evaluation = NewBatches([*objects, *logged], "training")
+        self._of_training = [(metric, snapshot_of(metric)) for metric in logged if metric.update_count]
+
+    def next_loader(self) -> None:
+        """Call this between two evaluation loaders."""
+        for series in self.series.values():
+            is_computed_later = series.shared and series.dataloader_idx is not None and series.own_state is None
+            if series.metric is not None and is_computed_later:
+                series.own_state = snapshot_of(series.metric)
+        if self._of_loader is not None:
+            self._of_loader.stop()
+        self._of_loader = NewBatches(self.logged_objects(), "an earlier loader")
+
+    def borrowed_from_training(self) -> list[tuple[Any, Snapshot]]:
+        """Return the objects that training logs and this validation has used too, with the state to go back to."""
+        logged = set(map(id, self.logged_objects()))
+        return [
+            (metric, snapshot)
+            for metric, snapshot in self._of_training
+            if id(metric) in logged or metric.update_count > snapshot["updates"]
+        ]
 
     def logged_objects(self) -> list[Any]:
         return [series.metric for series in self.series.values() if series.metric is not None]
 
-    def check_unmixed(self, series: Series) -> None:
-        """Call this on a series' first value. An object that was reset in between has fewer updates, or as many."""
-        updates, filler = self._filled.get(id(series.metric), (0, ""))
-        is_for_all_loaders = self.batch is None and filler != "training"
-        if updates and series.on_epoch and not is_for_all_loaders and series.metric.update_count > updates:
-            warnings.warn(
-                f"`self.log({series.name!r})` got a {type(series.metric).__name__} that still holds the batches of "
-                f"{filler}, so its value mixes both. Give each loader and stage a metric object of its own.",
-                stacklevel=4,
-            )
+    def keep_apart(self, series: Series) -> None:
+        """Have a series' value leave out the batches that its object has from training, or from another loader."""
+        followers = [self._of_evaluation] if series.dataloader_idx is None else [self._of_loader, self._of_evaluation]
+        for new in followers:
+            if new is not None and series.on_epoch and new.is_mixed(series.metric):
+                series.own_state = new.state_of(series.metric)
+                series.settled = None
+                if series.own_state is None:
+                    warnings.warn(
+                        f"`self.log({series.name!r})` got a {type(series.metric).__name__} that still holds the "
+                        f"batches of {new.earlier}, so its value mixes both. Give each loader and stage a metric "
+                        "object of its own.",
+                        stacklevel=1,
+                    )
+                return
 
     def batch_size(self, name: str) -> int:
         if self.batch is None:
@@ -74,21 +114,44 @@ class Collection:
     def compute_metrics(self) -> None:
         """Fix the values of torchmetrics objects, before a hook resets them or another loader adds to them."""
         for series in self.series.values():
-            if series.metric is not None and series.on_epoch and not series.shared:  # Ranks do that together.
+            if series.metric is None or not series.on_epoch:
+                continue
+            if series.dataloader_idx in (None, self.dataloader_idx):
+                self.keep_apart(series)
+            if not series.shared:  # Ranks do that together.
                 series.epoch_value()
 
     def reset(self) -> None:
+        for new in (self._of_loader, self._of_evaluation):
+            if new is not None:
+                new.stop()
+        borrowed = self.borrowed_from_training()
         for series in self.series.values():
             if series.metric is not None:
                 series.metric.reset()
+        for metric, snapshot in borrowed:
+            restore_snapshot(metric, snapshot)
+        self._of_loader = self._of_evaluation = None
+        self._of_training = []
         self.series.clear()
         self.unsent.clear()
+        self._sent_for_epoch.clear()
         self.epoch_over = False
 
     def take_step_row(self) -> dict[str, Tensor]:
         values = {series.step_name: series.step_value() for series in self.unsent if series.to_logger}
         self.unsent.clear()
         return {name: value for name, value in values.items() if value is not None}
+
+    def take_epoch_row(self) -> dict[str, Tensor]:
+        """Return the epoch values that the loggers have not had yet."""
+        due = self._unsent_for_epoch()
+        self._sent_for_epoch.update(due)
+        return {series.epoch_name: series.epoch_value() for series in due}
+
+    def _unsent_for_epoch(self) -> list[Series]:
+        for_loggers = (series for series in self.series.values() if series.on_epoch and series.to_logger)
+        return [series for series in for_loggers if series not in self._sent_for_epoch]
 
     def epoch_row(self, dataloader_idx: int | None = None) -> dict[str, Tensor]:
         """The epoch values for the loggers, optionally without those of the other loaders."""
@@ -136,7 +199,6 @@ class MetricStore:
         collection = self.collection
         key = (hook.name, name, collection.dataloader_idx if per_loader else None)
         series = collection.series.get(key)
-        is_first = series is None
         if series is None or hook.logging is None:
             series = Series(hook, name, options, key[2])
         elif series.options != options:
@@ -150,8 +212,9 @@ class MetricStore:
             needs_size = series.is_weighted and (type(value) is Tensor or not is_metric_object(value))
             batch_size = collection.batch_size(name) if needs_size else 1
         series.add(value, batch_size)
-        if is_first and series.metric is not None:
-            collection.check_unmixed(series)
+        if collection.epoch_over and series.metric is not None:
+            collection.keep_apart(series)
+        collection.values_logged += 1
         collection.series[key] = series  # Only now, so that a refused value leaves nothing behind.
         self._unpublished[series] = (self._position.total_batches, self._position.phase)
         if series.on_step:

@@ -28,6 +28,8 @@ _OWN_LOOP = "hookspec"
 
 def gather(session: Session, resume: Resume, *, weights_only: bool) -> Checkpoint:
     hooks, position, settings = session.hooks, session.position, session.settings
+    if not weights_only:
+        resume.logs.send_due_row()
     checkpoint: Checkpoint = {
         FORMAT_KEY: FORMAT,
         "pytorch-lightning_version": LIGHTNING_VERSION,
@@ -168,17 +170,19 @@ def restore_training_state(session: Session, resume: Resume, checkpoint: Checkpo
                 f"{path} has {len(checkpoint[key])} `{key}`, but `configure_optimizers` now gives "
                 f"{len(configured)}. Configure the same ones, or load only the weights."
             )
+    own = _own_state(session, checkpoint)
+    resume.added_parameters.add_again(own.get("added_parameters", []), checkpoint["optimizer_states"])
     try:
         session.hooks.strategy_load_optimizer_state_dict(checkpoint)
     except ValueError as error:
         if "parameter group" not in str(error):
             raise
         raise CheckpointError(
-            f"{path} does not fit the optimizers: {error}. If training added a parameter group, have "
-            "`configure_optimizers` give it too."
+            f"{path} does not fit the optimizers: {error}. Have `configure_optimizers` give the groups that the "
+            "run had when it saved."
         ) from error
     for config, state in zip(settings.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
         config.scheduler.load_state_dict(state)
-    resume.load_state_dict(_own_state(session, checkpoint))
+    resume.load_state_dict(own)
     for optimizer in settings.optimizers if session.position.global_step else ():
         optimizer._opt_called = True  # noqa: SLF001  # Or torch warns of a pending scheduler step as too early.

@@ -1,76 +1,138 @@
-"""Carries the metrics of an unfinished training epoch through a checkpoint."""
+"""Carries through a checkpoint what has been added up and not reported yet."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor
 
-from reference_trainer._base.batches import map_members, move_to_device
-from reference_trainer._metrics.objects import metric_objects
+from reference_trainer._base.batches import map_members
+from reference_trainer._base.position import Phase
+from reference_trainer._metrics.objects import has_added_up, is_metric_object, restore_snapshot, snapshot_of
 from reference_trainer._metrics.series import Series
+from reference_trainer._metrics.store import Collection
+from reference_trainer._resume.owned_modules import owned_modules
 from reference_trainer._session import Session
+
+State = dict[str, Any]
 
 
 class PartialMetrics:
-    """What the epoch's batches have added up: in `self.log`, and in the module's torchmetrics objects."""
+    """The sums of `self.log` in an unfinished epoch, the step values that await a row, and torchmetrics objects."""
 
     def __init__(self, session: Session) -> None:
-        self._module, self._position, self._registry = session.module, session.position, session.hooks.registry
-        self._store, self._logged = session.metrics, session.training_log
-        self._held: dict[str, Any] = {}
+        self._session = session
+        self._position = session.position
+        self._logged = session.training_log
+        self._held: State = {}
+        self._before_validation: State | None = None
 
     def freeze(self) -> None:
-        """A limit has cut the epoch short. Its end resets the metrics, which a later checkpoint still needs."""
-        self._held = self._gather()
+        """Training stops here. What an epoch's end resets, or a later `test` adds, must not reach a checkpoint."""
+        self._held = self._held or self._gather()
 
     def release(self) -> None:
         self._held = {}
 
-    def state_dict(self) -> dict[str, Any]:
-        return (self._held or self._gather()) if self._position.resume_point().batches else {}
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """A validation that a checkpoint interrupts is run again, and must not count its first batches twice."""
+        self._before_validation = self._snapshots(set())
+        yield
+        self._before_validation = None
 
-    def _gather(self) -> dict[str, Any]:
-        objects, current = metric_objects(self._module), self._store.collection
-        paths = {id(metric): path for path, metric in objects.items()}
-        sums = []
-        for (_, name, _), series in self._logged.series.items():
-            rule = series.hook.logging
-            if series.on_epoch and rule is not None and True in rule.allowed_on_step:
-                entry: dict[str, Any] = {"hook": series.hook.key, "name": name, "options": series.meaning}
-                if series.shared:
-                    entry["shared"] = True
-                if series.metric is None:
-                    sums.append(entry | {"sums": series.sums()})
-                elif id(series.metric) in paths:
-                    sums.append(entry | {"metric": paths[id(series.metric)]})
-        # A validation under way resets its own objects when it ends, or is run again from its start.
-        validating = set() if current.training else {id(series.metric) for series in current.series.values()}
-        states = {
-            path: {"updates": metric.update_count, "state": _copy(metric.metric_state)}
-            for path, metric in objects.items()
-            if metric.update_count and id(metric) not in validating
-        }
-        return {"epoch_sums": sums, "metric_objects": states}
+    def state_dict(self) -> State:
+        state = self._held or self._gather()
+        return state | {"metric_objects": _on_host(state["metric_objects"])}
 
-    def load_state_dict(self, saved: dict[str, Any]) -> None:
-        objects = metric_objects(self._module)
-        for path, kept in saved.get("metric_objects", {}).items():
-            if (metric := objects.get(path)) is not None:
+    def load_state_dict(self, saved: State) -> None:
+        """Replace what there is, since the sanity check and `on_train_start` run again before training goes on."""
+        objects = self._objects()
+        snapshots = saved.get("metric_objects", {})
+        is_complete = "unsent_values" in saved  # Earlier releases saved no object between epochs.
+        for path, metric in objects.items():
+            if is_complete and metric.update_count and path not in snapshots:
                 metric.reset()
-                metric._update_count = kept["updates"]  # noqa: SLF001
-                for name, value in kept["state"].items():
-                    setattr(metric, name, move_to_device(_copy(value), metric.device))
+        for path in snapshots.keys() & objects.keys():
+            restore_snapshot(objects[path], snapshots[path])
+        if is_complete:
+            self._logged.forget_series()
         for entry in saved.get("epoch_sums", ()):
-            hook = self._registry.hook(entry["hook"])
+            if "sums" in entry:
+                self._series_for(entry).carry_over(*entry["sums"])
+            elif entry["metric"] in objects:
+                self._series_for(entry).metric = objects[entry["metric"]]
+        for entry in saved.get("unsent_values", ()):
+            series = self._series_for(entry)
+            series.replace_latest(entry["value"])
+            self._logged.await_row(series)
+
+    def _gather(self) -> State:
+        is_inside_epoch = self._position.resume_point().batches > 0
+        current = self._session.metrics.collection
+        # The trainer resets the objects that were logged, once the hooks that end a validation or an epoch have run.
+        due_a_reset = set() if current.training else _ids_of_objects_in(current)
+        if not is_inside_epoch and self._position.phase is Phase.EPOCH_ENDING:
+            due_a_reset |= _ids_of_objects_in(self._logged)
+        if self._before_validation is not None and self._position.validation_pending:
+            snapshots = self._before_validation
+        else:
+            snapshots = self._snapshots(due_a_reset) | self._borrowed()
+        return {
+            "epoch_sums": list(self._sums()) if is_inside_epoch else [],
+            "unsent_values": list(self._unsent_values()) if is_inside_epoch else [],
+            "metric_objects": snapshots,
+        }
+
+    def _borrowed(self) -> State:
+        """Return the training epoch's state of the objects that the validation under way has borrowed."""
+        borrowed = {id(metric): state for metric, state in self._session.metrics.collection.borrowed_from_training()}
+        return {path: borrowed[id(metric)] for path, metric in self._objects().items() if id(metric) in borrowed}
+
+    def _snapshots(self, left_out: set[int]) -> State:
+        objects = self._objects().items()
+        return {
+            path: snapshot_of(metric) for path, metric in objects if has_added_up(metric) and id(metric) not in left_out
+        }
+
+    def _sums(self) -> Iterator[State]:
+        paths = {id(metric): path for path, metric in self._objects().items()}
+        for (_, name, _), series in self._logged.series.items():
+            if not series.on_epoch:
+                continue
+            if series.metric is None:
+                yield _describe(name, series) | {"sums": series.sums()}
+            elif id(series.metric) in paths:
+                yield _describe(name, series) | {"metric": paths[id(series.metric)]}
+
+    def _unsent_values(self) -> Iterator[State]:
+        for (_, name, _), series in self._logged.series.items() if self._session.settings.loggers else ():
+            if series in self._logged.unsent and series.to_logger and (value := series.step_value()) is not None:
+                yield _describe(name, series) | {"value": _on_host(value)}
+
+    def _series_for(self, entry: State) -> Series:
+        hook = self._session.hooks.registry.hook(entry["hook"])
+        series = self._logged.series.get((hook.name, entry["name"], None))
+        if series is None or not series.carried_over:
             series = Series(hook, entry["name"], entry["options"], None)
             series.shared = entry.get("shared", False)
-            if "sums" in entry:
-                series.carry_over(*entry["sums"])
-            elif entry["metric"] in objects:
-                series.metric, series.carried_over = objects[entry["metric"]], True
-            else:
-                continue
+            series.carried_over = True
             self._logged.adopt(entry["name"], series)
+        return series
+
+    def _objects(self) -> dict[str, Any]:
+        return {path: module for path, module in owned_modules(self._session) if is_metric_object(module)}
 
 
-def _copy(state: Any) -> Any:
-    return state.detach().to("cpu", copy=True) if isinstance(state, Tensor) else map_members(state, _copy)
+def _describe(name: str, series: Series) -> State:
+    return {"hook": series.hook.key, "name": name, "options": series.meaning, "shared": series.shared}
+
+
+def _ids_of_objects_in(collection: Collection) -> set[int]:
+    """A wrapper is not among them, since it may keep values of its own through the reset."""
+    parts = (part for metric in collection.logged_objects() for part in metric.modules() if is_metric_object(part))
+    return {id(part) for part in parts if part.update_count}
+
+
+def _on_host(state: Any) -> Any:
+    return state.detach().to("cpu", copy=True) if isinstance(state, Tensor) else map_members(state, _on_host)

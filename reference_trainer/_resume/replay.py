@@ -115,7 +115,7 @@ class Replay:
             self._state.before_restart(index)
         elif has_state and between_passes and (length := length_of(loader)) and self._data.count % length:
             warn_inexact("the last epoch ended partway through a loader, which goes on from its `state_dict`")
-        elif has_state and between_passes and rng.has_nested_generators(index):
+        elif has_state and between_passes and rng.shuffles_outside_state(index):
             warn_inexact("a loader with state shuffles with a generator that is not part of it. Seed it in `set_epoch`")
         if was_live or (has_state and not between_passes and getattr(loader, "num_workers", 0) > 0):
             warn_inexact(
@@ -125,8 +125,8 @@ class Replay:
         if has_state:
             return
         is_new_pass_next = position.last_batch or (position.epoch and not position.pulled)
-        if isinstance(loader, Iterator) and position.epoch:
-            warn_inexact(f"a training loader is an iterator, which earlier epochs had moved on. {_GIVE_STATE}")
+        if (isinstance(loader, Iterator) or rng.holds_iterator(index)) and position.epoch:
+            warn_inexact(f"a training loader reads from an iterator, which earlier epochs had moved on. {_GIVE_STATE}")
         elif isinstance(loader, DataLoader) and is_new_pass_next and rng.has_hidden_state(loader):
             warn_inexact(
                 "a sampler shuffles with state that is not saved. Keep its generator as an attribute, or seed it in "

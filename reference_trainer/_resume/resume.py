@@ -3,22 +3,28 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, Protocol
 
 from reference_trainer._base.errors import warn_inexact
 from reference_trainer._base.position import Phase
+from reference_trainer._base.states import TrainerStatus
 from reference_trainer._data.fetch_chain import FetchChain
-from reference_trainer._resume.epoch_start_changes import EpochStartChanges
+from reference_trainer._resume.added_parameters import AddedParameters
+from reference_trainer._resume.hook_changes import HookChanges
+from reference_trainer._resume.job import Job
 from reference_trainer._resume.loader_state import LoaderState
+from reference_trainer._resume.log_marks import LogMarks
 from reference_trainer._resume.partial_metrics import PartialMetrics
+from reference_trainer._resume.program_pieces import program_pieces
 from reference_trainer._resume.replay import Replay
 from reference_trainer._resume.rng_snapshots import RngSnapshots
-from reference_trainer._resume.small_parts import Gradients, InterruptedStop
+from reference_trainer._resume.small_parts import Gradients, InterruptedStop, ReplacedOptimizers
 from reference_trainer._session import Session
 
 State = dict[str, Any]
+_OF_ANY_RANK = ("switches", "switches_at_train_start")
 
 
 class Part(Protocol):
@@ -37,12 +43,20 @@ class Resume:
 
     def __init__(self, session: Session, earlier: Resume | None) -> None:
         s = self.session = session
-        self.changes: EpochStartChanges = EpochStartChanges(
-            s.module, s.settings, s.eval_modes, earlier.changes.values if earlier else {}
-        )
+        self.changes: HookChanges = HookChanges(s, earlier.changes.current() if earlier else {})
+        self.added_parameters = AddedParameters(s)
+        self.logs = LogMarks(s)
+        self._job = Job()
         self._rng, loader_state = RngSnapshots(s.device, s.position), LoaderState(s.position)
         self._partial_metrics = PartialMetrics(s)
-        self._same_on_all_ranks: list[Part] = [s.metrics, s.loggers, InterruptedStop(s.stop_requests, s.signals)]
+        self._replaced_optimizers = ReplacedOptimizers(s.settings)
+        self._same_on_all_ranks: list[Part] = [
+            s.metrics,
+            s.loggers,
+            self.logs,
+            self._replaced_optimizers,
+            InterruptedStop(s.stop_requests, s.signals),
+        ]
         self._of_each_rank: list[Part] = [
             loader_state,
             self._rng,
@@ -51,15 +65,37 @@ class Resume:
             Gradients(s.module, s.settings, s.position),
         ]
         self._replay = Replay(s, self._rng, loader_state)
-        self._restore_again: Callable[[], None] = lambda: None
+        self._loaded: State | None = None
+        """This rank's part of the checkpoint, until `on_train_start` has run."""
+        self._reloads_before_validation: State | None = None
         self.is_past_sanity_check = False
+        self.had_validation_loaders: bool | None = None
+        """Whether the checkpoint's run had asked for them, and `None` if that is unknown or there is no checkpoint."""
+        self.made_validation_loaders_early = False
+        """Whether a resumed run has drawn random numbers for loaders that the next validation is to make."""
+
+    def begin(self, job: Job, *, is_restart: bool) -> None:
+        """Call this after `on_fit_start`, and before a checkpoint's training state is loaded."""
+        self._job = job
+        self.logs.identify(job.name(), is_restart=is_restart)
+        self.changes.begin()
+        self._rng.follow_program(program_pieces(self.session))
+
+    def random_state(self) -> State:
+        return self._rng.capture()
 
     def state_dict(self) -> State:
         s = self.session
         own = {key: value for part in self._of_each_rank for key, value in part.state_dict().items()}
         shared = {key: value for part in self._same_on_all_ranks for key, value in part.state_dict().items()}
         position = s.position.state_dict()
-        position["progress"] |= s.loaders.state_dict()
+        is_validated_again = self._reloads_before_validation is not None and s.position.validation_pending
+        position["progress"] |= self._reloads_before_validation if is_validated_again else s.loaders.state_dict()
+        shared |= {
+            "job": self._job.record(s),
+            "added_parameters": self.added_parameters.additions(),
+            "hook_failed": s.closing.open if s.settings.state.status is TrainerStatus.INTERRUPTED else None,
+        }
         return position | own | s.ranks.gather_state(own) | shared
 
     def load_state_dict(self, saved: State) -> None:
@@ -85,7 +121,7 @@ class Resume:
             warn_inexact("the checkpoint has no random state, so shuffling and dropout will differ")
         elif "world_size" in saved and "other_ranks" not in saved:
             warn_inexact("the checkpoint was saved after a failure, when only rank 0's state could be had")
-            own = {key: saved[key] for key in ("switches", "gradients") if key in saved} if s.ranks.rank else saved
+            own = {key: saved[key] for key in (*_OF_ANY_RANK, "gradients") if key in saved} if s.ranks.rank else saved
         elif s.ranks.rank:
             own = saved | saved["other_ranks"][s.ranks.rank - 1]
         self._load_parts(own)
@@ -97,11 +133,13 @@ class Resume:
                 "the checkpoint was saved in the middle of a batch. That batch is trained again, and what it had "
                 "drawn, logged or added to the gradients is not undone"
             )
+        if hook := saved.get("hook_failed"):
+            warn_inexact(f"the checkpoint was saved after a failure in `{hook}`, which not every owner has run")
 
     def _change_world_size(self, saved: State, earlier: int) -> None:
         """No rank's state fits another's shard."""
         s = self.session
-        self._load_parts({"switches": saved.get("switches", {})})
+        self._load_parts({key: saved[key] for key in _OF_ANY_RANK if key in saved})
         warn_inexact(
             f"the checkpoint's world size is {earlier}, and this run's is {s.ranks.size}. The random state, the "
             "loaders' state and an unfinished epoch's metrics are left out, and it goes on after about as many samples"
@@ -111,46 +149,54 @@ class Resume:
     def _load_parts(self, own: State) -> None:
         for part in self._of_each_rank:
             part.load_state_dict(own)
-        self._restore_again = partial(self._undo_train_start, own, list(self.session.settings.optimizers))
-
-    def _undo_train_start(self, own: State, optimizers: list[Any]) -> None:
-        """`on_train_start` may take a resumed run for a fresh one, and reset what the checkpoint has restored."""
-        self.changes.load_state_dict(own)
-        self._partial_metrics.load_state_dict(own)
-        if self.session.settings.optimizers != optimizers:
-            warn_inexact("`on_train_start` has replaced an optimizer that held the checkpoint's state")
+        self._loaded = own
+        if "bookmarks" in own:
+            self.had_validation_loaders = "load.val" in own["bookmarks"]["marks"]
 
     # What the fit loop calls, in the order that it does.
 
     def restore_random_state(self) -> None:
         self._rng.jump_to_checkpoint()
+        self._rng.undo_sanity_check()
 
     def request_loader(self, name: str, mode: str) -> Any:
         loaders = self.session.loaders
         is_new = loaders.reload_due(name) and f"{name}_dataloader" not in loaders.given
-        return self._rng.load(name, partial(loaders.request, name, mode), is_new=is_new)
+        request = partial(loaders.request, name, mode)
+        if name == "val" and self.had_validation_loaders is not None and (is_new or not self.had_validation_loaders):
+            request = partial(self._request_early, request)
+        return self._rng.load(name, request, is_new=is_new)
+
+    def _request_early(self, request: Callable[[], Any]) -> Any:
+        before = self._rng.capture()
+        loader = request()
+        self.made_validation_loaders_early |= self._rng.capture() != before
+        return loader
 
     @contextmanager
     def train_start(self) -> Iterator[None]:
+        """Surround `on_train_start`, which may take a resumed run for a fresh one and reset what has been restored."""
+        self.logs.start_afresh()
         if self._rng.saved is None:  # A resumed run starts its loader where the uninterrupted one would.
             self._replay.start_pass(ahead_of_hooks=True)
-        with self._rng.undoing_draws():
+        with self._rng.undoing_draws(), self.changes.train_start(), self._replaced_optimizers.train_start():
             yield
-            restore, self._restore_again = self._restore_again, lambda: None
-            restore()
+        self._rng.accept_replacements()
+        if self._loaded is not None:
+            self._partial_metrics.load_state_dict(self._loaded)
+            if self.made_validation_loaders_early:
+                self.session.loaders.undo_reload("val", self._loaded["progress"])
+                self._rng.forget_load("val")
+        self._loaded = self.had_validation_loaders = None
+        self.logs.rewind()
 
     def next_epoch(self) -> None:
         self._rng.end_pass()
         self._partial_metrics.release()
 
-    @contextmanager
-    def epoch_start(self) -> Iterator[None]:
-        if not self.session.hooks.is_replaced("on_train_epoch_start"):  # Nothing can draw, save or freeze in it.
-            yield
-            return
-        self._rng.restore_or_snapshot("epoch")
-        with self.changes.noted():
-            yield
+    def before_epoch_start(self) -> None:
+        if self.session.hooks.is_replaced("on_train_epoch_start"):  # Otherwise nothing can draw or save in it.
+            self._rng.restore_or_snapshot("epoch")
 
     def open_pass(self, lookahead_limit: float) -> FetchChain:
         """The epoch's batches, from the first that has not been trained on."""
@@ -159,8 +205,18 @@ class Resume:
         self._replay.catch_up(chain.batches)
         return chain
 
-    def validating(self) -> AbstractContextManager[None]:
-        return self._rng.validating()
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """A validation that a checkpoint interrupts is run again, so that checkpoint gets the state from before it."""
+        self._reloads_before_validation = self.session.loaders.state_dict()
+        with (
+            self._rng.validating(),
+            self._partial_metrics.validating(),
+            self.changes.validating(),
+            self.logs.validating(),
+        ):
+            yield
+        self._reloads_before_validation = None
 
     def end_pass(self) -> None:
         if self.session.position.last_batch:
@@ -171,3 +227,5 @@ class Resume:
 
     def end_training(self) -> None:
         self._rng.freeze()
+        self._partial_metrics.freeze()
+        self.changes.freeze()

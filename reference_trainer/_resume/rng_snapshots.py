@@ -4,20 +4,23 @@ To get back into an epoch, a resumed run asks for the loader, starts it and pass
 random numbers the first time, so each is redone from its snapshot, and then the run jumps to the checkpoint's state.
 """
 
+import copy
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 
 from reference_trainer._base import randomness
+from reference_trainer._base.errors import warn_inexact
 from reference_trainer._base.position import Phase, Position
-from reference_trainer._data.combined import members_of
+from reference_trainer._data.combined import is_stateful, members_of
 from reference_trainer._data.loader_pass import LoaderPass, PullObserver
 from reference_trainer._data.workers import has_live_workers
 from reference_trainer._resume.fingerprint import checksum, fingerprint, sample
-from reference_trainer._resume.shuffle_state import ShuffleState, has_hidden_state, own_generators
+from reference_trainer._resume.shuffle_state import Followed, ShuffleState, has_hidden_state, own_generators
+from reference_trainer._resume.streaming_libraries import starts_each_pass_afresh
 
 State = dict[str, Any]
 
@@ -27,7 +30,7 @@ def _no_checksum() -> None:
 
 
 class RngSnapshots(PullObserver):
-    """The points are `load.train` and `load.val` and, within an epoch, `epoch`, `iter`, `pull.N` and `restart.N`."""
+    """The points are `load.train` and `load.val`, and an epoch's `epoch`, `iter`, `pull.N`, `restart.N`, `transfer`."""
 
     def __init__(self, device: torch.device, position: Position) -> None:
         self.saved: State | None = None
@@ -36,6 +39,7 @@ class RngSnapshots(PullObserver):
         self._position = position
         self._loaders: dict[str, list[Any]] = {}
         self._shuffling: dict[str, ShuffleState] = {}
+        self._of_program = ShuffleState({}, {}, set(), set())
         self._snapshots: dict[str, State] = {}
         self._to_redo: dict[str, State] = {}
         """The checkpoint's snapshots of the points that the resumed run has not come to yet."""
@@ -54,12 +58,26 @@ class RngSnapshots(PullObserver):
         now = self._held or (self._before_validation if point.validation_pending else None) or self._now()
         if point.phase is Phase.IN_BATCH:  # That batch will be pulled again, and is not among those that wait.
             now = {**now, "in_hand": []}
-        return {"bookmarks": {**now, "marks": dict(self._snapshots), "first_batch": self._first_batch()}}
+        return {"bookmarks": {"marks": dict(self._snapshots), **now, "first_batch": self._first_batch()}}
 
     def load_state_dict(self, saved: State) -> None:
         if (own := saved.get("bookmarks")) is not None:
             self.saved, self._resumed_at, self._first_batch = own, own["random"], partial(own.get, "first_batch")
             self._snapshots, self._to_redo = dict(own["marks"]), dict(own["marks"])
+
+    def follow_program(self, pieces: dict[str, Any]) -> None:
+        """Also keep the state of these generators and datasets, which the module or another owner has."""
+        self._of_program = ShuffleState(pieces, self._followed(), set(), set())
+
+    def accept_replacements(self) -> None:
+        for shuffling in (self._of_program, *self._shuffling.values()):
+            shuffling.accept_replacements()
+
+    def forget_load(self, name: str) -> None:
+        """Drop a loader that the checkpoint's run had not asked for yet."""
+        for known in (self._loaders, self._shuffling):
+            known.pop(name, None)
+        self._snapshots.pop(f"load.{name}", None)
 
     def freeze(self) -> None:
         """Training stops here. What is drawn from now on, an uninterrupted run would not have drawn."""
@@ -68,7 +86,7 @@ class RngSnapshots(PullObserver):
     @contextmanager
     def validating(self) -> Iterator[None]:
         """A validation that a checkpoint interrupts is run again from its start."""
-        self._before_validation = self._now()
+        self._before_validation = self._now() | {"marks": dict(self._snapshots)}
         yield
         self._before_validation = None
 
@@ -81,17 +99,17 @@ class RngSnapshots(PullObserver):
     def must_redo(self, name: str) -> bool:
         return name in self._to_redo
 
-    def restore_or_snapshot(self, name: str) -> None:
+    def restore_or_snapshot(self, name: str, *, with_orders: bool = True) -> None:
         """Go back to the checkpoint's snapshot of this point, or else take one."""
         if name in self._to_redo:
             self._restore(self._to_redo.pop(name))
         else:
-            self._snapshots[name] = self._capture()
+            self._snapshots[name] = self.capture(with_orders=with_orders)
 
     @contextmanager
     def undoing_draws(self) -> Iterator[None]:
         """Until a resumed run has caught up, undo what the block draws."""
-        before = None if self.saved is None else self._capture()
+        before = None if self.saved is None else self.capture()
         yield
         if before is not None:
             self._restore(before)
@@ -99,7 +117,7 @@ class RngSnapshots(PullObserver):
     @contextmanager
     def redoing(self, name: str) -> Iterator[None]:
         """`restore_or_snapshot`, but come back afterwards if the block is being done for the second time."""
-        before = self._capture() if self.must_redo(name) else None
+        before = self.capture() if self.must_redo(name) else None
         self.restore_or_snapshot(name)
         yield
         if before is not None:
@@ -114,11 +132,16 @@ class RngSnapshots(PullObserver):
         with self.redoing(point):
             loader = request()
         self._loaders[name] = members_of(loader)
-        taken = self._shuffling["train"].part_ids if name != "train" and "train" in self._shuffling else ()
-        self._shuffling[name] = ShuffleState(self._loaders[name], taken)
+        taken = set(self._shuffling["train"].followed) if name != "train" and "train" in self._shuffling else set()
+        members = {str(index): member for index, member in enumerate(self._loaders[name])}
+        known = set(map(id, own_generators(self._loaders[name])))
+        self._shuffling[name] = ShuffleState(
+            members, self._followed(), taken, known, loaders_keep_state=name == "train"
+        )
         if again:
             self._restore_loader(name, self._resumed_at)
-            if name != "train":  # Those depend on how far the epoch had come.
+            if name != "train":  # For the training loader, these depend on how far the epoch had come.
+                self._restore_validation_states()
                 self.start_again(self.had_live_workers(name))
         return loader
 
@@ -130,26 +153,26 @@ class RngSnapshots(PullObserver):
 
     def start_again(self, loaders: list[Any]) -> None:
         """Stand in for a pass that the checkpoint's run had made, so that the next `iter` is not the first."""
-        before = self._capture()
+        before = self.capture()
         for loader in loaders:
             iter(loader)
         self._restore(before)
 
-    def has_nested_generators(self, index: int) -> bool:
-        """Whether parts of that training loader have any. Going through its state again would draw from them."""
-        parts = self._shuffling["train"].capture()
-        held = [each for path in parts if path.startswith(f"{index}.") for each in parts[path].values()]
-        return any(not isinstance(each, int) for each in held)
+    def shuffles_outside_state(self, index: int) -> bool:
+        return self._shuffling["train"].shuffles_outside_state(index)
+
+    def holds_iterator(self, index: int) -> bool:
+        return self._shuffling["train"].holds_iterator(index)
 
     def has_hidden_state(self, loader: Any) -> bool:
-        return has_hidden_state(loader, partial(self._restore, self._capture()))
+        return has_hidden_state(loader, partial(self._restore, self.capture()))
 
     @contextmanager
     def starting_pass(self) -> Iterator[None]:
         with self.redoing("iter"):
             yield
             if self.saved is not None and self._position.pulled and not self.must_redo("pull.0"):
-                self._to_redo["pull.0"] = self._snapshots["pull.0"] = self._capture()  # It followed at once.
+                self._to_redo["pull.0"] = self._snapshots["pull.0"] = self.capture()  # It followed at once.
 
     def follow(self, batches: LoaderPass, *, pulls_at_once: bool) -> None:
         """Observe the first pull, where a sampler shuffles, and go on only if a lookahead draws random numbers.
@@ -161,7 +184,7 @@ class RngSnapshots(PullObserver):
 
     def before_pull(self, batches: LoaderPass) -> None:
         if batches.fetched or not self._skips_first:
-            self.restore_or_snapshot(f"pull.{batches.fetched}")
+            self.restore_or_snapshot(f"pull.{batches.fetched}", with_orders=not batches.fetched)
 
     def after_pull(self, batches: LoaderPass, batch: Any) -> None:
         number = batches.fetched
@@ -170,8 +193,17 @@ class RngSnapshots(PullObserver):
         elif (trained := min(number, self._position.pulled) - 1) > 0:
             self._snapshots.pop(f"pull.{trained}", None)
         if number and not self._lookahead_draws:
-            self._lookahead_draws = self._capture() != self._snapshots[f"pull.{number}"]
+            self._lookahead_draws = self.capture(with_orders=False) != self._snapshots[f"pull.{number}"]
         self.is_observing = bool(batches.lookahead) and (not number or self._lookahead_draws)
+
+    def before_transfer_ahead(self, *, has_batch: bool) -> None:
+        self._snapshots.pop("transfer", None)
+        if has_batch:
+            self._snapshots["transfer"] = self.capture(with_orders=False)
+
+    def transferring_first(self) -> AbstractContextManager[None]:
+        """The checkpoint's run had transferred this batch ahead, from the random state before its latest step."""
+        return self.redoing("transfer") if self.must_redo("transfer") else nullcontext()
 
     def before_restart(self, index: int) -> None:
         name = f"restart.{index}"
@@ -196,35 +228,69 @@ class RngSnapshots(PullObserver):
         if self.saved is not None:
             self._restore(self._resumed_at)
 
+    def undo_sanity_check(self) -> None:
+        """Put the validation loaders back where the checkpoint has them."""
+        if self.saved is not None and "val" in self._loaders and "load.val" in self.saved["marks"]:
+            self._restore_validation_states()
+
     def caught_up(self, *, replayed: bool) -> None:
         if replayed:
             self.jump_to_checkpoint()
-        still_ahead = ("load.",) if replayed else ("load.", "pull.")
+        still_ahead = ("load.", "transfer") if replayed else ("load.", "pull.")
         self._to_redo = {name: state for name, state in self._to_redo.items() if name.startswith(still_ahead)}
         self.saved = None
 
-    def _now(self) -> State:
-        waiting = () if self._batches is None else self._batches.waiting
-        return {"random": self._capture(), "in_hand": [fingerprint(batch) for batch in waiting]}
-
-    def _capture(self) -> State:
+    def capture(self, *, with_orders: bool = True) -> State:
         loaders = {
             name: {
                 "generators": [randomness.as_bytes(each.get_state()) for each in own_generators(members)],
                 "live_workers": [has_live_workers(each) for each in members],
-                "attributes": self._shuffling[name].capture(),
+                "attributes": self._shuffling[name].capture(with_orders=with_orders),
             }
             for name, members in self._loaders.items()
         }
-        return {**randomness.capture(self._device), "loaders": loaders}
+        program = self._of_program.capture(with_orders=with_orders)
+        return {**randomness.capture(self._device), "loaders": loaders, "program": program, "with_orders": with_orders}
+
+    def _now(self) -> State:
+        waiting = () if self._batches is None else self._batches.waiting
+        states = {index: copy.deepcopy(loader.state_dict()) for index, loader in self._validation_loaders_with_state()}
+        return {
+            "random": self.capture() | {"validation_states": states},
+            "in_hand": [fingerprint(batch) for batch in waiting],
+        }
+
+    def _followed(self) -> Followed:
+        groups = (self._of_program, *self._shuffling.values())
+        return {key: part for group in groups for key, part in group.followed.items()}
 
     def _restore(self, state: State) -> None:
-        randomness.restore(state, self._device)
+        if "program" in state:
+            self._of_program.restore(state["program"], with_orders=state["with_orders"])
         for name in self._loaders:
             self._restore_loader(name, state)
+        randomness.restore(state, self._device)  # Last, since a dataset's `set_epoch` may draw.
 
     def _restore_loader(self, name: str, state: State) -> None:
-        saved = state["loaders"].get(name, {}).get("generators", [])
-        for generator, raw in zip(own_generators(self._loaders[name]), saved, strict=False):
+        if (saved := state["loaders"].get(name)) is None:
+            return
+        for generator, raw in zip(own_generators(self._loaders[name]), saved["generators"], strict=False):
             generator.set_state(randomness.from_bytes(raw))
-        self._shuffling[name].restore(state["loaders"].get(name, {}).get("attributes", {}))
+        self._shuffling[name].restore(saved.get("attributes", {}), with_orders=state.get("with_orders", True))
+
+    def _validation_loaders_with_state(self) -> list[tuple[int, Any]]:
+        """Return those that may go on where the previous validation has left them."""
+        loaders = enumerate(self._loaders.get("val", ()))
+        return [
+            (index, loader) for index, loader in loaders if is_stateful(loader) and not starts_each_pass_afresh(loader)
+        ]
+
+    def _restore_validation_states(self) -> None:
+        """Load a state only where the attributes fall short: it can make a loader take a finished pass up again."""
+        saved = self._resumed_at.get("validation_states", {})
+        for index, loader in self._validation_loaders_with_state():
+            if index in saved and repr(loader.state_dict()) != repr(saved[index]):
+                loader.load_state_dict(copy.deepcopy(saved[index]))
+        for index, loader in enumerate(self._loaders["val"]):
+            if index not in saved and (isinstance(loader, Iterator) or self._shuffling["val"].holds_iterator(index)):
+                warn_inexact("a validation loader reads from an iterator, which earlier validations had moved on")

@@ -1,21 +1,26 @@
-"""What loaders, datasets and samplers shuffle with, and keep from one pass to the next."""
+"""What loaders, datasets, samplers and transforms shuffle and augment with, and keep from one pass to the next."""
 
-import operator
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader, Dataset, Sampler
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from reference_trainer._base import randomness
 from reference_trainer._data.combined import is_stateful
+from reference_trainer._resume.attribute_use import is_from_library
 from reference_trainer._resume.fingerprint import fingerprint
-from reference_trainer._resume.loader_parts import is_streaming, is_torchs, parts_of, users_samplers
+from reference_trainer._resume.loader_parts import parts_of, users_samplers
+from reference_trainer._resume.part_state import PartState, State
+from reference_trainer._resume.reachable import Found, reachable_from
+from reference_trainer._resume.streaming_libraries import keeps_only_state_of_parts
 
-_COUNTERS = ("epoch", "current_epoch", "seed")
-_LONGEST_LIST = 100_000
 _PROBED_BATCHES = 64
+
+Followed = dict[int, PartState]
+"""By the id of the object. A dataset that outlasts its loader goes on being followed from where it was first seen."""
 
 
 def own_generators(members: list[Any]) -> list[torch.Generator]:
@@ -29,80 +34,94 @@ def own_generators(members: list[Any]) -> list[torch.Generator]:
 
 
 class ShuffleState:
-    """The generators, epoch counters and lists shuffled in place that a loader's parts have as attributes."""
+    """The state of everything that some loaders reach, each piece under the path that leads to it.
 
-    def __init__(self, members: list[Any], taken: Container[int] = ()) -> None:
-        """`taken` are the ids of the parts that another loader looks after."""
-        found = (part for index, member in enumerate(members) for part in parts_of(member, str(index)))
-        parts = {id(part): (path, part) for path, part in found if id(part) not in taken}
-        self.part_ids = parts.keys()
-        known = {id(None), *map(id, own_generators(members))}
-        self._parts = {
-            path: _Attributes(part)
-            for path, part in parts.values()
-            if not is_torchs(part) or id(getattr(part, "generator", None)) not in known
-        }
+    Args:
+        members: The loaders, or any other pieces of a pipeline, each under the name that begins its paths.
+        earlier: What is being followed already.
+        taken: The ids of the objects that another loader looks after.
+        known_generators: The ids of the generators that are saved apart from this.
+        loaders_keep_state: Whether the checkpoint has the `state_dict` of each member that has one.
+    """
 
-    def capture(self) -> dict[str, dict[str, Any]]:
-        return {path: state for path, part in self._parts.items() if (state := part.capture())}
+    def __init__(
+        self,
+        members: dict[str, Any],
+        earlier: Followed,
+        taken: set[int],
+        known_generators: set[int],
+        *,
+        loaders_keep_state: bool = False,
+    ) -> None:
+        self.followed: Followed = {}
+        self._parts: dict[str, PartState] = {}
+        self._earlier = earlier
+        self._in_checkpoint = {name for name, member in members.items() if loaders_keep_state and _has_state(member)}
+        """The loaders whose `state_dict` the checkpoint has."""
+        self._covered: tuple[str, ...] = ()
+        """The beginnings of the paths below a part whose `state_dict` keeps the position of what is inside it."""
+        self._known_generators = known_generators
+        seen = taken | known_generators
+        parts = []
+        for path, part in (found for name, member in members.items() for found in parts_of(member, name)):
+            if id(part) not in seen:
+                seen.add(id(part))
+                parts.append((path, part))
+                self._add(Found(path, part, is_part=hasattr(part, "__dict__") and not randomness.is_generator(part)))
+        held = {id(value) for state in self._parts.values() for value in state.generators()}
+        for found in reachable_from([(path, part) for path, part in parts if not _is_closed(part)], seen):
+            if id(found.value) not in held:
+                self._add(found)
+                held.update(map(id, self._parts[found.path].generators() if found.path in self._parts else ()))
 
-    def restore(self, saved: dict[str, dict[str, Any]]) -> None:
+    def _add(self, found: Found) -> None:
+        path, value, is_part = found
+        state = self._earlier.get(id(value)) or (_state_of_part(path, value) if is_part else PartState.of_loose(value))
+        is_in_checkpoint = path.partition(".")[0] in self._in_checkpoint
+        state.is_closed = _is_closed(value) or (is_in_checkpoint and _has_state(value))
+        state.is_in_loader_state = state.orders_samples and (
+            path.startswith(self._covered) or (is_in_checkpoint and state.is_sampler)
+        )
+        state.has_own_state = "." not in path and _has_state(value)
+        if is_in_checkpoint and _has_state(value) and not keeps_only_state_of_parts(value):
+            self._covered += (f"{path}.",)
+        if not state.has_nothing_to_follow(self._known_generators):
+            self._parts[path] = self.followed[id(value)] = state
+
+    def capture(self, *, with_orders: bool = True) -> dict[str, State]:
+        """Return each piece's state. Orders cost more to look at, and a replay brings them along by itself."""
+        return {path: state for path, part in self._parts.items() if (state := part.capture(with_orders=with_orders))}
+
+    def restore(self, saved: dict[str, State], *, with_orders: bool = True) -> None:
         for path, part in self._parts.items():
-            part.restore(saved.get(path, {}))
+            part.restore(saved.get(path, {}), with_orders=with_orders)
+
+    def accept_replacements(self) -> None:
+        for part in self._parts.values():
+            part.accept_replacements()
+
+    def shuffles_outside_state(self, index: int) -> bool:
+        """Whether a stream or a sampler of that loader has a generator, which loading its state would draw from."""
+        parts = (part for path, part in self._parts.items() if path.startswith(f"{index}."))
+        return any(part.orders_samples and part.generators() for part in parts)
+
+    def holds_iterator(self, index: int) -> bool:
+        return any(part.holds_iterator() for path, part in self._parts.items() if f"{path}.".startswith(f"{index}."))
 
 
-class _Attributes:
-    """Counters and lists are saved only once they have changed, so that a resumed program can set them otherwise."""
+def _state_of_part(path: str, part: Any) -> PartState:
+    is_sampler = isinstance(part, Sampler) or path.endswith((".sampler", ".batch_sampler"))
+    is_plain_iterable = hasattr(type(part), "__iter__") and not isinstance(part, Dataset | nn.Module)
+    return PartState(part, is_sampler=is_sampler, is_stream=isinstance(part, IterableDataset) or is_plain_iterable)
 
-    def __init__(self, part: Any) -> None:
-        self._part = part
-        attributes = {} if is_stateful(part) else getattr(part, "__dict__", {})
-        self._counters = {
-            name: value
-            for name, value in attributes.items()
-            if type(value) is int and not hasattr(part, "set_epoch")
-            if isinstance(part, Sampler) or name.lstrip("_") in _COUNTERS
-        }
-        self._lists = {
-            name: (value, list(value))
-            for name, value in attributes.items()
-            if type(value) is list and len(value) <= _LONGEST_LIST and is_streaming(part)
-        }
-        self._restored: set[str] = set()
 
-    def capture(self) -> dict[str, Any]:
-        part = self._part
-        state = {name: saved for name, each in self._holdings() if (saved := randomness.capture_generator(each))}
-        if isinstance(part, Dataset) and hasattr(part, "set_epoch") and type(getattr(part, "epoch", None)) is int:
-            state["set_epoch"] = part.epoch  # type: ignore[attr-defined]  # By a hook that does not run again.
-        state |= {name: now for name, first in self._counters.items() if (now := getattr(part, name)) != first}
-        for name, (items, first) in self._lists.items():
-            if len(items) == len(first) and not all(map(operator.is_, items, first)):
-                places = {id(item): place for place, item in enumerate(first)}
-                if all(id(item) in places for item in items):
-                    state[name] = [places[id(item)] for item in items]
-        return state
+def _has_state(part: Any) -> bool:
+    return is_stateful(part) and not isinstance(part, nn.Module)
 
-    def restore(self, state: dict[str, Any]) -> None:
-        for name, each in self._holdings():
-            if name in state:
-                randomness.restore_generator(each, state[name])
-        if "set_epoch" in state:
-            self._part.set_epoch(state["set_epoch"])
-        self._restored |= state.keys()
-        for name in self._counters.keys() & self._restored:
-            setattr(self._part, name, state.get(name, self._counters[name]))
-        for name in self._lists.keys() & self._restored:
-            items, first = self._lists[name]
-            if len(order := state.get(name, range(len(first)))) == len(first):
-                items[:] = [first[place] for place in order]
 
-    def _holdings(self) -> Iterator[tuple[str, Any]]:
-        """Its attributes, and the keyword arguments that a pipeline stage keeps."""
-        for name, value in () if is_stateful(self._part) else getattr(self._part, "__dict__", {}).items():
-            yield name, value
-            if type(value) is dict and name in ("kw", "kwargs", "keywords"):
-                yield from ((f"{name}.{key}", each) for key, each in value.items())
+def _is_closed(part: Any) -> bool:
+    """Whether it is a library's stream, whose insides only its own `state_dict` can describe."""
+    return _has_state(part) and is_from_library(type(part)) and not isinstance(part, DataLoader)
 
 
 def has_hidden_state(loader: DataLoader[Any], rewind: Callable[[], None]) -> bool:

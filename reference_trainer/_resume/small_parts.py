@@ -1,10 +1,13 @@
 """Pieces of a checkpoint that are too small for a file each."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
+from reference_trainer._base.errors import warn_inexact
 from reference_trainer._base.position import Position
 from reference_trainer._base.settings import Settings
 from reference_trainer._base.signals import Signals
@@ -46,3 +49,45 @@ class InterruptedStop:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         if saved.get("stop_requested"):
             self.requests.assign(True)
+
+
+@dataclass
+class ReplacedOptimizers:
+    """Some programs make their optimizers anew in `on_train_start`, which would drop the state that was restored."""
+
+    settings: Settings
+    is_habit: bool = False
+    """Whether the run does so from its first start on. One that only does it on resuming means to start them afresh."""
+    is_resumed: bool = False
+
+    @contextmanager
+    def train_start(self) -> Iterator[None]:
+        optimizers = list(self.settings.optimizers)
+        schedulers = [config.scheduler for config in self.settings.lr_scheduler_configs]
+        yield
+        if self.settings.optimizers == optimizers:
+            return
+        if not self.is_resumed:
+            self.is_habit = True
+        elif not (self.is_habit and self._hand_over(optimizers, schedulers)):
+            warn_inexact("`on_train_start` has replaced an optimizer that held the checkpoint's state")
+
+    def _hand_over(self, optimizers: list[Any], schedulers: list[Any]) -> bool:
+        """Give the new optimizers and schedulers the state of those. Returns whether it fits."""
+        new = [*self.settings.optimizers, *(config.scheduler for config in self.settings.lr_scheduler_configs)]
+        old = [*optimizers, *schedulers]
+        if list(map(type, new)) != list(map(type, old)):
+            return False
+        try:
+            for successor, state in zip(new, [holder.state_dict() for holder in old], strict=True):
+                successor.load_state_dict(state)
+        except ValueError:  # The groups of parameters differ.
+            return False
+        return True
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"replaces_optimizers": self.is_habit}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self.is_habit = saved.get("replaces_optimizers", False)
+        self.is_resumed = True

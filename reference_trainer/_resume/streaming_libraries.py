@@ -25,13 +25,18 @@ def starts_each_pass_afresh(loader: Any) -> bool:
     return isinstance(loader, DataLoader) or _is_from("datasets", loader)
 
 
+def keeps_only_state_of_parts(loader: Any) -> bool:
+    """Whether this is torchdata's loader, whose state has nothing of a stream that has no `state_dict` itself."""
+    return _is_from("torchdata", loader) and isinstance(loader, DataLoader)
+
+
 def is_only_a_count(loader: Any, state: Any) -> bool:
     """Whether this is torchdata's state of a stream or a sampler that has none of its own.
 
     torchdata would pass over that many batches, as a replay does, but from the wrong random state. It also counts a
     stream's twice, so that the state after a resume is wrong.
     """
-    if not (_is_from("torchdata", loader) and isinstance(loader, DataLoader) and isinstance(state, dict)):
+    if not (keeps_only_state_of_parts(loader) and isinstance(state, dict)):
         return False
     if (samplers := users_samplers(loader)) and not any(map(is_stateful, [loader.dataset, *samplers])):
         return True

@@ -45,7 +45,6 @@ class Callback(CallbackHooks):
 class Checkpoint(Callback):
     """The base class of callbacks that save checkpoints. They run after the others, whose state they save."""
 
-    _reads_epoch_metrics = True
     resumes_unasked = False
     """Whether a `fit` without `ckpt_path` goes on as with `"last"`."""
 

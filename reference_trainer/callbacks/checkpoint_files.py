@@ -5,7 +5,6 @@ Here and in the other parts, private methods have Lightning's names and argument
 
 from __future__ import annotations
 
-import itertools
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -17,12 +16,13 @@ from torch import Tensor
 
 from reference_trainer._base import paths
 from reference_trainer._base.errors import CheckpointError
+from reference_trainer._base.position import Phase
 from reference_trainer._base.urls import is_url
 from reference_trainer._checkpoint_io.background import AsyncCheckpointIO, finish_writes
 from reference_trainer._checkpoint_io.files import read_checkpoint
 from reference_trainer._checkpoint_io.writing import link_checkpoint
 from reference_trainer.callbacks.callback import Checkpoint
-from reference_trainer.callbacks.checkpoint_names import fill_template
+from reference_trainer.callbacks.checkpoint_names import fill_template, template_pattern
 from reference_trainer.loggers import Logger
 from reference_trainer.module import session_of
 
@@ -31,6 +31,13 @@ if TYPE_CHECKING:
 
 Candidates = dict[str, Tensor]
 """The logged values, with `epoch` and `step`: what a file can be named and ranked by."""
+Moment = tuple[int, int, bool]
+"""The numbers of training batches and of steps so far, and whether an epoch has ended with them."""
+
+
+def moment_of(trainer: Trainer) -> Moment:
+    position = session_of(trainer).position
+    return position.total_batches, position.global_step, position.phase in (Phase.EPOCH_ENDING, Phase.EPOCH_ENDED)
 
 
 class CheckpointFiles(Checkpoint):
@@ -44,6 +51,7 @@ class CheckpointFiles(Checkpoint):
     filename: str | None
     save_last: bool | Literal["link"] | None
     save_weights_only: bool
+    save_top_k: int
     auto_insert_metric_name: bool
     last_model_path: str
     _enable_version_counter: bool
@@ -51,6 +59,11 @@ class CheckpointFiles(Checkpoint):
     _last_checkpoint_saved = ""
     _saved_after = 0
     """How many training batches there had been at the latest save."""
+    _last_written_at: Moment | None = None
+    _is_restartable = False
+    _keeps_last_unasked = False
+    _highest_version: tuple[str, int] | None = None
+    """The path without a version that was last found to be taken, and the version that was free."""
 
     def format_checkpoint_name(
         self, metrics: Mapping[str, Any], filename: str | None = None, ver: int | None = None, prefix: str | None = None
@@ -66,26 +79,58 @@ class CheckpointFiles(Checkpoint):
         coming = storage.will_exist(filepath) if isinstance(storage, AsyncCheckpointIO) else None
         return paths.exists(filepath) if coming is None else coming
 
-    def last_checkpoints(self) -> list[paths.Location]:
-        """Every `last.ckpt`, with or without a version, that this or an earlier run left in `dirpath`."""
+    def last_checkpoints(self, folder: str | None = None) -> list[paths.Location]:
+        """Return every `last.ckpt`, with or without a version, that a run has left in `folder` or in `dirpath`."""
         parts = re.split(r"\{.*?\}", self.CHECKPOINT_NAME_LAST)
-        version = rf"({re.escape(self.CHECKPOINT_JOIN_CHAR)}v\d+)?"
-        pattern = ".*".join(map(re.escape, parts)) + version + re.escape(self.FILE_EXTENSION)
-        folder = self.dirpath or ""
-        found = (os.path.join(folder, name) for name in paths.names_in(folder) if re.fullmatch(pattern, name))
-        return [paths.location(each, "dirpath") for each in found if paths.is_file(each)]
+        return list(self._files_named(".*".join(map(re.escape, parts)), folder, depth=0))
+
+    def named_checkpoints(self, folder: str | None = None) -> list[paths.Location]:
+        """Return the files in `folder` or in `dirpath` whose names fit `filename`, the latest first."""
+        template = self.filename or self.CHECKPOINT_JOIN_CHAR.join(("{epoch}", "{step}"))
+        equals = self.CHECKPOINT_EQUALS_CHAR if self.auto_insert_metric_name else None
+        pattern = template_pattern(template, equals)
+        found = self._files_named(pattern, folder, depth=fill_template(template, {}, equals).count("/"))
+
+        def progress(path: paths.Location) -> tuple[float, ...]:
+            counters = found[path].groupdict()  # Copying a folder changes its files' times, and not their names.
+            return int(counters.get("step", 0)), int(counters.get("epoch", 0)), paths.modified(path)
+
+        return sorted(found, key=progress, reverse=True)
+
+    def _files_named(self, pattern: str, folder: str | None, depth: int) -> dict[paths.Location, re.Match[str]]:
+        folder = folder or self.dirpath or ""
+        names = paths.names_in(folder)
+        for _ in range(depth):
+            names = [f"{name}/{inner}" for name in names for inner in paths.names_in(os.path.join(folder, name))]
+        ending = rf"(?:{re.escape(self.CHECKPOINT_JOIN_CHAR)}v\d+)?{re.escape(self.FILE_EXTENSION)}"
+        matches = {os.path.join(folder, name): re.fullmatch(pattern + ending, name) for name in names}
+        return {
+            paths.location(path, "dirpath"): match for path, match in matches.items() if match and paths.is_file(path)
+        }
+
+    def expect_restarts(self, is_restartable: bool, *, keeps_last: bool) -> None:
+        """Be told whether `fit` was given its latest checkpoint, and whether this callback is the one to write that."""
+        self._is_restartable = is_restartable
+        self._keeps_last_unasked = is_restartable and keeps_last and self.save_last is None
 
     def save_for_resuming(self, trainer: Trainer) -> str:
         """Write a full `last.ckpt`, whatever the settings say, and return its path."""
-        previous, weights_only = self.last_model_path, self.save_weights_only
-        path = self._last_path(trainer, self._monitor_candidates(trainer))
+        self._write_full_last(trainer)
+        finish_writes(trainer.strategy.checkpoint_io)
+        return self.last_model_path
+
+    def _write_full_last(self, trainer: Trainer) -> None:
+        weights_only = self.save_weights_only
         self.save_weights_only = False
-        try:  # The file does not count as a save, since an uninterrupted run would not have made it.
-            self._replace(trainer, path, previous, counts=False, last_model_path=path)
+        try:
+            self._write_last(trainer, self._last_path(trainer, self._monitor_candidates(trainer)))
         finally:
             self.save_weights_only = weights_only
-        finish_writes(trainer.strategy.checkpoint_io)
-        return path
+
+    def _write_last(self, trainer: Trainer, path: str) -> None:
+        """It does not count as a save, so that the same files are ranked with it and without it."""
+        state = {"last_model_path": path, "_last_written_at": moment_of(trainer)}
+        self._replace(trainer, path, self.last_model_path, counts=False, **state)
 
     def _monitor_candidates(self, trainer: Trainer) -> Candidates:
         logged: dict[str, Any] = {"epoch": trainer.current_epoch, "step": trainer.global_step}
@@ -119,32 +164,41 @@ class CheckpointFiles(Checkpoint):
     def _free_path(
         self, trainer: Trainer, candidates: Candidates, template: str | None, may_replace: Callable[[str], bool]
     ) -> str:
-        versions = itertools.chain([None], itertools.count(self.STARTING_VERSION))
-        free = next(
-            path
-            for path in (self.format_checkpoint_name(candidates, template, ver=version) for version in versions)
-            if not (self._enable_version_counter and self.file_exists(path, trainer)) or may_replace(path)
-        )
-        return session_of(trainer).ranks.from_first("naming a checkpoint", free)
+        plain = self.format_checkpoint_name(candidates, template, ver=None)
+        path = plain
+        version = self.STARTING_VERSION
+        if self._highest_version is not None and self._highest_version[0] == plain and self.save_top_k == -1:
+            version = self._highest_version[1]  # No file is ever removed, so the earlier versions are still taken.
+        while self._enable_version_counter and self.file_exists(path, trainer) and not may_replace(path):
+            path = self.format_checkpoint_name(candidates, template, ver=version)
+            if template is None:
+                self._highest_version = (plain, version)
+            version += 1
+        return session_of(trainer).ranks.from_first("naming a checkpoint", path)
 
     def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: Candidates) -> None:
         if not self.save_last:
+            if self._keeps_last_unasked:
+                self._write_full_last(trainer)
             return
         previous, latest = self.last_model_path, self._last_checkpoint_saved
         path = self._last_path(trainer, monitor_candidates)
-        if self.save_last == "link" and latest not in ("", previous) and not is_url(path):
+        # Where no other file has the latest state, there is nothing to link to.
+        has_target = latest not in ("", previous) and self._saved_after == session_of(trainer).position.total_batches
+        if self.save_last == "link" and has_target and not is_url(path):
             if trainer.is_global_zero:
                 finish_writes(trainer.strategy.checkpoint_io)
                 link_checkpoint(Path(latest), Path(path))
             self.last_model_path = path
+            self._last_written_at = moment_of(trainer)
             self._remove_displaced(trainer, previous, path)
         else:
-            self._replace(trainer, path, previous, last_model_path=path)
+            self._write_last(trainer, path)
 
     def _replace(self, trainer: Trainer, path: str, displaced: str, *, counts: bool = True, **state: Any) -> None:
         """Take on `state`, which the file has to hold, and save. `displaced` goes only once the new file is safe."""
-        if counts:
-            state |= self._just_saved(trainer, path)
+        record = self._just_saved(trainer, path)
+        state |= record if counts else {name: getattr(self, name) for name in record}
         before = {name: getattr(self, name) for name in state}
         vars(self).update(state)
         try:
@@ -152,6 +206,7 @@ class CheckpointFiles(Checkpoint):
         except BaseException:
             vars(self).update(before)
             raise
+        vars(self).update({name: state[name] for name in record})  # `_save_checkpoint` counts every file.
         is_linked = bool(displaced) and self.last_model_path != path and os.path.islink(self.last_model_path)
         if session_of(trainer).ranks.from_first("replacing a checkpoint", is_linked):
             # The link may lead to the file that is about to go.
@@ -178,10 +233,12 @@ class CheckpointFiles(Checkpoint):
             self._remove_checkpoint(trainer, path)
 
     def _should_remove_checkpoint(self, trainer: Trainer, previous: str, current: str) -> bool:
-        """Never the file that the run resumed from, nor one outside `dirpath`: a checkpoint can name any path."""
+        """Never a file that the user chose to resume from, nor one outside `dirpath`: a file can name any path."""
         if previous == current or not paths.is_inside(previous, self.dirpath or ""):
             return False
-        return trainer.ckpt_path is None or paths.resolved(previous) != paths.resolved(trainer.ckpt_path)
+        if trainer.ckpt_path is None or self._is_restartable:
+            return True
+        return paths.resolved(previous) != paths.resolved(trainer.ckpt_path)
 
     def _remove_checkpoint(self, trainer: Trainer, filepath: str) -> None:
         trainer.strategy.remove_checkpoint(filepath)

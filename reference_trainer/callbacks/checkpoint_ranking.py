@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import tempfile
 import warnings
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 class CheckpointRanking(CheckpointFiles):
     monitor: str | None
     mode: str
-    save_top_k: int
     verbose: bool
     best_model_path: str
     best_k_models: dict[str, Tensor]
@@ -33,6 +33,7 @@ class CheckpointRanking(CheckpointFiles):
     _waiting_since: int | None = None
     """Set, to the number of training batches so far, while a save waits for a current value of `monitor`."""
     _has_validated = False
+    _scores_read: tuple[list[Tensor], list[float]] = ([], [])
 
     def check_monitor_top_k(self, trainer: Trainer, current: Tensor | None = None) -> bool:
         """Whether a file with that score would be kept."""
@@ -89,7 +90,9 @@ class CheckpointRanking(CheckpointFiles):
     def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: Candidates) -> None:
         displaced = self._displaced()
         path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, displaced or None)
-        scores = {kept: value for kept, value in self.best_k_models.items() if kept != displaced} | {path: current}
+        scores = dict(self.best_k_models)
+        scores.pop(displaced, None)
+        scores[path] = current
         best, worst = self._ranked(scores)
         state: dict[str, Any] = {"best_k_models": scores, "best_model_path": best, "best_model_score": scores[best]}
         if len(scores) == (len(self.best_k_models) + 1 if self.save_top_k == -1 else self.save_top_k):
@@ -112,9 +115,19 @@ class CheckpointRanking(CheckpointFiles):
 
     def _ranked(self, scores: dict[str, Tensor]) -> tuple[str, str]:
         """The best path and the worst. Among equals, each is the oldest."""
-        numbers = {path: float(score) for path, score in scores.items()}
+        numbers = self._as_numbers(scores)
         lowest, highest = (choose(numbers, key=numbers.__getitem__) for choose in (min, max))
         return (lowest, highest) if self.mode == "min" else (highest, lowest)
+
+    def _as_numbers(self, scores: dict[str, Tensor]) -> dict[str, float]:
+        """Reading a tensor is slow, and each save needs every score twice. So those that are still there are kept."""
+        read, numbers = self._scores_read
+        values = list(scores.values())
+        if len(read) > len(values) or not all(map(operator.is_, read, values)):
+            numbers = []
+        numbers = numbers + [float(score) for score in values[len(numbers) :]]
+        self._scores_read = (values, numbers)
+        return dict(zip(scores, numbers, strict=True))
 
     def _lacks_current_score(self, trainer: Trainer, candidates: Candidates) -> bool:
         if self.monitor is None:

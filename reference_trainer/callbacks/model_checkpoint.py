@@ -9,14 +9,17 @@ from datetime import timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
+import torch
 from torch import Tensor
 
+from reference_trainer._base import paths
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.paths import PathLike, location
+from reference_trainer._base.position import Phase
 from reference_trainer.callbacks import monitoring
 from reference_trainer.callbacks.callback import KeepsResumeState
-from reference_trainer.callbacks.checkpoint_files import Candidates
-from reference_trainer.callbacks.checkpoint_names import fill_template
+from reference_trainer.callbacks.checkpoint_files import Candidates, moment_of
+from reference_trainer.callbacks.checkpoint_names import fill_template, moved_to
 from reference_trainer.callbacks.checkpoint_ranking import CheckpointRanking
 from reference_trainer.loggers.folder import version_folder
 from reference_trainer.module import Module, session_of
@@ -27,9 +30,18 @@ if TYPE_CHECKING:
 _RANKING = ("best_model_score", "best_k_models", "kth_best_model_path", "kth_value", "last_model_path")
 _RHYTHM = {"last_saved": "_last_checkpoint_saved"} | {
     key: f"_{key}"
-    for key in ("last_global_step_saved", "saved_after", "triggered_at", "waiting_since", "has_validated")
+    for key in (
+        "last_global_step_saved",
+        "saved_after",
+        "triggered_at",
+        "waiting_since",
+        "has_validated",
+        "last_written_at",
+    )
 }
 """The attributes that tell a resumed run which saves have been made and which are to come, by their key in a file."""
+_MOST_TENSOR_SCORES = 10
+"""A longer ranking is saved as numbers. Every file holds all of it, and each tensor would be a record of its own."""
 
 
 class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
@@ -38,7 +50,8 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
     Args:
         dirpath: A path or a URL. By default `checkpoints` in the first logger's folder, or in `default_root_dir`.
         filename: A template over `epoch`, `step` and logged names, as in `"{epoch}-{val_loss:.2f}"`.
-        save_last: Write `last.ckpt` too, whenever a file is saved. With `"link"`, it is a link to that file.
+        save_last: Write `last.ckpt` too, whenever a save is due, also if the score is too poor for a file of its own.
+            With `"link"`, it is a link to that file where there is one. By default, only under `ckpt_path="last"`.
         save_top_k: -1 keeps all, and 0 none.
         save_on_exception: Also save when an exception ends `fit`.
         auto_insert_metric_name: Write `epoch=3` for `{epoch}`, not just `3`.
@@ -51,7 +64,9 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
     _timer_started = 0.0
     _triggered_at = 0
     """The latest step at which `every_n_train_steps` was due. Under accumulation, a step lasts several batches."""
-    _ranking_left_in: str | None = None
+    _has_default_dirpath = False
+    _state_from_elsewhere: dict[str, Any] | None = None
+    """A checkpoint's state that is about another folder, until it is known what to make of it."""
 
     def __init__(
         self,
@@ -137,27 +152,42 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
 
     def state_dict(self) -> dict[str, Any]:
         names = ("monitor", "dirpath", "best_model_path", "current_score", *_RANKING)
-        return {name: getattr(self, name) for name in names}
+        state = {name: getattr(self, name) for name in names}
+        if len(self.best_k_models) > _MOST_TENSOR_SCORES:
+            state["best_k_models"] = self._as_numbers(self.best_k_models)
+        return state
 
     def resume_state(self) -> dict[str, Any]:
         return {"dirpath": self.dirpath} | {key: getattr(self, name) for key, name in _RHYTHM.items()}
 
     def load_resume_state(self, state: dict[str, Any]) -> None:
+        rhythm = {name: state[key] for key, name in _RHYTHM.items() if key in state}
         if state["dirpath"] == self.dirpath:
-            vars(self).update({name: state[key] for key, name in _RHYTHM.items()})
+            vars(self).update(rhythm)
+        elif self._state_from_elsewhere is not None:
+            self._state_from_elsewhere |= rhythm
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_model_path = state_dict["best_model_path"]
-        if state_dict.get("dirpath") == self.dirpath:  # Files in another run's folder are not ours to rank or delete.
-            vars(self).update({name: state_dict[name] for name in _RANKING if name in state_dict})
-        elif state_dict.get("best_k_models"):
-            self._ranking_left_in = state_dict.get("dirpath")
+        ranking = {name: state_dict[name] for name in _RANKING if name in state_dict}
+        dtype = getattr(ranking.get("best_model_score"), "dtype", None)
+        if scores := ranking.get("best_k_models"):
+            ranking["best_k_models"] = {
+                path: score if isinstance(score, Tensor) else torch.tensor(score, dtype=dtype)
+                for path, score in scores.items()
+            }
+        if state_dict.get("dirpath") == self.dirpath:
+            vars(self).update(ranking)
+        elif state_dict.get("dirpath"):
+            self._state_from_elsewhere = {name: state_dict[name] for name in ("dirpath", "best_model_path")} | ranking
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        self._has_default_dirpath |= not self.dirpath
         self.dirpath = session_of(trainer).ranks.from_first(
             "choosing `dirpath`", self.dirpath or self._default_dir(trainer)
         )
         self._has_validated = False  # What an earlier call logged is gone.
+        self._state_from_elsewhere = None
 
     def _default_dir(self, trainer: Trainer) -> str:
         folders = [trainer.default_root_dir]
@@ -166,20 +196,40 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
             folders = [logger.save_dir or trainer.default_root_dir, logger.name or "", version]
         return os.path.join(*folders, "checkpoints")
 
-    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
-        self._timer_started = time.monotonic()
+    def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if self._state_from_elsewhere is not None:
+            state = self._state_from_elsewhere
+            self._state_from_elsewhere = None
+            usable = self._usable_part(state, trainer) if trainer.is_global_zero else {}
+            vars(self).update(session_of(trainer).ranks.from_first("taking up a ranking", usable))
         if self.save_last == "link" and not self.last_model_path and Path(trainer.ckpt_path or "").is_symlink():
             # The file that it leads to was saved before the link existed, and so does not name it.
             self.last_model_path = next(
-                (str(each) for each in self.last_checkpoints() if str(each) == trainer.ckpt_path), ""
+                (str(path) for path in self.last_checkpoints() if str(path) == trainer.ckpt_path), ""
             )
-        earlier, self._ranking_left_in = self._ranking_left_in, None
-        if earlier is not None and trainer.ckpt_path is not None and trainer.is_global_zero:
-            warnings.warn(
-                f"`ModelCheckpoint` ranks {self.monitor!r} afresh in {self.dirpath}. To go on from the best so far, "
-                f"pass `dirpath={earlier!r}`.",
-                stacklevel=1,
-            )
+
+    def _usable_part(self, state: dict[str, Any], trainer: Trainer) -> dict[str, Any]:
+        """Return the attributes to take on from a checkpoint that was saved under another `dirpath`."""
+        earlier = state.pop("dirpath")
+        ranked = state.get("best_k_models", {})
+        if paths.is_inside(trainer.ckpt_path or "", self.dirpath or ""):
+            moved = moved_to(self.dirpath or "", earlier, state)
+            if all(map(paths.is_file, moved.get("best_k_models", ()))):
+                return moved
+        if not ranked:
+            return {}
+        if self._has_default_dirpath and all(map(paths.is_file, ranked)):
+            # The run goes on in a new version's folder. Its earlier files stay in the ranking, and are never deleted.
+            return {name: state[name] for name in _RANKING if name in state and name != "last_model_path"}
+        warnings.warn(
+            f"`ModelCheckpoint` ranks {self.monitor!r} afresh in {self.dirpath}. To go on from the best so far, "
+            f"pass `dirpath={earlier!r}`.",
+            stacklevel=1,
+        )
+        return {}
+
+    def on_train_start(self, trainer: Trainer, pl_module: Module) -> None:
+        self._timer_started = time.monotonic()
         if self.every_n_epochs and not (self._should_save_on_train_epoch_end(trainer) or trainer.enable_validation):
             warnings.warn(
                 "`ModelCheckpoint` saves after validation, but there is none. Pass `save_on_train_epoch_end=True`.",
@@ -223,8 +273,11 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         if not monitoring.is_real_fit(trainer):
             return
         candidates = self._monitor_candidates(trainer)
-        if not self._last_checkpoint_saved:
+        if self._last_written_at is None or self._last_written_at[:2] != moment_of(trainer)[:2]:
             self._save_last_checkpoint(trainer, candidates)
+        has_ranked_nothing = self.monitor is not None and self.save_top_k != 0 and not self._last_checkpoint_saved
+        if has_ranked_nothing and not (self.last_model_path or self.save_last is False) and trainer.global_step:
+            self._write_full_last(trainer)  # Or the run would end without a file.
         if self._waiting_since is not None and self.monitor not in candidates:
             warnings.warn(monitoring.not_logged(self, self.monitor, trainer), stacklevel=1)
         elif self._waiting_since is not None:
@@ -239,9 +292,12 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
 
     def mark_job_done(self, trainer: Trainer) -> None:
         """Bring `last.ckpt` up to the end of `fit`, or a job that is started again would repeat the steps since."""
-        is_current = self.save_last and self.every_n_epochs and self._has_saved_these_weights(trainer)
-        if self.last_model_path and not is_current:
+        has_trained = session_of(trainer).position.phase is Phase.EPOCH_ENDED
+        is_current = self._last_written_at == moment_of(trainer) and not (self.save_last and self.save_weights_only)
+        if self.last_model_path and has_trained and not is_current:
             self.save_for_resuming(trainer)
+        elif not self.last_model_path and (self.save_last or self._keeps_last_unasked) and trainer.global_step:
+            self.save_for_resuming(trainer)  # An earlier attempt died between its only ranked file and this one.
 
     def _should_skip_saving_checkpoint(self, trainer: Trainer) -> bool:
         return not monitoring.is_real_fit(trainer) or self._has_saved_these_weights(trainer)
@@ -252,9 +308,8 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
     def _should_save_on_train_epoch_end(self, trainer: Trainer) -> bool:
         if self._save_on_train_epoch_end is not None:
             return self._save_on_train_epoch_end
-        if trainer.enable_validation and any(trainer.num_val_batches or [1]):
-            return monitoring.validates_once_an_epoch(trainer)
-        return trainer.check_val_every_n_epoch == 1
+        has_validation = trainer.enable_validation and any(trainer.num_val_batches or [1])
+        return not has_validation or monitoring.validates_once_an_epoch(trainer)
 
     def _has_saved_these_weights(self, trainer: Trainer) -> bool:
         if trainer.lightning_module is not None and not trainer.lightning_module.automatic_optimization:
@@ -285,10 +340,11 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         elif self._waiting_since == batches and trainer.validating and not self.every_n_epochs:
             self._save_or_wait(trainer, candidates)  # The validation has not brought it.
         elif for_epoch and not self._should_skip_saving_checkpoint(trainer):
-            if self.every_n_epochs and (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+            is_due = self.every_n_epochs > 0 and (trainer.current_epoch + 1) % self.every_n_epochs == 0
+            if is_due:
                 self._save_topk_checkpoint(trainer, candidates)
-            has_link = self.save_last == "link" and self._last_checkpoint_saved
-            if self._waiting_since == batches or self._has_saved_these_weights(trainer) or has_link:
+            has_no_trigger = not (self.every_n_epochs or self._every_n_train_steps or self._train_time_interval)
+            if is_due or has_no_trigger:
                 self._save_last_checkpoint(trainer, candidates)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -43,12 +43,15 @@ class WeightAveraging(Callback):
         self._loaded: tuple[dict[str, Any], dict[str, Any]] | None = None
         """A checkpoint's averaged weights and its count, until the module is on its device and in its dtype."""
         self._is_swapped = False
+        self._trained_weights: dict[str, Any] | None = None
+        """Those that the average replaced when training ended. A run that is extended goes on from them."""
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
         """Asked with `step_idx` after each optimizer step, and with `epoch_idx` after each epoch. Both start at 0."""
         return step_idx is not None
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
+        self._trained_weights = None
         if stage == "fit":
             self._latest_update_step, self._latest_update_epoch = trainer.global_step, trainer.current_epoch - 1
 
@@ -86,6 +89,10 @@ class WeightAveraging(Callback):
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
         if self._has_average():
+            self._trained_weights = copy.copy(pl_module.state_dict())
+            for name, value in self._trained_weights.items():
+                if isinstance(value, Tensor):
+                    self._trained_weights[name] = value.to("cpu", copy=True)
             self._copy_average_to_current(pl_module)
 
     def on_fit_end(self, trainer: Trainer, pl_module: Module) -> None:
@@ -103,7 +110,7 @@ class WeightAveraging(Callback):
     def on_save_checkpoint(self, trainer: Trainer, pl_module: Module, checkpoint: dict[str, Any]) -> None:
         if self._average_model is None or trainer.state.fn != "fit":  # A later call may have loaded other weights.
             return
-        current = checkpoint["state_dict"]
+        current = self._trained_weights or checkpoint["state_dict"]
         averaged = self._average_model.module.state_dict() if self._has_average() else copy.copy(current)
         if self._is_swapped:
             current, averaged = averaged, current

@@ -4,13 +4,15 @@ import csv
 import os
 import re
 import warnings
+import zlib
 from bisect import bisect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from itertools import chain, count, islice
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,8 +25,15 @@ _PLAIN_CONTENT = bytes(set(range(256)).difference(b',"\r\n'))
 _DECIMAL_COMMA = re.compile(r"[-+]?\d+,\d+(?:[eE][-+]?\d+)?")
 
 
+class TableEnd(NamedTuple):
+    rows: int
+    last_row: Mapping[str, Any]
+
+
 class CSVFile:
     """Appends to a file that is as this class writes it. Any other is first rewritten, whole or not at all."""
+
+    _end: TableEnd | None = None
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -34,12 +43,50 @@ class CSVFile:
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
         names = {name for row in rows for name in row}
         is_as_left = self._left_as is not None and self._left_as == self._stamp()
+        end = self._end if is_as_left else None
         if not (is_as_left and (names.issubset(self._columns) or self._widen(names))):
             self._prepare(names)
         self._left_as = None
-        with self.path.open("a", newline="", encoding="utf-8", errors="backslashreplace") as file:
-            csv.DictWriter(file, self._columns).writerows(rows)
+        size = self.path.stat().st_size
+        try:
+            with self.path.open("a", newline="", encoding="utf-8", errors="backslashreplace") as file:
+                csv.DictWriter(file, self._columns).writerows(rows)
+        except OSError:
+            with suppress(OSError):  # A full disk has taken a part of them, and the caller may try all of them again.
+                os.truncate(self.path, size)
+            raise
         self._left_as = self._stamp()
+        self._end = None if end is None else TableEnd(end.rows + len(rows), rows[-1])
+
+    def end(self) -> TableEnd:
+        """Return how many rows the table has, and the last of them. Only the first call has to read the file."""
+        if self._end is None or self._left_as is None or self._left_as != self._stamp():
+            with _cells_of_any_length():
+                _, _, header, rows = _table(self._read()[1])
+                numbered = deque(enumerate(rows, start=1), maxlen=1)
+            length, last = numbered[0] if numbered else (0, [])
+            self._end = TableEnd(length, dict(zip(header, last, strict=False)))
+        return self._end
+
+    def cut_after(self, length: int, checksum: int, new_file: Callable[[], Path], *, searches: bool) -> bool:
+        """Move the rows after the first `length` to a new file, if the last of those has that `checksum_of_row`.
+
+        Returns whether it has, and so whether this is the table that was meant. If it `searches`, that row may also
+        stand further up, since someone has deleted rows before it.
+        """
+        with _cells_of_any_length():
+            _, titles, header, reader = _table(self._read()[1])
+            rows = list(reader)
+        candidates = rows[0 if searches else max(length - 1, 0) : length]
+        checksums = (checksum_of_row(dict(zip(header, row, strict=False))) for row in reversed(candidates))
+        back = next((back for back, found in enumerate(checksums) if found == checksum), None) if length else 0
+        if back is None:
+            return False
+        kept = min(length, len(rows)) - back
+        if kept < len(rows):
+            _write_table(new_file(), [header, *rows[kept:]])
+            _write_table(self.path, [*titles, header, *rows[:kept]])
+        return True
 
     def _stamp(self) -> tuple[int, ...] | None:
         try:
@@ -78,8 +125,7 @@ class CSVFile:
                 self._columns = header
                 return
             columns = sorted([*header, *names.difference(header)], key=lambda name: (not name, name))
-            with replacing(self.path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
-                csv.writer(file).writerows(chain(titles, [columns], _rearranged(rows, header, columns)))
+            _write_table(self.path, chain(titles, [columns], _rearranged(rows, header, columns)))
         self._columns = columns
 
     def _read(self) -> tuple[bytes, str]:
@@ -92,6 +138,23 @@ class CSVFile:
             kept = self.path.rename(next(name for name in names if not name.exists()))
             warnings.warn(f"{self.path} is not text. It is kept as {kept.name}, and a new one begins.", stacklevel=1)
             return b"", ""
+
+
+def checksum_of_row(row: Mapping[str, Any]) -> int:
+    """Return a number that identifies a row, also after new columns or a spreadsheet's rounding."""
+    cells = []
+    for name, value in row.items():
+        text = "" if value is None else str(value).strip()
+        with suppress(ValueError):
+            text = format(float(text), ".5g")
+        if text:
+            cells.append((name.strip(), text))
+    return zlib.crc32(ascii(sorted(cells)).encode())
+
+
+def _write_table(path: Path, rows: Iterable[Sequence[str]]) -> None:
+    with replacing(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        csv.writer(file).writerows(rows)
 
 
 def _with_empty_cells(rows: bytes, width: int, places: list[int]) -> bytes:

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from reference_trainer._base.paths import PathLike
-from reference_trainer.loggers.csv_file import CSVFile
+from reference_trainer._base.rewinding import Mark
+from reference_trainer.loggers.csv_file import CSVFile, checksum_of_row
 from reference_trainer.loggers.folder import FolderLogger
 from reference_trainer.loggers.logger import rank_zero_experiment
 
@@ -52,6 +55,29 @@ class CSVLogger(FolderLogger):
         if self._experiment is not None and len(self._experiment.metrics) >= self._flush_every:
             self.save()
 
+    def mark_position(self, *, durable: bool) -> Mark | None:
+        if self._experiment is None:
+            return None
+        with suppress(OSError):  # The mark then holds the rows that are waiting.
+            self._flush()
+        if durable and self._experiment.file.path.exists():
+            self._make_durable([self._experiment.file.path])
+        end = self._experiment.file.end()
+        waiting = [{name: _plain(value) for name, value in row.items()} for row in self._experiment.metrics]
+        return {"folder": self.log_dir, "rows": end.rows, "last_row": checksum_of_row(end.last_row), "waiting": waiting}
+
+    def rewind_to(self, mark: Mark, *, is_restart: bool) -> None:
+        is_same_folder = mark["folder"] == self.log_dir
+        if not (mark["rows"] or is_same_folder):  # Without a row, nothing else identifies the table.
+            return
+        table = self.experiment
+        table.save()
+        new_file = partial(self._new_file_for_taken_back, ".csv")
+        if table.file.cut_after(mark["rows"], mark["last_row"], new_file, searches=is_same_folder):
+            table.metrics += mark["waiting"]
+            table.save()
+            self._publish()
+
     def _flush(self) -> None:
         if self._experiment is not None:
             self._experiment.save()
@@ -75,13 +101,18 @@ class MetricsFile:
         self.metrics.append({**row, "step": self._rows_logged if step is None else step})
         self._rows_logged += 1
 
+    @property
+    def file(self) -> CSVFile:
+        """The file at `metrics_file_path`, which programs assign."""
+        if self._file.path != Path(self.metrics_file_path):
+            self._file = CSVFile(Path(self.metrics_file_path))
+        return self._file
+
     def save(self) -> None:
         if not self.metrics:
             return
-        if self._file.path != Path(self.metrics_file_path):
-            self._file = CSVFile(Path(self.metrics_file_path))
         try:
-            self._file.append(self.metrics)
+            self.file.append(self.metrics)
         except PermissionError as error:  # On Windows, a spreadsheet locks the file that it shows.
             if not self._file.path.exists():
                 raise
@@ -95,3 +126,8 @@ def _cell(value: Any) -> Any:
     if isinstance(value, str) and (value.lstrip().startswith(("=", "+", "-", "@")) or value.startswith(("\t", "\r"))):
         return f"'{value}"
     return value.item() if isinstance(value, Tensor) else value
+
+
+def _plain(value: Any) -> Any:
+    """Return the value, or the text that its cell would have if a checkpoint could not hold it."""
+    return value if value is None or type(value) in (int, float, str) else str(value)

@@ -1,24 +1,35 @@
 """What the loggers that write to `<save_dir>/<name>/version_<n>` share."""
 
+import json
 import os
 import re
+import time
+import uuid
 from argparse import Namespace
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from reference_trainer._base import paths
 from reference_trainer._base.paths import PathLike, names_in, path_or_url
 from reference_trainer._base.rank_zero import rank_zero_only
+from reference_trainer._base.rewinding import Mark, Rewindable
 from reference_trainer._base.urls import Mirror, is_url
 from reference_trainer._checkpoint_io.hparams_file import write_hparams
 from reference_trainer.loggers.logger import Logger
+from spec.files import replacing
+
+TAKEN_BACK = "taken_back"
+"""The folder for rows that a resumed run logs again."""
+_STARTS = ".unfinished.json"
 
 
 def version_folder(version: int | str) -> str:
     return version if isinstance(version, str) else f"version_{version}"
 
 
-class FolderLogger(Logger):
+class FolderLogger(Logger, Rewindable):
     """For a `save_dir` that is a URL, it writes to a temporary folder, and uploads what has changed."""
 
     LOGGER_JOIN_CHAR = "-"
@@ -29,6 +40,7 @@ class FolderLogger(Logger):
         self._save_dir = path_or_url(save_dir, "save_dir")
         self._name = name or ""
         self._version = version
+        self._chooses_version = version is None
         self._prefix = prefix
         self.hparams: dict[str, Any] = {}
 
@@ -74,15 +86,52 @@ class FolderLogger(Logger):
         if self._mirror is not None:
             self._mirror.push_if_cheap()
 
-    def after_save_checkpoint(self, checkpoint_callback: Any) -> None:
-        if self._mirror is not None:  # A job that resumes from it will not log these rows again.
-            self._flush()
-            self._mirror.try_to_push()
-
     def finalize(self, status: str) -> None:
         self.save()
         if self._mirror is not None:
             self._mirror.push()
+
+    def read_starts(self) -> dict[str, Mark] | None:
+        if self._chooses_version:
+            return None
+        if not paths.is_file(file := os.path.join(self.log_dir, _STARTS)):
+            return {}
+        with paths.as_local_file(file) as local:
+            try:
+                return dict(json.loads(local.read_bytes()))
+            except (TypeError, ValueError):  # Without it, rows may repeat, and nothing is lost.
+                return {}
+
+    def write_starts(self, starts: dict[str, Mark]) -> None:
+        if not starts:
+            self._remove(self._local_folder / _STARTS)
+            return
+        with replacing(self._local_folder / _STARTS) as partial:
+            partial.write_text(json.dumps(starts), encoding="utf-8")
+        self._publish()
+
+    def _make_durable(self, files: list[Path]) -> None:
+        """A checkpoint is about to count on these: the run that resumes from it will not log their rows again."""
+        if self._mirror is not None:
+            self._mirror.try_to_push()
+            return
+        for path in files:
+            with suppress(OSError), path.open("ab") as file:  # Not every file system can.
+                os.fsync(file.fileno())
+
+    def _publish(self) -> None:
+        if self._mirror is not None:
+            self._mirror.try_to_push()
+
+    def _remove(self, file: Path) -> None:
+        file.unlink(missing_ok=True)
+        if self._mirror is not None:
+            paths.remove(f"{self._mirror.url}/{file.relative_to(self._local_folder).as_posix()}")
+
+    def _new_file_for_taken_back(self, suffix: str) -> Path:
+        folder = self._local_folder / TAKEN_BACK
+        folder.mkdir(exist_ok=True)
+        return folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}{suffix}"
 
     def _flush(self) -> None:
         """Bring the files in `_local_folder` up to date."""

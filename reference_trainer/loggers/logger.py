@@ -18,6 +18,9 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 class Logger(ABC):
     """Receives what `self.log` records. Only `log_metrics` has to be defined."""
 
+    _chooses_version = False
+    """Whether `version` was left open, so that each start of the program gets a new one."""
+
     @property
     def name(self) -> str | None:
         return None
@@ -64,6 +67,10 @@ class Logger(ABC):
     def finalize(self, status: str) -> None:
         """An entry point is over, with the status `success` or `failed`."""
         self.save()
+
+
+def chooses_version(logger: Logger) -> bool:
+    return getattr(logger, "_chooses_version", False) is True
 
 
 class _Sink:

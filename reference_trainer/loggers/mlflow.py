@@ -3,24 +3,31 @@
 from __future__ import annotations
 
 import importlib
+import json
 import os
 import re
 import tempfile
 import time
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Literal
 from urllib.parse import unquote, urlparse
 
+from reference_trainer._base.rewinding import Mark
 from reference_trainer._checkpoint_io.hparams_file import write_hparams
 from reference_trainer.loggers.logger import rank_zero_experiment
 from reference_trainer.loggers.trackers import TrackerLogger, as_mapping, client_package, flattened
 
 _STATUSES = {"success": "FINISHED", "finished": "FINISHED", "failed": "FAILED"}
+_STARTS = "trainer.unfinished"
 _ALLOW_FILES = "MLFLOW_ALLOW_FILE_STORE"
 _LONGEST_PARAMETER = 250  # What every release of MLflow takes.
+
+_Point = tuple[str, int, str]
+"""A metric's name, step and value. The value is text, so that a NaN equals itself."""
 
 
 def _mlflow() -> Any:
@@ -55,6 +62,11 @@ class MLFlowLogger(TrackerLogger):
         synchronous: Whether to wait for each row to be stored. By default, as MLflow is configured.
     """
 
+    _marked_at = 0
+    """The time of the latest mark, in milliseconds. Every later value gets a later one."""
+    _stored_ahead: Counter[_Point] | None = None
+    """The values that an earlier attempt stored after the checkpoint that this one has resumed from."""
+
     def __init__(
         self,
         experiment_name: str = "lightning_logs",
@@ -75,6 +87,7 @@ class MLFlowLogger(TrackerLogger):
         self._run_name = run_name
         self._artifact_location = artifact_location
         self._run_id = run_id
+        self._chooses_version = run_id is None
         self._experiment_id: str | None = None
         self._batch_options = {} if synchronous is None else {"synchronous": synchronous}
         with _file_store_allowed():
@@ -131,7 +144,8 @@ class MLFlowLogger(TrackerLogger):
         self.experiment.log_batch(self.run_id, params=found, **self._batch_options)
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        metric, now, row = _mlflow().entities.Metric, int(time.time() * 1000), []
+        now = max(int(time.time() * 1000), self._marked_at + 1)
+        row = []
         for name, value in self._prefixed(metrics).items():
             if isinstance(value, str):
                 warnings.warn(f"MLflow takes only numbers, so {name!r} is left out.", stacklevel=1)
@@ -140,8 +154,48 @@ class MLFlowLogger(TrackerLogger):
                 warnings.warn(
                     f"MLflow refuses the name {name!r}, so it gets {allowed!r}.", RuntimeWarning, stacklevel=1
                 )
-            row.append(metric(allowed, float(value), now, step or 0))
+            if not self._is_stored((allowed, step or 0, repr(float(value)))):
+                row.append(_mlflow().entities.Metric(allowed, float(value), now, step or 0))
         self.experiment.log_batch(self.run_id, metrics=row, **self._batch_options)
+
+    def _is_stored(self, point: _Point) -> bool:
+        """Whether an earlier attempt has stored the point. Each of those answers for one point only."""
+        if not self._stored_ahead or not self._stored_ahead[point]:
+            return False
+        self._stored_ahead[point] -= 1
+        return True
+
+    def mark_position(self, *, durable: bool) -> Mark | None:
+        if self._experiment_id is None:
+            return None
+        if durable:
+            _mlflow().flush_async_logging()
+        self._marked_at = max(int(time.time() * 1000), self._marked_at + 1)
+        # What is stored ahead has an earlier time than this mark, and is still to come.
+        ahead = list((self._stored_ahead or Counter()).elements())
+        return {"run": self._run_id, "time": self._marked_at, "ahead": ahead}
+
+    def rewind_to(self, mark: Mark, *, is_restart: bool) -> None:
+        """MLflow cannot delete a value, so those that it has already are not sent again."""
+        if mark["run"] != self.run_id:
+            return
+        client = self.experiment
+        self._marked_at = max(self._marked_at, mark["time"])
+        self._stored_ahead = Counter(map(tuple, mark["ahead"]))
+        for name in client.get_run(self.run_id).data.metrics:
+            later = (found for found in client.get_metric_history(self.run_id, name) if found.timestamp > mark["time"])
+            self._stored_ahead.update((name, found.step, repr(found.value)) for found in later)
+
+    def read_starts(self) -> dict[str, Mark] | None:
+        if self._chooses_version:
+            return None
+        return dict(json.loads(self.experiment.get_run(self.run_id).data.tags.get(_STARTS, "{}")))
+
+    def write_starts(self, starts: dict[str, Mark]) -> None:
+        if starts:
+            self.experiment.set_tag(self.run_id, _STARTS, json.dumps(starts))
+        else:
+            self.experiment.delete_tag(self.run_id, _STARTS)
 
     def finalize(self, status: str = "success") -> None:
         if self._experiment_id is not None:

@@ -6,12 +6,15 @@ import os
 import warnings
 from collections.abc import Mapping
 from importlib.util import find_spec
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from reference_trainer._base.batches import move_to_device
 from reference_trainer._base.paths import PathLike, as_file_name
 from reference_trainer._base.rank_zero import rank_zero_only
+from reference_trainer._base.rewinding import Mark
 from reference_trainer._checkpoint_io.hparams_file import plain, write_hparams
+from reference_trainer.loggers.event_files import event_files, highest_step, move_tail
 from reference_trainer.loggers.folder import FolderLogger
 from reference_trainer.loggers.logger import rank_zero_experiment
 from reference_trainer.loggers.trackers import as_mapping, flattened
@@ -36,6 +39,8 @@ class TensorBoardLogger(FolderLogger):
         sub_dir: A folder inside the version's, for the files.
         kwargs: For torch's `SummaryWriter`.
     """
+
+    _has_fetched = False
 
     def __init__(
         self,
@@ -117,9 +122,45 @@ class TensorBoardLogger(FolderLogger):
             self._experiment.close()  # It opens a new file if it is used again.
         super().finalize(status)
 
+    def mark_position(self, *, durable: bool) -> Mark | None:
+        if self._experiment is None:
+            return None
+        self._experiment.flush()
+        files = self._event_files()
+        if durable:
+            self._make_durable(list(files.values()))
+        return {"sizes": {name: file.stat().st_size for name, file in files.items()}}
+
+    def rewind_to(self, mark: Mark, *, is_restart: bool) -> None:
+        """A purge step alone would not do: validation batches count their own steps, and some readers ignore it."""
+        writer = self.experiment
+        sizes = mark["sizes"]
+        if sizes.keys().isdisjoint(self._event_files()):
+            return
+        writer.close()  # It opens a new file when it is used again.
+        kept = []
+        for name, file in self._event_files().items():
+            if file.stat().st_size > sizes.get(name, 0):
+                move_tail(file, sizes.get(name, 0), self._new_file_for_taken_back(".events"))
+            if name in sizes:
+                kept.append(file)
+            else:
+                self._remove(file)
+        writer.purge_step = highest_step(kept) + 1  # For a TensorBoard that has read those events already.
+        self._publish()
+
+    def _event_files(self) -> dict[str, Path]:
+        folder = self._local_folder
+        if self._mirror is not None and not self._has_fetched:  # Earlier attempts at the job have left theirs there.
+            for name in event_files(self._mirror.url):
+                if not (folder / name).exists():
+                    self._mirror.fetch(name)
+            self._has_fetched = True
+        return {name: folder / name for name in event_files(folder)}
+
     def _flush(self) -> None:
         if self._mirror is not None and self._experiment is not None:
             self._experiment.flush()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_experiment": None}
+        return {**vars(self), "_experiment": None, "_has_fetched": False}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from reference_trainer._base import paths
 from reference_trainer._base.errors import MisconfigurationException
+from reference_trainer._base.rewinding import Rewindable
 from reference_trainer.loggers.logger import Logger
 
 if TYPE_CHECKING:
@@ -41,7 +42,7 @@ def flattened(values: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str
             yield f"{prefix}{name}", value
 
 
-class TrackerLogger(Logger):
+class TrackerLogger(Logger, Rewindable):
     """Sends checkpoints too: with `log_model="all"` each as it is saved, and with `True` those kept at the end."""
 
     LOGGER_JOIN_CHAR = "-"
@@ -69,7 +70,9 @@ class TrackerLogger(Logger):
         """Send, oldest first, those of its files that are new or have changed."""
         saver = checkpoint_callback
         scores = {saver.last_model_path: saver.current_score, saver.best_model_path: saver.best_model_score}
-        scores |= saver.best_k_models
+        # A ranked file that has been sent stays as it is, and there may be thousands.
+        is_fixed = saver.save_top_k == -1
+        scores |= {path: score for path, score in saver.best_k_models.items() if not (is_fixed and path in self._sent)}
         settings = {name: getattr(saver, name) for name in _SETTINGS}
         for written, path in sorted((paths.modified(path), path) for path in scores if path and paths.is_file(path)):
             if self._sent.get(path) != written:

@@ -14,12 +14,16 @@ from torch import nn
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.paths import PathLike
 from reference_trainer._base.rank_zero import rank_zero_only
+from reference_trainer._base.rewinding import Mark
 from reference_trainer._base.urls import is_url
 from reference_trainer._checkpoint_io.hparams_file import plain
 from reference_trainer.loggers.logger import rank_zero_experiment
 from reference_trainer.loggers.trackers import TrackerLogger, as_mapping, client_package
 
 _STEP = "trainer/global_step"
+_ROW = "_row"
+"""Numbers the rows. The run's summary keeps the latest, so a resumed run knows how many are stored."""
+_STARTS = "_unfinished"
 
 
 def _wandb() -> Any:
@@ -40,6 +44,10 @@ class WandbLogger(TrackerLogger):
         prefix: Goes before each metric's name, with a hyphen.
         kwargs: For `wandb.init`.
     """
+
+    _rows: int | None = None
+    """How many rows the job has logged, as an uninterrupted one would count them."""
+    _stored_rows = 0
 
     def __init__(
         self,
@@ -67,6 +75,7 @@ class WandbLogger(TrackerLogger):
             raise MisconfigurationException("An `offline` run cannot upload checkpoints. Leave out `log_model`.")
         self.add_file_policy = add_file_policy
         self._experiment = experiment
+        self._chooses_version = experiment is None and not (version or id or os.environ.get("WANDB_RUN_ID"))
         self._checkpoint_name = checkpoint_name
         self._wandb_init: dict[str, Any] = {
             "name": name,
@@ -114,7 +123,36 @@ class WandbLogger(TrackerLogger):
 
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         has_step = step is not None and not self._wandb_init.get("sync_tensorboard")
-        self.experiment.log(self._prefixed(metrics) | ({_STEP: step} if has_step else {}))
+        if rank_zero_only.rank:
+            return
+        self._rows = self._count_rows() + 1
+        if self._rows > self._stored_rows:
+            self.experiment.log(self._prefixed(metrics) | ({_STEP: step} if has_step else {}) | {_ROW: self._rows})
+
+    def _count_rows(self) -> int:
+        return self._count_stored_rows() if self._rows is None else self._rows
+
+    def _count_stored_rows(self) -> int:
+        stored = self.experiment.summary.get(_ROW)
+        return stored if isinstance(stored, int) else 0
+
+    def mark_position(self, *, durable: bool) -> Mark | None:
+        return None if self._experiment is None else {"run": self.version, "rows": self._count_rows()}
+
+    def rewind_to(self, mark: Mark, *, is_restart: bool) -> None:
+        """A run's rows cannot be deleted or read back here, so a restart leaves out as many as it has already."""
+        if is_restart and mark["run"] == self.experiment.id:
+            self._stored_rows = self._count_stored_rows()
+            self._rows = mark["rows"]
+
+    def read_starts(self) -> dict[str, Mark] | None:
+        if self._chooses_version:
+            return None
+        stored = self.experiment.summary.get(_STARTS)
+        return dict(json.loads(stored)) if isinstance(stored, str) else {}
+
+    def write_starts(self, starts: dict[str, Mark]) -> None:
+        self.experiment.summary[_STARTS] = json.dumps(starts)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         values = {str(name): _as_json(value) for name, value in as_mapping(params).items()}

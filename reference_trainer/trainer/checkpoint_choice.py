@@ -4,9 +4,12 @@ import os
 import warnings
 from typing import IO
 
-from reference_trainer._base.paths import Location, PathLike, Source, location, modified, name_of, source
-from reference_trainer._base.ranks import OneRank
+from reference_trainer._base.paths import Location, PathLike, Source, location, name_of, source
+from reference_trainer._base.states import TrainerFn
+from reference_trainer._resume.job import Job
+from reference_trainer._session import Session
 from reference_trainer.callbacks import Checkpoint
+from reference_trainer.trainer.last_checkpoint import last_to_evaluate, last_to_resume
 
 CheckpointPath = PathLike | IO[bytes] | None
 """A path, a URL, a file object, "best" or "last"."""
@@ -22,23 +25,33 @@ class CheckpointChoice:
         """For every later call that is given none."""
         self.path = self._assigned = None if path is None else str(path)
 
+    def means_last(self, given: CheckpointPath, savers: list[Checkpoint], *, fitting: bool) -> bool:
+        given = self._assigned if given is None else given
+        if given is None:
+            return fitting and any(saver.resumes_unasked for saver in savers)
+        return isinstance(given, str) and given == "last"
+
     def choose(
-        self, given: CheckpointPath, savers: list[Checkpoint], ranks: OneRank, *, dry_run: int, fitting: bool
+        self, given: CheckpointPath, savers: list[Checkpoint], session: Session, job: Job, *, dry_run: int
     ) -> Source | None:
         """Call this after the `setup` hooks, in which each `ModelCheckpoint` finds its folder."""
+        fitting = session.fn is TrainerFn.FITTING
+        is_last = self.means_last(given, savers, fitting=fitting)
         given = self._assigned if given is None else given
-        if given is None and fitting and any(each.resumes_unasked for each in savers):
-            given = "last"
         if given is not None and not isinstance(given, str | os.PathLike):  # Each rank reads its own file object.
             self.path = name_of(file := source(given, "ckpt_path"))
             return file
-        path = None
-        if given is not None and not ranks.rank:
-            if given == "best":
-                path = _best(savers, dry_run)
-            else:
-                path = _last(savers) if given == "last" else location(given, "ckpt_path")
-        path = ranks.from_first("choosing a checkpoint", path)
+        if session.ranks.rank:
+            path = None
+        elif is_last and fitting:
+            path = last_to_resume(savers, session, job)
+        elif is_last:
+            path = last_to_evaluate(savers, session)
+        elif given == "best":
+            path = _best(savers, dry_run)
+        else:
+            path = None if given is None else location(given, "ckpt_path")
+        path = session.ranks.from_first("choosing a checkpoint", path)
         self.path = None if path is None else str(path)
         return path
 
@@ -52,15 +65,3 @@ def _best(savers: list[Checkpoint], dry_run: int) -> Location:
     if len(ranked) > 1:
         warnings.warn('`ckpt_path="best"` takes the best of the first of several `ModelCheckpoint`s.', stacklevel=1)
     return location(ranked[0], "ckpt_path")
-
-
-def _last(savers: list[Checkpoint]) -> Location | None:
-    found = [path for saver in savers for path in saver.last_checkpoints()]
-    if not found:  # Not an error, so that one script can both start a job and resume it.
-        warnings.warn(
-            '`ckpt_path="last"` finds no checkpoint, so none is loaded. `ModelCheckpoint(save_last=True)` writes one, '
-            "and needs a fixed `dirpath` for a later run to find it.",
-            stacklevel=1,
-        )
-    # A bucket's times are whole seconds, and a later version has the longer or the greater name.
-    return max(found, key=lambda path: (modified(path), len(str(path)), str(path)), default=None)

@@ -11,7 +11,6 @@ import torch
 from reference_trainer._base.cleanup import noting, on_leaving
 from reference_trainer._base.foreign import lightning_modules_in
 from reference_trainer._base.paths import name_of
-from reference_trainer._base.position import Phase
 from reference_trainer._base.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer._checkpoint_io.background import finish_writes
 from reference_trainer._dispatch import patches
@@ -19,9 +18,10 @@ from reference_trainer._distributed.metrics import kept_local
 from reference_trainer._metrics.objects import make_updatable
 from reference_trainer._metrics.store import Collection
 from reference_trainer._resume import checkpoint as checkpoints
+from reference_trainer._resume.job import Job
 from reference_trainer._resume.resume import Resume
 from reference_trainer._session import Session
-from reference_trainer.callbacks import Callback
+from reference_trainer.callbacks import Callback, ModelCheckpoint
 from reference_trainer.module import Module, attached_trainer, session_of
 from reference_trainer.trainer.checkpoint_choice import CheckpointPath
 from reference_trainer.trainer.components import read_callbacks
@@ -55,6 +55,7 @@ class EntryPoint:
         self._across_calls = across_calls
         self._compiler = compiler
         self._needs_teardown = False
+        self._is_restart = False
         self._is_lent = False
         """Whether the module is in the middle of another trainer's call, one of whose hooks has made this call."""
 
@@ -93,7 +94,7 @@ class EntryPoint:
                 s.signals.wait_for_boundaries()
                 result = loop()
                 if fitting:
-                    self._end_job(ckpt_path)
+                    self._end_job()
                 trainer.strategy.teardown()
                 if fitting:
                     s.hooks.on_fit_end()
@@ -107,12 +108,13 @@ class EntryPoint:
             s.ranks.stop_if_signalled()
         return result
 
-    def _end_job(self, ckpt_path: CheckpointPath) -> None:
+    def _end_job(self) -> None:
         """A job that is started again must find nothing left to do."""
         self.session.ranks.stop_if_signalled()
-        saver, has_trained = saver_for_resuming(self.trainer), self.session.position.phase is Phase.EPOCH_ENDED
-        if saver and has_trained and (ckpt_path == "last" or self.trainer.ckpt_path == saver.last_model_path):
+        saver = saver_for_resuming(self.trainer)
+        if saver and self._is_restart:
             saver.mark_job_done(self.trainer)
+        self.resume.logs.finish()
 
     def _configure_callbacks(self) -> None:
         trainer = self.trainer
@@ -144,9 +146,9 @@ class EntryPoint:
         if hooks.is_stale():
             s.attach()
 
-        path = self._across_calls.checkpoint.choose(
-            ckpt_path, trainer.checkpoint_callbacks, s.ranks, dry_run=trainer.fast_dev_run, fitting=fitting
-        )
+        choice, savers = self._across_calls.checkpoint, trainer.checkpoint_callbacks
+        job = Job.of(s, is_restartable=choice.means_last(ckpt_path, savers, fitting=fitting))
+        path = choice.choose(ckpt_path, savers, s, job, dry_run=trainer.fast_dev_run)
         if path is not None:
             checkpoint, name = hooks.strategy_load_checkpoint(path, weights_only), name_of(path)
             if fitting:
@@ -155,7 +157,9 @@ class EntryPoint:
         _set_up_strategy(trainer)
         if fitting:
             trainer.strategy.setup_optimizers(trainer)
+            self.resume.added_parameters.note_configured()
             hooks.on_fit_start()
+            self._begin_job(job)
         if fitting or not (trainer.inference_mode or self._is_lent):
             self._clear_gradients()
         if trainer.loggers and trainer.enable_autolog_hparams:
@@ -164,6 +168,17 @@ class EntryPoint:
             checkpoints.restore_precision(s, checkpoint)
             if fitting:
                 checkpoints.restore_training_state(s, self.resume, checkpoint, name)
+
+    def _begin_job(self, job: Job) -> None:
+        """Tell the parts whether this is a job that is started with its latest checkpoint, however often."""
+        trainer = self.trainer
+        saver = saver_for_resuming(trainer)
+        is_from_last = saver is not None and trainer.ckpt_path == saver.last_model_path
+        self._is_restart = job.is_restartable or is_from_last
+        for callback in trainer.checkpoint_callbacks:
+            if isinstance(callback, ModelCheckpoint):
+                callback.expect_restarts(self._is_restart, keeps_last=callback is saver)
+        self.resume.begin(job, is_restart=self._is_restart)
 
     def _clear_gradients(self) -> None:
         """Drop what a dry run or an earlier call has left, which a step that updates by hand would apply."""
@@ -193,6 +208,7 @@ class EntryPoint:
             Module.untoggle_optimizer(s.module, optimizer)
         failures = s.hooks.call_all("on_exception", error)
         try:
+            s.training_log.reset()
             self.trainer.strategy.teardown()
         except Exception as failure:  # A device that has failed may not give the weights back.
             failures.append(failure)

@@ -16,6 +16,7 @@ from reference_trainer._data.training import TrainingData
 from reference_trainer._data.transfer import BatchTransfer
 from reference_trainer._data.validation_schedule import ValidationSchedule
 from reference_trainer._dispatch import patches
+from reference_trainer._dispatch.closing import BATCH_END, EPOCH_END, VALIDATION_END, ClosingHooks
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._dispatch.signatures import takes_dataloader_iter
 from reference_trainer._metrics.logger_set import LoggerSet
@@ -23,14 +24,14 @@ from reference_trainer._metrics.store import Collection
 from reference_trainer._optim.tracked import TrackedOptimizers
 from reference_trainer._session import Session
 from reference_trainer.callbacks import ModelCheckpoint
-from reference_trainer.callbacks.callback import Callback, attach_callback, reads_epoch_metrics
+from reference_trainer.callbacks.callback import Callback, Checkpoint, attach_callback, reads_epoch_metrics
 from reference_trainer.callbacks.monitoring import is_real_fit
 from reference_trainer.datamodule import DataModule
 from reference_trainer.module import Module
 from reference_trainer.strategies import DDPStrategy, Precision, Strategy
 from reference_trainer.trainer.shortcuts import take_shortcuts
 from reference_trainer.trainer.view import AcrossCalls
-from spec import Owner, Stage
+from spec import Owner
 
 if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
@@ -85,6 +86,7 @@ def new_session(
         metrics=across_calls.metrics,
         eval_modes=across_calls.eval_modes,
         hooks=hooks,
+        closing=ClosingHooks(),
         signals=signals,
         ranks=ranks,
         stopping=stopping,
@@ -123,10 +125,23 @@ def _attach(trainer: Trainer, session: Session) -> None:
         attach_callback(callback, module)
     hooks.bind()
     take_shortcuts(session)
-    # Callbacks go before the module in every hook, except those that watch what it logs in this one.
-    late = {id(callback) for callback in trainer.callbacks if reads_epoch_metrics(callback)}
-    if late and Stage.TRAIN in STAGES[session.fn]:
-        hooks.call_last("on_train_epoch_end", late)
+    if session.fn is TrainerFn.FITTING:
+        for key in (BATCH_END, VALIDATION_END, EPOCH_END):
+            if hooks.is_replaced(key):
+                _bind_closing_hook(session, key)
+
+
+def _bind_closing_hook(session: Session, key: str) -> None:
+    """Callbacks go before the module, except those that save and those that read the module's epoch metrics."""
+    owners, readers, savers = [], [], []
+    for instance, call in session.hooks.busy_calls(key):
+        if isinstance(instance, Checkpoint):
+            savers.append(call)
+        elif key == EPOCH_END and isinstance(instance, Callback) and reads_epoch_metrics(instance):
+            readers.append(call)
+        else:
+            owners.append(call)
+    session.hooks.rebind(key, session.closing.combine(key, owners + readers, savers))
 
 
 def saver_for_resuming(trainer: Trainer) -> ModelCheckpoint | None:

@@ -7,6 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,10 +15,10 @@ import torch
 from reference_trainer._base.durations import Duration
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.foreign import advice_for
-from reference_trainer._base.paths import PathLike, location
+from reference_trainer._base.paths import Location, PathLike, location
 from reference_trainer._base.states import STAGES, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer._base.stop_requests import StopRequests
-from reference_trainer._checkpoint_io.background import finish_writes
+from reference_trainer._checkpoint_io.background import finish_writes, stamp_of_saved
 from reference_trainer._checkpoint_io.plugins import CheckpointIO
 from reference_trainer._data.combined import length_of
 from reference_trainer._data.predictions import Predictions
@@ -26,6 +27,7 @@ from reference_trainer._loops.evaluation import EvaluationLoop
 from reference_trainer._loops.fit import FitLoop
 from reference_trainer._optim.configuration import SchedulerConfig
 from reference_trainer._resume import checkpoint as checkpoints
+from reference_trainer._resume.early_saves import EarlySave
 from reference_trainer._resume.resume import Resume
 from reference_trainer.accelerators import Accelerator
 from reference_trainer.callbacks import BasePredictionWriter, Callback
@@ -267,15 +269,15 @@ class Trainer(TrainerView):
         """
         if self.state.fn is None:
             self._attach_for_saving()
-        session, resume = self._session, self._resume
-        assert resume is not None
-        with self.profiler.profile("[Trainer].save_checkpoint"), session.ranks.together("`save_checkpoint`"):
-            path = location(filepath, "filepath")
-            options = {} if storage_options is None else {"storage_options": storage_options}
-            checkpoint = checkpoints.gather(session, resume, weights_only=bool(weights_only))
-            self.hooks.strategy_save_checkpoint(checkpoint, path, **options)
+        path = location(filepath, "filepath")
+        save = partial(self._save, path, bool(weights_only), storage_options)
+        save()
         if self.state.status is not TrainerStatus.RUNNING:
             finish_writes(self.strategy.checkpoint_io)
+        elif self._session.closing.has_owners_to_come and not weights_only:
+            assert self._resume is not None
+            stamp = partial(stamp_of_saved, self.strategy.checkpoint_io, path)
+            self._session.closing.note_save(EarlySave(self._resume, save, stamp))
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         """`print`, without breaking up the progress bar."""
@@ -306,6 +308,14 @@ class Trainer(TrainerView):
             return self.max_steps
         steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(self.max_epochs, 1)
         return steps if self.max_steps == -1 else min(steps, self.max_steps)
+
+    def _save(self, path: Location, weights_only: bool, storage_options: Any) -> None:
+        session, resume = self._session, self._resume
+        assert resume is not None
+        with self.profiler.profile("[Trainer].save_checkpoint"), session.ranks.together("`save_checkpoint`"):
+            options = {} if storage_options is None else {"storage_options": storage_options}
+            checkpoint = checkpoints.gather(session, resume, weights_only=weights_only)
+            self.hooks.strategy_save_checkpoint(checkpoint, path, **options)
 
     def _attach_for_saving(self) -> None:
         if not hasattr(self.strategy, "lightning_module"):

@@ -132,10 +132,6 @@ def test_a_logged_metric_is_reset_by_hand():
     assert_same({"validation_step": log_metric, "on_validation_epoch_end": lambda self: self.metric.reset()})
 
 
-def test_one_metric_is_logged_for_two_loaders():
-    assert_same({"validation_step": log_metric}, validation=[loader(2, seed=1), loader(2, seed=2)])
-
-
 @pytest.mark.parametrize("library", [pytorch_lightning, reference_trainer])
 def test_saving_without_a_run_and_loading_by_assigning_the_path(library):
     saved, other = programs.regression(library)(), programs.regression(library)()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import pytorch_lightning
 import torch
-from torchmetrics import SumMetric
+from torchmetrics import MeanMetric, SumMetric
 
 import reference_trainer
 from tests.programs import regression, trainer, weights, with_hooks
@@ -526,6 +526,34 @@ def a_metric_object_in_a_fit_that_follows_a_validation(library):
 def the_order_of_a_saver_to_resume_from_and_one_that_ranks(library):
     savers = [library.callbacks.ModelCheckpoint(save_last=True), library.callbacks.ModelCheckpoint(monitor="score")]
     return [each.monitor for each in trainer(library, callbacks=savers, enable_checkpointing=True).callbacks]
+
+
+@differs(ours=[0.0, 1.0], lightning=[0.0, 0.5])
+def one_metric_object_for_two_loaders(library):
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.mean(float(dataloader_idx))
+        self.log("mean", self.mean)
+
+    model = module(library, validation_step=validation_step)
+    model.mean = MeanMetric()
+    results = trainer(library).validate(model, [Sized(1), Sized(1)], verbose=False)
+    return [value for result in results for value in result.values()]
+
+
+@differs(ours=3, lightning=1)
+def the_step_of_the_last_checkpoint_when_the_first_score_is_the_best(library):
+    saver = library.callbacks.ModelCheckpoint("saved", monitor="step", save_last=True, enable_version_counter=False)
+    steps(library, Sized(1), flags={"callbacks": [saver], "enable_checkpointing": True, "max_epochs": 3})
+    return torch.load(saver.last_model_path)["global_step"]
+
+
+@differs(ours=[0, 1], lightning=[0, 0])
+def what_a_step_checkpoint_has_of_the_modules_batch_end(library):
+    saver = library.callbacks.ModelCheckpoint(library.__name__, every_n_train_steps=1)
+    model = module(library, on_train_batch_end=lambda self, *_: self.counts[1:].add_(1))
+    model.register_buffer("counts", torch.zeros(2, dtype=torch.int))
+    trainer(library, callbacks=[saver], enable_checkpointing=True).fit(model, Sized(1))
+    return torch.load(saver.best_model_path)["state_dict"]["counts"].tolist()
 
 
 def outcome(program, library):

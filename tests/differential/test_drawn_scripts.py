@@ -2,9 +2,11 @@
 
 import math
 
+import torch
 from hypothesis import HealthCheck, Phase, given, seed, settings
 from hypothesis import strategies as st
 
+import reference_trainer
 from tests.differential.scripts import assert_same_outcome, trainer
 from tests.differential.test_flags import CHOICES, configure_optimizers
 from tests.programs import loader, regression, with_hooks
@@ -75,6 +77,8 @@ def test_drawn_flags_and_callbacks(flags, saver, stopper, scores, lr_interval):
         hooks = {each.__name__: each for each in (training_step, on_validation_epoch_end, configure_optimizers)}
         run = trainer(library, callbacks, **flags)
         run.fit(with_hooks(regression(library), **hooks)(0.3), loader(5, shuffle=True), loader(3, short_last=True))
+        if saver["save_last"] and library is reference_trainer:  # Lightning's may be older.
+            assert torch.load(run.checkpoint_callback.last_model_path)["global_step"] == run.global_step
         return run, [(each.wait_count, each.best_score, each.stopped_epoch) for each in run.early_stopping_callbacks]
 
-    assert_same_outcome(script)
+    assert_same_outcome(script, names_only="last.ckpt")

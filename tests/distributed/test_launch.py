@@ -102,6 +102,21 @@ def test_sigterm_to_one_rank_stops_both_and_leaves_a_checkpoint(start):
     assert torch.load("elsewhere/checkpoints/last.ckpt")["global_step"] == 3
 
 
+@pytest.mark.parametrize(("rank", "hook"), [(1, "on_train_batch_start"), (0, "setup"), (1, "setup"), (1, "teardown")])
+def test_a_schedulers_warning_gives_the_status_that_one_process_would(start, rank, hook):
+    sending = f"""
+def warn(self, *args, **kwargs):
+    if self.global_rank == {rank}:
+        os.kill(os.getpid(), signal.SIGUSR1)
+
+
+Model.{hook} = warn
+model = Model()"""
+    Path("job.py").write_text(JOB.read_text().replace("model = Model()", sending))
+    status, output = finish(start("job.py", 2, 1, "-"))
+    assert status == 138, output
+
+
 def test_the_others_end_when_the_first_rank_is_killed(start):
     Path("job.py").write_text(JOB.read_text().replace("== (1, 2) and ending.", "== (0, 2) and ending."))
     assert finish(start("job.py", 2, 1, "SIGKILL"))[0] == -9

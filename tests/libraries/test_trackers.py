@@ -1,7 +1,11 @@
 """The loggers of wandb and MLflow, with the real clients, offline and on a local store, beside Lightning's."""
 
+import contextlib
 import json
+import os
 import pickle
+import subprocess
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -97,6 +101,61 @@ def test_wandb_takes_media_and_any_hyperparameter_and_can_be_pickled():
     assert [sorted(row) for row in run["rows"]] == [["seen", "trainer/global_step"], ["said", "trainer/global_step"]]
 
 
+def restarted(new_logger, folder, deaths):
+    """Start a job again after each crash, and once more."""
+
+    class Model(regression(L)):
+        def training_step(self, batch, batch_idx):
+            if self.global_step == dies_at:
+                raise OverflowError
+            self.log("loss", loss := self.loss(batch), on_epoch=True)
+            return loss
+
+    for dies_at in (*deaths, None):  # noqa: B007
+        logger, saver = new_logger(), L.callbacks.ModelCheckpoint(folder, every_n_train_steps=3)
+        fitted = trainer(logger=logger, callbacks=saver, enable_checkpointing=True, max_epochs=3, log_every_n_steps=1)
+        with contextlib.suppress(OverflowError):
+            fitted.fit(Model(), loader(3), loader(1), ckpt_path="last")
+    return logger
+
+
+DEATHS = (2, 5, 4, 8)
+
+
+def test_a_wandb_run_that_a_job_goes_on_with_has_each_row_once():
+    def rows(folder, deaths):
+        Path(folder).mkdir()
+        run = wandb.init(dir=folder, mode="offline")
+        restarted(lambda: L.loggers.WandbLogger(experiment=run), folder, deaths)
+        return wandb_run(folder)["rows"]
+
+    assert rows("restarted", DEATHS) == rows("whole", ()) != []
+
+
+def test_an_mlflow_run_that_a_job_goes_on_with_has_each_value_once(tmp_path):
+    def rows(folder, deaths):
+        store = str(tmp_path / "store")
+        run_id = L.loggers.MLFlowLogger(tags={"team": "a"}, save_dir=store).run_id
+        return mlflow_run(restarted(lambda: L.loggers.MLFlowLogger(save_dir=store, run_id=run_id), folder, deaths))[
+            "rows"
+        ]
+
+    assert rows("restarted", DEATHS) == rows("whole", ()) != {}
+
+
+def test_a_new_mlflow_run_does_not_start_over_beside_an_unfinished_one(tmp_path):
+    with pytest.raises(L.CheckpointError, match="has not finished"):
+        restarted(lambda: L.loggers.MLFlowLogger(save_dir=str(tmp_path / "store")), None, [5])
+
+
+def test_mlflow_works_with_its_defaults_also_in_another_process():
+    assert "MLFLOW_ALLOW_FILE_STORE" not in os.environ
+    (logger := L.loggers.MLFlowLogger()).log_metrics({"loss": 1.0}, 0)
+    program = "import pickle, sys; pickle.load(sys.stdin.buffer).log_metrics({'loss': 2.0}, 1)"
+    subprocess.run([sys.executable, "-c", program], input=pickle.dumps(logger), check=True)
+    assert [found.value for found in logger.experiment.get_metric_history(logger.run_id, "loss")] == [1, 2]
+
+
 def mlflow_run(logger):
     client, run_id = mlflow.MlflowClient(f"file:{logger.save_dir}"), logger.run_id
     run = client.get_run(run_id)
@@ -111,8 +170,10 @@ def mlflow_run(logger):
 
 
 @pytest.mark.parametrize("log_model", [False, True, "all"])
-def test_mlflow_gets_lightnings_rows_parameters_and_artifacts(log_model, tmp_path):
+def test_mlflow_gets_lightnings_rows_parameters_and_artifacts(log_model, tmp_path, monkeypatch):
     def program(library):
+        if library is pytorch_lightning:  # Its logger cannot open a store of files without this.
+            monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
         folder = str(tmp_path / library.__name__)
         logger = library.loggers.MLFlowLogger(
             "tests", "first", tags={"team": "a"}, save_dir=folder, log_model=log_model

@@ -152,17 +152,24 @@ def test_a_misspelt_monitor(watcher, kind):
         saving(watcher(monitor="val_los")).fit(Regression(), Sized(1), Sized(1))
 
 
-@pytest.mark.parametrize(
-    ("settings", "flags", "message"),
-    [
-        ({}, {"check_val_every_n_epoch": 2}, "after validation, but there is none"),
-        ({"monitor": "absent", "every_n_train_steps": 1}, {}, "has not been logged"),
-    ],
-)
-def test_settings_under_which_nothing_is_saved_are_pointed_out(settings, flags, message):
-    with pytest.warns(UserWarning, match=message):
-        saving(ModelCheckpoint(**settings), **flags).fit(Regression(), Sized(1))
+def test_a_saver_that_is_told_to_wait_for_a_validation_that_never_comes_is_pointed_out():
+    with pytest.warns(UserWarning, match="after validation, but there is none"):
+        saving(ModelCheckpoint(save_on_train_epoch_end=False)).fit(Regression(), Sized(1))
     assert files() == []
+
+
+def test_without_a_validation_its_rhythm_does_not_keep_checkpoints_from_being_saved():
+    saving(ModelCheckpoint(), check_val_every_n_epoch=2).fit(Regression(), Sized(1))
+    assert files() == ["checkpoints/epoch=0-step=1.ckpt"]
+
+
+@pytest.mark.parametrize(("save_last", "left"), [(None, ["checkpoints/last.ckpt"]), (False, [])])
+def test_a_run_whose_monitor_is_never_logged_keeps_its_weights(save_last, left):
+    with pytest.warns(UserWarning, match="has not been logged"):
+        saving(ModelCheckpoint(monitor="absent", every_n_train_steps=1, save_last=save_last)).fit(
+            Regression(), Sized(1)
+        )
+    assert files() == left
 
 
 def test_verbose_callbacks_say_what_they_decide(capsys):

@@ -196,12 +196,18 @@ def test_a_persistent_metric_object_adds_up_across_epochs():
     assert run(Lifelong(), saved[0][0])[0].steps.compute() == 8
 
 
-def test_an_optimizer_that_the_start_of_training_replaces_is_pointed_out():
-    class Restarting(Noisy):
-        def on_train_start(self):
-            self.trainer.strategy.setup_optimizers(self.trainer)
+class Restarting(Noisy):
+    def on_train_start(self):
+        self.trainer.strategy.setup_optimizers(self.trainer)
 
-    _, saved = run(Restarting(), hooks=["on_train_epoch_end"])
+
+def test_an_optimizer_that_every_start_of_training_replaces_gets_the_saved_state():
+    whole, saved = run(Restarting(), hooks=["on_train_batch_end"])
+    check(whole, Restarting, *saved[2])
+
+
+def test_an_optimizer_that_only_the_resumed_run_replaces_is_pointed_out():
+    _, saved = run(Noisy(), hooks=["on_train_epoch_end"])
     with pytest.warns(UserWarning, match="Resuming may not be exact: `on_train_start` has replaced an optimizer"):
         run(Restarting(), saved[0][0])
 
@@ -209,10 +215,10 @@ def test_an_optimizer_that_the_start_of_training_replaces_is_pointed_out():
 class PrivatelyShuffled(Sized):
     def __init__(self):
         super().__init__(8)
-        self.shuffle = random.Random(0).sample  # A generator that was an attribute would be saved.
+        self.shuffle = random.SystemRandom().sample  # It has no state to save.
 
     def _batches(self):
-        return map(batch, self.shuffle(range(8), 8))
+        return map(batch, self.shuffle(range(64), 8))
 
 
 class ShuffleBuffer(IterableDataset):
@@ -233,7 +239,11 @@ class ShuffleBuffer(IterableDataset):
             "on_train_batch_end",
             "does not give the batches that it gave before",
         ),
-        (lambda: map(batch, range(99)), "on_train_epoch_end", "is an iterator, which earlier epochs had moved on"),
+        (
+            lambda: map(batch, range(99)),
+            "on_train_epoch_end",
+            "reads from an iterator, which earlier epochs had moved on",
+        ),
         (shuffled, "on_after_backward", "in the middle of a batch"),
         (WITH_WORKERS["persistent workers"], "on_train_epoch_end", "inside persistent workers"),
     ],

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from torchmetrics import MeanMetric
+from torchmetrics import MaxMetric, MeanMetric, MetricCollection
+from torchmetrics.classification import BinaryAccuracy, BinaryRecall
 
 import reference_trainer as L
 from reference_trainer.callbacks import EarlyStopping, ModelCheckpoint
@@ -219,16 +220,18 @@ def test_early_stopping_waits_for_the_value_of_the_epoch_that_is_ending():
 
 
 def test_a_step_value_that_the_latest_batch_has_not_logged_draws_a_warning():
-    def logging_in(hook):
-        def log(self, *_):
-            self.log("late", 1.0)
+    def logging_in(hook, every=1):
+        def log(self, *args):
+            if args[-1] % every == 0:
+                self.log("late", 1.0)
             return -self.weight
 
         fit(with_hooks(Climber, **{hook: log})(), ModelCheckpoint(hook, monitor="late", every_n_train_steps=2))
 
     logging_in("training_step")
+    logging_in("on_train_batch_end")
     with pytest.warns(UserWarning, match="goes by a stale 'late'"):
-        logging_in("on_train_batch_end")
+        logging_in("training_step", every=2)
 
 
 def test_weights_that_cannot_be_ranked_are_still_the_last():
@@ -250,25 +253,75 @@ class Averager(Climber):
         self.log("mean", self.mean)
 
 
-def test_a_metric_object_that_two_loaders_share_draws_a_warning_unless_it_is_reset():
-    with pytest.warns(UserWarning, match="'mean/dataloader_idx_1'.*holds the batches of loader 0"):
-        trainer().validate(Averager(), [Sized(1), Sized(2)], verbose=False)
-    results = trainer().validate(Averager(resets=True), [Sized(1), Sized(2)], verbose=False)
-    assert results == [{"mean/dataloader_idx_0": 0}, {"mean/dataloader_idx_1": 1}]
+@pytest.mark.parametrize("resets", [False, True])
+def test_a_metric_object_that_loaders_share_gives_each_its_own_value(resets):
+    results = trainer().validate(Averager(resets), [Sized(1), Sized(2), Sized(1)], verbose=False)
+    assert results == [{f"mean/dataloader_idx_{index}": index} for index in range(3)]
 
 
+def test_an_object_that_loaders_share_still_has_all_their_batches_at_the_end():
+    totals = []
+    model = with_hooks(Averager, on_validation_epoch_end=lambda self: totals.append(self.mean.compute().item()))()
+    trainer().validate(model, [Sized(1), Sized(3)], verbose=False)
+    assert totals == [0.75]
+
+
+@pytest.mark.parametrize("as_object", [False, True])
 @pytest.mark.parametrize("at_the_end", [False, True])
-def test_a_metric_object_that_training_and_validation_share_draws_a_warning(at_the_end):
+def test_a_metric_object_that_training_and_validation_share_keeps_them_apart(at_the_end, as_object):
     def training_step(self, batch, batch_idx):
-        self.log("training_mean", self.mean(9))
+        value = self.mean(batch_idx + 1.0)
+        self.log("training_mean", self.mean if as_object else value, on_step=False, on_epoch=True)
         return -self.weight
 
     late = {
         "validation_step": lambda self, batch: self.mean.update(0),
         "on_validation_epoch_end": lambda self: self.log("mean", self.mean),
     }
-    with pytest.warns(UserWarning, match="holds the batches of training"):
-        fit(with_hooks(Averager, training_step=training_step, **(late if at_the_end else {}))())
+    model = with_hooks(Averager, training_step=training_step, **(late if at_the_end else {}))()
+    fitted = trainer(val_check_interval=2, max_epochs=2)
+    fitted.fit(model, Sized(4), Sized(1))
+    assert {name: value.item() for name, value in fitted.callback_metrics.items()} == {"training_mean": 2.5, "mean": 0}
+
+
+def test_the_members_of_a_shared_collection_are_kept_apart_too():
+    def step(self, prefix, guess):
+        self.both.update(torch.tensor([guess, 1]), torch.tensor([1, 1]))
+        self.log_dict(
+            {prefix + name: metric for name, metric in self.both.items(copy_state=False)}, on_step=False, on_epoch=True
+        )
+        return -self.weight
+
+    model = with_hooks(
+        Averager,
+        training_step=lambda self, batch: step(self, "train ", 1),
+        validation_step=lambda self, batch: step(self, "val ", 0),
+    )()
+    model.both = MetricCollection({"accuracy": BinaryAccuracy(), "recall": BinaryRecall()})
+    (fitted := trainer(val_check_interval=2)).fit(model, Sized(4), Sized(2))
+    values = {name: value.item() for name, value in fitted.callback_metrics.items()}
+    assert values == {"train accuracy": 1, "train recall": 1, "val accuracy": 0.5, "val recall": 0.5}
+
+
+def test_a_shared_object_that_updates_twice_in_each_call_is_kept_apart_too():
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        self.highest(5.0 - dataloader_idx)
+        self.log("highest", self.highest)
+
+    model = with_hooks(Averager, validation_step=validation_step)()
+    model.highest = MaxMetric()
+    assert trainer().validate(model, [Sized(1), Sized(2)], verbose=False)[1] == {"highest/dataloader_idx_1": 4}
+
+
+def test_a_shared_object_that_cannot_be_kept_apart_draws_a_warning():
+    def validation_step(self, batch, batch_idx, dataloader_idx=0):
+        update(1.0)
+        self.log("mean", self.mean)
+
+    model = with_hooks(Averager, validation_step=validation_step)()
+    update = model.mean.update
+    with pytest.warns(UserWarning, match="'mean/dataloader_idx_1'.*holds the batches of an earlier loader"):
+        trainer().validate(model, [Sized(1), Sized(2)], verbose=False)
 
 
 @pytest.mark.parametrize("missing", [1, 2])

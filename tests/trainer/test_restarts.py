@@ -4,6 +4,7 @@ import os
 import signal
 import tempfile
 from contextlib import chdir
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -14,9 +15,13 @@ from torch.utils.data import DataLoader
 
 from reference_trainer import Callback, seed_everything
 from reference_trainer.callbacks import EarlyStopping, ModelCheckpoint
+from reference_trainer.loggers import CSVLogger, TensorBoardLogger
 from tests.programs import trainer, weights, with_hooks
+from tests.trainer.children import exit_status
 from tests.trainer.helpers import Recorder, Sized, callback, module
-from tests.trainer.noisy import LOADERS, Noisy
+from tests.trainer.logs import board_points, table_rows
+from tests.trainer.noisy import LOADERS, Noisy, draw
+from tests.trainer.shuffling import SHUFFLING
 from tests.trainer.streams import STREAMS
 
 pytestmark = [
@@ -37,14 +42,18 @@ SAVERS = {
     "ranked by step": lambda: [
         ModelCheckpoint("saved", monitor="val_mean", every_n_train_steps=3, save_top_k=2, save_last=True)
     ],
+    "unasked": lambda: [ModelCheckpoint("saved", monitor="val_mean", save_top_k=2)],
     "two": lambda: [
         ModelCheckpoint("saved", "best-{step}", monitor="val_mean"),
         ModelCheckpoint("saved", every_n_train_steps=3, save_last=True),
     ],
 }
+DATA = {**LOADERS, **STREAMS, **SHUFFLING}
 JOBS = st.fixed_dictionaries(
     {
-        "loader": st.sampled_from([*LOADERS, *STREAMS]),
+        "loader": st.sampled_from([*LOADERS, *STREAMS]) | st.sampled_from(list(SHUFFLING)),
+        "thaws_in": st.sampled_from([None, "on_train_batch_start", "on_validation_end", "on_train_epoch_end"]),
+        "log_every_n_steps": st.sampled_from([1, 2]),
         "savers": st.sampled_from(list(SAVERS)),
         "patience": st.sampled_from([None, 1, 2]),
         "max_steps": st.sampled_from([-1, 4, 6, 9]),
@@ -55,7 +64,10 @@ JOBS = st.fixed_dictionaries(
     }
 )
 STOPS = st.tuples(
-    st.sampled_from(HOOKS), st.integers(1, 4), st.sampled_from(["SIGTERM", "SIGINT", "SIGUSR1"]), st.integers(1, 2)
+    st.sampled_from(HOOKS),
+    st.integers(1, 4),
+    st.sampled_from(["SIGTERM", "SIGINT", "SIGUSR1", "SIGKILL", "SIGKILL"]),
+    st.integers(1, 2),
 )
 
 
@@ -74,48 +86,101 @@ class Signaller(Callback):
 class Job(Noisy):
     """Notes a validation once it is complete, since one that was cut off is run again."""
 
+    def __init__(self, loader, thaws_in):
+        super().__init__(DATA[loader], lambda: LOADERS["shuffled"](count=4))
+        self.thaws_in = thaws_in
+        self.net[0].requires_grad_(thaws_in is None)
+        self.register_buffer("teacher", torch.zeros(1, 4))
+
+    def thaw(self, hook):
+        if hook == self.thaws_in and self.global_step >= 2:
+            self.net[0].requires_grad_(True)
+            self.thaws_in = None
+
+    def on_train_batch_start(self, batch, batch_idx):
+        if self.global_step == 2:
+            self.thaw("on_train_batch_start")
+        if batch_idx == 0:
+            self.log("first_draw", draw())
+
+    def on_train_batch_end(self, outputs, batch, batch_idx):
+        self.teacher.lerp_(self.net[2].weight.detach(), 0.5)
+        self.log("teacher", self.teacher.sum())
+
     def validation_step(self, batch):
-        self.val_mean(self.loss(batch) + torch.rand(()))
+        loss = self.loss(batch) + torch.rand(())
+        self.val_mean(loss)
         self.log("val_mean", self.val_mean)
+        self.log("val_step", loss, on_step=True, on_epoch=False)
 
     def on_validation_end(self):
         if not self.trainer.sanity_checking:
             self.events.append(("validate", self.global_step, self.trainer.callback_metrics["val_mean"].item()))
+            if self.current_epoch == 0:
+                self.thaw("on_validation_end")
+
+    def on_train_epoch_end(self):
+        super().on_train_epoch_end()
+        if self.current_epoch == 0:
+            self.thaw("on_train_epoch_end")
+        if reshuffle := getattr(getattr(self.trainer.train_dataloader, "dataset", None), "reshuffle", None):
+            reshuffle()
 
     def on_train_end(self):
         self.events.append(("end",))
 
 
-def run_to_the_end(stops, loader, savers, patience, **flags):
+def attempt(stop, loader, thaws_in, savers, patience, **flags):
+    """Start the job. Returns its module, its first saver, and whether it came to its end."""
+    seed_everything(0, verbose=False)
+    model = Job(loader, thaws_in)
+    callbacks = SAVERS[savers]() + ([EarlyStopping("val_mean", patience=patience, strict=False)] if patience else [])
+    fitted = trainer(
+        callbacks=callbacks + ([Signaller(*stop)] if stop else []),
+        logger=[CSVLogger("logs", "table", 0), TensorBoardLogger("logs", "board", 0, default_hp_metric=False)],
+        enable_checkpointing=True,
+        max_epochs=4,
+        **flags,
+    )
+    try:
+        fitted.fit(model, ckpt_path="last")
+    except SystemExit as stopped:
+        assert stopped.code == 128 + getattr(signal, stop[2])  # noqa: PT017
+        return model, callbacks[0], False
+    return model, callbacks[0], True
+
+
+def run_to_the_end(stops, job):
     events = []
     for stop in [*stops, None]:
-        seed_everything(0, verbose=False)
-        model = Job({**LOADERS, **STREAMS}[loader], lambda: LOADERS["shuffled"](count=4))
-        callbacks = SAVERS[savers]() + (
-            [EarlyStopping("val_mean", patience=patience, strict=False)] if patience else []
-        )
-        fitted = trainer(
-            callbacks=callbacks + ([Signaller(*stop)] if stop else []), enable_checkpointing=True, max_epochs=4, **flags
-        )
-        try:
-            fitted.fit(model, ckpt_path="last")
+        if stop and stop[2] == "SIGKILL":
+            assert exit_status(partial(attempt, stop, **job)) in (0, -signal.SIGKILL)
+            continue
+        model, best, has_ended = attempt(stop, **job)
+        events += model.events
+        if has_ended:
             break
-        except SystemExit as stopped:
-            assert stopped.code == 128 + getattr(signal, stop[2])  # noqa: PT017
-        finally:
-            events += model.events
-    best = callbacks[0]
-    ranking = {Path(path).name: score.item() for path, score in best.best_k_models.items()}
-    return events, weights(model), sorted(os.listdir("saved")), ranking, Path(best.best_model_path).name
+    return {
+        "events": events,
+        "weights": weights(model),
+        "files": sorted(os.listdir("saved")),
+        "ranking": {Path(path).name: score.item() for path, score in best.best_k_models.items()},
+        "best": Path(best.best_model_path).name,
+        "table": table_rows("logs/table/version_0"),
+        "board": board_points("logs/board/version_0"),
+    }
 
 
 @settings(max_examples=int(os.environ.get("RESTART_EXAMPLES", 40)), derandomize=True, database=None, deadline=None)
 @given(JOBS, st.lists(STOPS, min_size=1, max_size=6))
 def test_a_job_that_is_restarted_many_times_ends_as_the_uninterrupted_one(job, stops):
     outcomes = []
-    for each in ([], stops):
+    for some in ([], stops):
         with tempfile.TemporaryDirectory() as folder, chdir(folder):
-            outcomes.append(run_to_the_end(each, **job))
+            outcomes.append(run_to_the_end(some, job))
+    if any(stop[2] == "SIGKILL" for stop in stops):  # The steps since the latest checkpoint are done again.
+        del outcomes[0]["events"], outcomes[1]["events"]
+    assert outcomes[0]["table"]
     assert outcomes[1] == outcomes[0]
 
 

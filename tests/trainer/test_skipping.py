@@ -34,7 +34,7 @@ def test_samples_that_were_trained_on_are_not_loaded(point, prefetch):
     assert datasets[-1].loaded == 2 * (19 - point)
 
 
-def test_a_dataset_that_reaches_a_generator_of_its_own_is_replayed():
+def test_a_dataset_that_reaches_a_generator_of_its_own_goes_on_from_its_state():
     def loader():
         noise = np.random.default_rng(0)
 

@@ -1,6 +1,8 @@
 """After a resume, streaming loaders give the uninterrupted run's batches in every later epoch, or warn."""
 
+import itertools
 import random
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -192,8 +194,8 @@ def test_generators_and_counters_that_are_attributes_come_back(kind):
 @pytest.mark.parametrize("point", [4, 5], ids=["last batch", "epoch end"])
 def test_a_sampler_whose_generator_cannot_be_found_draws_a_warning(point):
     def loader():
-        generator = np.random.default_rng(0)
-        hidden = type("Hidden", (), {"shuffle": staticmethod(generator.shuffle)})
+        seeds = itertools.count()
+        hidden = SimpleNamespace(shuffle=lambda order: random.Random(next(seeds)).shuffle(order))
         return DataLoader(Samples(), 2, sampler=Shuffler(hidden))
 
     with pytest.raises(UserWarning, match="a sampler shuffles with state that is not saved"):

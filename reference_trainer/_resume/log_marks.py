@@ -1,0 +1,109 @@
+"""Keeps the logs in step with the checkpoints."""
+
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from reference_trainer._base.rewinding import Mark, Rewindable
+from reference_trainer._dispatch.closing import BATCH_END, EPOCH_END
+from reference_trainer._session import Session
+
+
+class LogMarks:
+    """Notes in a checkpoint how far each log had come, and takes the logs back there when training goes on from it."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._job = ""
+        self._is_restart = False
+        self._loaded: dict[str, Mark] | None = None
+        """A checkpoint's marks, until the logs are back at them."""
+        self._before_validation: dict[str, Mark] | None = None
+
+    def identify(self, job: str, *, is_restart: bool) -> None:
+        """`job` tells this `fit` from others that share its logs."""
+        self._job = job
+        self._is_restart = is_restart
+
+    def send_due_row(self) -> None:
+        """Call this ahead of a save. The row of a batch or an epoch follows its closing hook, in which the save is."""
+        session = self._session
+        if not session.settings.loggers:
+            return
+        with suppress(OSError):  # A log on a full disk is no reason to go without the checkpoint.
+            if session.closing.open == BATCH_END and session.position.closes_window and session.loggers.step_row_due():
+                session.loggers.send_step_row(session.training_log)
+            elif session.closing.open == EPOCH_END:
+                session.loggers.send_epoch_row(session.training_log)
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        self._before_validation = self._marks(durable=False)
+        yield
+        self._before_validation = None
+
+    def state_dict(self) -> dict[str, Any]:
+        if self._loaded is not None:
+            return {"log_marks": self._loaded}
+        marks = self._marks(durable=True)
+        if self._before_validation is not None and self._session.position.validation_pending:
+            marks = self._before_validation  # It is run again, and sends its rows again.
+        return {"log_marks": marks}
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        self._loaded = saved.get("log_marks", {})
+
+    def rewind(self) -> None:
+        """Take the logs back to the checkpoint, if there was one."""
+        marks = self._loaded or {}
+        for name, logger in self._loggers().items():
+            if name in marks:
+                self._session.loggers.call(logger, "rewind_to", marks[name], is_restart=self._is_restart)
+        self._loaded = None
+
+    def start_afresh(self) -> None:
+        """Take back the rows of an attempt at this job that left no checkpoint, or else note where this one begins."""
+        if self._loaded is not None or self._session.position.total_batches:
+            return
+        for logger in self._loggers().values():
+            starts = logger.read_starts()
+            if starts is None:
+                continue
+            if self._job in starts:
+                self._session.loggers.call(logger, "rewind_to", starts[self._job], is_restart=self._is_restart)
+            elif (mark := logger.mark_position(durable=True)) is not None:
+                logger.write_starts(starts | {self._job: mark})
+
+    def finish(self) -> None:
+        """Training has come to its end, so a later `fit` from the beginning is another run."""
+        for logger in self._loggers().values():
+            starts = logger.read_starts() or {}
+            if starts.pop(self._job, None) is not None:
+                logger.write_starts(starts)
+
+    def _marks(self, *, durable: bool) -> dict[str, Mark]:
+        marks = {}
+        for name, logger in self._loggers().items():
+            try:
+                mark = self._session.loggers.call(logger, "mark_position", durable=durable)
+            except OSError as error:
+                warnings.warn(f"{name} cannot be written, so a resumed run may repeat its rows: {error}", stacklevel=1)
+                continue
+            if mark is not None:
+                marks[name] = mark
+        return marks
+
+    def _loggers(self) -> dict[str, Rewindable]:
+        """Return those that this rank writes to, each named by its class and its number among those of that class."""
+        if self._session.ranks.rank:
+            return {}
+        named = {}
+        seen: Counter[str] = Counter()
+        for logger in self._session.settings.loggers:
+            if isinstance(logger, Rewindable):
+                kind = type(logger).__name__
+                seen[kind] += 1
+                named[f"{kind}#{seen[kind]}"] = logger
+        return named
