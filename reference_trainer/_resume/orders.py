@@ -207,6 +207,8 @@ def follow(first: Any, present: Any, *, only_shuffles: bool, is_samplers: bool) 
     """Return the `Order` that suits the `present` value, or `None` if it is no sequence."""
     if _is_array(present):
         return ArrayOrder(first if _is_array(first) else None, only_shuffles=only_shuffles)
+    if _is_small_value(present) and not only_shuffles:
+        return NestedOrder(first if _is_small_value(first) else None, _MOST_NESTED_BYTES)
     if not isinstance(present, list | deque | dict):
         return None
     first = first if isinstance(first, list | deque | dict) else None
@@ -250,7 +252,9 @@ def fits(order: Order, value: Any) -> bool:
     """Whether the order can go on following an attribute that now has this value."""
     if isinstance(order, ArrayOrder):
         return _is_array(value)
-    return isinstance(value, list | deque) or (isinstance(order, NestedOrder) and isinstance(value, dict))
+    return isinstance(value, list | deque) or (
+        isinstance(order, NestedOrder) and (isinstance(value, dict) or _is_small_value(value))
+    )
 
 
 def put_into(target: Any, content: Any) -> bool:
@@ -278,6 +282,13 @@ def _is_array(value: Any) -> bool:
             value.is_meta or value.is_quantized or value.is_nested or value.requires_grad
         )
     return type(value) in (np.ndarray, np.memmap)
+
+
+def _is_small_value(value: Any) -> bool:
+    """Whether it is a setting that is no Python scalar, such as an image's size."""
+    if type(value) is tuple:
+        return len(value) <= 16 and all(type(member) in (int, float) for member in value)
+    return isinstance(value, range | np.integer | np.floating)
 
 
 def _is_bit_pattern(value: Any) -> bool:
@@ -309,7 +320,7 @@ def _starts_with_number(value: Any) -> bool:
             value = next(iter(value.values() if isinstance(value, dict) else value))
     if isinstance(value, np.ndarray | Tensor):
         return value.ndim <= 1
-    return isinstance(value, int | float | np.integer | np.floating)
+    return isinstance(value, int | float | range | np.integer | np.floating)
 
 
 def _is_self_describing(item: Any) -> bool:

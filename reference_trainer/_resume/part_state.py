@@ -1,8 +1,9 @@
 """What one dataset, sampler or transform has changed in itself since the trainer first saw it."""
 
 import io
+import weakref
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, Self
 
@@ -58,17 +59,15 @@ class PartState:
         self._first: dict[str, Any] = {}
         """The scalars as they were first seen."""
         self._orders: dict[str, Order] = {}
-        self._others: dict[str, int] = {}
-        """The id of every other value."""
+        self._others: dict[str, Callable[[Any], bool]] = {}
+        """For every other attribute, what recognises its value."""
         self._first_orders: dict[str, Encoded] = {}
         self._restored: set[str] = set()
         for name, value in self._attributes():
             if type(value) in _SCALARS:
                 self._first[name] = value
-            elif order := self._follow(name, value, value):
-                self._orders[name] = order
             else:
-                self._others[name] = id(value)
+                self._note_as_first(name, value)
 
     @classmethod
     def of_loose(cls, value: Any) -> Self:
@@ -97,8 +96,11 @@ class PartState:
     def accept_replacements(self) -> None:
         """Call this after hooks that a resumed run calls again: what they have put in place needs no saving."""
         for name, value in self._attributes():
-            if type(value) not in _SCALARS and name not in self._orders and not self._follow(name, None, value):
-                self._others[name] = id(value)
+            if type(value) not in _SCALARS:
+                try:
+                    self._capture_order(name, value)
+                except UnsavableError:
+                    self._note_as_first(name, value)
 
     def capture(self, *, with_orders: bool) -> State:
         state = {
@@ -146,6 +148,12 @@ class PartState:
         for name, (content, encoded) in decoded.items():
             self._put(name, content, encoded)
         self._restore_scalars(saved)
+
+    def _note_as_first(self, name: str, value: Any) -> None:
+        if order := self._follow(name, value, value):
+            self._orders[name] = order
+        else:
+            self._others[name] = _recogniser(value)
 
     def _restore_generators(self, saved: State) -> None:
         """Take the generators' states out of `saved`. One that the part makes on first use is made here."""
@@ -209,7 +217,7 @@ class PartState:
             order.settle(attributes[name], encoded)
 
     def _capture_order(self, name: str, value: Any) -> Encoded | None:
-        if self._others.get(name) == id(value):
+        if name in self._others and self._others[name](value):
             return None
         if (order := self._order_for(name, value)) is None:
             raise UnsavableError
@@ -268,6 +276,16 @@ class PartState:
 
     def _warn(self, problem: str) -> None:
         warn_inexact(f"in a {type(self.part).__name__}, {problem}. Set it in `on_train_start` too, by the epoch")
+
+
+def _recogniser(value: Any) -> Callable[[Any], bool]:
+    """Return a test for this very object that does not keep it alive. A later object may be given its id."""
+    try:
+        reference = weakref.ref(value)
+    except TypeError:
+        known = id(value)
+        return lambda candidate: id(candidate) == known
+    return lambda candidate: candidate is reference()
 
 
 def _is_counter(name: str) -> bool:

@@ -1,6 +1,7 @@
 """How costs grow, each as a ratio within one run: `python -m tests.benchmarks.scaling`."""
 
 import contextlib
+import random
 import statistics
 import tempfile
 import time
@@ -58,6 +59,40 @@ def samples_loaded_by_a_resume():
     print(f"Resuming at batch 450 to train on 4 samples loads {data.loaded}.")
 
 
+class Reshuffled(Dataset):
+    """A million file names, whose samples cost nothing to load: the worst case for following their order."""
+
+    def __init__(self):
+        self.names = [f"{number}.png" for number in range(1_000_000)]
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        return len(self.names[index])
+
+
+def reshuffled_epochs(with_trainer):
+    data = DataLoader(Reshuffled(), 64)
+
+    def loss(model, lengths):
+        return model.net(lengths.float().reshape(-1, 1).expand(-1, 3)).mean() * 0
+
+    model = with_hooks(
+        Regression, training_step=loss, on_train_epoch_start=lambda self: random.shuffle(data.dataset.names)
+    )()
+    if with_trainer:
+        trainer(max_epochs=2, enable_checkpointing=True).fit(model, data)
+        return
+    optimizer = model.configure_optimizers()
+    for _ in range(2):
+        model.on_train_epoch_start()
+        for lengths in data:
+            optimizer.zero_grad()
+            loss(model, lengths).backward()
+            optimizer.step()
+
+
 def stall(storage, mebibytes):
     def on_train_batch_end(self, *_):
         started = time.perf_counter()
@@ -81,6 +116,10 @@ def main():
     ):
         ratio = statistics.median(seconds(work, 10 * small, *more) / seconds(work, small, *more) for _ in range(ROUNDS))
         print(f"{10 * small} {title}: {ratio:.1f} times the CPU time of {small}.")
+    ratio = statistics.median(
+        seconds(reshuffled_epochs, True) / seconds(reshuffled_epochs, False) for _ in range(ROUNDS)
+    )
+    print(f"Two epochs over a million reshuffled names, with checkpoints: {ratio:.2f} times a bare loop's CPU time.")
     ratios = sorted(stall(L.plugins.AsyncCheckpointIO(), 512) / stall(None, 512) for _ in range(ROUNDS))
     share = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"
     print(f"Saving 512 MiB in the background stalls training for {share} of the time that it otherwise does.")

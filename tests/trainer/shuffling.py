@@ -75,13 +75,15 @@ class Rows(Indexed):
 class Curriculum(Indexed):
     def __init__(self):
         self.strength = 0.0
+        self.bounds = (0, 1)
 
     def __getitem__(self, at):
         inputs, label = PLAIN[at]
-        return inputs * (1 + self.strength), label
+        return inputs.clamp(*self.bounds) * (1 + self.strength), label
 
     def reshuffle(self):
         self.strength += 0.25
+        self.bounds = (0, self.bounds[1] * 0.75)
 
 
 class Transformed(Indexed):
