@@ -66,7 +66,7 @@ def test_a_mistake_names_the_entry_and_the_field(changes, message):
         ("[[hooks]]\nname = 'x'", "unknown key 'hooks'"),
         ("format = 2", "has format 2"),
         ('{"hook": [], "hook": []}', "'hook' is given twice"),
-        ('{"hook": ' + "[" * 20_000, "nested beyond the limit of 32"),
+        ('{"hook": ' + "[" * 20_000 + "]" * 20_000 + "}", "nested beyond the limit of 32"),
         (json.dumps({"hook": [SOUND] * 501}), "the limit is 500"),
     ],
     ids=range(8),

@@ -15,7 +15,7 @@ from torchmetrics import MeanMetric, SumMetric
 
 from reference_trainer import CheckpointError, MisconfigurationException, Module
 from reference_trainer._base import urls
-from tests.programs import Regression, trainer, weights
+from tests.programs import Regression, loader, trainer, weights
 from tests.trainer.helpers import Sized, batch, callback, datamodule, module
 
 
@@ -209,6 +209,8 @@ def test_annotations_that_are_imported_only_for_type_checking():
     made = {"__name__": __name__}
     exec(textwrap.dedent(source), made)
     fitted = trainer(strategy=made["Strategy"]())
-    fitted.fit(made["Model"](Namespace(depth=2)), datamodule=made["Data"].from_datasets(list(Sized(2)), batch_size=2))
+    fitted.fit(
+        made["Model"](Namespace(depth=2)), datamodule=made["Data"].from_datasets(loader(2).dataset, batch_size=2)
+    )
     fitted.save_checkpoint("saved.ckpt")
     assert made["Model"].load_from_checkpoint("saved.ckpt").hparams.depth == 2
