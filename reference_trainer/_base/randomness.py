@@ -84,7 +84,8 @@ def capture_generator(generator: Any) -> Any:
         return _without_arrays(generator.bit_generator.state)
     if isinstance(generator, np.random.RandomState):
         return _without_arrays(generator.get_state(legacy=False))
-    return generator.getstate()
+    version, words, gauss = random.Random.getstate(generator)
+    return version, array("I", words).tobytes(), gauss
 
 
 def is_generator_state(state: Any) -> bool:
@@ -111,7 +112,8 @@ def restore_generator(generator: Any, state: Any) -> None:
     elif isinstance(generator, np.random.RandomState) and isinstance(state, dict):
         generator.set_state(_with_arrays(state))
     elif isinstance(generator, random.Random) and isinstance(state, tuple):
-        generator.setstate(state)
+        version, words, gauss = state  # Release 0.1.0 saved the words as a tuple, and not as bytes.
+        random.Random.setstate(generator, (version, tuple(array("I", words)), gauss))
 
 
 def as_bytes(state: torch.Tensor) -> bytes:

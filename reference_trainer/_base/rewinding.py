@@ -15,16 +15,16 @@ class Rewindable(ABC):
         """Return where the log stands, if it has been opened. With `durable`, make all up to there outlast a crash."""
 
     @abstractmethod
-    def rewind_to(self, mark: Mark, *, is_restart: bool) -> None:
-        """Take back what follows `mark`. Do nothing if that is another log's.
+    def rewind_to(self, mark: Mark, until: Mark | None, *, is_restart: bool) -> None:
+        """Take back what follows `mark`, up to where another job began, if one has. Do nothing for another log's mark.
 
         `is_restart` says that the job goes on from its latest state, and has not been rolled back to try otherwise.
         """
 
     @abstractmethod
-    def read_starts(self) -> dict[str, Mark] | None:
-        """Return where each unfinished job began in this log, or `None` if no restart would come back to the log."""
+    def read_jobs(self) -> dict[str, Any] | None:
+        """Return the notes on the log's unfinished jobs, or `None` if no restart would come back to this log."""
 
     @abstractmethod
-    def write_starts(self, starts: dict[str, Mark]) -> None:
-        """Keep them with the log, for a job that dies before it has a checkpoint."""
+    def write_jobs(self, jobs: dict[str, Any]) -> None:
+        """Keep those notes with the log. They are plain values."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from reference_trainer._base.closures import closure_of
 from reference_trainer._base.errors import MisconfigurationException
 from spec import Hook, Site
 from spec.signatures import signature_of
@@ -45,6 +46,7 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
     signature = _signature(method, follow_wrapped=False)
     if any(each.kind in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD) for each in signature.parameters.values()):
         signature = _signature(method)  # A decorator that hands everything on takes what it wraps.
+    by_name = [name for name in site.hook.by_name if not _is_refused_inside(method, site.hook.name, name)]
     written = list(signature.parameters.values())
     slots = [each for each in written if each.kind in (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)]
     keywords = {each.name: each for each in written if each.kind is _Kind.KEYWORD_ONLY}
@@ -60,7 +62,7 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
     for index, parameter in enumerate(declared):
         later_names = [each.name for each in declared[index + 1 :]]
         target = None
-        if _goes_by_name(parameter.name, site, slots, written):
+        if _goes_by_name(parameter.name, site, slots, written, is_for_kwargs=parameter.name in by_name):
             # Once one argument has gone past the next slot, that slot keeps its default, and no more can go in order.
             keywords |= {slot.name: slot for slot in slots}
             slots.clear()
@@ -91,7 +93,9 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
     return fit
 
 
-def _goes_by_name(name: str, site: Site, slots: list[inspect.Parameter], written: list[inspect.Parameter]) -> bool:
+def _goes_by_name(
+    name: str, site: Site, slots: list[inspect.Parameter], written: list[inspect.Parameter], *, is_for_kwargs: bool
+) -> bool:
     """Whether an argument belongs to a keyword, although there is a position left that could take it.
 
     In `setup(self, root="data", stage=None)`, the next slot is `root`, which the author has added for other callers.
@@ -104,7 +108,19 @@ def _goes_by_name(name: str, site: Site, slots: list[inspect.Parameter], written
     keyword_only = [candidate for candidate in written if candidate.kind is _Kind.KEYWORD_ONLY]
     if any(candidate.name == name for candidate in (*slots, *keyword_only)):
         return True
-    return name in site.hook.by_name and any(candidate.kind is _Kind.VAR_KEYWORD for candidate in written)
+    return is_for_kwargs and any(candidate.kind is _Kind.VAR_KEYWORD for candidate in written)
+
+
+def _is_refused_inside(method: Callable[..., Any], hook_name: str, keyword: str) -> bool:
+    """Whether `method` is a decorator without `functools.wraps`, around a hook that does not take that keyword."""
+    function = getattr(method, "__func__", method)
+    for inner in closure_of(function).values() if inspect.isfunction(function) else ():
+        if inspect.isfunction(inner) and inner.__name__ == hook_name:
+            parameters = signature_of(inner).parameters
+            return keyword not in parameters and all(
+                found.kind is not _Kind.VAR_KEYWORD for found in parameters.values()
+            )
+    return False
 
 
 def in_declared_order(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:

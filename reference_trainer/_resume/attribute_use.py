@@ -24,6 +24,8 @@ class AttributeUse:
     """Names of attributes, by what the methods that load samples do with them."""
 
     assigned: set[str] = field(default_factory=set)
+    advanced: set[str] = field(default_factory=set)
+    """Those of the assigned ones whose new value follows from the old, as a cursor's does."""
     filled: set[str] = field(default_factory=set)
     """Containers that they put things into."""
     tallied: set[str] = field(default_factory=set)
@@ -76,6 +78,16 @@ def attribute_use(kind: type) -> AttributeUse:
     return use
 
 
+@lru_cache(maxsize=1024)
+def global_assignments(code: CodeType) -> dict[str, bool]:
+    """Return each global that the code assigns, with whether it also reads it for anything but the new value."""
+    instructions = [instruction for inner in code_objects(code) for instruction in dis.get_instructions(inner)]
+    stores = {(found.argval, _line(found.positions)) for found in instructions if found.opname == "STORE_GLOBAL"}
+    loads = {(found.argval, _line(found.positions)) for found in instructions if found.opname == "LOAD_GLOBAL"}
+    read = {name for name, _ in loads - stores}
+    return {name: name in read for name in sorted({name for name, _ in stores})}
+
+
 def _called_from(entries: set[str], methods: list[tuple[str, CodeType]]) -> set[str]:
     """Return the names that those methods mention, directly or through one another."""
     while True:
@@ -88,7 +100,8 @@ def _called_from(entries: set[str], methods: list[tuple[str, CodeType]]) -> set[
 def _note_accesses(code: CodeType, use: AttributeUse, read: set[str]) -> None:
     """Instructions are matched by their place in the source, which changes less between Pythons than their order."""
     instructions = [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
-    stores = {(found.argval, found.positions) for found in instructions if found.opname == "STORE_ATTR"}
+    assignments = [found for found in instructions if found.opname == "STORE_ATTR"]
+    stores = {(found.argval, found.positions) for found in assignments}
     item_stores = {_start(found) for found in instructions if found.opname == "STORE_SUBSCR"}
     for instruction, following in pairwise(instructions):
         if instruction.opname != "LOAD_ATTR":
@@ -102,9 +115,22 @@ def _note_accesses(code: CodeType, use: AttributeUse, read: set[str]) -> None:
             use.filled.add(name)
         else:
             read.add(name)
+            if any(_is_in_value_of(store, instruction) for store in assignments):
+                use.advanced.add(name)
             if _start(instruction) in item_stores:
                 use.filled.add(name)
     use.assigned.update(name for name, _ in stores)
+
+
+def _is_in_value_of(store: dis.Instruction, load: dis.Instruction) -> bool:
+    """Whether the attribute is read on the right of its own assignment: further along the line, and earlier in time."""
+    (line, column), (load_line, load_column) = _start(store), _start(load)
+    is_further_right = line == load_line and (load_column or 0) > (column or 0)
+    return store.argval == load.argval and is_further_right and load.offset < store.offset
+
+
+def _line(positions: dis.Positions | None) -> int | None:
+    return None if positions is None else positions.lineno
 
 
 def _start(instruction: dis.Instruction) -> tuple[int | None, int | None]:

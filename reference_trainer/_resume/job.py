@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import zlib
 from collections.abc import Mapping
@@ -13,13 +14,21 @@ from reference_trainer._session import Session
 from reference_trainer.hyperparameters import initial_hyperparameters
 from reference_trainer.loggers.trackers import as_mapping, flattened
 
-# Programs save their whole command line as hyperparameters. Those with such a word in their name say where, when and
-# for how long a job runs, and may differ from one start to the next.
-_CIRCUMSTANCE = re.compile(
-    r"(?<![a-z])(ckpt|checkpoint|resum\w*|restart|restore|load|\w*dir|\w*path|folder|file|root|out|output|cache|url"
-    r"|log|logger|logging|verbose|debug|wandb|time\w*|date|now|job|run|id|uuid|slurm|host\w*|port|rank|node|world|device"
-    r"|gpu|worker|thread|epoch|step|iter|iteration|patience)s?(?![a-z])",
-    re.IGNORECASE,
+# Programs save their whole command line as hyperparameters. These say where, when and for how long a job runs, and
+# may differ from one start to the next. They are matched against the name in snake case, with `/` between its levels.
+_CIRCUMSTANCES = re.compile(
+    r"""
+    ckpt | checkpoint_?(path|dir|file)?$ | resum | restart | worker | wandb | slurm | prefetch | pin_memory | progress
+    | (^|/) (loggers?|logging|paths|hydra|callbacks) /
+    | (^|[/_]) (dir|dirpath|folder|root|uuid|timestamp|date|now|pid|host(name)?|port|commit|git|notes?|comment) $
+    | (^|[/_]) (tags|verbose|debug|compile|patience|cpus|gpus|devices?|threads|num_proc|num_nodes|world_size) $
+    | (^|/) (out|output|log|save|cache|tmp|scratch|results?) (_\w*(path|file))? $
+    | (^|/) (path|id|(local_|global_|node_)rank|(run|job|array|task)_(id|name)|start(ed)?(_time|_at)?) $
+    | (^|/) ((max|min|num|n|total)_)? (train_)? (epochs|steps|iters|iterations|time) $
+    | (^|/) (log|logging|save|eval|val|test|print|check_val) _ \w*
+      (every|interval|freq|steps|epochs?|top_k|last|level|batch_size)
+    """,
+    re.VERBOSE,
 )
 
 
@@ -29,6 +38,8 @@ class Job:
     """The module's class and those of its bases that the program defines. Empty if the file does not say."""
     settings: dict[str, str] = field(default_factory=dict)
     """The hyperparameters that are plain values and describe the experiment, as text."""
+    optimizers: list[str] = field(default_factory=list)
+    """The class and the rates of each, as `configure_optimizers` gave them, and the number of ranks."""
     is_restartable: bool = False
     """Whether it was started with `ckpt_path="last"`."""
     is_over: bool = False
@@ -38,7 +49,7 @@ class Job:
     def of(cls, session: Session, *, is_restartable: bool) -> Job:
         bases = type(session.module).__mro__
         ours = next(place for place, base in enumerate(bases) if base.__module__ == "reference_trainer.module")
-        return cls([base.__name__ for base in bases[:ours]], _settings(session), is_restartable)
+        return cls([base.__name__ for base in bases[:ours]], _settings(session), is_restartable=is_restartable)
 
     @classmethod
     def in_checkpoint(cls, checkpoint: Mapping[str, Any], session: Session) -> Job:
@@ -51,14 +62,21 @@ class Job:
 
     def record(self, session: Session) -> dict[str, Any]:
         """Return what a checkpoint that is saved now holds."""
-        point = session.position.resume_point()
-        is_stopping = session.stopping.is_granted() and not (session.signals.caught_here or session.signals.received)
-        is_over = is_stopping or _has_reached_a_limit(session, point.epoch, point.global_step)
-        return asdict(self) | {"is_over": is_over}
+        return asdict(self) | {"is_over": is_over(session)}
 
-    def name(self) -> str:
-        """Return a short text that is the same at each start of this job."""
-        return f"{self.classes[:1]}-{zlib.crc32(ascii(sorted(self.settings.items())).encode()):08x}"
+    def note_optimizers(self, session: Session) -> None:
+        """Call this once `configure_optimizers` has run. Programs scale their rates by the number of ranks."""
+        self.optimizers = [f"{session.ranks.size} ranks"]
+        for optimizer in session.settings.optimizers:
+            rates = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
+            self.optimizers.append(
+                f"{type(optimizer).__name__} at {[rate for rate in rates[:1] if type(rate) is float]}"
+            )
+
+    def name(self, folders: list[str]) -> str:
+        """Return a short text that is the same at each start of this job. `folders` are those of its checkpoints."""
+        identity = (self.classes[-1:], sorted(self.settings.items()), self.optimizers, folders)
+        return f"{zlib.crc32(ascii(identity).encode()):08x}"
 
     def has_other_module(self, earlier: Job) -> bool:
         """Whether neither module's class is the other's, or a subclass of it."""
@@ -68,12 +86,25 @@ class Job:
 
     def difference_from(self, earlier: Job) -> str | None:
         """Return what shows that `earlier` is another experiment, if anything does."""
-        if self.has_other_module(earlier):
+        # A subclass may be the same module with a patch. But it would train nothing at all after a finished run.
+        is_variant = earlier.is_over and bool(earlier.classes) and earlier.classes[:1] != self.classes[:1]
+        if is_variant or self.has_other_module(earlier):
             return f"its module is a {earlier.classes[0]}, and this one a {self.classes[0]}"
         for name, value in self.settings.items():
             if earlier.settings.get(name, value) != value:
                 return f"it has {name}={earlier.settings[name]}, and this one {name}={value}"
+        if self.optimizers and earlier.optimizers[:1] == self.optimizers[:1] and earlier.optimizers != self.optimizers:
+            return (
+                f"it began with {', '.join(earlier.optimizers[1:])}, and this one with {', '.join(self.optimizers[1:])}"
+            )
         return None
+
+
+def is_over(session: Session) -> bool:
+    """Whether a checkpoint that is saved now leaves nothing to train."""
+    point = session.position.resume_point()
+    is_stopping = session.stopping.is_granted() and not (session.signals.caught_here or session.signals.received)
+    return is_stopping or _has_reached_a_limit(session, point.epoch, point.global_step)
 
 
 def _settings(session: Session) -> dict[str, str]:
@@ -82,9 +113,17 @@ def _settings(session: Session) -> dict[str, str]:
         # Reading an entry of a configuration can run its resolvers, which have errors of their own.
         with suppress(Exception):
             for name, value in flattened(as_mapping(initial_hyperparameters(owner))):
-                if _is_plain(value) and not _CIRCUMSTANCE.search(name):
-                    settings[name] = repr(list(value) if isinstance(value, tuple) else value)[:200]
+                snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
+                if _is_plain(value) and not _CIRCUMSTANCES.search(snake_case):
+                    settings[name] = _as_text(value)
     return settings
+
+
+def _as_text(value: Any) -> str:
+    """Of an absolute path only the name counts, since a job may copy its data to a scratch folder of its own."""
+    if isinstance(value, str) and os.path.isabs(value):
+        value = os.path.basename(value.rstrip("/"))
+    return repr(list(value) if isinstance(value, tuple) else value)[:200]
 
 
 def _is_plain(value: Any) -> bool:

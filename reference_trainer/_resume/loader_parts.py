@@ -24,8 +24,9 @@ def parts_of(
         is_group = type(value) in (list, tuple, dict) and len(value) <= _WIDTH
         members = (value.items() if type(value) is dict else enumerate(value)) if is_group else [("", value)]
         for key, member in members:
-            is_stage = is_streaming(holder) and _is_plain_object(member) and (is_group or isinstance(member, Iterable))
-            if is_stage or isinstance(member, Dataset | Sampler | DataLoader):
+            kind = type(member)  # `isinstance` would ask a proxy for its class.
+            is_stage = is_streaming(holder) and _is_plain_object(kind) and (is_group or issubclass(kind, Iterable))
+            if is_stage or issubclass(kind, Dataset | Sampler | DataLoader):
                 yield from parts_of(member, f"{path}.{name}{key}", depth - 1, seen)
 
 
@@ -47,5 +48,5 @@ def users_samplers(loader: DataLoader[Any]) -> list[Any]:
     return found
 
 
-def _is_plain_object(member: Any) -> bool:
-    return hasattr(member, "__dict__") and not isinstance(member, Tensor | nn.Module | type)
+def _is_plain_object(kind: type) -> bool:
+    return kind.__dictoffset__ != 0 and not issubclass(kind, Tensor | nn.Module | type)

@@ -4,11 +4,22 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypedDict
 
 from reference_trainer._base.rewinding import Mark, Rewindable
 from reference_trainer._dispatch.closing import BATCH_END, EPOCH_END
+from reference_trainer._resume.job import is_over
 from reference_trainer._session import Session
+
+
+class _Stretch(TypedDict):
+    """Where an unfinished job's rows are in a log."""
+
+    batches: int
+    """How many it had trained on at `start`."""
+    start: Mark | None
+    end: Mark | None
+    """Set once another job has begun to add to the log."""
 
 
 class LogMarks:
@@ -48,6 +59,8 @@ class LogMarks:
         if self._loaded is not None:
             return {"log_marks": self._loaded}
         marks = self._marks(durable=True)
+        if is_over(self._session) and not self._session.position.resume_point().is_inside_epoch:
+            marks = {}  # Nothing is logged again, and what follows, such as a test's rows, stays if training goes on.
         if self._before_validation is not None and self._session.position.validation_pending:
             marks = self._before_validation  # It is run again, and sends its rows again.
         return {"log_marks": marks}
@@ -55,33 +68,39 @@ class LogMarks:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._loaded = saved.get("log_marks", {})
 
-    def rewind(self) -> None:
-        """Take the logs back to the checkpoint, if there was one."""
-        marks = self._loaded or {}
-        for name, logger in self._loggers().items():
-            if name in marks:
-                self._session.loggers.call(logger, "rewind_to", marks[name], is_restart=self._is_restart)
-        self._loaded = None
-
     def start_afresh(self) -> None:
-        """Take back the rows of an attempt at this job that left no checkpoint, or else note where this one begins."""
-        if self._loaded is not None or self._session.position.total_batches:
-            return
-        for logger in self._loggers().values():
-            starts = logger.read_starts()
-            if starts is None:
-                continue
-            if self._job in starts:
-                self._session.loggers.call(logger, "rewind_to", starts[self._job], is_restart=self._is_restart)
-            elif (mark := logger.mark_position(durable=True)) is not None:
-                logger.write_starts(starts | {self._job: mark})
+        """Call this before `on_train_start`. Without a checkpoint, what that hook logs is new."""
+        if self._loaded is None:
+            self._take_up_logs({})
+
+    def rewind(self) -> None:
+        """Call this after `on_train_start`. With a checkpoint, the logs have had what that hook logs."""
+        if self._loaded is not None:
+            self._take_up_logs(self._loaded)
+        self._loaded = None
 
     def finish(self) -> None:
         """Training has come to its end, so a later `fit` from the beginning is another run."""
         for logger in self._loggers().values():
-            starts = logger.read_starts() or {}
-            if starts.pop(self._job, None) is not None:
-                logger.write_starts(starts)
+            jobs = logger.read_jobs() or {}
+            if jobs.pop(self._job, None) is not None:
+                logger.write_jobs(jobs)
+
+    def _take_up_logs(self, marks: dict[str, Mark]) -> None:
+        """Take back this job's rows since its mark or, without one, since an attempt that began at the same batch."""
+        batches = self._session.position.total_batches
+        for name, logger in self._loggers().items():
+            jobs: dict[str, _Stretch] | None = logger.read_jobs()
+            own = (jobs or {}).get(self._job) or _Stretch(batches=batches, start=None, end=None)
+            start = own["start"] if own["batches"] == batches else None
+            if mark := marks.get(name, start):
+                self._session.loggers.call(logger, "rewind_to", mark, own["end"], is_restart=self._is_restart)
+            if jobs is None:
+                continue
+            now = logger.mark_position(durable=True)
+            for stretch in jobs.values():
+                stretch["end"] = stretch["end"] or now
+            logger.write_jobs(jobs | {self._job: _Stretch(batches=batches, start=now, end=None)})
 
     def _marks(self, *, durable: bool) -> dict[str, Mark]:
         marks = {}

@@ -4,47 +4,54 @@ Samples never go into a checkpoint. Indices and weights are saved as they are, a
 what the resumed program has anyway. Looking for a change is cheap, and a value is encoded only once it has changed.
 """
 
-import hashlib
 import zlib
 from abc import ABC, abstractmethod
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from contextlib import suppress
 from functools import cached_property
-from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from reference_trainer._resume import arrays
 from reference_trainer._resume.plain_numbers import NotNumbersError, pack, unpack
 
 Encoded = dict[str, Any]
-"""Has one of the keys `packed`, `places`, `numbers` and `row_hashes`."""
+"""Has one of the keys `packed`, `places`, `numbers`, `row_hashes` and `members`."""
 
 _MOST_BYTES = 2**30
-_MOST_NESTED_BYTES = 2**18
-"""A nested container has to be packed to see whether it has changed. Only a sampler's is followed at any size."""
-_MOST_CHECKED_BYTES = 2**26
-_NUMPY_FLOATS = (torch.float16, torch.float32, torch.float64)
-_PROBES = 1024
-"""Of a larger array, this many elements are compared. A shuffle moves nearly all of them."""
+_MOST_PACKED_BYTES = 2**18
+"""For what has to be packed in order to see whether it has changed. A sampler's is followed at any size."""
+_MOST_GROUPS = 100_000
+_MOST_LISTED_GROUPS = 1024
+_WIDEST_INDEX = 4
+"""A table of integers with up to this many columns holds indices, such as those of pairs, and no samples."""
+_LISTS = (list, deque)
+_DICTS = (dict, defaultdict, OrderedDict, Counter)
 
 
 class UnsavableError(Exception):
     """The value is neither numbers nor a rearrangement, or a saved order does not fit the data."""
 
 
+class Role(NamedTuple):
+    """What is known of a sequence from the object that has it."""
+
+    only_shuffles: bool
+    """Whether any change but a rearrangement is the loading of other data."""
+    is_samplers: bool
+    allowance: arrays.Allowance
+
+
 class Order(ABC):
-    """What is known of one attribute's sequence.
+    """What is known of one attribute's sequence. `first` is its value when it was first seen, if it had one."""
 
-    Args:
-        first: Its value when it was first seen, or `None` if it had none.
-        only_shuffles: Whether any change but a rearrangement is the loading of other data.
-    """
-
-    def __init__(self, first: Any, *, only_shuffles: bool) -> None:
-        self._only_shuffles = only_shuffles
+    def __init__(self, first: Any, role: Role) -> None:
+        has_length = hasattr(first, "__len__") and getattr(first, "shape", None) != ()
+        self.first_length = len(first) if has_length else None
+        self._role = role
         self._encoded: Encoded | None = None
         self._is_unsavable = False
         self._seen: Any = None
@@ -67,19 +74,23 @@ class Order(ABC):
         return self._encoded
 
     def settle(self, value: Any, encoded: Encoded | None) -> None:
-        """Note that the value has just been given this order."""
+        """Note that the value has just been given this order, where `None` is the first."""
         self._seen = self._note(value)
         self._encoded = encoded
         self._is_unsavable = False
 
     def as_first(self, value: Any) -> Encoded:
         """Return the order of a value that has not changed yet, for the way back to it."""
-        only_shuffles = self._only_shuffles
-        self._only_shuffles = False
+        role = self._role
+        self._role = role._replace(only_shuffles=False)
         try:
             return self.encode(value)
         finally:
-            self._only_shuffles = only_shuffles
+            self._role = role
+
+    @abstractmethod
+    def fits(self, value: Any) -> bool:
+        """Whether it can go on following an attribute that now has this value."""
 
     @abstractmethod
     def encode(self, value: Any) -> Encoded: ...
@@ -95,31 +106,37 @@ class Order(ABC):
 class ListOrder(Order):
     """For a flat list or deque."""
 
-    def __init__(self, first: Any, *, only_shuffles: bool) -> None:
+    def __init__(self, first: Any, role: Role) -> None:
         self._first = list(first or ())
-        super().__init__(first, only_shuffles=only_shuffles)
+        super().__init__(first, role)
+
+    def fits(self, value: Any) -> bool:
+        return type(value) in _LISTS
 
     def encode(self, value: Any) -> Encoded:
         items = value if type(value) is list else list(value)
-        if not self._only_shuffles or _is_shuffled_range(items):
-            with suppress(NotNumbersError):
-                if not items or _starts_with_number(items):
+        if (not self._role.only_shuffles and _starts_with_number(items)) or _is_shuffled_range(items):
+            # Rows of numbers may be samples, so they are saved only if they are no rearrangement.
+            is_rows = bool(items) and hasattr(items[0], "__len__") and id(items[0]) in self._places
+            is_rows = is_rows and not self._role.is_samplers
+            if not is_rows:
+                with suppress(NotNumbersError):
                     return {"packed": pack(value, _MOST_BYTES)}
-        if self._only_shuffles and len(items) != len(self._first):
+        if self._role.only_shuffles and len(items) != len(self._first):
             raise UnsavableError
         try:
             places = np.fromiter(map(self._places.__getitem__, map(id, items)), np.int64, len(items))
         except KeyError:
             raise UnsavableError from None
-        return {"places": _as_numbers(places), "of": self._checksum}
+        return {"places": arrays.to_numbers(places), "of": self._checksum}
 
     def items_at(self, encoded: Encoded) -> list[Any]:
         if encoded.get("of") != self._checksum:
             raise UnsavableError
-        return [self._pool[place] for place in _from_numbers(encoded["places"]).tolist()]
+        return [self._pool[place] for place in arrays.from_numbers(encoded["places"]).tolist()]
 
     def from_places(self, places: list[int]) -> Encoded:
-        """Return what release 0.1.0 saved as places in the list as it was first seen."""
+        """Return the order that release 0.1.0 saved as places in the list as it was first seen."""
         if len(places) != len(self._first):
             raise UnsavableError
         return self.encode([self._first[place] for place in places])
@@ -127,7 +144,7 @@ class ListOrder(Order):
     @cached_property
     def _pool(self) -> list[Any]:
         """The first items, sorted if they have a text that identifies them: a folder may list them in any order."""
-        if all(map(_is_self_describing, self._first[:: len(self._first) // _PROBES + 1])):
+        if all(map(arrays.is_self_describing, _probes_of(self._first))):
             return sorted(self._first, key=repr)
         return self._first
 
@@ -137,8 +154,8 @@ class ListOrder(Order):
 
     @cached_property
     def _checksum(self) -> int:
-        probes = [item for item in self._pool[:: len(self._pool) // _PROBES + 1] if type(item) in (int, float)]
-        return zlib.crc32(repr((len(self._pool), probes)).encode())
+        numbers = [item for item in _probes_of(self._pool) if type(item) in (int, float)]
+        return zlib.crc32(repr((len(self._pool), numbers)).encode())
 
     def _note(self, value: Any) -> Any:
         return self._first if _are_equal(value, self._first) else list(value)
@@ -147,12 +164,11 @@ class ListOrder(Order):
         return _are_equal(value, self._seen)
 
 
-class NestedOrder(Order):
-    """For containers of containers of numbers, such as each class's indices, or a list of batches."""
+class PackedOrder(Order):
+    """For other containers of numbers, such as a list of batches, and for settings such as an image's size."""
 
-    def __init__(self, first: Any, most_bytes: int) -> None:
-        self._most_bytes = most_bytes
-        super().__init__(first, only_shuffles=False)
+    def fits(self, value: Any) -> bool:
+        return type(value) in (*_LISTS, *_DICTS, set) or _is_setting(value)
 
     def encode(self, value: Any) -> Encoded:
         if not (packed := self._note(value)):
@@ -160,66 +176,113 @@ class NestedOrder(Order):
         return {"packed": packed}
 
     def _note(self, value: Any) -> bytes:
-        try:
-            if value and not _starts_with_number(value):
-                return b""
-            return pack(dict(value) if isinstance(value, dict) else value, self._most_bytes)
-        except NotNumbersError:
-            return b""
+        return _packed(value, self._role)
 
 
 class ArrayOrder(Order):
-    """For a NumPy array or a tensor, whose first axis counts the samples."""
+    """For a NumPy array, a tensor or a data frame, whose first axis counts the samples."""
 
-    def __init__(self, first: Any, *, only_shuffles: bool) -> None:
-        is_checked = only_shuffles and first is not None and first.ndim == 1 and first.nbytes <= _MOST_CHECKED_BYTES
-        self._first_sum = _sum_of_bits(_as_array(first)) if is_checked else None
+    def __init__(self, first: Any, role: Role) -> None:
+        self._is_read_whole = first is None or role.allowance.covers(first)
+        needs_sum = role.only_shuffles and self._is_read_whole and first is not None and first.ndim == 1
+        self._first_sum = arrays.sum_of_bits(arrays.as_array(first)) if needs_sum else None
         self._first_shape = None if first is None else first.shape
-        super().__init__(first, only_shuffles=only_shuffles)
+        super().__init__(first, role)
+
+    def fits(self, value: Any) -> bool:
+        return arrays.is_array(value) or arrays.is_frame(value)
 
     def encode(self, value: Any) -> Encoded:
-        array = _as_array(value)
-        if array.ndim <= 1 and array.dtype.kind in "biuf" and not _is_bit_pattern(value):
-            if array.nbytes > _MOST_BYTES or (self._only_shuffles and not self._is_rearranged(array)):
+        if self._holds_no_samples(value):
+            array = arrays.as_array(value)
+            if array.nbytes > _MOST_BYTES or (self._role.only_shuffles and not self._is_rearranged(array)):
                 raise UnsavableError
-            return {"numbers": _as_numbers(array), "is_tensor": isinstance(value, Tensor)}
-        if value.shape != self._first_shape or not array.ndim:
+            return {"numbers": arrays.to_numbers(array), "is_tensor": isinstance(value, Tensor)}
+        if value.shape != self._first_shape or not value.ndim:
             raise UnsavableError
-        return {"row_hashes": _row_hashes(array).tobytes()}
+        try:
+            encoded: Encoded = {"row_hashes": arrays.row_hashes(value).tobytes()}
+        except TypeError:
+            raise UnsavableError from None
+        if arrays.is_frame(value):
+            encoded["is_renumbered"] = type(value.index).__name__ == "RangeIndex"
+        return encoded
+
+    def _holds_no_samples(self, value: Any) -> bool:
+        if arrays.is_frame(value) or not arrays.has_numpy_type(value):
+            return False
+        kind = arrays.as_array(value[:0] if value.ndim else value).dtype.kind
+        if value.ndim <= 1:
+            return kind in "biuf"
+        is_index = kind in "iu" and value.ndim == 2 and value.shape[1] <= _WIDEST_INDEX
+        return not self._role.only_shuffles and (is_index or (self._role.is_samplers and kind in "biuf"))
 
     def _is_rearranged(self, array: np.ndarray) -> bool:
-        return _is_shuffled_range(array) or (self._first_sum is not None and _sum_of_bits(array) == self._first_sum)
+        has_same_bits = self._first_sum is not None and arrays.sum_of_bits(array) == self._first_sum
+        return has_same_bits or _is_shuffled_range(array)
 
     def _note(self, value: Any) -> Any:
-        if isinstance(value, Tensor) and not (value.is_cpu and (value.ndim <= 1 or value.is_inference())):
-            # Reading a tensor on a device would wait for that.
-            return id(value), value.data_ptr(), None if value.is_inference() else value._version  # noqa: SLF001
-        array = _as_array(value)
-        if isinstance(array, np.memmap) and not array.flags.writeable:
-            return id(value), array.shape
-        if array.ndim > 1 or array.nbytes > _MOST_CHECKED_BYTES:
-            # The elements are drawn alike each time, and not at even steps, which could all fall on an image's border.
-            array = array.flat[np.random.default_rng(0).integers(max(array.size, 1), size=min(array.size, _PROBES))]
-        return value.shape, zlib.crc32(array.tobytes())
+        return arrays.stamp_of(value, is_read_whole=self._is_read_whole)
 
 
-def follow(first: Any, present: Any, *, only_shuffles: bool, is_samplers: bool) -> Order | None:
+class GroupOrder(Order):
+    """For several sequences in one container, such as each class's files, or a `TensorDataset`'s tensors."""
+
+    def __init__(self, first: Any, role: Role) -> None:
+        self.members = {key: _follow_flat(member, member, role) for key, member in _items(first)}
+        self._lists: dict[Any, list[Any]] | None = None
+        """The members as they were last seen, if all are lists. One comparison then covers however many there are."""
+        super().__init__(first, role)
+
+    def fits(self, value: Any) -> bool:
+        if self._has_same_lists(value):
+            return True
+        if type(value) not in (*_DICTS, list, tuple) or len(value) != len(self.members):
+            return False
+        return all(key in self.members and self.members[key].fits(member) for key, member in _items(value))
+
+    def encode(self, value: Any) -> Encoded:
+        members = [(key, self.members[key], member) for key, member in _items(value)]
+        return {"members": {key: order.capture(member) or order.as_first(member) for key, order, member in members}}
+
+    def settle(self, value: Any, encoded: Encoded | None) -> None:
+        for key, member in _items(value):
+            self.members[key].settle(member, None if encoded is None else encoded.get("members", {}).get(key))
+        super().settle(value, encoded)
+
+    def _note(self, value: Any) -> Any:
+        """A member that has not changed gives the very order that it gave before, which compares at once."""
+        self._lists = None
+        try:
+            captured = [self.members[key].capture(member) for key, member in _items(value)]
+        except UnsavableError:
+            return []
+        if isinstance(value, dict) and all(type(member) is list for member in value.values()):
+            self._lists = {key: order._seen for key, order in self.members.items()}  # noqa: SLF001
+        return captured
+
+    def _is_as_seen(self, value: Any) -> bool:
+        return self._has_same_lists(value) or super()._is_as_seen(value)
+
+    def _has_same_lists(self, value: Any) -> bool:
+        return self._lists is not None and isinstance(value, dict) and _are_equal([dict(value)], [self._lists])
+
+
+def follow(first: Any, present: Any, role: Role) -> Order | None:
     """Return the `Order` that suits the `present` value, or `None` if it is no sequence."""
-    if _is_array(present):
-        return ArrayOrder(first if _is_array(first) else None, only_shuffles=only_shuffles)
-    if _is_small_value(present) and not only_shuffles:
-        return NestedOrder(first if _is_small_value(first) else None, _MOST_NESTED_BYTES)
-    if not isinstance(present, list | deque | dict):
-        return None
-    first = first if isinstance(first, list | deque | dict) else None
-    is_nested = isinstance(present, dict) or (bool(present) and isinstance(present[0], list | dict | np.ndarray))
-    if is_nested and not only_shuffles:
-        most_bytes = _MOST_BYTES if is_samplers else _MOST_NESTED_BYTES
-        with suppress(NotNumbersError):
-            if not present or _starts_with_number(present):
-                pack(dict(present) if isinstance(present, dict) else present, most_bytes)
-                return NestedOrder(first, most_bytes)
-    return None if isinstance(present, dict) else ListOrder(first, only_shuffles=only_shuffles)
+    if first is present and _is_group(present, role):
+        return GroupOrder(first, role)
+    is_nested = type(present) in _LISTS and bool(present) and type(present[0]) in (*_LISTS, dict, np.ndarray)
+    is_other = type(present) in (*_DICTS, set) or _is_setting(present)
+    if (is_nested or is_other) and not role.only_shuffles and _packed(present, role):
+        return PackedOrder(first, role)
+    return _follow_flat(first, present, role) if _is_flat(present) else None
+
+
+def _follow_flat(first: Any, present: Any, role: Role) -> Order:
+    if type(present) in _LISTS:
+        return ListOrder(first, role)
+    return ArrayOrder(first, role)
 
 
 def decode(order: Order | None, encoded: Encoded, value: Any) -> Any:
@@ -227,47 +290,35 @@ def decode(order: Order | None, encoded: Encoded, value: Any) -> Any:
     if "packed" in encoded:
         return unpack(encoded["packed"])
     if "numbers" in encoded:
-        array = _from_numbers(encoded["numbers"])
+        array = arrays.from_numbers(encoded["numbers"])
         if not encoded["is_tensor"]:
             return array
         return torch.from_numpy(array).to(value.device if isinstance(value, Tensor) else "cpu")
     if "places" in encoded and isinstance(order, ListOrder):
-        return order.items_at(encoded)
-    if "row_hashes" in encoded and _is_array(value) and value.ndim:
-        return _rearranged(value, np.frombuffer(encoded["row_hashes"], "<u8"))
+        items = order.items_at(encoded)
+        return deque(items, value.maxlen) if type(value) is deque else items
+    if "row_hashes" in encoded and isinstance(order, ArrayOrder) and order.fits(value) and value.ndim:
+        rows = arrays.with_rows_in_order(value, np.frombuffer(encoded["row_hashes"], "<u8"))
+        if rows is not None:
+            return rows.reset_index(drop=True) if encoded.get("is_renumbered") else rows
+    if "members" in encoded and isinstance(order, GroupOrder) and encoded["members"].keys() == order.members.keys():
+        members = {key: decode(order.members[key], inner, value[key]) for key, inner in encoded["members"].items()}
+        return members if isinstance(value, dict) else type(value)(members.values())
     raise UnsavableError
-
-
-def _rearranged(value: Any, wanted: np.ndarray) -> Any:
-    """Return the array's rows in the order of those hashes."""
-    present = _row_hashes(_as_array(value))
-    if not np.array_equal(np.sort(wanted), np.sort(present)):
-        raise UnsavableError
-    places = np.empty(len(wanted), np.int64)
-    places[np.argsort(wanted)] = np.argsort(present)
-    return value[torch.from_numpy(places)] if isinstance(value, Tensor) else value[places]
-
-
-def fits(order: Order, value: Any) -> bool:
-    """Whether the order can go on following an attribute that now has this value."""
-    if isinstance(order, ArrayOrder):
-        return _is_array(value)
-    return isinstance(value, list | deque) or (
-        isinstance(order, NestedOrder) and (isinstance(value, dict) or _is_small_value(value))
-    )
 
 
 def put_into(target: Any, content: Any) -> bool:
     """Give `target` that content in place, for whoever else holds it. Returns whether that could be done."""
     if isinstance(target, list) and isinstance(content, list):
         target[:] = content
-    elif isinstance(target, deque) and isinstance(content, list | deque):
+    elif isinstance(target, deque) and isinstance(content, deque):
         target.clear()
         target.extend(content)
     elif isinstance(target, dict) and isinstance(content, dict):
         target.clear()
-        target.update(content)
-    elif _is_array(target) and type(target) is type(content) and target.shape == content.shape:
+        for key, member in content.items():
+            target[key] = member
+    elif arrays.is_array(target) and type(target) is type(content) and target.shape == content.shape:
         if target.dtype != content.dtype or (isinstance(target, np.ndarray) and not target.flags.writeable):
             return False
         target[...] = content
@@ -276,32 +327,46 @@ def put_into(target: Any, content: Any) -> bool:
     return True
 
 
-def _is_array(value: Any) -> bool:
-    if type(value) is Tensor:
-        return value.layout is torch.strided and not (
-            value.is_meta or value.is_quantized or value.is_nested or value.requires_grad
-        )
-    return type(value) in (np.ndarray, np.memmap)
+def _items(container: Any) -> Any:
+    return container.items() if isinstance(container, dict) else enumerate(container)
 
 
-def _is_small_value(value: Any) -> bool:
-    """Whether it is a setting that is no Python scalar, such as an image's size."""
+def _probes_of(items: list[Any]) -> list[Any]:
+    return items[:: len(items) // arrays.PROBES + 1]
+
+
+def _is_flat(value: Any) -> bool:
+    return type(value) in _LISTS or arrays.is_array(value) or arrays.is_frame(value)
+
+
+def _is_group(value: Any, role: Role) -> bool:
+    """A list counts only if it is a few long lists of numbers. Any other may itself be what is shuffled."""
+    if type(value) not in (*_DICTS, list, tuple) or not 0 < len(value) <= _MOST_GROUPS:
+        return False
+    if not all(type(key) in (int, str) and _is_flat(member) for key, member in _items(value)):
+        return False
+    if type(value) is list:
+        is_long = sum(map(len, value)) > 64 * len(value)
+        return is_long and len(value) <= _MOST_LISTED_GROUPS and type(value[0]) is list and _starts_with_number(value)
+    return True
+
+
+def _is_setting(value: Any) -> bool:
+    """Whether it is a small value that is no Python scalar."""
     if type(value) is tuple:
         return len(value) <= 16 and all(type(member) in (int, float) for member in value)
-    return isinstance(value, range | np.integer | np.floating)
+    return issubclass(type(value), range | np.integer | np.floating)
 
 
-def _is_bit_pattern(value: Any) -> bool:
-    """Whether it is a tensor of a type that NumPy lacks."""
-    return isinstance(value, Tensor) and value.is_floating_point() and value.dtype not in _NUMPY_FLOATS
-
-
-def _as_array(value: Any) -> np.ndarray:
-    if not isinstance(value, Tensor):
-        return value  # type: ignore[no-any-return]
-    if _is_bit_pattern(value):
-        value = value.view(torch.int16 if value.element_size() == 2 else torch.uint8)
-    return value.numpy(force=True)  # type: ignore[no-any-return]
+def _packed(value: Any, role: Role) -> bytes:
+    """Return nothing for a value that is not numbers, or too many."""
+    if not _starts_with_number(value):
+        return b""
+    try:
+        most_bytes = _MOST_BYTES if role.is_samplers else _MOST_PACKED_BYTES
+        return pack(dict(value) if isinstance(value, dict) else value, most_bytes)
+    except NotNumbersError:
+        return b""
 
 
 def _are_equal(value: Any, items: list[Any]) -> bool:
@@ -313,66 +378,31 @@ def _are_equal(value: Any, items: list[Any]) -> bool:
 
 
 def _starts_with_number(value: Any) -> bool:
+    """Whether it is empty, or its first entry is a number, however deep that lies."""
     for _ in range(4):
-        if isinstance(value, dict | list | tuple | deque):
+        if type(value) in (*_LISTS, *_DICTS, tuple, set):
             if not value:
                 return True
             value = next(iter(value.values() if isinstance(value, dict) else value))
-    if isinstance(value, np.ndarray | Tensor):
-        return value.ndim <= 1
-    return isinstance(value, int | float | range | np.integer | np.floating)
-
-
-def _is_self_describing(item: Any) -> bool:
-    if type(item) in (tuple, list, dict):
-        return len(item) <= 16 and all(map(_is_self_describing, item.values() if type(item) is dict else item))
-    return item is None or isinstance(item, str | bytes | int | float | PurePath | np.number)
+    if arrays.is_array(value):
+        return bool(value.ndim <= 1)
+    return issubclass(type(value), int | float | range | np.integer | np.floating)
 
 
 def _is_shuffled_range(value: Any) -> bool:
     """Whether it has each number below its length once, and not in order."""
-    if _is_array(value):
-        is_on_device = isinstance(value, Tensor) and not value.is_cpu
-        if is_on_device or value.ndim != 1 or _is_bit_pattern(value) or _as_array(value).dtype.kind not in "iu":
-            return False
-        head = value[:64].tolist()
-    elif isinstance(value, list):
+    if type(value) is list:
         head = value[:64]
+    elif arrays.is_array(value) and value.ndim == 1 and getattr(value, "is_cpu", True):
+        head = value[:64].tolist()
     else:
         return False
-    if not head or not all(isinstance(item, int | np.integer) and 0 <= item < len(value) for item in head):
+    if not head or not all(issubclass(type(item), int | np.integer) and 0 <= item < len(value) for item in head):
         return False
     if len(set(head)) < len(head) or head == sorted(head):
         return False
-    array = _as_array(value) if _is_array(value) else np.asarray(value)
+    try:
+        array = np.asarray(value, np.int64) if type(value) is list else arrays.as_array(value)
+    except (OverflowError, TypeError, ValueError):
+        return False
     return np.array_equal(np.sort(array), np.arange(len(value)))
-
-
-def _sum_of_bits(array: np.ndarray) -> tuple[int, int] | None:
-    """Return something that a rearrangement leaves as it is."""
-    if array.dtype.kind not in "biuf" or array.itemsize > 8:
-        return None
-    return len(array), int(array.view(f"u{array.itemsize}").sum(dtype=np.uint64))
-
-
-def _row_hashes(array: np.ndarray) -> np.ndarray:
-    if array.dtype.hasobject:
-        if not all(map(_is_self_describing, array[:64].tolist())):
-            raise UnsavableError
-        rows = (repr(row).encode(errors="replace") for row in array.tolist())
-    else:
-        rows = (row.tobytes() for row in array)
-    return np.frombuffer(b"".join(hashlib.blake2b(row, digest_size=8).digest() for row in rows), "<u8")
-
-
-def _as_numbers(array: np.ndarray) -> tuple[bytes, str, str, tuple[int, ...]]:
-    """Return the bytes, the type that they are stored in, the array's own type, and its shape."""
-    stored = array
-    if array.dtype.kind in "iu" and array.size and array.min() >= 0:
-        stored = array.astype(np.min_scalar_type(array.max()))
-    return stored.tobytes(), stored.dtype.str, array.dtype.str, array.shape
-
-
-def _from_numbers(numbers: tuple[bytes, str, str, tuple[int, ...]]) -> np.ndarray:
-    raw, stored, dtype, shape = numbers
-    return np.frombuffer(raw, stored).astype(dtype).reshape(shape)

@@ -1,6 +1,7 @@
-"""Finds the torch modules of a run: the module's, and those that callbacks have as attributes."""
+"""Finds the torch modules of a run: the module's, and those that the datamodule and callbacks have as attributes."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from torch import nn
 
@@ -12,18 +13,18 @@ def owned_modules(session: Session) -> Iterator[tuple[str, nn.Module]]:
     """Yield each once, with a name that is the same at every start of the program."""
     seen: set[nn.Module] = set()
     yield from session.module.named_modules(seen)
-    for host in session.hooks.hosts(Owner.MODULE, Owner.CALLBACK):
+    for host in session.hooks.hosts(Owner.MODULE, Owner.DATAMODULE, Owner.CALLBACK):
         for attribute, value in list(vars(host.instance).items()):
             for key, member in _modules_in(value) if attribute != "_modules" else ():
-                owner = host.name if host.owner is Owner.CALLBACK else ""
+                owner = "" if host.owner is Owner.MODULE else host.name
                 yield from member.named_modules(seen, f"<{owner}>.{attribute}{key}")
 
 
-def _modules_in(value: object) -> Iterator[tuple[str, nn.Module]]:
+def _modules_in(value: Any) -> Iterator[tuple[str, nn.Module]]:
     """Yield the value if it is a module, or else the modules in a plain list or dict of them."""
     if isinstance(value, nn.Module):
         yield "", value
-    elif isinstance(value, dict | list | tuple):
+    elif type(value) in (dict, list, tuple):
         for key, member in value.items() if isinstance(value, dict) else enumerate(value):
             if not isinstance(member, nn.Module):
                 return

@@ -37,7 +37,7 @@ class PartialMetrics:
     @contextmanager
     def validating(self) -> Iterator[None]:
         """A validation that a checkpoint interrupts is run again, and must not count its first batches twice."""
-        self._before_validation = self._snapshots(set())
+        self._before_validation = self._state_of_objects(self._snapshots(set()))
         yield
         self._before_validation = None
 
@@ -47,6 +47,9 @@ class PartialMetrics:
 
     def load_state_dict(self, saved: State) -> None:
         """Replace what there is, since the sanity check and `on_train_start` run again before training goes on."""
+        for path, tracker in self._trackers().items():
+            if path in saved.get("tracked_steps", {}):
+                _resize(tracker, saved["tracked_steps"][path])
         objects = self._objects()
         snapshots = saved.get("metric_objects", {})
         is_complete = "unsent_values" in saved  # Earlier releases saved no object between epochs.
@@ -75,14 +78,22 @@ class PartialMetrics:
         if not is_inside_epoch and self._position.phase is Phase.EPOCH_ENDING:
             due_a_reset |= _ids_of_objects_in(self._logged)
         if self._before_validation is not None and self._position.validation_pending:
-            snapshots = self._before_validation
+            objects = self._before_validation
         else:
-            snapshots = self._snapshots(due_a_reset) | self._borrowed()
+            objects = self._state_of_objects(self._snapshots(due_a_reset) | self._borrowed())
         return {
             "epoch_sums": list(self._sums()) if is_inside_epoch else [],
             "unsent_values": list(self._unsent_values()) if is_inside_epoch else [],
-            "metric_objects": snapshots,
+            **objects,
         }
+
+    def _state_of_objects(self, snapshots: State) -> State:
+        steps = {path: tracker.n_steps for path, tracker in self._trackers().items()}
+        return {"metric_objects": snapshots, "tracked_steps": steps}
+
+    def _trackers(self) -> dict[str, Any]:
+        """Return the `MetricTracker`s, which get a new object for each epoch."""
+        return {path: module for path, module in owned_modules(self._session) if "_increment_called" in vars(module)}
 
     def _borrowed(self) -> State:
         """Return the training epoch's state of the objects that the validation under way has borrowed."""
@@ -122,6 +133,13 @@ class PartialMetrics:
 
     def _objects(self) -> dict[str, Any]:
         return {path: module for path, module in owned_modules(self._session) if is_metric_object(module)}
+
+
+def _resize(tracker: Any, steps: int) -> None:
+    while tracker.n_steps < steps:
+        tracker.increment()
+    while tracker.n_steps > steps:
+        del tracker[-1]
 
 
 def _describe(name: str, series: Series) -> State:

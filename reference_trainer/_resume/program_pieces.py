@@ -22,5 +22,5 @@ def program_pieces(session: Session) -> dict[str, Any]:
         f"{path}.{name}": value
         for path, holder in holders
         for name, value in vars(holder).items()
-        if is_generator(value) or (reloads and isinstance(value, DATA_PARTS) and not is_stateful(value))
+        if is_generator(value) or (reloads and issubclass(type(value), DATA_PARTS) and not is_stateful(value))
     }

@@ -1,10 +1,13 @@
 """Finds what a loader's parts work with: transforms, `collate_fn`s, and generators and lists that code names."""
 
+import random
 from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,23 +16,40 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from reference_trainer._base.closures import closure_of
 from reference_trainer._base.randomness import is_generator
-from reference_trainer._resume.attribute_use import code_objects, is_from_library, methods_of
+from reference_trainer._resume.attribute_use import code_objects, global_assignments, is_from_library, methods_of
 from reference_trainer.datamodule import DataModule
 from reference_trainer.module import Module
 
 _DEPTH = 12
 _WIDTH = 64
-"""A longer container is the data itself, unless it holds datasets or generators."""
-_MOST_OBJECTS = 20_000
+"""A longer container is the data itself, unless it holds datasets, iterators or generators."""
+_MOST_OBJECTS = 100_000
 _ATOMS = frozenset((type(None), bool, int, float, str, bytes))
 DATA_PARTS = (Dataset, Sampler, DataLoader)
+
+
+@dataclass(eq=False)
+class Loose:
+    """Stands for a generator or a sequence that is no part's attribute, such as a captured variable."""
+
+    value: Any
+
+
+@dataclass(eq=False)
+class Globals:
+    """Stands for the globals that a function assigns, such as a generator that it makes on first use."""
+
+    space: dict[str, Any]
+    names: list[str]
+    counters: list[str]
+    """Those that a stream counts its passes in."""
 
 
 class Found(NamedTuple):
     path: str
     value: Any
     is_part: bool
-    """Whether it is a piece of the pipeline, whose attributes count. Otherwise it is a generator or a sequence."""
+    """Whether its attributes count. Otherwise it is a generator or a sequence."""
 
 
 class _Visit(NamedTuple):
@@ -38,6 +58,8 @@ class _Visit(NamedTuple):
     depth: int
     is_in_pipeline: bool
     """Whether only attributes of parts, and containers, lead to it."""
+    is_helper: bool = False
+    """Whether it is some other object that a part holds, such as an index. Only its rearranged lists count."""
 
 
 def reachable_from(parts: Iterable[tuple[str, Any]], seen: set[int]) -> Iterator[Found]:
@@ -46,69 +68,101 @@ def reachable_from(parts: Iterable[tuple[str, Any]], seen: set[int]) -> Iterator
     alive: list[Any] = []  # An id is unique only while its object lives.
     while queue and len(alive) < _MOST_OBJECTS:
         visit = queue.popleft()
-        for name, value, is_named_by_code in _references(visit.value) if visit.depth else ():
+        for name, value, is_named_by_code in _readable_references(visit.value) if visit.depth else ():
             if type(value) in _ATOMS or id(value) in seen:
                 continue
             seen.add(id(value))
             alive.append(value)
             path = f"{visit.path}.{name}"
             is_in_pipeline = visit.is_in_pipeline and not is_named_by_code
-            is_part = isinstance(value, DATA_PARTS) or (is_in_pipeline and _is_stage(value))
-            if is_part:
+            kind = type(value)  # `isinstance` would ask a proxy for its class.
+            is_part = issubclass(kind, (*DATA_PARTS, Globals)) or (is_in_pipeline and _is_stage(kind))
+            is_loose = is_named_by_code or visit.is_helper
+            if is_part and hasattr(value, "__dict__"):
                 yield Found(path, value, is_part=True)
-            elif is_generator(value) or (is_named_by_code and isinstance(value, list | np.ndarray | Tensor)):
+            elif is_generator(value) or (is_loose and issubclass(kind, list | np.ndarray | Tensor)):
                 yield Found(path, value, is_part=False)
-            is_container = isinstance(value, dict | list | tuple | partial)
-            queue.append(_Visit(path, value, visit.depth - 1, is_part or (is_in_pipeline and is_container)))
+            is_container = issubclass(kind, dict | list | tuple | partial)
+            if kind is not Globals:
+                is_helper = is_in_pipeline and not (is_part or is_container or issubclass(kind, Module | DataModule))
+                queue.append(
+                    _Visit(path, value, visit.depth - 1, is_part or (is_in_pipeline and is_container), is_helper)
+                )
 
 
-def _is_stage(value: Any) -> bool:
-    """Whether it is an object that samples pass through or come from, such as a transform."""
-    if isinstance(value, Module | DataModule | type | FunctionType | dict | list | tuple) or is_generator(value):
+def _is_stage(kind: type) -> bool:
+    """Whether samples pass through such an object or come from it, as with a transform, or it holds their settings."""
+    if issubclass(kind, Module | DataModule | type | dict | list | tuple | random.Random):
         return False
-    if is_from_library(type(value)):
-        return isinstance(value, nn.Sequential | nn.ModuleList)
-    return hasattr(value, "__dict__") and any(hasattr(type(value), name) for name in ("__call__", "__iter__"))
+    if is_from_library(kind):
+        return issubclass(kind, nn.Sequential | nn.ModuleList | SimpleNamespace | Namespace)
+    defined = {name for base in kind.__mro__ for name in vars(base)}
+    return "__dict__" in defined and not defined.isdisjoint(
+        ("__call__", "__iter__", "__next__", "__dataclass_fields__")
+    )
+
+
+def _readable_references(value: Any) -> list[tuple[str, Any, bool]]:
+    try:
+        return list(_references(value))
+    except Exception:  # Looking at the program's objects must never end its run.
+        return []
 
 
 def _references(value: Any) -> Iterator[tuple[str, Any, bool]]:
     """Yield what the value holds, with its name, and whether it is code that names it."""
-    if isinstance(value, dict | list | tuple):
+    kind = type(value)
+    if issubclass(kind, dict | list | tuple):
         yield from _members(value)
-    elif isinstance(value, FunctionType):
+    elif kind is FunctionType:
         yield from ((name, member, True) for name, member in _named_by(value))
-    elif isinstance(value, partial):
+    elif kind is partial:
         yield "func", value.func, False
         yield from ((str(key), member, True) for key, member in (*enumerate(value.args), *value.keywords.items()))
-    elif isinstance(value, type):
+    elif issubclass(kind, type):
         for base in value.__mro__:
             for name, member in () if is_from_library(base) else list(vars(base).items()):
                 if not name.startswith("__"):
                     yield name, member, True
         yield from ((name, function, True) for name, function in methods_of(value))
-    elif hasattr(type(value), "__self__") and not isinstance(value, ModuleType):  # A bound method.
+    elif hasattr(kind, "__self__"):  # A bound method.
         yield "self", value.__self__, False
         yield "func", getattr(value, "__func__", None), True
-    elif _is_open(value):
-        yield from ((name, member, False) for name, member in list(vars(value).items()))
-        if not isinstance(value, Module | DataModule):
-            yield "class", type(value), True
+    elif _is_open(kind):
+        yield from ((name, member, False) for name, member in _attributes(value))
+        if not issubclass(kind, Module | DataModule):
+            yield "class", kind, True
+
+
+def _attributes(value: Any) -> list[tuple[str, Any]]:
+    """Return those in its `__dict__` and in its slots, without running its `__getattr__`."""
+    found = []
+    for base in type(value).__mro__:
+        for name, member in vars(base).items():
+            with suppress(AttributeError):  # A slot may be empty.
+                if name == "__dict__":
+                    found += list(member.__get__(value).items())
+                elif isinstance(member, MemberDescriptorType) and "__slots__" in vars(base):
+                    found.append((name, member.__get__(value)))
+    return found
 
 
 def _members(container: Any) -> Iterator[tuple[str, Any, bool]]:
-    items = container.items() if isinstance(container, dict) else enumerate(container)
-    for key, member in items:
-        if len(container) > _WIDTH and not (isinstance(member, DATA_PARTS) or is_generator(member)):
+    """A subclass's own methods are passed by, since they may load something."""
+    base: Any = next(base for base in (dict, list, tuple) if issubclass(type(container), base))
+    is_long = base.__len__(container) > _WIDTH
+    for key, member in base.items(container) if base is dict else enumerate(base.__iter__(container)):
+        if is_long and not (issubclass(type(member), (*DATA_PARTS, Iterator)) or is_generator(member)):
             return
         if type(key) in (int, str):
             yield str(key), member, False
 
 
-def _is_open(value: Any) -> bool:
-    """Whether the program may have put something of its own among the object's attributes."""
-    if not hasattr(value, "__dict__") or isinstance(value, ModuleType | Tensor) or is_generator(value):
+def _is_open(kind: type) -> bool:
+    """Whether the program may have put something of its own among the attributes of such an object."""
+    if issubclass(kind, ModuleType | Tensor | random.Random):
         return False
-    return isinstance(value, (*DATA_PARTS, nn.Module, SimpleNamespace, Namespace)) or not is_from_library(type(value))
+    return issubclass(kind, (*DATA_PARTS, nn.Module, SimpleNamespace, Namespace)) or not is_from_library(kind)
 
 
 def _named_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
@@ -118,10 +172,13 @@ def _named_by(function: FunctionType) -> Iterator[tuple[str, Any]]:
     yield from ((f"default{place}", value) for place, value in enumerate(function.__defaults__ or ()))
     yield from (function.__kwdefaults__ or {}).items()
     yield from closure_of(function).items()
+    if assigned := global_assignments(function.__code__):
+        counters = [name for name, is_read in assigned.items() if is_read and function.__name__ == "__iter__"]
+        yield "<globals>", Globals(function.__globals__, list(assigned), counters)
     names = list(dict.fromkeys(name for code in code_objects(function.__code__) for name in code.co_names))
-    for name in names:
+    for name in [name for name in names if name not in assigned]:
         value = function.__globals__.get(name)
-        if isinstance(value, ModuleType):  # As in `utils.RNG`.
+        if type(value) is ModuleType:  # As in `utils.RNG`.
             members = ((inner, vars(value).get(inner)) for inner in names)
             yield from ((f"{name}.{inner}", member) for inner, member in members if is_generator(member))
         else:

@@ -127,6 +127,10 @@ class Replay:
         is_new_pass_next = position.last_batch or (position.epoch and not position.pulled)
         if (isinstance(loader, Iterator) or rng.holds_iterator(index)) and position.epoch:
             warn_inexact(f"a training loader reads from an iterator, which earlier epochs had moved on. {_GIVE_STATE}")
+        elif rng.had_buffered_samples(index):
+            warn_inexact(
+                f"a stream carries samples from one pass to the next, and no checkpoint holds those. {_GIVE_STATE}"
+            )
         elif isinstance(loader, DataLoader) and is_new_pass_next and rng.has_hidden_state(loader):
             warn_inexact(
                 "a sampler shuffles with state that is not saved. Keep its generator as an attribute, or seed it in "

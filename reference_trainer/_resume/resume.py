@@ -74,10 +74,9 @@ class Resume:
         self.made_validation_loaders_early = False
         """Whether a resumed run has drawn random numbers for loaders that the next validation is to make."""
 
-    def begin(self, job: Job, *, is_restart: bool) -> None:
+    def begin(self, job: Job) -> None:
         """Call this after `on_fit_start`, and before a checkpoint's training state is loaded."""
         self._job = job
-        self.logs.identify(job.name(), is_restart=is_restart)
         self.changes.begin()
         self._rng.follow_program(program_pieces(self.session))
 
@@ -179,9 +178,8 @@ class Resume:
         self.logs.start_afresh()
         if self._rng.saved is None:  # A resumed run starts its loader where the uninterrupted one would.
             self._replay.start_pass(ahead_of_hooks=True)
-        with self._rng.undoing_draws(), self.changes.train_start(), self._replaced_optimizers.train_start():
+        with self._rng.train_start(), self.changes.train_start(), self._replaced_optimizers.train_start():
             yield
-        self._rng.accept_replacements()
         if self._loaded is not None:
             self._partial_metrics.load_state_dict(self._loaded)
             if self.made_validation_loaders_early:

@@ -6,7 +6,7 @@ random numbers the first time, so each is redone from its snapshot, and then the
 
 import copy
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from reference_trainer._data.combined import is_stateful, members_of
 from reference_trainer._data.loader_pass import LoaderPass, PullObserver
 from reference_trainer._data.workers import has_live_workers
 from reference_trainer._resume.fingerprint import checksum, fingerprint, sample
+from reference_trainer._resume.part_state import BUFFERS
 from reference_trainer._resume.shuffle_state import Followed, ShuffleState, has_hidden_state, own_generators
 from reference_trainer._resume.streaming_libraries import starts_each_pass_afresh
 
@@ -69,9 +70,12 @@ class RngSnapshots(PullObserver):
         """Also keep the state of these generators and datasets, which the module or another owner has."""
         self._of_program = ShuffleState(pieces, self._followed(), set(), set())
 
-    def accept_replacements(self) -> None:
-        for shuffling in (self._of_program, *self._shuffling.values()):
-            shuffling.accept_replacements()
+    @contextmanager
+    def train_start(self) -> Iterator[None]:
+        with self.undoing_draws(), ExitStack() as parts:
+            for part in self._followed().values():
+                parts.enter_context(part.train_start())
+            yield
 
     def forget_load(self, name: str) -> None:
         """Drop a loader that the checkpoint's run had not asked for yet."""
@@ -163,6 +167,11 @@ class RngSnapshots(PullObserver):
 
     def holds_iterator(self, index: int) -> bool:
         return self._shuffling["train"].holds_iterator(index)
+
+    def had_buffered_samples(self, index: int) -> bool:
+        """Whether a stream of that training loader held any when the checkpoint's run began its pass."""
+        parts = self._to_redo.get("iter", self._resumed_at)["loaders"].get("train", {}).get("attributes", {})
+        return any(BUFFERS in state for path, state in parts.items() if f"{path}.".startswith(f"{index}."))
 
     def has_hidden_state(self, loader: Any) -> bool:
         return has_hidden_state(loader, partial(self._restore, self.capture()))

@@ -10,11 +10,12 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 from reference_trainer._base import randomness
 from reference_trainer._data.combined import is_stateful
+from reference_trainer._resume.arrays import Allowance
 from reference_trainer._resume.attribute_use import is_from_library
 from reference_trainer._resume.fingerprint import fingerprint
 from reference_trainer._resume.loader_parts import parts_of, users_samplers
 from reference_trainer._resume.part_state import PartState, State
-from reference_trainer._resume.reachable import Found, reachable_from
+from reference_trainer._resume.reachable import Found, Loose, reachable_from
 from reference_trainer._resume.streaming_libraries import keeps_only_state_of_parts
 
 _PROBED_BATCHES = 64
@@ -56,6 +57,7 @@ class ShuffleState:
         self.followed: Followed = {}
         self._parts: dict[str, PartState] = {}
         self._earlier = earlier
+        self._allowance = Allowance()
         self._in_checkpoint = {name for name, member in members.items() if loaders_keep_state and _has_state(member)}
         """The loaders whose `state_dict` the checkpoint has."""
         self._covered: tuple[str, ...] = ()
@@ -76,7 +78,9 @@ class ShuffleState:
 
     def _add(self, found: Found) -> None:
         path, value, is_part = found
-        state = self._earlier.get(id(value)) or (_state_of_part(path, value) if is_part else PartState.of_loose(value))
+        state = self._earlier.get(id(value)) or _state_of_part(
+            path, value if is_part else Loose(value), self._allowance
+        )
         is_in_checkpoint = path.partition(".")[0] in self._in_checkpoint
         state.is_closed = _is_closed(value) or (is_in_checkpoint and _has_state(value))
         state.is_in_loader_state = state.orders_samples and (
@@ -96,10 +100,6 @@ class ShuffleState:
         for path, part in self._parts.items():
             part.restore(saved.get(path, {}), with_orders=with_orders)
 
-    def accept_replacements(self) -> None:
-        for part in self._parts.values():
-            part.accept_replacements()
-
     def shuffles_outside_state(self, index: int) -> bool:
         """Whether a stream or a sampler of that loader has a generator, which loading its state would draw from."""
         parts = (part for path, part in self._parts.items() if path.startswith(f"{index}."))
@@ -109,14 +109,19 @@ class ShuffleState:
         return any(part.holds_iterator() for path, part in self._parts.items() if f"{path}.".startswith(f"{index}."))
 
 
-def _state_of_part(path: str, part: Any) -> PartState:
+def _state_of_part(path: str, part: Any, allowance: Allowance) -> PartState:
+    if type(part) is Loose:
+        return PartState(part, allowance)
     is_sampler = isinstance(part, Sampler) or path.endswith((".sampler", ".batch_sampler"))
     is_plain_iterable = hasattr(type(part), "__iter__") and not isinstance(part, Dataset | nn.Module)
-    return PartState(part, is_sampler=is_sampler, is_stream=isinstance(part, IterableDataset) or is_plain_iterable)
+    return PartState(
+        part, allowance, is_sampler=is_sampler, is_stream=isinstance(part, IterableDataset) or is_plain_iterable
+    )
 
 
 def _has_state(part: Any) -> bool:
-    return is_stateful(part) and not isinstance(part, nn.Module)
+    """Ask its class, since a configuration's `__getattr__` may answer to any name, or raise anything."""
+    return is_stateful(type(part)) and not issubclass(type(part), nn.Module)
 
 
 def _is_closed(part: Any) -> bool:

@@ -30,6 +30,12 @@ class TableEnd(NamedTuple):
     last_row: Mapping[str, Any]
 
 
+class RowPlace(NamedTuple):
+    number: int
+    """From 1. Row 0 is the header."""
+    checksum: int
+
+
 class CSVFile:
     """Appends to a file that is as this class writes it. Any other is first rewritten, whole or not at all."""
 
@@ -68,25 +74,30 @@ class CSVFile:
             self._end = TableEnd(length, dict(zip(header, last, strict=False)))
         return self._end
 
-    def cut_after(self, length: int, checksum: int, new_file: Callable[[], Path], *, searches: bool) -> bool:
-        """Move the rows after the first `length` to a new file, if the last of those has that `checksum_of_row`.
+    def cut_out(self, start: RowPlace, end: RowPlace | None, new_file: Callable[[], Path], *, searches: bool) -> bool:
+        """Move the rows after `start`, up to `end`, to a new file. Returns whether the table has a row such as `start`.
 
-        Returns whether it has, and so whether this is the table that was meant. If it `searches`, that row may also
-        stand further up, since someone has deleted rows before it.
+        If it `searches`, those two rows may also stand further up, since rows before them have been taken out.
         """
         with _cells_of_any_length():
             _, titles, header, reader = _table(self._read()[1])
             rows = list(reader)
-        candidates = rows[0 if searches else max(length - 1, 0) : length]
-        checksums = (checksum_of_row(dict(zip(header, row, strict=False))) for row in reversed(candidates))
-        back = next((back for back, found in enumerate(checksums) if found == checksum), None) if length else 0
-        if back is None:
-            return False
-        kept = min(length, len(rows)) - back
-        if kept < len(rows):
-            _write_table(new_file(), [header, *rows[kept:]])
-            _write_table(self.path, [*titles, header, *rows[:kept]])
-        return True
+
+        def find(place: RowPlace) -> int | None:
+            if not place.number:
+                return 0
+            numbers = range(min(place.number, len(rows)), 0 if searches else place.number - 1, -1)
+            checksums = (
+                (number, checksum_of_row(dict(zip(header, rows[number - 1], strict=False)))) for number in numbers
+            )
+            return next((number for number, checksum in checksums if checksum == place.checksum), None)
+
+        first = find(start)
+        last = len(rows) if end is None else find(end)
+        if first is not None and last is not None and first < last:
+            _write_table(new_file(), [header, *rows[first:last]])
+            _write_table(self.path, [*titles, header, *rows[:first], *rows[last:]])
+        return first is not None
 
     def _stamp(self) -> tuple[int, ...] | None:
         try:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from reference_trainer._base.paths import PathLike
 from reference_trainer._base.rewinding import Mark
-from reference_trainer.loggers.csv_file import CSVFile, checksum_of_row
+from reference_trainer.loggers.csv_file import CSVFile, RowPlace, checksum_of_row
 from reference_trainer.loggers.folder import FolderLogger
 from reference_trainer.loggers.logger import rank_zero_experiment
 
@@ -64,16 +64,24 @@ class CSVLogger(FolderLogger):
             self._make_durable([self._experiment.file.path])
         end = self._experiment.file.end()
         waiting = [{name: _plain(value) for name, value in row.items()} for row in self._experiment.metrics]
-        return {"folder": self.log_dir, "rows": end.rows, "last_row": checksum_of_row(end.last_row), "waiting": waiting}
+        return {
+            "folder": self.log_dir,
+            "rows": end.rows,
+            "last_row": checksum_of_row(end.last_row),
+            "waiting": waiting,
+            "logged": self._experiment.rows_logged,
+        }
 
-    def rewind_to(self, mark: Mark, *, is_restart: bool) -> None:
+    def rewind_to(self, mark: Mark, until: Mark | None, *, is_restart: bool) -> None:
         is_same_folder = mark["folder"] == self.log_dir
         if not (mark["rows"] or is_same_folder):  # Without a row, nothing else identifies the table.
             return
         table = self.experiment
         table.save()
         new_file = partial(self._new_file_for_taken_back, ".csv")
-        if table.file.cut_after(mark["rows"], mark["last_row"], new_file, searches=is_same_folder):
+        end = None if until is None else RowPlace(until["rows"], until["last_row"])
+        if table.file.cut_out(RowPlace(mark["rows"], mark["last_row"]), end, new_file, searches=is_same_folder):
+            table.count_from(mark["logged"])
             table.metrics += mark["waiting"]
             table.save()
             self._publish()
@@ -100,6 +108,14 @@ class MetricsFile:
         row = {_cell(str(name)): _cell(value) for name, value in metrics_dict.items()}
         self.metrics.append({**row, "step": self._rows_logged if step is None else step})
         self._rows_logged += 1
+
+    @property
+    def rows_logged(self) -> int:
+        """The step of the next row that is given none."""
+        return self._rows_logged
+
+    def count_from(self, rows_logged: int) -> None:
+        self._rows_logged = rows_logged
 
     @property
     def file(self) -> CSVFile:

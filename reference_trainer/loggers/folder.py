@@ -14,7 +14,7 @@ from typing import Any
 from reference_trainer._base import paths
 from reference_trainer._base.paths import PathLike, names_in, path_or_url
 from reference_trainer._base.rank_zero import rank_zero_only
-from reference_trainer._base.rewinding import Mark, Rewindable
+from reference_trainer._base.rewinding import Rewindable
 from reference_trainer._base.urls import Mirror, is_url
 from reference_trainer._checkpoint_io.hparams_file import write_hparams
 from reference_trainer.loggers.logger import Logger
@@ -22,7 +22,7 @@ from spec.files import replacing
 
 TAKEN_BACK = "taken_back"
 """The folder for rows that a resumed run logs again."""
-_STARTS = ".unfinished.json"
+_JOBS = ".unfinished.json"
 
 
 def version_folder(version: int | str) -> str:
@@ -91,10 +91,10 @@ class FolderLogger(Logger, Rewindable):
         if self._mirror is not None:
             self._mirror.push()
 
-    def read_starts(self) -> dict[str, Mark] | None:
+    def read_jobs(self) -> dict[str, Any] | None:
         if self._chooses_version:
             return None
-        if not paths.is_file(file := os.path.join(self.log_dir, _STARTS)):
+        if not paths.is_file(file := os.path.join(self.log_dir, _JOBS)):
             return {}
         with paths.as_local_file(file) as local:
             try:
@@ -102,12 +102,12 @@ class FolderLogger(Logger, Rewindable):
             except (TypeError, ValueError):  # Without it, rows may repeat, and nothing is lost.
                 return {}
 
-    def write_starts(self, starts: dict[str, Mark]) -> None:
-        if not starts:
-            self._remove(self._local_folder / _STARTS)
+    def write_jobs(self, jobs: dict[str, Any]) -> None:
+        if not jobs:
+            self._remove(self._local_folder / _JOBS)
             return
-        with replacing(self._local_folder / _STARTS) as partial:
-            partial.write_text(json.dumps(starts), encoding="utf-8")
+        with replacing(self._local_folder / _JOBS) as partial:
+            partial.write_text(json.dumps(jobs), encoding="utf-8")
         self._publish()
 
     def _make_durable(self, files: list[Path]) -> None:

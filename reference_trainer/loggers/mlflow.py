@@ -22,7 +22,7 @@ from reference_trainer.loggers.logger import rank_zero_experiment
 from reference_trainer.loggers.trackers import TrackerLogger, as_mapping, client_package, flattened
 
 _STATUSES = {"success": "FINISHED", "finished": "FINISHED", "failed": "FAILED"}
-_STARTS = "trainer.unfinished"
+_JOBS = "trainer.unfinished"
 _ALLOW_FILES = "MLFLOW_ALLOW_FILE_STORE"
 _LONGEST_PARAMETER = 250  # What every release of MLflow takes.
 
@@ -175,7 +175,7 @@ class MLFlowLogger(TrackerLogger):
         ahead = list((self._stored_ahead or Counter()).elements())
         return {"run": self._run_id, "time": self._marked_at, "ahead": ahead}
 
-    def rewind_to(self, mark: Mark, *, is_restart: bool) -> None:
+    def rewind_to(self, mark: Mark, until: Mark | None, *, is_restart: bool) -> None:
         """MLflow cannot delete a value, so those that it has already are not sent again."""
         if mark["run"] != self.run_id:
             return
@@ -186,16 +186,16 @@ class MLFlowLogger(TrackerLogger):
             later = (found for found in client.get_metric_history(self.run_id, name) if found.timestamp > mark["time"])
             self._stored_ahead.update((name, found.step, repr(found.value)) for found in later)
 
-    def read_starts(self) -> dict[str, Mark] | None:
+    def read_jobs(self) -> dict[str, Any] | None:
         if self._chooses_version:
             return None
-        return dict(json.loads(self.experiment.get_run(self.run_id).data.tags.get(_STARTS, "{}")))
+        return dict(json.loads(self.experiment.get_run(self.run_id).data.tags.get(_JOBS, "{}")))
 
-    def write_starts(self, starts: dict[str, Mark]) -> None:
-        if starts:
-            self.experiment.set_tag(self.run_id, _STARTS, json.dumps(starts))
+    def write_jobs(self, jobs: dict[str, Any]) -> None:
+        if jobs:
+            self.experiment.set_tag(self.run_id, _JOBS, json.dumps(jobs))
         else:
-            self.experiment.delete_tag(self.run_id, _STARTS)
+            self.experiment.delete_tag(self.run_id, _JOBS)
 
     def finalize(self, status: str = "success") -> None:
         if self._experiment_id is not None:

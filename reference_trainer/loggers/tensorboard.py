@@ -131,7 +131,7 @@ class TensorBoardLogger(FolderLogger):
             self._make_durable(list(files.values()))
         return {"sizes": {name: file.stat().st_size for name, file in files.items()}}
 
-    def rewind_to(self, mark: Mark, *, is_restart: bool) -> None:
+    def rewind_to(self, mark: Mark, until: Mark | None, *, is_restart: bool) -> None:
         """A purge step alone would not do: validation batches count their own steps, and some readers ignore it."""
         writer = self.experiment
         sizes = mark["sizes"]
@@ -140,6 +140,9 @@ class TensorBoardLogger(FolderLogger):
         writer.close()  # It opens a new file when it is used again.
         kept = []
         for name, file in self._event_files().items():
+            if until is not None and file.stat().st_size != until["sizes"].get(name):  # Another job has added to it.
+                kept.append(file)
+                continue
             if file.stat().st_size > sizes.get(name, 0):
                 move_tail(file, sizes.get(name, 0), self._new_file_for_taken_back(".events"))
             if name in sizes:

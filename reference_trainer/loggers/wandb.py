@@ -23,7 +23,7 @@ from reference_trainer.loggers.trackers import TrackerLogger, as_mapping, client
 _STEP = "trainer/global_step"
 _ROW = "_row"
 """Numbers the rows. The run's summary keeps the latest, so a resumed run knows how many are stored."""
-_STARTS = "_unfinished"
+_JOBS = "_unfinished"
 
 
 def _wandb() -> Any:
@@ -48,6 +48,7 @@ class WandbLogger(TrackerLogger):
     _rows: int | None = None
     """How many rows the job has logged, as an uninterrupted one would count them."""
     _stored_rows = 0
+    _last_repeated_row = 0
 
     def __init__(
         self,
@@ -126,7 +127,8 @@ class WandbLogger(TrackerLogger):
         if rank_zero_only.rank:
             return
         self._rows = self._count_rows() + 1
-        if self._rows > self._stored_rows:
+        if self._rows > self._last_repeated_row:
+            self._rows = max(self._rows, self._stored_rows + 1)  # Another job's rows may lie in between.
             self.experiment.log(self._prefixed(metrics) | ({_STEP: step} if has_step else {}) | {_ROW: self._rows})
 
     def _count_rows(self) -> int:
@@ -139,20 +141,21 @@ class WandbLogger(TrackerLogger):
     def mark_position(self, *, durable: bool) -> Mark | None:
         return None if self._experiment is None else {"run": self.version, "rows": self._count_rows()}
 
-    def rewind_to(self, mark: Mark, *, is_restart: bool) -> None:
+    def rewind_to(self, mark: Mark, until: Mark | None, *, is_restart: bool) -> None:
         """A run's rows cannot be deleted or read back here, so a restart leaves out as many as it has already."""
         if is_restart and mark["run"] == self.experiment.id:
             self._stored_rows = self._count_stored_rows()
+            self._last_repeated_row = self._stored_rows if until is None else until["rows"]
             self._rows = mark["rows"]
 
-    def read_starts(self) -> dict[str, Mark] | None:
+    def read_jobs(self) -> dict[str, Any] | None:
         if self._chooses_version:
             return None
-        stored = self.experiment.summary.get(_STARTS)
+        stored = self.experiment.summary.get(_JOBS)
         return dict(json.loads(stored)) if isinstance(stored, str) else {}
 
-    def write_starts(self, starts: dict[str, Mark]) -> None:
-        self.experiment.summary[_STARTS] = json.dumps(starts)
+    def write_jobs(self, jobs: dict[str, Any]) -> None:
+        self.experiment.summary[_JOBS] = json.dumps(jobs)
 
     def log_hyperparams(self, params: Any, *args: Any, **kwargs: Any) -> None:
         values = {str(name): _as_json(value) for name, value in as_mapping(params).items()}

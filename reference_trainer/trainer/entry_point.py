@@ -26,6 +26,7 @@ from reference_trainer.module import Module, attached_trainer, session_of
 from reference_trainer.trainer.checkpoint_choice import CheckpointPath
 from reference_trainer.trainer.components import read_callbacks
 from reference_trainer.trainer.idle_overrides import check_overrides
+from reference_trainer.trainer.last_checkpoint import refuse_other_experiment
 from reference_trainer.trainer.logger_setup import describe_run, open_loggers
 from reference_trainer.trainer.preflight import check_run
 from reference_trainer.trainer.sessions import saver_for_resuming
@@ -158,6 +159,10 @@ class EntryPoint:
         if fitting:
             trainer.strategy.setup_optimizers(trainer)
             self.resume.added_parameters.note_configured()
+            job.note_optimizers(s)
+            if job.is_restartable and path is not None:
+                difference = job.difference_from(Job.in_checkpoint(checkpoint, s))
+                refuse_other_experiment(name, s.ranks.from_first("comparing two jobs", difference))
             hooks.on_fit_start()
             self._begin_job(job)
         if fitting or not (trainer.inference_mode or self._is_lent):
@@ -178,7 +183,9 @@ class EntryPoint:
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
                 callback.expect_restarts(self._is_restart, keeps_last=callback is saver)
-        self.resume.begin(job, is_restart=self._is_restart)
+        folders = [str(getattr(callback, "dirpath", "")) for callback in trainer.checkpoint_callbacks]
+        self.resume.logs.identify(job.name(folders), is_restart=self._is_restart)
+        self.resume.begin(job)
 
     def _clear_gradients(self) -> None:
         """Drop what a dry run or an earlier call has left, which a step that updates by hand would apply."""

@@ -62,11 +62,16 @@ def _own_last(found: list[Location], session: Session, job: Job) -> Location | N
         if differences[path] is None:
             return path
     for path, difference in differences.items():
+        refuse_other_experiment(str(path), difference)
+    return None
+
+
+def refuse_other_experiment(path: str, difference: str | None) -> None:
+    if difference is not None:
         raise CheckpointError(
             f'`ckpt_path="last"` finds {path}, which is from another experiment: {difference}. Give each experiment '
             "a `dirpath` of its own. To go on from that file all the same, pass it as `ckpt_path`."
         )
-    return None
 
 
 def _own_named(saver: ModelCheckpoint, session: Session, job: Job) -> Iterator[tuple[Location, Job]]:
@@ -90,7 +95,7 @@ def _refuse_beside_unfinished_version(saver: ModelCheckpoint, session: Session, 
                 if not (earlier.is_over or job.has_other_module(earlier)):
                     raise CheckpointError(
                         f'`ckpt_path="last"` would start afresh in a new folder, but {path} is from a run that has not '
-                        f"finished. If that is this job, give `{type(logger).__name__}` the version {version!r} or "
+                        f"finished. If that is this job, give the logger {version!r} as its version or run id, or "
                         "`ModelCheckpoint` that folder as `dirpath`, and every restart finds it. If it is not, give "
                         "this job a `dirpath` of its own, or pass no `ckpt_path`."
                     )

@@ -4,10 +4,12 @@ import random
 from collections import deque
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
+import pandas
 import torch
-from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, default_collate
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
 
 from tests.trainer.noisy import Samples
 
@@ -187,7 +189,92 @@ class GlobalStream(IterableDataset):
         return (PLAIN[int(shard) + offset] for shard in list(SHARDS) for offset in (0, 1))
 
 
+class FilesByClass(Indexed):
+    def __init__(self):
+        self.files = {name: [f"{4 * row + column}.png" for column in range(4)] for row, name in enumerate("ab")}
+
+    def __getitem__(self, at):
+        return PLAIN[int(self.files["ab"[at % 2]][at // 2].removesuffix(".png"))]
+
+    def reshuffle(self):
+        random.shuffle(self.files["b"])
+
+
+class Tensors(TensorDataset):
+    def __init__(self):
+        super().__init__(torch.arange(24.0).reshape(8, 3) / 24, torch.arange(8.0).reshape(8, 1) % 3)
+
+    def reshuffle(self):
+        order = torch.randperm(8)
+        self.tensors = tuple(tensor[order] for tensor in self.tensors)
+
+
+class Frame(Indexed):
+    def __init__(self):
+        self.table = pandas.DataFrame({"number": range(8), "name": list("abcdefgh")})
+
+    def __getitem__(self, at):
+        return PLAIN[int(self.table.number[at])]
+
+    def reshuffle(self):
+        self.table = self.table.sample(frac=1).reset_index(drop=True)
+
+
+class Lookup:
+    def __init__(self):
+        self.places = list(range(8))
+
+
+class WithHelpers(Indexed):
+    """Has a cursor, settings in a namespace, an index of its own class, and a generator for each worker."""
+
+    def __init__(self):
+        self.cursor = 0
+        self.settings = SimpleNamespace(offset=0)
+        self.lookup = Lookup()
+        self.generators = {}
+
+    def __getitem__(self, at):
+        self.cursor = (self.cursor + 1) % 5
+        noise = self.generators.setdefault(0, np.random.default_rng(3))
+        return PLAIN[self.lookup.places[at] + self.cursor + self.settings.offset + int(noise.integers(9))]
+
+    def reshuffle(self):
+        self.settings.offset += 1
+        random.shuffle(self.lookup.places)
+
+
+class Slotted:
+    __slots__ = ("noise",)
+
+    def __init__(self):
+        self.noise = random.Random(3)
+
+    def __call__(self, inputs):
+        return inputs + self.noise.random() / 8
+
+
+MADE_LATE, LAPS = None, 0
+
+
+class AssigningGlobals(IterableDataset):
+    def __init__(self):
+        globals().update(MADE_LATE=None, LAPS=0)
+
+    def __iter__(self):
+        global MADE_LATE, LAPS
+        MADE_LATE = MADE_LATE or random.Random(3)
+        LAPS += 1
+        return (PLAIN[index + LAPS] for index in MADE_LATE.sample(range(8), 8))
+
+
 SHUFFLING = {
+    "files by class": lambda: DataLoader(FilesByClass(), 2),
+    "tensors": lambda: DataLoader(Tensors(), 2),
+    "frame": lambda: DataLoader(Frame(), 2),
+    "helpers": lambda: DataLoader(WithHelpers(), 2),
+    "slots": lambda: DataLoader(Transformed(Slotted()), 2),
+    "assigned globals": lambda: DataLoader(AssigningGlobals(), 2),
     "dataset's list": lambda: DataLoader(OwnList(), 2),
     "list replaced by an array": lambda: DataLoader(Resampled(), 2),
     "dataset's tensor": lambda: DataLoader(PermutedTensor(), 2),

@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 from torchmetrics import MaxMetric, MeanMetric, SumMetric
-from torchmetrics.wrappers import MinMaxMetric, Running
+from torchmetrics.wrappers import MetricTracker, MinMaxMetric, Running
 
 from reference_trainer import Callback, seed_everything
 from reference_trainer.callbacks import EMAWeightAveraging, ModelCheckpoint
@@ -277,3 +277,21 @@ def test_a_finished_run_with_averaged_weights_is_extended_from_the_trained_ones(
 
     fit("extended", 3)
     assert fit("extended", 6) == fit("whole", 6)
+
+
+def test_a_tracker_has_an_object_for_each_epoch_again():
+    class Tracking(Noisy):
+        def __init__(self):
+            super().__init__()
+            self.tracker = MetricTracker(MeanMetric(), maximize=False)
+
+        def on_train_epoch_start(self):
+            self.tracker.increment()
+
+        def on_train_batch_start(self, batch, batch_idx):
+            self.tracker.update(batch[0].sum())
+            self.events.append(self.tracker.compute_all().tolist())
+
+    whole, saved = run(Tracking(), hooks=["on_train_batch_end", "on_train_epoch_end"])
+    for point in (1, 4, 6):
+        check(whole, Tracking, *saved[point])

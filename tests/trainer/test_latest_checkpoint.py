@@ -118,7 +118,7 @@ def test_a_new_version_does_not_start_over_beside_an_unfinished_one(root, tmp_pa
     root = f"{root}/{tmp_path.name}"
     job(logger=CSVLogger(root), dies_at=7)
     for _ in range(2):
-        with pytest.raises(CheckpointError, match=r"version_0/checkpoints/last\.ckpt.*the version 'version_0'"):
+        with pytest.raises(CheckpointError, match=r"version_0/checkpoints/last\.ckpt.*'version_0' as its version"):
             job(logger=CSVLogger(root))
     assert job(logger=CSVLogger(root, version="version_0")).steps[0] == 6
     assert job(logger=CSVLogger(root)).steps[0] == 0
@@ -204,3 +204,20 @@ def test_a_long_ranking_adds_no_record_to_a_file_and_both_trainers_go_on_with_it
             32,
         )
         assert library is pytorch_lightning or all(map(torch.is_tensor, saver.best_k_models.values()))
+
+
+@pytest.mark.parametrize("name", ["model_name_or_path", "train_file", "warmup_steps", "lora_rank", "out_activation"])
+def test_a_setting_whose_name_only_sounds_like_a_circumstance_tells_experiments_apart(name):
+    job(ModelCheckpoint("saved"), model=Worsening(**{name: "one"}), dies_at=7)
+    with pytest.raises(CheckpointError, match=f"it has {name}='one'"):
+        job(ModelCheckpoint("saved"), model=Worsening(**{name: "two"}))
+
+
+def test_so_does_a_rate_that_is_no_hyperparameter_and_a_subclass_after_a_finished_run():
+    job(ModelCheckpoint("saved"))
+    slower = Worsening()
+    slower.configure_optimizers = lambda: torch.optim.SGD(slower.parameters(), 0.01)
+    with pytest.raises(CheckpointError, match=r"began with SGD at \[0.1\], and this one with SGD at \[0.01\]"):
+        job(ModelCheckpoint("saved"), model=slower)
+    with pytest.raises(CheckpointError, match="this one a Variant"):
+        job(ModelCheckpoint("saved"), model=type("Variant", (Worsening,), {})())

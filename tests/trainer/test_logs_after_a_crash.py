@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from reference_trainer.callbacks import LearningRateMonitor, ModelCheckpoint
 from reference_trainer.loggers import CSVLogger, TensorBoardLogger
-from tests.programs import Regression, trainer
+from tests.programs import Regression, trainer, with_hooks
 from tests.trainer.children import exit_status
 from tests.trainer.helpers import Sized, callback
 from tests.trainer.logs import board_points, points_in, read_table, table_rows
@@ -44,7 +44,7 @@ def job(folder, kind, dies_at=None, *, extra=(), ckpt_path="last", saving=None, 
             raise MemoryError
 
     callbacks = [LearningRateMonitor(), callback(on_before_backward=die), *extra]
-    callbacks.append(ModelCheckpoint(f"{folder}/saved", save_last=True, **(saving or {})))
+    callbacks.append(ModelCheckpoint(**{"dirpath": f"{folder}/saved", "save_last": True, **(saving or {})}))
     flags = {"max_epochs": 3, "log_every_n_steps": 1, **flags}
     fitted = trainer(callbacks=callbacks, enable_checkpointing=True, logger=kind(folder, "", "log"), **flags)
     with suppress(MemoryError):
@@ -148,3 +148,31 @@ def test_a_disk_that_fills_up_in_the_middle_of_a_row(saves_on_exception):
     assert exit_status(until_the_disk_is_full) == 0
     job("job", CSVLogger)
     assert table_rows("job/log") == table_rows("whole/log")
+
+
+@KINDS
+def test_a_restart_leaves_the_rows_of_another_job_that_shares_the_log(kind, read):
+    def fold(folder, number, dies_at=None):
+        model = with_hooks(
+            Talkative, on_train_start=None, loss=lambda self, batch: Regression.loss(self, batch) * number
+        )()
+        job(folder, kind, dies_at, saving={"dirpath": f"{folder}/{number}"}, model=model)
+
+    for number in (1, 2):
+        fold("whole", number)
+    for number, dies_at in ((1, 7), (2, 6), (1, 10), (2, None), (1, None)):
+        fold("restarted", number, dies_at)
+
+    def losses(folder):
+        return sorted(str(row) for row in read(folder) if "hp_metric" not in row)
+
+    assert losses("restarted/log") == losses("whole/log")
+
+
+def test_a_finished_job_that_is_extended_keeps_its_tests_rows_and_repeats_none():
+    for folder, deaths in (("whole", []), ("restarted", [13])):
+        job(folder, CSVLogger).test(Talkative(), Sized(1), verbose=False)
+        for step in [*deaths, None]:
+            job(folder, CSVLogger, step, max_epochs=4)
+    assert table_rows("restarted/log") == table_rows("whole/log")
+    assert any("test_loss" in row for row in table_rows("whole/log"))

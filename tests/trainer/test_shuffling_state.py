@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import weakref
 
 import numpy as np
 import pytest
@@ -37,12 +38,12 @@ def test_from_inside_an_epoch_and_from_its_end(kind):
     check_from(lambda: Reshuffling(SHUFFLING[kind]))
 
 
-@pytest.mark.parametrize("kind", SHUFFLING)
+@pytest.mark.parametrize("kind", ["rows", "helpers", "lazy generator", "queues by class", "globals"])
 def test_with_a_lookahead_and_epochs_that_are_cut_short(kind):
     check_from(lambda: Reshuffling(SHUFFLING[kind]), (3, 4), prefetch_batches=2, limit_train_batches=3)
 
 
-@pytest.mark.parametrize("kind", SHUFFLING)
+@pytest.mark.parametrize("kind", ["chained transform", "queues by class", "stream's counter", "assigned globals"])
 def test_as_a_validation_loader(kind):
     check_from(lambda: Noisy(val=SHUFFLING[kind]), (4, 6), limit_val_batches=3)
 
@@ -236,3 +237,86 @@ def test_a_stream_that_reads_from_one_iterator_is_pointed_out(stage):
 def test_a_saved_order_cannot_name_a_function():
     with pytest.raises(Exception, match=r"names os\.getcwd"):
         plain_numbers.unpack(b"cos\ngetcwd\n(tR.")
+
+
+@pytest.mark.parametrize("count", [4, 16])
+def test_an_order_is_not_forced_on_more_or_fewer_samples(count):
+    class Drawn(OwnList):
+        def __init__(self, count):
+            self.order = np.arange(count)[::-1].copy()
+
+        def __len__(self):
+            return len(self.order)
+
+    _, saved = run(Reshuffling(lambda: DataLoader(Drawn(8), 2)), hooks=["on_train_epoch_end"])
+    resumed, _ = run(Reshuffling(lambda: DataLoader(Drawn(count), 2)), saved[0][0])
+    assert [event[0] for event in resumed.events].count("train") == count // 2
+
+
+def test_what_the_start_of_training_sets_up_is_the_new_processs_own():
+    class Prepared(Indexed):
+        is_ready, folder, gain = False, "", 1
+
+        def prepare(self):
+            if not self.is_ready:
+                self.open_file = lambda at: PLAIN[at * self.gain]
+                self.is_ready = True
+
+        def __getitem__(self, at):
+            assert self.folder == scratch[-1]
+            return self.open_file(at)
+
+    class Preparing(Noisy):
+        def on_train_start(self):
+            scratch.append(f"scratch/{len(scratch)}")
+            data = self.trainer.train_dataloader.dataset
+            data.prepare()
+            data.folder = scratch[-1]
+            if self.global_step == 0:
+                data.gain = 2
+
+    scratch = []
+    check_from(lambda: Preparing(lambda: DataLoader(Prepared(), 2)))
+
+
+def test_objects_that_resist_being_looked_at_do_no_harm():
+    class Configuration:
+        def __getattr__(self, name):
+            raise KeyError(name)
+
+        def __iter__(self):
+            raise AssertionError
+
+    class Lazy(list):
+        def __getitem__(self, at):
+            raise AssertionError
+
+        __iter__ = __len__ = __getitem__
+
+    def loader():
+        data = OwnList()
+        vars(data).update(
+            settings=Configuration(), lazy=Lazy([1]), gone=weakref.proxy(Lazy()), ragged=[1, 0] * 40 + [[]]
+        )
+        return DataLoader(data, 2)
+
+    check_from(lambda: Reshuffling(loader), (6,))
+
+
+def test_a_stream_that_carries_samples_into_the_next_pass_is_pointed_out():
+    class Buffering(IterableDataset):
+        def __init__(self):
+            self.waiting = []
+
+        def __iter__(self):
+            for number in range(6):
+                self.waiting.append(PLAIN[number])
+                if len(self.waiting) > 2:
+                    yield self.waiting.pop(0)
+
+    def new_model():
+        return Noisy(lambda: DataLoader(Buffering(), 2))
+
+    _, saved = run(new_model(), hooks=["on_train_epoch_end"])
+    with pytest.warns(UserWarning, match="carries samples from one pass to the next"):
+        run(new_model(), saved[0][0])

@@ -138,7 +138,16 @@ def test_an_argument_goes_to_the_parameter_that_is_meant(setup):
     assert model.seen == [("data", "fit")]
 
 
-def test_so_does_one_of_a_step():
+def test_a_decorator_that_hides_the_signature_is_given_what_the_hook_inside_takes():
+    def setup(self, mode):
+        self.seen.append(mode)
+
+    model = module(setup=lambda *args, **kwargs: setup(*args, **kwargs), seen=[])
+    trainer().fit(model, Sized(1))
+    assert model.seen == ["fit"]
+
+
+def test_a_steps_argument_goes_to_the_parameter_of_its_name():
     def training_step(self, batch, mode="train", batch_idx=None):
         self.seen.append((mode, batch_idx))
         return self.loss(batch)
