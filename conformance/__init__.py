@@ -1,6 +1,6 @@
 """Judges any trainer against the hook contract. Run `python -m conformance --help`."""
 
-from conformance import _find_spec  # noqa: F401
+from conformance import _command_path, _find_spec  # noqa: F401
 from conformance.adapter import Adapter
 from conformance.contract import Capabilities, Controls, Feature, Profile, ProfileRow, Unsupported
 from conformance.scenario import Call, Scenario, Settings

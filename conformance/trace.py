@@ -15,15 +15,6 @@ class BatchId(NamedTuple):
         return f"{self.stage}[{self.loader}]#{self.number}"
 
 
-class When(NamedTuple):
-    """Where a watched run stood. The epoch and the optimizer step count from 0."""
-
-    epoch: int
-    step: int
-    place: str
-    """The user's file and line."""
-
-
 class Kind(Enum):
     ENTER = auto()
     """A hook was entered. Named `<owner>.<hook>`, with its `arguments`, its `host` and, later, its `exit`."""
@@ -66,19 +57,6 @@ class Kind(Enum):
     """A logger was told that the call is over. Named after the status that it got."""
     WRITTEN = auto()
     """A prediction writer got the predictions for some `batches`, with their `indices`. Named `batch` or `epoch`."""
-    # The kinds below come from watched programs. The rules that take them say what they carry.
-    PASS_END = auto()
-    """A pass over a loader is over, whether or not the loader was `exhausted`."""
-    BATCH_MADE = auto()
-    """A dataset gave the samples of one batch, perhaps in a worker."""
-    FORWARD = auto()
-    CLEAR = auto()
-    """Some parameters' gradients were set to zero, or dropped."""
-    SCHEDULER = auto()
-    HOOK_DEFINED = auto()
-    VALIDATION_DUE = auto()
-    END = auto()
-    """The run is over, and has `finished` unless it failed."""
 
 
 @dataclass(slots=True)

@@ -5,6 +5,16 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+WATCH_PAGE = Path("docs/watch.md")
+TABLE_START = "<!-- This table is generated from conformance/watching/checks: do not edit. -->"
+TABLE_END = "<!-- End of the generated table. -->"
+
+
+def with_table(page: str, table: str) -> str:
+    """Return a page that is written by hand, with its one generated table brought up to date."""
+    before, _ = page.split(TABLE_START)
+    _, after = page.split(TABLE_END)
+    return f"{before}{TABLE_START}\n\n{table}\n\n{TABLE_END}{after}"
 
 
 def main() -> int:
@@ -13,7 +23,7 @@ def main() -> int:
     check_only = parser.parse_args().check
 
     sys.path.insert(0, str(ROOT))
-    from conformance.cli.catalogue import render_catalogue
+    from conformance.cli.catalogue import render_catalogue, render_watch_table
     from spec import REGISTRY
     from spec.files import write_text
     from spec.generate import generated_files
@@ -22,6 +32,7 @@ def main() -> int:
     files = generated_files(REGISTRY)
     files[Path("docs/reference/checks.md")] = render_catalogue()
     files[Path("docs/reference/compatibility.md")] = render_matrix()
+    files[WATCH_PAGE] = with_table((ROOT / WATCH_PAGE).read_text(encoding="utf-8"), render_watch_table())
 
     stale = False
     for relative, text in files.items():

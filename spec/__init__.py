@@ -2,7 +2,20 @@
 
 from spec.extension_file import load_registry
 from spec.files import FileError
-from spec.model import Calling, Default, Hook, Level, LoggingOptions, Owner, Parameter, Phase, RemovedHook, Site, Stage
+from spec.model import (
+    Calling,
+    Default,
+    Hook,
+    Level,
+    LoggingOptions,
+    Occasion,
+    Owner,
+    Parameter,
+    Phase,
+    RemovedHook,
+    Site,
+    Stage,
+)
 from spec.registry import REGISTRY, Registry
 
 __all__ = [
@@ -13,6 +26,7 @@ __all__ = [
     "Hook",
     "Level",
     "LoggingOptions",
+    "Occasion",
     "Owner",
     "Parameter",
     "Phase",

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from spec.model import Calling, Default, Hook, LoggingOptions, Owner, Parameter, Phase, Stage
+from spec.model import Calling, Default, Hook, LoggingOptions, Occasion, Owner, Parameter, Phase, Stage
 
 MODULE = (Owner.MODULE,)
 CALLBACK = (Owner.CALLBACK,)
@@ -39,7 +39,7 @@ CLIPPING = (
     Parameter(name="gradient_clip_val", annotation="float | None", optional=True),
     Parameter(name="gradient_clip_algorithm", annotation="str | None", optional=True),
 )
-_STEP = {"is_step": True, "via_strategy": True, "phase": Phase.FORWARD}
+_STEP = {"is_step": True, "via_strategy": True, "phase": Phase.FORWARD, "occasion": Occasion.STAGE}
 _UPDATE = {"default": Default.BUILT_IN, "phase": Phase.OPTIMIZER}
 _STATE = {"calling": Calling.EACH, "phase": Phase.CHECKPOINTS}
 
@@ -49,6 +49,8 @@ def hook(name: str, owners: tuple[Owner, ...], doc: str, *parameters: Parameter,
     return Hook(name=name, owners=owners, doc=doc, parameters=parameters, **facts)
 
 
+_notice = partial(hook, occasion=Occasion.STAGE)
+"""A hook that tells of the start or the end of a stage, or of one of its epochs or batches."""
 _provided = partial(hook, returns="Any", calling=Calling.PROVIDER)
 
 
@@ -71,6 +73,7 @@ SETUP = (
         MODULE,
         "Return a callback, or several, that this module needs. They replace the trainer's callbacks of the same type.",
         returns="Any",
+        occasion=Occasion.RUN,
     ),
     hook("prepare_data", DATA_SOURCES, "Download or write data. Assign no state here: it runs on one process only."),
     hook(
@@ -79,6 +82,7 @@ SETUP = (
         "Build what the run needs, on every process. `stage` is `fit`, `validate`, `test` or `predict`.",
         STAGE,
         by_name=("stage",),
+        occasion=Occasion.RUN,
     ),
     hook(
         "configure_sharded_model",
@@ -90,6 +94,7 @@ SETUP = (
         "configure_model",
         MODULE,
         "Create layers late, before any weights are loaded. Every entry point calls it, so make it idempotent.",
+        occasion=Occasion.RUN,
     ),
     hook(
         "configure_optimizers",
@@ -101,7 +106,14 @@ SETUP = (
         stage="train",
         phase=Phase.OPTIMIZER,
     ),
-    hook("teardown", (Owner.DATAMODULE, *LISTENERS), "Release what `setup` acquired.", STAGE, by_name=("stage",)),
+    hook(
+        "teardown",
+        (Owner.DATAMODULE, *LISTENERS),
+        "Release what `setup` acquired.",
+        STAGE,
+        by_name=("stage",),
+        occasion=Occasion.RUN,
+    ),
     hook(
         "on_exception",
         (Owner.CALLBACK, Owner.DATAMODULE, Owner.STRATEGY),
@@ -141,16 +153,18 @@ DATA = (
 )
 
 TRAINING = (
-    hook("on_fit_start", LISTENERS, "`fit` has its optimizers, and the module is on its device.", stage="train"),
-    hook("on_fit_end", LISTENERS, "`fit` is complete; only `teardown` follows.", stage="train"),
+    _notice("on_fit_start", LISTENERS, "`fit` has its optimizers, and the module is on its device.", stage="train"),
+    _notice("on_fit_end", LISTENERS, "`fit` is complete; only `teardown` follows.", stage="train"),
     hook(
         "on_sanity_check_start", CALLBACK, "A few validation batches are about to run ahead of training.", stage="train"
     ),
     hook("on_sanity_check_end", CALLBACK, "The sanity check is over. What it logged is discarded.", stage="train"),
-    hook("on_train_start", LISTENERS_AND_STRATEGY, "Training is about to begin.", logging=EPOCH_ONLY, stage="train"),
-    hook("on_train_end", LISTENERS_AND_STRATEGY, "The last training epoch has ended.", stage="train"),
-    hook("on_train_epoch_start", LISTENERS, "A training epoch is about to begin.", logging=EPOCH_ONLY, stage="train"),
-    hook(
+    _notice("on_train_start", LISTENERS_AND_STRATEGY, "Training is about to begin.", logging=EPOCH_ONLY, stage="train"),
+    _notice("on_train_end", LISTENERS_AND_STRATEGY, "The last training epoch has ended.", stage="train"),
+    _notice(
+        "on_train_epoch_start", LISTENERS, "A training epoch is about to begin.", logging=EPOCH_ONLY, stage="train"
+    ),
+    _notice(
         "on_train_epoch_end",
         LISTENERS,
         "A training epoch has ended, with any validation inside it. Its epoch metrics are available.",
@@ -165,6 +179,7 @@ TRAINING = (
         BATCH_IDX,
         returns="int | None",
         refuses_dataloader_iter=True,
+        occasion=Occasion.STAGE,
     ),
     _optimization(
         "training_step",
@@ -185,6 +200,7 @@ TRAINING = (
         BATCH,
         BATCH_IDX,
         refuses_dataloader_iter=True,
+        occasion=Occasion.STAGE,
     ),
 )
 
@@ -197,11 +213,25 @@ OPTIMIZATION = (
         BATCH_IDX,
         OPTIMIZER,
         Parameter(name="optimizer_closure", annotation="Callable[[], Any] | None", optional=True),
+        occasion=Occasion.UPDATE,
         **_UPDATE,
     ),
-    _optimization("on_before_zero_grad", LISTENERS, "The gradients are about to be cleared.", OPTIMIZER),
-    _optimization("optimizer_zero_grad", MODULE, "Clear the gradients.", EPOCH, BATCH_IDX, OPTIMIZER, **_UPDATE),
-    _optimization("on_before_backward", LISTENERS, "The backward pass is about to run.", LOSS),
+    _optimization(
+        "on_before_zero_grad", LISTENERS, "The gradients are about to be cleared.", OPTIMIZER, occasion=Occasion.UPDATE
+    ),
+    _optimization(
+        "optimizer_zero_grad",
+        MODULE,
+        "Clear the gradients.",
+        EPOCH,
+        BATCH_IDX,
+        OPTIMIZER,
+        occasion=Occasion.UPDATE,
+        **_UPDATE,
+    ),
+    _optimization(
+        "on_before_backward", LISTENERS, "The backward pass is about to run.", LOSS, occasion=Occasion.BACKWARD
+    ),
     _optimization(
         "backward",
         MODULE,
@@ -211,15 +241,23 @@ OPTIMIZATION = (
         default=Default.BUILT_IN,
         via_strategy=True,
         phase=Phase.BACKWARD,
+        occasion=Occasion.BACKWARD,
     ),
-    _optimization("on_after_backward", LISTENERS, "The backward pass has run."),
-    _optimization("on_before_optimizer_step", LISTENERS, "The gradients are complete, and not clipped yet.", OPTIMIZER),
+    _optimization("on_after_backward", LISTENERS, "The backward pass has run.", occasion=Occasion.BACKWARD),
+    _optimization(
+        "on_before_optimizer_step",
+        LISTENERS,
+        "The gradients are complete, and not clipped yet.",
+        OPTIMIZER,
+        occasion=Occasion.UPDATE,
+    ),
     _optimization(
         "configure_gradient_clipping",
         MODULE,
         "Clip the gradients under automatic optimization. The default calls `clip_gradients`.",
         *CLIPPING,
         by_name=("gradient_clip_val", "gradient_clip_algorithm"),
+        occasion=Occasion.UPDATE,
         **_UPDATE,
     ),
     _optimization(
@@ -237,6 +275,7 @@ OPTIMIZATION = (
         Parameter(name="scheduler"),
         Parameter(name="metric"),
         stage="train",
+        occasion=Occasion.SCHEDULER,
         **_UPDATE,
     ),
 )
@@ -251,9 +290,9 @@ def _evaluation(stage: Stage, noun: str) -> tuple[Hook, ...]:
     position = (BATCH, BATCH_IDX, LOADER_IDX_IF_SEVERAL)
     return (
         hook(f"on_{stage}_model_eval", MODULE, "Put the module in eval mode.", default=Default.BUILT_IN, stage=stage),
-        hook(f"on_{stage}_start", LISTENERS_AND_STRATEGY, f"A {noun} run is about to begin.", **epochs),
-        hook(f"on_{stage}_epoch_start", LISTENERS, f"The pass over the {noun} loaders is about to begin.", **epochs),
-        hook(f"on_{stage}_batch_start", LISTENERS, f"A {noun} batch is about to be used.", *position, **batches),
+        _notice(f"on_{stage}_start", LISTENERS_AND_STRATEGY, f"A {noun} run is about to begin.", **epochs),
+        _notice(f"on_{stage}_epoch_start", LISTENERS, f"The pass over the {noun} loaders is about to begin.", **epochs),
+        _notice(f"on_{stage}_batch_start", LISTENERS, f"A {noun} batch is about to be used.", *position, **batches),
         hook(
             stage.step_name,
             MODULE,
@@ -268,7 +307,7 @@ def _evaluation(stage: Stage, noun: str) -> tuple[Hook, ...]:
             **_STEP,
             **batches,
         ),
-        hook(
+        _notice(
             f"on_{stage}_batch_end",
             LISTENERS,
             f"A {noun} batch is done. `outputs` is the step's result.",
@@ -276,8 +315,8 @@ def _evaluation(stage: Stage, noun: str) -> tuple[Hook, ...]:
             *position,
             **batches,
         ),
-        hook(f"on_{stage}_epoch_end", LISTENERS, f"The pass over the {noun} loaders has ended.", **epochs),
-        hook(f"on_{stage}_end", LISTENERS_AND_STRATEGY, f"A {noun} run has ended.", stage=stage),
+        _notice(f"on_{stage}_epoch_end", LISTENERS, f"The pass over the {noun} loaders has ended.", **epochs),
+        _notice(f"on_{stage}_end", LISTENERS_AND_STRATEGY, f"A {noun} run has ended.", stage=stage),
         *([hook(f"on_{stage}_model_train", MODULE, leave, default=Default.BUILT_IN, stage=stage)] if logs else []),
     )
 

@@ -108,6 +108,19 @@ class Default(StrEnum):
     """There is no default: a run that needs the hook cannot start without it."""
 
 
+class Occasion(StrEnum):
+    """What a run must have held for a hook to be due, whatever the trainer's settings."""
+
+    RUN = "run"
+    """A step of any stage."""
+    STAGE = "stage"
+    """A step of the hook's own stage."""
+    BACKWARD = "backward"
+    UPDATE = "update"
+    SCHEDULER = "scheduler"
+    """A whole epoch with a scheduler."""
+
+
 class Parameter(Record):
     """One parameter of a hook, after `self` and a callback's `trainer` and `pl_module`."""
 
@@ -154,6 +167,7 @@ class Hook(Record):
     logging: LoggingOptions | None = Field(default=None, description="Null where `self.log` is forbidden.")
     level: Level = Level.MUST
     stage: Stage | None = Field(default=None, description="The only stage that uses the hook, if there is one.")
+    occasion: Occasion | None = Field(default=None, description="When it is due. Null where settings decide that.")
     is_step: bool = Field(default=False, description="The module's work on one batch of its stage.")
     event_driven: bool = Field(default=False, description="Has no fixed place in the lifecycle.")
     callback_context: bool = Field(default=True, description="A callback gets `trainer` and `pl_module` first.")
@@ -177,6 +191,8 @@ class Hook(Record):
             raise ValueError(f"{self.name} has a required parameter after an optional one")
         if self.default is Default.PASS_THROUGH and not self.parameters:
             raise ValueError(f"{self.name} has no parameter to pass through")
+        if self.occasion is Occasion.STAGE and self.stage is None:
+            raise ValueError(f"{self.name} is due in its stage, and has none")
         return self
 
     @property

@@ -31,15 +31,9 @@ from conformance.adapters.shared import (
 from conformance.contract import Capabilities, Feature, Profile, ProfileRow, Ranking, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
+from conformance.trainer_events import IGNITE
 
-_EVENTS = {
-    "start": Events.STARTED,
-    "epoch_start": Events.EPOCH_STARTED,
-    "batch_start": Events.ITERATION_STARTED,
-    "batch_end": Events.ITERATION_COMPLETED,
-    "epoch_end": Events.EPOCH_COMPLETED,
-    "end": Events.COMPLETED,
-}
+_EVENTS = {moment: Events[name] for name, moment in IGNITE.items()}
 _STEPS = {"train": "module.training_step", "validation": "module.validation_step"}
 _ON_EXCEPTION = "callback.on_exception"
 

@@ -33,19 +33,9 @@ from conformance.adapters.shared import (
 from conformance.contract import Capabilities, Feature, Ranking, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call, Scenario
+from conformance.trainer_events import TRANSFORMERS
 
-# `on_step_begin` has no counterpart: it runs once for each optimizer step, not for each batch.
-_CALLBACK_HOOKS = {
-    "on_train_begin": "callback.on_train_start",
-    "on_epoch_begin": "callback.on_train_epoch_start",
-    "on_pre_optimizer_step": "callback.on_before_optimizer_step",
-    "on_substep_end": "callback.on_train_batch_end",
-    "on_step_end": "callback.on_train_batch_end",
-    "on_epoch_end": "callback.on_train_epoch_end",
-    "on_train_end": "callback.on_train_end",
-    "on_evaluate": "callback.on_validation_end",
-    "on_predict": "callback.on_predict_end",
-}
+_CALLBACK_HOOKS = {name: f"callback.{event.hook}" for name, event in TRANSFORMERS.items() if event.is_exact}
 _SAMPLES_IN_ORDER = hasattr(TrainingArguments, "train_sampling_strategy")
 
 

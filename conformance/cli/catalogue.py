@@ -9,7 +9,7 @@ from conformance.judging.judge import Check, Judge
 from conformance.ledger import Ledger
 from conformance.report.files import UsageError
 from conformance.scenario import Scenario
-from conformance.watching.catalogue import CHECKS as WATCHED
+from conformance.watching.checks import all_checks as watched_checks
 from spec import REGISTRY, Level, Registry
 from spec.generate.reference_page import NOTICE
 from spec.spelling import closest
@@ -39,7 +39,7 @@ def listing(registry: Registry = REGISTRY) -> str:
 
 
 def watch_listing() -> str:
-    return _columns([(id, check.level, check.holds) for id, check in sorted(WATCHED.items())])
+    return _columns([(id, check.level, check.holds) for id, check in sorted(watched_checks().items())])
 
 
 def _columns(rows: list[tuple[str, Level, str]]) -> str:
@@ -51,13 +51,19 @@ def explanation(check_id: str, registry: Registry = REGISTRY) -> str:
     checks = all_checks(registry.custom_hooks())
     check = checks.get(check_id)
     if check is None:
-        close = closest(check_id, [*checks, *WATCHED], count=3)
+        close = closest(check_id, [*checks, *watched_checks()], count=3)
         hint = f"Did you mean {' or '.join(close)}?" if close else "The `list` command shows the ids."
         raise UsageError(f"There is no check {check_id!r}. {hint}")
     trainer = _ScenarioRecorder(registry)
     with suppress(_Recorded):
         check.judge(Judge(trainer))
     return f"{check.id} ({check.level})\n{check.reason}\nIts first scenario is {trainer.first}"
+
+
+def render_watch_table() -> str:
+    """Return the table of the manual's page on `watch`."""
+    rows = [f"| `{id}` | {check.fails_when} | {check.sound} |" for id, check in watched_checks().items()]
+    return "\n".join(["| Check | Fails when | Sound, or a note |", "|---|---|---|", *rows])
 
 
 def render_catalogue() -> str:
@@ -75,8 +81,8 @@ def render_catalogue() -> str:
         "",
         "## Checks of a watched run",
         "",
-        f"[`watch`](../watch.md) has {len(WATCHED)} more, on a program's own run.",
+        f"[`watch`](../watch.md) has {len(watched_checks())} more, on a program's own run.",
     ]
     lines += ["", "| Id | Level | What has to hold | The harm if not |", "|---|---|---|---|"]
-    lines += [f"| `{id}` | {check.level} | {check.holds} | {check.harm} |" for id, check in WATCHED.items()]
+    lines += [f"| `{id}` | {check.level} | {check.holds} | {check.harm} |" for id, check in watched_checks().items()]
     return "\n".join(lines) + "\n"

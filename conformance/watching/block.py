@@ -3,6 +3,7 @@
 import os
 import sys
 import warnings
+from contextlib import suppress
 from importlib import import_module
 from itertools import count
 from pathlib import Path
@@ -11,9 +12,10 @@ from types import TracebackType
 from typing import Any, Self
 
 from conformance.results import Report
+from conformance.watching.merging import Outcome, merge
 from conformance.watching.output import Files, summary
-from conformance.watching.records import Outcome, gather, merge, read_records
-from conformance.watching.startup.imports import LIBRARIES, AfterImport
+from conformance.watching.records import gather, read_records
+from conformance.watching.startup.imports import AfterImport, OwnImports
 from spec.profiling.profile import Profile
 from spec.profiling.sampler import STALL_SECONDS
 from spec.profiling.text import print_anywhere
@@ -26,7 +28,10 @@ class Watch:
     """What `conformance.watch` returns. Its results are there once the block has ended, with or without an error."""
 
     def __init__(self, files: Files, *, strict: bool, stall_seconds: float, quiet: bool) -> None:
-        self._files, self._strict, self._stall_seconds, self._quiet = files, strict, stall_seconds, quiet
+        self._files = files
+        self._strict = strict
+        self._stall_seconds = stall_seconds
+        self._quiet = quiet
         self._outcome: Outcome | None = None
 
     @property
@@ -52,28 +57,30 @@ class Watch:
 
     def __enter__(self) -> Self:
         self._files.prepare()
-        self._folder, self._process = TemporaryDirectory(prefix="watch-"), os.getpid()
-        watcher_class = import_module(f"{__package__}.process").Watcher  # It imports torch, which the command need not.
-        self._watcher: Any = watcher_class(self._folder.name, self._stall_seconds, is_late=True)
+        self._folder = TemporaryDirectory(prefix="watch-")
+        self._process = os.getpid()
+        import_module("torch")  # Only now, since the command does without it.
+        with OwnImports():
+            watcher = import_module(f"{__package__}.process").Watcher
+            self._watcher: Any = watcher(self._folder.name, self._stall_seconds, is_block=True)
+            self._watcher.start()
         self._finder = AfterImport(self._watcher.attach)
+        self._finder.expect(self._watcher.libraries)
         sys.meta_path.insert(0, self._finder)
-        for library in LIBRARIES:
-            self._watcher.attach(library)
         return self
 
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         succeeded = error is None or (isinstance(error, SystemExit) and not error.code)
-        sys.meta_path.remove(self._finder)
-        self._watcher.close(finished=succeeded)
-        self._watcher = None
+        with suppress(ValueError):  # The block may have replaced the list.
+            sys.meta_path.remove(self._finder)
+        self._watcher.close(succeeded=succeeded)
+        del self._watcher, self._finder
         if os.getpid() != self._process:
             return
         with self._folder as folder:
-            own = read_records(Path(folder))
-        records = gather(own, next(_occasions), succeeded=succeeded)
-        failure = None if succeeded else f"The block ended with {type(error).__name__}."
-        self._outcome = merge(own if records is None else records, failure)
-        if records is not None:
+            gathered = gather(read_records(Path(folder)), next(_occasions), succeeded=succeeded)
+        self._outcome = merge(gathered, None if succeeded else f"The block ended with {type(error).__name__}.")
+        if gathered.is_reporter:
             self._outcome, unwritten = self._files.write(self._outcome, strict=self._strict)
             for problem in unwritten:
                 warnings.warn(problem, stacklevel=2)
@@ -99,5 +106,5 @@ def watch(
     """
     if not stall_seconds > 0:
         raise ValueError(f"`stall_seconds={stall_seconds!r}` is not valid. Use a number above 0.")
-    paths = [None if each is None else Path(each) for each in (json, html, junitxml, profile, known_failures)]
+    paths = [None if path is None else Path(path) for path in (json, html, junitxml, profile, known_failures)]
     return Watch(Files(*paths), strict=strict, stall_seconds=stall_seconds, quiet=quiet)

@@ -1,6 +1,7 @@
 """Prints what watching has found, and writes the files that were asked for."""
 
 import textwrap
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, fields
 from functools import partial
@@ -12,12 +13,14 @@ from conformance.report.known_failures import KnownFailures
 from conformance.report.page import render_page
 from conformance.report.terminal import plain
 from conformance.results import Report, Status
-from conformance.watching.catalogue import CHECKS
-from conformance.watching.records import Outcome
+from conformance.watching.checks import all_checks
+from conformance.watching.merging import NOT_FOLLOWED, Outcome
 from spec.profiling.comparison import across_ranks
 from spec.profiling.page import render_profile
 from spec.profiling.saved import as_text
 from spec.profiling.text import WIDTH
+
+_LABELS = {Status.ERROR: "ERROR", Status.FAIL: "FAIL", Status.KNOWN: "KNOWN", Status.PASS: "NOTE"}
 
 
 @dataclass
@@ -30,58 +33,100 @@ class Files:
 
     def prepare(self, script: Path | None = None) -> None:
         """Refuse before the run what would fail after it. The paths then hold wherever the program goes."""
-        named = {each.name: path.absolute() for each in fields(self) if (path := getattr(self, each.name))}
+        named = {field.name: path.absolute() for field in fields(self) if (path := getattr(self, field.name))}
         vars(self).update(named)
         everything = [path.resolve() for path in (*named.values(), script) if path]
         if len(set(everything)) < len(everything):
             raise UsageError("Two arguments name the same file, and one would overwrite the other. Give each its own.")
-        for path in filter(None, (self.json, self.html, self.junitxml, self.profile)):
+        outputs = [path for path in (self.json, self.html, self.junitxml, self.profile) if path]
+        for path in outputs:
             check_writable(path)
-        self._known = self.known_failures and KnownFailures(self.known_failures, CHECKS)
+        self._written_at = {path: _written_at(path) for path in outputs}
+        self._known = self.known_failures and KnownFailures(self.known_failures, all_checks())
 
     def write(self, outcome: Outcome, *, strict: bool) -> tuple[Outcome, list[str]]:
-        """The outcome with its known failures marked, and what could not be written."""
+        """Return the outcome with its known failures marked, and what could not be written."""
         report = self._known.apply(outcome.report) if self._known else outcome.report
         if not report.complete:  # The run may have ended before the failure that is listed.
             report = report.model_copy(update={"known_failure_problems": ()})
-        texts: dict[Path | None, Callable[[], str]] = {
-            self.json: lambda: render_json(report, strict=strict),
+        outcome = outcome._replace(report=report)
+        unwritten = []
+        for path, render in self._texts(outcome, strict=strict).items():
+            try:
+                write_text(path, render())
+            except UsageError as error:
+                unwritten.append(str(error))
+        return outcome, unwritten
+
+    def _texts(self, outcome: Outcome, *, strict: bool) -> dict[Path, Callable[[], str]]:
+        report = outcome.report
+        asked_for: dict[Path | None, Callable[[], str]] = {
+            self.json: partial(render_json, report, strict=strict),
             self.html: lambda: render_page(
                 report, strict=strict, opening=render_profile(outcome.profile, whole_page=False)
             ),
-            self.junitxml: lambda: render_junit(report, strict=strict),
-            self.profile: lambda: as_text(outcome.profile),
+            self.junitxml: partial(render_junit, report, strict=strict),
+            self.profile: partial(as_text, outcome.profile),
         }
-        for rank, profile in enumerate(outcome.rank_profiles if self.profile else ()):
-            assert self.profile is not None
-            texts[self.profile.with_stem(f"{self.profile.stem}-{rank}")] = partial(as_text, profile)
-        unwritten = []
-        for path, render in texts.items():
-            try:
-                if path:
-                    write_text(path, render())
-            except UsageError as error:
-                unwritten.append(str(error))
-        return outcome._replace(report=report), unwritten
+        texts = {path: render for path, render in asked_for.items() if path}
+        # The watchers of the job's other ranks may have been given the same paths. The first rank's has the right.
+        if first_rank := min(outcome.rank_profiles, default=0):
+            free = {path: render for path, render in texts.items() if _written_at(path) == self._written_at[path]}
+            texts = free | {_of_rank(path, first_rank): render for path, render in texts.items()}
+        if self.profile:
+            for rank, profile in outcome.rank_profiles.items():
+                texts[_of_rank(self.profile, rank)] = partial(as_text, profile)
+        return texts
+
+
+def _of_rank(path: Path, rank: int) -> Path:
+    return path.with_stem(f"{path.stem}-{rank}")
+
+
+def _written_at(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None
 
 
 def summary(outcome: Outcome, *, strict: bool) -> str:
-    report, counts = outcome.report, outcome.report.count()
+    report = outcome.report
     lines = [outcome.profile.summary() or "No trainer, loader, module or optimizer of torch's was seen to run."]
     if len(outcome.rank_profiles) > 1:
-        lines += ["", across_ranks(outcome.rank_profiles, waits_in_backward=True)]
+        lines += ["", across_ranks(list(outcome.rank_profiles.values()), waits_in_backward=True)]
     lines += _findings(report)
+    obstacles = _obstacles(report)
+    for reason, check_ids in obstacles.items():
+        lines += ["", *_wrapped(f"UNSUPPORTED {', '.join(check_ids)}", "")]
+        lines += [line for text in reason.splitlines() for line in _wrapped(text, "  ")]
     for text in (*report.known_failure_problems, *filter(None, [report.unfinished])):
         lines += ["", *_wrapped(text, "")]
-    tally = f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed"
-    tally += "".join(f", {counts[each]} {each}" for each in (Status.KNOWN, Status.ERROR) if counts[each])
-    tally += f", {counts[Status.UNSUPPORTED]} with nothing to observe"
+    tally = _tally(report, not_followed=sum(map(len, obstacles.values())))
     return "\n".join([*lines, "", f"{report.verdict(strict=strict)} ({plain(str(report.trainer)).strip()}): {tally}"])
 
 
+def _tally(report: Report, *, not_followed: int) -> str:
+    counts = report.count()
+    parts = [f"{counts[Status.PASS]} passed", f"{counts[Status.FAIL]} failed"]
+    parts += [f"{counts[status]} {status}" for status in (Status.KNOWN, Status.ERROR) if counts[status]]
+    if not_followed:
+        parts.append(f"{not_followed} not followed")
+    parts.append(f"{counts[Status.UNSUPPORTED] - not_followed} with nothing to observe")
+    return ", ".join(parts)
+
+
+def _obstacles(report: Report) -> dict[str, list[str]]:
+    """Return the ids of the checks that could not be followed, by the reason."""
+    found = defaultdict(list)
+    for result in report.results:
+        if result.status is Status.UNSUPPORTED and result.message.startswith(NOT_FOLLOWED):
+            found[result.message.removeprefix(NOT_FOLLOWED)].append(result.id)
+    return found
+
+
 def _findings(report: Report) -> Iterator[str]:
-    labels = {Status.ERROR: "ERROR", Status.FAIL: "FAIL", Status.KNOWN: "KNOWN", Status.PASS: "NOTE"}
-    for status, label in labels.items():
+    for status, label in _LABELS.items():
         for result in report.results:
             if result.status is status and result.message:
                 yield from ("", f"{label} {result.id}")

@@ -11,140 +11,170 @@ from typing import Any
 
 import torch
 
-from conformance.rules.samples import SamplesOnce
-from conformance.trace import Kind
-from conformance.watching.loaders import Loaders
-from conformance.watching.modules import Modules
-from conformance.watching.optimizers import Optimizers
+from conformance.watching.events import RunEnd
+from conformance.watching.integration import Integration
+from conformance.watching.integrations import all_integrations
+from conformance.watching.judgement import Judgement
 from conformance.watching.records import Record
-from conformance.watching.session import Session
-from conformance.watching.trainers import ignite, lightning, torchtnt, transformers
-from conformance.watching.trainers.hooks import Parts
-from spec.profiling.metrics import time_metrics
+from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.guard import Guard
+from conformance.watching.runtime.patching import Patcher
+from conformance.watching.runtime.position import Position
+from conformance.watching.runtime.spans import Spans
+from conformance.watching.runtime.torch_private import is_capturing
+from conformance.watching.sampling import Sampling
+from conformance.watching.sensors.bundle import Sensors
+from conformance.watching.sensors.engines import Engine
+from spec.profiling.patches import looking_like
+from spec.profiling.places import add_libraries
 from spec.profiling.saved import as_json
+from spec.spelling import load_matcher
 
-_TRAINERS = {
-    "pytorch_lightning": lightning.attach,
-    "lightning.pytorch": lightning.attach,
-    "reference_trainer": lightning.attach,
-    "transformers.trainer": transformers.attach,
-    "ignite.engine.engine": ignite.attach,
-    "torchtnt.framework": torchtnt.attach,
-}
-_PHASES = {"forward": "forward", "clip_grad_norm_": "optimizer", "clip_grad_value_": "optimizer", "save": "checkpoints"}
+_LONGEST_BETWEEN_SAVES = 30.0
 _watchers: list["Watcher"] = []
 
 
 class Watcher:
-    """Saves its record in `folder` when it is closed, and now and then before, in case the process is killed."""
+    """Saves its record in `folder` when it is closed. Outside a block it also does now and then, in case of a kill.
 
-    def __init__(self, folder: str, stall_seconds: float, *, is_late: bool) -> None:
-        self._folder, self._is_late = Path(folder), is_late
-        self._session = session = Session(stall_seconds)
-        self._loaders = Loaders(session)
-        self._optimizers = Optimizers(session, self._loaders)
-        self._parts = Parts(session, self._loaders, self._optimizers)
-        self._attached: set[int] = set()
-        self._started, self._save_at = monotonic(), 0.0
-        self._inherited, self._ranks_at_fork = 0, 1
+    Make it inside `startup.imports.OwnImports`, since it imports all that it will ever need.
+    """
+
+    def __init__(self, folder: str, stall_seconds: float, *, is_block: bool) -> None:
+        self._folder = Path(folder)
+        self._is_block = is_block
+        guard = Guard()
+        position = Position()
+        self._judgement = Judgement(position.now, guard.fault)
+        sampling = Sampling(self._judgement.doubts, is_capturing)
+        self._context = Context(guard, Patcher(guard), position, Spans(stall_seconds), sampling, self._judgement.emit)
+        self._engines: list[Engine] = []
+        self._sensors = Sensors(self._context, self._engines)
+        self._integrations = [kind(self._context, self._sensors) for kind in all_integrations(guard.fault)]
+        self._attached: set[tuple[Integration, str]] = set()
+        self._started = monotonic()
+        self._next_save = 0.0
         self._saving = Lock()
+        self._at_fork: tuple[int, int] | None = None
+        """In a forked process: the backward passes and updates, and the number of ranks, that it has inherited."""
+        add_libraries(package for integration in self._integrations for package in integration.packages)
+        load_matcher()
+
+    @property
+    def libraries(self) -> set[str]:
+        """The modules that `attach` wants to be told of."""
+        return {module for integration in self._integrations for module in integration.modules}
+
+    def start(self) -> None:
         _watchers.append(self)
+        try:
+            self._sensors.attach()
+            if self._is_block:
+                self._sensors.find_existing()
+            self._sensors.optimizers.after_next_update(self._save)
+            self._wrap_exit()
+            self._start_sampler()
+        except Exception:
+            self._context.guard.fault()
 
     def attach(self, library: str) -> None:
-        session, module = self._session, sys.modules.get(library)
-        identity = id(getattr(module, "Trainer", module))  # One trainer may go by several names.
-        if module is None or identity in self._attached or session.thread is None:
+        """Bring in the integrations of a module that has been imported."""
+        module = sys.modules.get(library)
+        if module is None or self._context.guard.thread is None:
             return
-        self._attached.add(identity)
-        try:
-            if library == "torch":
-                self._attach_to_torch()
-            elif library == "torchmetrics":
-                time_metrics(session.patches, session.span)
-            else:
-                _TRAINERS[library](self._parts, module)
-        except Exception:
-            session.fault()
+        for integration in self._integrations:
+            if library not in integration.modules or (integration, library) in self._attached:
+                continue
+            self._attached.add((integration, library))
+            try:
+                integration.attach(module)
+            except Exception:
+                self._context.guard.fault()
+                continue
+            attached = {integration, *self._engines}
+            self._engines[:] = [known for known in self._integrations if known in attached]
 
-    def _attach_to_torch(self) -> None:
-        session = self._session
-        session.recorder.phases |= _PHASES
-        session.recorder.sampler.start(self._save_when_due)
-        session.on_first_steps = self._save
-        self._loaders.attach()
-        self._optimizers.attach(is_late=self._is_late)
-        Modules(session, self._loaders, self._optimizers).attach()
-        for owner, name in ((torch.nn.utils, "clip_grad_norm_"), (torch.nn.utils, "clip_grad_value_"), (torch, "save")):
-            session.patches.set(owner, name, session.timed(getattr(owner, name), f"[Torch].{name}"))
+    def _start_sampler(self) -> None:
+        self._context.spans.recorder.sampler.start(self._save_when_due)
+
+    def _wrap_exit(self) -> None:
+        """Save the record before `os._exit`, with which a forked rank ends."""
         leave = os._exit
 
-        def exit_at_once(status: int) -> Any:  # As a forked rank does.
+        def exit_at_once(status: int) -> Any:
             try:
-                self.close(finished=not status)
+                self.close(succeeded=status == 0)
             finally:
                 leave(status)
 
-        session.patches.set(os, "_exit", exit_at_once)
+        looking_like(leave, exit_at_once)
+        for module in (os, sys.modules[os.name]):  # A pickle finds it in the second.
+            self._context.patcher.set(module, "_exit", exit_at_once)
 
-    def close(self, *, finished: bool) -> None:
-        session = self._session
-        if session.thread is None:
+    def close(self, *, succeeded: bool) -> None:
+        context = self._context
+        if context.guard.thread is None:
             return
-        session.recorder.sampler.stop()
+        context.spans.recorder.sampler.stop()
         try:
             if self._has_news():
-                self._optimizers.finish()
-                self._loaders.end_all()
-                session.emit(Kind.END, finished=finished, when=session.when())
+                self._sensors.finish()
+                context.emit(RunEnd(succeeded, context.position.when()))
         except Exception:
-            session.fault()
+            context.guard.fault()
         self._save(is_final=True)
-        session.thread = None
-        session.patches.undo()
-        self._optimizers.detach()
-        self._loaders.detach()
+        context.guard.end()
+        context.patcher.undo()
         _watchers.remove(self)
 
+    def after_fork(self) -> None:
+        position = self._context.position
+        self._at_fork = position.backward_passes + position.updates, position.world_size
+        self._saving = Lock()
+        self._sensors.optimizers.after_next_update(self._start_sampler)
+
     def _work(self) -> int:
-        return self._session.batches + self._session.backward_passes + self._session.updates
+        position = self._context.position
+        return position.batches + position.backward_passes + position.updates
 
     def _has_news(self) -> bool:
-        session = self._session
-        if self._inherited:  # A fork counts only if it goes on to train, as a rank does.
-            return (
-                session.backward_passes + session.updates >= self._inherited or session.world_size > self._ranks_at_fork
-            )
-        return bool(self._work() or session.faults or session.recorder.tree.root.children)
-
-    def after_fork(self) -> None:
-        session = self._session
-        self._inherited, self._ranks_at_fork = session.backward_passes + session.updates + 1, session.world_size
-        self._saving = Lock()
-        session.on_first_steps = lambda: session.recorder.sampler.start(self._save_when_due)
+        context = self._context
+        position = context.position
+        if self._at_fork is not None:  # A fork counts only if it goes on to train, as a rank does.
+            training, world_size = self._at_fork
+            return position.backward_passes + position.updates > training or position.world_size > world_size
+        return bool(self._work() or context.guard.faults or context.spans.recorder.tree.root.children)
 
     def _save_when_due(self) -> None:
-        if (now := monotonic()) >= self._save_at and not self._is_late and self._has_news():
+        now = monotonic()
+        if now >= self._next_save and not self._is_block and self._has_news():
             self._save()
-            self._save_at = now + min(30, max(0.5, (now - self._started) / 3, 200 * (monotonic() - now)))
+            wait = max(0.5, (now - self._started) / 3, 200 * (monotonic() - now))
+            self._next_save = now + min(_LONGEST_BETWEEN_SAVES, wait)
 
     def _save(self, *, is_final: bool = False) -> None:
-        if not self._has_news() or torch.utils.data.get_worker_info() is not None or (self._is_late and not is_final):
+        if not self._has_news() or torch.utils.data.get_worker_info() is not None or (self._is_block and not is_final):
             return
-        session = self._session
-        record = Record(rank=session.rank, world_size=session.world_size, trainer=session.trainer, is_final=is_final)
-        record.work = self._work()
+        context = self._context
+        position = context.position
+        record = Record(
+            rank=position.rank,
+            world_size=position.world_size,
+            ranks_on_machine=_ranks_on_machine(),
+            trainer=position.trainer,
+            work=self._work(),
+            is_final=is_final,
+        )
         try:
-            record.profile = as_json(session.profile(is_over=is_final))
-            record.findings = session.judgement.findings()
-            if is_final and session.world_size > 1:
-                samples = session.judgement.rules["fetch/samples_once"]
-                assert isinstance(samples, SamplesOnce)
-                record.shares, record.replicas = list(samples.shares.values()), self._optimizers.replicas.read()
+            record.profile = as_json(context.spans.profile(is_over=is_final))
+            record.verdicts = self._judgement.verdicts()
+            if is_final and position.world_size > 1:
+                record.shares = self._judgement.shares()
         except Exception:
             if not is_final:
                 return  # The run has moved on meanwhile. The next try will do.
-            session.fault()
-        record.faults = session.faults
+            context.guard.fault()
+        record.faults = context.guard.faults
         with self._saving, suppress(OSError):  # The folder goes when the command ends, and a daemon may outlive that.
             partial = self._folder / f"{os.getpid()}.partial"
             partial.write_text(record.as_json(), encoding="utf-8")
@@ -152,9 +182,16 @@ class Watcher:
 
 
 def watch_until_exit(folder: str, stall_seconds: float) -> Watcher:
-    watcher = Watcher(folder, stall_seconds, is_late=False)
-    atexit.register(lambda: watcher.close(finished=not hasattr(sys, "last_value")))
+    watcher = Watcher(folder, stall_seconds, is_block=False)
+    watcher.start()
+    atexit.register(lambda: watcher.close(succeeded=not hasattr(sys, "last_value")))
     return watcher
+
+
+def _ranks_on_machine() -> int:
+    """Return how many ranks the launcher says that it has started here, or 0."""
+    stated = os.environ.get("LOCAL_WORLD_SIZE", "")
+    return int(stated) if stated.isdecimal() else 0
 
 
 def _after_fork() -> None:

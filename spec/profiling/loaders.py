@@ -11,9 +11,10 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from itertools import count
-from threading import Thread, get_ident
+from threading import get_ident
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
@@ -21,6 +22,7 @@ from spec.profiling.patches import Patches, SharedPatch, looking_like
 from spec.profiling.places import frame_of, stack_of
 from spec.profiling.record import Stall
 from spec.profiling.sampler import NOTED_SECONDS, STALL_SECONDS, announce
+from spec.profiling.threads import HiddenThread
 
 _COLLATE = "_collate_fn"
 
@@ -52,7 +54,7 @@ class Meter:
         self.stall_seconds = STALL_SECONDS
         self.in_workers = loader.num_workers > 0
         owner = f"[{'Workers' if self.in_workers else 'Dataset'}]{type(loader.dataset).__name__}"
-        is_stream = isinstance(loader.dataset, _torch_data().IterableDataset)
+        is_stream = _torch_data().IterableDataset in type(loader.dataset).__mro__
         self.rows = (f"{owner}.{'__iter__' if is_stream else '__getitem__'}", f"{owner}.collate")
         self._collate, self._number = collate, next(_numbers)
         self._fetcher: Callable[[], Any] = type(None)
@@ -63,7 +65,7 @@ class Meter:
     def begin(self, fetcher: Any, indices: Any) -> None:
         if self._fetcher() is not fetcher:
             if self.in_workers and not self._nth_pass:
-                Thread(target=self._look_for_stalls, args=(get_ident(),), daemon=True).start()
+                HiddenThread(partial(self._look_for_stalls, get_ident()))
             self._fetcher, self._nth_pass = ref(fetcher), self._nth_pass + 1
         self._indices, self._stack, self._began = indices, (), time.perf_counter()
 

@@ -4,19 +4,29 @@ import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
 
-_OURS = tuple(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("spec", "conformance", "reference_trainer"))
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = ("site-packages", "dist-packages")
-# These are also run from checkouts and folders of their own.
-_LIBRARIES = (
-    *("torch", "torchdata", "torchmetrics", "torchtnt", "ignite", "transformers", "accelerate"),
-    *("lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"),
-)
+_libraries = {"torch", "torchdata", "torchmetrics"}
+"""Packages that are not the user's even when they are run from a checkout, or from a folder of their own."""
 _DEEPEST = 12
+WRAPPER_FILE = "<hook-conformance watch, as importlib._bootstrap>"
+"""The file name of the watcher's wrappers. `warnings` and `logging` pass over frames with its last two words in their
+file name, so a `stacklevel` counts to the same line as without a wrapper."""
+_OURS = (
+    *(f"{Path(__file__).parents[2] / name}{os.sep}" for name in ("spec", "conformance", "reference_trainer")),
+    WRAPPER_FILE,
+)
+
+
+def add_libraries(packages: Iterable[str]) -> None:
+    """Never take the lines of these top-level packages for the user's."""
+    _libraries.update(packages)
+    is_users.cache_clear()
 
 
 def _folder_of(package: str) -> str | None:
@@ -27,7 +37,7 @@ def _folder_of(package: str) -> str | None:
 @lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
     """An installed package is the user's if it is the one that `python -m` runs."""
-    if filename.startswith(("<frozen", *_OURS, *filter(None, map(_folder_of, _LIBRARIES)))):
+    if filename.startswith(("<frozen", *_OURS, *filter(None, map(_folder_of, list(_libraries))))):
         return False
     if any(part in filename for part in _INSTALLED):
         running = (getattr(sys.modules.get("__main__"), "__package__", None) or "").partition(".")[0]

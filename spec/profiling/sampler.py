@@ -4,12 +4,13 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from threading import Event, Thread
+from threading import Event
 from time import monotonic
 
 from spec.profiling.phases import is_program
 from spec.profiling.places import frame_of, place, stack_of, users_frame
 from spec.profiling.record import Stall
+from spec.profiling.threads import HiddenThread
 
 STALL_SECONDS = 10.0
 """By default, a call that has lasted this long is reported at once."""
@@ -42,7 +43,7 @@ class Sampler:
         self._since = 0.0
         self._stack: tuple[str, ...] = ()
         self._stopping = Event()
-        self._thread: Thread | None = None
+        self._thread: HiddenThread | None = None
 
     def start(self, also: Callable[[], None] = lambda: None) -> None:
         """`also` is called in the sampler's thread, after each look."""
@@ -55,12 +56,11 @@ class Sampler:
                     also()
 
         stopping = self._stopping = Event()
-        self._thread = Thread(target=run, name="profile sampler", daemon=True)
-        self._thread.start()
+        self._thread = HiddenThread(run)
 
     def stop(self) -> None:
         self._stopping.set()
-        if self._thread is not None and self._thread.is_alive():
+        if self._thread is not None:
             self._thread.join()
 
     def busiest_lines(self) -> dict[str, str]:

@@ -12,8 +12,8 @@ from torch.optim import SGD
 from torch.overrides import TorchFunctionMode
 
 import conformance
-from conformance.rules.fetching import BatchesUsed
-from conformance.watching.modules import Modules
+from conformance.watching.checks.batches_used import BatchesUsed
+from conformance.watching.sensors.modules import ModuleSensor
 from tests import programs
 from tests.watch.helpers import assert_finds, batches, calls, network, step, watched, with_status
 from tests.watch.test_plain_loops import ordinary, set_up_and_run, train
@@ -80,7 +80,7 @@ def test_no_step_reads_a_value():
     assert reads.count == 0
 
 
-@pytest.mark.parametrize(("owner", "name"), [(BatchesUsed, "see"), (Modules, "_scan")])
+@pytest.mark.parametrize(("owner", "name"), [(BatchesUsed, "_judge"), (ModuleSensor, "_scan")])
 def test_a_fault_in_the_watcher_is_reported_and_the_run_goes_on(owner, name, monkeypatch):
     expected = programs.weights(set_up_and_run(ordinary))
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)

@@ -14,7 +14,7 @@ import pytest
 from conformance.checks import all_checks
 from conformance.cli import main
 from conformance.report.files import read_report
-from conformance.watching.catalogue import CHECKS
+from conformance.watching.checks import all_checks as watched_checks
 from spec.profiling.profile import Profile
 from tests.conftest import ROOT
 from tests.watch import ranks
@@ -156,5 +156,5 @@ def test_its_checks_are_listed_and_explained_and_share_no_id_with_the_suites(cap
     assert main(["explain", "fetch/epoch_told"]) == 0
     assert "set_epoch(epoch)" in capsys.readouterr().out
     assert main(["list", "--watch"]) == 0
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == sorted(CHECKS)
-    assert CHECKS.keys().isdisjoint(all_checks(()))
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == sorted(watched_checks())
+    assert watched_checks().keys().isdisjoint(all_checks(()))

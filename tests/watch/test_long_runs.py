@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.optim import SGD, lr_scheduler
 
-from conformance.rules.gradients import AppliedOnce
-from conformance.trace import Kind
-from conformance.watching.routine import FIRST_UPDATES
+from conformance.watching.events import Backward
+from conformance.watching.judgement import Judgement
+from conformance.watching.sampling import FIRST_ROUNDS
 from tests.watch.helpers import assert_finds, batches, calls, loss_of, network, step, watched, with_status
 from tests.watch.test_plain_loops import evaluate, train
 
@@ -69,10 +69,14 @@ def test_most_steps_are_timed_and_counted_but_not_examined(monkeypatch):
         lr_scheduler.StepLR(optimizer := SGD(model.parameters(), 0.01), 1)
         train(model, optimizer, batches(2 * STEPS))
 
+    def emit(judgement, event, emit=Judgement.emit):
+        kinds.append(type(event))
+        emit(judgement, event)
+
     kinds = []
-    monkeypatch.setattr(AppliedOnce, "see", lambda _, event: kinds.append(event.kind))
+    monkeypatch.setattr(Judgement, "emit", emit)
     watch = watched(program)
-    assert FIRST_UPDATES < kinds.count(Kind.BACKWARD) < 2 * FIRST_UPDATES
+    assert FIRST_ROUNDS < kinds.count(Backward) < 2 * FIRST_ROUNDS
     assert calls(watch)["[Torch].backward"] == calls(watch)["[Optimizer]SGD.step"] == 2 * STEPS
     assert f"never stepped in {2 * STEPS} updates" in with_status(watch.report, "fail")["effects/scheduler_steps"]
 

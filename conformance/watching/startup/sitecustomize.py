@@ -4,11 +4,16 @@
 that it starts in any way are watched too.
 """
 
+from __future__ import annotations
+
 import importlib.machinery
 import importlib.util
 import os
 import sys
-from typing import Any
+
+TYPE_CHECKING = False  # A module that was imported here could no longer be one of the program's own.
+if TYPE_CHECKING:
+    from typing import Any
 
 _HERE = os.path.dirname(os.path.abspath(__file__))
 _PACKAGE = os.path.dirname(os.path.dirname(_HERE))
@@ -21,15 +26,15 @@ def _run(found: Any) -> Any:
     return module
 
 
-def _import_watcher() -> Any:
-    """By its place, since the program may have a `conformance` of its own, or another copy of this one."""
+def _start_watcher(folder: str, stall_seconds: float) -> Any:
+    """Import the watcher by its place, since the program may have a `conformance` of its own, or another copy."""
     init = os.path.join(_PACKAGE, "__init__.py")
     found = importlib.util.find_spec("conformance")
     is_ours = (
         found is not None and found.origin is not None and os.path.realpath(found.origin) == os.path.realpath(init)
     )
     if is_ours:
-        return importlib.import_module("conformance.watching.process")
+        return importlib.import_module("conformance.watching.process").watch_until_exit(folder, stall_seconds)
 
     def take_out() -> dict[str, Any]:
         return {name: sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == "conformance"}
@@ -37,7 +42,7 @@ def _import_watcher() -> Any:
     users = take_out()
     try:
         _run(importlib.util.spec_from_file_location("conformance", init))
-        return importlib.import_module("conformance.watching.process")
+        return importlib.import_module("conformance.watching.process").watch_until_exit(folder, stall_seconds)
     finally:
         if found is not None:
             take_out()
@@ -46,25 +51,32 @@ def _import_watcher() -> Any:
 
 def _start() -> None:
     imports = _run(importlib.util.spec_from_file_location("_watched_imports", os.path.join(_HERE, "imports.py")))
-    folder = os.environ[imports.FOLDER_VARIABLE]
+    folder = os.environ.get(imports.FOLDER_VARIABLE)
+    if folder is None:  # The program has handed on only a part of its environment.
+        return
+    stall_seconds = float(os.environ.get(imports.STALL_VARIABLE, "inf"))
     watchers: list[Any] = []
 
     def act(library: str) -> None:
         try:
-            if library == "torch":
-                watchers.append(_import_watcher().watch_until_exit(folder, float(os.environ[imports.STALL_VARIABLE])))
-            for watcher in watchers:
-                watcher.attach(library)
+            if library == "torch" and not watchers:
+                with imports.OwnImports():
+                    watchers.append(_start_watcher(folder, stall_seconds))
+                finder.expect(watchers[0].libraries)
+            elif watchers:
+                watchers[0].attach(library)
         except Exception as error:  # The program goes on, unwatched.
             if os.path.isdir(folder):
                 with open(os.path.join(folder, f"{os.getpid()}.fault"), "w", encoding="utf-8") as file:
                     file.write(ascii(error))
 
-    sys.meta_path.insert(0, imports.AfterImport(act))
+    finder = imports.AfterImport(act)
+    sys.meta_path.insert(0, finder)
+    finder.expect(["torch"])
 
 
 if __name__ == "sitecustomize":
-    sys.path[:] = [each for each in sys.path if os.path.abspath(each) != _HERE]
+    sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
     if sys.version_info >= (3, 11):  # noqa: UP036 (the program may start other Pythons)
         _start()
     if _displaced := importlib.machinery.PathFinder.find_spec("sitecustomize"):

@@ -1,0 +1,124 @@
+from dataclasses import dataclass, field
+
+from conformance.watching.bounds import forget_oldest
+from conformance.watching.check import Check, on
+from conformance.watching.events import BatchUse, Pass, PassEnd, PassStart, Pull, RunEnd, When
+
+
+@dataclass
+class _Account:
+    """A loader's pulls against their uses. It goes on from one exhausted pass to the next, as a lookahead does."""
+
+    loader: Pass
+    held: int = 0
+    """Pulled and not yet used."""
+    usually_held: int | None = None
+    """How many were held after the first use: a lookahead, or batches that were skipped to resume."""
+    held_after_use: int = 0
+    uses: dict[str, int] = field(default_factory=dict)
+    """Since the latest pull, by user, since a batch may go through several modules."""
+    is_used: bool = False
+    is_exhausted: bool = False
+    trains: bool = False
+    is_countable: bool = True
+    is_latest_short: bool = False
+    first_loss: When | None = None
+
+    def settle(self, when: When) -> None:
+        """Take the uses since the latest pull off what is held."""
+        if not self.uses:
+            return
+        self.held = max(0, self.held - max(self.uses.values()))
+        self.held_after_use = self.held
+        self.uses.clear()
+        if self.usually_held is None:
+            self.usually_held = self.held
+        if self.held <= self.usually_held:
+            self.first_loss = None
+        elif self.first_loss is None:
+            self.first_loss = when
+
+
+class BatchesUsed(Check):
+    id = "fetch/batches_used"
+    holds = "Each batch that is fetched is used."
+    needs = "a loader whose batches go to a model"
+    fails_when = "The number of batches fetched and not used keeps growing"
+    sound = "A lookahead, a look at the data, skipping to resume or a short last batch, a limit"
+    harm = "The model never sees those samples, and the time to load them is lost."
+    fix = "Take one batch for each step, and hand on any that were fetched ahead. Filter in the dataset or the sampler."
+
+    def set_up(self) -> None:
+        self._accounts: dict[Pass, _Account] = {}
+        self._pulled_last: _Account | None = None
+
+    @on(PassStart)
+    def _open(self, event: PassStart) -> None:
+        loader = event.loader
+        account = _Account(loader)
+        earlier = [old for old in self._accounts.values() if old.loader.source == loader.source and old.is_exhausted]
+        if earlier:
+            del self._accounts[earlier[-1].loader]
+            if earlier[-1].loader.stage == loader.stage:
+                account = earlier[-1]
+        account.loader = loader
+        account.is_used = False
+        account.is_exhausted = False
+        account.is_countable &= not loader.is_dispatched
+        self._accounts[loader] = account
+        forget_oldest(self._accounts, 16)
+
+    @on(Pull)
+    def _pull(self, event: Pull) -> None:
+        if account := self._accounts.get(event.loader):
+            account.settle(event.when)
+            account.held += not event.is_none
+            account.is_countable &= not event.in_step
+            account.is_latest_short = event.is_short
+            self._pulled_last = account
+
+    @on(BatchUse)
+    def _use(self, event: BatchUse) -> None:
+        for account in self._accounts.values():
+            if account.loader.stage != event.stage or not account.held:
+                continue
+            is_latest = account is self._pulled_last
+            # An evaluation in the middle of an epoch takes none of the training batches.
+            if event.trains or is_latest or not account.trains:
+                self.observed = True
+                account.uses[event.user] = account.uses.get(event.user, 0) + 1
+                account.is_used = True
+                account.trains |= event.trains
+                account.is_countable &= event.is_one_batch or not is_latest
+
+    @on(PassEnd)
+    def _end_pass(self, event: PassEnd) -> None:
+        account = self._accounts.get(event.loader)
+        if account is None:
+            return
+        account.is_exhausted = event.is_exhausted
+        if account.is_latest_short and not account.uses:  # Skipping a short last batch is `drop_last` by hand.
+            account.held = max(0, account.held - 1)
+        account.settle(event.when)
+        if account.is_used:
+            self._judge(account, event.when)
+        if not (event.is_exhausted and account.is_used):
+            del self._accounts[event.loader]
+
+    @on(RunEnd)
+    def _end_run(self, event: RunEnd) -> None:
+        for account in self._accounts.values():
+            account.settle(event.when)
+            if event.succeeded and account.is_exhausted and account.loader.stage is None:
+                account.held_after_use = account.held  # No lookahead can hand these on now.
+            self._judge(account, event.when)
+
+    def _judge(self, account: _Account, when: When) -> None:
+        if not account.is_countable or account.usually_held is None:
+            return
+        lost = account.held_after_use - account.usually_held
+        if lost > 0:
+            seen = f"a batch of {account.loader.name} was fetched, and no step or forward pass took it"
+            self.report(seen, (account.first_loss or when).at(account.loader.when.place), times=lost)
+            account.usually_held = account.held_after_use
+            account.first_loss = None

@@ -1,0 +1,69 @@
+from collections.abc import Iterator
+
+from conformance.watching.bounds import forget_oldest
+from conformance.watching.check import Check, Finding, on
+from conformance.watching.events import BatchMade, Draw, Pass, PassEnd
+
+_COMPARED = 32
+"""How many of an epoch's first samples stand for its order."""
+_FEWEST = 4
+
+
+class EpochTold(Check):
+    id = "fetch/epoch_told"
+    holds = "A sampler that shuffles by the epoch is told the epoch."
+    needs = "two training epochs with a sampler that shuffles by the epoch"
+    fails_when = "A sampler with `set_epoch` shuffles every training epoch alike"
+    sound = "One that does not shuffle"
+    harm = "Every epoch has the same batches in the same order."
+    fix = "Call the sampler's `set_epoch(epoch)` before each epoch."
+
+    def set_up(self) -> None:
+        self._orders: dict[Pass, list[int]] = {}
+        self._previous: dict[int, tuple[PassEnd, list[int]]] = {}
+        self._repeats: dict[int, Finding | None] = {}
+        """By source. `None` once the order has changed."""
+
+    @on(Draw)
+    def _draw(self, event: Draw) -> None:
+        self._extend(event.loader, event.indices)
+
+    @on(BatchMade)
+    def _batch_made(self, event: BatchMade) -> None:
+        # Workers deliver in any order, so one of them stands for a stream.
+        if event.loader.is_stream and event.worker == 0:
+            self._extend(event.loader, event.fingerprints)
+
+    def _extend(self, loader: Pass, samples: tuple[int, ...]) -> None:
+        if loader.shuffler:
+            order = self._orders.setdefault(loader, [])
+            if len(order) < _COMPARED:
+                order += samples
+            forget_oldest(self._orders)
+
+    @on(PassEnd)
+    def _end_pass(self, event: PassEnd) -> None:
+        order = self._orders.pop(event.loader, [])
+        if not (order and event.is_trained):
+            return
+        earlier, earlier_order = self._previous.get(event.loader.source, (event, []))
+        self._previous[event.loader.source] = event, order
+        forget_oldest(self._previous)
+        shared = min(len(order), len(earlier_order))
+        if shared >= _FEWEST and earlier.trained_by == event.trained_by:
+            self._compare(event, earlier, order[:shared], earlier_order[:shared])
+
+    def _compare(self, latest: PassEnd, earlier: PassEnd, order: list[int], earlier_order: list[int]) -> None:
+        loader = latest.loader
+        is_another_epoch = loader.stage is None or latest.began.epoch != earlier.began.epoch
+        if order != earlier_order:
+            self.observed = True
+            self._repeats[loader.source] = None
+        elif order != sorted(order) and is_another_epoch:
+            self.observed = True
+            seen = f"{loader.shuffler} gave {loader.name} the same shuffled order as in the epoch before"
+            self._repeats.setdefault(loader.source, Finding(seen, latest.began))
+        forget_oldest(self._repeats)
+
+    def findings(self) -> Iterator[Finding]:
+        return filter(None, list(self._repeats.values()))

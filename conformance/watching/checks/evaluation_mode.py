@@ -1,0 +1,93 @@
+"""An evaluation is a trainer's stage of that name, a pass without a backward pass, or `no_grad` outside any pass."""
+
+from dataclasses import dataclass
+
+from conformance.watching.bounds import forget_oldest
+from conformance.watching.check import Check, on
+from conformance.watching.events import Forward, Pass, PassEnd, RunEnd, Update, When
+
+_NO_LOADER = "no loader"
+_A_LOOK = 3
+"""So many batches are a look at the data, and no evaluation."""
+
+
+@dataclass
+class _Suspect:
+    seen: str
+    when: When
+    may_be_meant: bool
+    """The user has asked for training mode since the last update, as for dropout at prediction."""
+    is_meant: bool = False
+
+
+class EvaluationMode(Check):
+    id = "effects/evaluation_mode"
+    holds = "A model is evaluated in eval mode."
+    needs = "an evaluation"
+    fails_when = "A model with dropout or batch statistics is evaluated in training mode"
+    sound = "Prediction, dropout alone, repeated passes, `train()` called after the last update"
+    harm = "Dropout makes the results noisy, and batch statistics learn from the evaluation data."
+    fix = "Call `eval()` before evaluating."
+
+    def set_up(self) -> None:
+        self._in_passes: dict[Pass, _Suspect] = {}
+        self._outside_passes: dict[str, _Suspect] = {}
+        """By stage, or under `_NO_LOADER`."""
+        self._excused: _Suspect | None = None
+        """One that counts as meant only if no training follows."""
+        self._evaluations_without_loader = 0
+        self._updates = 0
+
+    @on(Forward)
+    def _forward(self, event: Forward) -> None:
+        if event.stage == "train":
+            return
+        self.observed |= event.stage is not None or not event.has_grad
+        if not event.mode.has_layer_in_training:
+            return
+        part = event.mode.in_training or f"a layer of {event.name}"
+        may_be_meant = event.was_asked_to_train and event.stage is None
+        suspect = _Suspect(f"{part} was evaluated in training mode", event.when, may_be_meant)
+        if event.loader is not None:
+            suspect = self._in_passes.setdefault(event.loader, suspect)
+            forget_oldest(self._in_passes)
+        elif event.stage is not None:
+            suspect = self._outside_passes.setdefault(event.stage, suspect)
+        elif event.has_grad or not event.is_sole_model or not self._updates:
+            return  # With other models in play, it makes a target for training.
+        else:
+            self._evaluations_without_loader += _NO_LOADER not in self._outside_passes
+            suspect = self._outside_passes.setdefault(_NO_LOADER, suspect)
+            suspect.is_meant |= self._evaluations_without_loader > self._updates / 2  # So does one at every step.
+        is_partly_in_training = not event.mode.in_training
+        may_train_unseen = event.stage is None and event.has_grad and not self._updates
+        suspect.is_meant |= event.stage == "predict" or is_partly_in_training or event.is_repeat or may_train_unseen
+        self.doubt()
+
+    @on(Update)
+    def _update(self, event: Update) -> None:
+        self._updates += event.times
+        self._judge_those_outside_passes()
+        if self._excused is not None:
+            self.report(self._excused.seen, self._excused.when, times=0)
+            self._excused = None
+
+    @on(PassEnd)
+    def _end_pass(self, event: PassEnd) -> None:
+        suspect = self._in_passes.pop(event.loader, None)
+        if suspect and not event.is_trained and (event.loader.stage or event.is_complete or event.pulled > _A_LOOK):
+            self._judge(suspect)
+
+    @on(RunEnd)
+    def _end_run(self, event: RunEnd) -> None:
+        self._judge_those_outside_passes()
+
+    def _judge_those_outside_passes(self) -> None:
+        while self._outside_passes:
+            self._judge(self._outside_passes.popitem()[1])
+
+    def _judge(self, suspect: _Suspect) -> None:
+        self.observed = True
+        self.report(suspect.seen, suspect.when, is_note=suspect.is_meant or suspect.may_be_meant)
+        if suspect.may_be_meant and not suspect.is_meant:
+            self._excused = suspect

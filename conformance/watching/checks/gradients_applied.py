@@ -1,0 +1,193 @@
+"""A backward pass is lost if all of its gradients are cleared unused. A GAN discards only a part of one."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import NamedTuple
+
+from conformance.watching.bounds import KEPT, forget_oldest
+from conformance.watching.check import Check, Finding, on
+from conformance.watching.events import Aspect, Backward, Clear, GradientUse, PassEnd, RunEnd, Update, Updater, When
+
+_LONG_ENOUGH = 20
+"""Steps that show a habit in a run that has no epochs to go by."""
+
+
+class _Sequel(Enum):
+    """What came after a backward pass was lost."""
+
+    EMPTY_UPDATE = auto()
+    UPDATE_ON_SAME_BATCH = auto()
+    UPDATE_ON_LATER_BATCH = auto()
+    UPDATE_IN_ANOTHER_PASS = auto()
+    THE_END = auto()
+
+
+class _Loss(NamedTuple):
+    when: When
+    cleared_at: str
+    passes_before: int
+
+
+@dataclass
+class _Line:
+    """The backward passes that one line of the user's starts."""
+
+    passes: int = 0
+    applied: int = 0
+    lost: Counter[_Sequel] = field(default_factory=Counter)
+    first_loss: dict[_Sequel, _Loss] = field(default_factory=dict)
+    feeds_inputs: bool = False
+
+
+@dataclass(eq=False)
+class _Held:
+    """A backward pass whose gradients are still on some parameters."""
+
+    event: Backward
+    line: _Line
+    nth: int
+    holders: int
+    is_applied: bool = False
+    cleared_at: str = ""
+
+    def lose(self, sequel: _Sequel) -> None:
+        self.line.lost[sequel] += 1
+        self.line.first_loss.setdefault(sequel, _Loss(self.event.when, self.cleared_at, self.nth))
+
+
+@dataclass
+class _Idle:
+    """An optimizer that has had gradients, and has not stepped yet."""
+
+    optimizer: Updater
+    since: When
+    epochs_before: int
+    passes: int = 0
+
+
+class GradientsApplied(Check):
+    id = "effects/gradients_applied"
+    holds = "An update uses each backward pass."
+    needs = "a backward pass that reaches an optimizer's parameters"
+    fails_when = "An optimizer never steps, or whole backward passes are repeatedly cleared before any update"
+    sound = "Accumulation, a GAN, an attack on the input, a scaler's skipped step"
+    harm = "The model learns nothing from those batches."
+    fix = "Call `step()` after `backward()`, and `zero_grad()` only once a step has used the gradients."
+    relies_on = frozenset({Aspect.GRADIENT_USE})
+
+    def set_up(self) -> None:
+        self._held: dict[int, list[_Held]] = {}
+        """By parameter."""
+        self._lines: dict[str, _Line] = {}
+        self._lost: list[_Held] = []
+        """Since the latest update."""
+        self._idle: dict[int, _Idle | None] = {}
+        """By an optimizer's number. `None` once it has stepped."""
+        self._epochs = 0
+
+    @on(Backward)
+    def _backward(self, event: Backward) -> None:
+        if not event.parameters:
+            return
+        self.observed = True
+        line = self._lines.setdefault(event.when.place, _Line())
+        line.passes += event.times
+        line.feeds_inputs |= event.feeds_inputs
+        backward = _Held(event, line, line.passes, len(event.parameters))
+        for parameter in event.parameters:
+            held = self._held.setdefault(parameter, [])
+            if len(held) < KEPT:
+                held.append(backward)
+        for optimizer in event.optimizers:
+            if idle := self._idle.setdefault(optimizer.number, _Idle(optimizer, event.when, self._epochs)):
+                idle.passes += 1
+        forget_oldest(self._lines)
+        forget_oldest(self._held, max(KEPT, 2 * len(event.parameters)))
+        forget_oldest(self._idle, max(KEPT, 2 * len(event.optimizers)))
+
+    @on(Clear)
+    def _clear(self, event: Clear) -> None:
+        for parameter in event.parameters:
+            for backward in self._held.pop(parameter, ()):
+                backward.holders -= 1
+                if not (backward.holders or backward.is_applied or event.in_closure) and len(self._lost) < KEPT:
+                    backward.cleared_at = event.when.place
+                    self._lost.append(backward)
+                    self.doubt()
+
+    @on(GradientUse)
+    def _use(self, event: GradientUse) -> None:
+        self._apply(event.parameters, event.optimizers)
+        self._lost.clear()
+
+    @on(Update)
+    def _update(self, event: Update) -> None:
+        applied = self._apply(event.parameters, (event.updater.number, *event.sharers))
+        loaders = {event.loader, *(backward.event.loader for backward in applied)}
+        for backward in self._lost:
+            if not event.parameters:
+                backward.lose(_Sequel.EMPTY_UPDATE)
+            elif backward.event.loader not in loaders:
+                backward.lose(_Sequel.UPDATE_IN_ANOTHER_PASS)
+            elif event.loader and backward.event.batch == event.batch:
+                backward.lose(_Sequel.UPDATE_ON_SAME_BATCH)
+            else:
+                backward.lose(_Sequel.UPDATE_ON_LATER_BATCH)
+        self._lost.clear()
+
+    def _apply(self, parameters: tuple[int, ...], optimizers: tuple[int, ...]) -> list[_Held]:
+        self._idle.update(dict.fromkeys(optimizers))
+        applied = [backward for parameter in parameters for backward in self._held.pop(parameter, ())]
+        for backward in applied:
+            if not backward.is_applied:
+                backward.is_applied = True
+                backward.line.applied += 1
+        return applied
+
+    @on(PassEnd)
+    def _end_pass(self, event: PassEnd) -> None:
+        self._epochs += event.is_trained and event.is_complete
+
+    @on(RunEnd)
+    def _end_run(self, event: RunEnd) -> None:
+        if not event.succeeded:
+            return
+        for backward in self._lost:
+            if backward.line.applied:  # A line that is never followed by an update measures gradients.
+                backward.lose(_Sequel.THE_END)
+        for idle in self._idle.values():
+            if idle is None or idle.passes < 2:
+                continue
+            name = idle.optimizer.name
+            if idle.optimizer.made_at:
+                name = f"the {name} from {idle.optimizer.made_at}"
+            had_time = self._epochs > idle.epochs_before or idle.passes >= _LONG_ENOUGH
+            seen = f"{name} had gradients from {idle.passes} backward passes, and never stepped"
+            self.report(seen, idle.since, is_note=not (had_time or self._lost))
+
+    def findings(self) -> Iterator[Finding]:
+        yield from super().findings()
+        for line in list(self._lines.values()):
+            for sequel, lost in list(line.lost.items()):
+                if line.feeds_inputs and sequel is not _Sequel.EMPTY_UPDATE:
+                    continue  # An attack wants its input's gradient, and no other.
+                first = line.first_loss[sequel]
+                seen = f"the gradients of {lost} of {line.passes} backward passes were cleared before any update"
+                if first.cleared_at and first.cleared_at != first.when.place:
+                    seen += f", at {first.cleared_at}"
+                yield Finding(seen, first.when, is_note=not _is_fault(line, sequel))
+
+
+def _is_fault(line: _Line, sequel: _Sequel) -> bool:
+    if sequel is _Sequel.EMPTY_UPDATE:
+        return True
+    # Gradients that are only measured, between two tasks or beside the training.
+    if sequel is _Sequel.UPDATE_IN_ANOTHER_PASS or (sequel is _Sequel.UPDATE_ON_LATER_BATCH and not line.applied):
+        return False
+    # A step that is skipped now and then, for its loss, is no habit.
+    lost = line.lost[sequel]
+    is_habit = lost >= max(2, line.passes / 5)
+    is_new_habit = lost >= max(_LONG_ENOUGH, (line.passes - line.first_loss[sequel].passes_before) / 5)
+    return is_habit or is_new_habit

@@ -1,0 +1,55 @@
+from collections.abc import Iterator
+
+from conformance.watching.bounds import KEPT
+from conformance.watching.check import Check, Finding, on
+from conformance.watching.events import Aspect, Backward, Clear, Update
+
+
+class GradientsAppliedOnce(Check):
+    id = "effects/gradients_applied_once"
+    holds = "No gradient is applied twice."
+    needs = "an optimizer step"
+    fails_when = "An update takes gradients that an earlier one took, or an optimizer has a parameter twice"
+    sound = "Zeroing them by hand"
+    harm = "Old gradients move the weights again, so the updates are too large and point the wrong way."
+    fix = "Call `zero_grad()` after each `step()`, and step once for each gradient."
+    relies_on = frozenset({Aspect.GRADIENT_AGE})
+
+    def set_up(self) -> None:
+        self._added_to: set[int] = set()
+        self._unproven: Finding | None = None
+
+    @on(Backward)
+    def _backward(self, event: Backward) -> None:
+        if len(self._added_to) < KEPT:
+            self._added_to.update(event.added_to)
+
+    @on(Clear)
+    def _clear(self, event: Clear) -> None:
+        self._added_to.difference_update(event.parameters)
+
+    @on(Update)
+    def _update(self, event: Update) -> None:
+        if not event.parameters:
+            return
+        self.observed = True
+        name = event.updater.name
+        repeated = f"{name} applied gradients that an earlier step had applied"
+        if event.listed_twice:
+            seen = f"{name} has {event.listed_twice} parameters twice, and applied their gradients twice"
+            self.report(seen, event.when.at(event.updater.made_at or event.when.place))
+        elif event.repeated and event.is_repeat_proven:
+            self.report(repeated, event.when)
+        elif event.repeated:
+            self._unproven = self._unproven or Finding(repeated, event.when)
+            self.doubt()
+        elif not self._added_to.isdisjoint(event.parameters):
+            seen = f"{name} applied gradients that were added to the last step's, as nothing cleared those"
+            self.report(seen, event.when)
+        self._added_to.difference_update(event.parameters)
+
+    def findings(self) -> Iterator[Finding]:
+        # Version counters are proof enough, unless something has turned out to write gradients behind their back.
+        if self._unproven is not None and not self.obstacle:
+            yield self._unproven
+        yield from super().findings()

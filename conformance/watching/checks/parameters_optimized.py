@@ -1,0 +1,64 @@
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from conformance.watching.bounds import KEPT, forget_oldest
+from conformance.watching.check import Check, Finding, on
+from conformance.watching.events import Aspect, GraphSearch, Stray, Update, When
+
+_MOST_NAMED = 3
+
+
+@dataclass
+class _Suspect:
+    stray: Stray
+    since: When
+    updates_before: int
+    has_missed_an_update: bool = False
+
+
+class ParametersOptimized(Check):
+    id = "effects/parameters_optimized"
+    holds = "A parameter that gets gradients is in an optimizer."
+    needs = "a backward pass after an optimizer step"
+    fails_when = "Parameters get gradients, are in no optimizer, and never change"
+    sound = "A part in eval mode"
+    harm = "They keep their first values, and their gradients cost time and memory."
+    fix = "Make the optimizer from the finished model, or freeze them with `requires_grad_(False)`."
+    relies_on = frozenset({Aspect.OWNERSHIP})
+
+    def set_up(self) -> None:
+        self._suspects: dict[int, _Suspect] = {}
+        self._updates = 0
+        self._optimizer_made_at = ""
+
+    @on(Update)
+    def _update(self, event: Update) -> None:
+        if not event.is_by_hand:
+            self._updates += 1
+            self._optimizer_made_at = event.updater.made_at
+
+    @on(GraphSearch)
+    def _search(self, event: GraphSearch) -> None:
+        self.observed |= self._updates > 0
+        for stray in event.strays:
+            suspect = self._suspects.setdefault(stray.number, _Suspect(stray, event.when, self._updates))
+            suspect.has_missed_an_update = suspect.updates_before < self._updates
+        for number in event.adopted:
+            self._suspects.pop(number, None)
+        forget_oldest(self._suspects, KEPT)
+
+    def findings(self) -> Iterator[Finding]:
+        if self.obstacle:
+            return  # An update too small for a parameter's precision shows only in the optimizer's copy.
+        missed = [suspect for suspect in list(self._suspects.values()) if suspect.has_missed_an_update]
+        for in_eval_mode in (False, True):
+            group = [suspect for suspect in missed if suspect.stray.is_in_eval_mode is in_eval_mode]
+            if not group:
+                continue
+            names = sorted(suspect.stray.name for suspect in group)
+            seen = ", ".join(names[:_MOST_NAMED])
+            if len(names) > _MOST_NAMED:
+                seen += f" and {len(names) - _MOST_NAMED} more"
+            seen += " got gradients in eval mode" if in_eval_mode else " got gradients"
+            when = group[0].since.at(self._optimizer_made_at or group[0].since.place)
+            yield Finding(f"{seen}, and no optimizer has them", when, is_note=in_eval_mode)

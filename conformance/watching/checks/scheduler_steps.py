@@ -1,0 +1,95 @@
+from dataclasses import dataclass
+
+from conformance.watching.bounds import forget_oldest
+from conformance.watching.check import Check, on
+from conformance.watching.events import Pass, PassEnd, RunEnd, SchedulerHandover, SchedulerMade, SchedulerStep, Update
+
+_LONG_ENOUGH = 10
+"""Updates after which a run without a loader should have stepped its scheduler."""
+
+
+@dataclass
+class _Schedule:
+    made: SchedulerMade
+    latest_step: SchedulerStep | None = None
+    updates: int = 0
+    """Of its optimizer, until it stepped. The fields below count for as long."""
+    epochs: int = 0
+    loader: Pass | None = None
+    has_whole_epoch: bool = False
+
+
+class SchedulerSteps(Check):
+    id = "effects/scheduler_steps"
+    holds = "A scheduler steps, for the optimizer that is in use."
+    needs = "a learning rate scheduler that comes due"
+    fails_when = "A torch scheduler has not stepped after a whole epoch, or steps for an optimizer that was replaced"
+    sound = "One that waits for its turn"
+    harm = "The learning rate stays at its first value."
+    fix = "Call its `step()`, or hand it to the trainer. Under manual optimization, the call is yours to make."
+
+    def set_up(self) -> None:
+        self._schedules: dict[int, _Schedule] = {}
+        self._waiting: dict[int, _Schedule] = {}
+
+    @on(SchedulerMade)
+    def _made(self, event: SchedulerMade) -> None:
+        self._schedules[event.number] = self._waiting[event.number] = _Schedule(event)
+        forget_oldest(self._schedules)
+        forget_oldest(self._waiting)
+
+    @on(SchedulerHandover)
+    def _handed_over(self, event: SchedulerHandover) -> None:
+        self._waiting.pop(event.number, None)
+
+    @on(SchedulerStep)
+    def _stepped(self, event: SchedulerStep) -> None:
+        self._waiting.pop(event.number, None)
+        if schedule := self._schedules.get(event.number):
+            self.observed = True
+            schedule.latest_step = event
+
+    @on(Update)
+    def _update(self, event: Update) -> None:
+        for schedule in self._waiting.values():
+            if schedule.made.optimizer == event.updater.number:
+                schedule.updates += event.times
+                schedule.epochs += event.loader is not schedule.loader
+                schedule.loader = event.loader
+
+    @on(PassEnd)
+    def _end_pass(self, event: PassEnd) -> None:
+        for schedule in self._waiting.values():
+            schedule.has_whole_epoch |= event.is_complete and schedule.loader is event.loader
+
+    @on(RunEnd)
+    def _end_run(self, event: RunEnd) -> None:
+        for schedule in self._waiting.values():
+            if _was_due(schedule, succeeded=event.succeeded):
+                self._report_idle(schedule)
+        scheduled = {schedule.made.optimizer for schedule in self._schedules.values()}
+        for schedule in self._schedules.values():
+            successor = schedule.latest_step.successor if schedule.latest_step else None
+            if successor is not None and successor not in scheduled:
+                seen = f"{schedule.made.name} steps for an optimizer that another one has replaced"
+                self.report(seen, schedule.made.when)
+
+    def _report_idle(self, idle: _Schedule) -> None:
+        self.observed = True
+        # A run may end in its warm-up, before a second scheduler takes over. But a trainer that is not given the
+        # user's scheduler makes one of its own, and that is no excuse.
+        has_other = any(
+            other.latest_step
+            and other.made.optimizer == idle.made.optimizer
+            and (idle.made.is_in_a_call or not other.made.is_trainers_own)
+            for other in self._schedules.values()
+        )
+        seen = f"{idle.made.name} never stepped in {idle.updates} updates of its optimizer"
+        self.report(seen, idle.made.when, is_note=has_other)
+
+
+def _was_due(schedule: _Schedule, *, succeeded: bool) -> bool:
+    if schedule.epochs > 1 or (schedule.made.is_for_steps and schedule.updates > 1):
+        return True
+    is_long = schedule.loader is None and schedule.updates >= _LONG_ENOUGH
+    return succeeded and (schedule.has_whole_epoch or is_long)

@@ -1,0 +1,71 @@
+"""Before each update, its part must have had a forward pass in training mode. Others, such as an attack's, are free."""
+
+from conformance.watching.bounds import KEPT, forget_oldest
+from conformance.watching.check import Check, on
+from conformance.watching.events import Aspect, Forward, Update
+
+
+class TrainingMode(Check):
+    id = "effects/training_mode"
+    holds = "A model is trained in training mode."
+    needs = "a module's forward pass before an optimizer step"
+    fails_when = "A model or a part with dropout or batch statistics is updated in eval mode"
+    sound = "A frozen part, one that gets no gradients, single layers"
+    harm = "Dropout is off and batch statistics stand still, so another model is trained than was meant."
+    fix = "Call `train()` after each evaluation, and on a pretrained part that is to learn."
+    relies_on = frozenset({Aspect.MODES})
+
+    def set_up(self) -> None:
+        self._turn = 0
+        """Counts the events, to tell which came first."""
+        self._suspects: dict[int, dict[int, Forward]] = {}
+        """For each updater and model: the first forward pass in eval mode since its update."""
+        self._passes: dict[int, dict[frozenset[int], int]] = {}
+        """For each model and the updaters whose parts were in eval mode: the turn of the latest such pass."""
+        self._updated: dict[int, int] = {}
+        """For each updater, the turn of its latest update."""
+
+    @on(Forward)
+    def _forward(self, event: Forward) -> None:
+        if not event.has_grad:
+            return
+        mode = event.mode
+        self._turn += 1
+        passes = self._passes.setdefault(mode.model, {})
+        passes[frozenset(mode.in_eval)] = self._turn
+        for updater in mode.in_eval:
+            suspects = self._suspects.setdefault(updater, {})
+            suspects.setdefault(mode.model, event)
+            forget_oldest(suspects)
+        if mode.in_eval and event.stage in (None, "train"):
+            self.doubt()
+        forget_oldest(passes)
+        forget_oldest(self._passes)
+        forget_oldest(self._suspects, KEPT)
+
+    @on(Update)
+    def _update(self, event: Update) -> None:
+        updater = event.updater.number
+        self._turn += 1
+        previous_update = self._updated.get(updater, 0)
+        self._updated[updater] = self._turn
+        forget_oldest(self._updated, KEPT)
+        suspects = self._suspects.pop(updater, {})
+        if not event.parameters:
+            return
+        self.observed |= bool(self._passes)
+        for model, forward in suspects.items():
+            passes = self._passes.get(model, {}).items()
+            has_trained = any(turn > previous_update and updater not in in_eval for in_eval, turn in passes)
+            part = forward.mode.in_eval[updater]
+            if not has_trained and part not in event.unfed_parts:
+                self._report_part(part, forward, event)
+
+    def _report_part(self, part: str, forward: Forward, update: Update) -> None:
+        mode = forward.mode
+        seen = f"{part} was trained in eval mode"
+        if mode.eval_called_at:
+            seen += f", since {mode.eval_called_at}"
+        if not mode.matters:
+            seen += "; none of its layers depends on the mode"
+        self.report(seen, update.when.at(forward.when.place), is_note=not mode.matters)

@@ -1,0 +1,199 @@
+"""Finds Lightning's own fetches, which cover any kind of loader. Releases make them in different places."""
+
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader
+
+from conformance.watching.integrations._hooks import HookedCall
+from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.guard import Arguments
+from conformance.watching.runtime.reading import peek
+from conformance.watching.runtime.static import is_a, parts_of
+from conformance.watching.sensors.loaders import Fetching, OpenPass, fetch_row
+from conformance.watching.sensors.passes import dataset_of
+from spec.profiling.patches import looking_like
+from spec.profiling.phases import is_trainers
+
+_TRAINING_ROW = fetch_row("train")
+
+
+class _Fetched(NamedTuple):
+    batch: Any = None
+    loader_index: int | None = None
+    is_end: bool = False
+
+
+class FetchingCall(HookedCall):
+    """A call that is told of its trainer's fetches."""
+
+    fetches: "Fetches"
+
+    def note_training_pass(self) -> None:
+        """Take note that a pass over the training data begins."""
+
+    def note_batch(self) -> None:
+        """Take note that a batch has been fetched."""
+
+    def fetch_row(self, loader: Any) -> str:
+        return self.fetches.row(loader)
+
+
+class Fetches:
+    """Where one call's fetches stand."""
+
+    def __init__(self, call: FetchingCall, trainer: Any) -> None:
+        self.has_run_dry = False
+        """Whether the training loader has ended before its length in this pass."""
+        self._call = call
+        self._trainer = trainer
+        self._loader_index = 0
+        self._from_this_loader = 0
+        self._own_pass: OpenPass | None = None
+        """One over a training loader that is no `DataLoader`, so that the sensor cannot see it."""
+        self._batches_before_pass: int | None = None
+
+    def row(self, loader: Any) -> str:
+        stage = self._call.stage or "train"
+        if stage == "train":
+            return _TRAINING_ROW
+        if loader is not None:
+            given = getattr(self._trainer, f"{'val' if stage == 'sanity' else stage}_dataloaders", None)
+            datasets = map(dataset_of, parts_of(given) or [given])
+            own = dataset_of(loader)
+            return fetch_row(stage, next((index for index, dataset in enumerate(datasets) if dataset is own), 0))
+        lengths = getattr(self._trainer, f"num_{'sanity_val' if stage == 'sanity' else stage}_batches", None) or []
+        while self._loader_index < len(lengths) - 1 and self._from_this_loader >= lengths[self._loader_index]:
+            self._loader_index += 1
+            self._from_this_loader = 0
+        return fetch_row(stage, self._loader_index)
+
+    def begin_pass(self) -> None:
+        if self._call.stage == "train":
+            self.has_run_dry = False
+            self._own_pass = None
+            self._batches_before_pass = self._call.context.position.batches
+            self._call.note_training_pass()
+        else:
+            self._loader_index = 0
+            self._from_this_loader = 0
+
+    def note(self, fetched: _Fetched) -> None:
+        call = self._call
+        if not fetched.is_end:
+            call.note_batch()
+            if fetched.batch is None:
+                call.cut_short()  # Lightning skips such a batch.
+        if call.stage == "train":
+            self._note_training_fetch(fetched)
+        elif fetched.loader_index is None or fetched.loader_index == self._loader_index:
+            self._from_this_loader += 1
+        else:
+            self._loader_index = fetched.loader_index
+            self._from_this_loader = 1
+
+    def _note_training_fetch(self, fetched: _Fetched) -> None:
+        loaders = self._call.sensors.loaders
+        if self._batches_before_pass == self._call.context.position.batches:
+            loader = self._trainer.train_dataloader
+            loader = peek(loader, "loaders", loader)
+            if parts_of(loader) is None and not is_a(loader, DataLoader):
+                self._own_pass = loaders.begin(loader, id(self), "train")
+        self._batches_before_pass = None
+        if fetched.is_end and self._trainer.num_training_batches != float("inf"):
+            self.has_run_dry = True
+        if self._own_pass is None or self._own_pass.is_over:
+            return
+        if fetched.is_end:
+            loaders.end(self._own_pass, is_exhausted=True)
+        else:
+            loaders.pulled(self._own_pass, fetched.batch)
+
+
+@dataclass
+class _FetchObserver:
+    """Observes one of the trainer's functions that start a pass or fetch a batch."""
+
+    context: Context
+    ending: str
+    """"iter" or "next"."""
+    unpack: Callable[[Any, Arguments], _Fetched] | None = None
+    loader_of: Callable[[Any], Any] | None = None
+    row: str = ""
+
+    def enter(self, args: Arguments, _: object) -> tuple[FetchingCall, Arguments, Fetching] | None:
+        call = self.context.position.call
+        if not isinstance(call, FetchingCall) or (call.in_hook and not call.in_step):
+            return None
+        if self.ending == "iter":
+            call.fetches.begin_pass()
+        row = self.row
+        if not row:
+            loader = None if self.loader_of is None else self.loader_of(args[0])
+            row = f"{call.fetches.row(loader)}_{self.ending}"
+        # A fetch ahead is made inside `iter`, and gets its own row there.
+        return call, args, call.sensors.loaders.start_fetch(row)
+
+    def leave(self, token: tuple[FetchingCall, Arguments, Fetching], result: Any, error: BaseException | None) -> None:
+        call, args, fetching = token
+        call.sensors.loaders.stop_fetch(fetching)
+        if self.unpack is not None and error is None:
+            call.fetches.note(self.unpack(result, args))
+        elif self.unpack is not None and type(error) is StopIteration:
+            call.fetches.note(_Fetched(is_end=True))
+
+
+def attach(context: Context, library: ModuleType) -> None:
+    def wrap(owner: type, name: str, observer: _FetchObserver) -> None:
+        context.patcher.wrap(owner, name, observer.enter, observer.leave)
+
+    combined = getattr(sys.modules.get(f"{library.__name__}.utilities.combined_loader"), "CombinedLoader", None)
+    if combined is not None:
+        wrap(combined, "__iter__", _FetchObserver(context, "iter"))
+        wrap(combined, "__next__", _FetchObserver(context, "next", _without_indices))
+        return
+    fetching = sys.modules[f"{library.__name__}.utilities.fetching"]
+    wrap(fetching.AbstractDataFetcher, "__iter__", _FetchObserver(context, "iter", None, _fetchers_loader))
+    wrap(fetching.DataFetcher, "_fetch_next_batch", _FetchObserver(context, "next", _fetchers_batch, _fetchers_loader))
+
+
+def attach_to_reference(call: FetchingCall, profiler: Any) -> None:
+    """The reference trainer hands its profiler each fetch to wrap, under the row's name, whether or not it profiles."""
+    context = call.context
+    original = type(profiler).timed
+
+    def timed(self: Any, action_name: str, function: Any) -> Any:
+        function = original(self, action_name, function)
+        if context.position.call is not call or not is_trainers(action_name):
+            return function
+        if action_name.startswith("[Trainer].wait"):
+            return context.timed(function, action_name)
+        if "Loop]" not in action_name:
+            return function
+        ending = action_name.rpartition("_")[2]
+        observer = _FetchObserver(context, ending, _unless_default if ending == "next" else None, row=action_name)
+        return context.patcher.observed(function, observer.enter, observer.leave)
+
+    call.patcher.set(type(profiler), "timed", looking_like(original, timed))
+
+
+def _fetchers_loader(fetcher: Any) -> Any:
+    return fetcher.dataloader
+
+
+def _fetchers_batch(_: object, args: Arguments) -> _Fetched:
+    return _Fetched(args[0].batches[-1])
+
+
+def _without_indices(result: Any, _: object) -> _Fetched:
+    if type(result) is tuple and len(result) == 3 and type(result[1]) is type(result[2]) is int:
+        return _Fetched(result[0], result[2])
+    return _Fetched(result)
+
+
+def _unless_default(result: Any, args: Arguments) -> _Fetched:
+    """Unpack the result of `next(iterator, default)`."""
+    return _Fetched(is_end=True) if len(args) > 1 and result is args[1] else _Fetched(result)

@@ -1,0 +1,83 @@
+"""Hands the events of one process to the checks, and collects their verdicts."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import fields, is_dataclass
+from typing import Any, NamedTuple
+
+from conformance.watching.check import Check, Finding, RankCheck
+from conformance.watching.checks import all_checks
+from conformance.watching.events import Event, When
+
+MOST_FINDINGS = 5
+
+
+class Line(NamedTuple):
+    """A finding as the report words it."""
+
+    text: str
+    is_note: bool
+
+
+class Verdict(NamedTuple):
+    """What one check has made of one process, or of the ranks together."""
+
+    observed: bool
+    lines: list[Line]
+    obstacle: str
+
+
+def verdict_of(check: Check) -> Verdict:
+    failures_first = sorted(check.findings(), key=lambda finding: finding.is_note)
+    lines = [_line(finding) for finding in failures_first[:MOST_FINDINGS]]
+    return Verdict(check.observed or bool(lines), lines, check.obstacle)
+
+
+def _line(finding: Finding) -> Line:
+    when = finding.when
+    text = f"{when.place or 'In library code'}, epoch {when.epoch}, step {when.step}: {finding.seen}."
+    return Line(text.encode(errors="backslashreplace").decode(), finding.is_note)
+
+
+class Judgement:
+    """`now` tells where the run stands. `fault` is called while a check's exception is being handled."""
+
+    def __init__(self, now: Callable[[], When], fault: Callable[[], None]) -> None:
+        self._fault = fault
+        self._checks = [kind(now) for kind in all_checks().values()]
+        self._handlers: defaultdict[type[Event], list[Callable[[Any], None]]] = defaultdict(list)
+        self._sampled: list[Check] = []
+        for check in self._checks:
+            handlers = check.handlers()
+            for event_type, handler in handlers:
+                self._handlers[event_type].append(handler)
+            if any(event_type.is_sampled for event_type, _ in handlers):
+                self._sampled.append(check)
+
+    def emit(self, event: Event) -> None:
+        for handler in self._handlers[type(event)]:
+            try:
+                handler(event)
+            except Exception:
+                self._fault()
+
+    def doubts(self) -> int:
+        """Return how often the checks of sampled events have seen something that may be amiss."""
+        return sum(check.doubts for check in self._sampled)
+
+    def verdicts(self) -> dict[str, Verdict]:
+        return {check.id: verdict_of(check) for check in self._checks}
+
+    def shares(self) -> dict[str, Any]:
+        """Return what each check that compares ranks needs from this one."""
+        comparing = [check for check in self._checks if isinstance(check, RankCheck)]
+        return {check.id: _as_plain_data(check.share()) for check in comparing}
+
+
+def _as_plain_data(value: Any) -> Any:
+    """Return a value as lists and dicts. Pydantic's own JSON has no place for a weight that is NaN."""
+    if is_dataclass(value):
+        return {field.name: _as_plain_data(getattr(value, field.name)) for field in fields(value)}
+    if isinstance(value, list | tuple):
+        return [_as_plain_data(item) for item in value]
+    return value

@@ -1,0 +1,68 @@
+"""Works out the command line that runs what the user has named."""
+
+import os
+import shutil
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import NamedTuple
+from zipfile import is_zipfile
+
+from conformance.report.files import UsageError
+
+_PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz")
+_SHELL_SUFFIXES = (".sh", ".bash")
+
+
+class Launch(NamedTuple):
+    command: list[str]
+    script: Path | None = None
+    """The file that the user has named, which no report may overwrite."""
+
+
+def launch_of_module(words: list[str]) -> Launch:
+    name = words[0].partition(".")[0]
+    if not (name.isidentifier() and (Path(name).exists() or Path(f"{name}.py").exists() or find_spec(name))):
+        raise UsageError(f"There is no module named {words[0]!r}.")
+    return Launch([sys.executable, "-m", *words])
+
+
+def launch_of_script(words: list[str]) -> Launch:
+    """Return how to run a Python file, a launcher that is given by its path, or a command."""
+    if not words:
+        raise UsageError("Name the program to watch: `watch train.py` or `watch -m package.train`.")
+    path = Path(words[0])
+    is_plain_folder = path.is_dir() and not (path / "__main__.py").exists()
+    if not path.exists() or is_plain_folder:
+        if launcher := shutil.which(words[0]):
+            return Launch([launcher, *words[1:]])
+        cause = "it is a folder without a `__main__.py`" if is_plain_folder else "there is no such file or command"
+        raise UsageError(f"Cannot run {words[0]}: {cause}.")
+    if not path.is_file() or path.suffix in _PYTHON_SUFFIXES:  # A pipe can be read only once.
+        return Launch([sys.executable, "--", *words], path)
+    try:
+        with path.open("rb") as file:
+            start = file.read(512)
+    except OSError as error:
+        raise UsageError(f"Cannot run {words[0]}: {error.strerror}.") from error
+    if _is_python(path, start):
+        return Launch([sys.executable, "--", *words], path)
+    if not os.access(path, os.X_OK):
+        raise UsageError(f"Cannot run {words[0]}: it is neither Python nor executable. Try `chmod +x {words[0]}`.")
+    located = words[0] if os.path.dirname(words[0]) else os.path.join(os.curdir, words[0])
+    shell = [] if start.startswith(b"#!") or b"\0" in start else ["/bin/sh"]  # As a shell does without a first line.
+    return Launch([*shell, located, *words[1:]], path)
+
+
+def _is_python(path: Path, start: bytes) -> bool:
+    """Return whether a file is for this Python to run."""
+    if not start.startswith(b"#!"):
+        if b"\0" in start:
+            return not os.access(path, os.X_OK) and is_zipfile(path)
+        return path.suffix not in _SHELL_SUFFIXES
+    interpreter = os.fsdecode(start[2:].partition(b"\n")[0]).split()
+    if not any(os.path.basename(word).startswith("python") for word in interpreter):
+        return False
+    # An environment's own command, such as its `torchrun`, belongs to the Python beside it.
+    is_installed_command = os.path.realpath(os.path.dirname(interpreter[0])) == os.path.realpath(path.parent)
+    return not (is_installed_command and os.access(path, os.X_OK))

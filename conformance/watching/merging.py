@@ -1,0 +1,130 @@
+"""Makes one report of the records of all of a program's processes."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import TypeAdapter
+
+from conformance.results import Detail, Report, Result, Status, TrainerName
+from conformance.watching.check import Check, RankCheck
+from conformance.watching.checks import all_checks
+from conformance.watching.events import Aspect
+from conformance.watching.judgement import MOST_FINDINGS, Line, Verdict, verdict_of
+from conformance.watching.records import Gathered, Record
+from spec import REGISTRY, Level
+from spec.profiling.profile import Profile
+from spec.profiling.saved import from_json
+
+FAULT_ID = "errors/watcher"
+NOT_FOLLOWED = "Not followed: "
+"""How the message of a check starts that is `unsupported` for an obstacle."""
+_OTHER_RANKS = (
+    "This watcher saw {seen} of the job's {size} ranks. To have them all compared, start it with `torchrun`, or "
+    "around the launcher on one machine."
+)
+
+
+class Outcome(NamedTuple):
+    report: Report
+    profile: Profile
+    """Among several ranks, that of the one that keeps the others waiting."""
+    rank_profiles: dict[int, Profile]
+
+
+def merge(gathered: Gathered, failure: str | None) -> Outcome:
+    """Return the outcome. `failure` says how the program ended, if it did not succeed."""
+    busiest_last = sorted(gathered.records, key=lambda record: record.work)
+    ranks = dict(sorted({record.rank: record for record in busiest_last if record.world_size > 1}.items()))
+    alone = [record for record in reversed(busiest_last) if record.world_size == 1 and record.work]
+    judged = [*ranks.values(), *alone] or busiest_last[-1:]
+    results = [_result(check, _verdicts(check, judged, ranks)) for check in all_checks().values()]
+    if faults := [fault for record in gathered.records for fault in record.faults]:
+        message = f"The watcher itself failed, so its results may be wrong. The run was not affected.\n{faults[0]}"
+        results.append(Result(id=FAULT_ID, level=Level.MUST, status=Status.ERROR, message=message))
+    is_whole = len(ranks) >= _expected_ranks(gathered, ranks) and all(record.is_final for record in judged)
+    if failure is None and not is_whole:
+        failure = "Some of the program's processes ended before they had saved all their results."
+    name, version = judged[0].trainer if judged else ("no torch", "")
+    report = Report(
+        spec=REGISTRY.version,
+        trainer=TrainerName(name=name, version=version),
+        complete=failure is None,
+        results=tuple(sorted(results, key=lambda result: result.id)),
+        details={
+            result.id: Detail(cause=result.message.partition("\n")[0])
+            for result in results
+            if result.status in (Status.FAIL, Status.ERROR)
+        },
+        unfinished=failure,
+    )
+    rank_profiles = {rank: _profile(record) for rank, record in ranks.items()}
+    profiles = list(rank_profiles.values()) or [_profile(record) for record in judged[:1]]
+    return Outcome(report, max(profiles, key=_busy_seconds, default=Profile([])), rank_profiles)
+
+
+def _expected_ranks(gathered: Gathered, ranks: dict[int, Record]) -> int:
+    """Return how many ranks are known to have run under this watcher."""
+    if not ranks:
+        return 0
+    if gathered.expects_all_ranks:
+        return max(record.world_size for record in ranks.values())
+    if "LOCAL_WORLD_SIZE" in os.environ:  # The launcher has started this watcher, and others beside it.
+        return 0
+    return max(min(record.ranks_on_machine, record.world_size) for record in ranks.values())
+
+
+def _verdicts(check: type[Check], judged: Sequence[Record], ranks: dict[int, Record]) -> list[tuple[int, Verdict]]:
+    """Return each process's verdict with its rank, and that of the ranks' comparison."""
+    verdicts = [(record.rank, record.verdicts[check.id]) for record in judged if check.id in record.verdicts]
+    if issubclass(check, RankCheck) and len(ranks) > 1:
+        verdicts.append((0, _compare(check, ranks)))
+    size = max((record.world_size for record in ranks.values()), default=0)
+    if len(ranks) < size and Aspect.RANKS in check.relies_on:
+        verdicts.append((0, Verdict(False, [], _OTHER_RANKS.format(seen=len(ranks), size=size))))
+    return verdicts
+
+
+def _compare(kind: type[RankCheck[Any]], ranks: dict[int, Record]) -> Verdict:
+    reader: TypeAdapter[Any] = TypeAdapter(kind.share_type)
+    shares = {rank: record.shares[kind.id] for rank, record in ranks.items() if kind.id in record.shares}
+    check = kind()
+    check.compare({rank: reader.validate_python(share) for rank, share in shares.items()})
+    return verdict_of(check)
+
+
+def _result(check: type[Check], verdicts: list[tuple[int, Verdict]]) -> Result:
+    lines: dict[str, Line] = {}
+    for rank, verdict in verdicts:
+        for line in verdict.lines:
+            lines.setdefault(line.text, line._replace(text=f"Rank {rank}: {line.text}") if rank else line)
+    failures = [line.text for line in lines.values() if not line.is_note][:MOST_FINDINGS]
+    notes = [f"Note: {line.text}" for line in lines.values() if line.is_note][:MOST_FINDINGS]
+    obstacle = next((verdict.obstacle for _, verdict in verdicts if verdict.obstacle), "")
+    if failures:
+        status = Status.FAIL
+        message = [*failures, f"Harm: {check.harm}", f"Fix: {check.fix}"]
+    elif obstacle:
+        status = Status.UNSUPPORTED
+        message = [f"{NOT_FOLLOWED}{obstacle}", *notes]
+    elif any(verdict.observed for _, verdict in verdicts):
+        status = Status.PASS
+        message = notes
+    else:
+        status = Status.UNSUPPORTED
+        message = [f"Nothing to observe: it needs {check.needs}."]
+    return Result(id=check.id, level=check.level, status=status, message="\n".join(message))
+
+
+def _busy_seconds(profile: Profile) -> float:
+    """Return the time outside the backward pass, in which ranks wait for each other."""
+    split = profile.split()
+    return profile.wall_time - split["backward"] - split.get("waiting", 0.0)
+
+
+def _profile(record: Record) -> Profile:
+    if record.profile is None:
+        return Profile([])
+    read = from_json(record.profile, Path("a watched process's profile"))
+    return Profile(read.tree(), read.clock, phases=read.phases, stalls=read.stalls, lines=read.lines)

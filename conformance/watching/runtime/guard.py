@@ -1,0 +1,86 @@
+"""Keeps the watcher's faults away from the program, and the program's other threads away from the watcher."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from threading import get_ident
+from typing import Any
+
+from conformance.watching.runtime.torch_private import never_compile
+
+Arguments = tuple[Any, ...]
+Keywords = dict[str, Any]
+Enter = Callable[[Arguments, Keywords], Any]
+"""Is given a call's arguments. It returns a token for `Leave`, or `None` to leave the call alone."""
+Leave = Callable[[Any, Any, BaseException | None], None]
+"""Is given that token, the call's result, and its exception."""
+_MOST_FAULTS = 5
+
+
+class Guard:
+    """Knows which thread is watched, and what has gone wrong in the watcher."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = get_ident()
+        """`None` once watching is over."""
+        self.faults: list[str] = []
+
+    def is_watched_thread(self) -> bool:
+        return self.thread == get_ident()
+
+    def has_watched_thread_ended(self) -> bool:
+        return self.thread not in sys._current_frames()  # noqa: SLF001 (documented, despite its name)
+
+    def watch_this_thread(self) -> None:
+        self.thread = get_ident()
+
+    def end(self) -> None:
+        self.thread = None
+
+    def fault(self) -> None:
+        """Keep the exception that is being handled for the report. The run goes on."""
+        text = traceback.format_exc(limit=-3)
+        if len(self.faults) < _MOST_FAULTS and text not in self.faults:
+            self.faults.append(text)
+
+
+class Observer:
+    """Runs `enter` and `leave` around a call. Neither can raise into the program."""
+
+    def __init__(self, guard: Guard, enter: Enter, leave: Leave | None = None, *, on_any_thread: bool = False) -> None:
+        self._guard = guard
+        self._enter = enter
+        self._leave = leave
+        self._on_any_thread = on_any_thread
+
+    def before(self, args: Arguments, kwargs: Keywords) -> Any:
+        thread = self._guard.thread
+        if thread == get_ident() or (self._on_any_thread and thread is not None):
+            try:
+                return self._enter(args, kwargs)
+            except Exception:
+                self._guard.fault()
+        return None
+
+    def after(self, token: Any, result: Any, error: BaseException | None) -> None:
+        if self._leave is not None and self._guard.thread is not None:
+            try:
+                self._leave(token, result, error)
+            except Exception:
+                self._guard.fault()
+
+    def failed(self, token: Any, error: BaseException) -> None:
+        """As `after`. It also takes the wrapper's frame out of the traceback, which the program may print."""
+        own = sys.exc_info()[2]
+        if own is not None and own.tb_next is not None:
+            BaseException.with_traceback(error, own.tb_next)
+        if token is not None:
+            self.after(token, None, error)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A class that is pickled by value takes its wrappers along. They must load where the watcher is absent.
+        return type(None), ()
+
+
+for _method in (Observer.before, Observer.after, Observer.failed):
+    never_compile(_method, nor_what_it_calls=True)

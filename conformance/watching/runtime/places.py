@@ -1,0 +1,44 @@
+"""Finds the line of the user's that an observation belongs to."""
+
+import inspect
+import os
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import Any
+
+from conformance.watching.runtime.static import code_of
+from spec.profiling.places import WRAPPER_FILE, is_users, place, users_frame
+
+_WATCHERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, WRAPPER_FILE)
+
+
+def here() -> str:
+    """Return the innermost line of the user's that is running."""
+    frame = users_frame(inspect.currentframe())
+    return "" if frame is None else place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def defined_at(function: Any) -> str:
+    """Return the line at which the user defined a function. It is empty for a library's."""
+    code = code_of(function)
+    if code is None or not is_users(code.co_filename):
+        return ""
+    return place(code.co_filename, code.co_firstlineno)
+
+
+def programs_frames() -> Iterator[FrameType]:
+    """Yield this thread's frames from the innermost outwards, without the watcher's own."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_WATCHERS):
+            yield frame
+        frame = frame.f_back
+
+
+def users_call(passed_on_by: CodeType | None = None) -> str:
+    """Return the line that made the call being observed, unless a library made it."""
+    for frame in programs_frames():
+        if frame.f_code is not passed_on_by:
+            filename = frame.f_code.co_filename
+            return place(filename, frame.f_lineno) if is_users(filename) else ""
+    return ""

@@ -1,0 +1,86 @@
+"""Looks at the program's objects without running any of its code.
+
+`getattr`, `hasattr`, `isinstance`, `len`, `hash` and `bool` can all end up in a method of the user's, and that may
+draw random numbers or use up a stream. These functions go by types and `__dict__`s instead.
+"""
+
+from functools import partial, partialmethod
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
+from typing import Any
+
+_MOST_WRAPPERS = 16
+
+
+def is_a(value: object, base: type) -> bool:
+    """Return whether the value's own class derives from `base`."""
+    return type.__subclasscheck__(base, type(value))
+
+
+def attributes_of(value: object) -> dict[str, Any]:
+    """Return the object's `__dict__`, or an empty one."""
+    try:
+        found = object.__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+    return found if type(found) is dict or is_a(found, dict) else {}
+
+
+def defining_class(kind: type, name: str) -> type | None:
+    """Return the class, out of `kind` and its bases, in whose body an attribute stands."""
+    for base in kind.__mro__:
+        if name in vars(base):
+            return base
+    return None
+
+
+def class_attribute(kind: type, name: str) -> Any:
+    """Return an attribute as it stands in the body of the class or of a base, or `None`."""
+    owner = defining_class(kind, name)
+    return None if owner is None else vars(owner)[name]
+
+
+def attribute(value: object, name: str) -> Any:
+    """Return an object's own attribute, else its class's, else `None`. A property is returned as it is."""
+    own = attributes_of(value)
+    return own[name] if name in own else class_attribute(type(value), name)
+
+
+def is_method(value: object) -> bool:
+    """Return whether an attribute with this value serves as a method."""
+    kind = type(value)
+    if kind in (FunctionType, MethodType, BuiltinFunctionType, classmethod, partial, partialmethod):
+        return True
+    return callable(value) and not is_a(value, type) and defining_class(kind, "__get__") is not None
+
+
+def unwrapped(function: Any) -> Any:
+    """Return what stands behind decorators, partials and bound methods."""
+    for _ in range(_MOST_WRAPPERS):
+        if type(function) in (MethodType, staticmethod, classmethod):
+            function = function.__func__
+        elif type(function) in (partial, partialmethod):
+            function = function.func
+        elif "__wrapped__" in attributes_of(function):
+            function = attributes_of(function)["__wrapped__"]
+        else:
+            break
+    return function
+
+
+def code_of(function: Any) -> CodeType | None:
+    """Return the code that a call of this function or object comes down to, if it is Python's."""
+    function = unwrapped(function)
+    if type(function) is not FunctionType:
+        function = unwrapped(class_attribute(type(function), "__call__"))
+    return function.__code__ if type(function) is FunctionType else None
+
+
+def parts_of(value: object) -> Any:
+    """Return an iterator over the items of a list or a tuple, or over the values of a dict. Otherwise `None`."""
+    if is_a(value, list):
+        return list.__iter__(value)  # type: ignore[arg-type]
+    if is_a(value, tuple):
+        return tuple.__iter__(value)  # type: ignore[arg-type]
+    if is_a(value, dict):
+        return iter(dict.values(value))  # type: ignore[arg-type]
+    return None

@@ -1,0 +1,159 @@
+"""Looks at the program's tensors. No override or mode of the user's sees that, and nothing here refers to a tensor.
+
+Torch refuses to swap a tensor that has a weak reference, and an engine may free a parameter's memory at any time.
+"""
+
+from collections import UserDict
+from collections.abc import Hashable
+from itertools import islice
+from typing import Any, NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from conformance.watching.runtime.static import attributes_of, class_attribute, is_a, parts_of
+from conformance.watching.runtime.torch_private import LOCAL_TENSOR, VERSION, without_dispatch_modes, without_overrides
+
+MOST_PARTS = 16
+"""How many items of a container are looked at."""
+_EAGER_DEVICES = ("cpu", "cuda", "mps", "xpu")
+"""On a lazy device, such as XLA's, even a copy would change what is compiled."""
+_PLAIN_DISPATCH = class_attribute(torch.Tensor, "__torch_dispatch__")
+
+
+class Stamp(NamedTuple):
+    """It changes when a tensor is replaced or changed in place, except through `.data` or by a CUDA graph."""
+
+    identity: int
+    version: int
+
+
+def first_tensor(value: Any, depth: int = 3) -> torch.Tensor | None:
+    """Return the tensor that stands for a batch, or for a call's arguments."""
+    if type(value) in (list, tuple) and value and type(value[0]) is torch.Tensor:  # The usual case, quickly.
+        return value[0]
+    if is_a(value, torch.Tensor):
+        return value  # type: ignore[no-any-return]
+    if is_a(value, UserDict):
+        value = attributes_of(value).get("data")
+    for part in islice(parts_of(value) or (), MOST_PARTS) if depth else ():
+        if (found := first_tensor(part, depth - 1)) is not None:
+            return found
+    return None
+
+
+def shape_of(tensor: torch.Tensor) -> torch.Size | None:
+    with without_overrides():
+        return None if tensor.is_nested else tensor.shape
+
+
+def device_of(tensor: torch.Tensor) -> torch.device:
+    with without_overrides():
+        return tensor.device
+
+
+def learns(tensor: torch.Tensor) -> bool:
+    """Return whether backward passes leave a gradient on the tensor."""
+    with without_overrides():
+        return tensor.requires_grad and tensor.is_leaf and not tensor.is_inference()
+
+
+def is_sharded(tensor: torch.Tensor) -> bool:
+    return LOCAL_TENSOR in attributes_of(tensor)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Return a count of changes in place. Engines change a `DTensor` both as a whole and through its local part."""
+    with without_overrides():
+        version: int = 0 if tensor.is_inference() else getattr(tensor, VERSION)
+    if type(tensor) is not torch.nn.Parameter and type(tensor) is not torch.Tensor and is_sharded(tensor):
+        version += version_of(_local(tensor))
+    return version
+
+
+def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    with without_overrides():
+        return tensor.grad if tensor.is_leaf else None
+
+
+def gradient_stamp(tensor: torch.Tensor) -> Stamp | None:
+    gradient = gradient_of(tensor)
+    return None if gradient is None else Stamp(id(gradient), version_of(gradient))
+
+
+def identity_of(tensor: torch.Tensor) -> Hashable:
+    """Return what is equal only for tensors that view the same memory. It keeps none of that memory alive."""
+    with without_overrides():
+        if _is_readable(tensor):
+            return StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape
+    return object()
+
+
+def copy_some_values(tensor: torch.Tensor | None, count: int = 32) -> torch.Tensor | None:
+    """Return a few values from end to end, on the tensor's device, or `None` if it has none that can be read."""
+    if tensor is None:
+        return None
+    tensor = _local(tensor)
+    with without_overrides(), without_dispatch_modes():
+        if not _is_readable(tensor):
+            return None
+        # In the order of memory, flattening copies nothing.
+        by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+        flat = tensor.detach().permute(by_stride).reshape(-1)
+        return flat[:: len(flat) // count | 1][:count].clone()
+
+
+def read(values: torch.Tensor | None) -> list[float]:
+    """Return what `copy_some_values` has copied. This waits for the device."""
+    if values is None:
+        return []
+    with without_overrides(), without_dispatch_modes():
+        on_host = values.cpu()
+        return (on_host.abs() if on_host.is_complex() else on_host).double().tolist()
+
+
+def differ(before: list[float], after: list[float]) -> bool:
+    return repr(before) != repr(after)  # As texts, since NaN is not equal to itself.
+
+
+def read_if_zero(tensor: torch.Tensor | None) -> bool:
+    """Return whether the tensor is known to hold only zeros. This waits for the device."""
+    if tensor is None:
+        return False
+    tensor = _local(tensor)
+    with without_overrides(), without_dispatch_modes():
+        if tensor.layout is torch.sparse_coo:
+            tensor = tensor.detach().coalesce().values()
+        return _is_readable(tensor) and not tensor.detach().any()
+
+
+def leaves_of(roots: Any) -> list[torch.Tensor]:
+    """Return the tensors on which a backward pass from these roots leaves gradients."""
+    with without_overrides():
+        waiting = [root.grad_fn for root in roots if is_a(root, torch.Tensor)]
+    seen = {None}
+    leaves = []
+    while waiting:
+        node = waiting.pop()
+        if node not in seen:
+            seen.add(node)
+            waiting += [inner for inner, _ in node.next_functions]
+            if type(node).__name__ == "AccumulateGrad":
+                leaves.append(node.variable)
+    return leaves
+
+
+def _local(tensor: torch.Tensor) -> torch.Tensor:
+    local: torch.Tensor = attributes_of(tensor).get(LOCAL_TENSOR, tensor)
+    return local
+
+
+def _is_readable(tensor: torch.Tensor) -> bool:
+    if class_attribute(type(tensor), "__torch_dispatch__") is not _PLAIN_DISPATCH:
+        return False
+    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+        return False
+    try:
+        return tensor.device.type in _EAGER_DEVICES and tensor.untyped_storage().nbytes() > 0
+    except (RuntimeError, NotImplementedError):  # It is one of functorch's wrappers.
+        return False

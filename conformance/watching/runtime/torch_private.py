@@ -1,0 +1,66 @@
+"""The private names of torch's that the sensors use. `spec.profiling.loaders` and the integrations have their own."""
+
+from collections.abc import Callable
+from operator import attrgetter
+from typing import Any
+
+import torch
+
+VERSION = "_version"
+"""A tensor's counter of changes in place. Reading it does not wait for the device."""
+LOCAL_TENSOR = "_local_tensor"
+"""This rank's part of a `DTensor`."""
+CHILDREN = "_modules"
+PARAMETERS = "_parameters"
+COMPILED_MODULE = "_orig_mod"
+MODULE_CALL = "_wrapped_call_impl"
+"""`Module.__call__`, under the name that it is defined by."""
+RUN_BACKWARD = "_engine_run_backward"
+"""The function of `torch.autograd` that both `backward` and `grad` end in."""
+WRITERS = ("_save", "_legacy_save")
+"""The functions of `torch.serialization`, one of which each `torch.save` calls."""
+CLIPPING_VARIABLE = "func"
+"""The variable in which each public clipping function, a closure, keeps the one that does the work."""
+STEP_HOOKS = "_optimizer_step_post_hooks"
+RESTART = "_reset"
+"""The method with which an iterator of persistent workers begins another pass."""
+DRAW = "_next_index"
+"""The method with which a loader's iterator asks its sampler for a batch's indices."""
+
+without_overrides: Callable[[], Any] = attrgetter("_C.DisableTorchFunction")(torch)
+"""A context in which no `__torch_function__` of the user's runs, of a mode or of a tensor's class."""
+without_dispatch_modes: Callable[[], Any] = attrgetter("_C._DisableTorchDispatch")(torch)
+_graph_task: Callable[[], int] = attrgetter("_C._current_graph_task_id")(torch)
+
+
+def is_autograd_thread() -> bool:
+    """Return whether this thread is running a part of a backward pass."""
+    return _graph_task() != -1
+
+
+def is_capturing() -> bool:
+    """Return whether a CUDA graph is being captured."""
+    try:
+        return bool(torch.cuda.is_current_stream_capturing())
+    except RuntimeError:  # Torch was built without CUDA.
+        return False
+
+
+def never_compile(function: Callable[..., Any], *, nor_what_it_calls: bool) -> None:
+    """Keep Dynamo out of a function. Unlike `torch.compiler.disable`, this is free at a call, and breaks no graph."""
+    frames = attrgetter("_C._dynamo.eval_frame")(torch)
+    if hasattr(frames, "set_code_exec_strategy"):
+        action, strategy = attrgetter("_FrameAction", "_FrameExecStrategy")(frames)
+        inside = action.SKIP if nor_what_it_calls else action.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, strategy(action.SKIP, inside))
+    else:  # Torch 2.6.
+        frames.skip_code(function.__code__)
+
+
+def inner_call(module: torch.nn.Module) -> Callable[..., Any]:
+    """Return what `Module.__call__` hands a call on to."""
+    compiled: Callable[..., Any] | None = module._compiled_call_impl  # noqa: SLF001
+    return module._call_impl if compiled is None else compiled  # noqa: SLF001
+
+
+never_compile(inner_call, nor_what_it_calls=True)

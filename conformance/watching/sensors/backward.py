@@ -1,0 +1,260 @@
+"""Observes backward passes and the clearing of gradients."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+
+from conformance.watching.events import Aspect, Backward
+from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.guard import Arguments, Keywords
+from conformance.watching.runtime.patching import argument
+from conformance.watching.runtime.places import here
+from conformance.watching.runtime.position import BACKWARD_ROW
+from conformance.watching.runtime.static import is_a
+from conformance.watching.runtime.torch_private import RUN_BACKWARD, is_autograd_thread, is_capturing
+from conformance.watching.sensors.eval_parts import EvalParts
+from conformance.watching.sensors.gradients import Gradients
+from conformance.watching.sensors.graph import Graph
+from conformance.watching.sensors.hand_timing import HandTiming
+from conformance.watching.sensors.loaders import LoaderSensor
+from conformance.watching.sensors.loose import LooseTensors
+from conformance.watching.sensors.strays import Strays
+from conformance.watching.sensors.updaters import Followed, Tracked, Updaters
+
+_BACKWARD = "backward"
+"""A backward pass, among the calls that `Sampling` is told of."""
+_CAPTURED = "A backward pass was captured in a CUDA graph, whose replays write gradients unseen."
+OTHER_THREADS = "Several threads train, and only one is watched."
+
+
+class _Running(NamedTuple):
+    work: tuple[str, bool]
+    graph: Graph
+    stale: set[int]
+
+
+class BackwardSensor:
+    """It wraps the engine's entry, so `Tensor.backward` and `torch.autograd.backward` stay the functions they are."""
+
+    def __init__(
+        self,
+        context: Context,
+        loaders: LoaderSensor,
+        updaters: Updaters,
+        gradients: Gradients,
+        strays: Strays,
+        eval_parts: EvalParts,
+    ) -> None:
+        self.is_running = False
+        self.grad_calls = 0
+        """Those of `torch.autograd.grad`, which leave nothing on the parameters."""
+        self.has_other_threads = False
+        self._context = context
+        self._loaders = loaders
+        self._updaters = updaters
+        self._gradients = gradients
+        self._strays = strays
+        self._eval_parts = eval_parts
+        self._loose = LooseTensors(updaters)
+        self._hand_timing = HandTiming(context)
+        self._has_chosen_thread = False
+        self._was_captured = False
+        self._unexamined = 0
+        self._place = ""
+
+    def attach(self) -> None:
+        patcher = self._context.patcher
+        patcher.wrap(torch.autograd, RUN_BACKWARD, self._before, self._after, on_any_thread=True)
+        patcher.wrap(Optimizer, "zero_grad", self._before_zeroing, self._after_zeroing)
+        patcher.wrap(torch.nn.Module, "zero_grad", self._before_zeroing, self._after_zeroing)
+        patcher.wrap(torch.cuda.CUDAGraph, "replay", self._before_replay, self._context.spans.stop_work)
+        self._context.sampling.when_resuming(self._catch_up)
+
+    def note_other_thread(self) -> None:
+        """Say that another thread trains too. The watched one acts on that, since only it may emit events."""
+        self.has_other_threads = True
+
+    def finish(self) -> None:
+        self._give_up_if_not_alone()
+        self._gradients.look_at_all()
+
+    def _give_up_if_not_alone(self) -> None:
+        if self.has_other_threads and self._gradients.is_following:
+            for tracked in self._updaters.awake.values():
+                self._gradients.use(tracked)
+            self._gradients.give_up(OTHER_THREADS, Aspect.MODES, Aspect.OWNERSHIP)
+
+    def _before(self, args: Arguments, kwargs: Keywords) -> _Running | None:
+        context = self._context
+        # A reentrant checkpoint starts a pass inside the running one. On CUDA, it does so on a thread of autograd's.
+        if self.is_running or is_autograd_thread():
+            return None
+        if not kwargs.get("accumulate_grad", True):
+            self._before_grad()
+            return None
+        if not self._is_watched_or_adopted():
+            return None
+        self.is_running = True
+        try:
+            graph = Graph(args[0])
+            stale = self._examine_before(graph)
+            context.spans.set_evaluating(False)
+            call = context.position.call
+            row = call.backward_row if call else BACKWARD_ROW
+            has_row = context.spans.innermost.endswith("backward")  # A trainer's hook of that name is running.
+            return _Running(context.spans.start_work("" if has_row else row), graph, stale)
+        except BaseException:
+            self.is_running = False
+            self._loose.release()
+            raise
+
+    def _before_grad(self) -> None:
+        if self._context.guard.is_watched_thread():
+            self.grad_calls += 1
+            if self._context.sampling.is_examining and not self._context.spans.is_busy:
+                self._gradients.look_at_all()
+
+    def _is_watched_or_adopted(self) -> bool:
+        """Return whether this thread is watched. The first to train is, and after its end the next."""
+        guard = self._context.guard
+        is_free = not self._has_chosen_thread
+        self._has_chosen_thread = True
+        if guard.is_watched_thread():
+            return True
+        if is_free or guard.has_watched_thread_ended():
+            self._context.adopt_thread()
+        if not guard.is_watched_thread():
+            self.note_other_thread()
+        return guard.is_watched_thread()
+
+    def _examine_before(self, graph: Graph) -> set[int]:
+        sampling = self._context.sampling
+        self._give_up_if_not_alone()
+        if not self._was_captured and is_capturing():
+            self._was_captured = True
+            self._gradients.give_up(_CAPTURED)
+        if sampling.is_search_due(self._context.position.backward_passes + 1):
+            sampling.examine()
+        if sampling.skips(_BACKWARD):
+            return set()
+        self._updaters.settle()
+        self._loose.reach(graph)
+        for tracked in self._updaters.awake.values():
+            if tracked.has_lazy:
+                self._updaters.mark_changed(tracked)
+        self._gradients.look_at_all()
+        return self._gradients.find_stale()
+
+    def _after(self, running: _Running, _: object, error: BaseException | None) -> None:
+        context = self._context
+        self.is_running = False
+        context.spans.stop_work(running.work)
+        try:
+            if error is not None:
+                if context.sampling.is_examining:
+                    self._gradients.find_fed("", has_failed=True)
+                return
+            context.position.count_backward_pass()
+            self._gradients.note_backward_end()
+            if self._loaders.has_own_pass:
+                self._loaders.note_use(_BACKWARD)
+            if context.sampling.is_examining:
+                self._examine_after(running)
+            else:
+                self._unexamined += 1
+                self._loaders.note_training()
+        finally:
+            self._loose.release()
+
+    def _examine_after(self, running: _Running) -> None:
+        context = self._context
+        self._place = here()
+        fed = self._gradients.find_fed(self._place)
+        self._eval_parts.note_backward(running.graph)
+        feeds_inputs = False
+        if context.sampling.is_search_due(context.position.backward_passes):
+            context.sampling.count_search(context.position.backward_passes)
+            feeds_inputs = self._strays.search(running.graph, self._place)
+        for tracked in self._updaters.awake.values():
+            # Of an engine's gradients, all that can be told is whether its optimizer ever steps.
+            if tracked.is_engines and not tracked.steps and not tracked.model_ids.isdisjoint(running.graph.leaf_ids):
+                fed[tracked] = []
+        self._emit(fed, running.stale, feeds_inputs=feeds_inputs)
+        self._updaters.let_idle_ones_sleep()
+        unstepped = [tracked for tracked in fed if tracked.updates > tracked.steps == 0]
+        if not self._updaters.has_had_optimizer:
+            unstepped += fed
+        self._hand_timing.after_backward(unstepped[0] if unstepped else None)
+        if self._gradients.is_settled():  # The optimizers may have stepped inside the pass.
+            context.sampling.rest_if_sound()
+
+    def _emit(self, fed: dict[Tracked, list[Followed]], stale: set[int], *, feeds_inputs: bool = False) -> None:
+        position = self._context.position
+        confirmed = [tracked for tracked in fed if tracked.is_confirmed]
+        self._loaders.note_training(next((tracked.number for tracked in confirmed or fed), 0))
+        parameters = [followed.number for tracked in confirmed for followed in fed[tracked]]
+        parameters += [tracked.number for tracked in confirmed if tracked.is_engines]
+        event = Backward(
+            tuple(parameters),
+            added_to=tuple(number for number in parameters if number in stale),
+            optimizers=tuple(tracked.updater for tracked in confirmed),
+            when=position.when(self._place),
+            loader=self._loaders.current_pass,
+            batch=position.batches,
+            feeds_inputs=feeds_inputs,
+            times=self._unexamined + 1,
+        )
+        self._unexamined = 0
+        self._context.emit(event)
+
+    def _catch_up(self) -> None:
+        """Emit the latest backward pass, if it was only timed. Its gradients still show what it has done."""
+        self._context.position.ask_trainer()
+        latest = self._context.sampling.latest_call
+        # While a pass is being entered, the latest call is still the one before it.
+        was_backward = latest == _BACKWARD and self._unexamined > 0 and not self._context.spans.is_busy
+        fed = self._gradients.catch_up(latest, was_fed_last=was_backward)
+        if was_backward:
+            self._unexamined -= 1
+            self._emit(fed, set())
+
+    def _before_zeroing(self, args: Arguments, kwargs: Keywords) -> tuple[Any, bool, str]:
+        spans = self._context.spans
+        target = args[0]
+        is_in_place = False
+        is_examined = not self._context.sampling.skips(id(target))
+        if is_examined:
+            self._gradients.note_clearing("" if self._gradients.is_settled() else here())
+            is_in_place = argument(args, kwargs, 1, "set_to_none", True) is False
+            self._look_at(target, after_zeroing=False)
+        row = ""
+        if is_a(target, Optimizer) and not spans.innermost.endswith("zero_grad"):
+            row = spans.start(f"[Optimizer]{type(target).__name__}.zero_grad")
+        return target if is_examined else None, is_in_place, row
+
+    def _after_zeroing(self, token: tuple[Any, bool, str], *_: object) -> None:
+        examined, is_in_place, row = token
+        if row:
+            self._context.spans.stop(row)
+        if examined is not None:
+            self._look_at(examined, after_zeroing=is_in_place)
+
+    def _look_at(self, target: object, *, after_zeroing: bool) -> None:
+        self._updaters.settle()
+        tracked = self._updaters.get(target)
+        if tracked is None or not tracked.is_optimizer:
+            self._gradients.look_at_all(after_zeroing=after_zeroing)
+            return
+        self._updaters.wake(tracked)
+        for sharer in (self._updaters.sharers_of(tracked) | {tracked.number: tracked}).values():
+            self._gradients.look(sharer, after_zeroing=after_zeroing)
+
+    def _before_replay(self, *_: object) -> tuple[str, bool] | None:
+        if self._context.spans.is_busy:  # A graphed layer, in an ordinary pass.
+            return None
+        if self._loaders.has_own_pass:
+            self._loaders.note_use("replay", trains=self._was_captured)
+        if self._was_captured and torch.is_grad_enabled():
+            self._loaders.note_training()
+        return self._context.spans.start_work("[Torch].replay")

@@ -1,0 +1,319 @@
+"""Follows the life of the followed parameters' gradients: fed, used, applied, cleared.
+
+It goes by identities and version counters, which never wait for a device. Values are read only to rule out a change
+that no counter shows, and only a few times in a run.
+"""
+
+from collections.abc import Iterable
+
+from conformance.watching.events import Aspect, Clear, GradientUse, Update
+from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.tensors import (
+    copy_some_values,
+    differ,
+    gradient_of,
+    gradient_stamp,
+    read,
+    read_if_zero,
+    version_of,
+)
+from conformance.watching.sensors.eval_parts import EvalParts
+from conformance.watching.sensors.loaders import LoaderSensor
+from conformance.watching.sensors.movement import Move, Movement
+from conformance.watching.sensors.updaters import Followed, Tracked, Updaters
+
+_WRITTEN_UNSEEN = "Gradients are written without a backward pass that can be seen, as by the replay of a CUDA graph."
+_COPIES = "The optimizer updates copies of the model's parameters, such as float32 master weights."
+
+
+class Gradients:
+    """The one writer of what a `Followed` says of its gradient."""
+
+    def __init__(self, context: Context, updaters: Updaters, loaders: LoaderSensor, eval_parts: EvalParts) -> None:
+        self.movement = Movement(context.sampling, updaters)
+        self.is_following = True
+        self.unstepped: dict[int, Tracked] = {}
+        """By number: the updaters that have been fed and have never stepped, so may be updated by hand."""
+        self._context = context
+        self._updaters = updaters
+        self._loaders = loaders
+        self._eval_parts = eval_parts
+        self._with_unused: dict[int, Tracked] = {}
+        self._fed_at = ""
+        self._cleared_at = ""
+        self._in_step = False
+        self._in_closure = False
+
+    def give_up(self, reason: str, *more: Aspect) -> None:
+        """Stop following gradients, since what is seen of them from now on could mislead."""
+        self.is_following = False
+        self.unstepped.clear()
+        self._with_unused.clear()
+        self._context.cannot_follow(reason, Aspect.GRADIENT_USE, Aspect.GRADIENT_AGE, *more)
+
+    def is_settled(self) -> bool:
+        """Return whether no gradient's fate is open."""
+        awake = self._updaters.awake
+        while self._with_unused and (number := next(iter(self._with_unused))) not in awake:
+            del self._with_unused[number]
+        return not self._with_unused and not any(tracked.is_confirmed for tracked in self.unstepped.values())
+
+    def note_clearing(self, place: str) -> None:
+        self._cleared_at = place
+
+    def note_clipping(self, tracked: Tracked) -> None:
+        """Take clipped gradients as they now are, so that the change is not taken for one after an update by hand."""
+        for followed in tracked.followed:
+            if followed.gradient_is_unused and (tensor := followed.tensor()) is not None:
+                followed.gradient = gradient_stamp(tensor)
+
+    def look_before_step(self, tracked: Tracked) -> None:
+        self.unstepped.pop(tracked.number, None)  # Whatever has moved its weights so far, the optimizer steps too.
+        self.look(tracked)
+
+    def note_step_start(self) -> None:
+        self._in_step = True
+
+    def note_backward_end(self) -> None:
+        self._in_closure = self._in_step  # A step, such as L-BFGS's, may call its closure again.
+
+    def note_step_end(self) -> None:
+        self._in_step = False
+        self._in_closure = False
+
+    def look_at_all(self, *, after_zeroing: bool = False) -> None:
+        self._updaters.settle()
+        for tracked in list(self._updaters.awake.values()):
+            self.look(tracked, after_zeroing=after_zeroing)
+
+    def look(self, tracked: Tracked, *, after_zeroing: bool = False) -> None:
+        """Find what has happened to an updater's weights and gradients since they were last seen."""
+        if not self.is_following:
+            return
+        if tracked.number in self.unstepped:
+            self._look_for_update_by_hand(tracked)
+        used = []
+        cleared = []
+        is_replaced = False
+        for followed in tracked.followed:
+            tensor = followed.tensor()
+            was_unused = followed.gradient_is_unused
+            if tensor is None:
+                is_replaced = True
+                used += [followed.number] * was_unused
+                continue
+            version = version_of(tensor)
+            stamp = gradient_stamp(tensor)
+            is_used = was_unused and version != followed.version
+            if stamp != followed.gradient:
+                if stamp is None or after_zeroing:
+                    cleared.append(followed.number)
+                    followed.gradient_is_unused = False
+                    if was_unused and not is_used:
+                        is_used = followed.is_of_the_model or self.movement.was_perturbed(tracked)
+                elif followed.gradient is None or stamp.identity != followed.gradient.identity:
+                    is_used = True  # The user has put a gradient there, which may be made from the last.
+                followed.gradient = stamp
+                followed.gradient_was_applied = False
+            followed.version = version
+            if is_used:
+                followed.gradient_is_unused = False
+                used.append(followed.number)
+        if used and tracked.is_confirmed:
+            self._context.emit(GradientUse(tuple(used), (tracked.number,)))
+        if cleared and tracked.is_confirmed:
+            self._emit_clear(cleared)
+        if is_replaced:
+            self._updaters.read(tracked)
+        if used or cleared:
+            self._note_unused(tracked)
+
+    def _note_unused(self, tracked: Tracked) -> None:
+        if tracked.is_confirmed and any(followed.gradient_is_unused for followed in tracked.followed):
+            self._with_unused[tracked.number] = tracked
+        else:
+            self._with_unused.pop(tracked.number, None)
+
+    def _emit_clear(self, parameters: list[int]) -> None:
+        self._context.emit(Clear(tuple(parameters), self._context.position.when(self._cleared_at), self._in_closure))
+
+    # Backward passes.
+
+    def find_stale(self) -> set[int]:
+        """Return the parameters that still hold a gradient which an update has applied."""
+        stale = set()
+        for tracked in self._updaters.awake.values() if self.is_following else ():
+            for followed in tracked.followed:
+                if followed.gradient_was_applied and not followed.is_written_unseen and not self._is_zeroed(followed):
+                    stale.add(followed.number)
+        return stale
+
+    def _is_zeroed(self, followed: Followed) -> bool:
+        tensor = followed.tensor()
+        if tensor is None or not self._context.sampling.may_read(followed.reads):
+            return False
+        if not read_if_zero(gradient_of(tensor)):
+            return False
+        followed.is_written_unseen = True
+        self._emit_clear([followed.number])
+        return True
+
+    def find_fed(self, place: str, *, has_failed: bool = False) -> dict[Tracked, list[Followed]]:
+        """Return, after a backward pass, the parameters that it gave gradients to."""
+        self._fed_at = place
+        self.unstepped = {key: tracked for key, tracked in self.unstepped.items() if key in self._updaters.awake}
+        found = {}
+        for tracked in list(self._updaters.awake.values()) if self.is_following else ():
+            fed = []
+            for followed in tracked.followed:
+                tensor = followed.tensor()
+                if tensor is not None and (stamp := gradient_stamp(tensor)) not in (None, followed.gradient):
+                    followed.gradient = stamp
+                    followed.version = version_of(tensor)
+                    followed.gradient_was_applied = False
+                    fed.append(followed)
+            if fed and not has_failed:
+                found[tracked] = fed
+                self._feed(tracked, fed)
+        return found
+
+    def _feed(self, tracked: Tracked, fed: list[Followed]) -> None:
+        for followed in fed:
+            followed.has_had_gradient = True
+            followed.gradient_is_unused = True
+        self._updaters.wake(tracked)
+        self._note_unused(tracked)
+        self.movement.note_backward(tracked, fed)
+        if not tracked.steps:
+            self.unstepped[tracked.number] = tracked
+            if tracked.is_optimizer and not tracked.updates and self.movement.moves_unseen(tracked):
+                self.use(tracked)
+
+    def catch_up(self, stepped_last: object, *, was_fed_last: bool) -> dict[Tracked, list[Followed]]:
+        """Take the gradients as they stand after calls that were only timed. Return those that were just fed."""
+        found = {}
+        for tracked in list(self._updaters.awake.values()) if self.is_following else ():
+            self.movement.forget_backward(tracked)
+            for followed in tracked.followed:
+                if (tensor := followed.tensor()) is not None:
+                    followed.version = version_of(tensor)
+                    followed.gradient = gradient_stamp(tensor)
+                    followed.gradient_was_applied = followed.gradient is not None and tracked.number == stepped_last
+                    followed.applied_values = None
+            fed = [followed for followed in tracked.followed if followed.gradient and followed.has_had_gradient]
+            if fed and was_fed_last and tracked.steps:
+                found[tracked] = fed
+                self._feed(tracked, fed)
+        return found
+
+    # Updates.
+
+    def use(self, tracked: Tracked) -> None:
+        """Count an updater's gradients as used, without an update."""
+        for followed in tracked.followed:
+            followed.gradient_is_unused = False
+        self._note_unused(tracked)
+        self._context.emit(GradientUse(tuple(followed.number for followed in tracked.followed), (tracked.number,)))
+
+    def find_repeated(self, tracked: Tracked, applied: list[Followed], *, had_backward: bool) -> tuple[list[int], bool]:
+        """Return those of the `applied` gradients that a step has taken again, and whether their values prove that."""
+        repeated = []
+        is_proven = True
+        is_written = False
+        for followed in applied if self.is_following else ():
+            tensor = followed.tensor()
+            if tensor is None or followed.is_written_unseen:
+                continue
+            if followed.reads.left > 0:
+                is_comparable = followed.applied_values is not None and gradient_stamp(tensor) == followed.gradient
+                if is_comparable and self._context.sampling.may_read(followed.reads):
+                    now = read(copy_some_values(gradient_of(tensor)))
+                    if not any(now):
+                        continue
+                    is_written |= differ(read(followed.applied_values), now)
+                elif self._is_zeroed(followed):
+                    continue
+                else:
+                    is_proven = False
+            repeated.append(followed.number)
+        if not is_written:
+            return repeated, is_proven
+        for followed in applied:
+            followed.is_written_unseen = True
+        # After a backward pass, these may be copies of gradients that can be followed on the model.
+        if not had_backward or any(followed.has_had_gradient for followed in applied):
+            self._context.cannot_follow(_WRITTEN_UNSEEN, Aspect.GRADIENT_USE, Aspect.GRADIENT_AGE)
+        return [], True
+
+    def apply(self, tracked: Tracked, sharers: Iterable[Tracked]) -> list[Followed]:
+        """Take note of an optimizer's step. Return its parameters that had gradients."""
+        self.unstepped.pop(tracked.number, None)
+        self.movement.note_step(tracked)
+        taken = self._mark_applied(tracked.followed)
+        self._note_unused(tracked)
+        if any(not followed.has_had_gradient for followed in taken):
+            for hand in self.unstepped.values():
+                if not hand.is_optimizer:
+                    self.movement.note_step_on_copies(tracked, hand)
+        for sharer in sharers:
+            shared = self._mark_applied([followed for followed in sharer.followed if tracked.has(followed.identity)])
+            self.unstepped.pop(sharer.number, None)
+            self._note_unused(sharer)
+            taken += shared
+        return taken
+
+    def _mark_applied(self, parameters: list[Followed]) -> list[Followed]:
+        taken = []
+        may_copy = self._context.sampling.may_copy()
+        for followed in parameters:
+            followed.gradient_is_unused = False
+            if (tensor := followed.tensor()) is None:
+                continue
+            followed.version = version_of(tensor)
+            followed.gradient = gradient_stamp(tensor)
+            followed.gradient_was_applied = followed.gradient is not None
+            followed.applied_values = None
+            if followed.gradient is not None:
+                taken.append(followed)
+                if may_copy and followed.reads.left > 0:
+                    followed.applied_values = copy_some_values(gradient_of(tensor))
+        return taken
+
+    def look_for_updates_by_hand(self) -> None:
+        for tracked in list(self.unstepped.values()):
+            self._look_for_update_by_hand(tracked)
+
+    def _look_for_update_by_hand(self, tracked: Tracked) -> None:
+        updaters = self._updaters
+        if not tracked.is_optimizer and any(updaters.is_owned(followed.identity) for followed in tracked.followed):
+            del self.unstepped[tracked.number]  # An optimizer has been made since.
+            updaters.mark_changed(tracked)
+            return
+        move = self.movement.since_backward(tracked)
+        if move is Move.NONE:
+            return
+        taken = [followed for followed in tracked.followed if followed.gradient_is_unused]
+        for followed in taken:
+            followed.gradient_is_unused = False
+            # If the gradient has changed too, the next look takes this back.
+            followed.gradient_was_applied = move is not Move.LIKELY_UPDATE
+        self._note_unused(tracked)
+        if move is Move.COPY and (optimizer := self.movement.optimizer_of_copies(tracked)):
+            del self.unstepped[tracked.number]
+            updaters.link(optimizer, tracked)
+            self._context.cannot_follow(_COPIES, Aspect.GRADIENT_USE, Aspect.OWNERSHIP)
+            return
+        position = self._context.position
+        self._eval_parts.note_update(tracked)
+        updaters.count_update(tracked, is_step=False)
+        event = Update(
+            tracked.updater,
+            tuple(followed.number for followed in taken),
+            unfed_parts=self._eval_parts.unfed,
+            is_by_hand=True,
+            when=position.when(self._fed_at),
+            loader=self._loaders.current_pass,
+            batch=position.batches,
+        )
+        self._context.emit(event)
+        position.count_update(tracked.updates)

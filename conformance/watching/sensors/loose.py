@@ -1,0 +1,45 @@
+"""Follows tensors that a program trains by hand, with neither a module nor an optimizer to hold them."""
+
+from weakref import ref
+
+import torch
+
+from conformance.watching.sensors.graph import Graph
+from conformance.watching.sensors.models import Slot
+from conformance.watching.sensors.updaters import Held, Tracked, Updaters
+
+_PASSES_TO_SHOW = 8
+"""If no update has shown after so many backward passes, the graphs are left alone."""
+
+
+class LooseTensors:
+    """Only a graph leads to such tensors, so they are held, and looked at, for the length of each backward pass."""
+
+    def __init__(self, updaters: Updaters) -> None:
+        self._updaters = updaters
+        self._tracked: Tracked | None = None
+        self._in_reach: dict[int, torch.Tensor] = {}
+        self._passes = 0
+
+    def reach(self, graph: Graph) -> None:
+        updaters = self._updaters
+        if updaters.has_had_optimizer or any(tracked.ids for tracked in updaters.awake.values()):
+            return
+        self._passes += 1
+        if self._passes > _PASSES_TO_SHOW and not (self._tracked and self._tracked.updates):
+            return
+        self._in_reach = {id(leaf): leaf for leaf in graph.leaves}
+        if self._tracked is None:
+            self._tracked = updaters.add_hand(self, "tensors", LooseTensors._list)
+        updaters.wake(self._tracked)
+
+    def release(self) -> None:
+        if self._tracked is not None:
+            self._updaters.put_to_sleep(self._tracked)
+        self._in_reach = {}
+
+    def _list(self) -> list[Held]:
+        return [Held(tensor, Slot(ref(self), LooseTensors._find, key)) for key, tensor in self._in_reach.items()]
+
+    def _find(self, key: int) -> torch.Tensor | None:
+        return self._in_reach.get(key)

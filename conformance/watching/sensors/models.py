@@ -1,0 +1,180 @@
+"""Knows the models that have run, and reads their structure without calling any of their methods."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import nn
+
+from conformance.watching.bounds import forget_oldest
+from conformance.watching.runtime.static import attributes_of, is_a
+from conformance.watching.runtime.tensors import learns
+from conformance.watching.runtime.torch_private import CHILDREN, COMPILED_MODULE, PARAMETERS
+from conformance.watching.sensors.engines import Engine, Layout
+
+_MOST_MODELS = 256
+_RECENT = 16
+"""How many of the models that ran last are searched for names and for changes."""
+
+
+class Slot(NamedTuple):
+    """Where a parameter is kept. It refers weakly to the holder, and not at all to the tensor."""
+
+    holder: Callable[[], Any]
+    read: Callable[[Any, Any], torch.Tensor | None]
+    key: Any
+
+    def tensor(self) -> torch.Tensor | None:
+        """Return what is there now."""
+        holder = self.holder()
+        return None if holder is None else self.read(holder, self.key)
+
+
+class Named(NamedTuple):
+    """One parameter of a model."""
+
+    parameter: torch.Tensor
+    name: str
+    module: nn.Module
+    slot: Slot
+    stand_in: torch.Tensor | None = None
+
+
+def is_training(module: nn.Module) -> bool:
+    training = attributes_of(module).get("training")
+    if training is None and is_a(module, torch.jit.ScriptModule):
+        training = module.training
+    elif training is None and (inner := compiled_from(module)) is not None:
+        training = is_training(inner)
+    return training is not False
+
+
+def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
+    children = attributes_of(module).get(CHILDREN, {})
+    return [(name, child) for name, child in children.items() if child is not None]
+
+
+def modules_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield each module once, with its path, as `named_modules` does."""
+    seen = set()
+    waiting = [("", model)]
+    while waiting:
+        path, module = waiting.pop()
+        if id(module) not in seen:
+            seen.add(id(module))
+            yield path, module
+            prefix = f"{path}." if path else ""
+            waiting += [(prefix + name, child) for name, child in reversed(children_of(module))]
+
+
+def own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
+    parameters = attributes_of(module).get(PARAMETERS, {})
+    return [(name, tensor) for name, tensor in parameters.items() if tensor is not None]
+
+
+def compiled_from(module: nn.Module) -> nn.Module | None:
+    if type(module).__name__ != "OptimizedModule":
+        return None
+    return dict(children_of(module)).get(COMPILED_MODULE)
+
+
+def _parameter_named(module: nn.Module, name: str) -> torch.Tensor | None:
+    parameters = attributes_of(module).get(PARAMETERS, {})
+    return parameters[name] if name in parameters else None  # noqa: SIM401 (a script's table has no `get`)
+
+
+@dataclass
+class _Known:
+    outermost: Callable[[], nn.Module | None]
+    """The model, or the wrapper through which it is called."""
+    learning: int
+    """A hash of which of its parameters take gradients."""
+
+
+class Models:
+    def __init__(self, engines: Sequence[Engine]) -> None:
+        self.is_data_parallel = False
+        self.is_sharded = False
+        self.same_batch_as: set[int] = set()
+        self._engines = engines
+        self._known: dict[int, _Known] = {}
+        """By the model's id. The one that was read last is last."""
+
+    def unwrap(self, module: nn.Module) -> nn.Module:
+        """Return the user's model inside any wrappers of torch's or of an engine's."""
+        if is_a(module, nn.DataParallel) or is_a(module, nn.parallel.DistributedDataParallel):
+            inner = dict(children_of(module)).get("module")
+        else:
+            inner = compiled_from(module)
+        for engine in self._engines:
+            inner = engine.unwrap(module) if inner is None else inner
+        return module if inner is None else self.unwrap(inner)
+
+    def add(self, outermost: nn.Module) -> list[Named]:
+        """Take note of a model that has run, and return its parameters."""
+        key = id(self.unwrap(outermost))
+        parameters = self.parameters_of(outermost)
+        if not parameters:
+            return parameters
+        known = self._known.pop(key, None)
+        if known is None or known.outermost() is None:
+            known = _Known(ref(outermost), _hash_of_learning(parameters))
+        self._known[key] = known
+        forget_oldest(self._known, _MOST_MODELS)
+        return parameters
+
+    def note_wrapper(self, module: nn.Module) -> None:
+        if is_a(module, nn.parallel.DistributedDataParallel) and torch.distributed.is_initialized():
+            group = attributes_of(module)["process_group"]
+            self.is_data_parallel |= group.size() == torch.distributed.get_world_size()
+
+    def parameters_of(self, outermost: nn.Module) -> list[Named]:
+        """Return a model's parameters as optimizers hold them, whatever an engine has put in their place."""
+        layout = Layout()
+        if self._engines:
+            with_wrappers = [module for _, module in modules_of(outermost)]
+            for engine in self._engines:
+                engine.describe(with_wrappers, layout)
+        self.is_data_parallel |= layout.is_data_parallel
+        self.is_sharded |= layout.is_sharded
+        self.same_batch_as |= layout.same_batch_as
+        kept: dict[int, dict[str, tuple[torch.Tensor, torch.Tensor | None]]] = {}
+        for entry in layout.kept:
+            kept.setdefault(id(entry.module), {})[entry.name] = entry.parameter, entry.stand_in
+        model = self.unwrap(outermost)
+        found = []
+        for path, module in modules_of(model):
+            own = {name: (tensor, None) for name, tensor in own_parameters(module)} | kept.get(id(module), {})
+            for name, (parameter, stand_in) in own.items():
+                title = ".".join(filter(None, (type(model).__name__, path, name)))
+                found.append(Named(parameter, title, module, Slot(ref(module), _parameter_named, name), stand_in))
+        return found
+
+    def have_changed(self) -> bool:
+        """Return whether other parameters take gradients than when this was last asked."""
+        has_changed = False
+        for known, model in self._recent():
+            learning = _hash_of_learning(self.parameters_of(model))
+            has_changed |= learning != known.learning
+            known.learning = learning
+        return has_changed
+
+    def by_id(self) -> dict[int, Named]:
+        """Return the recent models' parameters, under their own ids and under those of their stand-ins."""
+        models = sorted((self.parameters_of(model) for _, model in self._recent()), key=len)
+        found = {}
+        for named in (named for parameters in models for named in parameters):  # The outermost model's name wins.
+            found[id(named.parameter)] = named
+            if named.stand_in is not None:
+                found[id(named.stand_in)] = named
+        return found
+
+    def _recent(self) -> list[tuple[_Known, nn.Module]]:
+        alive = [(known, model) for known in self._known.values() if (model := known.outermost()) is not None]
+        return alive[-_RECENT:]
+
+
+def _hash_of_learning(parameters: list[Named]) -> int:
+    return hash(tuple(id(named.parameter) for named in parameters if learns(named.parameter)))

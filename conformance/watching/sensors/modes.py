@@ -1,0 +1,64 @@
+"""Reads which parts of a model are in which mode."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from conformance.watching.runtime.static import attributes_of, class_attribute, code_of, is_a
+from conformance.watching.sensors.models import children_of, is_training, modules_of
+
+
+class Modes(NamedTuple):
+    in_eval: list[tuple[str, nn.Module]]
+    """The outermost parts that are in eval mode as a whole, each with its label."""
+    in_training: str
+    has_layer_in_training: bool
+    matters: bool
+
+
+def read_modes(model: nn.Module) -> Modes:
+    modules = dict(modules_of(model))
+    modes_inside: defaultdict[str, set[bool]] = defaultdict(set)
+    for path, layer in modules.items():
+        if _depends_on_mode(layer):
+            for outer in _paths_down_to(path):
+                modes_inside[outer].add(is_training(layer))
+    in_eval = []
+    in_training = ""
+    covered: set[str] = set()
+    for path, part in modules.items():
+        modes = modes_inside[path]
+        # A single layer in another mode than its model is a choice: frozen statistics, or dropout at prediction.
+        if (path and not (modes and children_of(part))) or not covered.isdisjoint(_paths_down_to(path)):
+            continue
+        label = f"{type(model).__name__}.{path}".removesuffix(".")
+        if is_training(part) and True in modes:
+            in_training = in_training or label
+        elif not is_training(part) and True not in modes:
+            covered.add(path)
+            in_eval.append((label, part))
+    return Modes(in_eval, in_training, True in modes_inside[""], bool(modes_inside[""]))
+
+
+def _paths_down_to(path: str) -> Iterator[str]:
+    words = path.split(".")
+    return (".".join(words[:end]) for end in range(len(words) + 1))
+
+
+def _depends_on_mode(module: nn.Module) -> bool:
+    if is_a(module, torch.jit.ScriptModule):  # It keeps only its class's name, and its constants.
+        is_dropout = "Dropout" in getattr(module, "original_name", "") and bool(getattr(module, "p", None))
+        return is_dropout or bool(getattr(module, "track_running_stats", False))
+    kind = type(module)
+    settings = attributes_of(module)
+    if settings.get("track_running_stats") is True:
+        return True
+    if kind.__module__.startswith("torch.nn"):
+        rate = settings.get("p" if "Dropout" in kind.__name__ else "dropout")
+        return (type(rate) in (int, float) and rate != 0) or is_a(module, nn.RReLU)
+    code = code_of(class_attribute(kind, "forward"))
+    names = code.co_names if code else ()
+    return is_a(module, nn.Dropout) or ("training" in names and any("drop" in name.lower() for name in names))

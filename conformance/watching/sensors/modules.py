@@ -1,0 +1,315 @@
+"""Observes the outermost module calls, and the mode that they run in."""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+from weakref import ref
+
+import torch
+from torch import nn
+from torch.compiler import is_compiling, is_dynamo_compiling
+
+from conformance.watching.bounds import forget_oldest
+from conformance.watching.events import Forward, Mode
+from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.guard import Arguments, Keywords, Observer
+from conformance.watching.runtime.patching import argument
+from conformance.watching.runtime.places import here, programs_frames, users_call
+from conformance.watching.runtime.static import attributes_of
+from conformance.watching.runtime.tensors import first_tensor, identity_of, learns
+from conformance.watching.runtime.torch_private import MODULE_CALL, inner_call, never_compile
+from conformance.watching.sensors.engines import Engine
+from conformance.watching.sensors.eval_parts import EvalParts, Part
+from conformance.watching.sensors.gradients import Gradients
+from conformance.watching.sensors.loaders import LoaderSensor
+from conformance.watching.sensors.models import Models, Named, is_training, modules_of
+from conformance.watching.sensors.modes import read_modes
+from conformance.watching.sensors.optimizers import OptimizerSensor
+from conformance.watching.sensors.updaters import Held, Tracked, Updaters
+from spec.profiling.patches import looking_like
+
+_RESCAN_EVERY = 512
+"""Calls. It finds a mode that was set by assignment."""
+_MOST_MODELS = 256
+
+
+@dataclass
+class _Scan:
+    """What a look at all of a model's modules has found."""
+
+    model: Callable[[], nn.Module | None]
+    valid_for: object
+    mode: Mode
+    members: frozenset[int]
+    updaters: list[Tracked]
+    parts_in_eval_mode: list[Part]
+
+
+class _Heard(NamedTuple):
+    """A call that the checks have heard of."""
+
+    name: str
+    row: str
+    scan: _Scan
+    event: Forward | None
+
+
+class ModuleSensor:
+    def __init__(
+        self,
+        context: Context,
+        loaders: LoaderSensor,
+        models: Models,
+        updaters: Updaters,
+        gradients: Gradients,
+        eval_parts: EvalParts,
+        optimizers: OptimizerSensor,
+        engines: Sequence[Engine],
+    ) -> None:
+        self._optimizers = optimizers
+        self._context = context
+        self._loaders = loaders
+        self._models = models
+        self._updaters = updaters
+        self._gradients = gradients
+        self._eval_parts = eval_parts
+        self._engines = engines
+        self._calls = 0
+        self._switches = 0
+        self._is_switching = False
+        self._asked_to_train_at = -1
+        self._eval_called_at: dict[int, tuple[Callable[[], nn.Module | None], str]] = {}
+        self._scans: dict[int, _Scan] = {}
+        """By a model's id, like the table above."""
+        self._undoubted: dict[Hashable, _Heard] = {}
+        """By their circumstances, the calls that raised no doubt. Their repetitions are left out."""
+        self._left_out: tuple[Forward, int] | None = None
+        """The latest such repetition with gradients, and the number of updates before it."""
+        self._latest_input: Hashable = None
+
+    def attach(self) -> None:
+        self._wrap_call()
+        self._context.patcher.wrap(nn.Module, "train", self._before_switch, self._after_switch)
+        self._loaders.on_new_epoch(self._begin_epoch)
+
+    def _wrap_call(self) -> None:
+        spans = self._context.spans
+        original = nn.Module.__call__
+        observer = Observer(self._context.guard, self._before_forward, spans.stop_work)
+        # Torch's own `__call__` only chooses what to call. Doing that here keeps the stack as deep as it would be.
+        is_torchs = original is vars(nn.Module).get(MODULE_CALL) and "__wrapped__" not in vars(original)
+
+        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return original(self, *args, **kwargs)
+            inner = inner_call(self) if is_torchs else partial(original, self)
+            if spans.is_busy or is_compiling() or (token := observer.before((self, args), kwargs)) is None:
+                return inner(*args, **kwargs)
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                observer.after(token, None, None)
+
+        never_compile(call, nor_what_it_calls=False)
+        looking_like(original, call)
+        self._context.patcher.set(nn.Module, "__call__", call)
+        if original is vars(nn.Module).get(MODULE_CALL):  # A pickle finds it under that name.
+            self._context.patcher.set(nn.Module, MODULE_CALL, call)
+
+    def _begin_epoch(self) -> None:
+        """Look at the models again, since parts of them are thawed, frozen or replaced between epochs."""
+        self._eval_parts.begin_epoch()
+        if self._models.have_changed():
+            self._context.sampling.search_anew()
+            self._forget_modes()
+            for tracked in self._updaters.awake.values():
+                self._updaters.mark_changed(tracked)
+
+    def _forget_modes(self) -> None:
+        self._switches += 1
+        self._undoubted.clear()
+
+    def _before_switch(self, args: Arguments, kwargs: Keywords) -> bool | None:
+        if self._is_switching:
+            return None
+        module = args[0]
+        training = argument(args, kwargs, 1, "mode", True) is True
+        if training:
+            self._asked_to_train_at = self._context.position.updates
+        # Many loops call `train()` at every step, to no effect.
+        if any(is_training(inner) != training for _, inner in modules_of(module)):
+            self._forget_modes()
+            if not training and is_training(module):
+                model = self._models.unwrap(module)
+                self._eval_called_at[id(model)] = ref(model), users_call(passed_on_by=nn.Module.eval.__code__)
+                forget_oldest(self._eval_called_at, _MOST_MODELS)
+        self._is_switching = True
+        return True
+
+    def _after_switch(self, *_: object) -> None:
+        self._is_switching = False
+
+    def _before_forward(self, given: Arguments, kwargs: Keywords) -> tuple[str, bool] | None:
+        module, args = given
+        context = self._context
+        loaders = self._loaders
+        call = context.position.call
+        has_grad = torch.is_grad_enabled()
+        if self._gradients.unstepped and context.sampling.is_examining:
+            self._gradients.look_for_updates_by_hand()
+        self._updaters.settle()
+        if call is None and loaders.current is not None and not has_grad:
+            loaders.end_abandoned()
+        self._calls += 1
+        if not self._calls % _RESCAN_EVERY:
+            self._forget_modes()
+        is_trained = loaders.current is not None and loaders.current.is_trained
+        circumstances = (
+            id(module),
+            id(type(module)),
+            attributes_of(module).get("training") is False,
+            has_grad,
+            call.stage if call is not None and call.in_step else None,
+            loaders.current,
+            is_trained,
+            self._updaters.changes + self._eval_parts.changes,
+        )
+        heard = self._undoubted.get(circumstances)
+        if heard is None or (heard.scan.updaters and heard.scan.model() is None):
+            heard = self._examine(circumstances, module, args or kwargs)
+            if heard is None:
+                return None
+        elif has_grad and heard.event is not None:
+            self._left_out = heard.event, context.position.updates
+        if has_grad and context.sampling.is_examining:
+            for tracked in heard.scan.updaters:
+                self._updaters.wake(tracked)
+        if loaders.has_own_pass:
+            loaders.note_use(heard.name, trains=has_grad, inputs=args or kwargs)
+        if call is not None and not call.times_forward:
+            return context.spans.start_work("")
+        if has_grad or not is_trained:
+            context.spans.set_evaluating(not has_grad)
+        return context.spans.start_work(heard.row)
+
+    def _examine(self, circumstances: Hashable, outermost: nn.Module, inputs: Any) -> _Heard | None:
+        call = self._context.position.call
+        self._models.note_wrapper(outermost)
+        model = self._models.unwrap(outermost)
+        if call is not None and model is call.model and not call.in_step:
+            self._scan(outermost)
+            return None  # Lightning reaches a step through the wrapper's call.
+        scan = None if call is None or call.model is None else self._scan(call.model)
+        if scan is None or id(model) not in scan.members:
+            scan = self._scan(outermost)
+        name = type(model).__name__
+        heard = _Heard(name, f"[Module]{name}.forward", scan, None)
+        doubts = self._context.sampling.doubts()
+        if not any(engine.tells_mode_of(model) for engine in self._engines):
+            if torch.is_grad_enabled():
+                self._eval_parts.note_forward(scan.parts_in_eval_mode)
+            heard = heard._replace(event=self._emit(model, scan, scan.mode, inputs))
+        if doubts == self._context.sampling.doubts():
+            self._undoubted[circumstances] = heard
+        return heard
+
+    def announce(self, model: nn.Module, mode: Mode, inputs: Any, *, is_in_eval: bool) -> None:
+        """Emit a forward pass of a model whose mode only its library's integration can tell."""
+        scan = self._scan(model)
+        in_eval = {tracked.number: type(model).__name__ for tracked in scan.updaters if is_in_eval}
+        self._emit(model, scan, replace(mode, model=id(model), in_eval=in_eval), inputs)
+
+    def _emit(self, model: nn.Module, scan: _Scan, mode: Mode, inputs: Any) -> Forward:
+        context = self._context
+        position = context.position
+        call = position.call
+        current = self._loaders.current
+        self._optimizers.emit_counted_updates()  # They came before this call.
+        if self._left_out is not None and self._left_out[1] == position.updates:
+            context.emit(self._left_out[0])  # The checks may judge this call by the others of its step.
+        self._left_out = None
+        stage = call.stage if call is not None and call.in_step else None
+        if stage is None and current is not None and (current.loader.stage is not None or current.is_trained):
+            stage = "train"  # A hook's own use of a model is the user's affair.
+        has_stages = call is not None and call.stage is not None
+        is_trained = any(tracked.is_confirmed for tracked in scan.updaters)
+        if mode.has_layer_in_training and stage != "train" and _is_measuring_statistics():
+            mode = replace(mode, has_layer_in_training=False)
+        event = Forward(
+            type(model).__name__,
+            mode,
+            has_grad=torch.is_grad_enabled(),
+            stage=stage,
+            loader=self._loaders.current_pass,
+            when=position.when(here()),
+            is_repeat=mode.matters and self._is_repeat(model, inputs),
+            was_asked_to_train=self._asked_to_train_at == position.updates,
+            is_sole_model=is_trained and not has_stages and self._updaters.count_updating() == 1,
+        )
+        doubts = context.sampling.doubts()
+        context.emit(event)
+        if doubts != context.sampling.doubts():
+            context.sampling.examine()
+        return event
+
+    def _is_repeat(self, model: nn.Module, inputs: Any) -> bool:
+        position = self._context.position
+        tensor = first_tensor(inputs)
+        before = self._latest_input
+        self._latest_input = id(model), position.batches, position.updates, tensor is None or identity_of(tensor)
+        return before == self._latest_input
+
+    def _scan(self, outermost: nn.Module) -> _Scan:
+        model = self._models.unwrap(outermost)
+        scan = self._scans.get(id(model))
+        if scan is None or scan.model() is not model or scan.valid_for != self._scan_key(model):
+            scan = self._scans[id(model)] = self._read(outermost, model)
+            forget_oldest(self._scans, _MOST_MODELS)
+        return scan
+
+    def _scan_key(self, model: nn.Module) -> object:
+        return self._switches, self._updaters.changes, self._eval_parts.changes, is_training(model)
+
+    def _read(self, outermost: nn.Module, model: nn.Module) -> _Scan:
+        updaters = self._updaters
+        learning = [named for named in self._models.add(outermost) if learns(named.parameter)]
+        updaters.settle()
+        hand = None
+        if any(not updaters.is_owned(id(named.parameter)) for named in learning):
+            hand = updaters.add_hand(model, type(model).__name__, self._parameters_in_slots)
+            updaters.settle()
+
+        def updaters_of(parameters: list[Named]) -> list[Tracked]:
+            ids = [id(named.parameter) for named in parameters]
+            by_hand = [hand] if hand is not None and not hand.ids.isdisjoint(ids) else []
+            return [*updaters.owners_of(ids).values(), *by_hand]
+
+        modes = read_modes(model)
+        in_eval: dict[int, str] = {}
+        parts = []
+        called_at = ""
+        for label, module in modes.in_eval:
+            inside = {id(inner) for _, inner in modules_of(module)}
+            own = [named for named in learning if id(named.module) in inside]
+            if label in self._eval_parts.unfed or not (owners := updaters_of(own)):
+                continue
+            for tracked in owners:
+                in_eval.setdefault(tracked.number, label)
+            tensors = [tensor for named in own for tensor in (named.parameter, named.stand_in) if tensor is not None]
+            parts.append(Part(label, frozenset(map(id, tensors)), tuple(named.slot for named in own)))
+            switched, place = self._eval_called_at.get(id(module), (type(None), ""))
+            called_at = called_at or (place if switched() is module else "")
+        mode = Mode(id(model), in_eval, modes.in_training, modes.has_layer_in_training, modes.matters, called_at)
+        members = frozenset(id(module) for _, module in modules_of(model))
+        return _Scan(ref(model), self._scan_key(model), mode, members, updaters_of(learning), parts)
+
+    def _parameters_in_slots(self, model: nn.Module) -> list[Held]:
+        parameters = self._models.parameters_of(model)
+        found = {id(named.parameter): named for named in parameters if named.slot.tensor() is named.parameter}
+        return [Held(named.parameter, named.slot) for named in found.values()]
+
+
+def _is_measuring_statistics() -> bool:
+    """Return whether torch's `update_bn` is running. It calls a model in training mode, and rightly."""
+    return any(frame.f_code.co_name == "update_bn" for frame in programs_frames())

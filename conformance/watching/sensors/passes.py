@@ -1,0 +1,95 @@
+"""Describes a pass over a loader from the loader's settings."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch.utils import data
+
+from conformance.watching.events import Pass
+from conformance.watching.runtime.reading import length_of, peek
+from conformance.watching.runtime.static import attributes_of, defining_class, is_a
+from conformance.watching.sensors.engines import Engine
+
+_SOUND_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.BatchSampler)
+
+
+def dataset_of(loader: Any) -> Any:
+    """Return what a loader reads. Anything else that can be iterated stands for itself."""
+    return peek(loader, "dataset", loader)
+
+
+def describe(loader: Any, blank: Pass, stated_length: int | None, engines: Sequence[Engine]) -> Pass:
+    """Fill in `blank`. `stated_length` is what `len(loader)` has just told the program, if it asked."""
+    if not is_a(loader, data.DataLoader):
+        length = length_of(loader) if stated_length is None else stated_length
+        return replace(blank, name=type(loader).__name__, length=length)
+    dataset = dataset_of(loader)
+    described = replace(
+        blank,
+        name=f"the loader of {type(dataset).__name__}",
+        length=stated_length,
+        size=length_of(dataset),
+        workers=peek(loader, "num_workers", 0),
+        drops_last=peek(loader, "drop_last") is True,
+        is_stream=is_a(dataset, data.IterableDataset),
+    )
+    if described.is_stream:
+        return _of_stream(loader, dataset, described)
+    return _of_sampler(loader, dataset, described, engines)
+
+
+def _of_stream(loader: Any, stream: Any, described: Pass) -> Pass:
+    size = described.size
+    if size is None and described.length is not None:
+        size = peek(loader, "_IterableDataset_len_called")  # Where `len(loader)` has left the stream's answer.
+    length = None
+    if size is not None:
+        length, rest = divmod(size, peek(loader, "batch_size") or 1)
+        length += rest > 0 and not described.drops_last
+    shuffles = _has_method(stream, "set_epoch") and peek(stream, "shuffle") is True
+    return replace(described, size=size, length=length, shuffler=type(stream).__name__ if shuffles else "")
+
+
+def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[Engine]) -> Pass:
+    outermost = peek(loader, "batch_sampler")
+    if outermost is None:
+        outermost = peek(loader, "sampler")
+    length = length_of(outermost)
+    described = replace(
+        described,
+        length=described.length if length is None else length,
+        is_in_order=type(peek(outermost, "sampler", outermost)) is data.SequentialSampler,
+    )
+    for sampler in _samplers(outermost, dataset):
+        kind = type(sampler)
+        settings = attributes_of(sampler)
+        draws_more = kind is data.RandomSampler and (length_of(sampler) or 0) > (described.size or 0)
+        if draws_more or settings.get("replacement") is True or "weights" in settings:
+            described = replace(described, replaces=True)
+        if kind not in _SOUND_SAMPLERS and not any(engine.is_sound_sampler(kind) for engine in engines):
+            is_built_in = kind.__module__ == "builtins"
+            described = replace(described, sampler="the sampler" if is_built_in else kind.__name__)
+        shuffle = settings.get("shuffle", True)
+        keeps_order = shuffle is None or (type(shuffle) in (bool, int) and not shuffle)
+        if _has_method(sampler, "set_epoch") and not keeps_order:
+            described = replace(described, shuffler=kind.__name__)
+        if is_a(sampler, data.DistributedSampler):
+            described = replace(described, shared_by=settings.get("num_replicas", 1))
+    return described
+
+
+def _samplers(sampler: Any, dataset: Any, depth: int = 4) -> Iterator[Any]:
+    """Yield a sampler and those inside it."""
+    yield sampler
+    for name, held in list(attributes_of(sampler).items()) if depth else ():
+        if "sampler" in name and _has_method(held, "__iter__"):
+            yield from _samplers(held, dataset, depth - 1)
+        elif name == "dataset" and held is not dataset:  # Lightning keeps the user's in a stand-in for the dataset.
+            for inner in list(attributes_of(held).values()):
+                if is_a(inner, data.Sampler):
+                    yield from _samplers(inner, dataset, depth - 1)
+
+
+def _has_method(value: object, name: str) -> bool:
+    return defining_class(type(value), name) is not None

@@ -1,0 +1,118 @@
+"""Observes torch's learning rate schedulers: which are made, and which of them step."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+from weakref import ref
+
+from torch.optim import lr_scheduler
+
+from conformance.watching.bounds import KEPT, forget_oldest
+from conformance.watching.events import SchedulerHandover, SchedulerMade, SchedulerStep
+from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.guard import Arguments
+from conformance.watching.runtime.places import here
+from conformance.watching.runtime.static import attributes_of, defining_class, is_a, parts_of
+from conformance.watching.sensors.optimizers import OptimizerSensor
+from conformance.watching.sensors.updaters import groups_of
+
+_BASES = ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler")
+"""The others call the first one's `__init__`."""
+
+
+@dataclass
+class _Known:
+    scheduler: Callable[[], Any]
+    number: int
+    first_epoch: object
+    row: str
+    has_stepped: bool = False
+
+
+class SchedulerSensor:
+    def __init__(self, context: Context, optimizers: OptimizerSensor) -> None:
+        self._context = context
+        self._optimizers = optimizers
+        self._numbers = count()
+        self._known: dict[int, _Known] = {}
+        """By the scheduler's id."""
+
+    def attach(self) -> None:
+        for name in _BASES:
+            base = getattr(lr_scheduler, name)
+            self._context.patcher.wrap(base, "__init__", lambda args, _: args, self._made, on_any_thread=True)
+
+    def finish(self) -> None:
+        for known in list(self._known.values()):
+            scheduler = known.scheduler()
+            # A `step` that was compiled is not seen, but it leaves its count.
+            if scheduler is not None and not known.has_stepped and _epoch_of(scheduler) != known.first_epoch:
+                self._context.emit(SchedulerStep(known.number))
+
+    def number_of(self, scheduler: object) -> int | None:
+        known = self._known.get(id(scheduler))
+        return known.number if known is not None and known.scheduler() is scheduler else None
+
+    def _made(self, args: Arguments, _: object, error: BaseException | None) -> None:
+        if error is None:
+            self.add(args[0])
+
+    def add(self, scheduler: Any) -> None:
+        context = self._context
+        optimizer = attributes_of(scheduler).get("optimizer")
+        if optimizer is None or self.number_of(scheduler) is not None:
+            return
+        kind = type(scheduler)
+        known = _Known(ref(scheduler), next(self._numbers), _epoch_of(scheduler), f"[Scheduler]{kind.__name__}.step")
+        self._known[id(scheduler)] = known
+        forget_oldest(self._known, KEPT)
+        if context.guard.is_watched_thread():
+            context.sampling.examine()  # Updates that were only counted came before this scheduler.
+        call = context.position.call
+        place = here()
+        event = SchedulerMade(
+            known.number,
+            kind.__name__,
+            self._optimizers.add(optimizer).number,
+            context.position.when(place),
+            is_for_steps=is_a(scheduler, lr_scheduler.OneCycleLR) or is_a(scheduler, lr_scheduler.CyclicLR),
+            is_in_a_call=call is not None,
+            is_trainers_own=call is not None and call.called_at == place,
+        )
+        context.emit(event)
+        for held in list(attributes_of(scheduler).values()):
+            for inner in parts_of(held) or [held]:
+                if (number := self.number_of(inner)) is not None:
+                    context.emit(SchedulerHandover(number))
+        owner = defining_class(kind, "step")
+        if owner is not None and not context.patcher.has_wrapped(owner, "step"):
+            context.patcher.wrap(owner, "step", self._before_step, context.spans.stop)
+
+    def _before_step(self, args: Arguments, _: object) -> str | None:
+        context = self._context
+        known = self._known.get(id(args[0]))
+        if known is None or known.scheduler() is not args[0] or not context.position.backward_passes:
+            return None
+        if context.spans.innermost == known.row:  # An override calls the method that it overrides.
+            return None
+        known.has_stepped = True
+        context.emit(SchedulerStep(known.number, self._successor(args[0])))
+        context.spans.set_evaluating(False)
+        return context.spans.start(known.row)
+
+    def _successor(self, scheduler: Any) -> int | None:
+        """Return the number of an optimizer that now updates the scheduler's parameters, at rates of its own."""
+        latest = self._optimizers.latest
+        own = self._optimizers.add(attributes_of(scheduler)["optimizer"])
+        if latest is None or latest is own or not own.ids <= latest.ids:
+            return None
+        pairs = zip(groups_of(own.holder()), groups_of(latest.holder()), strict=False)
+        shares_groups = any(ours is theirs for ours, theirs in pairs)
+        is_second_phase = own.steps and own.updater.name != latest.updater.name  # As when L-BFGS ends what Adam began.
+        return None if shares_groups or is_second_phase else latest.number
+
+
+def _epoch_of(scheduler: Any) -> object:
+    epoch = attributes_of(scheduler).get("last_epoch")
+    return epoch if type(epoch) in (int, float) else None

@@ -1,0 +1,120 @@
+"""Searches a backward pass's graph for parameters that no optimizer has."""
+
+from dataclasses import dataclass
+from itertools import count
+
+import torch
+
+from conformance.watching.bounds import KEPT
+from conformance.watching.events import GraphSearch, Stray
+from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.static import attributes_of, is_a
+from conformance.watching.runtime.tensors import (
+    Stamp,
+    copy_some_values,
+    differ,
+    gradient_stamp,
+    read,
+    shape_of,
+    version_of,
+)
+from conformance.watching.sampling import FIRST_SEARCHES, Allowance
+from conformance.watching.sensors.graph import Graph
+from conformance.watching.sensors.models import Models, Named, Slot, is_training
+from conformance.watching.sensors.updaters import Updaters
+
+_COMPARED_AT = (2, FIRST_SEARCHES)
+"""The sightings at which a stray's values are compared with its first ones."""
+
+
+@dataclass
+class _Seen:
+    stray: Stray
+    slot: Slot | None
+    """`None` for one that is in no model."""
+    gradient: Stamp | None
+    version: int
+    values: torch.Tensor | None
+    reads: Allowance
+    sightings: int = 0
+    is_changed: bool = False
+
+
+class Strays:
+    def __init__(self, context: Context, models: Models, updaters: Updaters) -> None:
+        self._context = context
+        self._models = models
+        self._updaters = updaters
+        self._numbers = count()
+        self._seen: dict[int, _Seen] = {}
+        """By the parameter's id."""
+
+    def search(self, graph: Graph, place: str) -> bool:
+        """Emit what the graph shows, and return whether it has fed a tensor that is no parameter."""
+        updaters = self._updaters
+        unowned = [leaf for leaf in graph.leaves if not updaters.is_owned(id(leaf))]
+        feeds_inputs = any(gradient_stamp(leaf) and not _is_parameter(leaf) for leaf in unowned)
+        parameters = {id(leaf): leaf for leaf in unowned if _is_parameter(leaf)}
+        if not updaters.has_had_optimizer:
+            return feeds_inputs
+        named: dict[int, Named] = {}
+        if not parameters.keys() <= self._seen.keys():
+            # An engine may have put stand-ins in the graph, or other parameters in the optimizer.
+            for tracked in list(updaters.awake.values()):
+                updaters.read(tracked)
+            named = self._models.by_id()
+            tensors = [named[key].parameter if key in named else leaf for key, leaf in parameters.items()]
+            parameters = {id(tensor): tensor for tensor in tensors if not updaters.is_owned(id(tensor))}
+        strays = []
+        for key, tensor in parameters.items():
+            seen = self._sight(tensor, named.get(key)) if gradient_stamp(tensor) else None
+            if seen is not None and not seen.is_changed:
+                strays.append(seen.stray)
+        self._look_at_those_in_models()
+        adopted = tuple(seen.stray.number for seen in self._seen.values() if seen.is_changed)
+        self._context.emit(GraphSearch(tuple(strays), adopted, self._context.position.when(place)))
+        return feeds_inputs
+
+    def _sight(self, tensor: torch.Tensor, named: Named | None) -> _Seen | None:
+        seen = self._seen.get(id(tensor))
+        if seen is None or not _is_same(seen, tensor):
+            if len(self._seen) >= KEPT or not self._context.sampling.may_copy():
+                return None
+            seen = self._seen[id(tensor)] = self._first_sight(tensor, named)
+        seen.gradient = gradient_stamp(tensor)
+        seen.sightings += 1
+        seen.is_changed |= version_of(tensor) != seen.version
+        if not seen.is_changed and seen.sightings in _COMPARED_AT and self._context.sampling.may_read(seen.reads):
+            seen.is_changed = differ(read(seen.values), read(copy_some_values(tensor)))
+        return seen
+
+    def _first_sight(self, tensor: torch.Tensor, named: Named | None) -> _Seen:
+        if named is None:
+            stray = Stray(next(self._numbers), f"a parameter of shape {tuple(shape_of(tensor) or ())}")
+        else:
+            stray = Stray(next(self._numbers), named.name, not is_training(named.module))
+        slot = named.slot if named is not None and named.slot.tensor() is tensor else None
+        return _Seen(stray, slot, None, version_of(tensor), copy_some_values(tensor), Allowance(len(_COMPARED_AT)))
+
+    def _look_at_those_in_models(self) -> None:
+        """Find the changes to strays that are not in this graph, and forget those that are gone."""
+        for key, seen in list(self._seen.items()):
+            seen.is_changed |= self._updaters.is_owned(key)
+            if seen.slot is not None and (tensor := seen.slot.tensor()) is not None:
+                seen.is_changed |= id(tensor) != key or version_of(tensor) != seen.version
+            elif seen.slot is not None or len(self._seen) > KEPT // 2:
+                del self._seen[key]
+
+
+def _is_parameter(tensor: torch.Tensor) -> bool:
+    return is_a(tensor, torch.nn.Parameter) or attributes_of(tensor).get("_is_param") is True
+
+
+def _is_same(seen: _Seen, tensor: torch.Tensor) -> bool:
+    """Return whether this is the tensor that was seen, and not a new one at its address."""
+    if seen.slot is not None:
+        return seen.slot.tensor() is tensor
+    # No optimizer clears a stray's gradient, so it grows in place.
+    now = gradient_stamp(tensor)
+    before = seen.gradient
+    return now is not None and before is not None and now.identity == before.identity and now.version > before.version

@@ -1,0 +1,38 @@
+"""Gives rows to clipping and to `torch.save`.
+
+Programs keep, compare and pickle these functions, so they stay the very objects that they are. What they call is
+wrapped instead.
+"""
+
+from functools import partial
+
+import torch
+
+from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.patching import cell_of
+from conformance.watching.runtime.spans import Spans
+from conformance.watching.runtime.torch_private import CLIPPING_VARIABLE, WRITERS
+from conformance.watching.sensors.gradients import Gradients
+
+_PHASES = {"forward": "forward", "clip_grad_norm_": "optimizer", "clip_grad_value_": "optimizer", "save": "checkpoints"}
+
+
+def time_torch_calls(context: Context, gradients: Gradients) -> None:
+    spans = context.spans
+
+    def after_clipping(row: str, *_: object) -> None:
+        spans.stop(row)
+        for tracked in list(gradients.unstepped.values()):
+            gradients.note_clipping(tracked)
+
+    spans.add_phases(_PHASES)
+    for name in WRITERS:
+        context.time(torch.serialization, name, "[Torch].save")
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        if cell := cell_of(getattr(torch.nn.utils.clip_grad, name), CLIPPING_VARIABLE):
+            start = partial(_start, spans, f"[Torch].{name}")
+            context.patcher.set_cell(cell, context.patcher.observed(cell.cell_contents, start, after_clipping))
+
+
+def _start(spans: Spans, row: str, *_: object) -> str | None:
+    return spans.start_if_running(row)
