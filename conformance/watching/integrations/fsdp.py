@@ -40,6 +40,7 @@ class FullyShardedDataParallel(Integration):
         ranks = unit["world_size"] * (1 if between_nodes is None else between_nodes.size())
         layout.is_data_parallel |= ranks == torch.distributed.get_world_size()
         layout.is_sharded = True
+        layout.hides_gradients |= originals is not None
 
 
 class FullyShard(Integration):

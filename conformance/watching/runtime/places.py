@@ -2,8 +2,8 @@
 
 import inspect
 import os
-from collections.abc import Iterator
-from types import CodeType, FrameType
+from collections.abc import Collection, Iterator
+from types import FrameType
 from typing import Any
 
 from conformance.watching.runtime.static import code_of
@@ -35,10 +35,13 @@ def programs_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def users_call(passed_on_by: CodeType | None = None) -> str:
-    """Return the line that made the call being observed, unless a library made it."""
+def users_call(passed_on_by: Collection[str] = ()) -> str:
+    """Return the line that made the call being observed, unless a library made it.
+
+    Functions with the names in `passed_on_by` only hand the call on.
+    """
     for frame in programs_frames():
-        if frame.f_code is not passed_on_by:
+        if frame.f_code.co_name not in passed_on_by or is_users(frame.f_code.co_filename):
             filename = frame.f_code.co_filename
             return place(filename, frame.f_lineno) if is_users(filename) else ""
     return ""

@@ -6,6 +6,7 @@ Torch refuses to swap a tensor that has a weak reference, and an engine may free
 from collections import UserDict
 from collections.abc import Hashable
 from itertools import islice
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 import torch
@@ -59,14 +60,14 @@ def learns(tensor: torch.Tensor) -> bool:
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
-    return LOCAL_TENSOR in attributes_of(tensor)
+    return _local(tensor) is not tensor
 
 
 def version_of(tensor: torch.Tensor) -> int:
     """Return a count of changes in place. Engines change a `DTensor` both as a whole and through its local part."""
     with without_overrides():
         version: int = 0 if tensor.is_inference() else getattr(tensor, VERSION)
-    if type(tensor) is not torch.nn.Parameter and type(tensor) is not torch.Tensor and is_sharded(tensor):
+    if is_sharded(tensor):
         version += version_of(_local(tensor))
     return version
 
@@ -144,7 +145,11 @@ def leaves_of(roots: Any) -> list[torch.Tensor]:
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
-    local: torch.Tensor = attributes_of(tensor).get(LOCAL_TENSOR, tensor)
+    """Return this rank's part of a `DTensor`, and any other tensor as it is."""
+    if type(tensor) is torch.nn.Parameter or type(tensor) is torch.Tensor:
+        return tensor
+    slot = class_attribute(type(tensor), LOCAL_TENSOR)
+    local: torch.Tensor = slot.__get__(tensor) if type(slot) is MemberDescriptorType else tensor
     return local
 
 

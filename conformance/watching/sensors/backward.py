@@ -192,7 +192,7 @@ class BackwardSensor:
     def _emit(self, fed: dict[Tracked, list[Followed]], stale: set[int], *, feeds_inputs: bool = False) -> None:
         position = self._context.position
         confirmed = [tracked for tracked in fed if tracked.is_confirmed]
-        self._loaders.note_training(next((tracked.number for tracked in confirmed or fed), 0))
+        self._loaders.note_training(next((tracked.first_number for tracked in confirmed or fed), None))
         parameters = [followed.number for tracked in confirmed for followed in fed[tracked]]
         parameters += [tracked.number for tracked in confirmed if tracked.is_engines]
         event = Backward(
@@ -227,7 +227,8 @@ class BackwardSensor:
         if is_examined:
             self._gradients.note_clearing("" if self._gradients.is_settled() else here())
             is_in_place = argument(args, kwargs, 1, "set_to_none", True) is False
-            self._look_at(target, after_zeroing=False)
+            for tracked in self._concerned_by(target):
+                self._gradients.look(tracked)
         row = ""
         if is_a(target, Optimizer) and not spans.innermost.endswith("zero_grad"):
             row = spans.start(f"[Optimizer]{type(target).__name__}.zero_grad")
@@ -237,18 +238,18 @@ class BackwardSensor:
         examined, is_in_place, row = token
         if row:
             self._context.spans.stop(row)
-        if examined is not None:
-            self._look_at(examined, after_zeroing=is_in_place)
+        for tracked in () if examined is None else self._concerned_by(examined):
+            self._gradients.look_after_zeroing(tracked, is_in_place=is_in_place)
 
-    def _look_at(self, target: object, *, after_zeroing: bool) -> None:
-        self._updaters.settle()
-        tracked = self._updaters.get(target)
+    def _concerned_by(self, target: object) -> list[Tracked]:
+        """Return the updaters whose gradients this object's `zero_grad` may clear."""
+        updaters = self._updaters
+        updaters.settle()
+        tracked = updaters.get(target)
         if tracked is None or not tracked.is_optimizer:
-            self._gradients.look_at_all(after_zeroing=after_zeroing)
-            return
-        self._updaters.wake(tracked)
-        for sharer in (self._updaters.sharers_of(tracked) | {tracked.number: tracked}).values():
-            self._gradients.look(sharer, after_zeroing=after_zeroing)
+            return list(updaters.awake.values())
+        updaters.wake(tracked)
+        return [tracked, *updaters.sharers_of(tracked).values()]
 
     def _before_replay(self, *_: object) -> tuple[str, bool] | None:
         if self._context.spans.is_busy:  # A graphed layer, in an ordinary pass.

@@ -26,6 +26,8 @@ class Layout:
     """Whether all ranks train this one model."""
     is_sharded: bool = False
     """Whether plain tensors hold only this rank's share of the weights."""
+    hides_gradients: bool = False
+    """Whether the parameters' gradients are taken away or replaced from a forward pass until the backward pass ends."""
     same_batch_as: set[int] = field(default_factory=set)
     """The ranks that split each layer with this one."""
 

@@ -39,6 +39,8 @@ class Gradients:
         self._loaders = loaders
         self._eval_parts = eval_parts
         self._with_unused: dict[int, Tracked] = {}
+        self._hidden: set[int] = set()
+        """The numbers of the updaters whose gradients an engine has put aside."""
         self._fed_at = ""
         self._cleared_at = ""
         self._in_step = False
@@ -67,7 +69,24 @@ class Gradients:
             if followed.gradient_is_unused and (tensor := followed.tensor()) is not None:
                 followed.gradient = gradient_stamp(tensor)
 
+    def look_away(self, tracked: Tracked) -> None:
+        """Look a last time before a forward pass, after which an engine hides the gradients until the backward pass."""
+        self.look(tracked)
+        self._hidden.add(tracked.number)
+
+    def look_after_zeroing(self, tracked: Tracked, *, is_in_place: bool) -> None:
+        """Look after a `zero_grad` that may have been for this updater's parameters."""
+        if tracked.number not in self._hidden:
+            self.look(tracked, after_zeroing=is_in_place)
+            return
+        for followed in tracked.followed:
+            followed.gradient_was_applied = False
+            followed.gradient_is_unused = False
+        self._note_unused(tracked)
+        self._emit_clear([followed.number for followed in tracked.followed])
+
     def look_before_step(self, tracked: Tracked) -> None:
+        self._hidden.discard(tracked.number)
         self.unstepped.pop(tracked.number, None)  # Whatever has moved its weights so far, the optimizer steps too.
         self.look(tracked)
 
@@ -81,14 +100,14 @@ class Gradients:
         self._in_step = False
         self._in_closure = False
 
-    def look_at_all(self, *, after_zeroing: bool = False) -> None:
+    def look_at_all(self) -> None:
         self._updaters.settle()
         for tracked in list(self._updaters.awake.values()):
-            self.look(tracked, after_zeroing=after_zeroing)
+            self.look(tracked)
 
     def look(self, tracked: Tracked, *, after_zeroing: bool = False) -> None:
         """Find what has happened to an updater's weights and gradients since they were last seen."""
-        if not self.is_following:
+        if not self.is_following or tracked.number in self._hidden:
             return
         if tracked.number in self.unstepped:
             self._look_for_update_by_hand(tracked)
@@ -165,9 +184,11 @@ class Gradients:
         found = {}
         for tracked in list(self._updaters.awake.values()) if self.is_following else ():
             fed = []
+            was_hidden = tracked.number in self._hidden
             for followed in tracked.followed:
                 tensor = followed.tensor()
-                if tensor is not None and (stamp := gradient_stamp(tensor)) not in (None, followed.gradient):
+                stamp = None if tensor is None else gradient_stamp(tensor)
+                if tensor is not None and stamp is not None and (was_hidden or stamp != followed.gradient):
                     followed.gradient = stamp
                     followed.version = version_of(tensor)
                     followed.gradient_was_applied = False
@@ -175,6 +196,7 @@ class Gradients:
             if fed and not has_failed:
                 found[tracked] = fed
                 self._feed(tracked, fed)
+        self._hidden.clear()
         return found
 
     def _feed(self, tracked: Tracked, fed: list[Followed]) -> None:
@@ -192,6 +214,7 @@ class Gradients:
     def catch_up(self, stepped_last: object, *, was_fed_last: bool) -> dict[Tracked, list[Followed]]:
         """Take the gradients as they stand after calls that were only timed. Return those that were just fed."""
         found = {}
+        self._hidden.clear()
         for tracked in list(self._updaters.awake.values()) if self.is_following else ():
             self.movement.forget_backward(tracked)
             for followed in tracked.followed:

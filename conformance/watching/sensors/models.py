@@ -97,6 +97,7 @@ class Models:
     def __init__(self, engines: Sequence[Engine]) -> None:
         self.is_data_parallel = False
         self.is_sharded = False
+        self.hides_gradients = False
         self.same_batch_as: set[int] = set()
         self._engines = engines
         self._known: dict[int, _Known] = {}
@@ -139,6 +140,7 @@ class Models:
                 engine.describe(with_wrappers, layout)
         self.is_data_parallel |= layout.is_data_parallel
         self.is_sharded |= layout.is_sharded
+        self.hides_gradients |= layout.hides_gradients
         self.same_batch_as |= layout.same_batch_as
         kept: dict[int, dict[str, tuple[torch.Tensor, torch.Tensor | None]]] = {}
         for entry in layout.kept:
@@ -162,14 +164,9 @@ class Models:
         return has_changed
 
     def by_id(self) -> dict[int, Named]:
-        """Return the recent models' parameters, under their own ids and under those of their stand-ins."""
+        """Return the recent models' parameters, by their ids."""
         models = sorted((self.parameters_of(model) for _, model in self._recent()), key=len)
-        found = {}
-        for named in (named for parameters in models for named in parameters):  # The outermost model's name wins.
-            found[id(named.parameter)] = named
-            if named.stand_in is not None:
-                found[id(named.stand_in)] = named
-        return found
+        return {id(named.parameter): named for parameters in models for named in parameters}  # The outermost name wins.
 
     def _recent(self) -> list[tuple[_Known, nn.Module]]:
         alive = [(known, model) for known in self._known.values() if (model := known.outermost()) is not None]

@@ -140,9 +140,9 @@ class ModuleSensor:
         # Many loops call `train()` at every step, to no effect.
         if any(is_training(inner) != training for _, inner in modules_of(module)):
             self._forget_modes()
-            if not training and is_training(module):
-                model = self._models.unwrap(module)
-                self._eval_called_at[id(model)] = ref(model), users_call(passed_on_by=nn.Module.eval.__code__)
+            model = self._models.unwrap(module)
+            if not training and is_training(model):
+                self._eval_called_at[id(model)] = ref(model), users_call(passed_on_by=("train", "eval"))
                 forget_oldest(self._eval_called_at, _MOST_MODELS)
         self._is_switching = True
         return True
@@ -182,9 +182,11 @@ class ModuleSensor:
                 return None
         elif has_grad and heard.event is not None:
             self._left_out = heard.event, context.position.updates
-        if has_grad and context.sampling.is_examining:
+        if context.sampling.is_examining:
             for tracked in heard.scan.updaters:
                 self._updaters.wake(tracked)
+                if self._models.hides_gradients:
+                    self._gradients.look_away(tracked)
         if loaders.has_own_pass:
             loaders.note_use(heard.name, trains=has_grad, inputs=args or kwargs)
         if call is not None and not call.times_forward:
@@ -198,7 +200,8 @@ class ModuleSensor:
         self._models.note_wrapper(outermost)
         model = self._models.unwrap(outermost)
         if call is not None and model is call.model and not call.in_step:
-            self._scan(outermost)
+            for tracked in self._scan(outermost).updaters if self._models.hides_gradients else ():
+                self._gradients.look_away(tracked)
             return None  # Lightning reaches a step through the wrapper's call.
         scan = None if call is None or call.model is None else self._scan(call.model)
         if scan is None or id(model) not in scan.members:

@@ -217,7 +217,7 @@ class OptimizerSensor:
         if not had_backward:  # The gradients have come from `autograd.grad`, or from the replay of a graph.
             if self._loaders.has_own_pass:
                 self._loaders.note_use("update")
-            self._loaders.note_training(tracked.number)
+            self._loaders.note_training(tracked.first_number)
         if position.world_size > 1:
             self._replicas.after_update(tracked)
         if context.sampling.skips(tracked.number):

@@ -31,7 +31,7 @@ _COMPARED_AT = (2, FIRST_SEARCHES)
 class _Seen:
     stray: Stray
     slot: Slot | None
-    """`None` for one that is in no model."""
+    """`None` for one that is in no model, or that an engine takes out of it at times."""
     gradient: Stamp | None
     version: int
     values: torch.Tensor | None
@@ -63,7 +63,10 @@ class Strays:
             for tracked in list(updaters.awake.values()):
                 updaters.read(tracked)
             named = self._models.by_id()
-            tensors = [named[key].parameter if key in named else leaf for key, leaf in parameters.items()]
+            behind = [entry for entry in named.values() if id(entry.stand_in) in parameters]
+            stand_ins = {id(entry.stand_in) for entry in behind}
+            tensors = [leaf for key, leaf in parameters.items() if key not in stand_ins]
+            tensors += [entry.parameter for entry in behind]
             parameters = {id(tensor): tensor for tensor in tensors if not updaters.is_owned(id(tensor))}
         strays = []
         for key, tensor in parameters.items():
@@ -93,7 +96,8 @@ class Strays:
             stray = Stray(next(self._numbers), f"a parameter of shape {tuple(shape_of(tensor) or ())}")
         else:
             stray = Stray(next(self._numbers), named.name, not is_training(named.module))
-        slot = named.slot if named is not None and named.slot.tensor() is tensor else None
+        is_in_its_slot = named is not None and named.stand_in is None and named.slot.tensor() is tensor
+        slot = named.slot if named is not None and is_in_its_slot else None
         return _Seen(stray, slot, None, version_of(tensor), copy_some_values(tensor), Allowance(len(_COMPARED_AT)))
 
     def _look_at_those_in_models(self) -> None:

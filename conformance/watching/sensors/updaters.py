@@ -76,6 +76,8 @@ class Tracked:
     followed: list[Followed] = field(default_factory=list)
     model_ids: frozenset[int] = frozenset()
     """The parameters of the model, if the optimizer updates copies of them."""
+    took_over_from: int | None = None
+    """The number of the updater by hand that this optimizer has turned out to be."""
     is_engines: bool = False
     """An engine keeps the gradients where they cannot be followed."""
     has_lazy: bool = False
@@ -88,6 +90,11 @@ class Tracked:
     @property
     def number(self) -> int:
         return self.updater.number
+
+    @property
+    def first_number(self) -> int:
+        """The number under which its parameters' training began."""
+        return self.took_over_from or self.number
 
     @property
     def is_confirmed(self) -> bool:
@@ -246,6 +253,7 @@ class Updaters:
         self._set_ids(optimizer, optimizer.ids, optimizer.model_ids | hand.ids)
         for followed in hand.followed:
             followed.is_of_the_model = True
+        optimizer.took_over_from = optimizer.took_over_from or hand.number
         optimizer.followed += hand.followed
         hand.followed = []
         hand.ids = frozenset()
