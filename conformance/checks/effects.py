@@ -17,6 +17,11 @@ from conformance.scenario.matrix import MATRIX, RANKS_FIT, SIZED, VAL, evaluate,
 from conformance.trace import Kind
 from spec import Calling, Hook, Level, Owner, Site
 
+WEIGHTS = "The weights at every step equal a hand calculation, or gradients are lost, stale or misscaled."
+ESTIMATE = "The estimated number of optimizer steps is the number taken, or a schedule built on it ends wrongly."
+COUNTERS = "The epoch and the global step count epochs and optimizer steps, which limits and loggers go by."
+MODES = "Training steps run in train mode with gradients, and the others in eval mode without."
+PREDICTIONS = "`predict` returns every step's result, in order, or predictions do not line up with inputs."
 _Vector = list[float]
 _FROM_MATRIX = from_matrix(
     "sized unsized accumulation unsized_accumulation accumulation_step_limit validation sanity_check manual",
@@ -89,7 +94,7 @@ NO_INFERENCE = "With inference mode turned off no step runs in it, or one that n
 
 def checks() -> Iterator[Check]:
     for each in _WEIGHTS:
-        reason = "The weights at every step equal a hand calculation, or gradients are lost, stale or misscaled."
+        reason = WEIGHTS
         yield Check(f"effects/weights.{each.name}", Level.MUST, reason, partial(expect_weights_by_hand, each))
     for each in _SCHEDULES:
         reason = "The learning rate at every step is the one that the scheduler's interval and frequency give."
@@ -103,17 +108,17 @@ def checks() -> Iterator[Check]:
     for each in _CLOSURES:
         yield Check(f"effects/closure.{each.name}", Level.MUST, reason, partial(_closure, each))
     for name in _ESTIMATES:
-        reason = "The estimated number of optimizer steps is the number taken, or a schedule built on it ends wrongly."
+        reason = ESTIMATE
         yield Check(f"effects/estimate.{name}", Level.MUST, reason, partial(expect_estimate, MATRIX[name]))
     for each in _ESTIMATES_BY_STEPS:
         yield Check(f"effects/estimate.{each.name}", Level.MUST, reason, partial(expect_estimate, each))
     for name in ("sized", "accumulation", "manual", "validation_interval", "skipped_step", *_COUNTED):
-        reason = "The epoch and the global step count epochs and optimizer steps, which limits and loggers go by."
+        reason = COUNTERS
         yield Check(f"effects/counters.{name}", Level.MUST, reason, partial(expect_counters, MATRIX[name]))
     reason = "Epoch hooks and validation see the epoch that they belong to, or checkpoints and logs are misnumbered."
     yield Check("effects/counters.in_hooks", Level.MUST, reason, _epoch_in_hooks)
     for name, each in _IN_MODES.items():
-        reason = "Training steps run in train mode with gradients, and the others in eval mode without."
+        reason = MODES
         yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(expect_modes, each))
     reason = "Evaluation builds no graph for gradients, which costs memory and time."
     yield Check("effects/modes.no_gradients", Level.SHOULD, reason, _no_gradients)
@@ -122,7 +127,7 @@ def checks() -> Iterator[Check]:
         each = scenario(name, replace(call, settings=replace(call.settings, inference_mode=False)))
         yield Check(f"effects/modes.no_inference.{name}", Level.MUST, NO_INFERENCE, partial(expect_no_inference, each))
     for name in ("sized", "unsized", "several_limit", "several_unsized"):
-        reason = "`predict` returns every step's result, in order, or predictions do not line up with inputs."
+        reason = PREDICTIONS
         yield Check(f"effects/predictions.{name}", Level.MUST, reason, partial(_predictions, f"predict_{name}"))
     reason = "Each optimizer step uses the mean gradient of all ranks, or the replicas drift apart."
     yield Check("effects/ranks", Level.MUST, reason, _ranks_weights)

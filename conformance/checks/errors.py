@@ -18,6 +18,8 @@ from conformance.scenario.matrix import COVERAGE, MATRIX, SIZED, again, evaluate
 from conformance.trace import Kind
 from spec import Hook, Level, Site
 
+HEARD_ONCE = "Callbacks hear of a fault exactly once, which is their chance to save or report."
+NO_OPEN_SPAN = "A fault leaves no profiler span open, or the next run's profile is wrong."
 _FAULTY_SITES = [site for site in USER_SITES if not site.hook.event_driven]
 # The scenario, the stage whose last loader breaks, and the batch that it breaks at.
 _BROKEN_BATCHES = {
@@ -255,7 +257,7 @@ _AFTER_ANY_FAULT: tuple[tuple[str, Level, str, _Problem, dict[str, Any]], ...] =
     (
         "on_exception",
         Level.MUST,
-        "Callbacks hear of a fault exactly once, which is their chance to save or report.",
+        HEARD_ONCE,
         partial(_once, "callback.on_exception"),
         {},
     ),
@@ -264,7 +266,7 @@ _AFTER_ANY_FAULT: tuple[tuple[str, Level, str, _Problem, dict[str, Any]], ...] =
     (
         "spans",
         Level.SHOULD,
-        "A fault leaves no profiler span open, or the next run's profile is wrong.",
+        NO_OPEN_SPAN,
         _open_spans,
         {"profiled": True},
     ),

@@ -17,6 +17,11 @@ from conformance.scenario.matrix import MATRIX, RANKS_FIT, RANKS_TEST, SIZED, VA
 from conformance.trace import BatchId, Kind
 from spec import Level
 
+STEPS = "Steps get exactly the batches that the loaders and flags call for, in order, or data is lost."
+STARTS = "A loader is started once for each pass, since each start forks workers and draws a seed."
+PULLS = "No more is pulled than is used, plus the declared lookahead, since a stream loses the rest."
+SAMPLER_EPOCH = "A sampler is told the epoch before its first batch is drawn, or every epoch has the same order."
+RELOADS = "Loaders are rebuilt in just the epochs that the reload setting names, or data goes stale."
 _NOTHING_TO_TRAIN_ON = (
     scenario("empty", fit(Loader(0))),
     scenario("empty_unsized", fit(Loader(0, sized=False))),
@@ -70,16 +75,16 @@ _UNCLEAR_ERRORS = (
 
 def checks() -> Iterator[Check]:
     for name, each in MATRIX.items():
-        reason = "Steps get exactly the batches that the loaders and flags call for, in order, or data is lost."
+        reason = STEPS
         yield Check(f"fetch/identity.{name}", Level.MUST, reason, partial(expect_planned_batches, each))
         # Workers pull in another process, and a cycled loader has passes of its own.
         if each.combine != "max_size_cycle":
-            reason = "A loader is started once for each pass, since each start forks workers and draws a seed."
+            reason = STARTS
             yield Check(f"fetch/starts.{name}", Level.MUST, reason, partial(expect_fetch_starts, each))
         # A combination finds its end by pulling from its other loaders too.
         ends_itself = each.combine and each.calls[0].settings.limit_train_batches == 1.0
         if not (ends_itself or any(loader.workers for loader in each.calls[0].train + each.calls[0].val)):
-            reason = "No more is pulled than is used, plus the declared lookahead, since a stream loses the rest."
+            reason = PULLS
             yield Check(f"fetch/count.{name}", Level.MUST, reason, partial(expect_fetch_count, each))
     for kind in ("sized", "unsized"):
         reason = "The trainer looks ahead by what its adapter declares, which bounds memory and what a stop loses."
@@ -95,10 +100,10 @@ def checks() -> Iterator[Check]:
     among = scenario("empty_among_several", evaluate("test", VAL, Loader(0, sized=False), SIZED))
     yield Check("fetch/nothing.among_several", Level.MUST, reason, partial(_nothing, among))
     for name, (stage, each) in _SET_EPOCH.items():
-        reason = "A sampler is told the epoch before its first batch is drawn, or every epoch has the same order."
+        reason = SAMPLER_EPOCH
         level = Level.MUST if stage == "train" else Level.SHOULD
         yield Check(f"fetch/set_epoch.{name}", level, reason, partial(_set_epoch, stage, each))
-    reason = "Loaders are rebuilt in just the epochs that the reload setting names, or data goes stale."
+    reason = RELOADS
     for every in (0, 1, 2):
         for stage in ("train", "val"):
             yield Check(f"fetch/reload.{stage}.every_{every}", Level.MUST, reason, partial(_reload, stage, every))

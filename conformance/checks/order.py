@@ -17,6 +17,7 @@ from conformance.scenario.matrix import COVERAGE, ENTRY_POINTS, MATRIX, SIZED, U
 from conformance.trace import Kind
 from spec import REGISTRY, Calling, Hook, Level, Owner, Site
 
+COUNTS = "Each hook, backward pass and optimizer step happens as often as the flags call for."
 _COMPLETE = {name: each for name, each in COVERAGE.items() if not any(each.moments())}
 _WHOLE = {**_COMPLETE, **{name: MATRIX[name] for name in ("accumulation", "manual", "skipped_step", "test_several")}}
 # The call, the hook that asks it to stop, and how many steps have run by then.
@@ -34,7 +35,7 @@ def checks() -> Iterator[Check]:
         reason = "Start hooks, steps and end hooks come in order and in pairs, which hooks that keep state rely on."
         yield Check(f"order/core.{name}", Level.MUST, reason, partial(expect_core_order, each))
     for name, each in MATRIX.items():
-        reason = "Each hook, backward pass and optimizer step happens as often as the flags call for."
+        reason = COUNTS
         yield Check(f"order/counts.{name}", Level.MUST, reason, partial(expect_counts, each))
     for name, each in _WHOLE.items():
         reason = "Every hook has the place, the nesting and the order among owners that the lifecycle gives it."

@@ -26,6 +26,9 @@ from conformance.scenario.matrix import (
 from conformance.trace import Kind
 from spec import REGISTRY, Hook, Level, Owner, Site, tree
 
+FETCH_SPANS = "Every fetch happens inside a span of its stage's fetch row, or a slow loader goes unnoticed."
+COVERED = "A hook that has a row is counted and enclosed by it whatever the flags, or the profile misleads."
+BALANCED = "Every span that starts also stops, inside the span around it, or times are wrong."
 _FETCHES = {
     "train": ("train", "sized"),
     "train.unsized": ("train", "unsized"),
@@ -93,7 +96,7 @@ def checks() -> Iterator[Check]:
         check_id = f"profiling/default_transfer.{name.removesuffix('_sized')}"
         yield Check(check_id, Level.MUST, reason, partial(_default_transfer, MATRIX[name]))
     for name, (stage, scenario_name) in _FETCHES.items():
-        reason = "Every fetch happens inside a span of its stage's fetch row, or a slow loader goes unnoticed."
+        reason = FETCH_SPANS
         yield Check(
             f"profiling/fetch.{name}",
             Level.MUST,
@@ -101,9 +104,9 @@ def checks() -> Iterator[Check]:
             partial(expect_profiled_fetches, stage, MATRIX[scenario_name]),
         )
     for name, varied in _VARIED.items():
-        reason = "A hook that has a row is counted and enclosed by it whatever the flags, or the profile misleads."
+        reason = COVERED
         yield Check(f"profiling/counts.{name}", Level.MUST, reason, partial(expect_profiled_counts, varied))
-        reason = "Every span that starts also stops, inside the span around it, or times are wrong."
+        reason = BALANCED
         yield Check(f"profiling/balance.{name}", Level.MUST, reason, partial(expect_balanced_spans, varied))
         reason = (
             "A hook's or a fetch's span holds no step that is not part of it, or time is put down to the wrong row."

@@ -13,6 +13,7 @@ from conformance.scenario.matrix import COVERAGE, MATRIX, RANKS_FIT, RANKS_TEST,
 from conformance.trace import Kind
 from spec import Level
 
+ONCE = "Each transfer hook runs once for each batch, or augmentations and copies are repeated or missed."
 _ONCE = {name: each for name, each in MATRIX.items() if each.steps != "dataloader_iter"}
 _STAGES = {"train": "sized", "val": "validation", "test": "test_sized", "predict": "predict_sized"}
 _CORNERS = from_matrix(
@@ -32,7 +33,7 @@ _DEFAULT = "Without overrides, each batch is moved to the device once, since eve
 
 def checks() -> Iterator[Check]:
     for name, scenario in _ONCE.items():
-        reason = "Each transfer hook runs once for each batch, or augmentations and copies are repeated or missed."
+        reason = ONCE
         yield Check(f"transfer/once.{name}", Level.MUST, reason, partial(expect_transferred_once, scenario))
     for stage, name in _STAGES.items():
         yield Check(
