@@ -101,6 +101,7 @@ PARTS = [
     Tests("stats", "Logged device stats follow a known allocation", selection=_here("stats")),
     Tests("timing", "Profile rows equal known kernel times", selection=_here("timing")),
     Tests("no-sync", "Logging and `watch` do not wait for the card", selection=_here("no_synchronisation")),
+    Tests("watch", "`watch` follows autograd's threads and CUDA graphs", selection=_here("watch")),
     Tests("nccl", "The code for several ranks, on a group of one", 120, selection=_here("process_group")),
     Benchmark("overlap", "`overlap_transfer` is over 1.1 times as fast", needs_card=True, command=_OVERLAP),
     Suite("suite", "The conformance suite, with the trainer on the device", float("inf")),

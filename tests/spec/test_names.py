@@ -5,7 +5,7 @@ import difflib
 import pytest
 
 from spec import REGISTRY, Owner, Stage
-from spec.spelling import closest, did_you_mean
+from spec.spelling import closest, did_you_mean, meant_hook
 
 KEYS = [hook.key for hook in REGISTRY.hooks]
 
@@ -30,3 +30,25 @@ def test_the_shortlist_loses_none_of_difflibs_hints(cutoff):
 def test_a_hint_is_a_sentence_or_nothing():
     assert did_you_mean("trainig_step", KEYS) == " Did you mean 'training_step'?"
     assert did_you_mean("\udc80" * 100_000, KEYS) == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "beside", "meant"),
+    [
+        ("on_train_begin", [], "on_train_start"),
+        ("train_step", [], "training_step"),
+        ("val_step", [], "validation_step"),
+        ("valid_dataloader", [], "val_dataloader"),
+        ("train_step", ["training_step"], None),
+        ("backward_G", [], None),
+        ("shared_step", [], None),
+    ],
+)
+def test_the_hook_that_a_method_was_meant_to_be(name, beside, meant):
+    methods = dict.fromkeys([name, *beside], lambda self: None)
+    assert meant_hook(name, {hook.name for hook in REGISTRY.hooks}, methods) == meant
+
+
+def test_a_method_that_another_calls_is_no_misspelt_hook():
+    methods = {"val_step": lambda self: None, "test_step": lambda self: self.val_step()}
+    assert meant_hook("val_step", ["validation_step"], methods) is None

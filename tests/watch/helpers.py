@@ -1,5 +1,8 @@
 """Small programs to watch, and ways to read what was found."""
 
+import sys
+from contextlib import contextmanager
+
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset, get_worker_info
@@ -29,6 +32,31 @@ def step(model, optimizer, batch):
     optimizer.zero_grad()
     loss_of(model, batch).backward()
     optimizer.step()
+
+
+def step_by_hand(model, _, batch):
+    model.zero_grad()
+    loss_of(model, batch).backward()
+    for parameter in model.parameters():
+        parameter.data -= 0.01 * parameter.grad
+
+
+@contextmanager
+def counting_reads():
+    """Lists the calls that would wait for a device. A mode of torch's would not do: the watcher hides from those."""
+
+    def note(frame, event, function):
+        tensor = getattr(function, "__self__", None)
+        is_read = event == "c_call" and function.__name__ in ("item", "tolist", "numpy", "cpu", "equal", "any")
+        if is_read and "watching" in frame.f_code.co_filename and (tensor is None or isinstance(tensor, torch.Tensor)):
+            reads.append(function.__name__)
+
+    reads = []
+    sys.setprofile(note)
+    try:
+        yield reads
+    finally:
+        sys.setprofile(None)
 
 
 class Stream(IterableDataset):

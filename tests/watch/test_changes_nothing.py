@@ -1,21 +1,34 @@
 """Watching leaves the program as it is: its results, its memory, its waits, and its fate."""
 
 import gc
+import inspect
 import sys
 import threading
 import weakref
+from functools import partial
 
 import pytest
 import pytorch_lightning
 import torch
+from ignite.engine import Engine
 from torch.optim import SGD
-from torch.overrides import TorchFunctionMode
 
 import conformance
+import reference_trainer
 from conformance.watching.checks.batches_used import BatchesUsed
 from conformance.watching.sensors.modules import ModuleSensor
 from tests import programs
-from tests.watch.helpers import assert_finds, batches, calls, network, step, watched, with_status
+from tests.watch.helpers import (
+    assert_finds,
+    batches,
+    calls,
+    counting_reads,
+    network,
+    step,
+    step_by_hand,
+    watched,
+    with_status,
+)
 from tests.watch.test_plain_loops import ordinary, set_up_and_run, train
 
 
@@ -61,23 +74,17 @@ def test_memory_does_not_grow_and_models_are_let_go():
     assert late - early < 2048 / 2  # Well under one object for each step.
 
 
-def test_no_step_reads_a_value():
-    class Reads(TorchFunctionMode):
-        count = 0
-
-        def __torch_function__(self, func, types, args=(), kwargs=None):
-            is_read = func.__name__ in ("item", "tolist", "numpy", "cpu", "equal", "__bool__", "__float__", "__int__")
-            self.count += is_read and args[0].is_floating_point()
-            return func(*args, **(kwargs or {}))
-
+@pytest.mark.parametrize("update", [step, step_by_hand])
+def test_values_are_read_only_early_in_a_run(update):
     def program(model, optimizer):
-        train(model, optimizer, batches(), 1)
-        with reads:
-            train(model, optimizer, batches(100), 1)
+        for batch in batches(100):
+            update(model, optimizer, batch)
+        with counting_reads() as reads:
+            for batch in batches(1200):
+                update(model, optimizer, batch)
+        assert reads == []
 
-    reads = Reads()
-    assert calls(watched(set_up_and_run, program))["[Optimizer]SGD.step"] == 58
-    assert reads.count == 0
+    assert calls(watched(set_up_and_run, program))["[Torch].backward"] == 650
 
 
 @pytest.mark.parametrize(("owner", "name"), [(BatchesUsed, "_judge"), (ModuleSensor, "_scan")])
@@ -109,6 +116,93 @@ def test_what_an_earlier_run_left_behind_is_not_judged():
     train(model, optimizer, batches())
     assert_finds(watched(set_up_and_run, ordinary))
     assert_finds(watched(train, model, scheduler.optimizer, batches()), "effects/scheduler_steps")
+
+
+def test_threads_that_train_at_the_same_time_are_not_judged_by_half_of_their_steps():
+    def program(model, optimizer):
+        for batch in batches():
+            step(model, optimizer, batch)
+            (thread := threading.Thread(target=step, args=(model, optimizer, batch))).start()
+            thread.join()
+
+    watch = watched(set_up_and_run, program)
+    assert_finds(watch)
+    assert "Several threads train" in with_status(watch.report, "unsupported")["effects/gradients_applied_once"]
+
+
+def test_a_trainers_model_goes_without_a_collection_as_it_would_alone():
+    def is_let_go():
+        model = network()
+        engine = Engine(partial(lambda *parts: step(*parts[:2], parts[3]), model, SGD(model.parameters())))
+        engine.run(list(batches()))
+        del engine._process_function
+        reference = weakref.ref(model)
+        del model
+        return reference() is None
+
+    is_let_go()  # The first optimizer imports more of torch, which may keep its frame.
+    gc.disable()
+    try:
+        with conformance.watch(quiet=True):
+            assert is_let_go()
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("library", [reference_trainer, pytorch_lightning])
+def test_a_wrapped_hook_looks_as_it_does_alone(library):
+    def describe(self):
+        function = type(self).training_step
+        code = function.__code__
+        own = "training_step" in vars(type(self))
+        seen.append((inspect.getfullargspec(function), code.co_name, code.co_varnames[: code.co_argcount], own))
+        seen.append((function.__qualname__, inspect.getsource(function), self.training_step == self.training_step))
+
+    def program():
+        model = programs.with_hooks(programs.regression(library), on_train_start=describe)()
+        programs.trainer(library).fit(model, batches())
+
+    seen = []
+    program()
+    assert calls(watched(program))["[Module]Regression.training_step"] == 8
+    assert seen[:2] == seen[2:]
+
+
+@pytest.mark.parametrize("program", ["one_optimizer_for_each_parameter", "a_search_that_keeps_its_optimizers"])
+def test_the_watchers_work_is_linear(program):
+    def one_optimizer_for_each_parameter(size):
+        model = torch.nn.Sequential(*(torch.nn.Linear(3, 3) for _ in range(size)))
+        optimizers = [SGD([parameter], 0.01) for parameter in model.parameters()]
+        for _ in range(2):
+            model(torch.ones(3)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+
+    def a_search_that_keeps_its_optimizers(size):
+        kept = []
+        for _ in range(size):
+            model = network()
+            kept.append((model, SGD(model.parameters(), 0.01)))
+            train(*kept[-1], batches(4), 1)
+
+    def count_lines(frame, event, _):
+        lines[-1] += 1
+        return count_lines if "watching" in frame.f_code.co_filename else None
+
+    lines = []
+    run = locals()[program]
+    for size in (25, 100):
+        lines.append(0)
+        with conformance.watch(quiet=True) as watch:
+            before = sys.gettrace()
+            sys.settrace(count_lines)
+            try:
+                run(size)
+            finally:
+                sys.settrace(before)
+        assert_finds(watch)
+    assert lines[1] < 4.6 * lines[0]
 
 
 def test_training_in_another_thread_is_followed():

@@ -3,18 +3,23 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
 from pathlib import Path
 from xml.etree import ElementTree
 
+import psutil
 import pytest
+import torch
 
 from conformance.checks import all_checks
 from conformance.cli import main
 from conformance.report.files import read_report
 from conformance.watching.checks import all_checks as watched_checks
+from conformance.watching.records import Record, gather
+from conformance.watching.startup.imports import FOLDER_VARIABLE
 from spec.profiling.profile import Profile
 from tests.conftest import ROOT
 from tests.watch import ranks
@@ -85,6 +90,98 @@ def test_an_interrupted_run_gets_both_files_and_one_signal(number, send):
     assert backward_passes() == 4
 
 
+WAITS = """
+import os, signal, sys, time
+number = int(sys.argv[1])
+number == signal.SIGKILL or signal.signal(number, lambda *_: print("got it", flush=True))
+sys.argv[2] == "leaves the group" and os.setpgrp()
+print(os.getpid(), flush=True)
+sys.stdin.read()
+"""
+
+
+def start_waiting(number, habit=""):
+    Path("train.py").write_text(WAITS)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    command = subprocess.Popen([*WATCH, "train.py", str(int(number)), habit], start_new_session=True, **pipes)
+    return command, psutil.Process(int(command.stdout.readline()))
+
+
+@pytest.mark.parametrize(
+    ("number", "send", "habit"),
+    [
+        (signal.SIGQUIT, os.kill, ""),
+        (signal.SIGXCPU, os.killpg, ""),
+        (signal.SIGINT, os.killpg, "leaves the group"),
+    ],
+)
+def test_a_signal_reaches_the_program_once(number, send, habit):
+    command, _ = start_waiting(number, habit)
+    send(command.pid, number)
+    assert command.stdout.readline() == "got it\n"
+    with pytest.raises(subprocess.TimeoutExpired):
+        command.wait(0.5)  # A second one would come within this time.
+    assert "got it" not in command.communicate(timeout=60)[0]
+    assert command.returncode == 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux ends a process with its parent.")
+def test_killing_the_command_leaves_no_orphan():
+    command, program = start_waiting(signal.SIGKILL)
+    with command:
+        command.kill()
+        assert command.stdout.read() == ""  # It ends once no process has the pipe.
+        assert not program.is_running() or program.status() == psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "words"),
+    [
+        ("run.sh", '#!/bin/sh\nexec "$PYTHON" train.py "$@"', ["./run.sh"]),
+        ("run.sh", '"$PYTHON" train.py "$@"', ["run.sh"]),
+        ("train", "#!/usr/bin/env python-that-is-absent\nimport runpy; runpy.run_path('train.py')", ["train"]),
+        ("unused", "", [sys.executable, "train.py"]),
+    ],
+)
+def test_a_launcher_is_run_by_its_path(name, text, words, monkeypatch, capfd):
+    monkeypatch.setenv("PYTHON", sys.executable)
+    Path("train.py").write_text(f"import os, sys; print(sys.argv[1:], {FOLDER_VARIABLE!r} in os.environ)")
+    Path(name).write_text(text)
+    Path(name).chmod(0o755)
+    assert main(["watch", *words, "a b"]) == 0
+    assert "['a b'] True" in capfd.readouterr().out
+
+
+def test_files_with_the_names_of_the_watchers_imports_are_the_programs_alone():
+    for name in ("secrets", "rapidfuzz", "tomlkit", "difflib", "yaml"):
+        Path(f"{name}.py").write_text(f"print('ran {name}')")
+    Path("train.py").write_text(f"import tomlkit\n{LOOP}\nprint('trained')\nimport secrets, rapidfuzz, tomlkit")
+    ran = run(*WATCH, "train.py")
+    assert ran.stdout.partition("\n\n")[0] == run(sys.executable, "train.py").stdout.rstrip()
+    assert (ran.returncode, backward_passes()) == (0, 4), ran.stdout
+
+
+def test_an_installed_package_adds_an_integration():
+    files = {
+        "my_loop.py": "import torch\ndef fit():\n    torch.ones(1, requires_grad=True).sum().backward()",
+        "my_watching.py": """
+            from conformance.watching.integration import Integration
+            class MyLoop(Integration):
+                modules = ("my_loop",)
+                def attach(self, module):
+                    self.context.position.name_trainer("my loop", "1.0")
+        """,
+        "my_watching-1.dist-info/METADATA": "Name: my-watching\nVersion: 1",
+        "my_watching-1.dist-info/entry_points.txt": "[hook_conformance.integrations]\nmine = my_watching:MyLoop",
+    }
+    for name, text in files.items():
+        Path("installed", name).parent.mkdir(exist_ok=True, parents=True)
+        Path("installed", name).write_text(textwrap.dedent(text))
+    os.environ["PYTHONPATH"] += os.pathsep + str(Path("installed").resolve())
+    Path("train.py").write_text("import my_loop; my_loop.fit()")
+    assert "PASSED (my loop 1.0)" in run(*WATCH, "train.py").stdout
+
+
 RANKS = """
     import sys, torch
     from torch.utils import data
@@ -128,6 +225,30 @@ def test_the_command_inside_torchrun_gives_one_report():
     assert Profile.load("profile-1.json").rows()
 
 
+def test_one_watcher_for_each_task_reports_its_own_rank_and_loses_no_file():
+    Path("train.py").write_text(textwrap.dedent(RANKS))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": "2"}
+    tasks = [subprocess.Popen([*WATCH, "train.py", "sound"], env=os.environ | job | {"RANK": rank}) for rank in "01"]
+    assert [task.wait(300) for task in tasks] == [0, 0]
+    for name in ("report.json", "report-1.json"):
+        report = read_report(Path(name))
+        assert report.complete
+        assert "fetch/epoch_told" in with_status(report, "pass")
+        assert "saw 1 of the job's 2 ranks" in with_status(report, "unsupported")["effects/replicas_equal"]
+
+
+def test_a_record_that_is_larger_than_the_store_takes_arrives(monkeypatch):
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
+    os.environ.update(job, TORCHELASTIC_USE_AGENT_STORE="True")
+    large = Record(rank=1, faults=[os.urandom(9 * 2**20).hex()])  # It does not compress to under 8 MiB.
+    for rank, record in (("1", large), ("0", Record())):
+        monkeypatch.setenv("RANK", rank)
+        gathered = gather([record], 0, succeeded=False)
+    assert [record.faults for record in gathered.records] == [[], large.faults]
+
+
 def test_blocks_on_two_ranks_find_just_their_mistakes():
     ran = run(sys.executable, *TORCHRUN, ranks.__file__)
     assert ran.returncode == 0, ran.stderr
@@ -139,6 +260,8 @@ def test_blocks_on_two_ranks_find_just_their_mistakes():
     [
         ([], "Name the program"),
         (["missing.py"], "no such file"),
+        (["."], "folder without"),
+        (["run.sh"], "chmod"),
         (["-m", "missing"], "no module named"),
         (["--json", "train.py", "train.py"], "same file"),
         (["--html", ".", "train.py"], "it is a folder"),
@@ -147,6 +270,7 @@ def test_blocks_on_two_ranks_find_just_their_mistakes():
 )
 def test_wrong_usage_is_refused_before_the_program_runs(arguments, cause, capsys):
     Path("train.py").write_text("open('ran', 'w')")
+    Path("run.sh").write_text("#!/bin/sh\ntouch ran")
     assert main(["watch", *arguments]) == 2
     assert cause in capsys.readouterr().err
     assert not Path("ran").exists()

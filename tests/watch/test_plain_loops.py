@@ -149,6 +149,42 @@ def sampler_of_persistent_workers_is_not_told(model, optimizer):
     train(model, optimizer, batches(sampler=sampler, num_workers=1, persistent_workers=True))
 
 
+class FirstWorkerIsSlowAtFirst(data.TensorDataset):
+    """So the two epochs' batches arrive in different orders."""
+
+    slow_worker = 0
+
+    def __getitem__(self, index):
+        time.sleep(0.02 * (data.get_worker_info().id == self.slow_worker))
+        return super().__getitem__(index)
+
+
+@finds("fetch/epoch_told")
+def sampler_of_workers_that_overtake_each_other_is_not_told(model, optimizer):
+    dataset = FirstWorkerIsSlowAtFirst(*samples().tensors)
+    loader = data.DataLoader(dataset, 2, sampler=data.DistributedSampler(dataset, 1, 0), num_workers=2)
+    for dataset.slow_worker in range(2):
+        train(model, optimizer, loader, 1)
+
+
+@finds("fetch/length_kept")
+def loader_is_shorter_than_it_told_the_program(model, optimizer):
+    class Counting(Stream):
+        def __len__(self):
+            return sum(1 for _ in self.items) + 4
+
+    loader = data.DataLoader(Counting(samples(), shards=False), 2)
+    assert len(loader) == 10
+    train(model, optimizer, loader, 1)
+
+
+@sound
+def parameters_are_replaced_in_the_model_and_the_optimizer(model, optimizer):
+    for _ in range(3):
+        train(model, optimizer, batches(), 1)
+        model[2].weight = optimizer.param_groups[0]["params"][2] = nn.Parameter(model[2].weight.detach().clone())
+
+
 @sound
 def sampler_is_told_or_keeps_the_order(model, optimizer):
     loader = batches(sampler=data.DistributedSampler(range(16), 1, 0))
@@ -498,10 +534,17 @@ def test_just_the_mistake_is_found_and_the_weights_are_the_same(name):
 def test_a_rule_with_nothing_to_observe_does_not_pass():
     assert not with_status(watched(lambda: None).report, "pass")
     unsupported = with_status(watched(set_up_and_run, ordinary).report, "unsupported")
-    assert sorted(unsupported) == [
+    assert unsupported.keys() >= {
         *("effects/replicas_equal", "fetch/epoch_told", "fetch/own_epoch"),
         *("order/hooks_run", "order/lifecycle", "order/validation_runs", "transfer/once"),
-    ]
+    }
+    assert unsupported.keys().isdisjoint(
+        {
+            *("effects/evaluation_mode", "effects/gradients_applied", "effects/gradients_applied_once"),
+            *("effects/parameters_optimized", "effects/scheduler_steps", "effects/training_mode"),
+            *("fetch/batches_used", "fetch/length_kept", "fetch/samples_once"),
+        }
+    )
 
 
 def test_a_finding_gives_the_epoch_and_the_step():

@@ -31,7 +31,6 @@ OTHER_THREADS = "Several threads train, and only one is watched."
 class _Running(NamedTuple):
     work: tuple[str, bool]
     graph: Graph
-    stale: set[int]
 
 
 class BackwardSensor:
@@ -62,6 +61,8 @@ class BackwardSensor:
         self._was_captured = False
         self._unexamined = 0
         self._place = ""
+        self._stale: set[int] = set()
+        """The parameters that held an applied gradient when the latest pass began."""
 
     def attach(self) -> None:
         patcher = self._context.patcher
@@ -70,6 +71,12 @@ class BackwardSensor:
         patcher.wrap(torch.nn.Module, "zero_grad", self._before_zeroing, self._after_zeroing)
         patcher.wrap(torch.cuda.CUDAGraph, "replay", self._before_replay, self._context.spans.stop_work)
         self._context.sampling.when_resuming(self._catch_up)
+
+    def emit_early(self, parameters: list[Followed]) -> None:
+        """Emit the running pass for these parameters alone, since their optimizer steps before the pass has ended."""
+        numbers = tuple(followed.number for followed in parameters)
+        added_to = tuple(number for number in numbers if number in self._stale)
+        self._context.emit(Backward(numbers, added_to, when=self._context.position.when(self._place), times=0))
 
     def note_other_thread(self) -> None:
         """Say that another thread trains too. The watched one acts on that, since only it may emit events."""
@@ -98,12 +105,12 @@ class BackwardSensor:
         self.is_running = True
         try:
             graph = Graph(args[0])
-            stale = self._examine_before(graph)
+            self._stale = self._examine_before(graph)
             context.spans.set_evaluating(False)
             call = context.position.call
             row = call.backward_row if call else BACKWARD_ROW
             has_row = context.spans.innermost.endswith("backward")  # A trainer's hook of that name is running.
-            return _Running(context.spans.start_work("" if has_row else row), graph, stale)
+            return _Running(context.spans.start_work("" if has_row else row), graph)
         except BaseException:
             self.is_running = False
             self._loose.release()
@@ -180,7 +187,7 @@ class BackwardSensor:
             # Of an engine's gradients, all that can be told is whether its optimizer ever steps.
             if tracked.is_engines and not tracked.steps and not tracked.model_ids.isdisjoint(running.graph.leaf_ids):
                 fed[tracked] = []
-        self._emit(fed, running.stale, feeds_inputs=feeds_inputs)
+        self._emit(fed, self._stale, feeds_inputs=feeds_inputs)
         self._updaters.let_idle_ones_sleep()
         unstepped = [tracked for tracked in fed if tracked.updates > tracked.steps == 0]
         if not self._updaters.has_had_optimizer:
@@ -248,7 +255,7 @@ class BackwardSensor:
         tracked = updaters.get(target)
         if tracked is None or not tracked.is_optimizer:
             return list(updaters.awake.values())
-        updaters.wake(tracked)
+        updaters.keep_awake(tracked)
         return [tracked, *updaters.sharers_of(tracked).values()]
 
     def _before_replay(self, *_: object) -> tuple[str, bool] | None:

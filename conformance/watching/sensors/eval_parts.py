@@ -30,6 +30,11 @@ class EvalParts:
         self.changes = 0
         self._waiting: dict[str, Part] = {}
 
+    @property
+    def is_waiting(self) -> bool:
+        """Whether a part has run in eval mode, and no backward pass has reached it yet."""
+        return bool(self._waiting)
+
     def note_forward(self, parts: list[Part]) -> None:
         self._waiting.update((part.label, part) for part in parts)
         forget_oldest(self._waiting)

@@ -205,7 +205,7 @@ class Gradients:
             followed.gradient_is_unused = True
         self._updaters.wake(tracked)
         self._note_unused(tracked)
-        self.movement.note_backward(tracked, fed)
+        self.movement.note_backward(tracked, fed, ran_in_eval_mode=self._eval_parts.is_waiting)
         if not tracked.steps:
             self.unstepped[tracked.number] = tracked
             if tracked.is_optimizer and not tracked.updates and self.movement.moves_unseen(tracked):
@@ -326,6 +326,9 @@ class Gradients:
             updaters.link(optimizer, tracked)
             self._context.cannot_follow(_COPIES, Aspect.GRADIENT_USE, Aspect.OWNERSHIP)
             return
+        if move is Move.LIKELY_UPDATE:  # It is counted, and proves nothing.
+            self.use(tracked)
+            taken = []
         position = self._context.position
         self._eval_parts.note_update(tracked)
         updaters.count_update(tracked, is_step=False)

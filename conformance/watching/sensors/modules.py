@@ -184,7 +184,7 @@ class ModuleSensor:
             self._left_out = heard.event, context.position.updates
         if context.sampling.is_examining:
             for tracked in heard.scan.updaters:
-                self._updaters.wake(tracked)
+                self._updaters.wake(tracked, expects_gradients=has_grad)
                 if self._models.hides_gradients:
                     self._gradients.look_away(tracked)
         if loaders.has_own_pass:

@@ -19,6 +19,9 @@ _FIRST_PASSES = 4
 """After these, weights that have not been seen to move are compared only at each power of two."""
 _READS = 40
 _READS_OF_A_STEPPING_OPTIMIZER = 4
+_SECOND_LOOKS = 8
+"""How many passes in eval mode are looked at once the reads are used up, in every `_SECOND_LOOKS_EVERY`."""
+_SECOND_LOOKS_EVERY = 128
 _DESCENT = 0.9
 """The share of the gradient that a change has to go against. A teacher's running average does not."""
 
@@ -50,6 +53,7 @@ class _Trace:
     passes: int = 0
     passes_since_update: int = 0
     passes_per_update: int = 1
+    second_looks: int = 0
     moves_unseen: bool = False
     copy_stepped: Tracked | None = None
 
@@ -66,8 +70,14 @@ class Movement:
             trace = self._traces[tracked] = _Trace(Allowance(_READS))
         return trace
 
-    def note_backward(self, tracked: Tracked, fed: list[Followed]) -> None:
+    def note_backward(self, tracked: Tracked, fed: list[Followed], *, ran_in_eval_mode: bool) -> None:
         trace = self._trace_of(tracked)
+        if trace.passes % _SECOND_LOOKS_EVERY == 0:
+            trace.second_looks = _SECOND_LOOKS
+        # Gradients in eval mode may be measured as well as applied, so the loop's habit is no guide.
+        if ran_in_eval_mode and tracked.updates > tracked.steps and trace.reads.left <= 0 < trace.second_looks:
+            trace.second_looks -= 1
+            trace.reads = Allowance(2)
         trace.fed = fed
         trace.passes += 1
         trace.passes_since_update += 1

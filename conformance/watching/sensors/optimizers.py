@@ -242,7 +242,9 @@ class OptimizerSensor:
         repeated, is_proven = self._gradients.find_repeated(tracked, applied, had_backward=had_backward)
         sharers = self._updaters.sharers_of(tracked)
         taken = self._gradients.apply(tracked, sharers.values())
-        if had_backward and taken and not self._backward.is_running:
+        if self._backward.is_running:
+            self._backward.emit_early(taken)
+        elif had_backward and taken:
             is_fed = tracked.model_ids or any(followed.has_had_gradient for followed in taken)
             history.is_fed_unseen = not is_fed and history.grad_calls == self._backward.grad_calls
         self._eval_parts.note_update(tracked)

@@ -105,7 +105,7 @@ class SchedulerSensor:
         """Return the number of an optimizer that now updates the scheduler's parameters, at rates of its own."""
         latest = self._optimizers.latest
         own = self._optimizers.add(attributes_of(scheduler)["optimizer"])
-        if latest is None or latest is own or not own.ids <= latest.ids:
+        if latest is None or latest is own or not own.ids or not own.ids <= latest.ids:
             return None
         pairs = zip(groups_of(own.holder()), groups_of(latest.holder()), strict=False)
         shares_groups = any(ours is theirs for ours, theirs in pairs)

@@ -22,6 +22,8 @@ _READS = 4
 _MOST_SHARERS = 8
 _ALWAYS_AWAKE = 16
 _IDLE_PASSES = 2
+_PASSES_TO_WAIT = 128
+"""For the backward pass that belongs to a forward pass. An ensemble may run all its forward passes first."""
 
 
 class Held(NamedTuple):
@@ -85,7 +87,8 @@ class Tracked:
     updates: int = 0
     steps: int = 0
     """Those of the updates that were calls of an optimizer."""
-    active_at: int = 0
+    awake_until: int = 0
+    """In examined backward passes."""
 
     @property
     def number(self) -> int:
@@ -231,7 +234,7 @@ class Updaters:
                 state = Followed(next(self._numbers), id(tensor), slot, version_of(tensor), gradient_stamp(tensor))
                 followed[id(tensor)] = state
         tracked.followed = list(followed.values())
-        self.wake(tracked)
+        self.keep_awake(tracked)
 
     def _set_ids(self, tracked: Tracked, ids: frozenset[int], model_ids: frozenset[int]) -> None:
         before = tracked.ids | tracked.model_ids
@@ -292,9 +295,14 @@ class Updaters:
         """Return how many updaters exist and have made an update."""
         return len(self._updating)
 
-    def wake(self, tracked: Tracked) -> None:
-        tracked.active_at = self._passes
+    def wake(self, tracked: Tracked, *, expects_gradients: bool = False) -> None:
+        tracked.awake_until = self._passes + (_PASSES_TO_WAIT if expects_gradients else _IDLE_PASSES)
         self.awake[tracked.number] = tracked
+
+    def keep_awake(self, tracked: Tracked) -> None:
+        """Wake an updater, without cutting short its wait for a backward pass."""
+        if tracked.awake_until < self._passes + _IDLE_PASSES or tracked.number not in self.awake:
+            self.wake(tracked)
 
     def put_to_sleep(self, tracked: Tracked) -> None:
         self.awake.pop(tracked.number, None)
@@ -304,7 +312,7 @@ class Updaters:
         self._passes += 1
         if len(self.awake) > _ALWAYS_AWAKE:
             awake = self.awake.items()
-            self.awake = {key: tracked for key, tracked in awake if self._passes - tracked.active_at <= _IDLE_PASSES}
+            self.awake = {key: tracked for key, tracked in awake if tracked.awake_until >= self._passes}
 
 
 def _spread(held: list[Held]) -> list[Held]:
