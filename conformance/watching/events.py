@@ -133,7 +133,6 @@ class Pull(Event):
     """A loader gave a batch."""
 
     loader: Pass
-    when: When = START
     is_short: bool = False
     """Whether it has fewer rows than the first of its pass."""
     is_none: bool = False
@@ -207,7 +206,7 @@ class Mode:
 
 @dataclass(frozen=True, slots=True)
 class Forward(Event):
-    """An outermost module was called. Calls in the same circumstances are left out, unless a check has a `doubt`."""
+    """An outermost module was called. After two alike, further ones are left out, unless a check has a `doubt`."""
 
     is_sampled = True
 

@@ -41,7 +41,8 @@ class Sampling:
         self._sound: set[tuple[Hashable, Hashable]] = set()
         self._seen: set[tuple[Hashable, Hashable]] = set()
         """Pairs of a call and the next."""
-        self._next_search = 1
+        self.next_search = 1
+        """The number, from 1, of the next backward pass whose graph is to be searched."""
         self._searches_left = FIRST_SEARCHES
         self._on_resuming: list[Callable[[], None]] = []
 
@@ -93,19 +94,15 @@ class Sampling:
         self._doubts_before = doubts
         self._seen.clear()
 
-    def is_search_due(self, backward_pass: int) -> bool:
-        """Return whether the graph of the backward pass with this number, from 1, is to be searched."""
-        return backward_pass >= self._next_search
-
     def count_search(self, backward_pass: int) -> None:
         self._searches_left -= 1
         if not self._searches_left:
-            self._next_search = backward_pass + min(3 * backward_pass, _LONGEST_GAP)
+            self.next_search = backward_pass + min(3 * backward_pass, _LONGEST_GAP)
             self._searches_left = _LATER_SEARCHES
 
     def search_anew(self) -> None:
         """Search the coming graphs as at the start of a run."""
-        self._next_search = 0
+        self.next_search = 0
         self._searches_left = FIRST_SEARCHES
         self.examine()
 

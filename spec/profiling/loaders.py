@@ -49,6 +49,8 @@ class Meter:
 
     def __init__(self, loader: Any, collate: Callable[[Any], Any]) -> None:
         self.listeners: list[Callable[[Fetch], None]] = []
+        self.timers: list[Callable[[float, float, tuple[str, ...]], None]] = []
+        """They get only a `Fetch`'s two times and its stack, which takes less of a step's time."""
         self.describe: Callable[[Any, Any], Any] | None = None
         """Is given each batch's indices and samples, where they are made. It has to be picklable."""
         self.stall_seconds = STALL_SECONDS
@@ -81,11 +83,15 @@ class Meter:
                 described = self.describe(self._indices, samples)
         started = time.perf_counter()
         batch = self._collate(samples)
-        in_collate, knows_worker = time.perf_counter() - started, bool(_asked)
+        in_collate = time.perf_counter() - started
         worker = _torch_data().get_worker_info() if self.in_workers else None
+        if worker is None and not self.listeners:
+            for timer in self.timers:
+                timer(in_dataset, in_collate, self._stack)
+            return batch
         number = worker and object.__getattribute__(worker, "id")
         fetch = Fetch(
-            number, self._nth_pass, self._indices, in_dataset, in_collate, described, knows_worker, self._stack
+            number, self._nth_pass, self._indices, in_dataset, in_collate, described, bool(_asked), self._stack
         )
         return _deliver(self._number, fetch, batch) if worker is None else _Parcel(self._number, fetch, batch)
 
@@ -102,7 +108,7 @@ class Meter:
                     announce(Stall(self.rows[0], seconds, self._stack))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "listeners": []}
+        return {**vars(self), "listeners": [], "timers": []}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -119,6 +125,8 @@ class _Parcel:
 
 def _deliver(number: int, fetch: Fetch, batch: Any) -> Any:
     if meter := _meters.get(number):
+        for timer in meter.timers:
+            timer(fetch.dataset_seconds, fetch.collate_seconds, fetch.stack)
         for listener in meter.listeners:
             listener(fetch)
     return batch

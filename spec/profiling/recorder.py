@@ -11,7 +11,7 @@ from typing import Any
 
 from spec.profiling.call_tree import CallTree, OpenSpan
 from spec.profiling.cuda_clock import CudaClock
-from spec.profiling.loaders import Fetch, Meter
+from spec.profiling.loaders import Meter
 from spec.profiling.node import Node
 from spec.profiling.phases import is_trainers
 from spec.profiling.profile import Profile
@@ -120,18 +120,17 @@ class Recorder:
             self.evaluating = evaluating
             (self.start if evaluating else self.stop)(EVALUATION_SPAN)
 
-    def count_fetch(self, rows: tuple[str, str], fetch: Fetch) -> None:
+    def count_fetch(self, rows: tuple[str, str], in_dataset: float, in_collate: float, stack: tuple[str, ...]) -> None:
         """Count a dataset's and a `collate_fn`'s time beside the tree, which has the wait for them already."""
         with _lock:
-            self.tree.count_beside(rows[0], fetch.dataset_seconds)
-            self.tree.count_beside(rows[1], fetch.collate_seconds)
-        if fetch.stack:
-            row = rows[fetch.collate_seconds > fetch.dataset_seconds]
-            self.sampler.note(Stall(row, max(fetch.dataset_seconds, fetch.collate_seconds), fetch.stack))
+            self.tree.count_beside(rows[0], in_dataset)
+            self.tree.count_beside(rows[1], in_collate)
+        if stack:
+            self.sampler.note(Stall(rows[in_collate > in_dataset], max(in_dataset, in_collate), stack))
 
     def listen_to(self, meter: Meter) -> None:
         meter.stall_seconds = self.sampler.stall_seconds
-        meter.listeners.append(partial(self.count_fetch, meter.rows))
+        meter.timers.append(partial(self.count_fetch, meter.rows))
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` in a span on the host's clock. The usual case is written out, since a step has dozens of spans."""

@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from conformance.watching.bounds import forget_oldest
@@ -24,7 +25,7 @@ class _Account:
     is_latest_short: bool = False
     first_loss: When | None = None
 
-    def settle(self, when: When) -> None:
+    def settle(self, now: Callable[[], When]) -> None:
         """Take the uses since the latest pull off what is held."""
         if not self.uses:
             return
@@ -36,7 +37,7 @@ class _Account:
         if self.held <= self.usually_held:
             self.first_loss = None
         elif self.first_loss is None:
-            self.first_loss = when
+            self.first_loss = now()
 
 
 class BatchesUsed(Check):
@@ -71,7 +72,7 @@ class BatchesUsed(Check):
     @on(Pull)
     def _pull(self, event: Pull) -> None:
         if account := self._accounts.get(event.loader):
-            account.settle(event.when)
+            account.settle(self.now)
             account.held += not event.is_none
             account.is_countable &= not event.in_step
             account.is_latest_short = event.is_short
@@ -99,7 +100,7 @@ class BatchesUsed(Check):
         account.is_exhausted = event.is_exhausted
         if account.is_latest_short and not account.uses:  # Skipping a short last batch is `drop_last` by hand.
             account.held = max(0, account.held - 1)
-        account.settle(event.when)
+        account.settle(self.now)
         if account.is_used:
             self._judge(account, event.when)
         if not (event.is_exhausted and account.is_used):
@@ -108,7 +109,7 @@ class BatchesUsed(Check):
     @on(RunEnd)
     def _end_run(self, event: RunEnd) -> None:
         for account in self._accounts.values():
-            account.settle(event.when)
+            account.settle(self.now)
             if event.succeeded and account.is_exhausted and account.loader.stage is None:
                 account.held_after_use = account.held  # No lookahead can hand these on now.
             self._judge(account, event.when)

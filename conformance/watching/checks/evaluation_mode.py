@@ -47,7 +47,7 @@ class EvaluationMode(Check):
             return
         part = event.mode.in_training or f"a layer of {event.name}"
         may_be_meant = event.was_asked_to_train and event.stage is None
-        suspect = _Suspect(f"{part} was evaluated in training mode", event.when, may_be_meant)
+        suspect = first = _Suspect(f"{part} was evaluated in training mode", event.when, may_be_meant)
         if event.loader is not None:
             suspect = self._in_passes.setdefault(event.loader, suspect)
             forget_oldest(self._in_passes)
@@ -62,7 +62,8 @@ class EvaluationMode(Check):
         is_partly_in_training = not event.mode.in_training
         may_train_unseen = event.stage is None and event.has_grad and not self._updates
         suspect.is_meant |= event.stage == "predict" or is_partly_in_training or event.is_repeat or may_train_unseen
-        self.doubt()
+        if not event.has_grad or suspect is not first:  # Every training epoch begins with one such call.
+            self.doubt()
 
     @on(Update)
     def _update(self, event: Update) -> None:

@@ -1,4 +1,3 @@
-from collections import Counter
 from dataclasses import dataclass, field
 
 from conformance.watching.bounds import forget_oldest
@@ -11,7 +10,7 @@ class _Transfers:
     """The transfer hooks of one call of a trainer."""
 
     judged: list[TransferFound] = field(default_factory=list)
-    on_this_batch: Counter[Hook] = field(default_factory=Counter)
+    on_this_batch: dict[Hook, int] = field(default_factory=dict)
     second_call: dict[Hook, When] = field(default_factory=dict)
 
 
@@ -35,9 +34,9 @@ class TransferOnce(Check):
     @on(HookCall)
     def _count(self, event: HookCall) -> None:
         hook = event.hook
-        if event.has_current_batch and (transfers := self._calls.get(hook.call)):
-            transfers.on_this_batch[hook] += 1
-            if transfers.on_this_batch[hook] == 2 and hook not in transfers.second_call:
+        if event.has_current_batch and not hook.site and (transfers := self._calls.get(hook.call)):
+            calls = transfers.on_this_batch[hook] = transfers.on_this_batch.get(hook, 0) + 1
+            if calls == 2 and hook not in transfers.second_call:
                 transfers.second_call[hook] = self.now()
 
     @on(BatchEnd)
@@ -48,14 +47,14 @@ class TransferOnce(Check):
         if event.stage is not None:
             self.observed = True
             for found in list(transfers.judged):
-                if transfers.on_this_batch[found.hook] != 1:
+                if transfers.on_this_batch.get(found.hook) != 1:
                     self._report_first(found, transfers, event.stage)
         transfers.on_this_batch.clear()
 
     def _report_first(self, found: TransferFound, transfers: _Transfers, stage: str) -> None:
         hook = found.hook
         transfers.judged.remove(found)
-        if calls := transfers.on_this_batch[hook]:
+        if calls := transfers.on_this_batch.get(hook):
             seen = f"{hook.title} ran {calls} times on a batch of the {stage} stage"
             when = transfers.second_call[hook]
         else:

@@ -7,19 +7,20 @@ with its object.
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from operator import getitem
 from types import FunctionType, ModuleType
 from typing import Any
 
-from conformance.watching.events import BatchUse, CallEnd, CutShort, Defined, Hook
+from conformance.watching.events import CallEnd, CutShort, Defined, Hook, HookCall
 from conformance.watching.integration import Integration
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import Patcher, can_wrap
 from conformance.watching.runtime.places import defined_at
 from conformance.watching.runtime.position import TrainerCall
 from conformance.watching.runtime.static import attribute, attributes_of, defining_class, is_method
-from conformance.watching.sensors.loaders import fetch_row
+from conformance.watching.sensors.loaders import batch_use, fetch_row
 from spec.signatures import signature_of
 
 _call_numbers = count()
@@ -38,9 +39,10 @@ class WrappedHook:
     after: Callable[["WrappedHook", Any, BaseException | None], None] | None = None
     calls: int = 0
 
-    @property
-    def name(self) -> str:
-        return self.hook.name
+    def __post_init__(self) -> None:
+        self.name = self.hook.name
+        self.usual_call = HookCall(self.hook, has_current_batch=True)
+        """The event for a call by the trainer."""
 
     def defined(self, occasion: str | None, obstacle: str = "") -> Defined:
         return Defined(self.hook.title, self.hook.place, self.calls, occasion, obstacle)
@@ -106,12 +108,11 @@ class HookedCall(TrainerCall):
     def fetch_row(self, loader: Any) -> str | None:
         return fetch_row(self.stage or "train")
 
-    def count_step(self) -> None:
-        stage = self.stage or "train"
+    def count_step(self, stage: str) -> None:
         if self.context.sampling.is_examining:
             self.context.position.ask_trainer()
         self.steps[stage] += 1
-        self.context.emit(BatchUse(stage, stage))
+        self.context.emit(batch_use(stage, stage))
 
     def is_new(self, host: Any) -> bool:
         return host is not None and id(host) not in self._labels
@@ -138,7 +139,8 @@ class HookedCall(TrainerCall):
             self._wrap_on_class(wrapped)
         elif attributes_of(host):
             bound = method if is_assigned else _bind(method, host)
-            observed = self.patcher.observed(bound, lambda args, _: self._enter(wrapped, args), self._leave)
+            table = self._tables[id(host), name] = {id(None): wrapped}
+            observed = self.patcher.observed(bound, lambda args, _: self._enter(table, (None, *args), {}), self._leave)
             self.patcher.set_own(host, name, _Assigned(bound, observed))
         return wrapped
 
@@ -148,21 +150,17 @@ class HookedCall(TrainerCall):
             kind = defining_class(kind, wrapped.name) or kind
         key = id(kind), wrapped.name
         if key not in self._tables:
-            table = self._tables[key] = {}
-
-            def enter(args: Arguments, _: Keywords) -> WrappedHook | None:
-                found = table.get(id(args[0])) if args else None
-                return None if found is None else self._enter(found, args[1:])
-
-            self.patcher.wrap(kind, wrapped.name, enter, self._leave)
+            self._tables[key] = {}
+            self.patcher.wrap(kind, wrapped.name, partial(self._enter, self._tables[key]), self._leave)
         self._tables[key][id(wrapped.host)] = wrapped
 
-    def _enter(self, wrapped: WrappedHook, args: Arguments) -> WrappedHook | None:
-        if self.is_over or self.context.position.call is not self or wrapped in self.running:
+    def _enter(self, table: dict[int, WrappedHook], args: Arguments, _: Keywords) -> WrappedHook | None:
+        wrapped = table.get(id(args[0])) if args else None
+        if wrapped is None or self.context.position.call is not self or wrapped in self.running:
             return None
         wrapped.calls += 1
         if wrapped.before is not None:
-            wrapped.before(wrapped, args)
+            wrapped.before(wrapped, args[1:])
         self.running.append(wrapped)
         self.in_hook = True
         self.context.spans.start(wrapped.row)

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from conformance.watching.events import (
@@ -54,29 +55,7 @@ class _Epoch:
     is_cut_short: bool = False
 
 
-class _Batch:
-    """The batch that the trainer is working on."""
-
-    def __init__(self) -> None:
-        self.stepped_in: str | None = None
-        """The stage, once a step has got it."""
-        self.forms: list[Hashable] = []
-        """What the transfer hooks have made of it."""
-        self.objects: list[object] = []
-        """The same, where that holds no tensor. They are let go when the step ends."""
-
-    def add_form(self, batch: object) -> None:
-        tensor = first_tensor(batch)
-        if tensor is None:
-            self.objects.append(batch)
-        else:
-            self.forms.append(identity_of(tensor))
-
-    def has_form(self, batch: object) -> bool:
-        tensor = first_tensor(batch)
-        if tensor is None:
-            return batch is not None and any(known is batch for known in self.objects)
-        return identity_of(tensor) in self.forms
+_batch_end = lru_cache(maxsize=16)(BatchEnd)
 
 
 class LightningCall(FetchingCall):
@@ -94,8 +73,14 @@ class LightningCall(FetchingCall):
         self._lookalikes: dict[WrappedHook, Lookalike] = {}
         self._added_late: set[int] = set()
         """The ids of callbacks that were added during the run, and may have missed their occasions."""
-        self._batch = _Batch()
-        self._has_new_batch = True
+        self._stepped_in: str | None = None
+        """The stage, once a step has got the current batch."""
+        self._transferred: object = None
+        """That batch, for as long as the trainer holds it too: from the last transfer hook to the step's end."""
+        self._earlier_forms: list[Hashable] = []
+        """What the other transfer hooks have made of it."""
+        self._fetches_at_batch = -1
+        """How many batches had been fetched when the current one began."""
         self._feeding_itself: set[str | None] = set()
         """The stages whose step takes `dataloader_iter`."""
         self._called_by_such_a_step: set[WrappedHook] = set()
@@ -244,7 +229,7 @@ class LightningCall(FetchingCall):
         if not wrapped.hook.site:
             return
         if caller is None:
-            self.context.emit(HookCall(wrapped.hook))
+            self.context.emit(wrapped.usual_call)
         elif not users_call():
             self.cut_short()  # A hook has started one of the trainer's loops, as a rate finder does.
         elif not _is_borrowed(wrapped, caller):
@@ -274,43 +259,53 @@ class LightningCall(FetchingCall):
 
     # Batches.
 
-    def note_batch(self) -> None:
-        self._has_new_batch = True
-
     def note_training_pass(self) -> None:
         self._note_schedulers()
 
     def _before_transfer(self, wrapped: WrappedHook, args: Arguments) -> None:
         caller = self._caller_of(wrapped) if self.running else None
-        if caller is None and wrapped.name == self._first_transfer and (self._batch.stepped_in or self._has_new_batch):
+        is_new_batch = self._stepped_in or self._fetches_at_batch != self.fetches.batches
+        if caller is None and wrapped.name == self._first_transfer and is_new_batch:
             self._end_batch()
-            self._has_new_batch = False
+            self._fetches_at_batch = self.fetches.batches
         if caller is None or caller.name in TRANSFERS:
-            self.context.emit(HookCall(wrapped.hook, has_current_batch=True))
+            self.context.emit(wrapped.usual_call)
             return
         if self.stage in self._feeding_itself:
             self._called_by_such_a_step.add(wrapped)
-        self.context.emit(HookCall(wrapped.hook, caller.hook, bool(args) and self._batch.has_form(args[0])))
+        self.context.emit(HookCall(wrapped.hook, caller.hook, bool(args) and self._is_current_batch(args[0])))
+
+    def _is_current_batch(self, given: object) -> bool:
+        tensor = first_tensor(given)
+        if tensor is None:
+            return given is not None and given is self._transferred
+        return tensor is first_tensor(self._transferred) or identity_of(tensor) in self._earlier_forms
 
     def _after_transfer(self, wrapped: WrappedHook, result: Any, _: object) -> None:
-        if not self.in_step and (wrapped.hook.place or wrapped.name == self._last_transfer):
-            self._batch.add_form(result)
+        if self.in_step:
+            return
+        if wrapped.name == self._last_transfer:
+            self._transferred = result
+        elif wrapped.hook.place and (tensor := first_tensor(result)) is not None:
+            self._earlier_forms.append(identity_of(tensor))
 
     def _end_batch(self) -> None:
-        stage = self._batch.stepped_in
-        self.context.emit(BatchEnd(self.number, None if stage in self._feeding_itself else stage))
-        self._batch = _Batch()
+        stage = self._stepped_in
+        self.context.emit(_batch_end(self.number, None if stage in self._feeding_itself else stage))
+        self._stepped_in = None
+        self._transferred = None
+        self._earlier_forms.clear()
 
     def _before_step(self, wrapped: WrappedHook) -> None:
         if wrapped.calls == 1:
             self._prepare_first_step(wrapped)
-        if self._batch.stepped_in and self._has_new_batch:  # No transfer has announced it.
+        if self._stepped_in and self._fetches_at_batch != self.fetches.batches:  # No transfer has announced it.
             self._end_batch()
-        if not self._batch.stepped_in:  # A closure, or a second optimizer, takes the same batch again.
-            stage = self._batch.stepped_in = self.stage or "train"
-            self._has_new_batch = False
+        if not self._stepped_in:  # A closure, or a second optimizer, takes the same batch again.
+            stage = self._stepped_in = self.stage or "train"
+            self._fetches_at_batch = self.fetches.batches
             self._epoch.steps += stage == "train"
-            self.count_step()
+            self.count_step(stage)
         self.in_step = True
 
     def _prepare_first_step(self, wrapped: WrappedHook) -> None:
@@ -322,7 +317,7 @@ class LightningCall(FetchingCall):
     def _after_step(self, *_: object) -> None:
         self.in_step = self.in_hook and any(outer.name in STEPS and outer.host is self.model for outer in self.running)
         if not self.in_step:
-            self._batch.objects.clear()
+            self._transferred = None
 
     # Epochs, and the call's end.
 
@@ -370,7 +365,7 @@ class LightningCall(FetchingCall):
         # The trainer transfers nothing for a step that feeds itself, so the step has to, at least once.
         if self._feeding_itself and any(wrapped.name in TRANSFERS and wrapped.hook.place for wrapped in self.hooks):
             for wrapped in self._called_by_such_a_step:
-                self.context.emit(HookCall(wrapped.hook, has_current_batch=True))
+                self.context.emit(wrapped.usual_call)
             self.context.emit(BatchEnd(self.number, max(map(str, self._feeding_itself))))
         self._note_schedulers()
         if not any(hook.name == "lr_scheduler_step" and hook.hook.place and hook.calls for hook in self.hooks):

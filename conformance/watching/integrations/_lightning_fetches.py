@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch.utils.data import DataLoader
 
@@ -18,13 +18,11 @@ from conformance.watching.sensors.passes import dataset_of
 from spec.profiling.patches import looking_like
 from spec.profiling.phases import is_trainers
 
-_TRAINING_ROW = fetch_row("train")
+_TRAINING_ROWS = {ending: f"{fetch_row('train')}_{ending}" for ending in ("iter", "next")}
 
 
-class _Fetched(NamedTuple):
-    batch: Any = None
-    loader_index: int | None = None
-    is_end: bool = False
+_Fetched = tuple[Any, int | None] | None
+"""A batch with its loader's index, if the trainer says that. `None` at the end of the data."""
 
 
 class FetchingCall(HookedCall):
@@ -34,9 +32,6 @@ class FetchingCall(HookedCall):
 
     def note_training_pass(self) -> None:
         """Take note that a pass over the training data begins."""
-
-    def note_batch(self) -> None:
-        """Take note that a batch has been fetched."""
 
     def fetch_row(self, loader: Any) -> str:
         return self.fetches.row(loader)
@@ -48,6 +43,7 @@ class Fetches:
     def __init__(self, call: FetchingCall, trainer: Any) -> None:
         self.has_run_dry = False
         """Whether the training loader has ended before its length in this pass."""
+        self.batches = 0
         self._call = call
         self._trainer = trainer
         self._loader_index = 0
@@ -59,7 +55,7 @@ class Fetches:
     def row(self, loader: Any) -> str:
         stage = self._call.stage or "train"
         if stage == "train":
-            return _TRAINING_ROW
+            return fetch_row(stage)
         if loader is not None:
             given = getattr(self._trainer, f"{'val' if stage == 'sanity' else stage}_dataloaders", None)
             datasets = map(dataset_of, parts_of(given) or [given])
@@ -81,21 +77,22 @@ class Fetches:
             self._loader_index = 0
             self._from_this_loader = 0
 
-    def note(self, fetched: _Fetched) -> None:
-        call = self._call
-        if not fetched.is_end:
-            call.note_batch()
-            if fetched.batch is None:
-                call.cut_short()  # Lightning skips such a batch.
-        if call.stage == "train":
-            self._note_training_fetch(fetched)
-        elif fetched.loader_index is None or fetched.loader_index == self._loader_index:
+    def note(self, fetched: _Fetched, stage: str | None) -> None:
+        batch, loader_index = fetched or (None, None)
+        if fetched is not None:
+            self.batches += 1
+            if batch is None:
+                self._call.cut_short()  # Lightning skips such a batch.
+        if stage == "train":
+            if fetched is None or self._own_pass is not None or self._batches_before_pass is not None:
+                self._note_training_fetch(batch, is_end=fetched is None)
+        elif loader_index is None or loader_index == self._loader_index:
             self._from_this_loader += 1
         else:
-            self._loader_index = fetched.loader_index
+            self._loader_index = loader_index
             self._from_this_loader = 1
 
-    def _note_training_fetch(self, fetched: _Fetched) -> None:
+    def _note_training_fetch(self, batch: Any, *, is_end: bool) -> None:
         loaders = self._call.sensors.loaders
         if self._batches_before_pass == self._call.context.position.batches:
             loader = self._trainer.train_dataloader
@@ -103,14 +100,17 @@ class Fetches:
             if parts_of(loader) is None and not is_a(loader, DataLoader):
                 self._own_pass = loaders.begin(loader, id(self), "train")
         self._batches_before_pass = None
-        if fetched.is_end and self._trainer.num_training_batches != float("inf"):
+        if is_end and self._trainer.num_training_batches != float("inf"):
             self.has_run_dry = True
         if self._own_pass is None or self._own_pass.is_over:
             return
-        if fetched.is_end:
+        if is_end:
             loaders.end(self._own_pass, is_exhausted=True)
         else:
-            loaders.pulled(self._own_pass, fetched.batch)
+            loaders.pulled(self._own_pass, batch)
+
+
+_Token = tuple[FetchingCall, str | None, Arguments, Fetching]
 
 
 @dataclass
@@ -124,26 +124,29 @@ class _FetchObserver:
     loader_of: Callable[[Any], Any] | None = None
     row: str = ""
 
-    def enter(self, args: Arguments, _: object) -> tuple[FetchingCall, Arguments, Fetching] | None:
+    def enter(self, args: Arguments, _: object) -> _Token | None:
         call = self.context.position.call
         if not isinstance(call, FetchingCall) or (call.in_hook and not call.in_step):
             return None
         if self.ending == "iter":
             call.fetches.begin_pass()
-        row = self.row
-        if not row:
-            loader = None if self.loader_of is None else self.loader_of(args[0])
-            row = f"{call.fetches.row(loader)}_{self.ending}"
+        stage = call.stage
+        if self.row:
+            row = self.row
+        elif stage == "train":
+            row = _TRAINING_ROWS[self.ending]
+        else:
+            row = f"{call.fetches.row(None if self.loader_of is None else self.loader_of(args[0]))}_{self.ending}"
         # A fetch ahead is made inside `iter`, and gets its own row there.
-        return call, args, call.sensors.loaders.start_fetch(row)
+        return call, stage, args, call.sensors.loaders.start_fetch(row)
 
-    def leave(self, token: tuple[FetchingCall, Arguments, Fetching], result: Any, error: BaseException | None) -> None:
-        call, args, fetching = token
+    def leave(self, token: _Token, result: Any, error: BaseException | None) -> None:
+        call, stage, args, fetching = token
         call.sensors.loaders.stop_fetch(fetching)
         if self.unpack is not None and error is None:
-            call.fetches.note(self.unpack(result, args))
+            call.fetches.note(self.unpack(result, args), stage)
         elif self.unpack is not None and type(error) is StopIteration:
-            call.fetches.note(_Fetched(is_end=True))
+            call.fetches.note(None, stage)
 
 
 def attach(context: Context, library: ModuleType) -> None:
@@ -185,15 +188,15 @@ def _fetchers_loader(fetcher: Any) -> Any:
 
 
 def _fetchers_batch(_: object, args: Arguments) -> _Fetched:
-    return _Fetched(args[0].batches[-1])
+    return args[0].batches[-1], None
 
 
 def _without_indices(result: Any, _: object) -> _Fetched:
     if type(result) is tuple and len(result) == 3 and type(result[1]) is type(result[2]) is int:
-        return _Fetched(result[0], result[2])
-    return _Fetched(result)
+        return result[0], result[2]
+    return result, None
 
 
 def _unless_default(result: Any, args: Arguments) -> _Fetched:
     """Unpack the result of `next(iterator, default)`."""
-    return _Fetched(is_end=True) if len(args) > 1 and result is args[1] else _Fetched(result)
+    return None if len(args) > 1 and result is args[1] else (result, None)

@@ -11,8 +11,7 @@ from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.static import attributes_of, is_a
 from conformance.watching.sensors.engines import Layout
 from conformance.watching.sensors.models import children_of, modules_of, own_parameters
-from conformance.watching.sensors.optimizers import Step
-from conformance.watching.sensors.updaters import Tracked
+from conformance.watching.sensors.updaters import Step, Tracked
 
 _REASON = "DeepSpeed moves gradients and parameters into buffers of its own, and clears the gradients itself."
 

@@ -17,8 +17,7 @@ from conformance.watching.runtime.reading import peek
 from conformance.watching.runtime.static import attributes_of, is_a
 from conformance.watching.runtime.tensors import device_of, first_tensor
 from conformance.watching.sensors.models import Slot
-from conformance.watching.sensors.optimizers import Step
-from conformance.watching.sensors.updaters import Held
+from conformance.watching.sensors.updaters import Held, Step
 
 _LAYERS_WITH_A_MODE = ("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise", "BatchNormalization")
 

@@ -140,7 +140,7 @@ class _Loop(HookedCall):
             if batch == given:
                 self._emit_prefetched(fetched_in, is_batch=True)
                 break
-        self.count_step()
+        self.count_step(self._stage)
 
     def _after_step(self, *_: object) -> None:
         self.in_step = False

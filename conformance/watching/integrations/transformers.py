@@ -195,7 +195,7 @@ class _TrainerCall(HookedCall):
     def _before_step(self, *_: object) -> None:
         if not self.running:
             self.in_step = True
-            self.count_step()
+            self.count_step(self._stage)
 
     def _after_step(self, _: WrappedHook, result: object, error: BaseException | None) -> None:
         if not self.running:

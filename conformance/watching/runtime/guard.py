@@ -6,6 +6,7 @@ from collections.abc import Callable
 from threading import get_ident
 from typing import Any
 
+from conformance.watching.runtime.static import unwrapped
 from conformance.watching.runtime.torch_private import never_compile
 
 Arguments = tuple[Any, ...]
@@ -48,26 +49,28 @@ class Observer:
     """Runs `enter` and `leave` around a call. Neither can raise into the program."""
 
     def __init__(self, guard: Guard, enter: Enter, leave: Leave | None = None, *, on_any_thread: bool = False) -> None:
-        self._guard = guard
-        self._enter = enter
-        self._leave = leave
-        self._on_any_thread = on_any_thread
+        self.guard = guard
+        self.enter = enter
+        self.leave = leave or _do_nothing
+        self.on_any_thread = on_any_thread
+        for handler in (self.enter, self.leave):
+            never_compile(unwrapped(handler), nor_what_it_calls=True)
 
     def before(self, args: Arguments, kwargs: Keywords) -> Any:
-        thread = self._guard.thread
-        if thread == get_ident() or (self._on_any_thread and thread is not None):
+        thread = self.guard.thread
+        if thread == get_ident() or (self.on_any_thread and thread is not None):
             try:
-                return self._enter(args, kwargs)
+                return self.enter(args, kwargs)
             except Exception:
-                self._guard.fault()
+                self.guard.fault()
         return None
 
     def after(self, token: Any, result: Any, error: BaseException | None) -> None:
-        if self._leave is not None and self._guard.thread is not None:
+        if self.guard.thread is not None:
             try:
-                self._leave(token, result, error)
+                self.leave(token, result, error)
             except Exception:
-                self._guard.fault()
+                self.guard.fault()
 
     def failed(self, token: Any, error: BaseException) -> None:
         """As `after`. It also takes the wrapper's frame out of the traceback, which the program may print."""
@@ -82,5 +85,9 @@ class Observer:
         return type(None), ()
 
 
-for _method in (Observer.before, Observer.after, Observer.failed):
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+for _method in (Guard.fault, Observer.before, Observer.after, Observer.failed):
     never_compile(_method, nor_what_it_calls=True)

@@ -7,6 +7,7 @@ signatures, errors for wrong arguments, pickles and TorchScript find what they w
 import inspect
 from collections.abc import Callable
 from functools import cache
+from threading import get_ident
 from types import CellType, CodeType, FunctionType
 from typing import Any, NamedTuple
 from weakref import ref
@@ -14,27 +15,45 @@ from weakref import ref
 from torch.compiler import is_dynamo_compiling
 
 from conformance.watching.runtime.guard import Arguments, Enter, Guard, Keywords, Leave, Observer
-from conformance.watching.runtime.static import attributes_of, class_attribute
+from conformance.watching.runtime.static import attributes_of, class_attribute, unwrapped
 from conformance.watching.runtime.torch_private import never_compile
 from spec.profiling.patches import Patches, looking_like
 from spec.profiling.places import WRAPPER_FILE
 
-# Compiled code sees the function alone.
+# Compiled code sees the function alone. The rest is `Observer.before` and `after`, written out: a step has a dozen
+# wrappers, and two more calls in each would be a tenth of the watcher's cost.
 _TEMPLATE = """
-def enclosing(_function_, _observer_, _is_compiling_):
+def enclosing(_function_, _observer_, _is_compiling_, _get_ident_, _exception_, _any_exception_):
     def wrapper({parameters}):
         if _is_compiling_() or _observer_ is None:
             return _function_({arguments})
-        _token_ = _observer_.before(({positional}), {{{keywords}}})
+        _guard_ = _observer_.guard
+        _token_ = None
+        if _guard_.thread == _get_ident_() or (_observer_.on_any_thread and _guard_.thread is not None):
+            try:
+                _token_ = _observer_.enter(({positional}), {{{keywords}}})
+            except _exception_:
+                _guard_.fault()
         try:
             _result_ = _function_({arguments})
-        except BaseException as _error_:
+        except _any_exception_ as _error_:
             _observer_.failed(_token_, _error_)
             raise
-        if _token_ is not None:
-            _observer_.after(_token_, _result_, None)
+        if _token_ is not None and _guard_.thread is not None:
+            try:
+                _observer_.leave(_token_, _result_, None)
+            except _exception_:
+                _guard_.fault()
         return _result_
 """
+_CONSTANTS = {
+    "_is_compiling_": is_dynamo_compiling,
+    "_get_ident_": get_ident,
+    "_exception_": Exception,  # The wrapper's globals are the function's, where any name may mean something else.
+    "_any_exception_": BaseException,
+}
+CALLBACK_DEPTH = 2
+"""How many frames lie between the function given to `Patcher.callback` and the library's code that calls back."""
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -74,7 +93,7 @@ def observed(function: Callable[..., Any], observer: Observer) -> FunctionType:
     else:  # Asking a callable object for its name or signature could run the user's code.
         code = _template(_Parameters())
         namespace = globals()
-    variables = {"_function_": function, "_observer_": observer, "_is_compiling_": is_dynamo_compiling}
+    variables = {"_function_": function, "_observer_": observer, **_CONSTANTS}
     wrapper = FunctionType(code, namespace, closure=tuple(CellType(variables[name]) for name in code.co_freevars))
     never_compile(wrapper, nor_what_it_calls=False)
     if type(function) is FunctionType:
@@ -109,10 +128,17 @@ class Patcher(Patches):
 
     def callback(self, act: Enter, *, on_any_thread: bool = False) -> Callable[..., Any]:
         """Return a function to register with a library. It returns `act`'s answer, or `None` after a fault."""
-        observer = Observer(self._guard, act, on_any_thread=on_any_thread)
+        guard = self._guard
+        never_compile(unwrapped(act), nor_what_it_calls=True)
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            return None if is_dynamo_compiling() else observer.before(args, kwargs)
+            if is_dynamo_compiling() or guard.thread is None or not (on_any_thread or guard.thread == get_ident()):
+                return None
+            try:
+                return act(args, kwargs)
+            except Exception:
+                guard.fault()
+                return None
 
         never_compile(call, nor_what_it_calls=False)
         return call

@@ -30,11 +30,6 @@ class Spans:
         self._idle_rows: dict[str, list[str]] = {}
 
     @property
-    def is_running(self) -> bool:
-        """Whether a trainer or a plain loop has begun. What comes before is set-up, and is not timed."""
-        return self._has_loop or self._calls > 0
-
-    @property
     def innermost(self) -> str:
         cuda = self.recorder.cuda
         if cuda is None:
@@ -71,8 +66,9 @@ class Spans:
             tree.top = node.parent
             node.pending.append(now - node.started)
 
-    def start_if_running(self, row: str) -> str | None:
-        return self.start(row) if self.is_running else None
+    def start_if_running(self, row: str, *_: object) -> str | None:
+        """Open a span, unless neither a trainer nor a plain loop has begun: what comes before is set-up."""
+        return self.start(row) if self._calls or self._has_loop else None
 
     def start_work(self, row: str) -> tuple[str, bool]:
         """Begin a fetch, a forward pass or a backward pass, with a span unless `row` is empty."""

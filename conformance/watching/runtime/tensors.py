@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.overrides import has_torch_function_unary
 
 from conformance.watching.runtime.static import attributes_of, class_attribute, is_a, parts_of
 from conformance.watching.runtime.torch_private import LOCAL_TENSOR, VERSION, without_dispatch_modes, without_overrides
@@ -44,6 +45,8 @@ def first_tensor(value: Any, depth: int = 3) -> torch.Tensor | None:
 
 
 def shape_of(tensor: torch.Tensor) -> torch.Size | None:
+    if not has_torch_function_unary(tensor):  # The usual case, at every step.
+        return None if tensor.is_nested else tensor.shape
     with without_overrides():
         return None if tensor.is_nested else tensor.shape
 
@@ -98,10 +101,11 @@ def copy_some_values(tensor: torch.Tensor | None, count: int = 32) -> torch.Tens
     with without_overrides(), without_dispatch_modes():
         if not _is_readable(tensor):
             return None
-        # In the order of memory, flattening copies nothing.
-        by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-        flat = tensor.detach().permute(by_stride).reshape(-1)
-        return flat[:: len(flat) // count | 1][:count].clone()
+        tensor = tensor.detach()
+        if not tensor.is_contiguous():  # In the order of memory, flattening mostly copies nothing.
+            tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).contiguous()
+        step = tensor.numel() // count | 1
+        return tensor.as_strided([min(count, -(-tensor.numel() // step))], [step]).clone()
 
 
 def read(values: torch.Tensor | None) -> list[float]:

@@ -15,6 +15,9 @@ PARAMETERS = "_parameters"
 COMPILED_MODULE = "_orig_mod"
 MODULE_CALL = "_wrapped_call_impl"
 """`Module.__call__`, under the name that it is defined by."""
+COMPILED_CALL = "_compiled_call_impl"
+PLAIN_CALL = "_call_impl"
+"""`Module.__call__` hands a call on to the first of these two, unless that is `None`."""
 RUN_BACKWARD = "_engine_run_backward"
 """The function of `torch.autograd` that both `backward` and `grad` end in."""
 WRITERS = ("_save", "_legacy_save")
@@ -55,12 +58,3 @@ def never_compile(function: Callable[..., Any], *, nor_what_it_calls: bool) -> N
         frames.set_code_exec_strategy(function.__code__, strategy(action.SKIP, inside))
     else:  # Torch 2.6.
         frames.skip_code(function.__code__)
-
-
-def inner_call(module: torch.nn.Module) -> Callable[..., Any]:
-    """Return what `Module.__call__` hands a call on to."""
-    compiled: Callable[..., Any] | None = module._compiled_call_impl  # noqa: SLF001
-    return module._call_impl if compiled is None else compiled  # noqa: SLF001
-
-
-never_compile(inner_call, nor_what_it_calls=True)

@@ -1,6 +1,7 @@
 """Observes backward passes and the clearing of gradients."""
 
-from typing import Any, NamedTuple
+from threading import get_ident
+from typing import Any
 
 import torch
 from torch.optim import Optimizer
@@ -11,7 +12,6 @@ from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import argument
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.position import BACKWARD_ROW
-from conformance.watching.runtime.static import is_a
 from conformance.watching.runtime.torch_private import RUN_BACKWARD, is_autograd_thread, is_capturing
 from conformance.watching.sensors.eval_parts import EvalParts
 from conformance.watching.sensors.gradients import Gradients
@@ -28,9 +28,8 @@ _CAPTURED = "A backward pass was captured in a CUDA graph, whose replays write g
 OTHER_THREADS = "Several threads train, and only one is watched."
 
 
-class _Running(NamedTuple):
-    work: tuple[str, bool]
-    graph: Graph
+_Running = tuple[tuple[str, bool], Graph | None]
+"""A pass's span, and its graph if the pass is examined."""
 
 
 class BackwardSensor:
@@ -100,17 +99,17 @@ class BackwardSensor:
         if not kwargs.get("accumulate_grad", True):
             self._before_grad()
             return None
-        if not self._is_watched_or_adopted():
+        if not (self._has_chosen_thread and context.guard.thread == get_ident()) and not self._adopt_thread():
             return None
         self.is_running = True
         try:
-            graph = Graph(args[0])
-            self._stale = self._examine_before(graph)
-            context.spans.set_evaluating(False)
+            graph = self._examine_before(args[0])
             call = context.position.call
+            if call is None:
+                context.spans.set_evaluating(False)
             row = call.backward_row if call else BACKWARD_ROW
             has_row = context.spans.innermost.endswith("backward")  # A trainer's hook of that name is running.
-            return _Running(context.spans.start_work("" if has_row else row), graph)
+            return context.spans.start_work("" if has_row else row), graph
         except BaseException:
             self.is_running = False
             self._loose.release()
@@ -122,7 +121,7 @@ class BackwardSensor:
             if self._context.sampling.is_examining and not self._context.spans.is_busy:
                 self._gradients.look_at_all()
 
-    def _is_watched_or_adopted(self) -> bool:
+    def _adopt_thread(self) -> bool:
         """Return whether this thread is watched. The first to train is, and after its end the next."""
         guard = self._context.guard
         is_free = not self._has_chosen_thread
@@ -135,63 +134,70 @@ class BackwardSensor:
             self.note_other_thread()
         return guard.is_watched_thread()
 
-    def _examine_before(self, graph: Graph) -> set[int]:
-        sampling = self._context.sampling
-        self._give_up_if_not_alone()
-        if not self._was_captured and is_capturing():
+    def _examine_before(self, roots: Any) -> Graph | None:
+        """Return the pass's graph, unless the pass is only timed."""
+        context = self._context
+        sampling = context.sampling
+        if self.has_other_threads:
+            self._give_up_if_not_alone()
+        may_be_captured = sampling.is_examining or context.spans.recorder.cuda is not None
+        if may_be_captured and not self._was_captured and is_capturing():
             self._was_captured = True
             self._gradients.give_up(_CAPTURED)
-        if sampling.is_search_due(self._context.position.backward_passes + 1):
+        if context.position.backward_passes + 1 >= sampling.next_search:
             sampling.examine()
         if sampling.skips(_BACKWARD):
-            return set()
+            return None
+        graph = Graph(roots)
         self._updaters.settle()
         self._loose.reach(graph)
         for tracked in self._updaters.awake.values():
             if tracked.has_lazy:
                 self._updaters.mark_changed(tracked)
         self._gradients.look_at_all()
-        return self._gradients.find_stale()
+        self._stale = self._gradients.find_stale()
+        return graph
 
     def _after(self, running: _Running, _: object, error: BaseException | None) -> None:
         context = self._context
+        work, graph = running
         self.is_running = False
-        context.spans.stop_work(running.work)
-        try:
-            if error is not None:
-                if context.sampling.is_examining:
-                    self._gradients.find_fed("", has_failed=True)
-                return
+        context.spans.stop_work(work)
+        if error is None:
             context.position.count_backward_pass()
-            self._gradients.note_backward_end()
             if self._loaders.has_own_pass:
                 self._loaders.note_use(_BACKWARD)
-            if context.sampling.is_examining:
-                self._examine_after(running)
+        if graph is None and not context.sampling.is_examining:
+            self._unexamined += 1
+            self._loaders.note_training()
+            return
+        try:
+            if error is None:
+                self._examine_after(graph or Graph(()))
             else:
-                self._unexamined += 1
-                self._loaders.note_training()
+                self._gradients.find_fed("", has_failed=True)
         finally:
+            self._stale = set()
             self._loose.release()
 
-    def _examine_after(self, running: _Running) -> None:
+    def _examine_after(self, graph: Graph) -> None:
         context = self._context
         self._place = here()
         fed = self._gradients.find_fed(self._place)
-        self._eval_parts.note_backward(running.graph)
+        self._eval_parts.note_backward(graph)
         feeds_inputs = False
-        if context.sampling.is_search_due(context.position.backward_passes):
+        if context.position.backward_passes >= context.sampling.next_search:
             context.sampling.count_search(context.position.backward_passes)
-            feeds_inputs = self._strays.search(running.graph, self._place)
+            feeds_inputs = self._strays.search(graph, self._place)
         for tracked in self._updaters.awake.values():
             # Of an engine's gradients, all that can be told is whether its optimizer ever steps.
-            if tracked.is_engines and not tracked.steps and not tracked.model_ids.isdisjoint(running.graph.leaf_ids):
+            if tracked.is_engines and not tracked.steps and not tracked.model_ids.isdisjoint(graph.leaf_ids):
                 fed[tracked] = []
         self._emit(fed, self._stale, feeds_inputs=feeds_inputs)
         self._updaters.let_idle_ones_sleep()
         unstepped = [tracked for tracked in fed if tracked.updates > tracked.steps == 0]
-        if not self._updaters.has_had_optimizer:
-            unstepped += fed
+        if not self._updaters.has_optimizer_stepped:
+            unstepped += [tracked for tracked in fed if not tracked.is_optimizer]
         self._hand_timing.after_backward(unstepped[0] if unstepped else None)
         if self._gradients.is_settled():  # The optimizers may have stepped inside the pass.
             context.sampling.rest_if_sound()
@@ -237,7 +243,7 @@ class BackwardSensor:
             for tracked in self._concerned_by(target):
                 self._gradients.look(tracked)
         row = ""
-        if is_a(target, Optimizer) and not spans.innermost.endswith("zero_grad"):
+        if Optimizer in type(target).__mro__ and not spans.innermost.endswith("zero_grad"):
             row = spans.start(f"[Optimizer]{type(target).__name__}.zero_grad")
         return target if is_examined else None, is_in_place, row
 

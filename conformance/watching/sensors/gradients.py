@@ -6,6 +6,7 @@ that no counter shows, and only a few times in a run.
 
 from collections.abc import Iterable
 
+from conformance.watching.bounds import KEPT
 from conformance.watching.events import Aspect, Clear, GradientUse, Update
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.tensors import (
@@ -22,6 +23,7 @@ from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.movement import Move, Movement
 from conformance.watching.sensors.updaters import Followed, Tracked, Updaters
 
+_FIRST_STEPS = 6
 _WRITTEN_UNSEEN = "Gradients are written without a backward pass that can be seen, as by the replay of a CUDA graph."
 _COPIES = "The optimizer updates copies of the model's parameters, such as float32 master weights."
 
@@ -39,12 +41,12 @@ class Gradients:
         self._loaders = loaders
         self._eval_parts = eval_parts
         self._with_unused: dict[int, Tracked] = {}
+        self._repeating: set[int] = set()
+        """The numbers of the optimizers that have seemed to apply a gradient again."""
         self._hidden: set[int] = set()
         """The numbers of the updaters whose gradients an engine has put aside."""
         self._fed_at = ""
         self._cleared_at = ""
-        self._in_step = False
-        self._in_closure = False
 
     def give_up(self, reason: str, *more: Aspect) -> None:
         """Stop following gradients, since what is seen of them from now on could mislead."""
@@ -89,16 +91,6 @@ class Gradients:
         self._hidden.discard(tracked.number)
         self.unstepped.pop(tracked.number, None)  # Whatever has moved its weights so far, the optimizer steps too.
         self.look(tracked)
-
-    def note_step_start(self) -> None:
-        self._in_step = True
-
-    def note_backward_end(self) -> None:
-        self._in_closure = self._in_step  # A step, such as L-BFGS's, may call its closure again.
-
-    def note_step_end(self) -> None:
-        self._in_step = False
-        self._in_closure = False
 
     def look_at_all(self) -> None:
         self._updaters.settle()
@@ -154,7 +146,10 @@ class Gradients:
             self._with_unused.pop(tracked.number, None)
 
     def _emit_clear(self, parameters: list[int]) -> None:
-        self._context.emit(Clear(tuple(parameters), self._context.position.when(self._cleared_at), self._in_closure))
+        position = self._context.position
+        step = self._updaters.step
+        in_closure = step is not None and position.backward_passes > step.backward_passes
+        self._context.emit(Clear(tuple(parameters), position.when(self._cleared_at), in_closure))
 
     # Backward passes.
 
@@ -259,6 +254,8 @@ class Gradients:
                 else:
                     is_proven = False
             repeated.append(followed.number)
+        if repeated and len(self._repeating) < KEPT:
+            self._repeating.add(tracked.number)
         if not is_written:
             return repeated, is_proven
         for followed in applied:
@@ -272,22 +269,24 @@ class Gradients:
         """Take note of an optimizer's step. Return its parameters that had gradients."""
         self.unstepped.pop(tracked.number, None)
         self.movement.note_step(tracked)
-        taken = self._mark_applied(tracked.followed)
+        # The next step may come without a backward pass, and then has to be compared with this one.
+        keeps_values = tracked.number in self._repeating or tracked.steps < _FIRST_STEPS
+        taken = self._mark_applied(tracked.followed, keeps_values=keeps_values)
         self._note_unused(tracked)
         if any(not followed.has_had_gradient for followed in taken):
             for hand in self.unstepped.values():
                 if not hand.is_optimizer:
                     self.movement.note_step_on_copies(tracked, hand)
         for sharer in sharers:
-            shared = self._mark_applied([followed for followed in sharer.followed if tracked.has(followed.identity)])
+            shared = [followed for followed in sharer.followed if tracked.has(followed.identity)]
+            taken += self._mark_applied(shared, keeps_values=sharer.number in self._repeating)
             self.unstepped.pop(sharer.number, None)
             self._note_unused(sharer)
-            taken += shared
         return taken
 
-    def _mark_applied(self, parameters: list[Followed]) -> list[Followed]:
+    def _mark_applied(self, parameters: list[Followed], *, keeps_values: bool) -> list[Followed]:
         taken = []
-        may_copy = self._context.sampling.may_copy()
+        may_copy = keeps_values and self._context.sampling.may_copy()
         for followed in parameters:
             followed.gradient_is_unused = False
             if (tensor := followed.tensor()) is None:

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any
 from weakref import ref
@@ -31,6 +32,8 @@ _ALONG = 4
 _EVALUATES_AFTER = 8
 """A pass with more batches than this and no backward pass is evaluation, with or without `no_grad`."""
 
+batch_use = lru_cache(maxsize=256)(BatchUse)
+"""Makes that event. A run repeats a few of them at every step."""
 Fetching = tuple[tuple[str, bool], bool]
 """What `start_fetch` returns, and `stop_fetch` takes."""
 
@@ -41,6 +44,9 @@ def fetch_row(stage: str, index: int = 0) -> str:
         return "[TrainingEpochLoop].train_dataloader"
     loop = "PredictionEpochLoop" if stage == "predict" else "EvaluationEpochLoop"
     return f"[{loop}].{stage}_dataloader_idx_{index}"
+
+
+_TRAINING_FETCH = f"{fetch_row('train')}_next"
 
 
 @dataclass
@@ -79,6 +85,10 @@ class OpenPass:
     is_dropped_at_once: bool = False
     is_over: bool = False
 
+    @cached_property
+    def usual_pull(self) -> Pull:
+        return Pull(self.loader)
+
     @property
     def is_abandoned(self) -> bool:
         return self.iterator is not None and self.iterator() is None
@@ -112,6 +122,7 @@ class LoaderSensor:
         self._is_undecided = False
         """Whether a backward pass would tell something new about a pass."""
         self._trained_by = 0
+        self._sees_draws = False
         self._on_new_epoch: list[Callable[[], None]] = []
 
     @property
@@ -125,7 +136,6 @@ class LoaderSensor:
         patcher.wrap(data.DataLoader, "__len__", lambda args, _: args, self._length_stated)
         patcher.wrap(data.DataLoader, "__iter__", self._before_iter, self.stop_fetch)
         patcher.wrap(iterator, "__next__", self._before_next, self._after_next)
-        patcher.wrap(iterator, DRAW, self._before_draw, self._after_draw)
         patcher.wrap(iterator, RESTART, self._restart)
         subscriber = patcher.callback(lambda args, _: self._follow(*args), on_any_thread=True)
         metering.subscribe(subscriber)
@@ -183,7 +193,10 @@ class LoaderSensor:
         if opened.made:
             self._pass_on_samples(opened)
         in_step = position.call is not None and position.call.in_step
-        self._context.emit(Pull(opened.loader, position.when(), is_short, batch is None, in_step))
+        if is_short or batch is None or in_step:
+            self._context.emit(Pull(opened.loader, is_short, batch is None, in_step))
+        else:
+            self._context.emit(opened.usual_pull)
 
     def end(self, opened: OpenPass, *, is_exhausted: bool = False) -> None:
         if opened.is_over:
@@ -234,9 +247,10 @@ class LoaderSensor:
         is_one_batch = True
         if inputs is not None and self._shape is not None:
             tensor = first_tensor(inputs)
-            is_one_batch = tensor is None or _is_one_batch(shape_of(tensor), self._shape)
+            shape = self._shape if tensor is None else shape_of(tensor)
+            is_one_batch = shape == self._shape or _is_one_batch(shape, self._shape)
             self._shape = None
-        self._context.emit(BatchUse(user, None, trains, is_one_batch))
+        self._context.emit(batch_use(user, None, trains, is_one_batch))
 
     def note_training(self, updater: int | None = None) -> None:
         """Say that the latest batch was for training. So were those that were fetched along with it."""
@@ -309,6 +323,9 @@ class LoaderSensor:
         if is_compared:
             meter.describe = Describer(is_stream=facts.is_stream, is_batched=opened.is_batched)
             meter.listeners.append(opened.made.append)
+        if (facts.sampler or facts.shuffler) and not self._sees_draws:  # Most programs need not pay for this.
+            self._sees_draws = True
+            context.patcher.wrap(metering.iterator_class(), DRAW, self._before_draw, self._after_draw)
         if peek(loader, "persistent_workers"):
             self._persistent[id(iterator)] = opened
             forget_oldest(self._persistent, _MOST_OPEN)
@@ -325,15 +342,11 @@ class LoaderSensor:
         opened.made = earlier.made
         opened.nth_pass = earlier.nth_pass + 1
 
-    def _pass_of(self, iterator: object) -> OpenPass | None:
-        opened = self._open.get(id(iterator))
-        return None if opened is None or opened.iterator is None or opened.iterator() is not iterator else opened
-
     def _before_draw(self, args: Arguments, _: object) -> OpenPass | None:
         opened = self._open.get(id(args[0]))
         if opened is None or opened.loader.is_stream or not (opened.loader.sampler or opened.loader.shuffler):
             return None
-        return self._pass_of(args[0])
+        return None if opened.is_abandoned else opened
 
     def _after_draw(self, opened: OpenPass, drawn: Any, error: BaseException | None) -> None:
         if error is None and (indices := indices_of(drawn, is_batched=opened.is_batched)):
@@ -347,11 +360,13 @@ class LoaderSensor:
                 self._context.emit(BatchMade(opened.loader, fetch.worker or 0, *made, fetch.knows_worker))
 
     def _before_iter(self, args: Arguments, _: object) -> Fetching | None:
+        if data.get_worker_info() is not None:
+            return None
         return self._start_own_fetch(args[0], self._source(dataset_of(args[0])), None, "iter")
 
     def _before_next(self, args: Arguments, _: object) -> tuple[OpenPass, Fetching | None] | None:
-        opened = self._pass_of(args[0])
-        if opened is None:
+        opened = self._open.get(id(args[0]))
+        if opened is None or opened.iterator is None or opened.iterator() is not args[0]:
             return None
         if self.is_fetching:
             return opened, None
@@ -384,13 +399,13 @@ class LoaderSensor:
         """Begin a fetch that no trainer has put in a span."""
         spans = self._context.spans
         call = self._context.position.call
-        if self.is_fetching or spans.is_busy or (call and call.in_hook) or data.get_worker_info() is not None:
+        if self.is_fetching or spans.is_busy or (call and call.in_hook):
             return None
         row = call.fetch_row(loader) if call else None
         if row is None and opened is not None and opened.is_trained:
             spans.set_evaluating(False)
-            row = fetch_row("train")
-        elif row is None:
+            return self.start_fetch(_TRAINING_FETCH)
+        if row is None:
             evaluates = not torch.is_grad_enabled() or (opened is not None and opened.pulled > _EVALUATES_AFTER)
             spans.set_evaluating(evaluates)
             row = self._undecided_row(source, ending, evaluates=evaluates)

@@ -23,10 +23,12 @@ class LooseTensors:
 
     def reach(self, graph: Graph) -> None:
         updaters = self._updaters
-        if updaters.has_had_optimizer or any(tracked.ids for tracked in updaters.awake.values()):
-            return
         self._passes += 1
-        if self._passes > _PASSES_TO_SHOW and not (self._tracked and self._tracked.updates):
+        is_updated = self._tracked is not None and self._tracked.updates > 0
+        if updaters.has_optimizer_stepped or (self._passes > _PASSES_TO_SHOW and not is_updated):
+            return
+        others = [tracked for tracked in updaters.awake.values() if tracked is not self._tracked]
+        if any(not tracked.ids.isdisjoint(graph.leaf_ids) for tracked in others):
             return
         self._in_reach = {id(leaf): leaf for leaf in graph.leaves}
         if self._tracked is None:

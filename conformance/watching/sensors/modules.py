@@ -18,7 +18,7 @@ from conformance.watching.runtime.patching import argument
 from conformance.watching.runtime.places import here, programs_frames, users_call
 from conformance.watching.runtime.static import attributes_of
 from conformance.watching.runtime.tensors import first_tensor, identity_of, learns
-from conformance.watching.runtime.torch_private import MODULE_CALL, inner_call, never_compile
+from conformance.watching.runtime.torch_private import COMPILED_CALL, MODULE_CALL, PLAIN_CALL, never_compile
 from conformance.watching.sensors.engines import Engine
 from conformance.watching.sensors.eval_parts import EvalParts, Part
 from conformance.watching.sensors.gradients import Gradients
@@ -82,8 +82,9 @@ class ModuleSensor:
         self._eval_called_at: dict[int, tuple[Callable[[], nn.Module | None], str]] = {}
         self._scans: dict[int, _Scan] = {}
         """By a model's id, like the table above."""
+        self._heard_once: set[Hashable] = set()
         self._undoubted: dict[Hashable, _Heard] = {}
-        """By their circumstances, the calls that raised no doubt. Their repetitions are left out."""
+        """By their circumstances, the calls that were heard twice and raised no doubt. Their repetitions are left out."""
         self._left_out: tuple[Forward, int] | None = None
         """The latest such repetition with gradients, and the number of updates before it."""
         self._latest_input: Hashable = None
@@ -103,7 +104,10 @@ class ModuleSensor:
         def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(self, *args, **kwargs)
-            inner = inner_call(self) if is_torchs else partial(original, self)
+            if not is_torchs:
+                inner = partial(original, self)
+            elif (inner := getattr(self, COMPILED_CALL)) is None:
+                inner = getattr(self, PLAIN_CALL)
             if spans.is_busy or is_compiling() or (token := observer.before((self, args), kwargs)) is None:
                 return inner(*args, **kwargs)
             try:
@@ -128,6 +132,7 @@ class ModuleSensor:
 
     def _forget_modes(self) -> None:
         self._switches += 1
+        self._heard_once.clear()
         self._undoubted.clear()
 
     def _before_switch(self, args: Arguments, kwargs: Keywords) -> bool | None:
@@ -158,7 +163,8 @@ class ModuleSensor:
         has_grad = torch.is_grad_enabled()
         if self._gradients.unstepped and context.sampling.is_examining:
             self._gradients.look_for_updates_by_hand()
-        self._updaters.settle()
+        if self._updaters.unread:
+            self._updaters.settle()
         if call is None and loaders.current is not None and not has_grad:
             loaders.end_abandoned()
         self._calls += 1
@@ -213,8 +219,9 @@ class ModuleSensor:
             if torch.is_grad_enabled():
                 self._eval_parts.note_forward(scan.parts_in_eval_mode)
             heard = heard._replace(event=self._emit(model, scan, scan.mode, inputs))
-        if doubts == self._context.sampling.doubts():
+        if doubts == self._context.sampling.doubts() and circumstances in self._heard_once:
             self._undoubted[circumstances] = heard
+        self._heard_once.add(circumstances)
         return heard
 
     def announce(self, model: nn.Module, mode: Mode, inputs: Any, *, is_in_eval: bool) -> None:

@@ -136,7 +136,7 @@ class Movement:
         if tracked.updates:
             move = self._of_known_hand(trace, tensors, has_new_versions=has_new_versions, is_cleared=is_cleared)
         elif has_new_versions or is_cleared or trace.copy_stepped or _is_worth_a_look(trace.passes):
-            move = self._of_unknown_hand(trace, tensors, has_new_versions=has_new_versions)
+            move = self._of_unknown_hand(tracked, tensors, has_new_versions=has_new_versions)
         else:
             move = Move.NONE
         if move is not Move.NONE:
@@ -162,7 +162,8 @@ class Movement:
         is_due = is_cleared or trace.passes_since_update >= trace.passes_per_update
         return Move.LIKELY_UPDATE if is_due else Move.NONE
 
-    def _of_unknown_hand(self, trace: _Trace, tensors: list[torch.Tensor], *, has_new_versions: bool) -> Move:
+    def _of_unknown_hand(self, tracked: Tracked, tensors: list[torch.Tensor], *, has_new_versions: bool) -> Move:
+        trace = self._trace_of(tracked)
         if not trace.copies or not self._sampling.may_read(trace.reads):
             return Move.NONE
         now = [read(copy_some_values(tensor)) for tensor in tensors]
@@ -183,7 +184,8 @@ class Movement:
         if trace.copy_stepped is not None:
             return Move.COPY
         # Beside an optimizer, weights that climb their gradient are a perturbation, or a target that follows a learner.
-        climbs = along >= _DESCENT * (against + along) and not self._updaters.has_had_optimizer
+        is_alone = not (tracked.is_optimizer or self._updaters.has_optimizer_stepped)
+        climbs = is_alone and along >= _DESCENT * (against + along)
         return Move.UPDATE if against >= _DESCENT * (against + along) or climbs else Move.NONE
 
 

@@ -1,11 +1,11 @@
 """Observes optimizers: their making and their steps."""
 
 import gc
-from collections import Counter
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import compress
-from types import CodeType
+from threading import get_ident
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.events import Aspect, Update, Updater
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Keywords
-from conformance.watching.runtime.patching import argument
+from conformance.watching.runtime.patching import CALLBACK_DEPTH, argument
 from conformance.watching.runtime.places import here, programs_frames
 from conformance.watching.runtime.static import attributes_of
 from conformance.watching.runtime.tensors import device_of
@@ -26,23 +26,9 @@ from conformance.watching.sensors.eval_parts import EvalParts
 from conformance.watching.sensors.gradients import Gradients
 from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.replicas import Replicas
-from conformance.watching.sensors.updaters import Followed, Tracked, Updaters, groups_of, innermost
+from conformance.watching.sensors.updaters import Followed, Step, Tracked, Updaters, groups_of, innermost
 
 _UNKNOWN_ENGINE = "The optimizer's gradients do not come from the backward passes in a way that can be followed."
-
-
-@dataclass
-class Step:
-    """A step that is running."""
-
-    tracked: Tracked
-    row: str
-    applied: list[Followed] | None
-    """The gradients that an earlier update had applied, if the step's start was examined."""
-    backward_passes: int
-    frame: tuple[int, CodeType] | None = None
-    """The id and the code of torch's frame that calls the hooks. Holding the frame would keep its variables alive."""
-    has_inner_step: bool = False
 
 
 @dataclass
@@ -76,9 +62,8 @@ class OptimizerSensor:
         self._backward = backward
         self._eval_parts = eval_parts
         self._replicas = replicas
-        self._step: Step | None = None
         self._histories: dict[int, _History] = {}
-        self._unexamined: Counter[Updater] = Counter()
+        self._unexamined: dict[Updater, int] = {}
         self._after_next_update: Callable[[], None] | None = None
 
     def attach(self) -> None:
@@ -119,43 +104,38 @@ class OptimizerSensor:
 
     # Torch's optimizers, through its hooks.
 
-    def _may_act(self) -> bool:
-        """Return whether this is the watched thread, or one of autograd's while the watched thread waits for it."""
-        backward = self._backward
-        if self._context.guard.is_watched_thread():
-            return True
-        return backward.is_running and (is_autograd_thread() or not backward.has_other_threads)
+    def _is_helping_the_watched_thread(self) -> bool:
+        """Return whether this is one of autograd's threads, which the watched thread waits for."""
+        return self._backward.is_running and (is_autograd_thread() or not self._backward.has_other_threads)
 
     def _before_step(self, args: Arguments, _: object) -> None:
-        if not self._may_act():
+        if self._context.guard.thread != get_ident() and not self._is_helping_the_watched_thread():
             self._backward.note_other_thread()
             return
-        frames = programs_frames()
-        frame = next(frames)
-        if (outer := self._step) is not None:
-            if outer.frame is None or any((id(other), other.f_code) == outer.frame for other in frames):
+        frame = sys._getframe(CALLBACK_DEPTH)  # noqa: SLF001 (documented, despite its name)
+        if (outer := self._updaters.step) is not None:
+            around = (other for other in programs_frames() if other is not frame)
+            if outer.frame is None or any((id(other), other.f_code) == outer.frame for other in around):
                 outer.has_inner_step = True
                 return
             self.abandon_step()  # Torch calls no hook after a step that has failed.
         optimizer = args[0]
-        tracked = self.add(optimizer)
+        tracked = self._updaters.get(optimizer) or self.add(optimizer)
         if self._context.sampling.is_examining and tracked.listed != _count_parameters(optimizer):
             self._updaters.mark_changed(tracked)
-        step = self.begin_step(tracked)
-        step.frame = id(frame), frame.f_code
+        self.begin_step(tracked).frame = id(frame), frame.f_code
 
     def _after_step(self, *_: object) -> None:
-        step = self._step
-        if step is not None and step.frame is not None and self._may_act():
-            frame = next(programs_frames())
-            if (id(frame), frame.f_code) == step.frame:
-                self.end_step()
+        step = self._updaters.step
+        frame = sys._getframe(CALLBACK_DEPTH)  # noqa: SLF001
+        if step is not None and step.frame == (id(frame), frame.f_code):
+            self.end_step()
 
     # Any optimizer's step. An integration calls these for its library's.
 
     @property
     def is_stepping(self) -> bool:
-        return self._step is not None
+        return self._updaters.step is not None
 
     def begin_step(self, tracked: Tracked) -> Step:
         context = self._context
@@ -170,10 +150,9 @@ class OptimizerSensor:
             applied = _applied(tracked)
         if context.position.world_size > 1:
             self._replicas.before_update(tracked)
-        self._gradients.note_step_start()
-        row = context.spans.start(f"[Optimizer]{tracked.updater.name}.step")
-        self._step = Step(tracked, row, applied, context.position.backward_passes)
-        return self._step
+        step = Step(tracked, context.spans.start(tracked.row), applied, context.position.backward_passes)
+        self._updaters.set_step(step)
+        return step
 
     def _prepare_first_step(self, tracked: Tracked) -> None:
         context = self._context
@@ -186,15 +165,14 @@ class OptimizerSensor:
 
     def abandon_step(self) -> None:
         """End a step that has updated nothing."""
-        step = self._step
-        self._step = None
-        self._gradients.note_step_end()
+        step = self._updaters.step
+        self._updaters.set_step(None)
         if step is not None and step.row in self._context.spans.recorder.open_spans():
             self._context.spans.stop(step.row)
 
     def skip_step(self) -> None:
         """End a step that has left its gradients unapplied on purpose, as after an overflow."""
-        step = self._step
+        step = self._updaters.step
         self.abandon_step()
         if step is not None:
             self._context.sampling.examine()
@@ -203,11 +181,10 @@ class OptimizerSensor:
     def end_step(self) -> None:
         context = self._context
         position = context.position
-        step = self._step
+        step = self._updaters.step
         assert step is not None
         tracked = step.tracked
-        self._step = None
-        self._gradients.note_step_end()
+        self._updaters.set_step(None)
         context.spans.stop(step.row)
         history = self._histories.get(tracked.number)
         if history is None:
@@ -221,7 +198,7 @@ class OptimizerSensor:
         if position.world_size > 1:
             self._replicas.after_update(tracked)
         if context.sampling.skips(tracked.number):
-            self._unexamined[tracked.updater] += 1
+            self._unexamined[tracked.updater] = self._unexamined.get(tracked.updater, 0) + 1
             self._updaters.count_update(tracked, is_step=True)
         else:
             self._examine(step, history, had_backward=had_backward)

@@ -10,7 +10,6 @@ import torch
 
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.patching import cell_of
-from conformance.watching.runtime.spans import Spans
 from conformance.watching.runtime.torch_private import CLIPPING_VARIABLE, WRITERS
 from conformance.watching.sensors.gradients import Gradients
 
@@ -30,9 +29,5 @@ def time_torch_calls(context: Context, gradients: Gradients) -> None:
         context.time(torch.serialization, name, "[Torch].save")
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         if cell := cell_of(getattr(torch.nn.utils.clip_grad, name), CLIPPING_VARIABLE):
-            start = partial(_start, spans, f"[Torch].{name}")
+            start = partial(spans.start_if_running, f"[Torch].{name}")
             context.patcher.set_cell(cell, context.patcher.observed(cell.cell_contents, start, after_clipping))
-
-
-def _start(spans: Spans, row: str, *_: object) -> str | None:
-    return spans.start_if_running(row)

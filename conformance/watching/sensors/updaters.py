@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import count
+from types import CodeType
 from typing import Any, NamedTuple
 from weakref import ref
 
@@ -90,9 +91,9 @@ class Tracked:
     awake_until: int = 0
     """In examined backward passes."""
 
-    @property
-    def number(self) -> int:
-        return self.updater.number
+    def __post_init__(self) -> None:
+        self.number = self.updater.number
+        self.row = f"[Optimizer]{self.updater.name}.step"
 
     @property
     def first_number(self) -> int:
@@ -106,6 +107,20 @@ class Tracked:
 
     def has(self, identity: int) -> bool:
         return identity in self.ids or identity in self.model_ids
+
+
+@dataclass(slots=True)
+class Step:
+    """A step that is running."""
+
+    tracked: Tracked
+    row: str
+    applied: list[Followed] | None
+    """The gradients that an earlier update had applied, if the step's start was examined."""
+    backward_passes: int
+    frame: tuple[int, CodeType] | None = None
+    """The id and the code of torch's frame that calls the hooks. Holding the frame would keep its variables alive."""
+    has_inner_step: bool = False
 
 
 def parameters_of_optimizer(optimizer: Any) -> list[Held]:
@@ -151,11 +166,13 @@ class Updaters:
         self.awake: dict[int, Tracked] = {}
         """By number: those whose gradients are looked at around each examined backward pass."""
         self.has_had_optimizer = False
+        self.has_optimizer_stepped = False
+        self.step: Step | None = None
         self._tracked: dict[int, Tracked] = {}
         """By the id of the optimizer or the model."""
         self._owners: dict[int, dict[int, Tracked]] = {}
         """By a parameter's id, and then by number. It lists only optimizers."""
-        self._unread: dict[int, Tracked] = {}
+        self.unread: dict[int, Tracked] = {}
         self._updating: dict[int, Tracked] = {}
         self._collected: deque[tuple[int, int]] = deque()
         """The garbage collector adds to it, at any time and on any thread."""
@@ -188,14 +205,14 @@ class Updaters:
         return tracked
 
     def mark_changed(self, tracked: Tracked) -> None:
-        self._unread[tracked.number] = tracked
+        self.unread[tracked.number] = tracked
 
     def settle(self) -> None:
         """Forget what has been collected, and read the parameters of what is new or has changed."""
         self._forget_collected()
-        while self._unread:
-            unread = list(self._unread.values())
-            self._unread.clear()
+        while self.unread:
+            unread = list(self.unread.values())
+            self.unread.clear()
             for tracked in sorted(unread, key=lambda tracked: not tracked.is_optimizer):
                 self.read(tracked)
 
@@ -206,7 +223,7 @@ class Updaters:
             if tracked is not None and tracked.number == number:
                 del self._tracked[key]
                 self._set_ids(tracked, frozenset(), frozenset())
-                for table in (self.awake, self._unread, self._updating):
+                for table in (self.awake, self.unread, self._updating):
                     table.pop(number, None)
 
     def read(self, tracked: Tracked) -> None:
@@ -286,9 +303,13 @@ class Updaters:
         owners.pop(tracked.number, None)
         return owners
 
+    def set_step(self, step: Step | None) -> None:
+        self.step = step
+
     def count_update(self, tracked: Tracked, *, is_step: bool) -> None:
         tracked.updates += 1
         tracked.steps += is_step
+        self.has_optimizer_stepped |= is_step
         self._updating[tracked.number] = tracked
 
     def count_updating(self) -> int:
