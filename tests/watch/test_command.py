@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -282,3 +283,15 @@ def test_its_checks_are_listed_and_explained_and_share_no_id_with_the_suites(cap
     assert main(["list", "--watch"]) == 0
     assert [line.split()[0] for line in capsys.readouterr().out.splitlines()] == sorted(watched_checks())
     assert watched_checks().keys().isdisjoint(all_checks(()))
+
+
+def test_the_architecture_pages_check_is_one_file_that_works(tmp_path):
+    page = (ROOT / "docs/architecture.md").read_text("utf-8").partition("### Adding a check to the watcher")[2]
+    for package in ("conformance", "spec"):
+        shutil.copytree(ROOT / package, tmp_path / "copy" / package)
+    Path("copy/conformance/watching/checks/has_batches.py").write_text(page.split("```")[1].removeprefix("python"))
+    Path("train.py").write_text(LOOP + "list(torch.utils.data.DataLoader([1], 2, drop_last=True))")
+    os.environ["PYTHONPATH"] = str(tmp_path / "copy")
+    ran = run(*WATCH, "train.py")
+    assert list(with_status(read_report(Path("report.json")), "fail")) == ["fetch/has_batches"], ran.stdout
+    assert "The epoch trains on nothing." in ran.stdout
