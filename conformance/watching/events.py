@@ -394,13 +394,18 @@ class TransferFound(Event):
 
 @dataclass(frozen=True, slots=True)
 class HookCall(Event):
-    """A hook that was announced by `HooksFound` or `TransferFound` is entered."""
+    """A hook that has a place in the lifecycle is entered."""
 
     hook: Hook
     caller: Hook | None = None
     """The running hook whose own code has called it."""
-    has_current_batch: bool = False
-    """For a transfer hook: whether it was given the batch that the step gets."""
+
+
+@dataclass(frozen=True, slots=True)
+class Transfer(Event):
+    """A transfer hook is entered with the batch that the step gets."""
+
+    hook: Hook
 
 
 @dataclass(frozen=True, slots=True)

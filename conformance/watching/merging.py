@@ -70,7 +70,7 @@ def _expected_ranks(gathered: Gathered, ranks: dict[int, Record]) -> int:
         return 0
     if gathered.expects_all_ranks:
         return max(record.world_size for record in ranks.values())
-    if "LOCAL_WORLD_SIZE" in os.environ:  # The launcher has started this watcher, and others beside it.
+    if "TORCHELASTIC_RUN_ID" in os.environ:  # `torchrun` has started this watcher, and others beside it.
         return 0
     return max(min(record.ranks_on_machine, record.world_size) for record in ranks.values())
 

@@ -189,9 +189,9 @@ def watch_until_exit(folder: str, stall_seconds: float) -> Watcher:
 
 
 def _ranks_on_machine() -> int:
-    """Return how many ranks the launcher says that it has started here, or 0."""
+    """Return how many ranks `torchrun` has started here, or 0. Under `srun`, programs set the same variable."""
     stated = os.environ.get("LOCAL_WORLD_SIZE", "")
-    return int(stated) if stated.isdecimal() else 0
+    return int(stated) if stated.isdecimal() and "TORCHELASTIC_RUN_ID" in os.environ else 0
 
 
 def _after_fork() -> None:

@@ -24,7 +24,7 @@ class Record:
     rank: int = 0
     world_size: int = 1
     ranks_on_machine: int = 0
-    """0 if no launcher has said."""
+    """0 unless `torchrun` has started them."""
     trainer: tuple[str, str] = ("torch", "")
     work: int = 0
     """Batches, backward passes and updates."""

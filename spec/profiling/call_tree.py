@@ -83,7 +83,7 @@ class CallTree:
 
     def count_beside(self, name: str, seconds: float) -> None:
         """As `record_outside`, for work that has no place on the timeline."""
-        node = self.root.child(name)
+        node = self.root.children.get(name) or self.root.child(name)
         node.correction -= seconds
         node.pending.append(seconds)
         self.recent[name].append(seconds)

@@ -18,7 +18,7 @@ from threading import get_ident
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
-from spec.profiling.patches import Patches, SharedPatch, looking_like
+from spec.profiling.patches import Patches, SharedPatch, hidden_from_warnings, looking_like
 from spec.profiling.places import frame_of, stack_of
 from spec.profiling.record import Stall
 from spec.profiling.sampler import NOTED_SECONDS, STALL_SECONDS, announce
@@ -186,13 +186,13 @@ def _patch_torch(patches: Patches, _: Any) -> None:
             finally:
                 meter.end()
 
-        return looking_like(original, fetch)
+        return looking_like(original, hidden_from_warnings(fetch))
 
     def __getattribute__(info: Any, name: str) -> Any:
         _asked.update({name} & {"id", "dataset"})
         return object.__getattribute__(info, name)
 
-    patches.set(iterator_class(), "__init__", looking_like(initialize, __init__))
+    patches.set(iterator_class(), "__init__", looking_like(initialize, hidden_from_warnings(__init__)))
     for name in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
         fetcher = getattr(import_module("torch.utils.data._utils.fetch"), name)
         patches.set(fetcher, "fetch", measuring(fetcher.fetch))

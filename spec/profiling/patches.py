@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from spec.profiling.places import WRAPPER_FILE
+
 _ABSENT = object()
 
 
@@ -44,4 +46,10 @@ def looking_like(function: Any, wrapper: Any) -> Any:
     """As `functools.wraps`. Lightning looks through one wrapper only, so this one adds no level."""
     wraps(function)(wrapper)
     wrapper.__wrapped__ = getattr(function, "__wrapped__", function)
+    return wrapper
+
+
+def hidden_from_warnings(wrapper: Any) -> Any:
+    """Return a wrapper whose frame does not count in the `stacklevel` of a warning from inside it."""
+    wrapper.__code__ = wrapper.__code__.replace(co_filename=WRAPPER_FILE)
     return wrapper

@@ -313,6 +313,7 @@ def prints_errors_and_warnings(model):
             print(traceback.format_exc())
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.optim.lr_scheduler.StepLR(torch.optim.SGD(nn.Linear(1, 1).parameters()), 1).step()
+        next(iter(data.DataLoader([1], pin_memory=True)))
     print([(warning.filename, warning.lineno) for warning in caught])
 
 

@@ -30,6 +30,7 @@ def sized(length):
         data.BatchSampler(data.SequentialSampler(ROWS), 4, drop_last=False),
         torch.zeros(6, 1),
         sized(lambda self: len(self.items) * 2 + 1),
+        sized(lambda self: self.size // 2 + (self.size % 2 > 0)),
         sized(lambda self: self.array.shape[0]),
         sized(lambda self: math.ceil(self.size / 2)),
         sized(lambda self: 1 if self.items is None else min(self.size, 4)),

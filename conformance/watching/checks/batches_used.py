@@ -18,6 +18,7 @@ class _Account:
     held_after_use: int = 0
     uses: dict[str, int] = field(default_factory=dict)
     """Since the latest pull, by user, since a batch may go through several modules."""
+    most_uses: int = 0
     is_used: bool = False
     is_exhausted: bool = False
     trains: bool = False
@@ -29,8 +30,8 @@ class _Account:
         """Take the uses since the latest pull off what is held."""
         if not self.uses:
             return
-        self.held = max(0, self.held - max(self.uses.values()))
-        self.held_after_use = self.held
+        self.held = self.held_after_use = max(0, self.held - self.most_uses)
+        self.most_uses = 0
         self.uses.clear()
         if self.usually_held is None:
             self.usually_held = self.held
@@ -87,7 +88,9 @@ class BatchesUsed(Check):
             # An evaluation in the middle of an epoch takes none of the training batches.
             if event.trains or is_latest or not account.trains:
                 self.observed = True
-                account.uses[event.user] = account.uses.get(event.user, 0) + 1
+                uses = account.uses[event.user] = account.uses.get(event.user, 0) + 1
+                if uses > account.most_uses:
+                    account.most_uses = uses
                 account.is_used = True
                 account.trains |= event.trains
                 account.is_countable &= event.is_one_batch or not is_latest

@@ -40,7 +40,7 @@ class Lifecycle(Check):
     @on(HookCall)
     def _take_turn(self, event: HookCall) -> None:
         hook = event.hook
-        courses = self._calls.get(hook.call) if hook.site else None
+        courses = self._calls.get(hook.call)
         if not courses or hook.host not in courses:
             return
         course = courses[hook.host]

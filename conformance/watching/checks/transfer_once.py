@@ -2,7 +2,7 @@ from dataclasses import dataclass, field
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
-from conformance.watching.events import BatchEnd, CallEnd, Hook, HookCall, TransferFound, When
+from conformance.watching.events import BatchEnd, CallEnd, Hook, Transfer, TransferFound, When
 
 
 @dataclass
@@ -31,10 +31,10 @@ class TransferOnce(Check):
         self._calls.setdefault(event.hook.call, _Transfers()).judged.append(event)
         forget_oldest(self._calls)
 
-    @on(HookCall)
-    def _count(self, event: HookCall) -> None:
+    @on(Transfer)
+    def _count(self, event: Transfer) -> None:
         hook = event.hook
-        if event.has_current_batch and not hook.site and (transfers := self._calls.get(hook.call)):
+        if transfers := self._calls.get(hook.call):
             calls = transfers.on_this_batch[hook] = transfers.on_this_batch.get(hook, 0) + 1
             if calls == 2 and hook not in transfers.second_call:
                 transfers.second_call[hook] = self.now()
@@ -46,14 +46,14 @@ class TransferOnce(Check):
             return
         if event.stage is not None:
             self.observed = True
-            for found in list(transfers.judged):
+            for found in transfers.judged:
                 if transfers.on_this_batch.get(found.hook) != 1:
                     self._report_first(found, transfers, event.stage)
         transfers.on_this_batch.clear()
 
     def _report_first(self, found: TransferFound, transfers: _Transfers, stage: str) -> None:
         hook = found.hook
-        transfers.judged.remove(found)
+        transfers.judged = [other for other in transfers.judged if other is not found]
         if calls := transfers.on_this_batch.get(hook):
             seen = f"{hook.title} ran {calls} times on a batch of the {stage} stage"
             when = transfers.second_call[hook]

@@ -13,7 +13,7 @@ from operator import getitem
 from types import FunctionType, ModuleType
 from typing import Any
 
-from conformance.watching.events import CallEnd, CutShort, Defined, Hook, HookCall
+from conformance.watching.events import CallEnd, CutShort, Defined, Hook, HookCall, Transfer
 from conformance.watching.integration import Integration
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import Patcher, can_wrap
@@ -41,8 +41,9 @@ class WrappedHook:
 
     def __post_init__(self) -> None:
         self.name = self.hook.name
-        self.usual_call = HookCall(self.hook, has_current_batch=True)
-        """The event for a call by the trainer."""
+        self.usual_call = HookCall(self.hook)
+        self.transfer = Transfer(self.hook)
+        """These two events repeat at every step."""
 
     def defined(self, occasion: str | None, obstacle: str = "") -> Defined:
         return Defined(self.hook.title, self.hook.place, self.calls, occasion, obstacle)

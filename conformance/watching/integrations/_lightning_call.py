@@ -269,11 +269,12 @@ class LightningCall(FetchingCall):
             self._end_batch()
             self._fetches_at_batch = self.fetches.batches
         if caller is None or caller.name in TRANSFERS:
-            self.context.emit(wrapped.usual_call)
+            self.context.emit(wrapped.transfer)
             return
         if self.stage in self._feeding_itself:
             self._called_by_such_a_step.add(wrapped)
-        self.context.emit(HookCall(wrapped.hook, caller.hook, bool(args) and self._is_current_batch(args[0])))
+        if args and self._is_current_batch(args[0]):
+            self.context.emit(wrapped.transfer)
 
     def _is_current_batch(self, given: object) -> bool:
         tensor = first_tensor(given)
@@ -365,7 +366,7 @@ class LightningCall(FetchingCall):
         # The trainer transfers nothing for a step that feeds itself, so the step has to, at least once.
         if self._feeding_itself and any(wrapped.name in TRANSFERS and wrapped.hook.place for wrapped in self.hooks):
             for wrapped in self._called_by_such_a_step:
-                self.context.emit(wrapped.usual_call)
+                self.context.emit(wrapped.transfer)
             self.context.emit(BatchEnd(self.number, max(map(str, self._feeding_itself))))
         self._note_schedulers()
         if not any(hook.name == "lr_scheduler_step" and hook.hook.place and hook.calls for hook in self.hooks):

@@ -190,7 +190,8 @@ class _TrainerCall(HookedCall):
         self._validation_due = None
 
     def _before_transfer(self, wrapped: WrappedHook, _: Arguments) -> None:
-        self.context.emit(HookCall(wrapped.hook, has_current_batch=self.in_step))
+        if self.in_step:
+            self.context.emit(wrapped.transfer)
 
     def _before_step(self, *_: object) -> None:
         if not self.running:

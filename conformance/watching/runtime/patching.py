@@ -100,6 +100,8 @@ def observed(function: Callable[..., Any], observer: Observer) -> FunctionType:
         wrapper.__defaults__ = function.__defaults__
         wrapper.__kwdefaults__ = function.__kwdefaults__
         looking_like(function, wrapper)
+    else:
+        vars(wrapper)["__wrapped__"] = function
     return wrapper
 
 

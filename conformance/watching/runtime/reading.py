@@ -32,6 +32,12 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
     "/": operator.truediv,
     "//": operator.floordiv,
     "%": operator.mod,
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
 }
 _WITHOUT_EFFECT = ("RESUME", "NOP", "PUSH_NULL", "PRECALL", "TO_BOOL", "NOT_TAKEN", "COPY_FREE_VARS", "EXTENDED_ARG")
 
@@ -182,9 +188,10 @@ class _Reader:
         elif name == "BINARY_SUBSCR" or (name == "BINARY_OP" and instruction.argrepr == "[]"):
             key = stack.pop()
             stack.append(_item(stack.pop(), key))
-        elif name == "BINARY_OP":
+        elif name in ("BINARY_OP", "COMPARE_OP"):
+            operate = _OPERATORS[instruction.argrepr if name == "BINARY_OP" else argument]
             right = _plain(stack.pop())
-            stack.append(_OPERATORS[instruction.argrepr](_plain(stack.pop()), right))
+            stack.append(operate(_plain(stack.pop()), right))
         elif name == "CALL":
             arguments = [stack.pop() for _ in range(argument)][::-1]
             stack.append(self._pure(stack.pop())(*arguments))

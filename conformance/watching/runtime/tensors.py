@@ -20,6 +20,7 @@ MOST_PARTS = 16
 """How many items of a container are looked at."""
 _EAGER_DEVICES = ("cpu", "cuda", "mps", "xpu")
 """On a lazy device, such as XLA's, even a copy would change what is compiled."""
+_PLAIN_TYPES = (torch.nn.Parameter, torch.Tensor)
 _PLAIN_DISPATCH = class_attribute(torch.Tensor, "__torch_dispatch__")
 
 
@@ -68,6 +69,8 @@ def is_sharded(tensor: torch.Tensor) -> bool:
 
 def version_of(tensor: torch.Tensor) -> int:
     """Return a count of changes in place. Engines change a `DTensor` both as a whole and through its local part."""
+    if _is_plain(tensor):
+        return int(getattr(tensor, VERSION))
     with without_overrides():
         version: int = 0 if tensor.is_inference() else getattr(tensor, VERSION)
     if is_sharded(tensor):
@@ -76,6 +79,8 @@ def version_of(tensor: torch.Tensor) -> int:
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    if not has_torch_function_unary(tensor):
+        return tensor.grad if tensor.is_leaf else None
     with without_overrides():
         return tensor.grad if tensor.is_leaf else None
 
@@ -148,9 +153,14 @@ def leaves_of(roots: Any) -> list[torch.Tensor]:
     return leaves
 
 
+def _is_plain(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor can be asked directly, which is quicker."""
+    return type(tensor) in _PLAIN_TYPES and not has_torch_function_unary(tensor) and not tensor.is_inference()
+
+
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a `DTensor`, and any other tensor as it is."""
-    if type(tensor) is torch.nn.Parameter or type(tensor) is torch.Tensor:
+    if type(tensor) in _PLAIN_TYPES:
         return tensor
     slot = class_attribute(type(tensor), LOCAL_TENSOR)
     local: torch.Tensor = slot.__get__(tensor) if type(slot) is MemberDescriptorType else tensor

@@ -169,7 +169,8 @@ class BackwardSensor:
                 self._loaders.note_use(_BACKWARD)
         if graph is None and not context.sampling.is_examining:
             self._unexamined += 1
-            self._loaders.note_training()
+            if self._loaders.is_undecided:
+                self._loaders.note_training()
             return
         try:
             if error is None:

@@ -119,7 +119,7 @@ class LoaderSensor:
         """Of the latest batch's first tensor, until a forward pass has been compared with it."""
         self._epochs: dict[int, int] = {}
         """For each updater of a plain loop."""
-        self._is_undecided = False
+        self.is_undecided = False
         """Whether a backward pass would tell something new about a pass."""
         self._trained_by = 0
         self._sees_draws = False
@@ -166,7 +166,7 @@ class LoaderSensor:
         described = describe(loader, blank, length if asked_of == id(loader) else None, self._engines)
         opened = self._open[key] = OpenPass(described, source, key, blank.when, is_trained=stage == "train")
         self.has_own_pass |= stage is None
-        self._is_undecided = True
+        self.is_undecided = True
         if len(self._open) > _MOST_OPEN:
             self.end(next(iter(self._open.values())))
         self._context.emit(PassStart(described))
@@ -181,7 +181,7 @@ class LoaderSensor:
             rows = self._shape[0] if self._shape else 0
             opened.first_rows = opened.first_rows or rows
             is_short = rows < opened.first_rows
-            self._is_undecided |= not opened.is_trained
+            self.is_undecided |= not opened.is_trained
         position.count_batch()
         opened.pulled += 1
         opened.pulled_at = position.batches
@@ -254,9 +254,9 @@ class LoaderSensor:
 
     def note_training(self, updater: int | None = None) -> None:
         """Say that the latest batch was for training. So were those that were fetched along with it."""
-        if not self._is_undecided:
+        if not self.is_undecided:
             return
-        self._is_undecided = False
+        self.is_undecided = False
         if updater is not None:
             self._trained_by = updater
         batches = self._context.position.batches

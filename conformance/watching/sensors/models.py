@@ -16,7 +16,7 @@ from conformance.watching.sensors.engines import Engine, Layout
 
 _MOST_MODELS = 256
 _RECENT = 16
-"""How many of the models that ran last are searched for names and for changes."""
+"""How many of the models that ran last are searched for changes at each epoch."""
 
 
 class Slot(NamedTuple):
@@ -115,14 +115,16 @@ class Models:
 
     def add(self, outermost: nn.Module) -> list[Named]:
         """Take note of a model that has run, and return its parameters."""
-        key = id(self.unwrap(outermost))
+        model = self.unwrap(outermost)
+        known = self._known.pop(id(model), None)
+        earlier = None if known is None else known.outermost()
+        if earlier is not None and outermost is model:  # A trainer calls the model from inside its wrapper.
+            outermost = earlier
         parameters = self.parameters_of(outermost)
         if not parameters:
             return parameters
-        known = self._known.pop(key, None)
-        if known is None or known.outermost() is None:
-            known = _Known(ref(outermost), _hash_of_learning(parameters))
-        self._known[key] = known
+        learning = _hash_of_learning(parameters) if known is None or earlier is None else known.learning
+        self._known[id(model)] = _Known(ref(outermost), learning)
         forget_oldest(self._known, _MOST_MODELS)
         return parameters
 
@@ -157,20 +159,19 @@ class Models:
     def have_changed(self) -> bool:
         """Return whether other parameters take gradients than when this was last asked."""
         has_changed = False
-        for known, model in self._recent():
+        for known, model in self._alive()[-_RECENT:]:
             learning = _hash_of_learning(self.parameters_of(model))
             has_changed |= learning != known.learning
             known.learning = learning
         return has_changed
 
     def by_id(self) -> dict[int, Named]:
-        """Return the recent models' parameters, by their ids."""
-        models = sorted((self.parameters_of(model) for _, model in self._recent()), key=len)
+        """Return the models' parameters, by their ids."""
+        models = sorted((self.parameters_of(model) for _, model in self._alive()), key=len)
         return {id(named.parameter): named for parameters in models for named in parameters}  # The outermost name wins.
 
-    def _recent(self) -> list[tuple[_Known, nn.Module]]:
-        alive = [(known, model) for known in self._known.values() if (model := known.outermost()) is not None]
-        return alive[-_RECENT:]
+    def _alive(self) -> list[tuple[_Known, nn.Module]]:
+        return [(known, model) for known in self._known.values() if (model := known.outermost()) is not None]
 
 
 def _hash_of_learning(parameters: list[Named]) -> int:

@@ -16,7 +16,6 @@ from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Keywords, Observer
 from conformance.watching.runtime.patching import argument
 from conformance.watching.runtime.places import here, programs_frames, users_call
-from conformance.watching.runtime.static import attributes_of
 from conformance.watching.runtime.tensors import first_tensor, identity_of, learns
 from conformance.watching.runtime.torch_private import COMPILED_CALL, MODULE_CALL, PLAIN_CALL, never_compile
 from conformance.watching.sensors.engines import Engine
@@ -115,6 +114,7 @@ class ModuleSensor:
             finally:
                 observer.after(token, None, None)
 
+        call.__code__ = call.__code__.replace(co_name=original.__name__)
         never_compile(call, nor_what_it_calls=False)
         looking_like(original, call)
         self._context.patcher.set(nn.Module, "__call__", call)
@@ -174,7 +174,7 @@ class ModuleSensor:
         circumstances = (
             id(module),
             id(type(module)),
-            attributes_of(module).get("training") is False,
+            object.__getattribute__(module, "__dict__").get("training") is False,
             has_grad,
             call.stage if call is not None and call.in_step else None,
             loaders.current,

@@ -120,7 +120,9 @@ class OptimizerSensor:
                 return
             self.abandon_step()  # Torch calls no hook after a step that has failed.
         optimizer = args[0]
-        tracked = self._updaters.get(optimizer) or self.add(optimizer)
+        tracked = self.latest
+        if tracked is None or tracked.holder() is not optimizer:
+            tracked = self.add(optimizer)
         if self._context.sampling.is_examining and tracked.listed != _count_parameters(optimizer):
             self._updaters.mark_changed(tracked)
         self.begin_step(tracked).frame = id(frame), frame.f_code

@@ -56,27 +56,32 @@ def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[En
     if outermost is None:
         outermost = peek(loader, "sampler")
     length = length_of(outermost)
-    described = replace(
-        described,
-        length=described.length if length is None else length,
-        is_in_order=type(peek(outermost, "sampler", outermost)) is data.SequentialSampler,
-    )
+    replaces = False
+    unsound = ""
+    shuffler = ""
+    shared_by = 1
     for sampler in _samplers(outermost, dataset):
         kind = type(sampler)
         settings = attributes_of(sampler)
         draws_more = kind is data.RandomSampler and (length_of(sampler) or 0) > (described.size or 0)
-        if draws_more or settings.get("replacement") is True or "weights" in settings:
-            described = replace(described, replaces=True)
+        replaces |= draws_more or settings.get("replacement") is True or "weights" in settings
         if kind not in _SOUND_SAMPLERS and not any(engine.is_sound_sampler(kind) for engine in engines):
-            is_built_in = kind.__module__ == "builtins"
-            described = replace(described, sampler="the sampler" if is_built_in else kind.__name__)
+            unsound = "the sampler" if kind.__module__ == "builtins" else kind.__name__
         shuffle = settings.get("shuffle", True)
         keeps_order = shuffle is None or (type(shuffle) in (bool, int) and not shuffle)
         if _has_method(sampler, "set_epoch") and not keeps_order:
-            described = replace(described, shuffler=kind.__name__)
+            shuffler = kind.__name__
         if is_a(sampler, data.DistributedSampler):
-            described = replace(described, shared_by=settings.get("num_replicas", 1))
-    return described
+            shared_by = settings.get("num_replicas", 1)
+    return replace(
+        described,
+        length=described.length if length is None else length,
+        is_in_order=type(peek(outermost, "sampler", outermost)) is data.SequentialSampler,
+        replaces=replaces,
+        sampler=unsound,
+        shuffler=shuffler,
+        shared_by=shared_by,
+    )
 
 
 def _samplers(sampler: Any, dataset: Any, depth: int = 4) -> Iterator[Any]:

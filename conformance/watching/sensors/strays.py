@@ -58,7 +58,7 @@ class Strays:
         if not updaters.has_had_optimizer:
             return feeds_inputs
         named: dict[int, Named] = {}
-        if not parameters.keys() <= self._seen.keys():
+        if not all(key in self._seen and _is_same(self._seen[key], leaf) for key, leaf in parameters.items()):
             # An engine may have put stand-ins in the graph, or other parameters in the optimizer.
             for tracked in list(updaters.awake.values()):
                 updaters.read(tracked)

@@ -61,7 +61,8 @@ class Followed:
 
     def tensor(self) -> torch.Tensor | None:
         """Return the parameter, unless it is gone or has been replaced."""
-        tensor = self.slot.tensor()
+        holder, read, key = self.slot
+        tensor = None if (alive := holder()) is None else read(alive, key)
         return tensor if id(tensor) == self.identity else None
 
 
@@ -124,6 +125,7 @@ class Step:
 
 
 def parameters_of_optimizer(optimizer: Any) -> list[Held]:
+    optimizer = innermost(optimizer)
     holder = ref(optimizer)
     return [
         Held(tensor, Slot(holder, _parameter_at, (group_index, index)))
@@ -151,7 +153,7 @@ def innermost(optimizer: Any) -> Any:
 
 def _parameter_at(optimizer: Any, place: tuple[int, int]) -> torch.Tensor | None:
     try:
-        tensor: torch.Tensor = groups_of(optimizer)[place[0]]["params"][place[1]]
+        tensor: torch.Tensor = attributes_of(optimizer)["param_groups"][place[0]]["params"][place[1]]
     except LookupError:
         return None
     return tensor

@@ -116,6 +116,8 @@ class OwnImports:
         ours = PathFinder.find_spec(name, self._path_for(name))
         if programs.origin is None or (ours is not None and ours.origin == programs.origin):
             return None
+        if ours is None and programs.submodule_search_locations and name not in sys.stdlib_module_names:
+            return None  # It is installed there, or is an integration that is being written.
         self._shadowed.add(name)
         if ours is None:
             raise ModuleNotFoundError(f"No module named {name!r}", name=name)

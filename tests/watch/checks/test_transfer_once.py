@@ -1,11 +1,11 @@
 import pytest
 
 from conformance.watching.checks.transfer_once import TransferOnce
-from conformance.watching.events import BatchEnd, Hook, HookCall, TransferFound
+from conformance.watching.events import BatchEnd, Hook, Transfer, TransferFound
 from tests.watch.checks.helpers import verdict
 
 HOOK = Hook(0, "on_after_batch_transfer", "Model.on_after_batch_transfer", place="train.py:3")
-RUNS = HookCall(HOOK, has_current_batch=True)
+RUNS = Transfer(HOOK)
 END = BatchEnd(0, "train")
 
 
@@ -13,7 +13,6 @@ END = BatchEnd(0, "train")
     ("events", "expected"),
     [
         ([TransferFound(HOOK), RUNS, END, RUNS, END], "pass"),
-        ([TransferFound(HOOK), RUNS, HookCall(HOOK, HOOK), END], "pass"),
         ([TransferFound(HOOK), RUNS, RUNS, END], "fail"),
         ([TransferFound(HOOK), RUNS, END, END], "fail"),
         ([TransferFound(HOOK, changes_nothing=True), RUNS, RUNS, END], "note"),
