@@ -27,10 +27,10 @@ class Verdict(NamedTuple):
     obstacle: str
 
 
-def verdict_of(check: Check) -> Verdict:
+def verdict_of(check: Check, obstacle: str = "") -> Verdict:
     failures_first = sorted(check.findings(), key=lambda finding: finding.is_note)
     lines = [_line(finding) for finding in failures_first[:MOST_FINDINGS]]
-    return Verdict(check.observed or bool(lines), lines, check.obstacle)
+    return Verdict(check.observed or bool(lines), lines, obstacle or check.obstacle)
 
 
 def _line(finding: Finding) -> Line:
@@ -65,8 +65,9 @@ class Judgement:
         """Return how often the checks of sampled events have seen something that may be amiss."""
         return sum(check.doubts for check in self._sampled)
 
-    def verdicts(self) -> dict[str, Verdict]:
-        return {check.id: verdict_of(check) for check in self._checks}
+    def verdicts(self, obstacle: str = "") -> dict[str, Verdict]:
+        """Return each check's verdict by its id. An `obstacle` keeps all of them from passing."""
+        return {check.id: verdict_of(check, obstacle) for check in self._checks}
 
     def shares(self) -> dict[str, Any]:
         """Return what each check that compares ranks needs from this one."""

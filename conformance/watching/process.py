@@ -31,6 +31,7 @@ from spec.profiling.saved import as_json
 from spec.spelling import load_matcher
 
 _LONGEST_BETWEEN_SAVES = 30.0
+_INTERRUPTED = "A signal handler raised an exception inside the watcher, so the rest of the run was not watched."
 _watchers: list["Watcher"] = []
 
 
@@ -113,11 +114,11 @@ class Watcher:
 
     def close(self, *, succeeded: bool) -> None:
         context = self._context
-        if context.guard.thread is None:
+        if self not in _watchers:
             return
         context.spans.recorder.sampler.stop()
         try:
-            if self._has_news():
+            if self._has_news() and not context.guard.was_interrupted:
                 self._sensors.finish()
                 context.emit(RunEnd(succeeded, context.position.when()))
         except Exception:
@@ -167,7 +168,7 @@ class Watcher:
         )
         try:
             record.profile = as_json(context.spans.profile(is_over=is_final))
-            record.verdicts = self._judgement.verdicts()
+            record.verdicts = self._judgement.verdicts(_INTERRUPTED if context.guard.was_interrupted else "")
             if is_final and position.world_size > 1:
                 record.shares = self._judgement.shares()
         except Exception:

@@ -2,6 +2,7 @@
 
 import gc
 import inspect
+import signal
 import sys
 import threading
 import weakref
@@ -95,6 +96,21 @@ def test_a_fault_in_the_watcher_is_reported_and_the_run_goes_on(owner, name, mon
         assert programs.weights(set_up_and_run(ordinary)) == expected
     assert "ZeroDivisionError" in with_status(watch.report, "error")["errors/watcher"]
     assert not watch.passed
+
+
+def test_an_exception_from_a_signal_handler_reaches_the_program(monkeypatch):
+    def time_is_up(number, frame):
+        raise TimeoutError
+
+    before = signal.signal(signal.SIGUSR1, time_is_up)
+    monkeypatch.setattr(BatchesUsed, "_judge", lambda *_: signal.raise_signal(signal.SIGUSR1))
+    try:
+        with conformance.watch(quiet=True) as watch, pytest.raises(TimeoutError):
+            set_up_and_run(ordinary)
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert {result.status for result in watch.report.results} == {"unsupported"}
+    assert "signal handler" in watch.summary()
 
 
 def test_a_failed_block_has_results_and_torch_is_put_back(capsys):

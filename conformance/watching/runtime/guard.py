@@ -1,11 +1,14 @@
 """Keeps the watcher's faults away from the program, and the program's other threads away from the watcher."""
 
+import inspect
 import sys
 import traceback
 from collections.abc import Callable
 from threading import get_ident
+from types import TracebackType
 from typing import Any
 
+from conformance.watching.runtime.places import WATCHERS_FILES
 from conformance.watching.runtime.static import unwrapped
 from conformance.watching.runtime.torch_private import never_compile
 
@@ -25,6 +28,8 @@ class Guard:
         self.thread: int | None = get_ident()
         """`None` once watching is over."""
         self.faults: list[str] = []
+        self.was_interrupted = False
+        """Whether the program's signal handler has raised inside the watcher, which may have left it half way."""
 
     def is_watched_thread(self) -> bool:
         return self.thread == get_ident()
@@ -39,7 +44,16 @@ class Guard:
         self.thread = None
 
     def fault(self) -> None:
-        """Keep the exception that is being handled for the report. The run goes on."""
+        """Keep the exception that is being handled for the report. The run goes on.
+
+        One that a signal handler has raised is the program's own, and is raised again. Watching ends there.
+        """
+        if _is_from_a_signal_handler(sys.exc_info()[2]):
+            self.was_interrupted = True
+            self.end()
+            raise
+        if self.was_interrupted:
+            return
         text = traceback.format_exc(limit=-3)
         if len(self.faults) < _MOST_FAULTS and text not in self.faults:
             self.faults.append(text)
@@ -83,6 +97,19 @@ class Observer:
     def __reduce__(self) -> tuple[Any, ...]:
         # A class that is pickled by value takes its wrappers along. They must load where the watcher is absent.
         return type(None), ()
+
+
+def _is_from_a_signal_handler(trace: TracebackType | None) -> bool:
+    """Return whether a traceback has a handler's frame. Python gives a handler the frame that it has interrupted."""
+    for frame, _ in traceback.walk_tb(trace):
+        if frame.f_back is None or frame.f_code.co_filename.startswith(WATCHERS_FILES):
+            continue
+        code = frame.f_code
+        for name in code.co_varnames[: code.co_argcount + bool(code.co_flags & inspect.CO_VARARGS)]:
+            value = frame.f_locals.get(name)
+            if value is frame.f_back or (type(value) is tuple and any(item is frame.f_back for item in value)):
+                return True
+    return False
 
 
 def _do_nothing(*_: object) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 from conformance.watching.runtime.static import code_of
 from spec.profiling.places import WRAPPER_FILE, is_users, place, users_frame
 
-_WATCHERS = (os.path.dirname(os.path.dirname(__file__)) + os.sep, WRAPPER_FILE)
+WATCHERS_FILES = (os.path.dirname(os.path.dirname(__file__)) + os.sep, WRAPPER_FILE)
 
 
 def here() -> str:
@@ -30,7 +30,7 @@ def programs_frames() -> Iterator[FrameType]:
     """Yield this thread's frames from the innermost outwards, without the watcher's own."""
     frame = inspect.currentframe()
     while frame is not None:
-        if not frame.f_code.co_filename.startswith(_WATCHERS):
+        if not frame.f_code.co_filename.startswith(WATCHERS_FILES):
             yield frame
         frame = frame.f_back
 

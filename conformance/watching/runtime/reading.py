@@ -4,10 +4,11 @@ Most of them are like `return len(self.rows) // self.size`: they look attributes
 arithmetic. This module follows such bytecode itself, and gives up at anything else, so it can have no effect.
 """
 
+import builtins
 import dis
 import math
 import operator
-from collections import deque
+from collections import ChainMap, deque
 from collections.abc import Callable
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
@@ -178,8 +179,7 @@ class _Reader:
         elif name == "STORE_FAST":
             self._variables[argument] = stack.pop()
         elif name == "LOAD_GLOBAL":
-            namespaces = (self._function.__globals__, self._function.__builtins__)
-            stack.append(namespaces[argument not in namespaces[0]][argument])
+            stack.append(ChainMap(self._function.__globals__, vars(builtins))[argument])
         elif name == "LOAD_DEREF":
             position = self._function.__code__.co_freevars.index(argument)
             stack.append((self._function.__closure__ or ())[position].cell_contents)

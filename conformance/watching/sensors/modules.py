@@ -83,7 +83,7 @@ class ModuleSensor:
         """By a model's id, like the table above."""
         self._heard_once: set[Hashable] = set()
         self._undoubted: dict[Hashable, _Heard] = {}
-        """By their circumstances, the calls that were heard twice and raised no doubt. Their repetitions are left out."""
+        """By their circumstances, the calls that raised no doubt twice. Their repetitions are left out."""
         self._left_out: tuple[Forward, int] | None = None
         """The latest such repetition with gradients, and the number of updates before it."""
         self._latest_input: Hashable = None
@@ -114,7 +114,7 @@ class ModuleSensor:
             finally:
                 observer.after(token, None, None)
 
-        call.__code__ = call.__code__.replace(co_name=original.__name__)
+        call.__code__ = call.__code__.replace(co_name=MODULE_CALL)
         never_compile(call, nor_what_it_calls=False)
         looking_like(original, call)
         self._context.patcher.set(nn.Module, "__call__", call)
