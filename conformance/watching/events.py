@@ -402,18 +402,15 @@ class HookCall(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class Transfer(Event):
-    """A transfer hook is entered with the batch that the step gets."""
-
-    hook: Hook
-
-
-@dataclass(frozen=True, slots=True)
 class BatchEnd(Event):
     """A trainer is done with a batch. It has no `stage` if the trainer did not hand it to a step."""
 
     call: int
     stage: str | None
+    transfers: tuple[Hook, ...] = ()
+    """The transfer hooks that were given the batch, each as often as it was."""
+    repeated_at: When | None = None
+    """Where one of them was first given it again."""
 
 
 @dataclass(frozen=True, slots=True)

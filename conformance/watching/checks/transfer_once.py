@@ -1,17 +1,6 @@
-from dataclasses import dataclass, field
-
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
-from conformance.watching.events import BatchEnd, CallEnd, Hook, Transfer, TransferFound, When
-
-
-@dataclass
-class _Transfers:
-    """The transfer hooks of one call of a trainer."""
-
-    judged: list[TransferFound] = field(default_factory=list)
-    on_this_batch: dict[Hook, int] = field(default_factory=dict)
-    second_call: dict[Hook, When] = field(default_factory=dict)
+from conformance.watching.events import BatchEnd, CallEnd, TransferFound
 
 
 class TransferOnce(Check):
@@ -24,46 +13,37 @@ class TransferOnce(Check):
     fix = "Leave the call to the trainer, and define the hook once, on the module or on the datamodule."
 
     def set_up(self) -> None:
-        self._calls: dict[int, _Transfers] = {}
+        self._due: dict[int, list[TransferFound]] = {}
+        """By the trainer's call."""
+        self._judged_last: BatchEnd | None = None
 
     @on(TransferFound)
     def _found(self, event: TransferFound) -> None:
-        self._calls.setdefault(event.hook.call, _Transfers()).judged.append(event)
-        forget_oldest(self._calls)
-
-    @on(Transfer)
-    def _count(self, event: Transfer) -> None:
-        hook = event.hook
-        if transfers := self._calls.get(hook.call):
-            calls = transfers.on_this_batch[hook] = transfers.on_this_batch.get(hook, 0) + 1
-            if calls == 2 and hook not in transfers.second_call:
-                transfers.second_call[hook] = self.now()
+        self._due.setdefault(event.hook.call, []).append(event)
+        self._judged_last = None
+        forget_oldest(self._due)
 
     @on(BatchEnd)
     def _judge_batch(self, event: BatchEnd) -> None:
-        transfers = self._calls.get(event.call)
-        if transfers is None:
+        if event is self._judged_last or event.stage is None or event.call not in self._due:
             return
-        if event.stage is not None:
-            self.observed = True
-            for found in transfers.judged:
-                if transfers.on_this_batch.get(found.hook) != 1:
-                    self._report_first(found, transfers, event.stage)
-        transfers.on_this_batch.clear()
+        self.observed = True
+        self._judged_last = event
+        for found in list(self._due[event.call]):
+            calls = event.transfers.count(found.hook)
+            if calls != 1:
+                self._due[event.call].remove(found)  # Its first batch says enough.
+                self._report_hook(found, calls, event)
 
-    def _report_first(self, found: TransferFound, transfers: _Transfers, stage: str) -> None:
+    def _report_hook(self, found: TransferFound, calls: int, batch: BatchEnd) -> None:
         hook = found.hook
-        transfers.judged = [other for other in transfers.judged if other is not found]
-        if calls := transfers.on_this_batch.get(hook):
-            seen = f"{hook.title} ran {calls} times on a batch of the {stage} stage"
-            when = transfers.second_call[hook]
-        else:
-            seen = f"{hook.title} did not run on a batch of the {stage} stage"
-            when = self.now()
+        when = batch.repeated_at or self.now()
         if hook.place and not (calls and when.place):
             when = when.at(hook.place)
+        what = f"ran {calls} times" if calls else "did not run"
+        seen = f"{hook.title} {what} on a batch of the {batch.stage} stage"
         self.report(seen, when, is_note=found.changes_nothing, times=0)
 
     @on(CallEnd)
     def _forget(self, event: CallEnd) -> None:
-        self._calls.pop(event.call, None)
+        self._due.pop(event.call, None)

@@ -7,13 +7,13 @@ with its object.
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import count
 from operator import getitem
 from types import FunctionType, ModuleType
 from typing import Any
 
-from conformance.watching.events import CallEnd, CutShort, Defined, Hook, HookCall, Transfer
+from conformance.watching.events import BatchEnd, CallEnd, CutShort, Defined, Hook, HookCall, When
 from conformance.watching.integration import Integration
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import Patcher, can_wrap
@@ -24,6 +24,8 @@ from conformance.watching.sensors.loaders import batch_use, fetch_row
 from spec.signatures import signature_of
 
 _call_numbers = count()
+_batch_end = lru_cache(maxsize=16)(BatchEnd)
+"""Makes that event. A call repeats the same one at every step."""
 
 
 @dataclass(eq=False)
@@ -42,8 +44,7 @@ class WrappedHook:
     def __post_init__(self) -> None:
         self.name = self.hook.name
         self.usual_call = HookCall(self.hook)
-        self.transfer = Transfer(self.hook)
-        """These two events repeat at every step."""
+        """The event for a call by the trainer, which repeats at every step."""
 
     def defined(self, occasion: str | None, obstacle: str = "") -> Defined:
         return Defined(self.hook.title, self.hook.place, self.calls, occasion, obstacle)
@@ -66,6 +67,11 @@ class HookedCall(TrainerCall):
         self.running: list[WrappedHook] = []
         self.steps: Counter[str] = Counter()
         """By stage."""
+        self._position = self.context.position
+        self._spans = self.context.spans
+        self._emit = self.context.emit
+        self._transfers: tuple[Hook, ...] = ()
+        self._repeated_at: When | None = None
         self._tables: dict[tuple[int, str], dict[int, WrappedHook]] = {}
         """For a class's id and a method: the hooks that the method stands for, by their objects' ids."""
         self._labels: dict[int, str] = {}
@@ -113,7 +119,18 @@ class HookedCall(TrainerCall):
         if self.context.sampling.is_examining:
             self.context.position.ask_trainer()
         self.steps[stage] += 1
-        self.context.emit(batch_use(stage, stage))
+        self._emit(batch_use(stage, stage))
+
+    def note_transfer(self, wrapped: WrappedHook) -> None:
+        """Say that a transfer hook has been given the current batch."""
+        if wrapped.hook in self._transfers:
+            self._repeated_at = self._repeated_at or self.context.position.now()
+        self._transfers += (wrapped.hook,)
+
+    def end_batch(self, stage: str | None) -> None:
+        self._emit(_batch_end(self.number, stage, self._transfers, self._repeated_at))
+        self._transfers = ()
+        self._repeated_at = None
 
     def is_new(self, host: Any) -> bool:
         return host is not None and id(host) not in self._labels
@@ -157,18 +174,18 @@ class HookedCall(TrainerCall):
 
     def _enter(self, table: dict[int, WrappedHook], args: Arguments, _: Keywords) -> WrappedHook | None:
         wrapped = table.get(id(args[0])) if args else None
-        if wrapped is None or self.context.position.call is not self or wrapped in self.running:
+        if wrapped is None or self._position.call is not self or wrapped in self.running:
             return None
         wrapped.calls += 1
         if wrapped.before is not None:
             wrapped.before(wrapped, args[1:])
         self.running.append(wrapped)
         self.in_hook = True
-        self.context.spans.start(wrapped.row)
+        self._spans.start(wrapped.row)
         return wrapped
 
     def _leave(self, wrapped: WrappedHook, result: Any, error: BaseException | None) -> None:
-        self.context.spans.stop(wrapped.row)
+        self._spans.stop(wrapped.row)
         self.running.remove(wrapped)
         self.in_hook = bool(self.running)
         if error is not None:

@@ -2,11 +2,9 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Any
 
 from conformance.watching.events import (
-    BatchEnd,
     Defined,
     HookCall,
     HooksFound,
@@ -53,9 +51,6 @@ class _Epoch:
     steps: int = 0
     validations: int = 0
     is_cut_short: bool = False
-
-
-_batch_end = lru_cache(maxsize=16)(BatchEnd)
 
 
 class LightningCall(FetchingCall):
@@ -264,17 +259,17 @@ class LightningCall(FetchingCall):
 
     def _before_transfer(self, wrapped: WrappedHook, args: Arguments) -> None:
         caller = self._caller_of(wrapped) if self.running else None
-        is_new_batch = self._stepped_in or self._fetches_at_batch != self.fetches.batches
-        if caller is None and wrapped.name == self._first_transfer and is_new_batch:
+        is_first = caller is None and wrapped.name == self._first_transfer
+        if is_first and (self._stepped_in or self._fetches_at_batch != self.fetches.batches):
             self._end_batch()
             self._fetches_at_batch = self.fetches.batches
         if caller is None or caller.name in TRANSFERS:
-            self.context.emit(wrapped.transfer)
+            self.note_transfer(wrapped)
             return
         if self.stage in self._feeding_itself:
             self._called_by_such_a_step.add(wrapped)
         if args and self._is_current_batch(args[0]):
-            self.context.emit(wrapped.transfer)
+            self.note_transfer(wrapped)
 
     def _is_current_batch(self, given: object) -> bool:
         tensor = first_tensor(given)
@@ -283,7 +278,7 @@ class LightningCall(FetchingCall):
         return tensor is first_tensor(self._transferred) or identity_of(tensor) in self._earlier_forms
 
     def _after_transfer(self, wrapped: WrappedHook, result: Any, _: object) -> None:
-        if self.in_step:
+        if self.step_stage:
             return
         if wrapped.name == self._last_transfer:
             self._transferred = result
@@ -292,7 +287,7 @@ class LightningCall(FetchingCall):
 
     def _end_batch(self) -> None:
         stage = self._stepped_in
-        self.context.emit(_batch_end(self.number, None if stage in self._feeding_itself else stage))
+        self.end_batch(None if stage in self._feeding_itself else stage)
         self._stepped_in = None
         self._transferred = None
         self._earlier_forms.clear()
@@ -307,7 +302,7 @@ class LightningCall(FetchingCall):
             self._fetches_at_batch = self.fetches.batches
             self._epoch.steps += stage == "train"
             self.count_step(stage)
-        self.in_step = True
+        self.step_stage = self._stepped_in
 
     def _prepare_first_step(self, wrapped: WrappedHook) -> None:
         code = code_of(attribute(wrapped.host, wrapped.name))
@@ -316,9 +311,11 @@ class LightningCall(FetchingCall):
         self.context.spans.time_on(self.trainer.strategy.root_device)
 
     def _after_step(self, *_: object) -> None:
-        self.in_step = self.in_hook and any(outer.name in STEPS and outer.host is self.model for outer in self.running)
-        if not self.in_step:
-            self._transferred = None
+        for outer in self.running:
+            if outer.name in STEPS and outer.host is self.model:
+                return  # One step has borrowed another.
+        self.step_stage = None
+        self._transferred = None
 
     # Epochs, and the call's end.
 
@@ -366,8 +363,8 @@ class LightningCall(FetchingCall):
         # The trainer transfers nothing for a step that feeds itself, so the step has to, at least once.
         if self._feeding_itself and any(wrapped.name in TRANSFERS and wrapped.hook.place for wrapped in self.hooks):
             for wrapped in self._called_by_such_a_step:
-                self.context.emit(wrapped.transfer)
-            self.context.emit(BatchEnd(self.number, max(map(str, self._feeding_itself))))
+                self.note_transfer(wrapped)
+            self.end_batch(max(map(str, self._feeding_itself)))
         self._note_schedulers()
         if not any(hook.name == "lr_scheduler_step" and hook.hook.place and hook.calls for hook in self.hooks):
             for number in self._schedulers:

@@ -126,7 +126,7 @@ class _FetchObserver:
 
     def enter(self, args: Arguments, _: object) -> _Token | None:
         call = self.context.position.call
-        if not isinstance(call, FetchingCall) or (call.in_hook and not call.in_step):
+        if not isinstance(call, FetchingCall) or (call.in_hook and not call.step_stage):
             return None
         if self.ending == "iter":
             call.fetches.begin_pass()

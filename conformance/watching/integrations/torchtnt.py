@@ -132,7 +132,7 @@ class _Loop(HookedCall):
             self._ahead.append((_identity_of(batch), self._pass.number))
 
     def _before_step(self, _: WrappedHook, args: Arguments) -> None:
-        self.in_step = True
+        self.step_stage = self._stage
         self._pass.steps += 1
         given = _identity_of(args[1]) if len(args) > 1 else None
         while self._ahead:
@@ -143,7 +143,7 @@ class _Loop(HookedCall):
         self.count_step(self._stage)
 
     def _after_step(self, *_: object) -> None:
-        self.in_step = False
+        self.step_stage = None
 
     def _emit_prefetched(self, fetched_in: int, *, is_batch: bool) -> None:
         position = self.context.position

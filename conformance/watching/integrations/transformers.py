@@ -8,7 +8,6 @@ from typing import Any
 
 from conformance.trainer_events import TRANSFORMERS
 from conformance.watching.events import (
-    BatchEnd,
     Defined,
     Hook,
     HookCall,
@@ -190,19 +189,19 @@ class _TrainerCall(HookedCall):
         self._validation_due = None
 
     def _before_transfer(self, wrapped: WrappedHook, _: Arguments) -> None:
-        if self.in_step:
-            self.context.emit(wrapped.transfer)
+        if self.step_stage:
+            self.note_transfer(wrapped)
 
     def _before_step(self, *_: object) -> None:
         if not self.running:
-            self.in_step = True
+            self.step_stage = self._stage
             self.count_step(self._stage)
 
     def _after_step(self, _: WrappedHook, result: object, error: BaseException | None) -> None:
         if not self.running:
-            self.in_step = False
+            self.step_stage = None
             # In evaluation, Transformers' own subclasses prepare a batch twice.
-            self.context.emit(BatchEnd(self.number, "train" if error is None and self._stage == "train" else None))
+            self.end_batch("train" if error is None and self._stage == "train" else None)
 
     def finish(self, *, succeeded: bool) -> None:
         self.emit_end(succeeded=succeeded, defined=self._defined(), occasions={*self._fired, *self.steps})

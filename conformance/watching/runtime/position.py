@@ -18,7 +18,8 @@ class TrainerCall:
     times_forward = True
     """False if the trainer's steps have rows of their own."""
     backward_row = BACKWARD_ROW
-    in_step = False
+    step_stage: str | None = None
+    """The stage, while a step is running."""
     in_hook = False
 
     def __init__(self, row: str) -> None:

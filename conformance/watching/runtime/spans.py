@@ -24,6 +24,8 @@ class Spans:
         self._calls = 0
         """How many calls of trainers are open."""
         self._has_loop = False
+        self._is_usual = False
+        """Whether something is running, on the host's clock, with no open-ended span. It spares each span the tests."""
         self._active_at = 0.0
         self._until_next_call = ""
         self._late_names: dict[str, Callable[[], str]] = {}
@@ -31,40 +33,44 @@ class Spans:
 
     @property
     def innermost(self) -> str:
-        cuda = self.recorder.cuda
-        if cuda is None:
+        if self._is_usual or (cuda := self.recorder.cuda) is None:
             return self._tree.top.name
         return cuda.open_spans[-1][0] if cuda.open_spans else ""
 
     def start(self, row: str) -> str:
         """Open a span and return its row. Only one thread comes here, so this can skip the recorder's lock."""
+        if not self._is_usual:
+            self._prepare_start()
+            if self.recorder.cuda is not None:
+                self.recorder.cuda.start(row)
+                return row
+        tree = self._tree
+        node = tree.top = tree.top.children.get(row) or tree.top.child(row)
+        node.started = perf_counter()
+        return row
+
+    def _prepare_start(self) -> None:
         if not (self._calls or self._has_loop):
             self._has_loop = True
             self.recorder.start(LOOP_ROW)
-        if self._until_next_call:
-            self._end_open_ended()
-        if self.recorder.cuda is None:
-            tree = self._tree
-            node = tree.top = tree.top.children.get(row) or tree.top.child(row)
-            node.started = perf_counter()
-        else:
-            self.recorder.cuda.start(row)
-        return row
+        self._end_open_ended()
+        self._is_usual = self.recorder.cuda is None
 
-    def stop(self, row: str, *_: object) -> None:
+    def stop(self, row: str, result: object = None, error: object = None) -> None:
         """Close a span. It also serves as the `Leave` of a wrapper."""
-        if self._until_next_call:
+        if not self._is_usual:
             self._end_open_ended()
+            if self.recorder.cuda is not None:
+                self.recorder.cuda.stop(row)
+                return
         now = self._active_at = perf_counter()
         tree = self._tree
         node = tree.top
-        if self.recorder.cuda is not None:
-            self.recorder.cuda.stop(row)
-        elif node.name != row or tree.stopped_early or len(node.pending) + 1 >= node.room:
-            tree.stop(row, now)
-        else:
+        if node.name == row and not tree.stopped_early and len(node.pending) + 1 < node.room:
             tree.top = node.parent
             node.pending.append(now - node.started)
+        else:
+            tree.stop(row, now)
 
     def start_if_running(self, row: str, *_: object) -> str | None:
         """Open a span, unless neither a trainer nor a plain loop has begun: what comes before is set-up."""
@@ -76,7 +82,7 @@ class Spans:
         self.is_busy = True
         return token
 
-    def stop_work(self, token: tuple[str, bool], *_: object) -> None:
+    def stop_work(self, token: tuple[str, bool], result: object = None, error: object = None) -> None:
         row, self.is_busy = token
         if row:
             self.stop(row)
@@ -84,17 +90,18 @@ class Spans:
     def start_open_ended(self, row: str) -> None:
         """Open a span that the next observed call closes, for work that has no call of its own."""
         self._until_next_call = self.start(row)
+        self._is_usual = False
 
     def _end_open_ended(self) -> None:
         row = self._until_next_call
         self._until_next_call = ""
-        self.stop(row)
+        if row:
+            self.stop(row)
 
     def set_evaluating(self, evaluating: bool) -> None:
         """Say whether a plain loop evaluates. It holds only directly inside the loop's span."""
         if self._has_loop and evaluating != self.recorder.evaluating:
-            if self._until_next_call:
-                self._end_open_ended()
+            self._end_open_ended()
             if len(self.recorder.open_spans()) == 1:
                 self.recorder.set_evaluating(evaluating)
 
@@ -104,8 +111,8 @@ class Spans:
         self.recorder.start(row)
 
     def stop_call(self, row: str) -> None:
-        if self._until_next_call:
-            self._end_open_ended()
+        self._end_open_ended()
+        self._is_usual = False
         self._calls -= 1
         self.recorder.stop(row)
         if not self._calls:
@@ -119,6 +126,7 @@ class Spans:
             self._until_next_call = ""
         if self._has_loop:
             self._has_loop = False
+            self._is_usual = False
             self.recorder.stop_at(LOOP_ROW, self._active_at)
 
     def follow_this_thread(self) -> None:
@@ -127,6 +135,7 @@ class Spans:
 
     def time_on(self, device: torch.device) -> None:
         if device.type == "cuda" and self.recorder.cuda is None and not is_capturing():
+            self._is_usual = False
             stream = torch.cuda.current_stream(device)
             self.recorder.enter_cuda(torch.cuda.Event, stream, torch.cuda.is_current_stream_capturing)
 

@@ -1,7 +1,7 @@
 """Observes backward passes and the clearing of gradients."""
 
 from threading import get_ident
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
@@ -30,6 +30,14 @@ OTHER_THREADS = "Several threads train, and only one is watched."
 
 _Running = tuple[tuple[str, bool], Graph | None]
 """A pass's span, and its graph if the pass is examined."""
+
+
+class _Zeroing(NamedTuple):
+    """A call of `zero_grad` that is examined."""
+
+    target: object
+    is_in_place: bool
+    row: str | None
 
 
 class BackwardSensor:
@@ -233,27 +241,29 @@ class BackwardSensor:
             self._unexamined -= 1
             self._emit(fed, set())
 
-    def _before_zeroing(self, args: Arguments, kwargs: Keywords) -> tuple[Any, bool, str]:
+    def _before_zeroing(self, args: Arguments, kwargs: Keywords) -> str | _Zeroing | None:
         spans = self._context.spans
         target = args[0]
-        is_in_place = False
         is_examined = not self._context.sampling.skips(id(target))
         if is_examined:
             self._gradients.note_clearing("" if self._gradients.is_settled() else here())
-            is_in_place = argument(args, kwargs, 1, "set_to_none", True) is False
             for tracked in self._concerned_by(target):
                 self._gradients.look(tracked)
-        row = ""
+        row = None
         if Optimizer in type(target).__mro__ and not spans.innermost.endswith("zero_grad"):
             row = spans.start(f"[Optimizer]{type(target).__name__}.zero_grad")
-        return target if is_examined else None, is_in_place, row
+        if is_examined:
+            return _Zeroing(target, argument(args, kwargs, 1, "set_to_none", True) is False, row)
+        return row
 
-    def _after_zeroing(self, token: tuple[Any, bool, str], *_: object) -> None:
-        examined, is_in_place, row = token
-        if row:
-            self._context.spans.stop(row)
-        for tracked in () if examined is None else self._concerned_by(examined):
-            self._gradients.look_after_zeroing(tracked, is_in_place=is_in_place)
+    def _after_zeroing(self, token: str | _Zeroing, result: object, error: object) -> None:
+        if isinstance(token, str):
+            self._context.spans.stop(token)
+            return
+        if token.row is not None:
+            self._context.spans.stop(token.row)
+        for tracked in self._concerned_by(token.target):
+            self._gradients.look_after_zeroing(tracked, is_in_place=token.is_in_place)
 
     def _concerned_by(self, target: object) -> list[Tracked]:
         """Return the updaters whose gradients this object's `zero_grad` may clear."""

@@ -192,7 +192,7 @@ class LoaderSensor:
         self.current = self._latest = opened
         if opened.made:
             self._pass_on_samples(opened)
-        in_step = position.call is not None and position.call.in_step
+        in_step = position.call is not None and position.call.step_stage is not None
         if is_short or batch is None or in_step:
             self._context.emit(Pull(opened.loader, is_short, batch is None, in_step))
         else:

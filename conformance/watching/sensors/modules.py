@@ -176,7 +176,7 @@ class ModuleSensor:
             id(type(module)),
             object.__getattribute__(module, "__dict__").get("training") is False,
             has_grad,
-            call.stage if call is not None and call.in_step else None,
+            None if call is None else call.step_stage,
             loaders.current,
             is_trained,
             self._updaters.changes + self._eval_parts.changes,
@@ -205,7 +205,7 @@ class ModuleSensor:
         call = self._context.position.call
         self._models.note_wrapper(outermost)
         model = self._models.unwrap(outermost)
-        if call is not None and model is call.model and not call.in_step:
+        if call is not None and model is call.model and not call.step_stage:
             for tracked in self._scan(outermost).updaters if self._models.hides_gradients else ():
                 self._gradients.look_away(tracked)
             return None  # Lightning reaches a step through the wrapper's call.
@@ -239,7 +239,7 @@ class ModuleSensor:
         if self._left_out is not None and self._left_out[1] == position.updates:
             context.emit(self._left_out[0])  # The checks may judge this call by the others of its step.
         self._left_out = None
-        stage = call.stage if call is not None and call.in_step else None
+        stage = None if call is None else call.step_stage
         if stage is None and current is not None and (current.loader.stage is not None or current.is_trained):
             stage = "train"  # A hook's own use of a model is the user's affair.
         has_stages = call is not None and call.stage is not None

@@ -311,8 +311,9 @@ class Updaters:
     def count_update(self, tracked: Tracked, *, is_step: bool) -> None:
         tracked.updates += 1
         tracked.steps += is_step
-        self.has_optimizer_stepped |= is_step
-        self._updating[tracked.number] = tracked
+        if tracked.steps <= 1:
+            self.has_optimizer_stepped |= is_step
+            self._updating[tracked.number] = tracked
 
     def count_updating(self) -> int:
         """Return how many updaters exist and have made an update."""
