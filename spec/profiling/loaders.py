@@ -14,6 +14,7 @@ from contextlib import suppress
 from functools import partial
 from importlib import import_module
 from itertools import count
+from operator import attrgetter
 from threading import get_ident
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
@@ -25,6 +26,10 @@ from spec.profiling.sampler import NOTED_SECONDS, STALL_SECONDS, announce
 from spec.profiling.threads import HiddenThread
 
 _COLLATE = "_collate_fn"
+_SETTINGS = attrgetter("_dataset", "_num_workers")
+"""An iterator's copies of its loader's. The loader's own may be properties of the user's."""
+_name_of = vars(type)["__name__"].__get__
+"""Returns a class's name, without asking its metaclass."""
 
 
 class Fetch(NamedTuple):
@@ -47,16 +52,17 @@ class Fetch(NamedTuple):
 class Meter:
     """Stands in for the `collate_fn` of one iterator."""
 
-    def __init__(self, loader: Any, collate: Callable[[Any], Any]) -> None:
+    def __init__(self, iterator: Any, collate: Callable[[Any], Any]) -> None:
+        dataset, workers = _SETTINGS(iterator)
         self.listeners: list[Callable[[Fetch], None]] = []
         self.timers: list[Callable[[float, float, tuple[str, ...]], None]] = []
         """They get only a `Fetch`'s two times and its stack, which takes less of a step's time."""
         self.describe: Callable[[Any, Any], Any] | None = None
         """Is given each batch's indices and samples, where they are made. It has to be picklable."""
         self.stall_seconds = STALL_SECONDS
-        self.in_workers = loader.num_workers > 0
-        owner = f"[{'Workers' if self.in_workers else 'Dataset'}]{type(loader.dataset).__name__}"
-        is_stream = _torch_data().IterableDataset in type(loader.dataset).__mro__
+        self.in_workers = workers > 0
+        owner = f"[{'Workers' if self.in_workers else 'Dataset'}]{_name_of(type(dataset))}"
+        is_stream = type.__subclasscheck__(_torch_data().IterableDataset, type(dataset))
         self.rows = (f"{owner}.{'__iter__' if is_stream else '__getitem__'}", f"{owner}.collate")
         self._collate, self._number = collate, next(_numbers)
         self._fetcher: Callable[[], Any] = type(None)
@@ -73,6 +79,7 @@ class Meter:
 
     def end(self) -> None:
         self._began = 0.0
+        self._indices = None  # A dataset's keys can be any objects.
 
     def __call__(self, samples: Any) -> Any:
         if not self._began:
@@ -152,6 +159,17 @@ def unsubscribe(subscriber: Subscriber) -> None:
     _PATCH.release()
 
 
+def _leave_out_own_frames(error: BaseException) -> None:
+    """Take this module's frames out of the traceback of the exception being handled, which the program may print."""
+    own = entry = sys.exc_info()[2]
+    while entry is not None and (inner := entry.tb_next) is not None:
+        if inner.tb_frame.f_globals is globals():
+            entry.tb_next = inner.tb_next
+        else:
+            entry = inner
+    BaseException.with_traceback(error, own and own.tb_next)
+
+
 def _torch_data() -> Any:
     return sys.modules["torch.utils.data"]
 
@@ -166,7 +184,7 @@ def _patch_torch(patches: Patches, _: Any) -> None:
     def __init__(iterator: Any, loader: Any) -> None:
         def meter() -> Meter:
             own: Meter = getattr(iterator, _COLLATE)
-            own = own if type(own) is Meter else Meter(loader, own)
+            own = own if type(own) is Meter else Meter(iterator, own)
             # A parcel is unpickled by this module's name, which a module of the user's may have taken.
             if not own.in_workers or __name__ in sys.modules:
                 setattr(iterator, _COLLATE, own)
@@ -183,6 +201,9 @@ def _patch_torch(patches: Patches, _: Any) -> None:
             meter.begin(fetcher, possibly_batched_index)
             try:
                 return original(fetcher, possibly_batched_index)
+            except BaseException as error:
+                _leave_out_own_frames(error)
+                raise
             finally:
                 meter.end()
 

@@ -19,7 +19,15 @@ from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import Patcher, can_wrap
 from conformance.watching.runtime.places import defined_at
 from conformance.watching.runtime.position import TrainerCall
-from conformance.watching.runtime.static import attribute, attributes_of, defining_class, is_method
+from conformance.watching.runtime.static import (
+    attribute,
+    attributes_of,
+    bases_of,
+    body_of,
+    class_name,
+    defining_class,
+    is_method,
+)
 from conformance.watching.sensors.loaders import batch_use, fetch_row
 from spec.signatures import signature_of
 
@@ -137,7 +145,7 @@ class HookedCall(TrainerCall):
 
     def title_of(self, host: Any, name: str) -> str:
         if id(host) not in self._labels:
-            kind = type(host).__name__
+            kind = class_name(host)
             self._classes[kind] += 1
             self._labels[id(host)] = kind if self._classes[kind] == 1 else f"{kind}#{self._classes[kind]}"
         return f"{self._labels[id(host)]}.{name}"
@@ -219,7 +227,7 @@ def wrap_entry_point(
 
 def own_methods(host: Any, is_library: Callable[[type], bool]) -> dict[str, Any]:
     """Return an object's methods by name, without the defaults of the library's base classes."""
-    spaces = [vars(kind) for kind in reversed(type(host).__mro__[:-1]) if not is_library(kind)]
+    spaces = [body_of(kind) for kind in reversed(bases_of(type(host))[:-1]) if not is_library(kind)]
     found = {name: value for space in (*spaces, attributes_of(host)) for name, value in space.items()}
     return {name: value for name, value in found.items() if is_method(value)}
 

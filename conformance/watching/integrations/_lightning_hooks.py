@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from conformance.watching.integrations._hooks import own_methods
 from conformance.watching.runtime.places import defined_at
-from conformance.watching.runtime.static import defining_class, is_a
+from conformance.watching.runtime.static import bases_of, defining_class, is_a, is_one_of
 from spec import REGISTRY, Occasion, Owner, Phase, Registry, Stage
 from spec.spelling import meant_hook
 
@@ -34,7 +34,7 @@ def choose(library: Any, owner: Owner, host: Any, registry: Registry) -> Chosen:
     """Return the hooks that an object defines, and its methods that look like hooks."""
     bases = (library.LightningModule, library.LightningDataModule, library.Callback)
     base = next((kind for kind in bases if is_a(host, kind)), type(host))
-    methods = own_methods(host, lambda kind: kind in base.__mro__ and not owner.is_component)
+    methods = own_methods(host, lambda kind: is_one_of(kind, *bases_of(base)) and not owner.is_component)
     declared = {hook.name for _, hook in REGISTRY.sites(owner)}
     custom = {hook.name for _, hook in registry.sites(owner)} - declared
     chosen = Chosen(set(), {}, base)

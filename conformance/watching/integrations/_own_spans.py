@@ -9,14 +9,14 @@ from conformance.watching.integrations._hooks import HookedCall
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import argument
 from conformance.watching.runtime.places import programs_frames
-from conformance.watching.runtime.static import code_of
+from conformance.watching.runtime.static import bases_of, body_of, code_of
 from spec.profiling.places import is_users
 
 
 def attach(call: HookedCall, profiler: Any, hosts: Iterable[Any]) -> None:
     """The trainer opens dozens of spans in a step, so they are looked at only if one of `hosts` mentions a profiler."""
-    classes = {id(base): base for host in hosts for base in type(host).__mro__}
-    members = (member for kind in classes.values() for member in vars(kind).values())
+    classes = {id(base): base for host in hosts for base in bases_of(type(host))}
+    members = (member for kind in classes.values() for member in body_of(kind).values())
     codes = (code_of(member) for member in members if type(member) is FunctionType)
     if not any(code and is_users(code.co_filename) and _mentions_profiler(code) for code in codes):
         return

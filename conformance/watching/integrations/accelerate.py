@@ -2,6 +2,7 @@
 
 from conformance.watching.integration import Integration
 from conformance.watching.runtime.places import programs_frames
+from conformance.watching.runtime.static import module_of
 
 
 class Accelerate(Integration):
@@ -9,7 +10,7 @@ class Accelerate(Integration):
     packages = ("accelerate",)
 
     def is_sound_sampler(self, kind: type) -> bool:
-        return kind.__module__.startswith("accelerate.")
+        return module_of(kind).startswith("accelerate.")
 
     def is_fetching_for_all_ranks(self) -> bool:
         return any(frame.f_code.co_qualname == "DataLoaderDispatcher.__iter__" for frame in programs_frames())

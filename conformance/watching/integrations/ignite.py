@@ -15,7 +15,7 @@ from conformance.watching.integrations._hooks import HookedCall, wrap_entry_poin
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import defined_at
 from conformance.watching.runtime.reading import peek
-from conformance.watching.runtime.static import attributes_of, code_of, defining_class, unwrapped
+from conformance.watching.runtime.static import attributes_of, class_name, code_of, defining_class, unwrapped
 from conformance.watching.sensors.loaders import Fetching, fetch_row
 from spec.profiling.patches import looking_like
 
@@ -225,7 +225,7 @@ class _Table:
 
 def _name_of(event: Any) -> str:
     name = event if type(event) is str else peek(event, "_name_")
-    return name if type(name) is str else type(event).__name__
+    return name if type(name) is str else class_name(event)
 
 
 def _identity_of(handler: Any) -> int:
@@ -238,9 +238,9 @@ def _title(function: Any) -> str:
     while type(function) is partial or (type(function) is FunctionType and "__wrapped__" in vars(function)):
         function = function.func if type(function) is partial else vars(function)["__wrapped__"]
     inner = unwrapped(function)
-    name = inner.__name__ if type(inner) is FunctionType else type(inner).__name__
+    name = inner.__name__ if type(inner) is FunctionType else class_name(inner)
     if type(function) is MethodType:
-        return f"{type(function.__self__).__name__}.{name}"
+        return f"{class_name(function.__self__)}.{name}"
     return f"<lambda at {os.path.basename(defined_at(function))}>" if name == "<lambda>" else name
 
 

@@ -14,7 +14,7 @@ from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import argument
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.reading import peek
-from conformance.watching.runtime.static import attributes_of, is_a
+from conformance.watching.runtime.static import attributes_of, class_name, is_a
 from conformance.watching.runtime.tensors import device_of, first_tensor
 from conformance.watching.sensors.models import Slot
 from conformance.watching.sensors.updaters import Held, Step
@@ -77,7 +77,7 @@ class Keras(Integration):
         if error is not None or first_tensor(result) is None:  # A symbolic call, which builds a model, gives none.
             return
         mode = Mode(
-            in_training=type(running.model).__name__ if running.is_told_to_train else "",
+            in_training=class_name(running.model) if running.is_told_to_train else "",
             has_layer_in_training=running.layers_in_training > 0,
             matters=running.layers_in_training + running.layers_in_eval > 0,
         )

@@ -16,7 +16,7 @@ from conformance.watching.integration import Integration
 from conformance.watching.integrations._hooks import HookedCall, WrappedHook, own_methods, wrap_entry_point
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.reading import peek
-from conformance.watching.runtime.static import is_a
+from conformance.watching.runtime.static import is_a, module_of
 from conformance.watching.runtime.tensors import first_tensor, identity_of
 from conformance.watching.sensors.loaders import Fetching, fetch_row
 from conformance.watching.sensors.passes import dataset_of
@@ -80,12 +80,12 @@ class _Loop(HookedCall):
         tables = [table for table in vars(handler).values() if is_a(table, dict)]
         callbacks = {id(callback): callback for table in tables for group in table.values() for callback in group}
         for callback in callbacks.values():
-            for name in own_methods(callback, lambda kind: kind.__module__.endswith("framework.callback")):
+            for name in own_methods(callback, lambda kind: module_of(kind).endswith("framework.callback")):
                 if name.startswith("on_"):
                     self.wrap("Callback", callback, name)
 
     def _add_unit(self, unit: Any, phase: str) -> None:
-        for name in own_methods(unit, lambda kind: kind.__module__.endswith((".unit", "typing", "abc"))):
+        for name in own_methods(unit, lambda kind: module_of(kind).endswith((".unit", "typing", "abc"))):
             if name.startswith("on_") or name in ("compute_loss", "step_lr_scheduler"):
                 self.wrap("Module", unit, name)
         if step := self.wrap("Module", unit, f"{phase}_step"):

@@ -15,7 +15,7 @@ from weakref import ref
 from torch.compiler import is_dynamo_compiling
 
 from conformance.watching.runtime.guard import Arguments, Enter, Guard, Keywords, Leave, Observer
-from conformance.watching.runtime.static import attributes_of, class_attribute, unwrapped
+from conformance.watching.runtime.static import body_of, class_attribute, dict_of, unwrapped
 from conformance.watching.runtime.torch_private import never_compile
 from spec.profiling.patches import Patches, looking_like
 from spec.profiling.places import WRAPPER_FILE
@@ -150,8 +150,9 @@ class Patcher(Patches):
     ) -> None:
         """Observe the calls of a class's method, or of a module's private function, until `undo`."""
         function = class_attribute(owner, name) if isinstance(owner, type) else getattr(owner, name)
+        own = body_of(owner) if isinstance(owner, type) else vars(owner)
         wrapper = self.observed(function, enter, leave, on_any_thread=on_any_thread)
-        self._wrapped.append(_Wrapped(ref(owner), name, ref(wrapper), name not in vars(owner)))
+        self._wrapped.append(_Wrapped(ref(owner), name, ref(wrapper), name not in own))
         setattr(owner, name, wrapper)
 
     def has_wrapped(self, owner: type, name: str) -> bool:
@@ -166,15 +167,15 @@ class Patcher(Patches):
 
     def set_own(self, target: object, name: str, value: Any) -> None:
         """Give an object an attribute of its own until `undo`, past any `__setattr__`."""
-        own = attributes_of(target)
-        before = {name: own[name]} if name in own else {}
-        own[name] = value
+        own = dict_of(target)
+        before = {key: old for key, old in dict.items(own) if key == name}
+        dict.__setitem__(own, name, value)
 
         def put_back() -> None:
-            if own.get(name) is value and before:
-                own.update(before)
-            elif own.get(name) is value:
-                del own[name]
+            if dict.get(own, name) is value and before:
+                dict.update(own, before)
+            elif dict.get(own, name) is value:
+                dict.__delitem__(own, name)
 
         self.on_undo(put_back)
 

@@ -17,7 +17,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from conformance.watching.runtime.static import attributes_of, class_attribute, defining_class, is_a
+from conformance.watching.runtime.places import defined_at
+from conformance.watching.runtime.static import (
+    attributes_of,
+    body_of,
+    class_attribute,
+    defining_class,
+    is_a,
+    is_one_of,
+    module_of,
+)
 from conformance.watching.runtime.tensors import shape_of
 
 _DEEPEST = 8
@@ -68,16 +77,23 @@ def _length(value: Any, depth: int) -> int:
     if owner is None:
         raise _Unreadable
     try:
-        if owner in _CONTAINERS or owner.__module__.partition(".")[0] in _TABLE_LIBRARIES:
+        if is_one_of(owner, *_CONTAINERS) or _is_a_librarys_table(owner):
             return len(value)
         if owner is torch.Tensor:
             return _shape(value)[0]
     except (TypeError, IndexError) as error:  # It has no dimensions.
         raise _Unreadable from error
-    length = _result_of(vars(owner)["__len__"], value, depth)
+    length = _result_of(body_of(owner)["__len__"], value, depth)
     if type(length) is not int and not is_a(length, np.integer):
         raise _Unreadable
     return int(length)
+
+
+def _is_a_librarys_table(kind: type) -> bool:
+    """Return whether a class is from one of `_TABLE_LIBRARIES`. Many projects have a `datasets` of their own."""
+    if module_of(kind).partition(".")[0] not in _TABLE_LIBRARIES:
+        return False
+    return not defined_at(body_of(kind)["__len__"])
 
 
 def _shape(array: Any) -> tuple[int, ...]:
@@ -211,12 +227,12 @@ class _Reader:
 
 def _plain(value: Any) -> Any:
     """Return a number, whose operators are no code of the user's."""
-    if type(value) in _PLAIN or (is_a(value, np.number) and type(value).__module__ == "numpy"):
+    if is_one_of(type(value), *_PLAIN) or (is_a(value, np.number) and module_of(type(value)) == "numpy"):
         return value
     raise _Unreadable
 
 
 def _item(container: Any, key: Any) -> Any:
-    if type(container) in (list, tuple, dict, torch.Size) and type(key) in (int, str):
+    if is_one_of(type(container), list, tuple, dict, torch.Size) and is_one_of(type(key), int, str):
         return container[key]
     raise _Unreadable

@@ -20,7 +20,8 @@ MOST_PARTS = 16
 """How many items of a container are looked at."""
 _EAGER_DEVICES = ("cpu", "cuda", "mps", "xpu")
 """On a lazy device, such as XLA's, even a copy would change what is compiled."""
-_PLAIN_TYPES = (torch.nn.Parameter, torch.Tensor)
+_TENSOR = torch.Tensor
+_PARAMETER = torch.nn.Parameter
 _PLAIN_DISPATCH = class_attribute(torch.Tensor, "__torch_dispatch__")
 
 
@@ -33,8 +34,9 @@ class Stamp(NamedTuple):
 
 def first_tensor(value: Any, depth: int = 3) -> torch.Tensor | None:
     """Return the tensor that stands for a batch, or for a call's arguments."""
-    if type(value) in (list, tuple) and value and type(value[0]) is torch.Tensor:  # The usual case, quickly.
-        return value[0]
+    kind = type(value)
+    if (kind is list or kind is tuple) and value and type(value[0]) is torch.Tensor:  # The usual case, quickly.
+        return value[0]  # type: ignore[no-any-return]
     if is_a(value, torch.Tensor):
         return value  # type: ignore[no-any-return]
     if is_a(value, UserDict):
@@ -46,21 +48,22 @@ def first_tensor(value: Any, depth: int = 3) -> torch.Tensor | None:
 
 
 def shape_of(tensor: torch.Tensor) -> torch.Size | None:
-    if not has_torch_function_unary(tensor):  # The usual case, at every step.
+    if type(tensor) is _TENSOR and not has_torch_function_unary(tensor):  # The usual case, at every step.
         return None if tensor.is_nested else tensor.shape
     with without_overrides():
-        return None if tensor.is_nested else tensor.shape
+        return None if _fact(tensor, "is_nested") else _fact(tensor, "shape")
 
 
 def device_of(tensor: torch.Tensor) -> torch.device:
     with without_overrides():
-        return tensor.device
+        device: torch.device = _fact(tensor, "device")
+    return device
 
 
 def learns(tensor: torch.Tensor) -> bool:
     """Return whether backward passes leave a gradient on the tensor."""
     with without_overrides():
-        return tensor.requires_grad and tensor.is_leaf and not tensor.is_inference()
+        return _fact(tensor, "requires_grad") and _fact(tensor, "is_leaf") and not _TENSOR.is_inference(tensor)
 
 
 def is_sharded(tensor: torch.Tensor) -> bool:
@@ -72,17 +75,17 @@ def version_of(tensor: torch.Tensor) -> int:
     if _is_plain(tensor):
         return int(getattr(tensor, VERSION))
     with without_overrides():
-        version: int = 0 if tensor.is_inference() else getattr(tensor, VERSION)
+        version: int = 0 if _TENSOR.is_inference(tensor) else _fact(tensor, VERSION)
     if is_sharded(tensor):
         version += version_of(_local(tensor))
     return version
 
 
 def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
-    if not has_torch_function_unary(tensor):
+    if type(tensor) is _PARAMETER and not has_torch_function_unary(tensor):
         return tensor.grad if tensor.is_leaf else None
     with without_overrides():
-        return tensor.grad if tensor.is_leaf else None
+        return _fact(tensor, "grad") if _fact(tensor, "is_leaf") else None
 
 
 def gradient_stamp(tensor: torch.Tensor) -> Stamp | None:
@@ -94,7 +97,7 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
     """Return what is equal only for tensors that view the same memory. It keeps none of that memory alive."""
     with without_overrides():
         if _is_readable(tensor):
-            return StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset(), tensor.shape
+            return StorageWeakRef(_TENSOR.untyped_storage(tensor)), _TENSOR.storage_offset(tensor), shape_of(tensor)
     return object()
 
 
@@ -106,7 +109,7 @@ def copy_some_values(tensor: torch.Tensor | None, count: int = 32) -> torch.Tens
     with without_overrides(), without_dispatch_modes():
         if not _is_readable(tensor):
             return None
-        tensor = tensor.detach()
+        tensor = _TENSOR.detach(tensor)
         if not tensor.is_contiguous():  # In the order of memory, flattening mostly copies nothing.
             tensor = tensor.permute(sorted(range(tensor.dim()), key=tensor.stride, reverse=True)).contiguous()
         step = tensor.numel() // count | 1
@@ -132,15 +135,15 @@ def read_if_zero(tensor: torch.Tensor | None) -> bool:
         return False
     tensor = _local(tensor)
     with without_overrides(), without_dispatch_modes():
-        if tensor.layout is torch.sparse_coo:
-            tensor = tensor.detach().coalesce().values()
-        return _is_readable(tensor) and not tensor.detach().any()
+        if _fact(tensor, "layout") is torch.sparse_coo:
+            tensor = _TENSOR.detach(tensor).coalesce().values()
+        return _is_readable(tensor) and not _TENSOR.detach(tensor).any()
 
 
 def leaves_of(roots: Any) -> list[torch.Tensor]:
     """Return the tensors on which a backward pass from these roots leaves gradients."""
     with without_overrides():
-        waiting = [root.grad_fn for root in roots if is_a(root, torch.Tensor)]
+        waiting = [_fact(root, "grad_fn") for root in roots if is_a(root, torch.Tensor)]
     seen = {None}
     leaves = []
     while waiting:
@@ -153,14 +156,22 @@ def leaves_of(roots: Any) -> list[torch.Tensor]:
     return leaves
 
 
+def _fact(tensor: torch.Tensor, name: str) -> Any:
+    """Return one of torch's own attributes of a tensor, past any property that a subclass has under that name."""
+    return getattr(_TENSOR, name).__get__(tensor)
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
     """Return whether a tensor can be asked directly, which is quicker."""
-    return type(tensor) in _PLAIN_TYPES and not has_torch_function_unary(tensor) and not tensor.is_inference()
+    kind = type(tensor)
+    return (
+        (kind is _PARAMETER or kind is _TENSOR) and not has_torch_function_unary(tensor) and not tensor.is_inference()
+    )
 
 
 def _local(tensor: torch.Tensor) -> torch.Tensor:
     """Return this rank's part of a `DTensor`, and any other tensor as it is."""
-    if type(tensor) in _PLAIN_TYPES:
+    if type(tensor) is _PARAMETER or type(tensor) is _TENSOR:
         return tensor
     slot = class_attribute(type(tensor), LOCAL_TENSOR)
     local: torch.Tensor = slot.__get__(tensor) if type(slot) is MemberDescriptorType else tensor
@@ -170,9 +181,9 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 def _is_readable(tensor: torch.Tensor) -> bool:
     if class_attribute(type(tensor), "__torch_dispatch__") is not _PLAIN_DISPATCH:
         return False
-    if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+    if _fact(tensor, "layout") is not torch.strided or _fact(tensor, "is_nested") or _fact(tensor, "is_quantized"):
         return False
     try:
-        return tensor.device.type in _EAGER_DEVICES and tensor.untyped_storage().nbytes() > 0
+        return _fact(tensor, "device").type in _EAGER_DEVICES and _TENSOR.untyped_storage(tensor).nbytes() > 0
     except (RuntimeError, NotImplementedError):  # It is one of functorch's wrappers.
         return False

@@ -33,6 +33,8 @@ DRAW = "_next_index"
 without_overrides: Callable[[], Any] = attrgetter("_C.DisableTorchFunction")(torch)
 """A context in which no `__torch_function__` of the user's runs, of a mode or of a tensor's class."""
 without_dispatch_modes: Callable[[], Any] = attrgetter("_C._DisableTorchDispatch")(torch)
+is_tracing: Callable[[], bool] = attrgetter("_C._is_tracing")(torch)
+"""Whether `torch.jit.trace` is running, which records even a look at a shape."""
 _graph_task: Callable[[], int] = attrgetter("_C._current_graph_task_id")(torch)
 
 

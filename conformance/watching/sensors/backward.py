@@ -12,6 +12,7 @@ from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import argument
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.position import BACKWARD_ROW
+from conformance.watching.runtime.static import class_name, is_a
 from conformance.watching.runtime.torch_private import RUN_BACKWARD, is_autograd_thread, is_capturing
 from conformance.watching.sensors.eval_parts import EvalParts
 from conformance.watching.sensors.gradients import Gradients
@@ -250,8 +251,8 @@ class BackwardSensor:
             for tracked in self._concerned_by(target):
                 self._gradients.look(tracked)
         row = None
-        if Optimizer in type(target).__mro__ and not spans.innermost.endswith("zero_grad"):
-            row = spans.start(f"[Optimizer]{type(target).__name__}.zero_grad")
+        if is_a(target, Optimizer) and not spans.innermost.endswith("zero_grad"):
+            row = spans.start(f"[Optimizer]{class_name(target)}.zero_grad")
         if is_examined:
             return _Zeroing(target, argument(args, kwargs, 1, "set_to_none", True) is False, row)
         return row

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from conformance.watching.events import BatchMade
-from conformance.watching.runtime.static import attributes_of, is_a, parts_of
+from conformance.watching.runtime.static import attributes_of, is_a, is_one_of, module_of, parts_of
 from conformance.watching.runtime.tensors import MOST_PARTS, copy_some_values, device_of, read, shape_of
 from conformance.watching.runtime.torch_private import without_overrides
 
@@ -67,7 +67,7 @@ def indices_of(drawn: Any, *, is_batched: bool) -> tuple[int, ...]:
 def _numbers(value: Any) -> Any:
     if type(value) is range:
         return list(value)
-    if type(value) is np.ndarray or (is_a(value, np.integer) and type(value).__module__ == "numpy"):
+    if type(value) is np.ndarray or (is_a(value, np.integer) and module_of(type(value)) == "numpy"):
         return value.tolist()
     if type(value) is torch.Tensor and device_of(value).type == "cpu":
         with without_overrides():
@@ -86,13 +86,13 @@ def _is_label(part: Any) -> bool:
         shape = shape_of(part)
         with without_overrides():
             return shape is not None and shape.numel() == 1 and not part.is_floating_point()
-    return type(part) in (int, bool, str) or is_a(part, np.integer)
+    return is_one_of(type(part), int, bool, str) or is_a(part, np.integer)
 
 
 def _contents(value: Any, depth: int) -> bytes:
     """Raise `TypeError` for what cannot be read: two such samples may differ in just that part."""
     kind = type(value)
-    if kind in _SCALARS:
+    if is_one_of(kind, *_SCALARS):
         return repr(value).encode(errors="backslashreplace")
     if is_a(value, torch.Tensor):
         return _contents_of_tensor(value)
@@ -102,7 +102,7 @@ def _contents(value: Any, depth: int) -> bytes:
             return bytes(array.flat[:: array.size // _VALUES | 1].tobytes())
     elif (parts := parts_of(value)) is not None and depth:
         items = list(islice(parts, _VALUES))
-        if all(type(item) in _SCALARS for item in items):
+        if all(is_one_of(type(item), *_SCALARS) for item in items):
             return repr(items).encode(errors="backslashreplace")
         return b"|".join(_contents(item, depth - 1) for item in items[:MOST_PARTS])
     elif depth and attributes_of(value):

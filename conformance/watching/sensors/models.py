@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from conformance.watching.bounds import forget_oldest
-from conformance.watching.runtime.static import attributes_of, is_a
+from conformance.watching.runtime.static import attributes_of, class_name, is_a
 from conformance.watching.runtime.tensors import learns
 from conformance.watching.runtime.torch_private import CHILDREN, COMPILED_MODULE, PARAMETERS
 from conformance.watching.sensors.engines import Engine, Layout
@@ -17,6 +17,8 @@ from conformance.watching.sensors.engines import Engine, Layout
 _MOST_MODELS = 256
 _RECENT = 16
 """How many of the models that ran last are searched for changes at each epoch."""
+_settings_of: Callable[[nn.Module], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__
+"""As `attributes_of`, and quicker: a loop may call `train()` at every step."""
 
 
 class Slot(NamedTuple):
@@ -43,7 +45,7 @@ class Named(NamedTuple):
 
 
 def is_training(module: nn.Module) -> bool:
-    training = attributes_of(module).get("training")
+    training = _settings_of(module).get("training")
     if training is None and is_a(module, torch.jit.ScriptModule):
         training = module.training
     elif training is None and (inner := compiled_from(module)) is not None:
@@ -52,7 +54,7 @@ def is_training(module: nn.Module) -> bool:
 
 
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    children = attributes_of(module).get(CHILDREN, {})
+    children = _settings_of(module).get(CHILDREN, {})
     return [(name, child) for name, child in children.items() if child is not None]
 
 
@@ -70,18 +72,18 @@ def modules_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
 
 
 def own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    parameters = attributes_of(module).get(PARAMETERS, {})
+    parameters = _settings_of(module).get(PARAMETERS, {})
     return [(name, tensor) for name, tensor in parameters.items() if tensor is not None]
 
 
 def compiled_from(module: nn.Module) -> nn.Module | None:
-    if type(module).__name__ != "OptimizedModule":
+    if class_name(module) != "OptimizedModule":
         return None
     return dict(children_of(module)).get(COMPILED_MODULE)
 
 
 def _parameter_named(module: nn.Module, name: str) -> torch.Tensor | None:
-    parameters = attributes_of(module).get(PARAMETERS, {})
+    parameters = _settings_of(module).get(PARAMETERS, {})
     return parameters[name] if name in parameters else None  # noqa: SIM401 (a script's table has no `get`)
 
 
@@ -152,7 +154,7 @@ class Models:
         for path, module in modules_of(model):
             own = {name: (tensor, None) for name, tensor in own_parameters(module)} | kept.get(id(module), {})
             for name, (parameter, stand_in) in own.items():
-                title = ".".join(filter(None, (type(model).__name__, path, name)))
+                title = ".".join(filter(None, (class_name(model), path, name)))
                 found.append(Named(parameter, title, module, Slot(ref(module), _parameter_named, name), stand_in))
         return found
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from conformance.watching.runtime.static import attributes_of, class_attribute, code_of, is_a
+from conformance.watching.runtime.static import attributes_of, class_attribute, class_name, code_of, is_a, module_of
 from conformance.watching.sensors.models import children_of, is_training, modules_of
 
 
@@ -34,7 +34,7 @@ def read_modes(model: nn.Module) -> Modes:
         # A single layer in another mode than its model is a choice: frozen statistics, or dropout at prediction.
         if (path and not (modes and children_of(part))) or not covered.isdisjoint(_paths_down_to(path)):
             continue
-        label = f"{type(model).__name__}.{path}".removesuffix(".")
+        label = f"{class_name(model)}.{path}".removesuffix(".")
         if is_training(part) and True in modes:
             in_training = in_training or label
         elif not is_training(part) and True not in modes:
@@ -56,8 +56,8 @@ def _depends_on_mode(module: nn.Module) -> bool:
     settings = attributes_of(module)
     if settings.get("track_running_stats") is True:
         return True
-    if kind.__module__.startswith("torch.nn"):
-        rate = settings.get("p" if "Dropout" in kind.__name__ else "dropout")
+    if module_of(kind).startswith("torch.nn"):
+        rate = settings.get("p" if "Dropout" in class_name(module) else "dropout")
         return (type(rate) in (int, float) and rate != 0) or is_a(module, nn.RReLU)
     code = code_of(class_attribute(kind, "forward"))
     names = code.co_names if code else ()

@@ -16,8 +16,9 @@ from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Keywords, Observer
 from conformance.watching.runtime.patching import argument
 from conformance.watching.runtime.places import here, programs_frames, users_call
+from conformance.watching.runtime.static import class_name
 from conformance.watching.runtime.tensors import first_tensor, identity_of, learns
-from conformance.watching.runtime.torch_private import COMPILED_CALL, MODULE_CALL, PLAIN_CALL, never_compile
+from conformance.watching.runtime.torch_private import COMPILED_CALL, MODULE_CALL, PLAIN_CALL, is_tracing, never_compile
 from conformance.watching.sensors.engines import Engine
 from conformance.watching.sensors.eval_parts import EvalParts, Part
 from conformance.watching.sensors.gradients import Gradients
@@ -156,6 +157,8 @@ class ModuleSensor:
         self._is_switching = False
 
     def _before_forward(self, given: Arguments, kwargs: Keywords) -> tuple[str, bool] | None:
+        if is_tracing():
+            return None
         module, args = given
         context = self._context
         loaders = self._loaders
@@ -212,7 +215,7 @@ class ModuleSensor:
         scan = None if call is None or call.model is None else self._scan(call.model)
         if scan is None or id(model) not in scan.members:
             scan = self._scan(outermost)
-        name = type(model).__name__
+        name = class_name(model)
         heard = _Heard(name, f"[Module]{name}.forward", scan, None)
         doubts = self._context.sampling.doubts()
         if not any(engine.tells_mode_of(model) for engine in self._engines):
@@ -227,7 +230,7 @@ class ModuleSensor:
     def announce(self, model: nn.Module, mode: Mode, inputs: Any, *, is_in_eval: bool) -> None:
         """Emit a forward pass of a model whose mode only its library's integration can tell."""
         scan = self._scan(model)
-        in_eval = {tracked.number: type(model).__name__ for tracked in scan.updaters if is_in_eval}
+        in_eval = {tracked.number: class_name(model) for tracked in scan.updaters if is_in_eval}
         self._emit(model, scan, replace(mode, model=id(model), in_eval=in_eval), inputs)
 
     def _emit(self, model: nn.Module, scan: _Scan, mode: Mode, inputs: Any) -> Forward:
@@ -247,7 +250,7 @@ class ModuleSensor:
         if mode.has_layer_in_training and stage != "train" and _is_measuring_statistics():
             mode = replace(mode, has_layer_in_training=False)
         event = Forward(
-            type(model).__name__,
+            class_name(model),
             mode,
             has_grad=torch.is_grad_enabled(),
             stage=stage,
@@ -287,7 +290,7 @@ class ModuleSensor:
         updaters.settle()
         hand = None
         if any(not updaters.is_owned(id(named.parameter)) for named in learning):
-            hand = updaters.add_hand(model, type(model).__name__, self._parameters_in_slots)
+            hand = updaters.add_hand(model, class_name(model), self._parameters_in_slots)
             updaters.settle()
 
         def updaters_of(parameters: list[Named]) -> list[Tracked]:

@@ -284,4 +284,4 @@ def _applied(tracked: Tracked) -> list[Followed]:
 
 
 def _count_parameters(optimizer: Any) -> int:
-    return sum(len(group["params"]) for group in groups_of(optimizer))
+    return sum(len(group.get("params", ())) for group in groups_of(optimizer))

@@ -8,7 +8,7 @@ from torch.utils import data
 
 from conformance.watching.events import Pass
 from conformance.watching.runtime.reading import length_of, peek
-from conformance.watching.runtime.static import attributes_of, defining_class, is_a
+from conformance.watching.runtime.static import attributes_of, class_name, defining_class, is_a, is_one_of, module_of
 from conformance.watching.sensors.engines import Engine
 
 _SOUND_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.BatchSampler)
@@ -23,11 +23,11 @@ def describe(loader: Any, blank: Pass, stated_length: int | None, engines: Seque
     """Fill in `blank`. `stated_length` is what `len(loader)` has just told the program, if it asked."""
     if not is_a(loader, data.DataLoader):
         length = length_of(loader) if stated_length is None else stated_length
-        return replace(blank, name=type(loader).__name__, length=length)
+        return replace(blank, name=class_name(loader), length=length)
     dataset = dataset_of(loader)
     described = replace(
         blank,
-        name=f"the loader of {type(dataset).__name__}",
+        name=f"the loader of {class_name(dataset)}",
         length=stated_length,
         size=length_of(dataset),
         workers=peek(loader, "num_workers", 0),
@@ -48,7 +48,7 @@ def _of_stream(loader: Any, stream: Any, described: Pass) -> Pass:
         length, rest = divmod(size, peek(loader, "batch_size") or 1)
         length += rest > 0 and not described.drops_last
     shuffles = _has_method(stream, "set_epoch") and peek(stream, "shuffle") is True
-    return replace(described, size=size, length=length, shuffler=type(stream).__name__ if shuffles else "")
+    return replace(described, size=size, length=length, shuffler=class_name(stream) if shuffles else "")
 
 
 def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[Engine]) -> Pass:
@@ -65,12 +65,12 @@ def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[En
         settings = attributes_of(sampler)
         draws_more = kind is data.RandomSampler and (length_of(sampler) or 0) > (described.size or 0)
         replaces |= draws_more or settings.get("replacement") is True or "weights" in settings
-        if kind not in _SOUND_SAMPLERS and not any(engine.is_sound_sampler(kind) for engine in engines):
-            unsound = "the sampler" if kind.__module__ == "builtins" else kind.__name__
+        if not is_one_of(kind, *_SOUND_SAMPLERS) and not any(engine.is_sound_sampler(kind) for engine in engines):
+            unsound = "the sampler" if module_of(kind) == "builtins" else class_name(sampler)
         shuffle = settings.get("shuffle", True)
-        keeps_order = shuffle is None or (type(shuffle) in (bool, int) and not shuffle)
+        keeps_order = shuffle is None or (is_one_of(type(shuffle), bool, int) and not shuffle)
         if _has_method(sampler, "set_epoch") and not keeps_order:
-            shuffler = kind.__name__
+            shuffler = class_name(sampler)
         if is_a(sampler, data.DistributedSampler):
             shared_by = settings.get("num_replicas", 1)
     return replace(

@@ -13,7 +13,7 @@ from conformance.watching.events import SchedulerHandover, SchedulerMade, Schedu
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here
-from conformance.watching.runtime.static import attributes_of, defining_class, is_a, parts_of
+from conformance.watching.runtime.static import attributes_of, class_name, defining_class, is_a, parts_of
 from conformance.watching.sensors.optimizers import OptimizerSensor
 from conformance.watching.sensors.updaters import groups_of
 
@@ -64,7 +64,9 @@ class SchedulerSensor:
         if optimizer is None or self.number_of(scheduler) is not None:
             return
         kind = type(scheduler)
-        known = _Known(ref(scheduler), next(self._numbers), _epoch_of(scheduler), f"[Scheduler]{kind.__name__}.step")
+        known = _Known(
+            ref(scheduler), next(self._numbers), _epoch_of(scheduler), f"[Scheduler]{class_name(scheduler)}.step"
+        )
         self._known[id(scheduler)] = known
         forget_oldest(self._known, KEPT)
         if context.guard.is_watched_thread():
@@ -73,7 +75,7 @@ class SchedulerSensor:
         place = here()
         event = SchedulerMade(
             known.number,
-            kind.__name__,
+            class_name(scheduler),
             self._optimizers.add(optimizer).number,
             context.position.when(place),
             is_for_steps=is_a(scheduler, lr_scheduler.OneCycleLR) or is_a(scheduler, lr_scheduler.CyclicLR),

@@ -12,7 +12,7 @@ import torch
 from torch.nn.parameter import UninitializedParameter
 
 from conformance.watching.events import Updater
-from conformance.watching.runtime.static import attributes_of, is_a
+from conformance.watching.runtime.static import attributes_of, class_name, is_a
 from conformance.watching.runtime.tensors import Stamp, gradient_stamp, learns, version_of
 from conformance.watching.sampling import Allowance
 from conformance.watching.sensors.models import Slot
@@ -130,7 +130,7 @@ def parameters_of_optimizer(optimizer: Any) -> list[Held]:
     return [
         Held(tensor, Slot(holder, _parameter_at, (group_index, index)))
         for group_index, group in enumerate(groups_of(optimizer))
-        for index, tensor in enumerate(group["params"])
+        for index, tensor in enumerate(group.get("params", ()))
     ]
 
 
@@ -188,7 +188,7 @@ class Updaters:
     def add_optimizer(self, optimizer: Any, made_at: str = "", lister: Lister = parameters_of_optimizer) -> Tracked:
         """Return an optimizer's record. The parameters of a new one are read at the next `settle`."""
         self.has_had_optimizer = True
-        return self.get(optimizer) or self._add(optimizer, type(optimizer).__name__, made_at, lister, is_optimizer=True)
+        return self.get(optimizer) or self._add(optimizer, class_name(optimizer), made_at, lister, is_optimizer=True)
 
     def add_hand(self, holder: object, name: str, lister: Lister) -> Tracked:
         """Return the record of whatever may update those of a model's parameters that no optimizer has."""
