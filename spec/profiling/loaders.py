@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import os
 import sys
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -16,6 +15,7 @@ from importlib import import_module
 from itertools import count
 from operator import attrgetter
 from threading import get_ident
+from time import perf_counter, sleep
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary, ref
 
@@ -75,7 +75,7 @@ class Meter:
             if self.in_workers and not self._nth_pass:
                 HiddenThread(partial(self._look_for_stalls, get_ident()))
             self._fetcher, self._nth_pass = ref(fetcher), self._nth_pass + 1
-        self._indices, self._stack, self._began = indices, (), time.perf_counter()
+        self._indices, self._stack, self._began = indices, (), perf_counter()
 
     def end(self) -> None:
         self._began = 0.0
@@ -84,13 +84,13 @@ class Meter:
     def __call__(self, samples: Any) -> Any:
         if not self._began:
             return self._collate(samples)
-        in_dataset, described = time.perf_counter() - self._began, None
+        in_dataset, described = perf_counter() - self._began, None
         if self.describe is not None:
             with suppress(Exception):  # Samples can be anything. One that cannot be described is not compared.
                 described = self.describe(self._indices, samples)
-        started = time.perf_counter()
+        started = perf_counter()
         batch = self._collate(samples)
-        in_collate = time.perf_counter() - started
+        in_collate = perf_counter() - started
         worker = _torch_data().get_worker_info() if self.in_workers else None
         if worker is None and not self.listeners:
             for timer in self.timers:
@@ -106,8 +106,8 @@ class Meter:
         """The main process's stack would show only that it waits."""
         announced = False
         while True:
-            time.sleep(NOTED_SECONDS / 4)
-            seconds = time.perf_counter() - (self._began or float("inf"))
+            sleep(NOTED_SECONDS / 4)
+            seconds = perf_counter() - (self._began or float("inf"))
             if seconds >= min(NOTED_SECONDS, self.stall_seconds):
                 self._stack = stack_of(frame_of(thread))
                 if seconds >= self.stall_seconds and not announced:

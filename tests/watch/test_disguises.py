@@ -4,6 +4,7 @@ import traceback
 import warnings
 import weakref
 from collections import Counter
+from unittest import mock
 
 import pytest
 import torch
@@ -167,6 +168,15 @@ def test_an_iterator_does_not_keep_the_keys_of_its_last_batch():
         return key() is None
 
     assert alone_and_watched(program) == [True, True]
+
+
+def test_a_clock_that_the_program_has_replaced_is_not_read():
+    def program():
+        with mock.patch("time.perf_counter", return_value=1.0) as clock:
+            list(batches())
+        return clock.call_count
+
+    assert alone_and_watched(program) == [0, 0]
 
 
 def test_a_scheduler_may_have_a_stand_in_for_an_optimizer():

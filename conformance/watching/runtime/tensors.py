@@ -36,7 +36,7 @@ def first_tensor(value: Any, depth: int = 3) -> torch.Tensor | None:
     """Return the tensor that stands for a batch, or for a call's arguments."""
     kind = type(value)
     if (kind is list or kind is tuple) and value and type(value[0]) is torch.Tensor:  # The usual case, quickly.
-        return value[0]  # type: ignore[no-any-return]
+        return value[0]
     if is_a(value, torch.Tensor):
         return value  # type: ignore[no-any-return]
     if is_a(value, UserDict):
