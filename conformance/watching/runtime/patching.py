@@ -120,6 +120,9 @@ class Patcher(Patches):
         super().__init__()
         self._guard = guard
         self._wrapped: list[_Wrapped] = []
+        self._latest: dict[tuple[int, str], _Wrapped] = {}
+        """By the owner's id and the name."""
+        self._after_pruning = 0
         self._undo: list[Callable[[], None]] = []
 
     def observed(
@@ -153,11 +156,16 @@ class Patcher(Patches):
         own = body_of(owner) if isinstance(owner, type) else vars(owner)
         wrapper = self.observed(function, enter, leave, on_any_thread=on_any_thread)
         self._wrapped.append(_Wrapped(ref(owner), name, ref(wrapper), name not in own))
+        self._latest[id(owner), name] = self._wrapped[-1]
         setattr(owner, name, wrapper)
+        if len(self._wrapped) > 2 * self._after_pruning:
+            self._wrapped = [wrapped for wrapped in self._wrapped if wrapped.wrapper() is not None]
+            self._latest = {key: wrapped for key, wrapped in self._latest.items() if wrapped.wrapper() is not None}
+            self._after_pruning = len(self._wrapped)
 
     def has_wrapped(self, owner: type, name: str) -> bool:
-        self._wrapped = [wrapped for wrapped in self._wrapped if wrapped.wrapper() is not None]
-        return any(wrapped.owner() is owner and wrapped.name == name for wrapped in self._wrapped)
+        wrapped = self._latest.get((id(owner), name))
+        return wrapped is not None and wrapped.owner() is owner and wrapped.wrapper() is not None
 
     def set_cell(self, cell: CellType, value: Any) -> None:
         """Change a variable of a closure until `undo`. The function itself stays the same object."""
@@ -183,6 +191,7 @@ class Patcher(Patches):
         self._undo.append(act)
 
     def undo(self) -> None:
+        self._latest.clear()
         while self._wrapped:
             wrapped = self._wrapped.pop()
             owner = wrapped.owner()

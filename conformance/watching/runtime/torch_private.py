@@ -35,12 +35,18 @@ without_overrides: Callable[[], Any] = attrgetter("_C.DisableTorchFunction")(tor
 without_dispatch_modes: Callable[[], Any] = attrgetter("_C._DisableTorchDispatch")(torch)
 is_tracing: Callable[[], bool] = attrgetter("_C._is_tracing")(torch)
 """Whether `torch.jit.trace` is running, which records even a look at a shape."""
+_has_forward_gradients: Callable[[], bool] = attrgetter("_C._is_fwd_grad_enabled")(torch)
 _graph_task: Callable[[], int] = attrgetter("_C._current_graph_task_id")(torch)
 
 
 def is_autograd_thread() -> bool:
     """Return whether this thread is running a part of a backward pass."""
     return _graph_task() != -1
+
+
+def is_in_autograd_function() -> bool:
+    """Return whether the `forward` of an `autograd.Function` is running, as that of a reentrant checkpoint."""
+    return not (_has_forward_gradients() or torch.is_inference_mode_enabled())
 
 
 def is_capturing() -> bool:

@@ -20,9 +20,12 @@ from conformance.watching.sensors.graph import Graph
 from conformance.watching.sensors.hand_timing import HandTiming
 from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.loose import LooseTensors
+from conformance.watching.sensors.models import modules_of, own_parameters
 from conformance.watching.sensors.strays import Strays
 from conformance.watching.sensors.updaters import Followed, Tracked, Updaters
 
+_FEW = 16
+"""So many updaters are all looked at around a module's `zero_grad`, wherever an engine keeps their parameters."""
 _BACKWARD = "backward"
 """A backward pass, among the calls that `Sampling` is told of."""
 _CAPTURED = "A backward pass was captured in a CUDA graph, whose replays write gradients unseen."
@@ -266,15 +269,21 @@ class BackwardSensor:
         for tracked in self._concerned_by(token.target):
             self._gradients.look_after_zeroing(tracked, is_in_place=token.is_in_place)
 
-    def _concerned_by(self, target: object) -> list[Tracked]:
+    def _concerned_by(self, target: Any) -> list[Tracked]:
         """Return the updaters whose gradients this object's `zero_grad` may clear."""
         updaters = self._updaters
         updaters.settle()
         tracked = updaters.get(target)
-        if tracked is None or not tracked.is_optimizer:
+        if tracked is not None and tracked.is_optimizer:
+            updaters.keep_awake(tracked)
+            return [tracked, *updaters.sharers_of(tracked).values()]
+        if len(updaters.awake) <= _FEW or not is_a(target, torch.nn.Module):
             return list(updaters.awake.values())
-        updaters.keep_awake(tracked)
-        return [tracked, *updaters.sharers_of(tracked).values()]
+        # Each member of an ensemble is cleared in turn, so a look at all of them each time would be quadratic.
+        modules = [module for _, module in modules_of(target)]
+        owners = updaters.owners_of(id(tensor) for module in modules for _, tensor in own_parameters(module))
+        hands = filter(None, map(updaters.get, modules))
+        return [tracked for tracked in (*owners.values(), *hands) if tracked.number in updaters.awake]
 
     def _before_replay(self, *_: object) -> tuple[str, bool] | None:
         if self._context.spans.is_busy:  # A graphed layer, in an ordinary pass.

@@ -18,12 +18,15 @@ from conformance.watching.runtime.tensors import (
     read_if_zero,
     version_of,
 )
+from conformance.watching.sampling import Allowance
 from conformance.watching.sensors.eval_parts import EvalParts
 from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.movement import Move, Movement
 from conformance.watching.sensors.updaters import Followed, Tracked, Updaters
 
 _FIRST_STEPS = 6
+_READS_OF_ALTERED = 8
+_ALTERED = "The program changes or replaces gradients that were applied, and does not clear them."
 _WRITTEN_UNSEEN = "Gradients are written without a backward pass that can be seen, as by the replay of a CUDA graph."
 _COPIES = "The optimizer updates copies of the model's parameters, such as float32 master weights."
 
@@ -45,6 +48,8 @@ class Gradients:
         """The numbers of the optimizers that have seemed to apply a gradient again."""
         self._hidden: set[int] = set()
         """The numbers of the updaters whose gradients an engine has put aside."""
+        self._latest_applied: list[Followed] = []
+        self._reads_of_altered = Allowance(_READS_OF_ALTERED)
         self._fed_at = ""
         self._cleared_at = ""
 
@@ -65,10 +70,22 @@ class Gradients:
     def note_clearing(self, place: str) -> None:
         self._cleared_at = place
 
-    def note_clipping(self, tracked: Tracked) -> None:
-        """Take clipped gradients as they now are, so that the change is not taken for one after an update by hand."""
-        for followed in tracked.followed:
-            if followed.gradient_is_unused and (tensor := followed.tensor()) is not None:
+    def find_unchanged(self) -> list[Followed]:
+        """Return the parameters to give `note_clipping`: those whose gradient is open, or as an update has left it."""
+        found = []
+        for tracked in self.unstepped.values():
+            found += [followed for followed in tracked.followed if followed.gradient_is_unused]
+        latest = self._latest_applied if self._context.sampling.is_examining else []
+        for followed in latest:
+            tensor = followed.tensor() if followed.gradient_was_applied else None
+            if tensor is not None and gradient_stamp(tensor) == followed.gradient:
+                found.append(followed)
+        return found
+
+    def note_clipping(self, parameters: list[Followed]) -> None:
+        """Take clipped gradients as they now are, so that the change is taken neither for a clearing nor for a use."""
+        for followed in parameters:
+            if (tensor := followed.tensor()) is not None:
                 followed.gradient = gradient_stamp(tensor)
 
     def look_away(self, tracked: Tracked) -> None:
@@ -91,6 +108,20 @@ class Gradients:
         self._hidden.discard(tracked.number)
         self.unstepped.pop(tracked.number, None)  # Whatever has moved its weights so far, the optimizer steps too.
         self.look(tracked)
+        self._give_up_on_altered(tracked)
+
+    def _give_up_on_altered(self, tracked: Tracked) -> None:
+        """Say that gradients' age is unknown, if applied ones have changed and are not zero."""
+        altered = [followed for followed in tracked.followed if followed.is_altered]
+        for followed in altered:
+            followed.is_altered = False
+        # An optimizer's copies are filled anew at each step. The model's own gradients are followed instead.
+        own = [followed for followed in altered if followed.is_of_the_model or not tracked.model_ids]
+        tensor = own[0].tensor() if own and tracked.is_confirmed else None
+        if tensor is None or not self._context.sampling.may_read(self._reads_of_altered):
+            return
+        if not read_if_zero(gradient_of(tensor)):
+            self._context.cannot_follow(_ALTERED, Aspect.GRADIENT_AGE)
 
     def look_at_all(self) -> None:
         self._updaters.settle()
@@ -124,6 +155,8 @@ class Gradients:
                         is_used = followed.is_of_the_model or self.movement.was_perturbed(tracked)
                 elif followed.gradient is None or stamp.identity != followed.gradient.identity:
                     is_used = True  # The user has put a gradient there, which may be made from the last.
+                is_left = stamp is not None and not after_zeroing
+                followed.is_altered = is_left and (followed.is_altered or followed.gradient_was_applied)
                 followed.gradient = stamp
                 followed.gradient_was_applied = False
             followed.version = version
@@ -157,6 +190,7 @@ class Gradients:
         """Return the parameters that still hold a gradient which an update has applied."""
         stale = set()
         for tracked in self._updaters.awake.values() if self.is_following else ():
+            self._give_up_on_altered(tracked)
             for followed in tracked.followed:
                 if followed.gradient_was_applied and not followed.is_written_unseen and not self._is_zeroed(followed):
                     stale.add(followed.number)
@@ -272,6 +306,7 @@ class Gradients:
         # The next step may come without a backward pass, and then has to be compared with this one.
         keeps_values = tracked.number in self._repeating or tracked.steps < _FIRST_STEPS
         taken = self._mark_applied(tracked.followed, keeps_values=keeps_values)
+        self._latest_applied = list(taken)
         self._note_unused(tracked)
         if any(not followed.has_had_gradient for followed in taken):
             for hand in self.unstepped.values():

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
-from conformance.watching.bounds import forget_oldest
+from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.events import Forward, Mode
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Keywords, Observer
@@ -18,12 +18,19 @@ from conformance.watching.runtime.patching import argument
 from conformance.watching.runtime.places import here, programs_frames, users_call
 from conformance.watching.runtime.static import class_name
 from conformance.watching.runtime.tensors import first_tensor, identity_of, learns
-from conformance.watching.runtime.torch_private import COMPILED_CALL, MODULE_CALL, PLAIN_CALL, is_tracing, never_compile
+from conformance.watching.runtime.torch_private import (
+    COMPILED_CALL,
+    MODULE_CALL,
+    PLAIN_CALL,
+    is_in_autograd_function,
+    is_tracing,
+    never_compile,
+)
 from conformance.watching.sensors.engines import Engine
 from conformance.watching.sensors.eval_parts import EvalParts, Part
 from conformance.watching.sensors.gradients import Gradients
 from conformance.watching.sensors.loaders import LoaderSensor
-from conformance.watching.sensors.models import Models, Named, is_training, modules_of
+from conformance.watching.sensors.models import Models, Named, children_of, is_training, modules_of
 from conformance.watching.sensors.modes import read_modes
 from conformance.watching.sensors.optimizers import OptimizerSensor
 from conformance.watching.sensors.updaters import Held, Tracked, Updaters
@@ -82,6 +89,8 @@ class ModuleSensor:
         self._eval_called_at: dict[int, tuple[Callable[[], nn.Module | None], str]] = {}
         self._scans: dict[int, _Scan] = {}
         """By a model's id, like the table above."""
+        self._wholes: dict[int, Callable[[], nn.Module | None]] = {}
+        """By a layer's id, the model that it was put in eval mode with."""
         self._heard_once: set[Hashable] = set()
         self._undoubted: dict[Hashable, _Heard] = {}
         """By their circumstances, the calls that raised no doubt twice. Their repetitions are left out."""
@@ -150,6 +159,8 @@ class ModuleSensor:
             if not training and is_training(model):
                 self._eval_called_at[id(model)] = ref(model), users_call(passed_on_by=("train", "eval"))
                 forget_oldest(self._eval_called_at, _MOST_MODELS)
+                self._wholes |= dict.fromkeys((id(layer) for _, layer in modules_of(model)), ref(model))
+                forget_oldest(self._wholes, KEPT)
         self._is_switching = True
         return True
 
@@ -163,7 +174,7 @@ class ModuleSensor:
         context = self._context
         loaders = self._loaders
         call = context.position.call
-        has_grad = torch.is_grad_enabled()
+        has_grad = torch.is_grad_enabled() or self._is_checkpointed()
         if self._gradients.unstepped and context.sampling.is_examining:
             self._gradients.look_for_updates_by_hand()
         if self._updaters.unread:
@@ -186,7 +197,7 @@ class ModuleSensor:
         )
         heard = self._undoubted.get(circumstances)
         if heard is None or (heard.scan.updaters and heard.scan.model() is None):
-            heard = self._examine(circumstances, module, args or kwargs)
+            heard = self._examine(circumstances, module, args or kwargs, has_grad=has_grad)
             if heard is None:
                 return None
         elif has_grad and heard.event is not None:
@@ -204,7 +215,12 @@ class ModuleSensor:
             context.spans.set_evaluating(not has_grad)
         return context.spans.start_work(heard.row)
 
-    def _examine(self, circumstances: Hashable, outermost: nn.Module, inputs: Any) -> _Heard | None:
+    def _is_checkpointed(self) -> bool:
+        """Return whether a call without gradients is one that a backward pass will repeat with them."""
+        current = self._loaders.current
+        return current is not None and current.is_trained and is_in_autograd_function()
+
+    def _examine(self, circumstances: Hashable, outermost: nn.Module, inputs: Any, *, has_grad: bool) -> _Heard | None:
         call = self._context.position.call
         self._models.note_wrapper(outermost)
         model = self._models.unwrap(outermost)
@@ -215,13 +231,15 @@ class ModuleSensor:
         scan = None if call is None or call.model is None else self._scan(call.model)
         if scan is None or id(model) not in scan.members:
             scan = self._scan(outermost)
+            if has_grad and scan.mode.matters and not children_of(model):
+                scan = self._scan_of_whole(model) or scan
         name = class_name(model)
         heard = _Heard(name, f"[Module]{name}.forward", scan, None)
         doubts = self._context.sampling.doubts()
         if not any(engine.tells_mode_of(model) for engine in self._engines):
-            if torch.is_grad_enabled():
+            if has_grad:
                 self._eval_parts.note_forward(scan.parts_in_eval_mode)
-            heard = heard._replace(event=self._emit(model, scan, scan.mode, inputs))
+            heard = heard._replace(event=self._emit(model, scan, scan.mode, inputs, has_grad=has_grad))
         if doubts == self._context.sampling.doubts() and circumstances in self._heard_once:
             self._undoubted[circumstances] = heard
         self._heard_once.add(circumstances)
@@ -231,9 +249,10 @@ class ModuleSensor:
         """Emit a forward pass of a model whose mode only its library's integration can tell."""
         scan = self._scan(model)
         in_eval = {tracked.number: class_name(model) for tracked in scan.updaters if is_in_eval}
-        self._emit(model, scan, replace(mode, model=id(model), in_eval=in_eval), inputs)
+        mode = replace(mode, model=id(model), in_eval=in_eval)
+        self._emit(model, scan, mode, inputs, has_grad=torch.is_grad_enabled())
 
-    def _emit(self, model: nn.Module, scan: _Scan, mode: Mode, inputs: Any) -> Forward:
+    def _emit(self, model: nn.Module, scan: _Scan, mode: Mode, inputs: Any, *, has_grad: bool) -> Forward:
         context = self._context
         position = context.position
         call = position.call
@@ -252,7 +271,7 @@ class ModuleSensor:
         event = Forward(
             class_name(model),
             mode,
-            has_grad=torch.is_grad_enabled(),
+            has_grad=has_grad,
             stage=stage,
             loader=self._loaders.current_pass,
             when=position.when(here()),
@@ -280,6 +299,18 @@ class ModuleSensor:
             scan = self._scans[id(model)] = self._read(outermost, model)
             forget_oldest(self._scans, _MOST_MODELS)
         return scan
+
+    def _scan_of_whole(self, layer: nn.Module) -> _Scan | None:
+        """Return the scan of the model whose `eval()` has reached this layer, unless its parts are in different modes.
+
+        A program that calls `model.forward(x)`, or another method of its model, shows only the calls of single layers.
+        """
+        whole = self._wholes.get(id(layer), type(None))()
+        if whole is None:
+            return None
+        scan = self._scan(whole)
+        is_alike = not (scan.mode.in_eval if is_training(layer) else scan.mode.has_layer_in_training)
+        return scan if is_alike and id(layer) in scan.members else None
 
     def _scan_key(self, model: nn.Module) -> object:
         return self._switches, self._updaters.changes, self._eval_parts.changes, is_training(model)

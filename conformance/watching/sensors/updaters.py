@@ -53,6 +53,8 @@ class Followed:
     """A backward pass has been seen to give it one. Others may hold one from before."""
     gradient_is_unused: bool = False
     gradient_was_applied: bool = False
+    is_altered: bool = False
+    """An applied gradient has since been changed or replaced, and may or may not be zero now."""
     applied_values: torch.Tensor | None = None
     """Some of the gradient's values at the latest update."""
     is_written_unseen: bool = False
