@@ -213,6 +213,7 @@ class Forward(Event):
     name: str
     mode: Mode
     has_grad: bool = True
+    """It is true too in a reentrant checkpoint, in a pass that trains: the backward pass repeats the call."""
     stage: str | None = None
     """That of a trainer's step. It is "train" anywhere else in a pass that trains, or that belongs to a trainer."""
     loader: Pass | None = None
@@ -333,6 +334,7 @@ class SchedulerMade(Event):
     number: int
     name: str
     optimizer: int
+    """An `Updater`'s number. For a wrapper such as Lookahead, an `Update` may have that of the optimizer inside."""
     when: When = START
     is_for_steps: bool = False
     """Whether its class is meant to step after each update."""
@@ -343,7 +345,7 @@ class SchedulerMade(Event):
 
 @dataclass(frozen=True, slots=True)
 class SchedulerStep(Event):
-    """A scheduler has stepped."""
+    """A scheduler has stepped. Steps before the run's first backward pass count as set-up, and are left out."""
 
     number: int
     successor: int | None = None
