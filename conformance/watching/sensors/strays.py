@@ -38,6 +38,8 @@ class _Seen:
     reads: Allowance
     sightings: int = 0
     is_changed: bool = False
+    engines_slot: Slot | None = None
+    """Where it belongs, if an engine takes it out at times. Its gradient need not grow in place then."""
 
 
 class Strays:
@@ -80,7 +82,7 @@ class Strays:
 
     def _sight(self, tensor: torch.Tensor, named: Named | None) -> _Seen | None:
         seen = self._seen.get(id(tensor))
-        if seen is None or not _is_same(seen, tensor):
+        if seen is None or not (_is_same(seen, tensor) or _is_engines_same(seen, named)):
             if len(self._seen) >= KEPT or not self._context.sampling.may_copy():
                 return None
             seen = self._seen[id(tensor)] = self._first_sight(tensor, named)
@@ -98,7 +100,10 @@ class Strays:
             stray = Stray(next(self._numbers), named.name, not is_training(named.module))
         is_in_its_slot = named is not None and named.stand_in is None and named.slot.tensor() is tensor
         slot = named.slot if named is not None and is_in_its_slot else None
-        return _Seen(stray, slot, None, version_of(tensor), copy_some_values(tensor), Allowance(len(_COMPARED_AT)))
+        seen = _Seen(stray, slot, None, version_of(tensor), copy_some_values(tensor), Allowance(len(_COMPARED_AT)))
+        if named is not None and named.stand_in is not None:
+            seen.engines_slot = named.slot
+        return seen
 
     def _look_at_those_in_models(self) -> None:
         """Find the changes to strays that are not in this graph, and forget those that are gone."""
@@ -112,6 +117,12 @@ class Strays:
 
 def _is_parameter(tensor: torch.Tensor) -> bool:
     return is_a(tensor, torch.nn.Parameter) or attributes_of(tensor).get("_is_param") is True
+
+
+def _is_engines_same(seen: _Seen, named: Named | None) -> bool:
+    """Return whether an engine keeps this parameter for the same place in the same module as the one that was seen."""
+    slot = seen.engines_slot
+    return slot is not None and named is not None and slot.holder() is named.module and slot.key == named.slot.key
 
 
 def _is_same(seen: _Seen, tensor: torch.Tensor) -> bool:
