@@ -37,10 +37,16 @@ def earlier_folder_is_cleaned(load, saver, state):
     Path(state["best_model_path"]).unlink()
 
 
-@mutant(ModelCheckpoint, "on_train_end", fails="checkpoints/last.link", spares="checkpoints/last.top_three")
+@mutant(
+    ModelCheckpoint,
+    "on_train_end",
+    fails="checkpoints/last.link checkpoints/last.link_to_latest",
+    spares="checkpoints/last.top_three",
+)
 def link_points_at_nothing(end, saver, *args):
     end(saver, *args)
-    if (last := Path(saver.last_model_path)).is_symlink():
+    if saver.save_last == "link":
+        last = Path(saver.last_model_path)
         last.unlink()
         last.symlink_to("gone")
 
