@@ -8,6 +8,8 @@ import socket
 import subprocess
 import sys
 import textwrap
+import time
+from contextlib import suppress
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -132,7 +134,11 @@ def test_killing_the_command_leaves_no_orphan():
     with command:
         command.kill()
         assert command.stdout.read() == ""  # It ends once no process has the pipe.
-        assert not program.is_running() or program.status() == psutil.STATUS_ZOMBIE
+        deadline = time.monotonic() + 60  # A process closes its files before it has ended.
+        with suppress(psutil.NoSuchProcess):
+            while program.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline
+                time.sleep(0.01)
 
 
 @pytest.mark.parametrize(

@@ -52,6 +52,59 @@ def test_a_head_may_be_trained_on_a_backbone_that_is_called_in_eval_mode():
     assert_finds(watched(program))
 
 
+class DropsByFunction(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first = nn.Linear(3, 4)
+        self.last = nn.Linear(4, 1)
+
+    def forward(self, x):
+        return self.last(nn.functional.dropout(self.first(x), 0.2, self.training))
+
+
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_forgotten_train_is_found_where_only_an_uncalled_module_depends_on_it(forgets):
+    def program():
+        model = DropsByFunction().eval()
+        optimizer = SGD(model.parameters(), 0.01)
+        if not forgets:
+            model.train()
+        for batch in batches():
+            step(model.forward, optimizer, batch)
+
+    assert_finds(watched(program), *["effects/training_mode"] * forgets)
+
+
+def frozen(*layers):
+    return nn.Sequential(nn.Linear(3, 3), *layers).requires_grad_(False)
+
+
+PROBES = {
+    "statistics in the backbone": (lambda: [frozen(nn.BatchNorm1d(3)), nn.Linear(3, 1)], True),
+    "a backbone of loose layers": (lambda: [*frozen(nn.BatchNorm1d(3), nn.ReLU()), nn.Linear(3, 1)], True),
+    "dropout ends the backbone": (lambda: [frozen(nn.Dropout()), nn.Linear(3, 1)], True),
+    "dropout opens the head": (lambda: [frozen(), nn.Sequential(nn.Dropout(), nn.Linear(3, 1))], False),
+    "statistics in the head": (lambda: [frozen(nn.Dropout()), nn.BatchNorm1d(3), nn.Linear(3, 1)], False),
+    "dropout after what learns": (lambda: [nn.Linear(3, 3), frozen(nn.Dropout(), nn.Linear(3, 1))], False),
+}
+
+
+@pytest.mark.parametrize("probe", PROBES)
+@pytest.mark.parametrize("call", ["__call__", "forward"])
+def test_a_whole_model_may_stay_in_eval_mode_only_if_no_layer_of_its_head_depends_on_that(probe, call):
+    layers, is_sound = PROBES[probe]
+
+    def program():
+        model = nn.Sequential(*layers()).eval()
+        optimizer = SGD(model.parameters(), 0.01)
+        for batch in batches():
+            step(getattr(model, call), optimizer, batch)
+
+    watch = watched(program)
+    assert_finds(watch, *["effects/training_mode"] * (not is_sound))
+    assert not is_sound or with_status(watch.report, "pass")["effects/training_mode"] == ""
+
+
 def clip(model):
     nn.utils.clip_grad_norm_(model.parameters(), 100.0)
 

@@ -10,7 +10,7 @@ class TrainingMode(Check):
     holds = "A model is trained in training mode."
     needs = "a module's forward pass before an optimizer step"
     fails_when = "A model or a part with dropout or batch statistics is updated in eval mode"
-    sound = "A frozen part, one that gets no gradients, single layers"
+    sound = "A frozen part, one that gets no gradients, a head on a frozen backbone, single layers"
     harm = "Dropout is off and batch statistics stand still, so another model is trained than was meant."
     fix = "Call `train()` after each evaluation, and on a pretrained part that is to learn."
     relies_on = frozenset({Aspect.MODES})

@@ -1,14 +1,14 @@
 """Reads which parts of a model are in which mode."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from conformance.watching.runtime.static import attributes_of, class_attribute, class_name, code_of, is_a, module_of
-from conformance.watching.sensors.models import children_of, is_training, modules_of
+from conformance.watching.sensors.models import children_of, is_training, modules_of, own_parameters
 
 
 class Modes(NamedTuple):
@@ -41,6 +41,25 @@ def read_modes(model: nn.Module) -> Modes:
             covered.add(path)
             in_eval.append((label, part))
     return Modes(in_eval, in_training, True in modes_inside[""], bool(modes_inside[""]))
+
+
+def trains_only_a_head(part: nn.Module, trained: Collection[int]) -> bool:
+    """Return whether all layers that depend on the mode are in a frozen backbone, ahead of those that are trained.
+
+    That is a linear probe, which is meant to run in eval mode. `trained` has the ids of the modules that learn.
+    """
+    modules = list(modules_of(part))
+    start = next((index for index, (_, module) in enumerate(modules) if id(module) in trained), 0)
+    around_head = set(_paths_down_to(modules[start][0]))
+    frozen = [index for index in range(start) if own_parameters(modules[index][1])]
+    layers = [(index, path) for index, (path, module) in enumerate(modules) if _depends_on_mode(module)]
+    for index, path in layers:
+        if index >= start or path in around_head:
+            return False
+        # Dropout between the backbone and the head belongs to the module that holds it.
+        if index > max(frozen, default=-1) and path.rpartition(".")[0] in around_head:
+            return False
+    return bool(layers)
 
 
 def _paths_down_to(path: str) -> Iterator[str]:

@@ -31,7 +31,7 @@ from conformance.watching.sensors.eval_parts import EvalParts, Part
 from conformance.watching.sensors.gradients import Gradients
 from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.models import Models, Named, children_of, is_training, modules_of
-from conformance.watching.sensors.modes import read_modes
+from conformance.watching.sensors.modes import read_modes, trains_only_a_head
 from conformance.watching.sensors.optimizers import OptimizerSensor
 from conformance.watching.sensors.updaters import Held, Tracked, Updaters
 from spec.profiling.patches import looking_like
@@ -231,7 +231,7 @@ class ModuleSensor:
         scan = None if call is None or call.model is None else self._scan(call.model)
         if scan is None or id(model) not in scan.members:
             scan = self._scan(outermost)
-            if has_grad and scan.mode.matters and not children_of(model):
+            if has_grad and not children_of(model):
                 scan = self._scan_of_whole(model) or scan
         name = class_name(model)
         heard = _Heard(name, f"[Module]{name}.forward", scan, None)
@@ -337,6 +337,8 @@ class ModuleSensor:
             inside = {id(inner) for _, inner in modules_of(module)}
             own = [named for named in learning if id(named.module) in inside]
             if label in self._eval_parts.unfed or not (owners := updaters_of(own)):
+                continue
+            if trains_only_a_head(module, {id(named.module) for named in own}):
                 continue
             for tracked in owners:
                 in_eval.setdefault(tracked.number, label)
