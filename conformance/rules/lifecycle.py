@@ -59,6 +59,11 @@ class LifecycleOrder(Rule):
             self._unmatched.append(token)
         return not self._unmatched
 
+    def may_repeat(self, token: str) -> bool:
+        """Return whether this hook may now run any number of times, and leave the same choices."""
+        places = self._choices.get(token)
+        return places is not None and self._choices_after.get(places) is self._choices
+
     def violations(self) -> Iterator[Violation]:
         if self._unmatched or _END not in self._choices:
             matched, choices = tuple(self._matched), " or ".join(self._choices)

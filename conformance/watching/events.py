@@ -405,7 +405,10 @@ class HookCall(Event):
 
 @dataclass(frozen=True, slots=True)
 class BatchEnd(Event):
-    """A trainer is done with a batch. It has no `stage` if the trainer did not hand it to a step."""
+    """A trainer is done with a batch. It has no `stage` if the trainer did not hand it to a step.
+
+    One that would equal the call's last is left out.
+    """
 
     call: int
     stage: str | None

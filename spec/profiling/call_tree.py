@@ -39,6 +39,7 @@ class CallTree:
     def __init__(self, trace: Trace | None) -> None:
         self.root = self.top = Node("", None)
         self.recent: defaultdict[str, deque[float]] = defaultdict(partial(deque, maxlen=_DURATIONS_KEPT))
+        self.stopped_early = 0  # Each span reads it, and an object's own attribute is quicker than its class's.
         self._trace = trace
         self._outliving: deque[OpenSpan] = deque(maxlen=_OUTLIVING_KEPT)
 

@@ -26,6 +26,8 @@ class Lifecycle(Check):
     def set_up(self) -> None:
         self._calls: dict[int, dict[int, _Course]] = {}
         """By the trainer's call, and then by the hooks' host."""
+        self._repeating: HookCall | None = None
+        """The latest event, if another like it would change nothing. Often the step is a run's only hook."""
 
     @on(HooksFound)
     def _begin(self, event: HooksFound) -> None:
@@ -39,6 +41,9 @@ class Lifecycle(Check):
 
     @on(HookCall)
     def _take_turn(self, event: HookCall) -> None:
+        if event is self._repeating:
+            return
+        self._repeating = None
         hook = event.hook
         courses = self._calls.get(hook.call)
         if not courses or hook.host not in courses:
@@ -47,6 +52,8 @@ class Lifecycle(Check):
         self.observed = True
         # The lifecycle puts none of these hooks inside another.
         if event.caller is None and course.order.take(hook.site):
+            if course.latest == hook.title and course.order.may_repeat(hook.site):
+                self._repeating = event
             course.latest = hook.title
             return
         where = f"inside {event.caller.title}" if event.caller else f"after {course.latest or 'no other hook'}"

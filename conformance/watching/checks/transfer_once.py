@@ -15,20 +15,17 @@ class TransferOnce(Check):
     def set_up(self) -> None:
         self._due: dict[int, list[TransferFound]] = {}
         """By the trainer's call."""
-        self._judged_last: BatchEnd | None = None
 
     @on(TransferFound)
     def _found(self, event: TransferFound) -> None:
         self._due.setdefault(event.hook.call, []).append(event)
-        self._judged_last = None
         forget_oldest(self._due)
 
     @on(BatchEnd)
     def _judge_batch(self, event: BatchEnd) -> None:
-        if event is self._judged_last or event.stage is None or event.call not in self._due:
+        if event.stage is None or event.call not in self._due:
             return
         self.observed = True
-        self._judged_last = event
         for found in list(self._due[event.call]):
             calls = event.transfers.count(found.hook)
             if calls != 1:

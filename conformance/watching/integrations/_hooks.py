@@ -7,7 +7,7 @@ with its object.
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from itertools import count
 from operator import getitem
 from types import FunctionType, ModuleType
@@ -32,8 +32,6 @@ from conformance.watching.sensors.loaders import batch_use, fetch_row
 from spec.signatures import signature_of
 
 _call_numbers = count()
-_batch_end = lru_cache(maxsize=16)(BatchEnd)
-"""Makes that event. A call repeats the same one at every step."""
 
 
 @dataclass(eq=False)
@@ -80,6 +78,7 @@ class HookedCall(TrainerCall):
         self._emit = self.context.emit
         self._transfers: tuple[Hook, ...] = ()
         self._repeated_at: When | None = None
+        self._latest_ending: object = None
         self._tables: dict[tuple[int, str], dict[int, WrappedHook]] = {}
         """For a class's id and a method: the hooks that the method stands for, by their objects' ids."""
         self._labels: dict[int, str] = {}
@@ -136,7 +135,10 @@ class HookedCall(TrainerCall):
         self._transfers += (wrapped.hook,)
 
     def end_batch(self, stage: str | None) -> None:
-        self._emit(_batch_end(self.number, stage, self._transfers, self._repeated_at))
+        ending = stage, self._transfers, self._repeated_at
+        if ending != self._latest_ending:
+            self._latest_ending = ending
+            self._emit(BatchEnd(self.number, *ending))
         self._transfers = ()
         self._repeated_at = None
 

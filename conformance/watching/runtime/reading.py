@@ -8,7 +8,7 @@ import builtins
 import dis
 import math
 import operator
-from collections import ChainMap, deque
+from collections import deque
 from collections.abc import Callable
 from functools import lru_cache, partial
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType
@@ -144,7 +144,7 @@ def _result_of(function: Any, receiver: object, depth: int) -> Any:
 
 @lru_cache(maxsize=256)
 def _instructions(code: CodeType) -> list[dis.Instruction]:
-    return list(dis.get_instructions(code))
+    return [instruction for instruction in dis.get_instructions(code) if instruction.opname not in _WITHOUT_EFFECT]
 
 
 class _Reader:
@@ -160,7 +160,7 @@ class _Reader:
         resume_at = 0
         for instruction in _instructions(self._function.__code__):
             name = instruction.opname
-            if instruction.offset < resume_at or name in _WITHOUT_EFFECT:
+            if instruction.offset < resume_at:
                 continue
             if name == "RETURN_VALUE":
                 return self._stack.pop()
@@ -195,7 +195,8 @@ class _Reader:
         elif name == "STORE_FAST":
             self._variables[argument] = stack.pop()
         elif name == "LOAD_GLOBAL":
-            stack.append(ChainMap(self._function.__globals__, vars(builtins))[argument])
+            names = self._function.__globals__
+            stack.append(names[argument] if argument in names else vars(builtins)[argument])
         elif name == "LOAD_DEREF":
             position = self._function.__code__.co_freevars.index(argument)
             stack.append((self._function.__closure__ or ())[position].cell_contents)

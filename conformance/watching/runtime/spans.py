@@ -45,7 +45,10 @@ class Spans:
                 self.recorder.cuda.start(row)
                 return row
         tree = self._tree
-        node = tree.top = tree.top.children.get(row) or tree.top.child(row)
+        try:
+            node = tree.top = tree.top.children[row]
+        except KeyError:
+            node = tree.top = tree.top.child(row)
         node.started = perf_counter()
         return row
 

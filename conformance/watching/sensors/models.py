@@ -102,6 +102,8 @@ class Models:
         self.hides_gradients = False
         self.same_batch_as: set[int] = set()
         self._engines = engines
+        self._has_kept = False
+        """Whether an engine has put anything in the place of a parameter."""
         self._known: dict[int, _Known] = {}
         """By the model's id. The one that was read last is last."""
 
@@ -125,7 +127,7 @@ class Models:
         parameters = self.parameters_of(outermost)
         if not parameters:
             return parameters
-        learning = _hash_of_learning(parameters) if known is None or earlier is None else known.learning
+        learning = self._hash_of_learning(outermost) if known is None or earlier is None else known.learning
         self._known[id(model)] = _Known(ref(outermost), learning)
         forget_oldest(self._known, _MOST_MODELS)
         return parameters
@@ -146,6 +148,7 @@ class Models:
         self.is_sharded |= layout.is_sharded
         self.hides_gradients |= layout.hides_gradients
         self.same_batch_as |= layout.same_batch_as
+        self._has_kept |= bool(layout.kept)
         kept: dict[int, dict[str, tuple[torch.Tensor, torch.Tensor | None]]] = {}
         for entry in layout.kept:
             kept.setdefault(id(entry.module), {})[entry.name] = entry.parameter, entry.stand_in
@@ -162,7 +165,7 @@ class Models:
         """Return whether other parameters take gradients than when this was last asked."""
         has_changed = False
         for known, model in self._alive()[-_RECENT:]:
-            learning = _hash_of_learning(self.parameters_of(model))
+            learning = self._hash_of_learning(model)
             has_changed |= learning != known.learning
             known.learning = learning
         return has_changed
@@ -175,6 +178,10 @@ class Models:
     def _alive(self) -> list[tuple[_Known, nn.Module]]:
         return [(known, model) for known in self._known.values() if (model := known.outermost()) is not None]
 
-
-def _hash_of_learning(parameters: list[Named]) -> int:
-    return hash(tuple(id(named.parameter) for named in parameters if learns(named.parameter)))
+    def _hash_of_learning(self, outermost: nn.Module) -> int:
+        if self._has_kept:
+            tensors = [named.parameter for named in self.parameters_of(outermost)]
+        else:  # The same, at a third of the cost in each epoch.
+            tables = [_settings_of(module).get(PARAMETERS, {}) for _, module in modules_of(outermost)]
+            tensors = [tensor for table in tables for _, tensor in table.items() if tensor is not None]
+        return hash(tuple(id(tensor) for tensor in tensors if learns(tensor)))

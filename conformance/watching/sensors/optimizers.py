@@ -2,6 +2,7 @@
 
 import gc
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import compress
@@ -63,7 +64,7 @@ class OptimizerSensor:
         self._eval_parts = eval_parts
         self._replicas = replicas
         self._histories: dict[int, _History] = {}
-        self._unexamined: dict[Updater, int] = {}
+        self._unexamined: defaultdict[Updater, int] = defaultdict(int)
         self._after_next_update: Callable[[], None] | None = None
 
     def attach(self) -> None:
@@ -200,7 +201,7 @@ class OptimizerSensor:
         if position.world_size > 1:
             self._replicas.after_update(tracked)
         if context.sampling.skips(tracked.number):
-            self._unexamined[tracked.updater] = self._unexamined.get(tracked.updater, 0) + 1
+            self._unexamined[tracked.updater] += 1
             self._updaters.count_update(tracked, is_step=True)
         else:
             self._examine(step, history, had_backward=had_backward)

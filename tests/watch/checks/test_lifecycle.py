@@ -24,3 +24,12 @@ def fit(*events):
 )
 def test_verdict(events, expected):
     assert verdict(Lifecycle, events) == expected
+
+
+def test_a_hook_that_may_repeat_excuses_no_other():
+    step = Hook(0, "on_train_batch_end", "Log.on_train_batch_end", site="callback.on_train_batch_end")
+    steps = [HookCall(step)] * 5
+    found = HooksFound("fit", (START, step, END))
+    assert verdict(Lifecycle, [found, HookCall(START), *steps, HookCall(END), CallEnd(0)]) == "pass"
+    assert verdict(Lifecycle, [found, HookCall(START), *steps, HookCall(END), *steps, CallEnd(0)]) == "fail"
+    assert verdict(Lifecycle, [found, *[HookCall(START)] * 3, *steps, HookCall(END), CallEnd(0)]) == "fail"
