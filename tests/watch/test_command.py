@@ -94,12 +94,13 @@ def test_an_interrupted_run_gets_both_files_and_one_signal(number, send):
 
 
 WAITS = """
-import os, signal, sys, time
+import os, select, signal, sys
 number = int(sys.argv[1])
-number == signal.SIGKILL or signal.signal(number, lambda *_: print("got it", flush=True))
+number == signal.SIGKILL or signal.signal(number, lambda *_: os.write(1, b"got it\\n"))
 sys.argv[2] == "leaves the group" and os.setpgrp()
 print(os.getpid(), flush=True)
-sys.stdin.read()
+while not select.select([0], [], [], 0.05)[0]:  # A signal just before a blocking read would wait for its end.
+    pass
 """
 
 
