@@ -14,7 +14,7 @@ from types import CodeType, FunctionType
 
 _LIBRARIES = frozenset(
     (*sys.stdlib_module_names, "torch", "torchdata", "numpy", "pandas", "pyarrow", "datasets", "litdata")
-) | {"reference_trainer"}
+) | {"pydantic", "pydantic_core", "reference_trainer"}
 _LOADING = ("__getitem__", "__getitems__", "__iter__", "__next__", "__call__", "__len__", "forward")
 _ADDING = ("append", "extend", "add", "update", "setdefault", "insert")
 
@@ -81,6 +81,8 @@ def attribute_use(kind: type) -> AttributeUse:
 @lru_cache(maxsize=1024)
 def global_assignments(code: CodeType) -> dict[str, bool]:
     """Return each global that the code assigns, with whether it also reads it for anything but the new value."""
+    if not any(dis.opmap["STORE_GLOBAL"] in inner.co_code[::2] for inner in code_objects(code)):
+        return {}  # As for nearly all code, which is slow to take apart.
     instructions = [instruction for inner in code_objects(code) for instruction in dis.get_instructions(inner)]
     stores = {(found.argval, _line(found.positions)) for found in instructions if found.opname == "STORE_GLOBAL"}
     loads = {(found.argval, _line(found.positions)) for found in instructions if found.opname == "LOAD_GLOBAL"}

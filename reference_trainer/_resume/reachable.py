@@ -138,11 +138,13 @@ def _attributes(value: Any) -> list[tuple[str, Any]]:
     """Return those in its `__dict__` and in its slots, without running its `__getattr__`."""
     found = []
     for base in type(value).__mro__:
-        for name, member in vars(base).items():
-            with suppress(AttributeError):  # A slot may be empty.
-                if name == "__dict__":
-                    found += list(member.__get__(value).items())
-                elif isinstance(member, MemberDescriptorType) and "__slots__" in vars(base):
+        body = vars(base)
+        if "__dict__" in body:
+            with suppress(AttributeError):
+                found += list(body["__dict__"].__get__(value).items())
+        for name, member in body.items() if "__slots__" in body else ():
+            if isinstance(member, MemberDescriptorType):
+                with suppress(AttributeError):  # A slot may be empty.
                     found.append((name, member.__get__(value)))
     return found
 
