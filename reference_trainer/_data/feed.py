@@ -84,7 +84,8 @@ class StepIterator:
 
     @property
     def fetched(self) -> int:
-        return self._batches.fetched
+        """How many batches the steps have taken. After a resume, others may be waiting for them."""
+        return self._batches.fetched - len(self._batches.waiting)
 
     @property
     def done(self) -> bool:
@@ -92,7 +93,7 @@ class StepIterator:
 
     def feed(self, step: Callable[..., Any], *position: int) -> Any:
         """Run `step` on this iterator. This is the one place where a user's `StopIteration` is caught."""
-        self._closed = self._batches.fetched >= self._limit
+        self._closed = self.fetched >= self._limit
         try:
             return step(self, *position)
         except StopIteration:
@@ -107,4 +108,4 @@ class StepIterator:
             self.ended = True
             raise StopIteration
         self.latest = batch
-        return (batch, self._batches.fetched - 1, self._dataloader_idx) if self._indexed else batch
+        return (batch, self.fetched - 1, self._dataloader_idx) if self._indexed else batch

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from reference_trainer._data.combined import END, CombinedLoader, CombinedPass, length_of
@@ -63,6 +63,11 @@ class LoaderPass:
         self._observer = observer or PullObserver()
         self.iterator: Iterator[Any] | None = start(loader)
 
+    @property
+    def pulls(self) -> int:
+        """`fetched`, and one more for coming to the end of the pass."""
+        return self.fetched + (self.fetched >= self._end)
+
     def next_or_end(self, lookahead: int | None = None) -> Any:
         waiting, observer = self.waiting, self._observer
         wanted = self.lookahead if lookahead is None else lookahead
@@ -91,6 +96,19 @@ class LoaderPass:
         if len(self.waiting) < (count := min(count, self.lookahead)) and self.fetched < self._horizon:
             self.put_back(self.next_or_end(count - 1))
         return len(self.waiting) >= count or self.fetched >= self._horizon
+
+    @contextmanager
+    def pulling_exactly(self, count: int | None) -> Iterator[None]:
+        """End the block with `count` pulls made in this pass, whatever the lookahead. Unused batches wait."""
+        if count is None:
+            yield
+            return
+        horizon = self._horizon
+        self._horizon = count
+        yield
+        if self.fetched < count:
+            self.put_back(self.next_or_end(len(self.waiting) + count - self.fetched - 1))
+        self._horizon = horizon
 
     def look_no_further_than(self, count: float) -> None:
         """A stream would lose a batch that is pulled ahead and never used."""

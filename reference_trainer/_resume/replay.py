@@ -64,8 +64,10 @@ class Replay:
                 self._skip_inexactly(batches, count)
                 return
             fetch = self._ranks.fetching_alone(batches.next_or_end)
-            for _ in self._progress(count):
-                fetch()
+            # A stream is about to get its saved cursor back, so it has to stand just where it stood then.
+            with batches.pulling_exactly(self._rng.pulls_at_checkpoint()):
+                for _ in self._progress(count):
+                    fetch()
         else:
             self._rng.restore_or_snapshot("pull.0")
             if users_samplers(batches.loader):  # Its first batch shows whether it shuffles as it did.

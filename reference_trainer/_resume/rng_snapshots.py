@@ -180,7 +180,8 @@ class RngSnapshots(PullObserver):
     def starting_pass(self) -> Iterator[None]:
         with self.redoing("iter"):
             yield
-            if self.saved is not None and self._position.pulled and not self.must_redo("pull.0"):
+            has_pulled = self._position.pulled or self.pulls_at_checkpoint()
+            if self.saved is not None and has_pulled and not self.must_redo("pull.0"):
                 self._to_redo["pull.0"] = self._snapshots["pull.0"] = self.capture()  # It followed at once.
 
     def follow(self, batches: LoaderPass, *, pulls_at_once: bool) -> None:
@@ -219,6 +220,10 @@ class RngSnapshots(PullObserver):
         if self.saved is not None and name in self.saved["marks"]:  # Only the latest restart's order still matters.
             self._to_redo[name] = self.saved["marks"][name]
         self.restore_or_snapshot(name)
+
+    def pulls_at_checkpoint(self) -> int | None:
+        """Return how often the checkpoint's run had pulled in its pass, if that is known."""
+        return None if self.saved is None else self.saved.get("pulls")
 
     def replayed_alike(self, batches: LoaderPass) -> bool:
         """Look as far ahead as the checkpoint's run had, and compare those batches and the epoch's first with its."""
@@ -267,6 +272,7 @@ class RngSnapshots(PullObserver):
         return {
             "random": self.capture() | {"validation_states": states},
             "in_hand": [fingerprint(batch) for batch in waiting],
+            "pulls": 0 if self._batches is None else self._batches.pulls,
         }
 
     def _followed(self) -> Followed:

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import warnings
 import weakref
 
 import numpy as np
@@ -11,9 +12,10 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, Weighte
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from reference_trainer._resume import plain_numbers
+from tests.programs import Regression, trainer, with_hooks
 from tests.trainer.noisy import Noisy, ResumableFlow, Samples, draw
 from tests.trainer.shuffling import PLAIN, SHUFFLING, CountedPasses, Indexed, Jitter, OwnList, Records, Transformed
-from tests.trainer.test_exact_resume import check, run
+from tests.trainer.test_exact_resume import Saver, check, run
 
 pytestmark = pytest.mark.filterwarnings("ignore", "error:Resuming")
 EVERYWHERE = ["on_train_batch_end", "on_train_epoch_end"]
@@ -320,3 +322,50 @@ def test_a_stream_that_carries_samples_into_the_next_pass_is_pointed_out():
     _, saved = run(new_model(), hooks=["on_train_epoch_end"])
     with pytest.warns(UserWarning, match="carries samples from one pass to the next"):
         run(new_model(), saved[0][0])
+
+
+class Cursor(IterableDataset):
+    """Its running pass reads the position from an attribute. It starts each pass anew, or rewinds at its end."""
+
+    def __init__(self, rewinds):
+        self.rewinds = rewinds
+        self.upcoming = 0
+
+    def __iter__(self):
+        if not self.rewinds:
+            self.upcoming = 0
+        while self.upcoming < 4:
+            self.upcoming += 1
+            yield torch.full((2, 3), float(self.upcoming)), torch.ones(2, 1)
+        self.upcoming = 0
+
+
+def cursor_run(rewinds, path=None, hooks=(), **flags):
+    def training_step(self, batch):
+        seen.append(int(batch[0][0, 0]))
+        return self.loss(batch)
+
+    seen = []
+    saver = Saver(hooks)
+    fitted = trainer(max_epochs=2, callbacks=saver, **flags)
+    fitted.fit(with_hooks(Regression, training_step=training_step)(), DataLoader(Cursor(rewinds), None), ckpt_path=path)
+    return seen, fitted, [path for path, _ in saver.saved]
+
+
+@pytest.mark.parametrize("rewinds", [False, True])
+@pytest.mark.parametrize("lookahead", [0, 1, 2])
+def test_a_streams_cursor_loses_no_batch_to_a_checkpoint_from_inside_one(rewinds, lookahead):
+    warnings.filterwarnings("ignore", "Resuming.*middle of a batch")
+    whole, _, saved = cursor_run(rewinds, hooks=["on_train_batch_start"], prefetch_batches=lookahead)
+    assert whole == [1, 2, 3, 4] * 2
+    for done, path in enumerate(saved):
+        assert cursor_run(rewinds, path, prefetch_batches=lookahead)[0] == whole[done:], done
+
+
+@pytest.mark.parametrize("rewinds", [False, True])
+@pytest.mark.parametrize("lookahead", [0, 1, 2])
+def test_a_streams_cursor_repeats_no_batch_after_a_step_limit(rewinds, lookahead):
+    for steps in range(1, 8):
+        first, fitted, _ = cursor_run(rewinds, max_steps=steps, prefetch_batches=lookahead)
+        fitted.save_checkpoint("cut.ckpt")
+        assert first + cursor_run(rewinds, "cut.ckpt", prefetch_batches=lookahead)[0] == [1, 2, 3, 4] * 2, steps
