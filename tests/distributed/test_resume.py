@@ -133,6 +133,7 @@ def test_a_signal_that_kills_one_ranks_workers_during_a_fetch(handing_over):
         def __getitem__(self, index):
             self.fetches = getattr(self, "fetches", 0) + 1
             if rank() == 1 and self.fetches == 3 and not (handing_over or Path("checkpoints/last.ckpt").exists()):
+                Path("fetching").touch()
                 time.sleep(HANG)
             return super().__getitem__(index)
 
@@ -140,7 +141,8 @@ def test_a_signal_that_kills_one_ranks_workers_during_a_fetch(handing_over):
         def start(self, action_name):
             if rank() == 1 and action_name.endswith("train_dataloader_next") and model.events:
                 batches = model.trainer.data_fetcher.loader_iters[0]
-                while handing_over and not batches._data_queue._reader.poll():
+                # Between two fetches a worker holds a lock, which torch's shutdown would wait for after its death.
+                while not (batches._data_queue._reader.poll() if handing_over else Path("fetching").exists()):
                     time.sleep(0.01)
                 os.kill(os.getpid(), signal.SIGTERM)
                 batches._workers[0].kill()
