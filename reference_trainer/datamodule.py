@@ -17,6 +17,7 @@ from reference_trainer._base.randomness import isolated_randomness
 from reference_trainer._checkpoint_io.rebuilding import rebuild_datamodule
 from reference_trainer._data.combined import CombinedLoader, length_of, members_of
 from reference_trainer._data.feed import as_loader
+from reference_trainer._data.without_loaders import WithoutLoaders
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer.hyperparameters import HasHyperparameters
 from reference_trainer.profilers import PassThroughProfiler
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
 
 
-class DataModule(DataModuleHooks, HasHyperparameters):
+class DataModule(WithoutLoaders, DataModuleHooks, HasHyperparameters):
     """Loaders and batch transfer, kept apart from the model. Where both override a hook, this one is used."""
 
     trainer: Trainer | None = None
@@ -114,4 +115,5 @@ def _describe(given: Any) -> str:
 def _loaders(datasets: Any, shuffle: bool, options: dict[str, Any]) -> Any:
     if isinstance(datasets, Mapping | list | tuple):
         return map_members(datasets, _loaders, shuffle, options)
-    return DataLoader(datasets, shuffle=shuffle and not isinstance(datasets, IterableDataset), **options)
+    shuffle = shuffle and not isinstance(datasets, IterableDataset)
+    return DataLoader(datasets, shuffle=shuffle, pin_memory=torch.cuda.is_available(), **options)

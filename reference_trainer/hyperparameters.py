@@ -17,7 +17,11 @@ BUILDER_KEY, CLASS_KEY = "_instantiator", "_class_path"
 """The entries by which `LightningCLI` notes what has built the object, and its class."""
 
 
-class AttributeDict(dict[str, Any]):
+class _Dict(dict[str, Any]):
+    """Python lets `replace_lightning` add Fabric's class as a base only beside a base that is not built in."""
+
+
+class AttributeDict(_Dict):
     """A dict whose keys are also attributes."""
 
     def __getattr__(self, name: str) -> Any:

@@ -19,6 +19,7 @@ from reference_trainer._base.fabric import FabricAsTrainer, clip_through, log_wi
 from reference_trainer._base.foreign import is_lightnings, lightning_modules_in
 from reference_trainer._base.paths import PathLike
 from reference_trainer._checkpoint_io.rebuilding import rebuild_module
+from reference_trainer._data.without_loaders import WithoutLoaders
 from reference_trainer._dispatch import patches
 from reference_trainer._dispatch.default_calls import default_calls
 from reference_trainer._optim.tracked import unwrap
@@ -31,22 +32,27 @@ if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
 
 
-class Module(ModuleHooks, HasHyperparameters, torch.nn.Module):
+class Module(WithoutLoaders, ModuleHooks, HasHyperparameters, torch.nn.Module):
     """A `torch.nn.Module` with hooks. Override at least `training_step` and `configure_optimizers`."""
 
-    automatic_optimization: bool = True
+    # `torch.jit.script` reads the nearest class that has annotations, and fails on one that is text if the instance
+    # has that attribute. So only this one is annotated at run time. Lightning's exporters set it, by this name.
+    _jit_is_scripting: bool = False
+    if TYPE_CHECKING:
+        strict_loading: bool | None
+        example_input_array: Any
+        _trainer: Trainer | None
+        _fabric_optimizers: Sequence[Any]
+
+    automatic_optimization = True
     """Set this to `False` to run the backward pass and step the optimizers in `training_step` yourself."""
-    strict_loading: bool | None = True
-    example_input_array: Any = None
+    strict_loading = True
+    example_input_array = None
     """Arguments for `forward`, from which the model summary finds the layers' sizes."""
-    prepare_data_per_node: bool = True
+    prepare_data_per_node = True
     allow_zero_length_dataloader_with_multiple_devices = False
     """Only for programs that read it: a rank without training batches is always refused."""
     device_mesh = None
-    _jit_is_scripting = False  # Lightning's exporters set it, by this name.
-    if TYPE_CHECKING:  # `torch.jit.script` would read the annotations.
-        _trainer: Trainer | None
-        _fabric_optimizers: Sequence[Any]
     _fabric_optimizers = ()
     _trainer = None  # On the class, because some libraries delete it to let go of the trainer.
 
@@ -358,6 +364,13 @@ def being_traced() -> Iterator[None]:
         yield
     finally:
         Module._jit_is_scripting = False  # noqa: SLF001
+
+
+def announce_device(module: Module, device: torch.device) -> None:
+    """Have `module.device` name the device that it is about to be moved to, for the tensors that `setup` makes."""
+    for each in module.modules():
+        if isinstance(each, Module):
+            each._placement = (device, each.dtype)  # noqa: SLF001
 
 
 def attached_trainer(module: Module) -> Trainer | None:

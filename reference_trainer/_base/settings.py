@@ -36,6 +36,7 @@ class Settings:
     draws_as_lightning = False
     """Set by `replace_lightning`: also do what only changes the random numbers, so that a library gets Lightning's."""
     state: TrainerState
+    strategy: Any
     loggers: list[Any]
     optimizers: list[Any]
     lr_scheduler_configs: list[Any]

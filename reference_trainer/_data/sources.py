@@ -37,6 +37,9 @@ class LatestLoaders:
     """For each evaluation loader, also where one pass draws from several."""
     fetcher: DataFetcher | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "fetcher": None}
+
 
 class LoaderSources:
     """Gets, starts and stops the loaders of one call. A `name` is a stage's: `train`, `val`, `test` or `predict`."""

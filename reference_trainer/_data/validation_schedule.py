@@ -46,6 +46,13 @@ class ValidationSchedule:
         else:
             self._interval = max(1, int(count * interval))
 
+    @property
+    def batches_between(self) -> float | None:
+        """Infinite for the end of an epoch whose length is unknown, and `None` if the clock decides."""
+        if isinstance(self._settings.val_check_interval, timedelta):
+            return None
+        return self._data.count if self._interval == math.inf else self._interval
+
     def includes_this_epoch(self) -> bool:
         return self.is_enabled and (self._position.epoch + 1) % (self._settings.check_val_every_n_epoch or 1) == 0
 

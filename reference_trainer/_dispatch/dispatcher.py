@@ -105,6 +105,10 @@ class Dispatcher(HookCalls):
             self._bind_hook(hook)
             return vars(self)[attribute]
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a part that holds this gets `None`, until a call binds that part's hooks anew."""
+        return type(None), ()
+
     def is_stale(self) -> bool:
         """Whether a callback has come or gone, or a hook has been assigned, since `bind`."""
         return self._definitions() != self._bound_to

@@ -14,7 +14,7 @@ from reference_trainer._lightning.private_attributes import add_private_attribut
 from reference_trainer._lightning.swap import put_our_classes_in
 from reference_trainer._lightning.trainer_arguments import take_outside_arguments
 from reference_trainer.callbacks import ThroughputMonitor
-from reference_trainer.hyperparameters import configuration
+from reference_trainer.hyperparameters import AttributeDict, configuration
 from reference_trainer.trainer import Trainer
 
 _adopted: list[str] = []
@@ -25,12 +25,13 @@ def adopt(package: str) -> None:
     if not _adopted:
         _extend_our_classes(package)
     _adopted.append(package)
-    _join_errors(package)
+    _join_classes(package)
     put_our_classes_in(package)
     take_outside_arguments(package)
     _connect_command_line(package)
     ThroughputMonitor.peak_finders.append(partial(_peak_flops, package))
     _connect_exception_saver(importlib.import_module(f"{package}.callbacks").OnExceptionCheckpoint)
+    _keep_printing(importlib.import_module(f"{package}.callbacks").TQDMProgressBar)
 
 
 def _extend_our_classes(package: str) -> None:
@@ -41,10 +42,15 @@ def _extend_our_classes(package: str) -> None:
     Trainer.draws_as_lightning = True
 
 
-def _join_errors(package: str) -> None:
-    """Fabric keeps its classes. Code that catches or filters them then does so with ours too."""
-    for path, ours in (("exceptions", MisconfigurationException), ("warnings", PossibleUserWarning)):
-        theirs = getattr(importlib.import_module(f"{package}.utilities.{path}"), ours.__name__)
+def _join_classes(package: str) -> None:
+    """Fabric keeps its classes. Code that catches, filters or tests for them then does so with ours too."""
+    users = {
+        MisconfigurationException: "utilities.exceptions",
+        PossibleUserWarning: "utilities.warnings",
+        AttributeDict: "core.saving",
+    }
+    for ours, path in users.items():
+        theirs = getattr(importlib.import_module(f"{package}.{path}"), ours.__name__)
         if not issubclass(ours, theirs):
             ours.__bases__ = (*ours.__bases__, theirs)
 
@@ -61,6 +67,20 @@ def _connect_command_line(package: str) -> None:
 
 def _instantiate(package: str, kind: type, entries: dict[str, Any]) -> Any:
     return importlib.import_module(f"{package}.cli").instantiate_module(kind, entries)
+
+
+def _keep_printing(kind: Any) -> None:
+    """Lightning's bar drops the text while none of its lines is on the screen, as before the first epoch."""
+    print_above = kind.print
+
+    def print_anyway(bar: Any, *args: Any, **kwargs: Any) -> None:
+        lines = (getattr(bar, f"_{stage}_progress_bar", None) for stage in ("train", "val", "test", "predict"))
+        if any(line is not None and not line.disable for line in lines):
+            print_above(bar, *args, **kwargs)
+        else:
+            print(*args, **kwargs)
+
+    kind.print = print_anyway
 
 
 def _connect_exception_saver(kind: Any) -> None:

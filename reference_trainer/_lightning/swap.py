@@ -13,7 +13,7 @@ from typing import Any
 from reference_trainer.callbacks import Callback
 from reference_trainer.loggers import Logger
 from reference_trainer.loggers.tensorboard import tensorboard_is_installed
-from reference_trainer.strategies import DDPStrategy
+from reference_trainer.strategies import DDPStrategy, precision
 
 # By their path, which is the same in both packages. Besides these, all that a module of ours has in `__all__`.
 _EXPORTING = ("", "accelerators", "callbacks", "loggers", "plugins", "profilers", "strategies", "trainer.states")
@@ -26,12 +26,11 @@ _ALSO_OURS = {
     "tuner.lr_finder": "_LRFinder",
     "tuner.tuning": "Tuner",
     "utilities": "AttributeDict CombinedLoader",
-    "utilities.exceptions": "MisconfigurationException",
     "utilities.parsing": "AttributeDict",
     "utilities.types": "LRSchedulerConfig",
 }
 # Lightning's own run on the hooks alone, and have all the private parts that libraries' subclasses reach for.
-_LEFT_TO_LIGHTNING = {"MLFlowLogger", "RichProgressBar", "TQDMProgressBar", "WandbLogger"}
+_LEFT_TO_LIGHTNING = {"MLFlowLogger", "RichModelSummary", "RichProgressBar", "TQDMProgressBar", "WandbLogger"}
 # Libraries use its connectors to parse `devices`, which works only among its own strategies and accelerators.
 _UNTOUCHED = ("trainer.connectors.", "loops.")
 # Libraries pickle these whole. Under Lightning's names, such files open where this package is absent.
@@ -42,6 +41,9 @@ def put_our_classes_in(package: str) -> None:
     pairs = list(_counterparts(package))
     ours_by_id = {id(theirs): ours for _, theirs, ours in pairs}
     importlib.import_module(f"{package}.strategies").ParallelStrategy.register(DDPStrategy)
+    ours_by_id |= {id(theirs): ours for theirs, ours in _under_old_names(package)}
+    if lit_logger := getattr(importlib.import_module(f"{package}.loggers"), "LitLogger", None):
+        Logger.register(lit_logger)  # It is built on Fabric's class.
     for path, theirs, ours in pairs:
         if isinstance(ours, type) and issubclass(ours, Callback | Logger):
             for kept in (each for each in theirs.__subclasses__() if id(each) not in ours_by_id):
@@ -63,6 +65,14 @@ def _counterparts(package: str) -> Iterator[tuple[str, Any, Any]]:
         for name in (*(ours.__all__ if path in _EXPORTING else ()), *_ALSO_OURS.get(path, "").split()):
             if name not in left and callable(getattr(theirs, name, None)):
                 yield path, getattr(theirs, name), getattr(ours, name)
+
+
+def _under_old_names(package: str) -> Iterator[tuple[type, type]]:
+    """Lightning still has each precision under its name from 2.0, as a subclass."""
+    theirs = importlib.import_module(f"{package}.plugins")
+    for ours in (precision.Precision, precision.MixedPrecision, precision.DoublePrecision, precision.HalfPrecision):
+        if old := getattr(theirs, f"{ours.__name__}Plugin", None):
+            yield old, ours
 
 
 def _name_after(ours: type, theirs: type, exporter: str) -> None:

@@ -32,6 +32,8 @@ class Collection:
         self.series: dict[tuple[str, str, int | None], Series] = {}
         self.unsent: dict[Series, None] = {}
         """The step series with a value that no logger has had yet, in order."""
+        self.loaders_of: dict[Series, set[int | None]] = {}
+        """The loaders that have logged each series that has no index in its name, where there are several."""
         self._sent_for_epoch: set[Series] = set()
         self._of_evaluation: NewBatches | None = None
         self._of_loader: NewBatches | None = None
@@ -135,6 +137,7 @@ class Collection:
         self._of_training = []
         self.series.clear()
         self.unsent.clear()
+        self.loaders_of.clear()
         self._sent_for_epoch.clear()
         self.epoch_over = False
 
@@ -159,8 +162,13 @@ class Collection:
             series.epoch_name: series.epoch_value()
             for series in self.series.values()
             if series.on_epoch and series.to_logger
-            if dataloader_idx is None or series.dataloader_idx in (None, dataloader_idx)
+            if dataloader_idx is None or self._belongs_to(dataloader_idx, series)
         }
+
+    def _belongs_to(self, dataloader_idx: int, series: Series) -> bool:
+        if series in self.loaders_of:
+            return dataloader_idx in self.loaders_of[series]
+        return series.dataloader_idx in (None, dataloader_idx)
 
 
 class Sharing(Protocol):
@@ -216,6 +224,8 @@ class MetricStore:
             collection.keep_apart(series)
         collection.values_logged += 1
         collection.series[key] = series  # Only now, so that a refused value leaves nothing behind.
+        if not per_loader and collection.dataloader_idx is not None:
+            collection.loaders_of.setdefault(series, set()).add(collection.dataloader_idx)
         self._unpublished[series] = (self._position.total_batches, self._position.phase)
         if series.on_step:
             collection.unsent[series] = None

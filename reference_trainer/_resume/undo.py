@@ -1,7 +1,6 @@
 """Puts the program's objects back as they were, in place, after a trial has trained on them."""
 
 import sys
-import sysconfig
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -19,6 +18,7 @@ from reference_trainer._data.combined import CombinedLoader, is_stateful
 from reference_trainer._optim.configuration import SchedulerConfig
 from reference_trainer.callbacks import Callback
 from reference_trainer.loggers import Logger
+from spec.profiling.places import is_users
 
 _LARGEST_DATA = 16 * 2**20
 """In bytes. A larger array that is no weight or optimizer state is taken for data, which training leaves alone."""
@@ -112,7 +112,7 @@ def _is_programs(kind: type) -> bool:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if file is None:
         return kind.__module__ == "__main__"
-    return not (file.startswith(sysconfig.get_path("stdlib")) or "site-packages" in file or "dist-packages" in file)
+    return is_users(file)
 
 
 def _put_class(holder: object, kind: type) -> None:

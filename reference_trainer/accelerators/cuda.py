@@ -13,6 +13,10 @@ class CUDAAccelerator(Accelerator):
     def is_available() -> bool:
         return torch.cuda.is_available()
 
+    @staticmethod
+    def auto_device_count() -> int:
+        return torch.cuda.device_count()
+
     def device(self, index: int) -> torch.device:
         return torch.device("cuda", index)
 

@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from reference_trainer._base.batches import move_to_device
 from reference_trainer.module import Module, attached_trainer
 
+_HEADINGS = {"Params": "Parameters", "In sizes": "Input", "Out sizes": "Output"}
+
 
 class ModelSummary:
     """The layers down to `max_depth`, or all for -1. `str` gives the table.
 
-    If the module has an `example_input_array`, it is run on that once, to find each layer's input and output sizes.
+    If the module has an `example_input_array`, it is run on that once, to find each layer's input and output sizes
+    and, with `counts_flops`, its floating-point operations.
     """
 
-    def __init__(self, model: Module, max_depth: int = 1) -> None:
+    def __init__(self, model: Module, max_depth: int = 1, *, counts_flops: bool = False) -> None:
         if not isinstance(max_depth, int) or max_depth < -1:
             raise ValueError(f"`max_depth` must be a whole number from -1 up, not {max_depth!r}.")
         self._model = model
@@ -31,11 +34,13 @@ class ModelSummary:
             if name and (max_depth == -1 or name.count(".") < max_depth)
         }
         self._sizes: dict[str, tuple[str, str]] = {}
+        self._flops: dict[str, int] = {}
+        self.total_flops = 0
         self.total_parameters = _count(model.parameters())
         self.trainable_parameters = _count(each for each in model.parameters() if each.requires_grad)
         if model.example_input_array is not None:
             try:
-                self._run_example()
+                self._run_example(counts_flops)
             except Exception as error:  # A table is no reason to lose a training run.
                 warnings.warn(f"The module failed on its `example_input_array`: {error!r}", stacklevel=2)
 
@@ -44,7 +49,28 @@ class ModelSummary:
         """Of the parameters, in megabytes."""
         return sum(_count([each]) * each.element_size() for each in self._model.parameters()) / 1e6
 
-    def _run_example(self) -> None:
+    @property
+    def total_training_modes(self) -> dict[str, int]:
+        """How many of the layers, at any depth, are in each mode."""
+        modes = [layer.training for layer in self._model.modules()][1:]
+        return {"train": modes.count(True), "eval": modes.count(False)}
+
+    def columns(self) -> list[tuple[str, list[str]]]:
+        """Return the headings and cells, in Lightning's layout."""
+        layers = self._layers
+        columns = [
+            (" ", [str(number) for number in range(len(layers))]),
+            ("Name", list(layers)),
+            ("Type", [type(layer).__name__ for layer in layers.values()]),
+            ("Params", [f"{_count(layer.parameters()):,}" for layer in layers.values()]),
+            ("Mode", ["train" if layer.training else "eval" for layer in layers.values()]),
+            ("FLOPs", [f"{self._flops.get(name, 0):,}" for name in layers]),
+        ]
+        for index, heading in enumerate(("In sizes", "Out sizes")) if self._sizes else ():
+            columns.append((heading, [self._sizes.get(name, "??")[index] for name in layers]))
+        return columns
+
+    def _run_example(self, counts_flops: bool) -> None:
         model = self._model
         example = move_to_device(model.example_input_array, model.device)
         precision = (
@@ -56,28 +82,48 @@ class ModelSummary:
             for name, layer in self._layers.items():
                 if not isinstance(layer, torch.jit.ScriptModule):  # Those take no hooks.
                     undo.enter_context(layer.register_forward_hook(partial(self._note_sizes, name)))
+            if counts_flops:
+                self._count_flops(undo)
             model.eval()
             if isinstance(example, Mapping):
                 model(**example)
             else:
                 model(*example if isinstance(example, list | tuple) else [example])
 
+    def _count_flops(self, until: ExitStack) -> None:
+        from torch.utils.flop_counter import FlopCounterMode  # Here, to keep it out of the import time.
+
+        counter = until.enter_context(FlopCounterMode(display=False))
+
+        def add(name: str, sign: int, *_: Any) -> None:
+            self._flops[name] = self._flops.get(name, 0) + sign * counter.get_total_flops()
+
+        for name, layer in self._layers.items():
+            if not isinstance(layer, torch.jit.ScriptModule):
+                until.enter_context(layer.register_forward_pre_hook(partial(add, name, -1)))
+                until.enter_context(layer.register_forward_hook(partial(add, name, 1), always_call=True))
+        until.callback(lambda: setattr(self, "total_flops", counter.get_total_flops()))
+
     def _note_sizes(self, name: str, layer: nn.Module, inputs: tuple[Any, ...], output: Any) -> None:
         self._sizes.setdefault(name, (_size(inputs[0] if len(inputs) == 1 else inputs), _size(output)))
 
     def __str__(self) -> str:
-        rows = [["Name", "Type", "Parameters", "Mode", *(["Input", "Output"] if self._sizes else [])]]
-        for name, layer in self._layers.items():
-            sizes = self._sizes.get(name, ("?", "?")) if self._sizes else ()
-            mode = "train" if layer.training else "eval"
-            rows.append([name, type(layer).__name__, f"{_count(layer.parameters()):,}", mode, *sizes])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        template = "  ".join(f"{{:{'>' if index == 2 else '<'}{width}}}" for index, width in enumerate(widths))
-        frozen = self.total_parameters - self.trainable_parameters
-        totals = f"{self.trainable_parameters:,} trainable and {frozen:,} frozen parameters, {self.model_size:,.1f} MB"
-        return "\n".join([*(template.format(*row).rstrip() for row in rows), totals])
+        return as_text(self.columns(), self.total_parameters, self.trainable_parameters, self.model_size)
 
     __repr__ = __str__
+
+
+def as_text(columns: list[tuple[str, list[str]]], parameters: int, trainable: int, megabytes: float) -> str:
+    """Lay `ModelSummary.columns` out as a table, with the totals below it."""
+    padded = []
+    for heading, cells in columns:
+        if heading not in (" ", "FLOPs"):
+            texts = [_HEADINGS.get(heading, heading), *cells]
+            pad = str.rjust if heading == "Params" else str.ljust
+            width = max(map(len, texts))
+            padded.append([pad(text, width) for text in texts])
+    totals = f"{trainable:,} trainable and {parameters - trainable:,} frozen parameters, {megabytes:,.1f} MB"
+    return "\n".join([*("  ".join(row).rstrip() for row in zip(*padded, strict=True)), totals])
 
 
 def summarize(lightning_module: Module, max_depth: int = 1) -> ModelSummary:

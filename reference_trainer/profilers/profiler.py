@@ -31,7 +31,7 @@ class Profiler(ABC):
     # Class attributes, so that a subclass works without calling `__init__`.
     dirpath: str | os.PathLike[str] | None = None
     filename: str | None = None
-    _stage = "profile"
+    _stage: str | None = None
     _default_folder = "."
     _mirror: Mirror | None = None
     _rank: int | None = None
@@ -42,6 +42,10 @@ class Profiler(ABC):
             location(dirpath, "dirpath")  # A URL that cannot be served is better found before the run.
         self.dirpath = dirpath
         self.filename = filename
+
+    @property
+    def local_rank(self) -> int:
+        return self._local_rank or 0
 
     @abstractmethod
     def start(self, action_name: str) -> None: ...
@@ -124,7 +128,8 @@ class Profiler(ABC):
     def _file(self, ending: str, *, per_rank: bool = True) -> Path:
         if per_rank and self._rank is not None:
             ending = f"-{self._rank}{ending}"
-        return self._local_folder() / f"{self._stage}-{self.filename or 'profile'}{ending}"
+        stem = self.filename or "profile"
+        return self._local_folder() / (f"{self._stage}-{stem}{ending}" if self._stage else f"{stem}{ending}")
 
     def _local_folder(self) -> Path:
         folder = location(self.dirpath or self._default_folder, "dirpath")

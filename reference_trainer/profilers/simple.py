@@ -23,7 +23,7 @@ from spec.profiling.profile import Profile
 from spec.profiling.recorder import Recorder
 from spec.profiling.rows import Row, RowPath
 from spec.profiling.sampler import STALL_SECONDS
-from spec.profiling.text import print_anywhere
+from spec.profiling.text import count, duration, print_anywhere
 
 _EVALUATING_FROM = {"on_validation_start": True, "on_validation_end": False}
 _LIGHTNINGS_SPANS = {
@@ -46,12 +46,13 @@ class SimpleProfiler(Profiler):
     Args:
         filename: Write `<stage>-<filename>` with `.txt` for the summary, `.json` for the profile and, with a
             `trace_window`, `.trace.json` for the trace.
-        extended: Lightning's switch for the columns beyond the total. Only `True` is supported.
+        extended: With `False`, the summary is only each span's calls and total time.
         trace_window: Keep this many of the latest spans, one by one, for `export_chrome_trace`.
         cuda_events: On CUDA, give queued work to the span that launched it. With `False`, only the host is timed.
         stall_seconds: Once one fetch or hook has run for this long, print its name and its stack.
     """
 
+    extended = True
     _running: ExitStack | None = None
     """Undoes what the running entry point has set up."""
     _depth = _earlier_error = 0
@@ -69,8 +70,7 @@ class SimpleProfiler(Profiler):
         stall_seconds: float = STALL_SECONDS,
     ) -> None:
         super().__init__(dirpath, filename)
-        if not extended:
-            raise MisconfigurationException("`SimpleProfiler(extended=False)` is not supported. Leave it out.")
+        self.extended = extended
         if type(trace_window) is not int or trace_window < 0:
             raise MisconfigurationException(
                 f"`trace_window={trace_window!r:.100}` is not valid. Use a number of spans, such as 100_000."
@@ -117,7 +117,10 @@ class SimpleProfiler(Profiler):
         return self.snapshot().rows()
 
     def summary(self) -> str:
-        return self.snapshot().summary()
+        if self.extended:
+            return self.snapshot().summary()
+        rows = sorted(self.rows(), key=lambda row: -row.total_time)
+        return "\n".join(f"{duration(row.total_time):>9} {count(row.calls):>7} calls  {row.name}" for row in rows)
 
     @property
     def recorded_durations(self) -> dict[str, list[float]]:

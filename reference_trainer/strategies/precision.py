@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -18,10 +18,9 @@ from reference_trainer.module import Module
 from spec.interfaces import PrecisionHooks
 
 _NO_CONTEXT = nullcontext()
-CLIP_ALGORITHMS: dict[str, Callable[..., Any]] = {
-    "norm": torch.nn.utils.clip_grad_norm_,
-    "value": torch.nn.utils.clip_grad_value_,
-}
+_HALF_DTYPES = {"16-true": torch.float16, "bf16-true": torch.bfloat16}
+# A module's `to(dtype)` would also make its complex tensors real. These methods leave them alone.
+_CASTS = {torch.float64: "double", torch.float32: "float", torch.float16: "half", torch.bfloat16: "bfloat16"}
 
 
 class Precision(PrecisionHooks):
@@ -29,22 +28,28 @@ class Precision(PrecisionHooks):
 
     precision = "32-true"
     hooks: Dispatcher
-    device: torch.device
+    device: Any
+    """Where the run is: a `torch.device`, or in `MixedPrecision` the name of its kind."""
 
     def connect(self, hooks: Dispatcher, device: torch.device) -> None:
         self.hooks = hooks
         self.device = device
 
-    def convert_module(self, module: Module) -> None:
-        """Cast the module's weights, in place."""
+    def convert_module(self, module: Module) -> Module:
+        """Cast the module's weights in place, and return it."""
+        return module
 
     def forward_context(self) -> AbstractContextManager[Any]:
         """What all four steps run under."""
         return _NO_CONTEXT
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
-        """What a module is built under, in `Trainer.init_module`."""
+        """What a module is built under, in `Trainer.init_module` and `configure_model`."""
         return _NO_CONTEXT
+
+    def module_init_context(self) -> AbstractContextManager[Any]:
+        """What `configure_model` runs under as well."""
+        return self.tensor_init_context()
 
     def convert_input(self, batch: Any) -> Any:
         return batch
@@ -86,6 +91,9 @@ class Precision(PrecisionHooks):
 
         return optimizer.step(closure=closure_then_clip, **kwargs)
 
+    def teardown(self) -> None:
+        """An entry point is over."""
+
     def _before_update(self, optimizer: Optimizer, model: Any) -> None:
         hooks = self.hooks
         hooks.on_before_optimizer_step(optimizer)
@@ -93,15 +101,35 @@ class Precision(PrecisionHooks):
             trainer = model.trainer
             hooks.configure_gradient_clipping(optimizer, trainer.gradient_clip_val, trainer.gradient_clip_algorithm)
 
-    def clip_gradients(self, optimizer: Optimizer, clip_val: float, gradient_clip_algorithm: str) -> None:
+    def clip_gradients(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
+    ) -> None:
         if clip_val <= 0:
             return
-        if gradient_clip_algorithm not in CLIP_ALGORITHMS:
+        if gradient_clip_algorithm == "norm":
+            self.clip_grad_by_norm(optimizer, clip_val)
+        elif gradient_clip_algorithm == "value":
+            self.clip_grad_by_value(optimizer, clip_val)
+        else:
             raise MisconfigurationException(
                 f'`gradient_clip_algorithm` must be "norm" or "value", not {gradient_clip_algorithm!r}.'
             )
-        if parameters := _with_gradients(optimizer):
-            CLIP_ALGORITHMS[gradient_clip_algorithm](parameters, clip_val)
+
+    def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
+        if parameters := self._with_gradients(optimizer):
+            torch.nn.utils.clip_grad_norm_(parameters, clip_val)
+
+    def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
+        if parameters := self._with_gradients(optimizer):
+            torch.nn.utils.clip_grad_value_(parameters, clip_val)
+
+    def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
+        """Give the parameters whose gradients are clipped."""
+        for group in optimizer.param_groups:
+            yield from group["params"]
+
+    def _with_gradients(self, optimizer: Optimizer) -> list[Tensor]:
+        return [each for each in self.main_params(optimizer) if each.grad is not None]
 
 
 class TruePrecision(Precision):
@@ -111,8 +139,9 @@ class TruePrecision(Precision):
         self.dtype = dtype
         self.precision = f"{'bf' if dtype is torch.bfloat16 else ''}{dtype.itemsize * 8}-true"
 
-    def convert_module(self, module: Module) -> None:
-        module.to(self.dtype)
+    def convert_module(self, module: Module) -> Module:
+        getattr(module, _CASTS[self.dtype])()
+        return module
 
     def convert_input(self, batch: Any) -> Any:
         return cast_floats(batch, self.dtype)
@@ -122,6 +151,22 @@ class TruePrecision(Precision):
 
     def tensor_init_context(self) -> AbstractContextManager[Any]:
         return _DefaultDtype(self.dtype)
+
+
+class DoublePrecision(TruePrecision):
+    """What `precision="64-true"` uses."""
+
+    def __init__(self) -> None:
+        super().__init__(torch.float64)
+
+
+class HalfPrecision(TruePrecision):
+    """What `precision="16-true"` and `"bf16-true"` use."""
+
+    def __init__(self, precision: str = "16-true") -> None:
+        if precision not in _HALF_DTYPES:
+            raise MisconfigurationException(f'`HalfPrecision` takes "16-true" or "bf16-true", not {precision!r}.')
+        super().__init__(_HALF_DTYPES[precision])
 
 
 class MixedPrecision(Precision):
@@ -140,14 +185,24 @@ class MixedPrecision(Precision):
         if precision == "bf16-mixed" and scaler is not None:
             raise MisconfigurationException("`bf16-mixed` has the range of float32, and takes no `scaler`.")
         self.precision = precision
+        self.device = device
+        self._root_device = torch.device(device)
         self.scaler = scaler or (torch.amp.GradScaler(device) if precision == "16-mixed" else None)
         self._dtype = torch.float16 if precision == "16-mixed" else torch.bfloat16
         self._unscaled: Optimizer | None = None
         self._has_scaled = False
 
+    def connect(self, hooks: Dispatcher, device: torch.device) -> None:
+        super().connect(hooks, device)
+        self.device = device.type
+        self._root_device = device
+
     def forward_context(self) -> AbstractContextManager[Any]:
+        return self.autocast_context_manager()
+
+    def autocast_context_manager(self) -> torch.autocast:
         # A manual step may update the weights and use them again, and must not get a cached cast of the old ones.
-        return torch.autocast(self.device.type, self._dtype, cache_enabled=False)
+        return torch.autocast(self._root_device.type, self._dtype, cache_enabled=False)
 
     def pre_backward(self, loss: Tensor, model: Any) -> Tensor:
         return super().pre_backward(loss if self.scaler is None else self.scaler.scale(loss), model)
@@ -160,11 +215,11 @@ class MixedPrecision(Precision):
         if isinstance(optimizer, torch.optim.LBFGS):
             raise MisconfigurationException('LBFGS cannot run with a scaled loss. Use "bf16-mixed" or "32-true".')
         result = closure()
-        if not _with_gradients(optimizer):  # The scaler refuses a step without any.
+        if not self._with_gradients(optimizer):  # The scaler refuses a step without any.
             self._before_update(optimizer, model)
             return result
         if not self._has_scaled:  # The gradients are a checkpoint's, and a scaler sets itself up only on first use.
-            self.scaler.scale(torch.zeros((), device=self.device))
+            self.scaler.scale(torch.zeros((), device=self._root_device))
             self._has_scaled = True
         self.scaler.unscale_(optimizer)
         self._unscaled = optimizer
@@ -176,10 +231,12 @@ class MixedPrecision(Precision):
         self.scaler.update()
         return result
 
-    def clip_gradients(self, optimizer: Optimizer, clip_val: float, gradient_clip_algorithm: str) -> None:
+    def clip_gradients(
+        self, optimizer: Optimizer, clip_val: float = 0.0, gradient_clip_algorithm: str = "norm"
+    ) -> None:
         if self.scaler is not None and clip_val > 0 and optimizer is not self._unscaled:
             # A manual step clips while more may still be added to the scaled gradients, so scale the limit instead.
-            if not all(each.grad is None or each.grad.isfinite().all() for each in _with_gradients(optimizer)):
+            if not all(each.grad is None or each.grad.isfinite().all() for each in self._with_gradients(optimizer)):
                 return  # The scaler has to see the overflow.
             clip_val *= self.scaler.get_scale()
         super().clip_gradients(optimizer, clip_val, gradient_clip_algorithm)
@@ -190,10 +247,6 @@ class MixedPrecision(Precision):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         if self.scaler is not None:
             self.scaler.load_state_dict(state_dict)
-
-
-def _with_gradients(optimizer: Optimizer) -> list[Tensor]:
-    return [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
 
 
 class _DefaultDtype(AbstractContextManager[None]):

@@ -32,7 +32,7 @@ NEVER_CALLED: dict[type, tuple[str, str]] = {
         "_find_last_checkpoints _link_checkpoint",
         "Override `_save_last_checkpoint`, or pass the path as `ckpt_path`",
     ),
-    callbacks.ModelSummary: ("_summary summarize", "Override `on_fit_start`"),
+    callbacks.ModelSummary: ("_summary", "Override `summarize` or `on_fit_start`"),
     callbacks.RichProgressBar: (
         "_add_task _get_train_description _init_progress _initialize_train_progress_bar_id _reset_progress_bar_ids "
         "_stop_progress _update _update_metrics configure_columns refresh",
@@ -44,7 +44,8 @@ NEVER_CALLED: dict[type, tuple[str, str]] = {
     callbacks.Timer: ("_check_time_remaining", "Set `trainer.should_stop` in a hook"),
     loggers.TensorBoardLogger: ("_sanitize_params", "Override `log_hyperparams`"),
     profilers.Profiler: (
-        "_make_report _make_report_extended _prepare_filename _prepare_streams _rank_zero_info _stats_to_str",
+        "_dump_stats _make_report _make_report_extended _prepare_filename _prepare_streams _rank_zero_info "
+        "_stats_to_str",
         "Override `summary` or `describe`",
     ),
     profilers.PyTorchProfiler: (
@@ -54,8 +55,7 @@ NEVER_CALLED: dict[type, tuple[str, str]] = {
     ),
     AsyncCheckpointIO: ("_ensure_setup", "Subclass `CheckpointIO`"),
     strategies.Precision: (
-        "_after_closure _clip_gradients _wrap_closure autocast_context_manager clip_grad_by_norm clip_grad_by_value "
-        "convert_output main_params module_init_context teardown unscale_gradients",
+        "_after_closure _clip_gradients _wrap_closure",
         "Override `forward_context`, `optimizer_step` or `clip_gradients`",
     ),
     strategies.Strategy: (
@@ -66,10 +66,7 @@ NEVER_CALLED: dict[type, tuple[str, str]] = {
         "setup_distributed setup_environment setup_precision_plugin",
         "Override `setup` or one of the strategy's hooks",
     ),
-    Accelerator: (
-        "auto_device_count get_parallel_devices parse_devices set_nvidia_flags setup teardown",
-        "Override `device` or `setup_device`",
-    ),
+    Accelerator: ("set_nvidia_flags", "Override `setup`"),
     HasHyperparameters: ("_to_hparams_dict", "Pass a dict to `save_hyperparameters`"),
     Module: (
         "_apply_batch_transfer_handler _call_batch_hook _on_before_batch_transfer",

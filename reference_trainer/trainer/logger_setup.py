@@ -12,13 +12,19 @@ from reference_trainer.loggers.folder import FolderLogger
 def open_loggers(session: Session) -> None:
     """Loggers make their folders on first use, and `setup` hooks expect to find them."""
     loggers, ranks = session.settings.loggers, session.ranks
-    for logger in () if ranks.rank else loggers:
+    # wandb can follow only those TensorBoard writers that are made after its run has begun.
+    for logger in () if ranks.rank else sorted(loggers, key=lambda each: not _is_wandbs(each)):
         session.profiler.timed(f"[Logger]{type(logger).__name__}.experiment", getattr)(logger, "experiment", None)
     if ranks.size > 1:  # Another rank would take the first one's folder for an earlier run's.
         numbered = [logger for logger in loggers if isinstance(logger, FolderLogger)]
         versions = ranks.from_first("opening the loggers", [each.version for each in numbered])
         for logger, version in zip(numbered, versions, strict=False):
             logger.share_version(version)
+
+
+def _is_wandbs(logger: object) -> bool:
+    """Told by name, since it may be Lightning's class."""
+    return any(kind.__name__ == "WandbLogger" for kind in type(logger).__mro__)
 
 
 def describe_run(session: Session) -> None:

@@ -10,7 +10,7 @@ from reference_trainer._base.states import STAGES, TrainerFn
 from reference_trainer._dispatch.misspellings import warn_of_misspelt_hooks
 from reference_trainer._dispatch.signatures import takes_dataloader_iter
 from reference_trainer._session import Session
-from spec import Default, Owner
+from spec import Calling, Default, Owner
 
 
 def check_run(session: Session) -> None:
@@ -19,6 +19,7 @@ def check_run(session: Session) -> None:
         warn_of_misspelt_hooks(host, session.hooks.registry)
     _check_state_keys(session)
     _check_required_hooks(session)
+    _warn_of_hidden_hooks(session)
     if session.fn is TrainerFn.FITTING:
         _check_training(session)
 
@@ -59,6 +60,16 @@ def _check_required_hooks(session: Session) -> None:
         if needed and not session.hooks.is_overridden(hook.key) and hook.key not in session.loaders.given:
             fix = "Define it, or pass loaders or a datamodule." if Owner.DATAMODULE in hook.owners else "Define it."
             raise MisconfigurationException(f"`Trainer.{session.fn}` needs `{hook.name}`, which {name} lacks. {fix}")
+
+
+def _warn_of_hidden_hooks(session: Session) -> None:
+    """A datamodule's loaders are meant to replace the module's. That its transfer hooks do so too is easily missed."""
+    hosts = session.hooks.hosts(Owner.DATAMODULE, Owner.MODULE)
+    for hook in session.hooks.registry.hooks if session.datamodule is not None else ():
+        is_shared = hook.calling is Calling.PROVIDER and {Owner.DATAMODULE, Owner.MODULE} <= set(hook.owners)
+        if is_shared and hook.stage is None and all(host.overrides(hook) for host in hosts):
+            used, hidden = hosts
+            warnings.warn(f"`{hidden.name}.{hook.name}` is not called, since {used.name} has one too.", stacklevel=1)
 
 
 def _check_training(session: Session) -> None:

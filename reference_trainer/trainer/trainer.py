@@ -166,6 +166,7 @@ class Trainer(TrainerView):
         if not isinstance(registry, Registry):
             raise arguments.bad_argument("registry", registry, "a `spec.Registry`")
         self.registry = registry
+        strategy = strategy.lower() if isinstance(strategy, str) else strategy
         self.strategy = components.build_strategy(strategy, accelerator, devices, num_nodes, precision, plugins)
         self.sync_batchnorm, self.use_distributed_sampler = sync_batchnorm, use_distributed_sampler
         self.overlap_transfer = check_overlap(overlap_transfer, self.strategy.root_device, self.prefetch_batches)
@@ -308,7 +309,7 @@ class Trainer(TrainerView):
         """`print`, without breaking up the progress bar."""
         bar = self.progress_bar_callback
         if self.is_global_zero:
-            (print if bar is None else bar.print)(*args, **kwargs)
+            (bar.print if bar is not None and bar.is_enabled else print)(*args, **kwargs)
 
     def call_hook(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
         """Call a hook that was added to the registry on each of its owners, and return the module's result."""
@@ -334,6 +335,12 @@ class Trainer(TrainerView):
             return self.max_steps
         steps = math.ceil(self.num_training_batches / self.accumulate_grad_batches) * max(epochs, 1)
         return steps if self.max_steps == -1 else min(steps, self.max_steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has the settings, the parts, the counts and the metrics. It is not in any call."""
+        kept = {name: value for name, value in vars(self).items() if name != "_session"}
+        status = TrainerStatus.INITIALIZING if self.state.status is TrainerStatus.RUNNING else self.state.status
+        return kept | {"state": TrainerState(status), "_resume": None}
 
     def _planned_epochs(self) -> int:
         """Return `max_epochs`, or what `fit` makes of its absence."""

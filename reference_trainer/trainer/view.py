@@ -77,7 +77,6 @@ class TrainerView(Settings):
     fit_loop = missing_attribute("fit_loop", "Use the trainer's own attributes, such as `max_epochs`.")
     validate_loop = missing_attribute("validate_loop", "Use the trainer's own attributes, such as `num_val_batches`.")
     test_loop = missing_attribute("test_loop", "Use the trainer's own attributes, such as `num_test_batches`.")
-    val_check_batch = missing_attribute("val_check_batch", "Use `val_check_interval`, which may change between epochs.")
     _accelerator_connector = missing_attribute("_accelerator_connector", "Use `strategy`.")
     _callback_connector = missing_attribute("_callback_connector", "Use `callbacks`.")
     _checkpoint_connector = missing_attribute("_checkpoint_connector", "Use `save_checkpoint` and `ckpt_path`.")
@@ -178,7 +177,7 @@ class TrainerView(Settings):
     @property
     def model(self) -> nn.Module | None:
         """The module or, during a `fit` on several ranks, the `DistributedDataParallel` around it."""
-        return self.strategy.model if self.state.fn else None
+        return None if self.lightning_module is None else self.strategy.model
 
     @property
     def global_rank(self) -> int:
@@ -255,6 +254,15 @@ class TrainerView(Settings):
     @property
     def enable_validation(self) -> bool:
         return self.state.fn is not None and self._session.loaders.can_validate()
+
+    @property
+    def val_check_batch(self) -> float | None:
+        """After how many training batches each validation is due. `None` under a duration, and before `fit`."""
+        return self._session.validation_schedule.batches_between if self.state.fn == "fit" else None
+
+    @val_check_batch.setter
+    def val_check_batch(self, batches: float) -> None:
+        raise AttributeError("`Trainer.val_check_batch` cannot be assigned. Assign `val_check_interval`.")
 
     @property
     def hooks(self) -> Dispatcher:

@@ -74,3 +74,10 @@ def assert_same(program):
     assert ours.metrics == theirs.metrics
     assert ours.rows == theirs.rows
     return ours.result, theirs.result
+
+
+def on_both(program):
+    """Return what `program` gives for the reference trainer, which has to equal what it gives for Lightning."""
+    ours = program(reference_trainer)
+    assert ours == program(pytorch_lightning)
+    return ours

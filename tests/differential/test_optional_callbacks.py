@@ -8,16 +8,10 @@ import torch
 from torch.utils.data import DataLoader
 
 import reference_trainer as L
-from tests.differential.harness import Observer
+from tests.differential.harness import Observer, on_both
 from tests.programs import Regression, loader, regression, trainer, weights, with_hooks
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*shuffling")
-
-
-def on_both(program):
-    ours, theirs = program(L), program(pytorch_lightning)
-    assert ours == theirs
-    return ours
 
 
 def fit(library, callbacks=(), ckpt_path=None, **flags):

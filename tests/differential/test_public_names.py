@@ -12,14 +12,8 @@ from lightning_fabric import Fabric
 from torch.utils.data import DataLoader
 
 import reference_trainer as L
-from tests.differential.harness import Observer
+from tests.differential.harness import Observer, on_both
 from tests.programs import Regression, loader, regression, trainer, weights, with_hooks
-
-
-def on_both(program):
-    ours = program(L)
-    assert ours == program(pl)
-    return ours
 
 
 def public(thing):
@@ -46,7 +40,7 @@ def test_each_exported_name_can_be_imported(part):
         ("callbacks.LearningRateFinder", (), ""),
         ("callbacks.LearningRateMonitor", (), ""),
         ("callbacks.ModelCheckpoint", (), ""),
-        ("callbacks.ModelSummary", (), "summarize"),
+        ("callbacks.ModelSummary", (), ""),
         ("callbacks.StochasticWeightAveraging", (0.1,), ""),
         ("callbacks.TQDMProgressBar", (), ""),
         ("callbacks.Timer", (), ""),

@@ -38,7 +38,7 @@ from tests.trainer.helpers import Sized, Unsized, callback, datamodule, module
         ("plugins", [object()]),
         ("precision", "8-true"),
         ("prefetch_batches", -1),
-        ("profiler", "advanced"),
+        ("profiler", "xla"),
         ("registry", {}),
         ("reload_dataloaders_every_n_epochs", -1),
         ("strategy", "deepspeed"),

@@ -139,7 +139,7 @@ def test_a_profiler_that_the_first_release_pickled_into_a_checkpoint_still_works
     profiler.stop("mine")
     profiler.stop("[Trainer].fit")
     profiler.describe()
-    rows = {row.name: row for row in Profile.load("profile-run.json").rows()}
+    rows = {row.name: row for row in Profile.load("run.json").rows()}
     assert {name: row.calls for name, row in rows.items()} == {"[Trainer].fit": 1, STEP: 1, "mine": 1}
     assert rows["mine"].total_time == pytest.approx(2, abs=1e-3)
     assert 2 + rows[STEP].total_time < rows["[Trainer].fit"].total_time < 2.001

@@ -113,7 +113,6 @@ def test_a_trace_is_opt_in():
     [
         (SimpleProfiler, "trace_window", True),
         (SimpleProfiler, "trace_window", -1),
-        (SimpleProfiler, "extended", False),
         (PyTorchProfiler, "fetches", 0),
         (PyTorchProfiler, "emit_nvtx", True),
         (PyTorchProfiler, "sort_by_key", "speed"),
