@@ -3,14 +3,21 @@
 from reference_trainer._base.refusals import refusing
 from reference_trainer._checkpoint_io.background import AsyncCheckpointIO
 from reference_trainer._checkpoint_io.plugins import CheckpointIO, TorchCheckpointIO
-from reference_trainer.strategies import MixedPrecision, Precision
+from reference_trainer.strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 
-__all__ = ["AsyncCheckpointIO", "CheckpointIO", "MixedPrecision", "Precision", "TorchCheckpointIO"]
+__all__ = [
+    "AsyncCheckpointIO",
+    "CheckpointIO",
+    "DoublePrecision",
+    "HalfPrecision",
+    "MixedPrecision",
+    "Precision",
+    "TorchCheckpointIO",
+]
 
 __getattr__ = refusing(
     __name__,
     {
-        "DoublePrecision HalfPrecision": 'Pass `precision="64-true"`, `"bf16-true"` or `"16-true"`.',
         "BitsandbytesPrecision DeepSpeedPrecision FSDPPrecision TransformerEnginePrecision XLAPrecision": (
             "Subclass `Precision`."
         ),

@@ -11,7 +11,7 @@ from reference_trainer._base.position import Position
 from reference_trainer._base.randomness import global_seed
 from reference_trainer._base.ranks import OneRank
 from reference_trainer._base.settings import Settings
-from reference_trainer._data.combined import is_stateful, members_of
+from reference_trainer._data.combined import CombinedLoader, is_stateful, members_of
 from reference_trainer._data.feed import Feed, as_loader
 from reference_trainer._data.fetch_chain import FetchChain, build_fetch_chain
 from reference_trainer._data.fetcher import DataFetcher, TrainersFetcher
@@ -94,7 +94,7 @@ class LoaderSources:
         if overfits and self._ranks.size > 1:  # Sharing out a training loader shuffles it.
             given = unshuffled(given)
         self.latest.given[name] = given
-        self._in_use[name] = as_loader(given, source, mode)
+        self._in_use[name] = _processed(as_loader(given, source, mode), self._settings.strategy.process_dataloader)
         add_worker_seeding(members_of(self._in_use[name]), self._ranks.rank)
         if self._settings.draws_as_lightning:
             self._start_in_vain(name)
@@ -172,3 +172,13 @@ class LoaderSources:
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._loaded_at, self._sampler_seed = dict(saved.get("loaded_at", {})), saved.get("sampler_seed")
+
+
+def _processed(loader: Any, process: Callable[[Any], Any]) -> Any:
+    """Return the loader with what `process` makes of each member. One that it leaves alone stays the same object."""
+    if not isinstance(loader, CombinedLoader):
+        return process(loader)
+    members = list(map(process, loader.flattened))
+    if all(new is old for new, old in zip(members, loader.flattened, strict=True)):
+        return loader
+    return loader.with_loaders(loader.assemble(members))

@@ -142,7 +142,7 @@ def restore_user_state(session: Session, checkpoint: Checkpoint, path: str) -> N
     """The first half of loading, before the module moves to its device."""
     announce(session.hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
     if getattr(session.precision, "dtype", None) is float64:  # Weights of another dtype would round the file's.
-        session.module.to(float64)
+        session.module.double()
     _load_weights(session, checkpoint, path)
     load_states(session.hooks, Owner.DATAMODULE, checkpoint)
     if "callbacks" in checkpoint:
@@ -178,7 +178,8 @@ def restore_training_state(session: Session, resume: Resume, checkpoint: Checkpo
     own = _own_state(session, checkpoint)
     resume.added_parameters.add_again(own.get("added_parameters", []), checkpoint["optimizer_states"])
     try:
-        session.hooks.strategy_load_optimizer_state_dict(checkpoint)
+        if settings.strategy.lightning_restore_optimizer:
+            session.hooks.strategy_load_optimizer_state_dict(checkpoint)
     except ValueError as error:
         if "parameter group" not in str(error):
             raise

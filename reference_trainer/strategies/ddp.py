@@ -17,12 +17,15 @@ from reference_trainer._base.position import Position
 from reference_trainer._base.randomness import global_seed, seed_everything, seeds_workers
 from reference_trainer._base.rank_zero import set_rank
 from reference_trainer._base.settings import Settings
+from reference_trainer._checkpoint_io.plugins import CheckpointIO
 from reference_trainer._distributed import job, tensors
 from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._distributed.layout import Layout
 from reference_trainer._distributed.many_ranks import ManyRanks
 from reference_trainer._distributed.wrapping import Wrapping
+from reference_trainer.accelerators import Accelerator
 from reference_trainer.module import Module
+from reference_trainer.strategies.precision import Precision
 from reference_trainer.strategies.strategy import Strategy
 
 _Value = TypeVar("_Value")
@@ -37,6 +40,7 @@ class DDPStrategy(Strategy):
     """What `strategy="ddp"` uses. On one device it makes no process group, and exchanges nothing.
 
     Args:
+        accelerator, parallel_devices, checkpoint_io, precision_plugin: They stand in for the trainer's arguments.
         process_group_backend: By default "nccl" on CUDA, and "gloo" on the CPU. Or one for each kind of device, as in
             "cpu:gloo,cuda:nccl".
         timeout: How long a rank waits for the others, when they meet and in each collective.
@@ -50,8 +54,28 @@ class DDPStrategy(Strategy):
     _wrapping: Wrapping | None = None
 
     def __init__(
-        self, *, process_group_backend: str | None = None, timeout: timedelta = timedelta(minutes=30), **settings: Any
+        self,
+        accelerator: Accelerator | None = None,
+        parallel_devices: list[torch.device] | None = None,
+        *,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+        process_group_backend: str | None = None,
+        timeout: timedelta = timedelta(minutes=30),
+        find_unused_parameters: bool | None = None,
+        static_graph: bool | None = None,
+        gradient_as_bucket_view: bool | None = None,
+        **settings: Any,
     ) -> None:
+        super().__init__(accelerator, checkpoint_io, precision_plugin)
+        self.wanted_devices = parallel_devices and [torch.device(device) for device in parallel_devices]
+        # `LightningCLI` takes only the arguments that it finds in the signature.
+        named = {
+            "find_unused_parameters": find_unused_parameters,
+            "static_graph": static_graph,
+            "gradient_as_bucket_view": gradient_as_bucket_view,
+        }
+        settings |= {name: value for name, value in named.items() if value is not None}
         known = inspect.signature(DistributedDataParallel).parameters.keys() & _SETTINGS
         if unknown := sorted(settings.keys() - known):
             raise MisconfigurationException(f"`DDPStrategy` does not support {unknown}. Leave them out.")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -49,6 +49,26 @@ class Strategy(StrategyHooks):
     """Only for programs that read it: no object starts the processes here."""
     parallel_devices: list[torch.device]
     """Those of all the ranks on this node."""
+    restore_checkpoint_after_setup = False
+    """Whether a checkpoint is loaded after `setup`, and not before it."""
+    lightning_restore_optimizer = True
+    """`False` leaves it to the strategy to restore the optimizers' state."""
+    wanted_accelerator: Accelerator | None = None
+    wanted_devices: list[torch.device] | None = None
+
+    def __init__(
+        self,
+        accelerator: Accelerator | None = None,
+        checkpoint_io: CheckpointIO | None = None,
+        precision_plugin: Precision | None = None,
+    ) -> None:
+        """The arguments stand in for the trainer's own."""
+        super().__init__()
+        self.wanted_accelerator = accelerator
+        if checkpoint_io is not None:
+            self.checkpoint_io = checkpoint_io
+        if precision_plugin is not None:
+            self.precision_plugin = precision_plugin
 
     @property
     def model(self) -> torch.nn.Module:
@@ -88,17 +108,34 @@ class Strategy(StrategyHooks):
             self.hooks = hooks
             self.precision_plugin.connect(hooks, self.root_device)
 
+    def setup_environment(self) -> None:
+        """Prepare the device, ahead of the module's `setup`."""
+        self.accelerator.setup_device(self.root_device)
+
     def setup(self, trainer: Any = None) -> None:
         """Put the module on the device, in the run's dtype. An override gets `trainer` only if it takes it."""
-        self.accelerator.setup_device(self.root_device)
+        self.accelerator.setup(self.lightning_module.trainer)
         self.precision_plugin.convert_module(self.lightning_module)
+        self.model_to_device()
+
+    def model_to_device(self) -> None:
         self.lightning_module.to(self.root_device)
+
+    def model_sharded_context(self) -> AbstractContextManager[Any]:
+        """What `configure_model` runs under, besides the contexts for making tensors."""
+        return nullcontext()
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        """Return what to draw batches from, in place of one of the program's loaders."""
+        return dataloader
 
     def teardown(self) -> None:
         """Give the device's memory back."""
         self.lightning_module.cpu()
         for optimizer in self.optimizers:
             move_state_to_parameters(optimizer)
+        self.precision_plugin.teardown()
+        self.accelerator.teardown()
         self.checkpoint_io.teardown()
 
     @contextmanager
@@ -210,8 +247,7 @@ class Strategy(StrategyHooks):
 class SingleDeviceStrategy(Strategy):
     """One process on one device: what `strategy="auto"` uses. The arguments stand in for the trainer's own."""
 
-    wanted_device: torch.device | None = None
-    wanted_accelerator: Accelerator | None = None
+    root_device = torch.device("cpu")
 
     def __init__(
         self,
@@ -220,10 +256,7 @@ class SingleDeviceStrategy(Strategy):
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
     ) -> None:
-        super().__init__()
-        self.wanted_device = None if device is None else torch.device(device)
-        self.wanted_accelerator = accelerator
-        if checkpoint_io is not None:
-            self.checkpoint_io = checkpoint_io
-        if precision_plugin is not None:
-            self.precision_plugin = precision_plugin
+        super().__init__(accelerator, checkpoint_io, precision_plugin)
+        if device is not None:
+            self.wanted_devices = [torch.device(device)]
+            vars(self)["root_device"] = torch.device(device)  # A subclass may have made it a property.

@@ -29,14 +29,8 @@ from reference_trainer.loggers.logger import DummyLogger
 from reference_trainer.loggers.tensorboard import tensorboard_is_installed
 from reference_trainer.profilers import PassThroughProfiler, Profiler
 from reference_trainer.profilers.lookup import PROFILERS
-from reference_trainer.strategies import (
-    DDPStrategy,
-    MixedPrecision,
-    Precision,
-    SingleDeviceStrategy,
-    Strategy,
-    TruePrecision,
-)
+from reference_trainer.strategies import DDPStrategy, MixedPrecision, Precision, SingleDeviceStrategy, Strategy
+from reference_trainer.strategies.precision import DoublePrecision, HalfPrecision
 from reference_trainer.trainer.arguments import bad_argument, whole_number
 
 _FORKING = ("ddp_spawn", "ddp_notebook")
@@ -44,9 +38,9 @@ _DDP_SETTINGS: dict[str, dict[str, Any]] = {
     **{name: {} for name in ("ddp", "ddp_find_unused_parameters_false", *_FORKING)},
     "ddp_find_unused_parameters_true": {"find_unused_parameters": True},
 }
+_PLAIN_PARALLEL_DEVICES = vars(Accelerator)["get_parallel_devices"].__func__
 _ANY_DEVICES = ("auto", -1, "-1")
-_TRUE_DTYPES = {"64-true": torch.float64, "bf16-true": torch.bfloat16, "16-true": torch.float16}
-_PRECISIONS = ("32-true", *_TRUE_DTYPES, "bf16-mixed", "16-mixed")
+_PRECISIONS = ("32-true", "64-true", "bf16-true", "16-true", "bf16-mixed", "16-mixed")
 _PRECISION_ALIASES = {"None": "32-true", "32": "32-true", "64": "64-true", "bf16": "bf16-mixed", "16": "16-mixed"}
 
 
@@ -139,7 +133,7 @@ def read_profiler(given: Any) -> Profiler:
         return PassThroughProfiler()
     if isinstance(given, str) and given.lower() in PROFILERS:
         return PROFILERS[given.lower()]()
-    raise bad_argument("profiler", given, '"simple", "pytorch", `None` or a `reference_trainer.profilers.Profiler`')
+    raise bad_argument("profiler", given, '"simple", "advanced", "pytorch", `None` or a `profilers.Profiler`')
 
 
 def build_strategy(
@@ -147,14 +141,14 @@ def build_strategy(
 ) -> Strategy:
     if not isinstance(strategy, Strategy) and strategy not in ("auto", "single_device", *_DDP_SETTINGS):
         raise bad_argument("strategy", strategy, '"auto", "ddp" or a `Strategy`')
-    if isinstance(strategy, SingleDeviceStrategy):
+    if isinstance(strategy, Strategy):
         accelerator, devices = _as_the_strategy_wants(strategy, accelerator, devices)
     is_ddp = isinstance(strategy, DDPStrategy) or (isinstance(strategy, str) and strategy in _DDP_SETTINGS)
     kind, nodes = _accelerator(accelerator), whole_number("num_nodes", num_nodes, 1)
     launched = launched_as() if is_ddp or (strategy == "auto" and devices in _ANY_DEVICES) else None
     if devices in _ANY_DEVICES:
-        has_gpus = kind.device(0).type == "cuda" and (is_ddp or devices != "auto")
-        devices = launched.devices if launched else torch.cuda.device_count() if has_gpus else 1
+        takes_all = is_ddp or devices != "auto"
+        devices = launched.devices if launched else kind.auto_device_count() if takes_all else 1
     chosen = _devices(kind, devices)
     several = len(chosen) * nodes > 1 or (launched is not None and launched.size > 1)
     if several and (not (is_ddp or strategy == "auto") or strategy in _FORKING):
@@ -165,7 +159,8 @@ def build_strategy(
         built = DDPStrategy(**_DDP_SETTINGS.get(strategy, {})) if is_ddp or several else SingleDeviceStrategy()
     if hasattr(built, "precision_plugin") and not hasattr(built, "parallel_devices"):  # Not an earlier trainer's.
         plugins = [*_as_list(plugins), built.precision_plugin]
-    built.accelerator, built.parallel_devices, built.root_device = kind, chosen, chosen[0]
+    built.accelerator, built.parallel_devices = kind, chosen
+    vars(built)["root_device"] = chosen[0]  # A subclass may have made it a property, which then holds.
     if isinstance(built, DDPStrategy):
         built.place(find_layout(len(chosen), nodes))
     storage = [each for each in _as_list(plugins) if isinstance(each, CheckpointIO)]
@@ -178,19 +173,22 @@ def build_strategy(
     return built
 
 
-def _as_the_strategy_wants(strategy: SingleDeviceStrategy, accelerator: Any, devices: Any) -> tuple[Any, Any]:
+def _as_the_strategy_wants(strategy: Strategy, accelerator: Any, devices: Any) -> tuple[Any, Any]:
     """Return the trainer's two arguments, filled in from the strategy's."""
     if strategy.wanted_accelerator is not None:
         if accelerator != "auto":
             raise bad_argument("accelerator", accelerator, "either it or the strategy's `accelerator`, not both")
         accelerator = strategy.wanted_accelerator
-    if (device := strategy.wanted_device) is None:
+    if not (wanted := strategy.wanted_devices):
         return accelerator, devices
-    accelerator = _accelerator(device.type if accelerator == "auto" else accelerator)
-    devices = [device.index or 0] if devices == "auto" else devices
-    chosen = _devices(accelerator, devices)[0]
-    if chosen.type != device.type or device.index not in (None, chosen.index or 0):
-        raise bad_argument("strategy", strategy, f"one for {chosen}, which the other arguments choose, not {device}")
+    accelerator = _accelerator(wanted[0].type if accelerator == "auto" else accelerator)
+    if devices == "auto":
+        indices = [device.index for device in wanted]
+        devices = len(wanted) if None in indices else indices
+    for chosen, device in zip(_devices(accelerator, devices), wanted, strict=False):
+        if chosen.type != device.type or device.index not in (None, chosen.index or 0):
+            fix = f"one for {chosen}, which the other arguments choose, not {device}"
+            raise bad_argument("strategy", strategy, fix)
     return accelerator, devices
 
 
@@ -206,11 +204,11 @@ def _accelerator(given: Any) -> Accelerator:
 def _devices(accelerator: Accelerator, given: Any) -> list[torch.device]:
     """`given` is a count, or indices in a list or between commas."""
     fix = 'a number from 1 up, a list of different indices, or "auto"'
+    given = accelerator.parse_devices(given)
+    if getattr(accelerator.get_parallel_devices, "__func__", None) is not _PLAIN_PARALLEL_DEVICES:
+        return list(accelerator.get_parallel_devices(given))
     if isinstance(given, str):
-        parts = [part.strip() for part in given.removesuffix(",").split(",")]
-        if not all(part.isdecimal() for part in parts):
-            raise bad_argument("devices", given, fix)
-        given = [int(part) for part in parts] if "," in given else int(given)
+        raise bad_argument("devices", given, fix)
     indices = given if isinstance(given, Sequence) else range(whole_number("devices", given, 1))
     indices = [whole_number("devices", index, 0) for index in indices]
     if not indices or len(set(indices)) < len(indices):
@@ -236,6 +234,8 @@ def _precision(precision: Any, given: list[Precision], device: torch.device) -> 
             '`plugins=MixedPrecision("16-mixed", "cpu")` instead.',
             stacklevel=4,
         )
-    if name in _TRUE_DTYPES:
-        return TruePrecision(_TRUE_DTYPES[name])
-    return Precision() if name == "32-true" else MixedPrecision(name, device.type)
+    if name.endswith("-mixed"):
+        return MixedPrecision(name, device.type)
+    if name.endswith("16-true"):
+        return HalfPrecision(name)
+    return DoublePrecision() if name == "64-true" else Precision()

@@ -21,8 +21,8 @@ from reference_trainer._resume import checkpoint as checkpoints
 from reference_trainer._resume.job import Job
 from reference_trainer._resume.resume import Resume
 from reference_trainer._session import Session
-from reference_trainer.callbacks import Callback, Checkpoint, ModelCheckpoint
-from reference_trainer.module import Module, attached_trainer, session_of
+from reference_trainer.callbacks import Callback, Checkpoint, ModelCheckpoint, ProgressBar
+from reference_trainer.module import Module, announce_device, attached_trainer, session_of
 from reference_trainer.trainer.checkpoint_choice import CheckpointPath
 from reference_trainer.trainer.components import read_callbacks
 from reference_trainer.trainer.idle_overrides import check_overrides
@@ -129,6 +129,8 @@ class EntryPoint:
         if extra := read_callbacks(self.session.hooks.configure_callbacks(), "What `configure_callbacks` returns"):
             replaced = {kind for new in extra for kind in type(new).__mro__} - {Callback}
             kept = [old for old in trainer.callbacks if type(old) not in replaced and old not in extra]
+            if ProgressBar in replaced:  # Two would draw over each other.
+                kept = [old for old in kept if not isinstance(old, ProgressBar)]
             trainer.callbacks = self._across_calls.savers.arrange([*kept, *extra])
             self.session.attach()
 
@@ -144,10 +146,19 @@ class EntryPoint:
     def _prepare(self, ckpt_path: CheckpointPath, weights_only: bool | None, *, is_job: bool) -> None:
         trainer, s = self.trainer, self.session
         hooks, fitting = s.hooks, s.fn is TrainerFn.FITTING
+        strategy = trainer.strategy
+        strategy.setup_environment()
+        announce_device(s.module, strategy.root_device)
         open_loggers(s)
         hooks.setup(s.fn)
-        hooks.configure_sharded_model()
-        hooks.configure_model()
+        with strategy.model_sharded_context():
+            hooks.configure_sharded_model()
+        with ExitStack() as contexts:
+            if hooks.is_overridden("configure_model"):
+                contexts.enter_context(strategy.tensor_init_context())
+                contexts.enter_context(strategy.model_sharded_context())
+                contexts.enter_context(strategy.precision_plugin.module_init_context())
+            hooks.configure_model()
         if self._compiler is not None:
             self._compile(self._compiler)
         s.module.trainer = trainer  # Those hooks may have added submodules or callbacks, or assigned other hooks.
@@ -157,12 +168,15 @@ class EntryPoint:
         choice, savers = self._across_calls.checkpoint, trainer.checkpoint_callbacks
         job = Job.of(s, is_restartable=choice.means_last(ckpt_path, savers, fitting=fitting))
         path = choice.choose(ckpt_path, savers, s, job, dry_run=trainer.fast_dev_run)
+        if strategy.restore_checkpoint_after_setup:
+            _set_up_strategy(trainer)
         if path is not None:
             checkpoint, name = hooks.strategy_load_checkpoint(path, weights_only), name_of(path)
             if fitting:
                 checkpoints.require_training_state(s, checkpoint, name)
             checkpoints.restore_user_state(s, checkpoint, name)
-        _set_up_strategy(trainer)
+        if not strategy.restore_checkpoint_after_setup:
+            _set_up_strategy(trainer)
         if fitting:
             trainer.strategy.setup_optimizers(trainer)
             self.resume.added_parameters.note_configured()
@@ -259,6 +273,7 @@ class EntryPoint:
 def _give_module_back(lender: Trainer) -> None:
     """One of that trainer's hooks has lent the module to this call."""
     session_of(lender).attach()
+    lender.strategy.setup_environment()
     _set_up_strategy(lender)
 
 

@@ -61,10 +61,9 @@ NEVER_CALLED: dict[type, tuple[str, str]] = {
     strategies.Strategy: (
         "_configure_launcher _enable_model_averaging _get_process_group_backend _register_ddp_hooks "
         "_reset_optimizers_and_schedulers _setup_model block_backward_sync configure_ddp determine_ddp_device_ids "
-        "distributed_sampler_kwargs handles_gradient_accumulation launcher lightning_restore_optimizer "
-        "model_sharded_context model_to_device process_dataloader restore_checkpoint_after_setup set_world_ranks "
-        "setup_distributed setup_environment setup_precision_plugin",
-        "Override `setup` or one of the strategy's hooks",
+        "distributed_sampler_kwargs handles_gradient_accumulation launcher set_world_ranks setup_distributed "
+        "setup_precision_plugin",
+        "Override `setup_environment`, `setup` or one of the strategy's hooks",
     ),
     Accelerator: ("set_nvidia_flags", "Override `setup`"),
     HasHyperparameters: ("_to_hparams_dict", "Pass a dict to `save_hyperparameters`"),
