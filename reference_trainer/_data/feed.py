@@ -84,7 +84,8 @@ class StepIterator:
     """What a step receives as `dataloader_iter`.
 
     A step that began within the batch limit may finish its pulls. After that the iterator ends, and the step still
-    runs once more to find that out, since it may be holding a batch that it pulled ahead.
+    runs once more to find that out, since it may be holding a batch that it pulled ahead. A step in Lightning's form,
+    which is `indexed`, does not expect that run.
     """
 
     def __init__(self, batches: LoaderPass, limit: float, dataloader_idx: int, *, indexed: bool) -> None:
@@ -104,7 +105,12 @@ class StepIterator:
 
     @property
     def done(self) -> bool:
-        return self.ended or self._closed or self._batches.done
+        return self.is_spent or self._closed or self._batches.done
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether no further step is to run."""
+        return self.ended or (self._indexed and (self._batches.done or self.fetched >= self._limit))
 
     def feed(self, step: Callable[..., Any], *position: int) -> Any:
         """Run `step` on this iterator. This is the one place where a user's `StopIteration` is caught."""

@@ -67,7 +67,7 @@ class StepPulledBatches(_Source):
         self._iterator = StepIterator(chain.batches, self._count, 0, indexed=session.settings.indexed_dataloader_iter)
 
     def is_spent(self) -> bool:
-        return self._iterator.ended or self._position.batches >= self._count
+        return self._iterator.is_spent or self._position.batches >= self._count
 
     def fetch(self) -> Any:
         return END if self.is_spent() else self._iterator

@@ -201,7 +201,7 @@ class EvaluationLoop:
                 except EndOfData:
                     return
                 end_batch(outputs, batches.latest, batch_idx)
-                if batches.ended:
+                if batches.is_spent:
                     return
         else:
             batch_idx, fetch = 0, s.ranks.fetching_alone(chain.fetch)
