@@ -43,6 +43,7 @@ class RngSnapshots(PullObserver):
         """Whether each stage's latest loaders came of a reload that was due, and not in place of a checkpoint's."""
         self._shuffling: dict[str, ShuffleState] = {}
         self._of_program = ShuffleState({}, {}, set(), set())
+        self._pieces: dict[str, Any] = {}
         self._snapshots: dict[str, State] = {}
         self._to_redo: dict[str, State] = {}
         """The checkpoint's snapshots of the points that the resumed run has not come to yet."""
@@ -70,6 +71,7 @@ class RngSnapshots(PullObserver):
 
     def follow_program(self, pieces: dict[str, Any]) -> None:
         """Also keep the state of these generators and datasets, which the module or another owner has."""
+        self._pieces = pieces
         self._of_program = ShuffleState(pieces, self._followed(), set(), set())
 
     @contextmanager
@@ -132,8 +134,10 @@ class RngSnapshots(PullObserver):
     def load(self, name: str, request: Callable[[], Any], *, is_new: bool) -> Any:
         """Get a loader. Unless it `is_new`, a resumed run makes it the one that the checkpoint's run had."""
         point = f"load.{name}"
-        if is_new:
-            self._to_redo.pop(point, None)
+        if is_new and self._to_redo.pop(point, None) is not None:
+            # The hook may return a loader that the program has kept, whose workers had been up since an earlier pass.
+            kept = self._resumed_at["loaders"].get(name, {}).get("kept_with_workers", ())
+            self.start_again([self._pieces[path] for path in kept if path in self._pieces])
         again = self.must_redo(point)
         with self.redoing(point):
             loader = request()
@@ -262,12 +266,18 @@ class RngSnapshots(PullObserver):
             name: {
                 "generators": [randomness.as_bytes(each.get_state()) for each in own_generators(members)],
                 "live_workers": [has_live_workers(each) for each in members],
+                "kept_with_workers": self._kept_with_workers(members),
                 "attributes": self._shuffling[name].capture(with_orders=with_orders),
             }
             for name, members in self._loaders.items()
         }
         program = self._of_program.capture(with_orders=with_orders)
         return {**randomness.capture(self._device), "loaders": loaders, "program": program, "with_orders": with_orders}
+
+    def _kept_with_workers(self, loaders: list[Any]) -> list[str]:
+        """Return where the program has those of the loaders whose persistent workers are up."""
+        live = {id(loader) for loader in loaders if has_live_workers(loader) and not is_stateful(loader)}
+        return [path for path, piece in self._pieces.items() if id(piece) in live]
 
     def _now(self) -> State:
         waiting = () if self._batches is None else self._batches.waiting

@@ -76,6 +76,21 @@ def test_with_workers(kind):
         check(whole, new_model, path, done)
 
 
+def test_with_persistent_workers_that_outlive_a_reload():
+    warnings.filterwarnings("ignore", "Resuming.*inside persistent workers")
+
+    def new_model():
+        model = Noisy(lambda: model.training_loader, val=lambda: model.validation_loader)
+        model.training_loader = WITH_WORKERS["persistent workers"]()
+        model.validation_loader = WITH_WORKERS["persistent workers"]()
+        return model
+
+    flags = {"reload_dataloaders_every_n_epochs": 1}
+    whole, saved = run(new_model(), hooks=["on_train_batch_end", "on_train_epoch_end"], **flags)
+    for path, done in (saved[1], saved[4], saved[6]):
+        check(whole, new_model, path, done, **flags)
+
+
 FLAGS = st.fixed_dictionaries(
     {
         "accumulate_grad_batches": st.integers(1, 3),
