@@ -8,6 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, ParamSpec, TypeVar
 
+from reference_trainer._base import slurm
 from reference_trainer._base.after_import import after_import
 
 _Parameters = ParamSpec("_Parameters")
@@ -15,10 +16,17 @@ _Result = TypeVar("_Result")
 _UTILITIES = "lightning_utilities.core.rank_zero"
 
 
+def _launchers_rank() -> int:
+    """Under `srun torchrun`, a task is a node. Under `srun` alone, `RANK` is at most what the batch script has set."""
+    if slurm.is_task() and "LOCAL_WORLD_SIZE" not in os.environ:
+        return slurm.number("SLURM_PROCID")
+    return int(os.environ.get("RANK") or 0)
+
+
 class _RankZeroOnly:
     """A decorator: on every other process, the function does nothing and returns `default`."""
 
-    rank = int(os.environ.get("RANK") or 0)
+    rank = _launchers_rank()
 
     def __call__(
         self, fn: Callable[_Parameters, _Result], default: _Result | None = None

@@ -18,24 +18,44 @@ from reference_trainer._base.output import GuardedOutput
 
 # Schedulers and closing terminals send these. A program that handles one itself has another use for it.
 _IF_UNHANDLED = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU") if hasattr(signal, name)]
-STOP_STATUSES = {128 + number for number in (signal.SIGTERM, signal.SIGINT, *_IF_UNHANDLED)}
+_INSISTENT = (signal.SIGTERM, signal.SIGINT)
+"""Sent again, these stop a run at once."""
+_NAMED = tuple(signal.Signals)
+STOP_STATUSES = {128 + number for number in (*_INSISTENT, *_IF_UNHANDLED)}
 """What a process exits with after a signal has stopped its run."""
 _ECHO_SECONDS = 1.0
 """`timeout`, launchers and schedulers signal both a process and its group, so one request can arrive twice."""
+
+
+class Standby:
+    """A handler for the time between runs. A run takes its signal over, and stops for one that has come meanwhile."""
+
+    def __init__(self, act: Callable[[], None]) -> None:
+        self.has_come = False
+        self._act = act
+        self._process = os.getpid()
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if os.getpid() == self._process and not self.has_come:
+            self.has_come = True
+            self._act()
+        elif os.getpid() != self._process and number in _INSISTENT:  # A fork outlasts only a scheduler's warning.
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
 
 
 class Signals:
     """Owns the handlers during one run, and gives the earlier ones back."""
 
     def __init__(self, before_exit: Callable[[], None], *, needs_agreement: bool) -> None:
-        """`before_exit` saves what an orderly stop should leave behind."""
+        self.before_exit = before_exit
+        """Saves what an orderly stop should leave behind."""
         self.received = 0
         """The number of the signal that has asked the run to stop."""
         self.caught_here = 0
         """The one that this process got. With `needs_agreement`, it counts as received only after the ranks' vote."""
         self.orderly_exit: SystemExit | None = None
         """What `stop` has raised. On several ranks it is no failure, since all of them raise it."""
-        self._before_exit = before_exit
         self._needs_agreement = needs_agreement
         self._first_caught: dict[int, float] = {}
         self._can_wait = False
@@ -48,7 +68,8 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             return
         unhandled = [number for number in _IF_UNHANDLED if signal.getsignal(number) is signal.SIG_DFL]
-        for number in (signal.SIGTERM, signal.SIGINT, *unhandled):
+        standing_by = [number for number in _NAMED if isinstance(signal.getsignal(number), Standby)]
+        for number in (*_INSISTENT, *unhandled, *standing_by):
             earlier = signal.getsignal(number)
             # `None` is a handler that Python could not put back. A run inside another leaves stopping to the outer.
             if earlier not in (None, signal.SIG_IGN) and not isinstance(earlier, Signals):
@@ -67,7 +88,7 @@ class Signals:
             return
         now = time.monotonic()
         if number in self._first_caught:
-            if number in _IF_UNHANDLED or now - self._first_caught[number] < _ECHO_SECONDS:
+            if number not in _INSISTENT or now - self._first_caught[number] < _ECHO_SECONDS:
                 return
             raise SystemExit(128 + number)
         self._first_caught[number] = now
@@ -82,7 +103,7 @@ class Signals:
         # A signal to the whole group kills loader workers, which torch would report by raising inside the step.
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
             self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        again = "" if number in _IF_UNHANDLED else " Send it again to stop at once."
+        again = " Send it again to stop at once." if number in _INSISTENT else ""
         message = f"\n{signal.Signals(number).name}: stopping after this batch.{again}\n"
         with suppress(OSError):
             os.write(2, message.encode())  # `print` fails if it is what the signal interrupted.
@@ -90,6 +111,10 @@ class Signals:
     def wait_for_boundaries(self) -> None:
         """There is work to lose from now on. Until then, a signal stops the run at once."""
         self._can_wait = True
+        for number, earlier in list(self._earlier.items()):
+            if isinstance(earlier, Standby) and earlier.has_come:
+                earlier.has_come = False
+                self(number, None)
 
     def count_votes(self, caught: list[int]) -> None:
         self.received = max(caught)
@@ -102,7 +127,7 @@ class Signals:
 
     def stop(self) -> NoReturn:
         """End the run at this batch boundary."""
-        self._before_exit()
+        self.before_exit()
         self.orderly_exit = self._as_exit()
         raise self.orderly_exit
 

@@ -17,6 +17,8 @@ class Stopping:
     ranks: OneRank
     counts_epochs: bool = True
     """A trial takes as many epochs as its steps need, while the module still sees the run's `max_epochs`."""
+    is_finished: bool = False
+    """Set for a `fit` that had ended, for whatever reason, before its SLURM job was requeued."""
 
     def is_granted(self) -> bool:
         """Whether a stop has been asked for, and `min_epochs` and `min_steps` allow it."""
@@ -34,7 +36,7 @@ class Stopping:
         self.ranks.agree_on_stopping()
         has_all_epochs = self.counts_epochs and 0 <= self.settings.epoch_limit <= self.position.epoch
         # A checkpoint from the last step leaves its validation and the end of its epoch to the resumed run.
-        return has_all_epochs or (self.is_due() and not self.position.is_inside_epoch)
+        return self.is_finished or has_all_epochs or (self.is_due() and not self.position.is_inside_epoch)
 
     def last_reachable_batch(self) -> float:
         """How far into this epoch `max_steps` lets automatic optimization come."""

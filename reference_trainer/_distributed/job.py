@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._distributed.launch import Launch, follow_first_rank
-from reference_trainer._distributed.layout import Layout, launched_as
+from reference_trainer._distributed.layout import Layout, torchrun_layout
 from reference_trainer._distributed.rendezvous import connect, new_attempt
 
 
@@ -29,7 +29,7 @@ class _Job:
         if self._ranks is not None:
             self._ranks.close()
         self._ranks = None
-        if launched_as() is None:
+        if layout.cluster is None and torchrun_layout() is None:
             self._launch = Launch(layout.size, self._is_over, self._is_exiting)
         if self._store is None:
             follow_first_rank()
@@ -48,6 +48,9 @@ class _Job:
     def is_open(self) -> bool:
         return self._ranks is not None and self._ranks.is_open()
 
+    def has_met(self) -> bool:
+        return self._store is not None
+
     def _is_over(self) -> bool:
         return self._ranks is not None and (self._ranks.failed or self._ranks.agreed_exit is not None)
 
@@ -60,4 +63,6 @@ class _Job:
 
 
 _JOB = _Job()
-join, is_open = _JOB.join, _JOB.is_open
+join = _JOB.join
+is_open = _JOB.is_open
+has_met = _JOB.has_met

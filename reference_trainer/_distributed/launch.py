@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import os
 import signal
-import socket
 import subprocess
 import sys
 import threading
@@ -18,10 +17,9 @@ import torch.distributed as dist
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.signals import STOP_STATUSES
 from reference_trainer._distributed import watch
-from reference_trainer._distributed.layout import STARTING_FOLDER
-from reference_trainer._distributed.rendezvous import tcp_store
+from reference_trainer._distributed.layout import STARTED_BY_TRAINER, STARTING_FOLDER
+from reference_trainer._distributed.stores import LOOPBACK, stay_on_loopback, store_on_free_port
 
-_LOOPBACK = "127.0.0.1"
 _FIRST_RANK = "REFERENCE_TRAINER_FIRST_RANK_PID"
 
 
@@ -35,12 +33,7 @@ class Launch:
 
     def __init__(self, size: int, is_over: Callable[[], bool], is_exiting: Callable[[], bool]) -> None:
         _check_launchable()
-        # Given only an address, the store would listen on every interface.
-        listener = socket.create_server((_LOOPBACK, 0))
-        port = listener.getsockname()[1]
-        self._store = tcp_store(
-            _LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
+        self._store, port = store_on_free_port(LOOPBACK)
         _describe_job(size, port)
         self._children = _start_others(size)
         self._is_over = is_over
@@ -116,8 +109,8 @@ def follow_first_rank() -> None:
 def _check_launchable() -> None:
     if hasattr(sys, "ps1") or "ipykernel" in sys.modules or sys.argv[0] in ("", "-"):
         problem = "A notebook or a prompt cannot be run again for each rank. Move the code to a script"
-    elif any(os.environ.get(name, "1") != "1" for name in ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE")):
-        problem = "The tasks of `srun` or `mpirun` would each start a job. Let them run one `torchrun` on each node"
+    elif os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1":
+        problem = "The tasks of `mpirun` would each start a job. Let it run one `torchrun` on each node"
     elif dist.is_initialized():
         problem = "This process has a process group, but not `torchrun`'s variables. Start the job with `torchrun`"
     else:
@@ -129,10 +122,9 @@ def _describe_job(size: int, port: int) -> None:
     """From here on, this process has the environment that `torchrun` would have given it."""
     numbers = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(number) for name, number in numbers.items()})
-    os.environ.update(MASTER_ADDR=_LOOPBACK, MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
-    for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        if sys.platform != "win32":
-            os.environ.setdefault(name, "lo0" if sys.platform == "darwin" else "lo")
+    os.environ.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
+    os.environ[STARTED_BY_TRAINER] = "1"
+    stay_on_loopback()
     if "OMP_NUM_THREADS" not in os.environ:  # Or each rank would take every core.
         torch.set_num_threads(max(1, torch.get_num_threads() // size))
         os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())

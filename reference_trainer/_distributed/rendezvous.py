@@ -6,33 +6,34 @@ import os
 import time
 import uuid
 from datetime import timedelta
-from typing import Any
 
 import torch.distributed as dist
 
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._distributed import process_groups
+from reference_trainer._distributed.environments import is_slurm
 from reference_trainer._distributed.layout import Layout
-
-
-def tcp_store(host: str, port: int, **options: Any) -> dist.Store:
-    try:
-        return dist.TCPStore(host, port, use_libuv=os.environ.get("USE_LIBUV", "1") == "1", **options)
-    except RuntimeError as error:
-        if "libuv" not in str(error):
-            raise
-    return dist.TCPStore(host, port, use_libuv=False, **options)  # Builds for Windows lack it, and tell no other way.
+from reference_trainer._distributed.step_store import store_of_step
+from reference_trainer._distributed.stores import tcp_store
 
 
 def connect(layout: Layout, timeout: timedelta) -> dist.Store:
     """As torch's "env://" does, which insists on libuv for a launcher's store."""
     if dist.is_initialized():
         return process_groups.default_store()
+    if layout.cluster is not None and is_slurm(layout.cluster):
+        return store_of_step(layout.cluster, layout, timeout)
+    host, port = _address(layout)
+    is_host = layout.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
+    return tcp_store(host, port, world_size=layout.size, is_master=is_host, multi_tenant=is_host, timeout=timeout)
+
+
+def _address(layout: Layout) -> tuple[str, int]:
+    if layout.cluster is not None:
+        return layout.cluster.main_address, int(layout.cluster.main_port)
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise MisconfigurationException(f"The ranks cannot find each other without {missing[0]}. Use `torchrun`.")
-    is_host = layout.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    host, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    return tcp_store(host, port, world_size=layout.size, is_master=is_host, multi_tenant=is_host, timeout=timeout)
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
 def new_attempt(store: dist.Store, layout: Layout, timeout: timedelta) -> dist.Store:

@@ -10,6 +10,8 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from reference_trainer._base.paths import Location
+from reference_trainer._checkpoint_io.peeking import peek
 from reference_trainer._session import Session
 from reference_trainer.hyperparameters import initial_hyperparameters
 from reference_trainer.loggers.trackers import as_mapping, flattened
@@ -44,6 +46,10 @@ class Job:
     """Whether it was started with `ckpt_path="last"`."""
     is_over: bool = False
     """Whether it had nothing left to train."""
+    slurm_call: str = ""
+    """Names the SLURM job and this `fit` in it, if the job can be requeued."""
+    is_requeued: bool = False
+    """Whether it went on from what it had saved before a requeue."""
 
     @classmethod
     def of(cls, session: Session, *, is_restartable: bool) -> Job:
@@ -59,6 +65,10 @@ class Job:
             return cls(**{name: record[name] for name in cls.__dataclass_fields__ if name in record})
         epochs = _entry(own, "progress").get("epoch", checkpoint.get("epoch", -1) + 1)
         return cls(is_over=_has_reached_a_limit(session, epochs, checkpoint.get("global_step", 0)))
+
+    @classmethod
+    def in_file(cls, path: Location, session: Session) -> Job:
+        return cls.in_checkpoint(peek(path) or {}, session)
 
     def record(self, session: Session) -> dict[str, Any]:
         """Return what a checkpoint that is saved now holds."""
@@ -107,14 +117,25 @@ def is_over(session: Session) -> bool:
     return is_stopping or _has_reached_a_limit(session, point.epoch, point.global_step)
 
 
+def is_circumstance(name: str) -> bool:
+    """Whether a setting of that name may differ from one start of a job to the next."""
+    snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
+    return bool(_CIRCUMSTANCES.search(snake_case))
+
+
+def batches_of_call(path: Location, slurm_call: str) -> int | None:
+    """Return after how many training batches the file was saved, or `None` if that call did not save it."""
+    own = _entry(_entry(peek(path) or {}, "loops"), "hookspec")
+    return _entry(own, "progress").get("total_batches") if _entry(own, "job").get("slurm_call") == slurm_call else None
+
+
 def _settings(session: Session) -> dict[str, str]:
     settings = {}
     for owner in [session.module] if session.datamodule is None else [session.datamodule, session.module]:
         # Reading an entry of a configuration can run its resolvers, which have errors of their own.
         with suppress(Exception):
             for name, value in flattened(as_mapping(initial_hyperparameters(owner))):
-                snake_case = re.sub(r"(?<=[a-z])(?=[A-Z])|[-. ]", "_", name).lower()
-                if _is_plain(value) and not _CIRCUMSTANCES.search(snake_case):
+                if _is_plain(value) and not is_circumstance(name):
                     settings[name] = _as_text(value)
     return settings
 

@@ -32,9 +32,22 @@ class CheckpointChoice:
         return isinstance(given, str) and given == "last"
 
     def choose(
-        self, given: CheckpointPath, savers: list[Checkpoint], session: Session, job: Job, *, dry_run: int
+        self,
+        given: CheckpointPath,
+        savers: list[Checkpoint],
+        session: Session,
+        job: Job,
+        *,
+        dry_run: int,
+        requeued: Location | None = None,
     ) -> Source | None:
-        """Call this after the `setup` hooks, in which each `ModelCheckpoint` finds its folder."""
+        """Call this after the `setup` hooks, in which each `ModelCheckpoint` finds its folder.
+
+        `requeued` is what the call saved before its SLURM job was requeued. That is later than whatever it is given.
+        """
+        if requeued is not None:
+            self.path = str(requeued)
+            return requeued
         fitting = session.fn is TrainerFn.FITTING
         is_last = self.means_last(given, savers, fitting=fitting)
         given = self._assigned if given is None else given

@@ -7,8 +7,7 @@ from collections.abc import Iterator
 from reference_trainer._base import paths
 from reference_trainer._base.errors import CheckpointError
 from reference_trainer._base.paths import Location
-from reference_trainer._checkpoint_io.peeking import peek
-from reference_trainer._resume.job import Job
+from reference_trainer._resume.job import Job, batches_of_call
 from reference_trainer._session import Session
 from reference_trainer.callbacks import Checkpoint, ModelCheckpoint
 from reference_trainer.loggers.folder import version_folder
@@ -55,10 +54,25 @@ def last_to_resume(savers: list[Checkpoint], session: Session, job: Job) -> Loca
     return None
 
 
+def furthest_of_call(savers: list[ModelCheckpoint], folders: list[str], call: str, *, after: int) -> Location | None:
+    """Return the latest file that one `fit` of a SLURM job has saved there, if it is from more batches than `after`."""
+    furthest = None
+    for saver, folder in zip(savers, folders, strict=False):
+        for files in (_newest_first(saver.last_checkpoints(folder)), saver.named_checkpoints(folder)):
+            for path in files:
+                if (batches := batches_of_call(path, call)) is None:
+                    continue
+                if batches > after:
+                    furthest = path
+                    after = batches
+                break
+    return furthest
+
+
 def _own_last(found: list[Location], session: Session, job: Job) -> Location | None:
     differences = {}
     for path in _newest_first(found):
-        differences[path] = job.difference_from(_job_in(path, session))
+        differences[path] = job.difference_from(Job.in_file(path, session))
         if differences[path] is None:
             return path
     for path, difference in differences.items():
@@ -77,7 +91,7 @@ def refuse_other_experiment(path: str, difference: str | None) -> None:
 def _own_named(saver: ModelCheckpoint, session: Session, job: Job) -> Iterator[tuple[Location, Job]]:
     """Yield the latest of this job's files that have a name from the saver's template, if there is one."""
     for path in saver.named_checkpoints():
-        earlier = _job_in(path, session)
+        earlier = Job.in_file(path, session)
         if job.difference_from(earlier) is None:
             yield path, earlier
             return
@@ -91,7 +105,7 @@ def _refuse_beside_unfinished_version(saver: ModelCheckpoint, session: Session, 
     for logger in filter(chooses_version, session.settings.loggers):
         for version, folder in _in_other_versions(saver.dirpath or "", version_folder(logger.version or 0)):
             for path in (_newest_first(saver.last_checkpoints(folder)) or saver.named_checkpoints(folder))[:1]:
-                earlier = _job_in(path, session)
+                earlier = Job.in_file(path, session)
                 if not (earlier.is_over or job.has_other_module(earlier)):
                     raise CheckpointError(
                         f'`ckpt_path="last"` would start afresh in a new folder, but {path} is from a run that has not '
@@ -107,10 +121,6 @@ def _in_other_versions(dirpath: str, version: str) -> Iterator[tuple[str, str]]:
     for name in sorted(paths.names_in(parent) if found else (), key=lambda name: (len(name), name), reverse=True):
         if name != version:
             yield name, f"{parent}/{name}/{inside}".rstrip("/")
-
-
-def _job_in(path: Location, session: Session) -> Job:
-    return Job.in_checkpoint(peek(path) or {}, session)
 
 
 def _newest_first(found: list[Location]) -> list[Location]:

@@ -1,12 +1,33 @@
 """What the loggers are given before the first step."""
 
+import itertools
 from typing import Any
 
+from reference_trainer._base import paths
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._checkpoint_io.hparams_file import plain
+from reference_trainer._distributed.environments import SLURMEnvironment
 from reference_trainer._session import Session
 from reference_trainer.hyperparameters import CLASS_KEY, HasHyperparameters, logs_hyperparameters
+from reference_trainer.loggers import CSVLogger, TensorBoardLogger
 from reference_trainer.loggers.folder import FolderLogger
+from reference_trainer.loggers.tensorboard import tensorboard_is_installed
+
+_JOB_FOLDERS: set[str] = set()
+"""Those that this process has given to default loggers, which may not have made them yet."""
+
+
+def default_logger(folder: str) -> FolderLogger:
+    """Return the logger of a trainer that is given none. In a SLURM job, its version is the job's id."""
+    logger = TensorBoardLogger(folder) if tensorboard_is_installed() else CSVLogger(folder)
+    if (job := SLURMEnvironment.job_id()) is None:
+        return logger
+    for count in itertools.count(1):
+        logger.share_version(job if count == 1 else f"version_{job}_{count}")
+        if not (logger.log_dir in _JOB_FOLDERS or paths.exists(logger.log_dir)):
+            break
+    _JOB_FOLDERS.add(logger.log_dir)
+    return logger
 
 
 def open_loggers(session: Session) -> None:

@@ -146,7 +146,7 @@ def test_a_failure_of_one_rank_ends_the_job(start, ending, message):
         ({"devices": 2}, {"WORLD_SIZE": 4, "LOCAL_WORLD_SIZE": 2, "RANK": 3, "LOCAL_RANK": 1}, "num_nodes=2"),
         ({"strategy": "ddp"}, {"WORLD_SIZE": 3, "LOCAL_WORLD_SIZE": 2, "RANK": 0, "LOCAL_RANK": 0}, "every node"),
         ({"devices": 2}, {"WORLD_SIZE": 2, "LOCAL_WORLD_SIZE": 2, "RANK": 0, "LOCAL_RANK": 0}, "MASTER_ADDR"),
-        ({"devices": 2}, {"SLURM_STEP_NUM_TASKS": 2}, "srun"),
+        ({"devices": 2}, {"OMPI_COMM_WORLD_SIZE": 2}, "mpirun"),
     ],
 )
 def test_a_job_that_cannot_work_is_refused(monkeypatch, flags, variables, message):
