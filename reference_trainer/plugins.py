@@ -3,16 +3,26 @@
 from reference_trainer._base.refusals import refusing
 from reference_trainer._checkpoint_io.background import AsyncCheckpointIO
 from reference_trainer._checkpoint_io.plugins import CheckpointIO, TorchCheckpointIO
+from reference_trainer._distributed.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from reference_trainer.strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 
 __all__ = [
     "AsyncCheckpointIO",
     "CheckpointIO",
+    "ClusterEnvironment",
     "DoublePrecision",
     "HalfPrecision",
+    "LightningEnvironment",
     "MixedPrecision",
     "Precision",
+    "SLURMEnvironment",
     "TorchCheckpointIO",
+    "TorchElasticEnvironment",
 ]
 
 __getattr__ = refusing(
@@ -21,7 +31,7 @@ __getattr__ = refusing(
         "BitsandbytesPrecision DeepSpeedPrecision FSDPPrecision TransformerEnginePrecision XLAPrecision": (
             "Subclass `Precision`."
         ),
-        "ClusterEnvironment LightningEnvironment SLURMEnvironment TorchElasticEnvironment": "Start it with `torchrun`.",
+        "KubeflowEnvironment LSFEnvironment MPIEnvironment XLAEnvironment": "Subclass `ClusterEnvironment`.",
         "LayerSync TorchSyncBatchNorm": "Pass `sync_batchnorm=True`.",
         "XLACheckpointIO": "Subclass `CheckpointIO`.",
     },

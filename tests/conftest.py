@@ -12,6 +12,8 @@ ROOT = Path(__file__).parent.parent
 pytest.register_assert_rewrite("tests.differential.harness", "tests.differential.scripts")
 torch.set_num_threads(1)
 os.environ.update(HF_HUB_DISABLE_TELEMETRY="1")
+for name in [name for name in os.environ if name.startswith("SLURM_")]:  # The tests' signals would requeue that job.
+    del os.environ[name]
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # As under `nohup ... &`. Child processes would inherit it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 

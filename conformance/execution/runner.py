@@ -101,7 +101,7 @@ class Runner:
         with restored_state(ledger.left_behind), ending_workers():
             kit = Kit(ledger, self._registry, callers, folder)
             try:
-                with _as_adapter_error("The adapter's `run`"), _at_home(scenario, folder):
+                with _as_adapter_error("The adapter's `run`"), _at_home(scenario, folder), _never_requeued():
                     profile = self._adapter.run(scenario, kit)
             except Unsupported as reason:
                 if scenario.is_basic():
@@ -151,6 +151,15 @@ def _at_home(scenario: Scenario, folder: Path) -> Iterator[None]:
         if scenario.checkpointing and scenario.checkpointing.in_home:
             changes.enter_context(patch.dict(os.environ, HOME=str(folder), USERPROFILE=str(folder)))
             changes.enter_context(chdir(folder))
+        yield
+
+
+@contextmanager
+def _never_requeued() -> Iterator[None]:
+    """Inside a SLURM job, give it the name by which trainers know that they need not save anything for a requeue."""
+    with ExitStack() as changes:
+        if "SLURM_JOB_ID" in os.environ:
+            changes.enter_context(patch.dict(os.environ, SLURM_JOB_NAME="interactive"))
         yield
 
 

@@ -83,6 +83,8 @@ class Stage:
             disk.temporary_folder / "mlruns"
         ).as_uri()
         environment["PYTHONUNBUFFERED"] = "1"
+        if "SLURM_JOB_ID" in environment:  # By this name, trainers leave the real job's requeueing alone.
+            environment["SLURM_JOB_NAME"] = "interactive"
         if os.environ.get("PYTHONHASHSEED", "random") == "random":
             environment["PYTHONHASHSEED"] = str(seeds.hashing)
         if disk.protection is not Protection.VIEW:

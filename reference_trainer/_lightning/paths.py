@@ -17,6 +17,10 @@ _PATHS: dict[str, tuple[str, dict[str, str]]] = {
     **{f"loggers.{name}": (".loggers", {}) for name in ("comet", "neptune")},
     **{f"plugins.{name}": (".plugins", {}) for name in ("environments", "io", "precision")},
     **{
+        f"plugins.environments.{name}": (".plugins", {})
+        for name in ("cluster_environment", "lightning", "slurm", "torchelastic")
+    },
+    **{
         f"plugins.io.{name}": (".plugins", {})
         for name in ("checkpoint_io", "checkpoint_plugin", "torch_io", "torch_plugin")
     },

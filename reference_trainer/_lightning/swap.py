@@ -23,6 +23,7 @@ _ALSO_OURS = {
     "core.mixins": "HyperparametersMixin",
     "core.optimizer": "LightningOptimizer",
     "loggers.logger": "DummyLogger",
+    "plugins.environments": "LightningEnvironment SLURMEnvironment TorchElasticEnvironment",
     "tuner.lr_finder": "_LRFinder",
     "tuner.tuning": "Tuner",
     "utilities": "AttributeDict CombinedLoader",

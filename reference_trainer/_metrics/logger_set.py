@@ -17,6 +17,8 @@ class LoggerSet:
     def __init__(
         self, settings: Settings, position: Position, stop_requests: StopRequests, profiler: Profiler, rank: int
     ) -> None:
+        self.is_muted = False
+        """Set for a call whose rows the logs have already, from before its SLURM job was requeued."""
         self._settings = settings
         self._position = position
         self._stop_requests = stop_requests
@@ -26,7 +28,7 @@ class LoggerSet:
         self._steps_to_resume_at: dict[int, int] = {}
 
     def call(self, logger: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
-        if self._rank:
+        if self._rank or (self.is_muted and method in ("log_metrics", "log_hyperparams")):
             return None
         timed = self._profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))
         return timed(*args, **kwargs)

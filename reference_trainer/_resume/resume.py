@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, Protocol
 
@@ -79,6 +79,10 @@ class Resume:
         self._job = job
         self.changes.begin()
         self._rng.follow_program(program_pieces(self.session))
+
+    def as_it_is_now(self) -> AbstractContextManager[None]:
+        """A checkpoint from this block has the random state that the program goes on with, and not training's last."""
+        return self._rng.thawed()
 
     def random_state(self) -> State:
         return self._rng.capture()

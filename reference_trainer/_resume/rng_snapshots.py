@@ -92,6 +92,16 @@ class RngSnapshots(PullObserver):
         self._held = self._held or self._now()
 
     @contextmanager
+    def thawed(self) -> Iterator[None]:
+        """Undo `freeze` for the block."""
+        held = self._held
+        self._held = None
+        try:
+            yield
+        finally:
+            self._held = held
+
+    @contextmanager
     def validating(self) -> Iterator[None]:
         """A validation that a checkpoint interrupts is run again from its start."""
         self._before_validation = self._now() | {"marks": dict(self._snapshots)}

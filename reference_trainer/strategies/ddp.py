@@ -19,6 +19,7 @@ from reference_trainer._base.rank_zero import set_rank
 from reference_trainer._base.settings import Settings
 from reference_trainer._checkpoint_io.plugins import CheckpointIO
 from reference_trainer._distributed import job, tensors
+from reference_trainer._distributed.environments import ClusterEnvironment
 from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._distributed.layout import Layout
 from reference_trainer._distributed.many_ranks import ManyRanks
@@ -57,6 +58,7 @@ class DDPStrategy(Strategy):
         self,
         accelerator: Accelerator | None = None,
         parallel_devices: list[torch.device] | None = None,
+        cluster_environment: ClusterEnvironment | None = None,
         *,
         checkpoint_io: CheckpointIO | None = None,
         precision_plugin: Precision | None = None,
@@ -83,6 +85,8 @@ class DDPStrategy(Strategy):
             raise MisconfigurationException(f"`DDPStrategy(timeout={timeout!r})` is not valid. Use a `timedelta`.")
         self.process_group_backend = process_group_backend
         self.timeout = timeout
+        if cluster_environment is not None:
+            self.cluster_environment = cluster_environment
         self.settings = settings
 
     @property
@@ -128,7 +132,7 @@ class DDPStrategy(Strategy):
         self.global_rank, self.local_rank, self.node_rank = (
             layout.rank,
             layout.local_rank,
-            layout.rank // layout.devices,
+            layout.node_rank,
         )
         self.world_size, self.num_nodes, self.is_global_zero = layout.size, layout.nodes, layout.rank == 0
         if layout.size > 1:

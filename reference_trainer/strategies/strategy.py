@@ -18,6 +18,7 @@ from reference_trainer._checkpoint_io.plugins import CheckpointIO, TorchCheckpoi
 from reference_trainer._data.transfer import lost_batch
 from reference_trainer._dispatch.default_calls import default_calls
 from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._distributed.environments import ClusterEnvironment
 from reference_trainer._optim.configuration import SchedulerConfig, read_configuration
 from reference_trainer._optim.placement import move_state_to_parameters
 from reference_trainer.accelerators import Accelerator
@@ -36,6 +37,7 @@ class Strategy(StrategyHooks):
     """What every strategy does. The trainer gives it its accelerator, its device and its precision."""
 
     accelerator: Accelerator
+    cluster_environment: ClusterEnvironment
     root_device: torch.device
     precision_plugin: Precision
     lightning_module: Module

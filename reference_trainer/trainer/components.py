@@ -24,14 +24,15 @@ from reference_trainer.callbacks import (
     Timer,
     TQDMProgressBar,
 )
-from reference_trainer.loggers import CSVLogger, Logger, TensorBoardLogger
+from reference_trainer.loggers import Logger
 from reference_trainer.loggers.logger import DummyLogger
-from reference_trainer.loggers.tensorboard import tensorboard_is_installed
 from reference_trainer.profilers import PassThroughProfiler, Profiler
 from reference_trainer.profilers.lookup import PROFILERS
 from reference_trainer.strategies import DDPStrategy, MixedPrecision, Precision, SingleDeviceStrategy, Strategy
 from reference_trainer.strategies.precision import DoublePrecision, HalfPrecision
 from reference_trainer.trainer.arguments import bad_argument, whole_number
+from reference_trainer.trainer.cluster import sees_only_own_gpu, take_environment
+from reference_trainer.trainer.logger_setup import default_logger
 
 _FORKING = ("ddp_spawn", "ddp_notebook")
 _DDP_SETTINGS: dict[str, dict[str, Any]] = {
@@ -112,7 +113,7 @@ class Savers:
 
 def read_loggers(given: Any, folder: str, *, dry_run: bool) -> list[Logger]:
     if given is None or given is True:
-        given = TensorBoardLogger(folder) if tensorboard_is_installed() else CSVLogger(folder)
+        given = default_logger(folder)
     loggers = [] if given is False else _as_list(given)
     if not all(map(_is_logger, loggers)):
         raise bad_argument("logger", given, "a bool, or instances of `reference_trainer.loggers.Logger` subclasses")
@@ -145,11 +146,12 @@ def build_strategy(
         accelerator, devices = _as_the_strategy_wants(strategy, accelerator, devices)
     is_ddp = isinstance(strategy, DDPStrategy) or (isinstance(strategy, str) and strategy in _DDP_SETTINGS)
     kind, nodes = _accelerator(accelerator), whole_number("num_nodes", num_nodes, 1)
-    launched = launched_as() if is_ddp or (strategy == "auto" and devices in _ANY_DEVICES) else None
+    environment, plugins = take_environment(strategy, _as_list(plugins))
+    launched = launched_as(environment, nodes) if is_ddp or (strategy == "auto" and devices in _ANY_DEVICES) else None
     if devices in _ANY_DEVICES:
         takes_all = is_ddp or devices != "auto"
         devices = launched.devices if launched else kind.auto_device_count() if takes_all else 1
-    chosen = _devices(kind, devices)
+    chosen = _devices(kind, devices, sees_one=sees_only_own_gpu(environment))
     several = len(chosen) * nodes > 1 or (launched is not None and launched.size > 1)
     if several and (not (is_ddp or strategy == "auto") or strategy in _FORKING):
         raise bad_argument("strategy", strategy, '"ddp" or a `DDPStrategy` for several devices or nodes')
@@ -160,13 +162,16 @@ def build_strategy(
     if hasattr(built, "precision_plugin") and not hasattr(built, "parallel_devices"):  # Not an earlier trainer's.
         plugins = [*_as_list(plugins), built.precision_plugin]
     built.accelerator, built.parallel_devices = kind, chosen
+    built.cluster_environment = environment
     vars(built)["root_device"] = chosen[0]  # A subclass may have made it a property, which then holds.
     if isinstance(built, DDPStrategy):
-        built.place(find_layout(len(chosen), nodes))
+        built.place(find_layout(len(chosen), nodes, environment))
     storage = [each for each in _as_list(plugins) if isinstance(each, CheckpointIO)]
     precisions = [each for each in _as_list(plugins) if isinstance(each, Precision)]
     if len(storage) > 1 or len(precisions) > 1 or len(storage) + len(precisions) < len(_as_list(plugins)):
-        raise bad_argument("plugins", plugins, "a `Precision`, a `CheckpointIO`, or one of each")
+        raise bad_argument(
+            "plugins", plugins, "a `Precision`, a `CheckpointIO`, a `ClusterEnvironment`, or one of each"
+        )
     if storage:
         built.checkpoint_io = storage[0]
     built.precision_plugin = _precision(precision, precisions, built.root_device)
@@ -201,8 +206,8 @@ def _accelerator(given: Any) -> Accelerator:
     return accelerator
 
 
-def _devices(accelerator: Accelerator, given: Any) -> list[torch.device]:
-    """`given` is a count, or indices in a list or between commas."""
+def _devices(accelerator: Accelerator, given: Any, *, sees_one: bool = False) -> list[torch.device]:
+    """`given` is a count, or indices in a list or between commas. A rank that `sees_one` GPU takes that."""
     fix = 'a number from 1 up, a list of different indices, or "auto"'
     given = accelerator.parse_devices(given)
     if getattr(accelerator.get_parallel_devices, "__func__", None) is not _PLAIN_PARALLEL_DEVICES:
@@ -214,6 +219,8 @@ def _devices(accelerator: Accelerator, given: Any) -> list[torch.device]:
     if not indices or len(set(indices)) < len(indices):
         raise bad_argument("devices", given, fix)
     chosen = [accelerator.device(index) for index in indices]
+    if sees_one and chosen[0].type == "cuda":
+        return [accelerator.device(0)] * len(chosen)
     if len(chosen) > 1 and chosen[0].type == "cuda" and max(indices) >= torch.cuda.device_count():
         raise bad_argument("devices", given, f"only the {torch.cuda.device_count()} GPUs that torch finds here")
     return chosen

@@ -24,11 +24,14 @@ from reference_trainer._session import Session
 from reference_trainer.callbacks import Callback, Checkpoint, ModelCheckpoint, ProgressBar
 from reference_trainer.module import Module, announce_device, attached_trainer, session_of
 from reference_trainer.trainer.checkpoint_choice import CheckpointPath
+from reference_trainer.trainer.cluster import refuse_lone_fit, tear_down_environment
 from reference_trainer.trainer.components import read_callbacks
 from reference_trainer.trainer.idle_overrides import check_overrides
 from reference_trainer.trainer.last_checkpoint import refuse_other_experiment
 from reference_trainer.trainer.logger_setup import describe_run, open_loggers
 from reference_trainer.trainer.preflight import check_run
+from reference_trainer.trainer.requeueing.call import Unqueued
+from reference_trainer.trainer.requeueing.choice import call_in_queue
 from reference_trainer.trainer.sessions import saver_for_resuming
 from reference_trainer.trainer.view import AcrossCalls
 from spec.signatures import signature_of
@@ -57,6 +60,7 @@ class EntryPoint:
         self._compiler = compiler
         self._needs_teardown = False
         self._is_restart = False
+        self._queue = Unqueued()
         self._is_lent = False
         """Whether the module is in the middle of another trainer's call, one of whose hooks has made this call."""
 
@@ -67,13 +71,17 @@ class EntryPoint:
         trainer, s = self.trainer, self.session
         fitting = s.fn is TrainerFn.FITTING
         is_job = fitting and not is_search
+        if is_job:
+            refuse_lone_fit(trainer.strategy)
+        self._queue = call_in_queue(trainer, s, self.resume, is_search=is_search)
         # Each of these runs, last first, even if one before it fails.
-        with s.ranks.joined(), ExitStack() as cleanup:
+        with s.ranks.joined(), self._queue.attended(), ExitStack() as cleanup:
             stage = RunningStage.TRAINING if fitting else RunningStage(s.fn)
             state = trainer.state = TrainerState(TrainerStatus.RUNNING, s.fn, stage)
             s.metrics.clear()
             s.metrics.switch_to(Collection(training=False))
             cleanup.enter_context(s.signals)
+            on_leaving(cleanup, tear_down_environment, trainer.strategy)
             on_leaving(cleanup, s.profiler.end_entry_point, s.fn, trainer.default_root_dir)
             cleanup.enter_context(s.profiler.profile(f"[Trainer].{s.fn}"))
             lender = attached_trainer(s.module)
@@ -118,6 +126,7 @@ class EntryPoint:
 
     def _end_job(self) -> None:
         """A job that is started again must find nothing left to do."""
+        self._queue.finish()
         self.session.ranks.stop_if_signalled()
         saver = saver_for_resuming(self.trainer)
         if saver and self._is_restart:
@@ -149,6 +158,7 @@ class EntryPoint:
         strategy = trainer.strategy
         strategy.setup_environment()
         announce_device(s.module, strategy.root_device)
+        self._queue.begin()
         open_loggers(s)
         hooks.setup(s.fn)
         with strategy.model_sharded_context():
@@ -167,7 +177,8 @@ class EntryPoint:
 
         choice, savers = self._across_calls.checkpoint, trainer.checkpoint_callbacks
         job = Job.of(s, is_restartable=choice.means_last(ckpt_path, savers, fitting=fitting))
-        path = choice.choose(ckpt_path, savers, s, job, dry_run=trainer.fast_dev_run)
+        path = choice.choose(ckpt_path, savers, s, job, dry_run=trainer.fast_dev_run, requeued=self._queue.take_up(job))
+        weights_only = self._queue.weights_only(weights_only)
         if strategy.restore_checkpoint_after_setup:
             _set_up_strategy(trainer)
         if path is not None:
@@ -202,10 +213,11 @@ class EntryPoint:
         trainer = self.trainer
         saver = saver_for_resuming(trainer)
         is_from_last = saver is not None and trainer.ckpt_path == saver.last_model_path
-        self._is_restart = job.is_restartable or is_from_last
+        keeps_last = job.is_restartable or (is_from_last and not job.is_requeued)
+        self._is_restart = keeps_last or job.is_requeued
         for callback in trainer.checkpoint_callbacks:
             if isinstance(callback, ModelCheckpoint):
-                callback.expect_restarts(self._is_restart, keeps_last=callback is saver)
+                callback.expect_restarts(self._is_restart, keeps_last=keeps_last and callback is saver)
         folders = [str(getattr(callback, "dirpath", "")) for callback in trainer.checkpoint_callbacks]
         self.resume.logs.identify(job.name(folders), is_restart=self._is_restart)
         self.resume.begin(job)

@@ -24,6 +24,7 @@ from reference_trainer._checkpoint_io.plugins import CheckpointIO
 from reference_trainer._data.combined import length_of
 from reference_trainer._data.predictions import Predictions
 from reference_trainer._data.side_stream import check_overlap
+from reference_trainer._distributed.environments import ClusterEnvironment
 from reference_trainer._loops.evaluation import EvaluationLoop
 from reference_trainer._loops.fit import FitLoop
 from reference_trainer._optim.configuration import SchedulerConfig
@@ -66,7 +67,11 @@ class Trainer(TrainerView):
         devices: int | str | list[int] = "auto",
         num_nodes: int = 1,
         precision: int | str | None = None,
-        plugins: Precision | CheckpointIO | list[Precision | CheckpointIO] | None = None,
+        plugins: Precision
+        | CheckpointIO
+        | ClusterEnvironment
+        | list[Precision | CheckpointIO | ClusterEnvironment]
+        | None = None,
         logger: Logger | Iterable[Logger] | bool | None = None,
         callbacks: Callback | Iterable[Callback] | None = None,
         profiler: Profiler | str | None = None,

@@ -15,11 +15,12 @@ SAME = {
     "callbacks.progress.tqdm_progress import TQDMProgressBar": L.callbacks.TQDMProgressBar,
     "callbacks.device_stats_monitor import DeviceStatsMonitor": L.callbacks.DeviceStatsMonitor,
     "plugins.precision import MixedPrecision": L.plugins.MixedPrecision,
+    "plugins.environments import SLURMEnvironment": L.plugins.SLURMEnvironment,
     "tuner.tuning import Tuner": L.tuner.Tuner,
 }
 REFUSED = [
     "loggers.comet import CometLogger",
-    "plugins.environments import SLURMEnvironment",
+    "plugins.environments import LSFEnvironment",
 ]
 
 
