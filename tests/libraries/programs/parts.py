@@ -1,16 +1,21 @@
 """Uses the parts of Lightning that libraries reach for, one in each function, and saves what each gives."""
 
 import copy
+import io
+import itertools
 import os
 import pickle
 import sys
-from contextlib import chdir, suppress
+from contextlib import chdir, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 
 import lightning as L
 import torch
 from lightning.fabric.utilities.device_dtype_mixin import _DeviceDtypeModuleMixin
-from lightning.pytorch import callbacks, loggers, strategies
+from lightning.pytorch import callbacks, loggers, plugins, strategies
+from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.core import saving
 from lightning.pytorch.utilities.model_summary import ModelSummary
 from line import POINTS, Line, Points
 from omegaconf import OmegaConf
@@ -55,6 +60,69 @@ def case_spike_detection():
 
 def case_rich_bar():
     return trained(callbacks.RichProgressBar(), enable_progress_bar=True)
+
+
+def printed(run):
+    with redirect_stdout(io.StringIO()) as output:
+        run()
+    return output.getvalue()
+
+
+def case_rich_summary():
+    summary = callbacks.RichModelSummary(header_style="bold")
+    return "Trainable params: 27" in printed(lambda: trained(summary, model=Deep(), enable_model_summary=True))
+
+
+def case_text_is_printed_while_no_bar_is_drawn():
+    class Printing(Line):
+        def on_fit_start(self):
+            self.trainer.print("early")
+
+        def on_train_start(self):
+            self.print("hidden bar")
+
+    bars = callbacks.TQDMProgressBar(), callbacks.TQDMProgressBar(refresh_rate=0)
+    shown, hidden = (printed(partial(trained, bar, model=Printing(), enable_progress_bar=True)) for bar in bars)
+    return "early" in shown, hidden
+
+
+def case_a_registered_strategy():
+    class Own(strategies.SingleDeviceStrategy):
+        pass
+
+    strategies.StrategyRegistry.register("own", Own)
+    return type(trainer(strategy="own").strategy).__name__
+
+
+def case_a_precision_under_its_old_name():
+    return trained(plugins=[plugins.DoublePrecisionPlugin()])
+
+
+def case_a_strategy_from_the_command_line():
+    options = ["--trainer.strategy=DDPStrategy", "--trainer.strategy.find_unused_parameters=true"]
+    return type(LightningCLI(Deep, args=options, run=False).trainer.strategy).__name__
+
+
+def case_a_step_that_pulls_its_batches():
+    class Pulling(Line):
+        def training_step(self, dataloader_iter):
+            pulled = list(itertools.islice(dataloader_iter, 2))
+            seen.append([position for _, *position in pulled])
+            return super().training_step(pulled[0][0])
+
+    seen = []
+    return trained(model=Pulling(), limit_val_batches=0), seen
+
+
+def case_hyperparameters_as_yaml():
+    (model := Deep()).hparams.rate = 0.5
+    saving.save_hparams_to_yaml("saved.yaml", model.hparams)
+    return Path("saved.yaml").read_text()
+
+
+def case_a_bar_that_has_run_is_pickled():
+    trained(bar := callbacks.RichProgressBar(), enable_progress_bar=True)
+    return pickle.loads(pickle.dumps(bar)).refresh_rate
 
 
 def case_summary():
