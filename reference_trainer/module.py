@@ -18,6 +18,7 @@ from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.fabric import FabricAsTrainer, clip_through, log_without_trainer
 from reference_trainer._base.foreign import is_lightnings, lightning_modules_in
 from reference_trainer._base.paths import PathLike
+from reference_trainer._base.shards import whole
 from reference_trainer._checkpoint_io.rebuilding import rebuild_module
 from reference_trainer._data.without_loaders import WithoutLoaders
 from reference_trainer._dispatch import patches
@@ -41,6 +42,7 @@ class Module(WithoutLoaders, ModuleHooks, HasHyperparameters, torch.nn.Module):
     if TYPE_CHECKING:
         strict_loading: bool | None
         example_input_array: Any
+        device_mesh: Any
         _trainer: Trainer | None
         _fabric_optimizers: Sequence[Any]
 
@@ -53,6 +55,7 @@ class Module(WithoutLoaders, ModuleHooks, HasHyperparameters, torch.nn.Module):
     allow_zero_length_dataloader_with_multiple_devices = False
     """Only for programs that read it: a rank without training batches is always refused."""
     device_mesh = None
+    """Under `ModelParallelStrategy`, torch's `DeviceMesh` with the dimensions "data_parallel" and "tensor_parallel"."""
     _fabric_optimizers = ()
     _trainer = None  # On the class, because some libraries delete it to let go of the trainer.
 
@@ -202,6 +205,8 @@ class Module(WithoutLoaders, ModuleHooks, HasHyperparameters, torch.nn.Module):
         options = (prog_bar, logger is not False, on_step, on_epoch, reduce_fx, enable_graph)
         session = self._trainer._session  # noqa: SLF001 (`session_of`, without the call)
         metrics = session.metrics
+        if metrics.sharing is not None:
+            value = whole(value)  # The norm of a sharded gradient, say, is only this rank's term until it is gathered.
         series = metrics.log(session.hooks.running, name, value, options, add_dataloader_idx, batch_size)
         if metrics.sharing is not None:
             metrics.sharing.logged(series, sync_dist, sync_dist_group, rank_zero_only)

@@ -81,6 +81,14 @@ def names_in(folder: Location) -> list[str]:
     return urls.names_in(str(folder)) if is_url(folder) else [each.name for each in Path(folder).glob("*")]
 
 
+def sizes_in(folder: Location) -> dict[str, int]:
+    """Return the size of each file in the folder by its name, and nothing for a folder that is missing."""
+    if not is_url(folder):
+        return {entry.name: entry.stat().st_size for entry in Path(folder).glob("*") if entry.is_file()}
+    system, path = urls.file_system(str(folder))
+    return {name.rpartition("/")[2]: entry["size"] for name, entry in system.find(path, detail=True).items()}
+
+
 def remove(place: Location) -> None:
     if not is_url(place):
         Path(place).unlink(missing_ok=True)

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
+from torch import Tensor
+
 from reference_trainer._base.signals import Signals
 
 _Value = TypeVar("_Value")
@@ -17,6 +19,8 @@ class OneRank:
     """
 
     rank, size = 0, 1
+    data_rank, data_size = 0, 1
+    """Which share of the data this rank has, and of how many. Ranks that split a layer among them have the same."""
     allows_inference_mode = True
 
     def __init__(self, signals: Signals) -> None:
@@ -84,3 +88,13 @@ class OneRank:
 
     def restore_state(self, saved: dict[str, Any]) -> None:
         """Call this once the parameters have their gradients back."""
+
+    def gradient_state(self, parameters: list[Tensor]) -> dict[str, Any]:
+        """Return the entries for their gradients in this rank's part of a checkpoint."""
+        return {"gradients": [parameter.grad for parameter in parameters]}
+
+    def load_gradient_state(self, parameters: list[Tensor], saved: dict[str, Any]) -> bool:
+        """Give the parameters their gradients back. Returns whether `saved` had any."""
+        for parameter, gradient in zip(parameters, saved.get("gradients", ()), strict=False):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device, parameter.dtype)
+        return bool(saved.get("gradients"))

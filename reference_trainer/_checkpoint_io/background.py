@@ -12,6 +12,7 @@ from torch import Tensor
 from reference_trainer._base import paths
 from reference_trainer._base.batches import map_members
 from reference_trainer._base.paths import PathLike
+from reference_trainer._checkpoint_io.folders import is_checkpoint, saved_at
 from reference_trainer._checkpoint_io.plugins import CheckpointIO, TorchCheckpointIO
 
 _MOST_COPIES = 2
@@ -36,10 +37,14 @@ class AsyncCheckpointIO(CheckpointIO):
         self._jobs: deque[_Job] = deque()
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: PathLike, storage_options: Any = None) -> None:
+        save = self.checkpoint_io.save_checkpoint
+        self.save_later(path, lambda: partial(save, copy_to_host(checkpoint), path, storage_options=storage_options))
+
+    def save_later(self, path: PathLike, prepare: Callable[[], Callable[[], None]]) -> None:
+        """Call `prepare` once there is room for another copy, and have the thread run what it returns."""
         while sum(job.is_save for job in self._jobs) >= _MOST_COPIES or (self._jobs and self._jobs[0].done.done()):
             self._finish_oldest()
-        save = partial(self.checkpoint_io.save_checkpoint, _copy(checkpoint), path, storage_options=storage_options)
-        self._submit(save, path, is_save=True)
+        self._submit(prepare(), path, is_save=True)
 
     def load_checkpoint(
         self, path: PathLike, map_location: Any = "cpu", weights_only: bool | None = None
@@ -94,13 +99,13 @@ def finish_writes(storage: CheckpointIO) -> None:
 
 def stamp_of_saved(storage: CheckpointIO, path: paths.Location) -> float | None:
     """Return something that changes if anyone else touches a file that was saved. Nobody can while it is written."""
-    if isinstance(storage, AsyncCheckpointIO) or not paths.is_file(path):
+    if isinstance(storage, AsyncCheckpointIO) or not is_checkpoint(path):
         return None
-    return paths.modified(path)
+    return saved_at(path)
 
 
-def _copy(checkpoint: dict[str, Any]) -> dict[str, Any]:
-    """Tensors go straight to the host, and tied weights stay one tensor."""
+def copy_to_host(checkpoint: dict[str, Any]) -> dict[str, Any]:
+    """Return a copy that training cannot change. Tensors go straight to the host, and tied weights stay one tensor."""
     copies: dict[int, Any] = {}
     by_memory: dict[Any, Tensor] = {}
 

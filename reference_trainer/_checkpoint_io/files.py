@@ -1,4 +1,4 @@
-"""Reads a checkpoint file, unless it is damaged or could run code."""
+"""Reads a checkpoint, a single file or a sharded one, unless it is damaged or could run code."""
 
 import pickle
 import re
@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from reference_trainer._base.errors import CheckpointError
-from reference_trainer._base.paths import Source, as_local_file, is_file, name_of
-from reference_trainer._checkpoint_io.plain_types import with_attribute_dicts
+from reference_trainer._base.paths import Location, Source, as_local_file, is_file, name_of, names_in
+from reference_trainer._checkpoint_io.folders import HEAD, SHARDS_NAME, inside, is_sharded_checkpoint
+from reference_trainer._checkpoint_io.plain_types import Place, converted, with_attribute_dicts
+from reference_trainer._checkpoint_io.sharded import INDEX_KEY, StoredOfEachRank, StoredTensor, with_stored_parts
 from reference_trainer._checkpoint_io.unpickling import PresentDevices, how_to_trust, is_trusted, unpickle
 from reference_trainer._checkpoint_io.writing import write_checkpoint
 
-__all__ = ["FORMAT", "FORMAT_KEY", "as_checkpoint", "read_checkpoint", "read_file", "write_checkpoint"]
+__all__ = ["FORMAT", "FORMAT_KEY", "as_checkpoint", "open_file", "read_checkpoint", "read_file", "write_checkpoint"]
 
 FORMAT_KEY = "hookspec_format"
 FORMAT = 1
@@ -25,16 +27,56 @@ def read_checkpoint(source: Source, *, weights_only: bool | None, map_location: 
 
 
 def read_file(source: Source, *, weights_only: bool | None, map_location: Any) -> Any:
+    """Return what was saved. Of a sharded checkpoint, that is whole tensors on the CPU."""
+    if not (isinstance(source, str | Path) and is_sharded_checkpoint(source)):
+        return _read_single(source, weights_only, map_location)
+
+    def loaded(value: Any, place: Place) -> Any:
+        if isinstance(value, StoredOfEachRank):
+            return [_read_single(file, weights_only, "cpu")[value.key] for file in value.files]
+        return value.whole() if isinstance(value, StoredTensor) else value
+
+    return converted(_open_sharded(source, weights_only), loaded)
+
+
+def open_file(source: Source, *, weights_only: bool | None) -> Any:
+    """`read_file`, with the large tensors left in their files: mapped into memory, or as `StoredTensor`s."""
+    if isinstance(source, str | Path) and is_sharded_checkpoint(source):
+        return _open_sharded(source, weights_only)
+    return _read_single(source, weights_only, "cpu", mapped=True)
+
+
+def _open_sharded(folder: Location, weights_only: bool | None) -> dict[str, Any]:
+    head = _read_single(inside(folder, HEAD), weights_only, "cpu")
+    if not (isinstance(head, dict) and isinstance(head.get(INDEX_KEY), dict)):
+        raise CheckpointError(f"{folder} is a folder, but not a sharded checkpoint. Name a file in it.")
+    return with_stored_parts(head, folder)
+
+
+def _absence(place: Location) -> Exception:
+    names = names_in(place)
+    if any(map(SHARDS_NAME.fullmatch, names)):
+        return CheckpointError(f"{place} is incomplete: {inside(place, HEAD)} is missing.")
+    if "meta.pt" in names:
+        return CheckpointError(
+            f"{place} is one of Lightning's sharded checkpoints. Make a single file of it with "
+            "`python -m lightning.pytorch.utilities.consolidate_checkpoint`, and pass that."
+        )
+    return FileNotFoundError(f"There is no checkpoint file at {place}.")
+
+
+def _read_single(source: Source, weights_only: bool | None, map_location: Any, *, mapped: bool = False) -> Any:
     trusted, name = is_trusted(weights_only), name_of(source)
     if isinstance(source, str | Path) and not is_file(source):
-        raise FileNotFoundError(f"There is no checkpoint file at {name}.")
+        raise _absence(source)
     with as_local_file(source) as path:
         if not path.stat().st_size:
             cause = "is damaged: it is empty" if isinstance(source, str | Path) else "is at its end. Call `seek(0)`"
             raise CheckpointError(f"{name} {cause}.")
         try:
             _verify(path)
-            loaded = unpickle(path, PresentDevices() if map_location is None else map_location, trusted=trusted)
+            devices = PresentDevices() if map_location is None else map_location
+            loaded = unpickle(path, devices, trusted=trusted, mapped=mapped and zipfile.is_zipfile(path))
         except PermissionError:
             raise
         except Exception as error:  # What torch raises depends on where in the file the damage is.
@@ -50,6 +92,8 @@ def as_checkpoint(loaded: Any, source: Source) -> dict[str, Any]:
         raise CheckpointError(
             f"{name} has checkpoint format {found!r}, and this release reads up to {FORMAT}. Upgrade trainer-hookspec."
         )
+    if isinstance(loaded, dict) and INDEX_KEY in loaded:
+        raise CheckpointError(f"{name} is only the head of a sharded checkpoint. Pass the folder that it belongs in.")
     if not isinstance(loaded, dict) or not isinstance(loaded.get("state_dict"), dict):
         raise CheckpointError(
             f"{name} is not a trainer's checkpoint: it has no `state_dict`. Load bare weights with `load_state_dict`."

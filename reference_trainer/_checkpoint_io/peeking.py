@@ -6,6 +6,7 @@ from typing import IO, Any
 
 from reference_trainer._base.paths import Location
 from reference_trainer._base.urls import file_system, is_url
+from reference_trainer._checkpoint_io.folders import main_file
 
 
 class _Inert:
@@ -31,7 +32,7 @@ class _Unpickler(pickle.Unpickler):
 def peek(path: Location) -> dict[str, Any] | None:
     """Return the checkpoint with only its dicts, lists, numbers and text, or `None` if it cannot be read so."""
     try:
-        with _open(path) as file, zipfile.ZipFile(file) as archive:
+        with _open(main_file(path)) as file, zipfile.ZipFile(file) as archive:
             name = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
             with archive.open(name) as record:
                 found = _Unpickler(record).load()

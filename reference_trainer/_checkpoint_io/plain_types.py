@@ -16,15 +16,15 @@ _OWN_ENUMS = frozenset((RunningStage, TrainerFn, TrainerStatus))
 _LEAVES = frozenset((int, float, str, Tensor))
 _PLACES_KEY = "hookspec_attribute_dicts"
 
-_Place = tuple[Any, ...]
+Place = tuple[Any, ...]
 """The keys, indices and attribute names that lead from the checkpoint to a value."""
 
 
 def to_plain_types(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """A copy that has dicts for `AttributeDict`s, notes where those were, and has strings for the trainer's enums."""
-    places: list[_Place] = []
+    places: list[Place] = []
 
-    def plain(value: Any, place: _Place) -> Any:
+    def plain(value: Any, place: Place) -> Any:
         if type(value) is AttributeDict:
             places.append(place)
             return dict(value)
@@ -34,36 +34,40 @@ def to_plain_types(checkpoint: dict[str, Any]) -> dict[str, Any]:
             return value
         return _as_text(value)
 
-    converted: dict[str, Any] = _converted(checkpoint, plain)
-    return {**converted, _PLACES_KEY: [tuple(map(_as_text, place)) for place in places]} if places else converted
+    result: dict[str, Any] = converted(checkpoint, plain)
+    return {**result, _PLACES_KEY: [tuple(map(_as_text, place)) for place in places]} if places else result
 
 
 def with_attribute_dicts(checkpoint: dict[str, Any]) -> dict[str, Any]:
     """The checkpoint with its `AttributeDict`s back. A place that an edit of the file has removed is passed over."""
     places = set(checkpoint.pop(_PLACES_KEY, ()))
 
-    def restored(value: Any, place: _Place) -> Any:
+    def restored(value: Any, place: Place) -> Any:
         return AttributeDict(value) if type(value) is dict and place in places else value
 
-    return _converted(checkpoint, restored) if places else checkpoint
+    return converted(checkpoint, restored) if places else checkpoint
 
 
 def _as_text(value: Any) -> Any:
     return value.value if type(value) in _OWN_ENUMS else value
 
 
-def _converted(checkpoint: dict[str, Any], convert: Callable[[Any, _Place], Any]) -> Any:
-    """`convert` applied from the inside out. Only what changes is copied, since the program still uses the rest."""
+def converted(checkpoint: dict[str, Any], convert: Callable[[Any, Place], Any], *, tensors: bool = False) -> Any:
+    """Return the checkpoint with `convert` applied to its values from the inside out, to plain `tensors` only if asked.
+
+    Only what changes is copied, since the program still uses the rest.
+    """
+    leaves = _LEAVES - {Tensor} if tensors else _LEAVES
     ancestors: set[int] = set()
 
-    def visit(value: Any, place: _Place) -> Any:
+    def visit(value: Any, place: Place) -> Any:
         if id(value) in ancestors:  # It contains itself.
             return value
         ancestors.add(id(value))
         changes = {
             key: new
             for key, member in _members(value)
-            if type(member) not in _LEAVES and (new := visit(member, (*place, key))) is not member
+            if type(member) not in leaves and (new := visit(member, (*place, key))) is not member
         }
         ancestors.remove(id(value))
         return convert(_changed(value, changes) if changes else value, place)

@@ -5,6 +5,7 @@ from typing import Any
 
 from reference_trainer._base import paths
 from reference_trainer._base.paths import PathLike
+from reference_trainer._checkpoint_io import folders
 from reference_trainer._checkpoint_io.files import read_file, write_checkpoint
 
 _METHODS = ("save_checkpoint", "load_checkpoint", "remove_checkpoint")
@@ -53,4 +54,4 @@ class TorchCheckpointIO(CheckpointIO):
         return loaded
 
     def remove_checkpoint(self, path: PathLike) -> None:
-        paths.remove(paths.location(path, "path"))
+        folders.remove_checkpoint(paths.location(path, "path"))

@@ -11,6 +11,7 @@ from typing import IO, Any, TypeVar
 import torch
 from torch import Tensor
 
+from reference_trainer._base.meta import has_meta_tensors, materialize, require_initialised
 from reference_trainer._base.paths import PathLike, as_local_file, location, name_of, source
 from reference_trainer._base.strictness import loads_strictly
 from reference_trainer._checkpoint_io.configured import build_configured, configured_class
@@ -114,7 +115,12 @@ def _arguments(
 
 
 def _load_weights(module: Any, weights: Checkpoint, strict: bool | None) -> None:
+    was_empty = has_meta_tensors(module)
+    if was_empty:
+        materialize(module, lambda tensor: torch.device("cpu") if tensor.is_meta else tensor.device)
     keys = module.load_state_dict(weights, strict=loads_strictly(module) if strict is None else strict)
+    if was_empty:
+        require_initialised(module)
     if keys and (keys.missing_keys or keys.unexpected_keys):
         warnings.warn(
             f"The checkpoint lacks the weights {keys.missing_keys}, and the module lacks {keys.unexpected_keys}.",

@@ -8,6 +8,7 @@ import pathlib
 import pickle
 import sys
 import types
+from contextlib import nullcontext
 from enum import Enum
 from pathlib import Path
 from typing import Any
@@ -71,15 +72,16 @@ def how_to_trust() -> str:
     return "pass `weights_only=False`" if is_trusted(False) else f"unset {_FORCE_SAFE} and pass `weights_only=False`"
 
 
-def unpickle(path: Path, map_location: Any, *, trusted: bool) -> Any:
-    with path.open("rb") as file:
+def unpickle(path: Path, map_location: Any, *, trusted: bool, mapped: bool = False) -> Any:
+    """With `mapped`, tensors stay in the file until they are read. torch maps only a file that it opens itself."""
+    with nullcontext(path) if mapped else path.open("rb") as file:
         if trusted:
-            return torch.load(file, map_location, _PICKLE_MODULE, weights_only=False)
+            return torch.load(file, map_location, _PICKLE_MODULE, weights_only=False, mmap=mapped or None)
         wanted = (*_HARMLESS, *((each, name) for name, each in _BY_PICKLED_NAME.items()), *_enums_in(path))
         # On leaving, torch forgets whatever it was given here, so leave out what the user has allowed for good.
         allowed = torch.serialization.get_safe_globals()
         with torch.serialization.safe_globals([each for each in wanted if each not in allowed]):
-            return torch.load(file, map_location, weights_only=True)
+            return torch.load(file, map_location, weights_only=True, mmap=mapped or None)
 
 
 class _Unpickler(pickle.Unpickler):

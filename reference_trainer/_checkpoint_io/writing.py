@@ -7,7 +7,7 @@ import sys
 import tempfile
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -15,6 +15,7 @@ import torch
 
 from reference_trainer._base.paths import Location
 from reference_trainer._base.urls import is_url, upload
+from reference_trainer._checkpoint_io.folders import UNFINISHED, is_sharded_checkpoint, making_room
 from reference_trainer._checkpoint_io.plain_types import to_plain_types
 
 if sys.platform != "win32":
@@ -48,11 +49,44 @@ def link_checkpoint(target: Path, path: Path) -> None:
     link = _partial(path)
     try:
         link.symlink_to(os.path.relpath(target, path.parent))
-        link.replace(path)
+        _put_in_place(link, path)
     except (OSError, NotImplementedError):
         link.unlink(missing_ok=True)
+        if target.is_dir():
+            _copy_folder(target, path)
+            return
         with target.open("rb") as source:
             _save(path, lambda file: shutil.copyfileobj(source, file))
+
+
+@contextmanager
+def claimed(folder: Path) -> Iterator[None]:
+    """Keep a hidden folder that is being written from being taken for an orphan, for as long as this process lives."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    _remove_orphans(folder.parent)
+    claim = folder.with_suffix(_PARTIAL)
+    try:
+        with claim.open("wb", buffering=0) as file:
+            with suppress(OSError):
+                _lock(file)
+            file.write(b"claimed")
+            yield
+    finally:
+        claim.unlink(missing_ok=True)
+
+
+def _copy_folder(source: Path, path: Path) -> None:
+    copy = _partial(path).with_suffix(UNFINISHED)
+    with claimed(copy):
+        shutil.copytree(source, copy)
+        with making_room(path) if os.path.lexists(path) else nullcontext():
+            copy.rename(path)
+
+
+def _put_in_place(file: Path, path: Path) -> None:
+    is_folder = not path.is_symlink() and is_sharded_checkpoint(path)
+    with making_room(path) if is_folder else nullcontext():
+        file.replace(path)
 
 
 def _save(path: Path, fill: Callable[[IO[bytes]], None]) -> None:
@@ -79,13 +113,13 @@ def _write(path: Path, fill: Callable[[IO[bytes]], None]) -> None:
             file.flush()
             os.fsync(file.fileno())
             if sys.platform != "win32":
-                partial.replace(path)  # While it is still locked.
+                _put_in_place(partial, path)  # While it is still locked.
         if sys.platform == "win32":
-            partial.replace(path)
+            _put_in_place(partial, path)
     finally:
         with suppress(OSError):
             partial.unlink()
-    _sync_folder(path.parent)
+    sync_folder(path.parent)
 
 
 def _partial(path: Path) -> Path:
@@ -100,15 +134,19 @@ def _lock(file: IO[bytes]) -> None:
 
 def _remove_orphans(folder: Path) -> None:
     """Delete what killed processes were writing."""
-    for partial in [folder / name for name in os.listdir(folder) if name.endswith(_PARTIAL)]:
+    names = os.listdir(folder)
+    for partial in [folder / name for name in names if name.endswith(_PARTIAL)]:
         with suppress(OSError):
             if partial.stat().st_size:  # The writer of an empty one may be about to lock it.
                 with partial.open("r+b") as file:
                     _lock(file)
                 partial.unlink()
+    for unfinished in [folder / name for name in names if name.endswith(UNFINISHED)]:
+        if not unfinished.with_suffix(_PARTIAL).exists():
+            shutil.rmtree(unfinished, ignore_errors=True)
 
 
-def _sync_folder(folder: Path) -> None:
+def sync_folder(folder: Path) -> None:
     """Make the new name last, before an older checkpoint is deleted. Not every file system can."""
     with suppress(OSError):
         descriptor = os.open(folder, os.O_RDONLY)

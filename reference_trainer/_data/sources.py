@@ -95,7 +95,7 @@ class LoaderSources:
             given = unshuffled(given)
         self.latest.given[name] = given
         self._in_use[name] = _processed(as_loader(given, source, mode), self._settings.strategy.process_dataloader)
-        add_worker_seeding(members_of(self._in_use[name]), self._ranks.rank)
+        add_worker_seeding(members_of(self._in_use[name]), self._ranks.data_rank)
         if self._settings.draws_as_lightning:
             self._start_in_vain(name)
         return self._in_use[name]

@@ -19,6 +19,7 @@ import torch.distributed as dist
 
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._distributed import process_groups, watch
+from reference_trainer._distributed.mail import Mail
 from reference_trainer.profilers import PassThroughProfiler, Profiler
 from spec.profiling.phases import WAITING_ROW
 
@@ -35,6 +36,10 @@ _UNEVEN = (
 _UNUSED = (
     "A backward pass waits like this if `training_step` returns `None` on only some ranks, or if a parameter gets no "
     "gradient, which needs `DDPStrategy(find_unused_parameters=True)`."
+)
+OTHER_LAYERS = (
+    "run different sharded layers. Have them run the same ones in the same order, or keep the layers that they choose "
+    "between in one unit."
 )
 
 
@@ -55,9 +60,13 @@ class HostGroup:
         self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
         self._aborting = threading.Lock()
         self._exchanges = 0
+        self._gathers = 0
+        """A checksum of the order in which sharded layers have been gathered since the latest meeting."""
+        self._hangs_up = False
         self._latest = (0, self._collectives())
         """How many meetings this rank has come to, and its collectives up to the latest."""
         self.watch = watch.Watch(store, self.rank, self.size, self._position, self._interrupt)
+        self.mail = Mail(store, timeout, lambda: self.failed or self.watch.failure is not None)
 
     def is_open(self) -> bool:
         return process_groups.is_registered(self._group)
@@ -83,6 +92,14 @@ class HostGroup:
     def count_exchange(self) -> None:
         """Note a backward pass that exchanges gradients. The next meeting checks that every rank has had it."""
         self._exchanges += 1
+
+    def note_gather(self, unit: int) -> None:
+        """Note that a sharded layer is gathered. The next meeting checks that every rank has gathered the same ones."""
+        self._gathers = zlib.crc32(unit.to_bytes(4), self._gathers)
+
+    def hang_up_on_failure(self) -> None:
+        """Sharded tensors keep their process groups alive, so destroying those would free no rank that waits in one."""
+        self._hangs_up = True
 
     @contextmanager
     def watched(self) -> Iterator[None]:
@@ -144,6 +161,8 @@ class HostGroup:
         # On NCCL, destroying a group or copying from the device would wait for collectives that can no longer end.
         with self._aborting:
             if self._owns_default_group:
+                if self._hangs_up:
+                    process_groups.close_sockets()
                 process_groups.abort_groups()
             else:
                 process_groups.abort_collectives()
@@ -183,13 +202,13 @@ class HostGroup:
         position = (meetings, now.total - before.total)
         # A rank that is alone in a collective on the host never gets here. One that has only queued it does.
         begun = position[1] if self.uneven else now.on_device - before.on_device
-        own = torch.tensor(
-            [zlib.crc32(occasion.encode(errors="replace")), self._exchanges, begun, number], device="cpu"
-        )
+        name = zlib.crc32(occasion.encode(errors="replace"))
+        own = torch.tensor([name, self._exchanges, begun, self._gathers, number], device="cpu")
         parts = [torch.empty_like(own) for _ in range(self.size)]
-        self._latest, self._exchanges = (meetings + 1, now), 0
+        self._latest = (meetings + 1, now)
+        self._exchanges = self._gathers = 0
         self._profiler.timed(WAITING_ROW, self._wait)(self._group.allgather([parts], [own]), occasion, position)
-        occasions, exchanges, collectives, numbers = zip(*(part.tolist() for part in parts), strict=True)
+        occasions, exchanges, collectives, gathers, numbers = zip(*(part.tolist() for part in parts), strict=True)
         if len(set(occasions)) > 1:
             names: list[Any] = [None] * self.size
             dist.all_gather_object(names, (occasion, self.uneven), self._group)
@@ -202,6 +221,8 @@ class HostGroup:
         for counts in (exchanges, collectives):
             if len(set(counts)) > 1:
                 raise self._left_alone(counts.index(max(counts)), occasion)
+        if len(set(gathers)) > 1:
+            raise MisconfigurationException(f"On their way to {occasion}, the ranks have {OTHER_LAYERS}")
         return list(numbers)
 
     def _wait(self, work: Any, occasion: str, position: watch.Position) -> None:

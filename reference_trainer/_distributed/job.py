@@ -23,20 +23,16 @@ class _Job:
 
     def join(self, layout: Layout, backend: str, timeout: timedelta) -> HostGroup:
         """The job's ranks. They meet anew after a failure, or if the program has destroyed the process group."""
-        if self._ranks is not None and self.is_open():
+        if self._ranks is not None and self.is_open() and self._ranks.size == layout.size:
             self._ranks.expect_exit(None)
             return self._ranks
         if self._ranks is not None:
             self._ranks.close()
         self._ranks = None
-        if layout.cluster is None and torchrun_layout() is None:
-            self._launch = Launch(layout.size, self._is_over, self._is_exiting)
-        if self._store is None:
-            follow_first_rank()
-            self._store = connect(layout, timeout)
-            self._pid = os.getpid()
-            atexit.register(self._leave)  # Runs before `Launch` waits for the others, who may be waiting for this.
-        store = new_attempt(self._store, layout, timeout)
+        store = dist.HashStore() if layout.size == 1 else self._meet(layout, timeout)
+        self._pid = os.getpid()
+        atexit.unregister(self._leave)
+        atexit.register(self._leave)  # Runs before `Launch` waits for the others, who may be waiting for this.
         owned = not dist.is_initialized()
         if owned:
             dist.init_process_group(backend, store=store, rank=layout.rank, world_size=layout.size, timeout=timeout)
@@ -44,6 +40,14 @@ class _Job:
         if self._launch is not None:
             self._launch.joined = True
         return self._ranks
+
+    def _meet(self, layout: Layout, timeout: timedelta) -> dist.Store:
+        if layout.cluster is None and torchrun_layout() is None:
+            self._launch = Launch(layout.size, self._is_over, self._is_exiting)
+        if self._store is None:
+            follow_first_rank()
+            self._store = connect(layout, timeout)
+        return new_attempt(self._store, layout, timeout)
 
     def is_open(self) -> bool:
         return self._ranks is not None and self._ranks.is_open()

@@ -5,9 +5,10 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch import Tensor
 
 from reference_trainer._base.ranks import Fetch, OneRank
 from reference_trainer._base.signals import Signals
@@ -18,8 +19,8 @@ from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._distributed.layout import Layout
 from reference_trainer._distributed.metrics import SharedMetrics
+from reference_trainer._distributed.parallelism import Parallelism
 from reference_trainer._distributed.samplers import shard
-from reference_trainer._distributed.wrapping import Wrapping
 from reference_trainer._metrics.store import MetricStore
 from reference_trainer.profilers import PassThroughProfiler, Profiler, SimpleProfiler
 
@@ -31,45 +32,48 @@ _UNEQUAL = (
 )
 
 
+class RankParts(NamedTuple):
+    """The parts of an entry point that the ranks have to agree on, or report to."""
+
+    signals: Signals
+    stop_requests: StopRequests
+    metrics: MetricStore
+    hooks: Dispatcher
+    profiler: Profiler
+
+
 class ManyRanks(OneRank):
     """`join` makes the ranks meet, and gives their group. `call` names the entry point."""
 
     _group: HostGroup
 
     def __init__(
-        self,
-        layout: Layout,
-        join: Callable[[], HostGroup],
-        wrapping: Wrapping,
-        call: str,
-        *,
-        signals: Signals,
-        stop_requests: StopRequests,
-        metrics: MetricStore,
-        hooks: Dispatcher,
-        profiler: Profiler,
+        self, layout: Layout, join: Callable[[], HostGroup], parallelism: Parallelism, call: str, parts: RankParts
     ) -> None:
-        super().__init__(signals)
+        super().__init__(parts.signals)
         self.rank, self.size, self._local_rank = layout.rank, layout.size, layout.local_rank
+        self.data_rank = layout.rank // parallelism.peers
+        self.data_size = layout.size // parallelism.peers
         self._join = join
-        self._wrapping = wrapping
+        self._parallelism = parallelism
         self._call = call
-        self._stop_requests = stop_requests
-        self._metrics = metrics
-        self._registry = hooks.registry
-        self._profiler = profiler
+        self._stop_requests = parts.stop_requests
+        self._metrics = parts.metrics
+        self._registry = parts.hooks.registry
+        self._profiler = parts.profiler
 
     @contextmanager
     def joined(self) -> Iterator[None]:
         group = self._group = self._join()
         profiler = self._profiler
-        self.allows_inference_mode = "gloo" not in torch.distributed.get_backend()  # Its threads write to tensors.
-        self._metrics.share_through(SharedMetrics(group, self._metrics, self._wrapping.module, self._registry))
+        has_gloo = "gloo" in torch.distributed.get_backend()  # Its threads write to tensors.
+        self.allows_inference_mode = self._parallelism.allows_inference_mode and not has_gloo
+        self._metrics.share_through(SharedMetrics(group, self._metrics, self._parallelism, self._registry))
         with group.watched():
             profiler.join_ranks(self.rank, self._local_rank)
             # Only if every rank has a profiler may they meet for its sake.
             is_profiled = all(group.meet(self._call, type(profiler) is not PassThroughProfiler))
-            with self._wrapping.in_group(group, is_profiled=is_profiled), group.timed_by(profiler):
+            with self._parallelism.in_group(group, profiler, is_profiled=is_profiled), group.timed_by(profiler):
                 try:
                     yield
                 except SystemExit as stop:
@@ -78,7 +82,8 @@ class ManyRanks(OneRank):
                     ):  # The first to exit has the launcher end the others.
                         group.meet("a barrier (exiting)")
                     raise
-            if all(group.meet(occasion := f"the end of {self._call}", isinstance(profiler, SimpleProfiler))):
+            is_compared = isinstance(profiler, SimpleProfiler) and self.size > 1
+            if all(group.meet(occasion := f"the end of {self._call}", is_compared)):
                 assert isinstance(profiler, SimpleProfiler)
                 profiler.describe_ranks(group.gather(occasion, profiler.snapshot()))
 
@@ -108,7 +113,7 @@ class ManyRanks(OneRank):
         super().stop_if_signalled()
 
     def shard(self, loader: Any, shuffles: bool, seed: Callable[[], int]) -> Any:
-        return shard(loader, self.rank, self.size, shuffles, seed())
+        return shard(loader, self.data_rank, self.data_size, shuffles, seed())
 
     def common_count(self, count: float) -> float:
         counts = self._group.meet("a training loader", -1 if count == math.inf else int(count))
@@ -143,10 +148,10 @@ class ManyRanks(OneRank):
             raise
 
     def before_late_update(self) -> None:
-        self._wrapping.exchange_pending()
+        self._parallelism.exchange_pending()
 
     def before_evaluation(self) -> None:
-        self._wrapping.share_buffers()
+        self._parallelism.share_buffers()
 
     def before_evaluation_step(self) -> None:
         """Ranks evaluate in step until one of them runs out of batches, and the others then go on alone."""
@@ -157,19 +162,28 @@ class ManyRanks(OneRank):
         group = self._group
         if not group.uneven:
             group.set_uneven(any(self._vote_in_evaluation("an evaluation batch", False)))
+        self._parallelism.end_evaluation_loader()
         if group.uneven:
             self._vote_in_evaluation("the end of an evaluation loader", False)
             group.set_uneven(False)
 
     def gather_state(self, own: dict[str, Any]) -> dict[str, Any]:
+        sizes = {"world_size": self.size, "data_size": self.data_size}
         if self._group.failed:  # The others cannot be asked for theirs.
-            return {"world_size": self.size}
-        part = self._wrapping.without_shared_state(own) if self.rank else {}
+            return sizes
+        part = self._parallelism.without_shared_state(own) if self.rank else {}
         others = self._group.gather_on_first("`save_checkpoint`", part)[1:]
-        return {"world_size": self.size, "other_ranks": others, **self._wrapping.state_dict()}
+        return {**sizes, "other_ranks": others, **self._parallelism.state_dict()}
 
     def restore_state(self, saved: dict[str, Any]) -> None:
-        self._wrapping.load_state_dict(saved)
+        self._parallelism.load_state_dict(saved)
+
+    def gradient_state(self, parameters: list[Tensor]) -> dict[str, Any]:
+        return self._parallelism.gradient_state(parameters) or super().gradient_state(parameters)
+
+    def load_gradient_state(self, parameters: list[Tensor], saved: dict[str, Any]) -> bool:
+        were_there = self._parallelism.load_gradient_state(parameters, saved)
+        return super().load_gradient_state(parameters, saved) if were_there is None else were_there
 
     def _vote_in_evaluation(self, occasion: str, has_batch: bool) -> list[int]:
         answers = self._vote(occasion, has_batch)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._distributed import job, tensors
 from reference_trainer._distributed.host_group import HostGroup
+from reference_trainer._distributed.parallelism import Parallelism
 from reference_trainer._metrics.objects import metric_objects
 from reference_trainer._metrics.series import Options, Series
 from reference_trainer._metrics.store import Collection, MetricStore
@@ -33,9 +34,10 @@ class _Part(NamedTuple):
 
 
 class SharedMetrics:
-    def __init__(self, ranks: HostGroup, store: MetricStore, module: Any, registry: Registry) -> None:
+    def __init__(self, ranks: HostGroup, store: MetricStore, parallelism: Parallelism, registry: Registry) -> None:
         self._store = store
-        self._module = module
+        self._module = parallelism.module
+        self._parallelism = parallelism
         self._registry = registry
         self._ranks = ranks
         self._warned = ranks.rank > 0
@@ -44,7 +46,7 @@ class SharedMetrics:
         """Follow up a call of `self.log`."""
         ranks, collection = self._ranks, self._store.collection
         call = f"`self.log({series.name!r})`"
-        if group is not None and group.size() < ranks.size:
+        if group is not None and group.size() < ranks.size and group is not self._parallelism.data_group:
             raise MisconfigurationException(f"{call}: `sync_dist_group` is not supported. Log what `reduce` returns.")
         is_shared = sync_dist if series.metric is None else getattr(series.metric, "sync_on_compute", True)
         series.shared = is_shared and not rank_zero_only
@@ -55,12 +57,12 @@ class SharedMetrics:
             if series.on_epoch and series.metric is None and not (collection.training or collection.epoch_over):
                 self._warn_once(call, unless=rank_zero_only)
         elif series.on_epoch and collection.epoch_over:
-            series.settle(ranks.gather(call, series.sums()) if series.metric is None else [])
+            series.settle(self._gather(call, series.sums()) if series.metric is None else [])
         elif series.on_step and series.metric is None and not ranks.uneven:
             value = series.step_value()
             assert value is not None
             value = value.to(self._module.device)  # One rank may have logged float64, and another not.
-            reduced = tensors.reduce(ranks, value.double(), None, series.meaning[4], call)
+            reduced = tensors.reduce(ranks, value.double(), self._parallelism.data_group, series.meaning[4], call)
             series.replace_latest(reduced.to(value.dtype))
 
     def end_epoch(self, collection: Collection) -> None:
@@ -78,7 +80,7 @@ class SharedMetrics:
             if each.shared and each.on_epoch
         }
         merged = defaultdict(list)
-        for parts in self._ranks.gather("the end of an epoch", own):
+        for parts in self._gather("the end of an epoch", own):
             for key, part in parts.items():
                 merged[key].append(part)
         for key, found in merged.items():
@@ -86,6 +88,14 @@ class SharedMetrics:
             if key not in own:
                 collection.adopt(key[1], self._stand_in(key[1], key[2], found[0]))
             collection.series[key].settle([part.sums for part in found if part.sums is not None])
+
+    @property
+    def _data_size(self) -> int:
+        return self._ranks.size // self._parallelism.peers
+
+    def _gather(self, occasion: str, value: Any) -> list[Any]:
+        """Return one value for each share of the data."""
+        return self._ranks.gather(occasion, value)[:: self._parallelism.peers]
 
     def _stand_in(self, name: str, dataloader_idx: int | None, part: _Part) -> Series:
         series = Series(self._registry.hook(part.hook), name, part.options, dataloader_idx)
@@ -102,14 +112,14 @@ class SharedMetrics:
 
     def _require_equal_lists(self, name: str, parts: list[_Part]) -> None:
         lengths = parts[0].lengths
-        if any(each.lengths != lengths for each in parts) or (any(lengths.values()) and len(parts) < self._ranks.size):
+        if any(each.lengths != lengths for each in parts) or (any(lengths.values()) and len(parts) < self._data_size):
             raise MisconfigurationException(
                 f"The torchmetrics object of {name!r} needs as many entries on every rank, and the shards differ in "
                 "size. Give the loader a `DistributedSampler`, which pads."
             )
 
     def _warn_once(self, call: str, *, unless: bool) -> None:
-        if not (self._warned or unless):
+        if not (self._warned or unless) and self._data_size > 1:
             self._warned = True
             warnings.warn(f"{call} covers only this rank's samples. Pass `sync_dist=True` for all.", stacklevel=4)
 

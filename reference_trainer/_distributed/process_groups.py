@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 from contextlib import suppress
+from datetime import timedelta
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 _ON_DEVICE = ("nccl", "xccl")
+_NEVER_SENT = 2**30
+"""A tag that no message has."""
 
 
 class Collectives(NamedTuple):
@@ -43,6 +47,16 @@ def abort_collectives() -> None:
             if name in _ON_DEVICE:
                 with suppress(Exception):  # It must not replace the error that it follows.
                     backend.abort()
+
+
+def close_sockets() -> None:
+    """Free the ranks that wait for this one in gloo, which closes all of a group's connections after a time-out."""
+    for group in list(distributed_c10d._world.pg_map):
+        if (backend := _backends(group).get("gloo")) is None:
+            continue
+        for other in set(range(group.size())) - {group.rank()}:
+            with suppress(RuntimeError):
+                backend.recv([torch.zeros(1)], other, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
 def abort_groups() -> None:

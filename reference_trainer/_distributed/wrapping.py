@@ -13,12 +13,12 @@ from reference_trainer._base.settings import Settings
 from reference_trainer._base.states import TrainerFn
 from reference_trainer._distributed import batch_norm
 from reference_trainer._distributed.host_group import HostGroup
+from reference_trainer._distributed.parallelism import Parallelism, State
 from reference_trainer._distributed.replica import Replica, copy_from_first_rank, touch
+from reference_trainer.profilers import Profiler
 
-State = dict[str, Any]
 
-
-class Wrapping:
+class Wrapping(Parallelism):
     """`options` are for torch's `DistributedDataParallel`."""
 
     _group: HostGroup
@@ -38,7 +38,7 @@ class Wrapping:
         self._cleanup = ExitStack()
 
     @contextmanager
-    def in_group(self, group: HostGroup, *, is_profiled: bool) -> Iterator[None]:
+    def in_group(self, group: HostGroup, profiler: Profiler, *, is_profiled: bool) -> Iterator[None]:
         self._group, self._is_profiled = group, is_profiled
         with self._cleanup:
             self._cleanup.callback(self._unwrap)
@@ -86,7 +86,7 @@ class Wrapping:
 
     def share_buffers(self) -> None:
         if self.replica is not None:
-            self.replica.share_buffers()  # Or each shard would be judged with its own running statistics.
+            self.replica.share_buffers()
 
     def without_shared_state(self, own: State) -> State:
         """A later rank's part of a checkpoint: with gradients and buffers only where they differ from the first's."""

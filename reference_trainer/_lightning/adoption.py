@@ -5,8 +5,9 @@ from functools import partial
 from typing import Any
 
 from reference_trainer._base.errors import MisconfigurationException, PossibleUserWarning
-from reference_trainer._base.paths import Location, is_file, location
+from reference_trainer._base.paths import Location, location
 from reference_trainer._checkpoint_io import configured
+from reference_trainer._checkpoint_io.folders import is_checkpoint
 from reference_trainer._lightning.borrowed import borrow_methods
 from reference_trainer._lightning.loop_views import add_loop_views
 from reference_trainer._lightning.pickles import make_pickles_portable
@@ -88,7 +89,7 @@ def _connect_exception_saver(kind: Any) -> None:
     delete_file = kind.teardown
 
     def last_checkpoints(saver: Any) -> list[Location]:
-        return [location(saver.ckpt_path, "dirpath")] if is_file(saver.ckpt_path) else []
+        return [location(saver.ckpt_path, "dirpath")] if is_checkpoint(saver.ckpt_path) else []
 
     def teardown(saver: Any, trainer: Trainer, *args: Any, **kwargs: Any) -> None:
         if not trainer.interrupted:

@@ -13,7 +13,7 @@ from typing import Any
 from reference_trainer.callbacks import Callback
 from reference_trainer.loggers import Logger
 from reference_trainer.loggers.tensorboard import tensorboard_is_installed
-from reference_trainer.strategies import DDPStrategy, precision
+from reference_trainer.strategies import ParallelStrategy, precision
 
 # By their path, which is the same in both packages. Besides these, all that a module of ours has in `__all__`.
 _EXPORTING = ("", "accelerators", "callbacks", "loggers", "plugins", "profilers", "strategies", "trainer.states")
@@ -41,7 +41,7 @@ _PICKLED = ("callbacks", "loggers", "plugins", "trainer.states", "utilities")
 def put_our_classes_in(package: str) -> None:
     pairs = list(_counterparts(package))
     ours_by_id = {id(theirs): ours for _, theirs, ours in pairs}
-    importlib.import_module(f"{package}.strategies").ParallelStrategy.register(DDPStrategy)
+    importlib.import_module(f"{package}.strategies").ParallelStrategy.register(ParallelStrategy)
     ours_by_id |= {id(theirs): ours for theirs, ours in _under_old_names(package)}
     if lit_logger := getattr(importlib.import_module(f"{package}.loggers"), "LitLogger", None):
         Logger.register(lit_logger)  # It is built on Fabric's class.

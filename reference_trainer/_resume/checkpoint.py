@@ -11,6 +11,7 @@ from torch import Tensor, float64
 
 from reference_trainer._base.errors import CheckpointError
 from reference_trainer._base.position import Position
+from reference_trainer._base.shards import is_sharded
 from reference_trainer._base.states import TrainerFn
 from reference_trainer._base.strictness import loads_strictly
 from reference_trainer._checkpoint_io.files import FORMAT, FORMAT_KEY
@@ -121,7 +122,7 @@ def _own_state(session: Session, checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _load_weights(session: Session, checkpoint: Checkpoint, path: str) -> None:
     """torch copies the weights that fit before it refuses the rest, so keep the old ones if some may not."""
-    current, saved = _plain_tensors(session.module.state_dict()), _plain_tensors(checkpoint["state_dict"])
+    current, saved = _tensors_in(session.module.state_dict()), _tensors_in(checkpoint["state_dict"])
     fits = current.keys() == saved.keys() and all(each.shape == saved[name].shape for name, each in current.items())
     kept = {} if fits else {name: each.to("cpu", copy=True) for name, each in current.items()}
     try:
@@ -134,8 +135,10 @@ def _load_weights(session: Session, checkpoint: Checkpoint, path: str) -> None:
         raise CheckpointError(f"{path} does not fit this module. {error}") from error
 
 
-def _plain_tensors(weights: Checkpoint) -> dict[str, Tensor]:
-    return {name: each for name, each in weights.items() if type(each) is Tensor and not each.is_meta}
+def _tensors_in(weights: Checkpoint) -> dict[str, Tensor]:
+    return {
+        name: each for name, each in weights.items() if (type(each) is Tensor or is_sharded(each)) and not each.is_meta
+    }
 
 
 def restore_user_state(session: Session, checkpoint: Checkpoint, path: str) -> None:

@@ -50,6 +50,7 @@ class Resume:
         self._rng, loader_state = RngSnapshots(s.device, s.position), LoaderState(s.position)
         self._partial_metrics = PartialMetrics(s)
         self._replaced_optimizers = ReplacedOptimizers(s.settings)
+        self._gradients = Gradients(s.module, s.settings, s.position, s.ranks)
         self._same_on_all_ranks: list[Part] = [
             s.metrics,
             s.loggers,
@@ -62,7 +63,7 @@ class Resume:
             self._rng,
             self.changes,
             self._partial_metrics,
-            Gradients(s.module, s.settings, s.position),
+            self._gradients,
         ]
         self._replay = Replay(s, self._rng, loader_state)
         self._loaded: State | None = None
@@ -111,8 +112,9 @@ class Resume:
             s.training_data.forget()  # `estimated_stepping_batches` has got it for epoch 0, or with another seed.
         for part in self._same_on_all_ranks:
             part.load_state_dict(saved)
-        if (earlier := saved.get("world_size", 1)) != s.ranks.size and "bookmarks" in saved:
-            self._change_world_size(saved, earlier)
+        data_size: int = saved.get("data_size") or saved.get("world_size", 1)
+        if data_size != s.ranks.data_size and "bookmarks" in saved:
+            self._change_data_size(saved, data_size)
         else:
             self._restore_this_rank(saved)
         has_begun = s.position.phase is not Phase.BEFORE_EPOCH or s.position.batches > 0
@@ -126,11 +128,11 @@ class Resume:
         elif "world_size" in saved and "other_ranks" not in saved:
             warn_inexact("the checkpoint was saved after a failure, when only rank 0's state could be had")
             own = {key: saved[key] for key in (*_OF_ANY_RANK, "gradients") if key in saved} if s.ranks.rank else saved
-        elif s.ranks.rank:
-            own = saved | saved["other_ranks"][s.ranks.rank - 1]
+        elif earlier_rank := self._counterpart_in(saved):
+            own = saved | saved["other_ranks"][earlier_rank - 1]
         self._load_parts(own)
         s.ranks.restore_state(own)
-        if s.position.is_inside_window(s.settings.accumulate_grad_batches) and not own.get("gradients"):
+        if s.position.is_inside_window(s.settings.accumulate_grad_batches) and not self._gradients.are_restored:
             warn_inexact("the checkpoint lacks the gradients of the accumulation window that it is in")
         if saved["progress"]["batch_open"]:
             warn_inexact(
@@ -140,15 +142,22 @@ class Resume:
         if hook := saved.get("hook_failed"):
             warn_inexact(f"the checkpoint was saved after a failure in `{hook}`, which not every owner has run")
 
-    def _change_world_size(self, saved: State, earlier: int) -> None:
-        """No rank's state fits another's shard."""
+    def _counterpart_in(self, saved: State) -> int:
+        """Return the rank of the checkpoint's run that had this one's share of the data."""
+        ranks, earlier_size = self.session.ranks, saved.get("world_size", 1)
+        return ranks.rank if earlier_size == ranks.size else ranks.data_rank * (earlier_size // ranks.data_size)
+
+    def _change_data_size(self, saved: State, earlier: int) -> None:
+        """No rank's state fits another's share of the data."""
         s = self.session
         self._load_parts({key: saved[key] for key in _OF_ANY_RANK if key in saved})
+        is_plain = earlier == saved.get("world_size", 1) and s.ranks.data_size == s.ranks.size
+        size = "world size" if is_plain else "data-parallel size"
         warn_inexact(
-            f"the checkpoint's world size is {earlier}, and this run's is {s.ranks.size}. The random state, the "
+            f"the checkpoint's {size} is {earlier}, and this run's is {s.ranks.data_size}. The random state, the "
             "loaders' state and an unfinished epoch's metrics are left out, and it goes on after about as many samples"
         )
-        s.position.rescale(earlier, s.ranks.size, s.settings.accumulate_grad_batches)
+        s.position.rescale(earlier, s.ranks.data_size, s.settings.accumulate_grad_batches)
 
     def _load_parts(self, own: State) -> None:
         for part in self._of_each_rank:

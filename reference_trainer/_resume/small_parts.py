@@ -9,6 +9,7 @@ from torch import Tensor
 
 from reference_trainer._base.errors import warn_inexact
 from reference_trainer._base.position import Position
+from reference_trainer._base.ranks import OneRank
 from reference_trainer._base.settings import Settings
 from reference_trainer._base.signals import Signals
 from reference_trainer._base.stop_requests import StopRequests
@@ -21,15 +22,16 @@ class Gradients:
     module: Any
     settings: Settings
     position: Position
+    ranks: OneRank
+    are_restored: bool = False
 
     def state_dict(self) -> dict[str, Any]:
         in_window = self.position.resume_point().is_inside_window(self.settings.accumulate_grad_batches)
         matter = in_window or not self.module.automatic_optimization  # Only it knows whether it is accumulating.
-        return {"gradients": [each.grad for each in self._parameters()] if matter else []}
+        return self.ranks.gradient_state(self._parameters() if matter else [])
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        for parameter, gradient in zip(self._parameters(), saved.get("gradients", ()), strict=False):
-            parameter.grad = None if gradient is None else gradient.to(parameter.device, parameter.dtype)
+        self.are_restored = self.ranks.load_gradient_state(self._parameters(), saved)
 
     def _parameters(self) -> list[Tensor]:
         groups = (group for optimizer in self.settings.optimizers for group in optimizer.param_groups)

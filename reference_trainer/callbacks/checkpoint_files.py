@@ -17,9 +17,11 @@ from torch import Tensor
 from reference_trainer._base import paths
 from reference_trainer._base.errors import CheckpointError
 from reference_trainer._base.position import Phase
+from reference_trainer._base.shards import is_sharded, local_part, own_box
 from reference_trainer._base.urls import is_url
 from reference_trainer._checkpoint_io.background import AsyncCheckpointIO, finish_writes
-from reference_trainer._checkpoint_io.files import read_checkpoint
+from reference_trainer._checkpoint_io.files import open_file
+from reference_trainer._checkpoint_io.folders import is_checkpoint, saved_at
 from reference_trainer._checkpoint_io.writing import link_checkpoint
 from reference_trainer.callbacks.callback import Checkpoint
 from reference_trainer.callbacks.checkpoint_names import fill_template, template_pattern
@@ -77,7 +79,9 @@ class CheckpointFiles(Checkpoint):
     def file_exists(self, filepath: str, trainer: Trainer) -> bool:
         storage = trainer.strategy.checkpoint_io
         coming = storage.will_exist(filepath) if isinstance(storage, AsyncCheckpointIO) else None
-        return paths.exists(filepath) if coming is None else coming
+        if coming is not None:
+            return coming
+        return is_checkpoint(filepath) if is_url(filepath) else paths.exists(filepath)
 
     def last_checkpoints(self, folder: str | None = None) -> list[paths.Location]:
         """Return every `last.ckpt`, with or without a version, that a run has left in `folder` or in `dirpath`."""
@@ -93,7 +97,7 @@ class CheckpointFiles(Checkpoint):
 
         def progress(path: paths.Location) -> tuple[float, ...]:
             counters = found[path].groupdict()  # Copying a folder changes its files' times, and not their names.
-            return int(counters.get("step", 0)), int(counters.get("epoch", 0)), paths.modified(path)
+            return int(counters.get("step", 0)), int(counters.get("epoch", 0)), saved_at(path)
 
         return sorted(found, key=progress, reverse=True)
 
@@ -105,7 +109,7 @@ class CheckpointFiles(Checkpoint):
         ending = rf"(?:{re.escape(self.CHECKPOINT_JOIN_CHAR)}v\d+)?{re.escape(self.FILE_EXTENSION)}"
         matches = {os.path.join(folder, name): re.fullmatch(pattern + ending, name) for name in names}
         return {
-            paths.location(path, "dirpath"): match for path, match in matches.items() if match and paths.is_file(path)
+            paths.location(path, "dirpath"): match for path, match in matches.items() if match and is_checkpoint(path)
         }
 
     def expect_restarts(self, is_restartable: bool, *, keeps_last: bool) -> None:
@@ -252,11 +256,18 @@ def _was_saved_by_lost_run(trainer: Trainer, path: str) -> bool:
     if trainer.ckpt_path is None or trainer.lightning_module is None or not trainer.is_global_zero:
         return False
     try:
-        earlier = read_checkpoint(paths.location(path, "dirpath"), weights_only=True)
+        earlier = open_file(paths.location(path, "dirpath"), weights_only=True)
+        if not isinstance(earlier, dict) or earlier.get("global_step") != trainer.global_step:
+            return False
+        # Under weight averaging, `state_dict` is the average.
+        then: Any = earlier.get("current_model_state", earlier.get("state_dict", {}))
+        now = trainer.lightning_module.state_dict()
+        tensors = {name: value for name, value in now.items() if type(value) is Tensor or is_sharded(value)}
+        return then.keys() == now.keys() and all(_has_own_part(then[name], tensors[name]) for name in tensors)
     except (CheckpointError, OSError):
         return False
-    # Under weight averaging, `state_dict` is the average.
-    then, now = earlier.get("current_model_state", earlier["state_dict"]), trainer.lightning_module.state_dict()
-    if earlier.get("global_step") != trainer.global_step or then.keys() != now.keys():
-        return False
-    return all(torch.equal(then[name], each.cpu()) for name, each in now.items() if type(each) is Tensor)
+
+
+def _has_own_part(saved: Any, tensor: Tensor) -> bool:
+    """Whether the saved tensor has the values that this rank holds of `tensor`."""
+    return saved.shape == tensor.shape and torch.equal(saved[own_box(tensor)], local_part(tensor).cpu())

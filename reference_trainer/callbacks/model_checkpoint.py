@@ -16,6 +16,7 @@ from reference_trainer._base import paths
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.paths import PathLike, location
 from reference_trainer._base.position import Phase
+from reference_trainer._checkpoint_io.folders import is_checkpoint
 from reference_trainer.callbacks import monitoring
 from reference_trainer.callbacks.callback import KeepsResumeState
 from reference_trainer.callbacks.checkpoint_files import Candidates, moment_of
@@ -214,11 +215,11 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         ranked = state.get("best_k_models", {})
         if paths.is_inside(trainer.ckpt_path or "", self.dirpath or ""):
             moved = moved_to(self.dirpath or "", earlier, state)
-            if all(map(paths.is_file, moved.get("best_k_models", ()))):
+            if all(map(is_checkpoint, moved.get("best_k_models", ()))):
                 return moved
         if not ranked:
             return {}
-        if self._has_default_dirpath and all(map(paths.is_file, ranked)):
+        if self._has_default_dirpath and all(map(is_checkpoint, ranked)):
             # The run goes on in a new version's folder. Its earlier files stay in the ranking, and are never deleted.
             return {name: state[name] for name in _RANKING if name in state and name != "last_model_path"}
         warnings.warn(

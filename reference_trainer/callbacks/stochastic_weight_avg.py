@@ -115,6 +115,8 @@ class StochasticWeightAveraging(Callback):
             self._forget()
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if trainer.strategy.is_sharded:
+            raise _refusal("torch cannot copy a sharded module to average it")
         if len(trainer.optimizers) != 1 or len(trainer.lr_scheduler_configs) > 1:
             raise _refusal("it needs one optimizer, with at most one scheduler")
         if isinstance(self._swa_epoch_start, float) and trainer.epoch_limit == -1:

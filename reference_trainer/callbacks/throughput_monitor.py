@@ -136,7 +136,7 @@ class ThroughputMonitor(Callback):
         if self.length_fn is not None:
             row["lengths"] = latest.items
         if len(window) == self._window_size and latest.time > window[0].time:
-            row |= self._rates(window[0], latest, trainer.world_size)
+            row |= self._rates(window[0], latest, session_of(trainer).ranks.data_size)
         return {f"{stage}{self._separator}{name}": value for name, value in row.items()}
 
     def _rates(self, first: _Totals, latest: _Totals, ranks: int) -> dict[str, float]:

@@ -56,6 +56,11 @@ class WeightAveraging(Callback):
             self._latest_update_step, self._latest_update_epoch = trainer.global_step, trainer.current_epoch - 1
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
+        if trainer.strategy.is_sharded:
+            raise MisconfigurationException(
+                f"`{type(self).__name__}` cannot run with `{type(trainer.strategy).__name__}`: torch cannot copy a "
+                "sharded module. Average clones of its parameters in a `Callback` of your own."
+            )
         device = pl_module.device if self._device is None else self._device
         average = AveragedModel(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
         self._average_model, loaded, self._loaded = average, self._loaded, None

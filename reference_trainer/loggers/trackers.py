@@ -9,9 +9,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, Literal
 
-from reference_trainer._base import paths
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.rewinding import Rewindable
+from reference_trainer._checkpoint_io.folders import as_local, is_checkpoint, saved_at
 from reference_trainer.loggers.logger import Logger
 
 if TYPE_CHECKING:
@@ -74,12 +74,12 @@ class TrackerLogger(Logger, Rewindable):
         is_fixed = saver.save_top_k == -1
         scores |= {path: score for path, score in saver.best_k_models.items() if not (is_fixed and path in self._sent)}
         settings = {name: getattr(saver, name) for name in _SETTINGS}
-        for written, path in sorted((paths.modified(path), path) for path in scores if path and paths.is_file(path)):
+        for written, path in sorted((saved_at(path), path) for path in scores if path and is_checkpoint(path)):
             if self._sent.get(path) != written:
                 score = scores[path]
                 about = {"score": None if score is None else float(score), "original_filename": Path(path).name}
                 aliases = ["latest", "best"] if path == saver.best_model_path else ["latest"]
-                with paths.as_local_file(path) as file:
+                with as_local(path) as file:
                     self._send_checkpoint(file, about, {type(saver).__name__: settings}, aliases)
                 self._sent[path] = written
 

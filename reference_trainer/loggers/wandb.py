@@ -214,7 +214,8 @@ class WandbLogger(TrackerLogger):
     def _send_checkpoint(self, file: Path, about: dict[str, Any], saver: dict[str, Any], aliases: list[str]) -> None:
         name = self._checkpoint_name or f"model-{self.experiment.id}"
         artifact = _wandb().Artifact(name=name, type="model", metadata=about | saver)
-        artifact.add_file(str(file), name="model.ckpt", policy=self.add_file_policy)
+        add = artifact.add_dir if file.is_dir() else artifact.add_file
+        add(str(file), name="model.ckpt", policy=self.add_file_policy)
         self.experiment.log_artifact(artifact, aliases=aliases)
 
     def __getstate__(self) -> dict[str, Any]:

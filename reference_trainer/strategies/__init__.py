@@ -2,12 +2,22 @@
 
 from reference_trainer._base.refusals import refusing
 from reference_trainer.strategies.ddp import DDPStrategy
+from reference_trainer.strategies.fsdp import FSDPStrategy
+from reference_trainer.strategies.model_parallel import ModelParallelStrategy
+from reference_trainer.strategies.parallel import ParallelStrategy
 from reference_trainer.strategies.precision import MixedPrecision, Precision, TruePrecision
 from reference_trainer.strategies.strategy import SingleDeviceStrategy, Strategy
 
-__all__ = ["DDPStrategy", "MixedPrecision", "Precision", "SingleDeviceStrategy", "Strategy", "TruePrecision"]
+__all__ = [
+    "DDPStrategy",
+    "FSDPStrategy",
+    "MixedPrecision",
+    "ModelParallelStrategy",
+    "ParallelStrategy",
+    "Precision",
+    "SingleDeviceStrategy",
+    "Strategy",
+    "TruePrecision",
+]
 
-__getattr__ = refusing(
-    __name__,
-    {"DeepSpeedStrategy FSDPStrategy ModelParallelStrategy ParallelStrategy XLAStrategy": 'Use `strategy="auto"`.'},
-)
+__getattr__ = refusing(__name__, {"DeepSpeedStrategy XLAStrategy": 'Use `strategy="auto"` or `strategy="fsdp"`.'})

@@ -14,6 +14,7 @@ from reference_trainer._base.batches import cast_floats
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._dispatch.default_calls import default_calls
 from reference_trainer._dispatch.dispatcher import Dispatcher
+from reference_trainer._optim.clipping import clip_by_norm, clip_by_value
 from reference_trainer.module import Module
 from spec.interfaces import PrecisionHooks
 
@@ -117,11 +118,11 @@ class Precision(PrecisionHooks):
 
     def clip_grad_by_norm(self, optimizer: Optimizer, clip_val: float) -> None:
         if parameters := self._with_gradients(optimizer):
-            torch.nn.utils.clip_grad_norm_(parameters, clip_val)
+            clip_by_norm(parameters, clip_val)
 
     def clip_grad_by_value(self, optimizer: Optimizer, clip_val: float) -> None:
         if parameters := self._with_gradients(optimizer):
-            torch.nn.utils.clip_grad_value_(parameters, clip_val)
+            clip_by_value(parameters, clip_val)
 
     def main_params(self, optimizer: Optimizer) -> Iterator[Tensor]:
         """Give the parameters whose gradients are clipped."""

@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from reference_trainer._base.paths import Location, Source
+from reference_trainer._base.position import Position
+from reference_trainer._base.settings import Settings
 from reference_trainer._checkpoint_io.files import as_checkpoint
 from reference_trainer._checkpoint_io.plain_types import to_plain_types
 from reference_trainer._checkpoint_io.plugins import CheckpointIO, TorchCheckpointIO
@@ -19,6 +21,8 @@ from reference_trainer._data.transfer import lost_batch
 from reference_trainer._dispatch.default_calls import default_calls
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._distributed.environments import ClusterEnvironment
+from reference_trainer._distributed.layout import Layout
+from reference_trainer._distributed.many_ranks import ManyRanks
 from reference_trainer._optim.configuration import SchedulerConfig, read_configuration
 from reference_trainer._optim.placement import move_state_to_parameters
 from reference_trainer.accelerators import Accelerator
@@ -47,6 +51,10 @@ class Strategy(StrategyHooks):
     global_rank = local_rank = node_rank = 0
     world_size = num_nodes = 1
     is_global_zero = True
+    is_parallel = False
+    """Whether it can run on several processes."""
+    is_sharded = False
+    """Whether each process has only a part of the module."""
     launcher = None
     """Only for programs that read it: no object starts the processes here."""
     parallel_devices: list[torch.device]
@@ -92,6 +100,20 @@ class Strategy(StrategyHooks):
     @lr_scheduler_configs.setter
     def lr_scheduler_configs(self, configs: list[SchedulerConfig]) -> None:
         self.lightning_module.trainer.lr_scheduler_configs = list(configs)
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int] | None:
+        """For a `DistributedSampler` of your own, on several ranks."""
+        return {"num_replicas": self.world_size, "rank": self.global_rank} if self.world_size > 1 else None
+
+    def place(self, layout: Layout) -> None:
+        """The trainer calls this on a parallel strategy, to say which of the job's processes this is."""
+
+    def many_ranks(
+        self, call: str, module: Module, settings: Settings, position: Position, **parts: Any
+    ) -> ManyRanks | None:
+        """Return the job's processes for one entry point, or `None` without a group. `parts` make a `RankParts`."""
+        return None
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         """Call `configure_optimizers`, and train with what it returns from now on."""
@@ -209,8 +231,12 @@ class Strategy(StrategyHooks):
         hooks.strategy_pre_backward(loss)
         loss = hooks.precision_pre_backward(loss, module)
         hooks.precision_backward(loss, module, optimizer, *args, **kwargs)
+        self._complete_backward()
         hooks.precision_post_backward(loss, module)
         hooks.strategy_post_backward(loss)
+
+    def _complete_backward(self) -> None:
+        """Do what is left to do for the gradients, before `on_after_backward` sees them."""
 
     @default_calls("precision.optimizer_step")
     def optimizer_step(self, optimizer: Optimizer, closure: Callable[[], Any], *args: Any, **kwargs: Any) -> Any:

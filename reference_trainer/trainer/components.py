@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -28,16 +29,26 @@ from reference_trainer.loggers import Logger
 from reference_trainer.loggers.logger import DummyLogger
 from reference_trainer.profilers import PassThroughProfiler, Profiler
 from reference_trainer.profilers.lookup import PROFILERS
-from reference_trainer.strategies import DDPStrategy, MixedPrecision, Precision, SingleDeviceStrategy, Strategy
+from reference_trainer.strategies import (
+    DDPStrategy,
+    FSDPStrategy,
+    MixedPrecision,
+    Precision,
+    SingleDeviceStrategy,
+    Strategy,
+)
 from reference_trainer.strategies.precision import DoublePrecision, HalfPrecision
 from reference_trainer.trainer.arguments import bad_argument, whole_number
 from reference_trainer.trainer.cluster import sees_only_own_gpu, take_environment
 from reference_trainer.trainer.logger_setup import default_logger
 
 _FORKING = ("ddp_spawn", "ddp_notebook")
-_DDP_SETTINGS: dict[str, dict[str, Any]] = {
-    **{name: {} for name in ("ddp", "ddp_find_unused_parameters_false", *_FORKING)},
-    "ddp_find_unused_parameters_true": {"find_unused_parameters": True},
+_STRATEGIES: dict[str, Callable[[], Strategy]] = {
+    "single_device": SingleDeviceStrategy,
+    **dict.fromkeys(("ddp", "ddp_find_unused_parameters_false", *_FORKING), DDPStrategy),
+    "ddp_find_unused_parameters_true": partial(DDPStrategy, find_unused_parameters=True),
+    "fsdp": FSDPStrategy,
+    "fsdp_cpu_offload": partial(FSDPStrategy, cpu_offload=True),
 }
 _PLAIN_PARALLEL_DEVICES = vars(Accelerator)["get_parallel_devices"].__func__
 _ANY_DEVICES = ("auto", -1, "-1")
@@ -140,31 +151,33 @@ def read_profiler(given: Any) -> Profiler:
 def build_strategy(
     strategy: Any, accelerator: Any, devices: Any, num_nodes: Any, precision: Any, plugins: Any
 ) -> Strategy:
-    if not isinstance(strategy, Strategy) and strategy not in ("auto", "single_device", *_DDP_SETTINGS):
-        raise bad_argument("strategy", strategy, '"auto", "ddp" or a `Strategy`')
+    if not isinstance(strategy, Strategy) and strategy not in ("auto", *_STRATEGIES):
+        raise bad_argument("strategy", strategy, '"auto", "ddp", "fsdp" or a `Strategy`')
+    built = strategy if isinstance(strategy, Strategy) else _STRATEGIES.get(strategy, SingleDeviceStrategy)()
     if isinstance(strategy, Strategy):
         accelerator, devices = _as_the_strategy_wants(strategy, accelerator, devices)
-    is_ddp = isinstance(strategy, DDPStrategy) or (isinstance(strategy, str) and strategy in _DDP_SETTINGS)
     kind, nodes = _accelerator(accelerator), whole_number("num_nodes", num_nodes, 1)
     environment, plugins = take_environment(strategy, _as_list(plugins))
-    launched = launched_as(environment, nodes) if is_ddp or (strategy == "auto" and devices in _ANY_DEVICES) else None
+    launched = (
+        launched_as(environment, nodes)
+        if built.is_parallel or (strategy == "auto" and devices in _ANY_DEVICES)
+        else None
+    )
     if devices in _ANY_DEVICES:
-        takes_all = is_ddp or devices != "auto"
+        takes_all = built.is_parallel or devices != "auto"
         devices = launched.devices if launched else kind.auto_device_count() if takes_all else 1
     chosen = _devices(kind, devices, sees_one=sees_only_own_gpu(environment))
     several = len(chosen) * nodes > 1 or (launched is not None and launched.size > 1)
-    if several and (not (is_ddp or strategy == "auto") or strategy in _FORKING):
+    if several and (not (built.is_parallel or strategy == "auto") or strategy in _FORKING):
         raise bad_argument("strategy", strategy, '"ddp" or a `DDPStrategy` for several devices or nodes')
-    if isinstance(strategy, Strategy):
-        built = strategy
-    else:
-        built = DDPStrategy(**_DDP_SETTINGS.get(strategy, {})) if is_ddp or several else SingleDeviceStrategy()
+    if several and strategy == "auto":
+        built = DDPStrategy()
     if hasattr(built, "precision_plugin") and not hasattr(built, "parallel_devices"):  # Not an earlier trainer's.
         plugins = [*_as_list(plugins), built.precision_plugin]
     built.accelerator, built.parallel_devices = kind, chosen
     built.cluster_environment = environment
     vars(built)["root_device"] = chosen[0]  # A subclass may have made it a property, which then holds.
-    if isinstance(built, DDPStrategy):
+    if built.is_parallel:
         built.place(find_layout(len(chosen), nodes, environment))
     storage = [each for each in _as_list(plugins) if isinstance(each, CheckpointIO)]
     precisions = [each for each in _as_list(plugins) if isinstance(each, Precision)]

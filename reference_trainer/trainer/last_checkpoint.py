@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from reference_trainer._base import paths
 from reference_trainer._base.errors import CheckpointError
 from reference_trainer._base.paths import Location
+from reference_trainer._checkpoint_io.folders import saved_at
 from reference_trainer._resume.job import Job, batches_of_call
 from reference_trainer._session import Session
 from reference_trainer.callbacks import Checkpoint, ModelCheckpoint
@@ -125,4 +126,4 @@ def _in_other_versions(dirpath: str, version: str) -> Iterator[tuple[str, str]]:
 
 def _newest_first(found: list[Location]) -> list[Location]:
     """A bucket's times are whole seconds, and a later version has the longer or the greater name."""
-    return sorted(found, key=lambda path: (paths.modified(path), len(str(path)), str(path)), reverse=True)
+    return sorted(found, key=lambda path: (saved_at(path), len(str(path)), str(path)), reverse=True)

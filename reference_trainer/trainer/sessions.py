@@ -20,6 +20,7 @@ from reference_trainer._dispatch.closing import ClosingHooks
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._dispatch.hosts import remember_defaults
 from reference_trainer._dispatch.signatures import takes_dataloader_iter
+from reference_trainer._distributed.many_ranks import RankParts
 from reference_trainer._metrics.logger_set import LoggerSet
 from reference_trainer._metrics.store import Collection
 from reference_trainer._optim.tracked import TrackedOptimizers
@@ -29,7 +30,7 @@ from reference_trainer.callbacks.callback import Callback, Checkpoint, attach_ca
 from reference_trainer.callbacks.monitoring import is_real_fit
 from reference_trainer.datamodule import DataModule
 from reference_trainer.module import Module
-from reference_trainer.strategies import DDPStrategy, Precision, Strategy
+from reference_trainer.strategies import Precision, Strategy
 from reference_trainer.trainer.shortcuts import take_shortcuts
 from reference_trainer.trainer.trials import trial_in
 from reference_trainer.trainer.view import AcrossCalls
@@ -74,9 +75,9 @@ def new_session(
     if outer is not None:
         signals = outer.signals
         ranks = outer.ranks
-    elif isinstance(strategy, DDPStrategy) and strategy.world_size > 1 and joins_ranks:
-        parts = {"signals": signals, "stop_requests": requests, "metrics": across_calls.metrics, "profiler": profiler}
-        ranks = strategy.many_ranks(f"`Trainer.{fn}`", module, trainer, position, hooks=hooks, **parts)
+    elif joins_ranks:
+        parts = RankParts(signals, requests, across_calls.metrics, hooks, profiler)
+        ranks = strategy.many_ranks(f"`Trainer.{fn}`", module, trainer, position, **parts._asdict()) or ranks
     stopping = Stopping(trainer, position, requests, ranks, counts_epochs=outer is None)
     transfer = BatchTransfer(hooks, strategy.root_device)
     loaders = LoaderSources(passed, across_calls.loaders, hooks, transfer, trainer, position, ranks, profiler)

@@ -214,7 +214,7 @@ class TrainerView(Settings):
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int] | None:
         """For a `DistributedSampler` of your own, on several ranks."""
-        return {"num_replicas": self.world_size, "rank": self.global_rank} if self.world_size > 1 else None
+        return self.strategy.distributed_sampler_kwargs
 
     @property
     def accelerator(self) -> Accelerator:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from spec.profiling.phases import WAITING_ROW
+from spec.profiling.phases import EXCHANGE_ROW, GATHER_ROW, GATHERED_ROW, WAITING_ROW
 from spec.profiling.record import ProfileRecord
 from spec.profiling.rows import Row
 from spec.profiling.text import count, duration, fitted, fitted_apart
@@ -11,6 +11,7 @@ _MOST_ROWS = 8
 _NAME = 52
 _MOST_RANKS = 12
 _MOST_CAUSES = 3
+_ROWS_OF_WAITING = (WAITING_ROW, GATHER_ROW, GATHERED_ROW, EXCHANGE_ROW)
 _SHOWN = ("fetch", "transfer", "forward", "backward", "optimizer")
 
 
@@ -65,7 +66,8 @@ def across_ranks(profiles: Sequence[ProfileRecord], *, waits_in_backward: bool =
     quickest = min(split["backward"] for split in splits)
     for split in splits if waits_in_backward else ():
         split["waiting"], split["backward"] = split.get("waiting", 0.0) + split["backward"] - quickest, quickest
-    waiting = [split.get("waiting", 0.0) for split in splits]
+    # A rank that is early spends the difference in the next gather of sharded weights.
+    waiting = [split.get("waiting", 0.0) + split.get("sharding", 0.0) for split in splits]
     busy = [profile.wall_time - waited for profile, waited in zip(profiles, waiting, strict=True)]
     order = sorted(range(len(profiles)), key=lambda rank: -busy[rank])
     slowest, fastest = order[0], order[-1]
@@ -79,7 +81,7 @@ def across_ranks(profiles: Sequence[ProfileRecord], *, waits_in_backward: bool =
     lead = duration(busy[slowest] - busy[fastest])
     lines += ["", f"Slowest: rank {slowest}, busy for {lead} longer than rank {fastest}. Most of that is in:"]
     slow, fast = ({row.name: row.self_time for row in profiles[rank].rows()} for rank in (slowest, fastest))
-    excess = {name: seconds - fast.get(name, 0.0) for name, seconds in slow.items() if name != WAITING_ROW}
+    excess = {name: seconds - fast.get(name, 0.0) for name, seconds in slow.items() if name not in _ROWS_OF_WAITING}
     for name, text in fitted_apart(sorted(excess, key=lambda name: -excess[name])[:_MOST_CAUSES], 60).items():
         if excess[name] > 0:
             lines.append(f"  {text} {'+' + duration(excess[name]):>8}")

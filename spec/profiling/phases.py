@@ -11,6 +11,10 @@ from spec.profiling.rows import EVALUATION_SPAN, Row, RowPath
 Part = Literal["training", "evaluation"]
 WAITING_ROW = "[Trainer].wait_for_ranks"
 """Its phase, "waiting", exists only in the profile of one rank among several."""
+GATHER_ROW = "[Shards].gather_weights"
+GATHERED_ROW = "[Shards].wait_for_weights"
+EXCHANGE_ROW = "[Shards].exchange_gradients"
+"""These three are the phase "sharding", which only the profile of a sharded run has."""
 SAMPLED = " (sampled)"
 """How the name of a row ends that is estimated from samples."""
 
@@ -19,6 +23,7 @@ _WHOLE_OWNERS = {
     **dict.fromkeys(("Optimizer", "Scheduler"), "optimizer"),
     **dict.fromkeys(("Workers", "Dataset"), "fetch"),
     **{"Logger": "logging", "Metric": "metrics", "Program": "other", "Python": "gc", "Generation": "generation"},
+    "Shards": "sharding",
 }
 """Owners whose every method is of one phase."""
 _PHASE_OF_OWNER = {"Callback": "callbacks", "Module": "other", "DataModule": "other", "Trainer": "trainer"}

@@ -41,6 +41,10 @@ _PHASES = {
     "other": _Phase("your other code", "Make that code cheaper, or run it less often."),
     "metrics": _Phase("computing metrics", "Compute that metric less often, or on less data."),
     "waiting": _Phase("waiting for other ranks", "Read the profile of the slowest rank."),
+    "sharding": _Phase(
+        "gathering weights and exchanging gradients",
+        "Give each step more samples, accumulate gradients, or keep weights whole for the backward pass.",
+    ),
     "generation": _Phase(
         "generating", "Generate fewer tokens, or more sequences at once, and keep the cache on (`use_cache=True`)."
     ),

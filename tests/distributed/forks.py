@@ -57,7 +57,8 @@ def on_ranks(work, size=2, dying=(), patience=HANG):
                 problem, results[number] = pickle.loads(ready[0].recv_bytes())
             except EOFError:
                 children[number].join()
-                problem, results[number] = None if number in dying else "It died.", children[number].exitcode
+                results[number] = children[number].exitcode
+                problem = None if number in dying else f"It died, with status {results[number]}."
             assert problem is None, f"Rank {number}: {problem}"
     finally:
         for child in children:

@@ -103,6 +103,7 @@ PARTS = [
     Tests("no-sync", "Logging and `watch` do not wait for the card", selection=_here("no_synchronisation")),
     Tests("watch", "`watch` follows autograd's threads and CUDA graphs", selection=_here("watch")),
     Tests("nccl", "The code for several ranks, on a group of one", 120, selection=_here("process_group")),
+    Tests("sharding", "FSDP2 and sharded checkpoints, on a group of one", 120, selection=_here("sharding")),
     Benchmark("overlap", "`overlap_transfer` is over 1.1 times as fast", needs_card=True, command=_OVERLAP),
     Suite("suite", "The conformance suite, with the trainer on the device", float("inf")),
 ]

@@ -16,7 +16,10 @@ import cloudpickle
 import torch
 
 CONTEXT = multiprocessing.get_context("forkserver")
-PRELOADED = ["torch._dynamo", "cloudpickle", "pytest", "pytorch_lightning", "reference_trainer"]
+PRELOADED = [
+    *("torch._dynamo", "cloudpickle", "pytest", "pytorch_lightning", "reference_trainer"),
+    *(f"reference_trainer._distributed.sharding.{name}" for name in ("loading", "policies", "sharding")),
+]
 
 
 def start_child(program, *arguments):

@@ -1,0 +1,203 @@
+"""What the trainer has to know of, and do to, the inner state of torch's FSDP2, which has no public names for it.
+
+A unit is a set of parameters that FSDP gathers together, and whose gradients it exchanges together.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+
+from reference_trainer.profilers import Profiler
+from spec.profiling.phases import EXCHANGE_ROW, GATHER_ROW, GATHERED_ROW
+
+
+class Units:
+    """All of a module's, in the same order on every rank."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self._states = list(dict.fromkeys(_states_in(root)))
+        self._units = [unit for state in self._states for unit in _units_of(state)]
+        self._records = {record.sharded_param: record for unit in self._units for record in unit.fsdp_params}
+        """FSDP's record of each parameter, by the sharded parameter, which is the one that optimizers have."""
+        self._owing: set[Any] = set()
+        """The units that a backward pass has been through since their latest exchange."""
+        self._filled_in: dict[Tensor, bool] = {}
+        """The parameters for which zeros were exchanged, and whether each had no gradient before."""
+        self._used: set[Tensor] = set()
+        self._is_exchanging: bool | None = None
+
+    def __contains__(self, parameter: Tensor) -> bool:
+        return parameter in self._records
+
+    def is_offloaded(self, parameter: Tensor) -> bool:
+        return parameter in self._records and bool(self._records[parameter].offload_to_cpu)
+
+    @contextmanager
+    def followed(self, before_gather: Callable[[int], None], profiler: Profiler, *, fills_in: bool) -> Iterator[None]:
+        """In this block, each gather is announced with its unit's number, and all communication is timed.
+
+        With `fills_in`, a rank exchanges zeros for a gradient that it lacks. FSDP would leave it out, and so add up the
+        gradients of different parameters if the ranks have used different ones.
+        """
+        with ExitStack() as undo:
+            for number, unit in enumerate(self._units):
+                gather = profiler.timed(GATHER_ROW, unit.unshard)
+                wait = profiler.timed(GATHERED_ROW, unit.wait_for_unshard)
+                exchange = profiler.timed(EXCHANGE_ROW, unit.post_backward)
+                replacements = {
+                    "unshard": partial(_gather, unit, gather, partial(before_gather, number)),
+                    "wait_for_unshard": partial(_wait_for_gather, unit, wait),
+                    "post_backward": partial(self._after_backward, unit, unit.post_backward, exchange, fills_in),
+                }
+                for name, replacement in replacements.items():
+                    undo.callback(_put_back, unit, name, vars(unit).get(name))
+                    setattr(unit, name, replacement)
+            yield
+
+    def lend(self, number: int) -> None:
+        """Take part in another rank's gather of that unit."""
+        unit = self._units[number]
+        unit.lazy_init()
+        unit.reshard()
+        unit.unshard(False)
+        unit.wait_for_unshard()
+        unit.reshard()
+
+    def reshard(self) -> None:
+        """Free what FSDP keeps whole for a backward pass. It would outlast an update, and hide the real parameters."""
+        for unit in self._units:
+            unit.reshard()
+
+    def forget_forward_passes(self) -> None:
+        """A backward pass gathers ahead by this history, which differs between ranks after an uneven evaluation."""
+        for unit in self._units:
+            getattr(unit.comm_ctx, "post_forward_order", []).clear()
+            unit._post_forward_indices.clear()
+
+    def set_exchanging(self, is_exchanging: bool) -> None:
+        """Say whether backward passes exchange their gradients, or leave each rank to add up its own."""
+        if is_exchanging != self._is_exchanging:
+            self._is_exchanging = is_exchanging
+            for unit in self._units:
+                unit.reduce_grads = is_exchanging
+                unit.all_reduce_grads = is_exchanging
+
+    def exchange_pending(self) -> None:
+        """Exchange what earlier backward passes have left, in units that the latest did not go through."""
+        self.set_exchanging(True)
+        for root in (state for state in self._states if state._is_root) if self._owing else ():
+            root._root_post_backward_final_callback()
+
+    def drop_pending(self) -> None:
+        self._owing.clear()
+        for record in self._records.values():
+            record.unsharded_accumulated_grad = None
+            if hasattr(record, "_unsharded_param"):
+                record.unsharded_param.grad = None
+
+    def pending_gradient(self, parameter: Tensor) -> Tensor | None:
+        """Return this rank's own gradient of the whole parameter, if it has not been exchanged yet."""
+        return _pending(self._records[parameter])
+
+    def prepare_for_pending(self) -> None:
+        """Have FSDP make its whole parameters, which pending gradients belong to. All ranks have to call this."""
+        for number in range(len(self._units)):
+            self.lend(number)
+
+    def whole_parameter(self, parameter: Tensor) -> Tensor:
+        """Return the one that steps compute with. It has no memory while its unit is sharded."""
+        found: Tensor = self._records[parameter].unsharded_param
+        return found
+
+    def set_pending_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
+        self._records[parameter].unsharded_accumulated_grad = gradient
+
+    def expect_exchange(self, numbers: list[int]) -> None:
+        self._owing = {self._units[number] for number in numbers if number < len(self._units)}
+
+    def owing(self) -> list[int]:
+        """Return the numbers of the units that have pending gradients on some rank."""
+        return [number for number, unit in enumerate(self._units) if unit in self._owing] if self._owing else []
+
+    def take_unused(self) -> list[Tensor]:
+        """Return the parameters that have a gradient only because this rank filled in zeros, since the last call."""
+        unused = [parameter for parameter, had_none in self._filled_in.items() if had_none]
+        unused = [parameter for parameter in unused if parameter not in self._used]
+        self._filled_in.clear()
+        self._used.clear()
+        return unused
+
+    def _after_backward(
+        self, unit: Any, plain: Callable[[], None], exchange: Callable[[], None], fills_in: bool, *unused: Any
+    ) -> None:
+        if unit._training_state.name == "PRE_BACKWARD":
+            self._owing.add(unit)
+        if not (unit.reduce_grads and unit in self._owing):
+            plain()
+            return
+        self._owing.remove(unit)
+        if fills_in:
+            self._fill_in(unit)
+        exchange()
+
+    def _fill_in(self, unit: Any) -> None:
+        records = [record for record in unit.fsdp_params if record.sharded_param.requires_grad]
+        added_up = [record.unsharded_accumulated_grad for record in records]
+        dtype = next((gradient.dtype for gradient in added_up if gradient is not None), None)
+        for record in records:
+            parameter = record.sharded_param
+            gradient = _pending(record)
+            if gradient is None:
+                self._filled_in.setdefault(parameter, parameter.grad is None)
+                record.unsharded_accumulated_grad = torch.zeros_like(record.unsharded_param, dtype=dtype)
+                continue
+            self._used.add(parameter)
+            if dtype is not None and gradient.dtype != dtype:  # A unit's gradients travel in one buffer.
+                record.unsharded_accumulated_grad = gradient.to(dtype)
+                record.unsharded_param.grad = None
+
+
+def is_gathered(module: Any) -> bool:
+    """Whether the parameters that `fully_shard(module)` took are whole at the moment."""
+    return all(unit.is_unsharded for unit in _units_of(module._get_fsdp_state()))
+
+
+def _states_in(root: nn.Module) -> Iterator[Any]:
+    return (module._get_fsdp_state() for module in root.modules() if isinstance(module, FSDPModule))
+
+
+def _units_of(state: Any) -> list[Any]:
+    """In older releases of torch, a module has one at most."""
+    if hasattr(state, "_fsdp_param_groups"):
+        return list(state._fsdp_param_groups)
+    return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
+
+
+def _pending(record: Any) -> Tensor | None:
+    gradient: Tensor | None = record.unsharded_accumulated_grad
+    if gradient is None and hasattr(record, "_unsharded_param"):
+        gradient = record.unsharded_param.grad
+    return gradient
+
+
+def _gather(unit: Any, gather: Callable[[bool], None], announce: Callable[[], None], async_op: bool = False) -> None:
+    if not unit.is_unsharded and unit._all_gather_result is None:
+        announce()
+        gather(async_op)
+
+
+def _wait_for_gather(unit: Any, wait: Callable[[], None]) -> None:
+    if unit._all_gather_result is not None:
+        wait()
+
+
+def _put_back(unit: Any, name: str, earlier: object) -> None:
+    if earlier is None:
+        delattr(unit, name)
+    else:
+        setattr(unit, name, earlier)
