@@ -102,7 +102,7 @@ def _gives_ranks(environment: ClusterEnvironment) -> bool:
     if is_torchrun(environment) and is_built_in(environment):
         return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
     if is_built_in(environment):  # Ranks that were started by hand, as Lightning describes it.
-        return {"LOCAL_RANK", "NODE_RANK", "MASTER_PORT"} <= os.environ.keys()
+        return {"LOCAL_RANK", "NODE_RANK"} <= os.environ.keys()
     # A rank that the trainer has started has `LOCAL_RANK` too, and must meet rank 0 where that waits.
     return environment.creates_processes_externally and STARTED_BY_TRAINER not in os.environ
 

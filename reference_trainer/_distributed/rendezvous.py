@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._distributed import process_groups
-from reference_trainer._distributed.environments import is_slurm
+from reference_trainer._distributed.environments import is_built_in, is_slurm
 from reference_trainer._distributed.layout import Layout
 from reference_trainer._distributed.step_store import store_of_step
 from reference_trainer._distributed.stores import tcp_store
@@ -29,7 +29,7 @@ def connect(layout: Layout, timeout: timedelta) -> dist.Store:
 
 
 def _address(layout: Layout) -> tuple[str, int]:
-    if layout.cluster is not None:
+    if layout.cluster is not None and not is_built_in(layout.cluster):  # Its defaults would not bring ranks together.
         return layout.cluster.main_address, int(layout.cluster.main_port)
     if missing := [name for name in ("MASTER_ADDR", "MASTER_PORT") if not os.environ.get(name)]:
         raise MisconfigurationException(f"The ranks cannot find each other without {missing[0]}. Use `torchrun`.")
