@@ -85,6 +85,11 @@ def test_the_ranks_meet_on_the_first_node_of_their_step(nodes, first):
         (BATCH, {"devices": 3}, (0, 0, 0, 3)),
         (BATCH | {"SLURM_STEP_ID": 0xFFFFFFFA, "ENVIRONMENT": ""}, {"devices": 3}, (0, 0, 0, 3)),  # `salloc`'s shell.
         (task(0, 0, 0, 1, "1"), {"devices": 3}, (0, 0, 0, 3)),
+        (
+            {"LOCAL_RANK": 1, "NODE_RANK": 1},  # Started by hand.
+            {"devices": 2, "num_nodes": 2, "plugins": LightningEnvironment()},
+            (3, 1, 1, 4),
+        ),
         ({}, {"devices": 3, "plugins": SLURMEnvironment()}, (0, 0, 0, 3)),
     ],
 )

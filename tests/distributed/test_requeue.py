@@ -34,6 +34,12 @@ class Scheduler:
         self.stop_at = None
         self.stop_with = WARNING
         self.scontrol("exit 0")
+        self.squeue("COMPLETING N/A")
+
+    def squeue(self, answer):
+        file = self.folder / "squeue"
+        file.write_text(f"#!/bin/sh\necho {answer}\n")
+        file.chmod(0o755)
 
     def scontrol(self, ending):
         file = self.folder / "scontrol"
@@ -199,11 +205,17 @@ def test_a_script_of_several_calls_trains_no_batch_twice(slurm, stop_at, left):
     assert (slurm.batches, slurm.requests) == (left, ["requeue 7"])
 
 
-def test_pre_emption_saves_and_leaves_the_requeue_to_slurm(slurm):
+@pytest.mark.parametrize(
+    ("state", "requests"),
+    [("COMPLETING 2030-01-02T03:04:05", []), ("RUNNING N/A", []), ("RUNNING 2030-01-02T03:04:05", ["requeue 7"])],
+    ids=["requeued by SLURM", "sent by hand", "in a grace time"],
+)
+def test_sigterm_saves_and_requeues_only_a_job_that_slurm_would_lose(slurm, state, requests):
+    slurm.squeue(state)
     expected = uninterrupted(slurm, one_fit)
     assert slurm.start(one_fit, stop_at=5, stop_with=signal.SIGTERM) == 143
     assert (slurm.start(one_fit, 1), outputs()) == expected
-    assert (slurm.batches, slurm.requests) == (3, [])
+    assert (slurm.batches, slurm.requests) == (3, requests)
 
 
 @pytest.mark.parametrize(("program", "left"), [(with_checkpoints, 4), (one_fit, 6)])

@@ -51,6 +51,7 @@ KillWait=60
 NodeName={nodes[0]} NodeHostname=localhost NodeAddr=127.0.0.1 Port=6818 CPUs=4
 NodeName={nodes[1]} NodeHostname=localhost NodeAddr=127.0.0.1 Port=6819 CPUs=4
 PartitionName=usual Nodes=ALL Default=YES PriorityTier=1
+PartitionName=gentle Nodes=ALL PriorityTier=1 GraceTime=200
 PartitionName=urgent Nodes=ALL PriorityTier=2
 """
 

@@ -89,13 +89,24 @@ def test_a_job_on_two_nodes_is_warned_twice(cluster, two_ranks):
     assert not list(Path().glob("*.finished"))
 
 
-def test_a_job_that_is_pre_empted(cluster, two_ranks):
+@pytest.mark.parametrize("partition", ["usual", "gentle"])
+def test_a_job_that_is_pre_empted(cluster, two_ranks, partition):
     os.environ["PAUSES"] = "[5]"
-    job = cluster.submit(*ONE_NODE, SBATCH)
+    job = cluster.submit(f"--partition={partition}", *ONE_NODE, SBATCH)
     wait_for_pause(cluster, job)
     cluster.submit("--partition=urgent", "--nodes=2", "--exclusive", "--wrap", "true")
     assert check_end(cluster, job, restarts=1) == two_ranks
-    assert "PREEMPTION" in output()
+    assert (f"SLURM job {job} is requeued." in output()) == (partition == "gentle")
+
+
+def test_a_cancelled_job_saves_and_stays_cancelled(cluster):
+    os.environ["PAUSES"] = "[2]"
+    job = cluster.submit("--wrap", "srun python train.py")
+    wait_for_pause(cluster, job)
+    cluster.run("scancel", job)
+    end = cluster.wait_for_end(job)
+    assert (end["JobState"], end["Restarts"]) == ("CANCELLED", "0")
+    assert Path("lightning_logs/version_0/checkpoints/last.ckpt").exists()
 
 
 def test_torchrun_under_srun(cluster, two_ranks):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -57,21 +58,31 @@ class QueuedCall(Unqueued):
         try:
             yield
         except BaseException as error:
-            signals = self._session.signals
-            self._program.is_stopped |= bool(signals.received or signals.caught_here)
-            if self._is_warned() and not self._is_saving:  # After a failed save, the job needs someone's help.
-                self._requeue(is_orderly=error is signals.orderly_exit)
+            self._program.is_stopped |= bool(self._signal())
+            is_by_slurm = self._signal() in (self._warning, signal.SIGTERM)
+            if is_by_slurm and not self._is_saving:  # After a failed save, the job needs someone's help.
+                self._requeue(is_orderly=error is self._session.signals.orderly_exit)
             raise
         finally:
             IS_IN_CALL.reset(token)
 
-    def _is_warned(self) -> bool:
+    def _signal(self) -> int:
         signals = self._session.signals
-        return (signals.received or signals.caught_here) == self._warning
+        return signals.received or signals.caught_here
+
+    def _is_warned(self) -> bool:
+        return self._signal() == self._warning
 
     def _requeue(self, *, is_orderly: bool) -> None:
-        outlast_sigterm()
+        """SIGTERM may also be from `scancel`, or from a requeue that is under way."""
+        ranks, program = self._session.ranks, self._program
+        is_first = not (ranks.rank or rank_zero_only.rank)
+        is_due = self._is_warned() or (is_first and program.is_in_grace_time())
         if is_orderly:
-            self._session.ranks.on_any("the requeue", True)  # No rank is still cleaning up when SLURM ends the job.
-        if not (self._session.ranks.rank or rank_zero_only.rank):
-            self._program.requeue()
+            is_due = ranks.on_any("a look at the queue", is_due)
+        if is_due:
+            outlast_sigterm()
+        if is_due and is_orderly:
+            ranks.on_any("the requeue", True)  # No rank is still cleaning up when SLURM ends the job.
+        if is_due and is_first:
+            program.requeue()

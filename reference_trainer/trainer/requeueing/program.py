@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,6 +23,7 @@ from reference_trainer.trainer.requeueing.journal import Entry, Journal
 
 _MOST_IDLE_ATTEMPTS = 3
 _SCONTROL_SECONDS = 60
+_SQUEUE_SECONDS = 10
 
 
 class _Kept(NamedTuple):
@@ -76,6 +78,15 @@ class Program:
                 f"`scontrol requeue {self.job}`, or pass its checkpoint as `ckpt_path` in a new job."
             )
         return self._is_requeued
+
+    def is_in_grace_time(self) -> bool:
+        """Whether SLURM has chosen the job for pre-emption, and lets it run on. An exit then counts as a failure."""
+        command = ["squeue", "--noheader", f"--jobs={self.job}", "--Format=State,PreemptTime"]
+        try:
+            answer = subprocess.run(command, capture_output=True, timeout=_SQUEUE_SECONDS).stdout
+        except (OSError, subprocess.TimeoutExpired):
+            return False
+        return re.match(rb"\s*RUNNING\s.*\d", answer) is not None
 
     def _lack_of_progress(self) -> str | None:
         """A job whose test, say, takes longer than its time limit would otherwise be requeued for ever."""
