@@ -31,8 +31,8 @@ class _Job:
         self._ranks = None
         store = dist.HashStore() if layout.size == 1 else self._meet(layout, timeout)
         self._pid = os.getpid()
-        atexit.unregister(self._leave)
-        atexit.register(self._leave)  # Runs before `Launch` waits for the others, who may be waiting for this.
+        atexit.unregister(self.leave)
+        atexit.register(self.leave)  # Runs before `Launch` waits for the others, who may be waiting for this.
         owned = not dist.is_initialized()
         if owned:
             dist.init_process_group(backend, store=store, rank=layout.rank, world_size=layout.size, timeout=timeout)
@@ -61,7 +61,7 @@ class _Job:
     def _is_exiting(self) -> bool:
         return self._ranks is not None and self._ranks.has_exited
 
-    def _leave(self) -> None:
+    def leave(self) -> None:
         if self._ranks is not None and os.getpid() == self._pid:
             self._ranks.close()
 
@@ -70,3 +70,4 @@ _JOB = _Job()
 join = _JOB.join
 is_open = _JOB.is_open
 has_met = _JOB.has_met
+leave = _JOB.leave

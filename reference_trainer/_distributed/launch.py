@@ -34,7 +34,7 @@ class Launch:
     def __init__(self, size: int, is_over: Callable[[], bool], is_exiting: Callable[[], bool]) -> None:
         _check_launchable()
         self._store, port = store_on_free_port(LOOPBACK)
-        _describe_job(size, port)
+        describe_job(size, port)
         self._children = _start_others(size)
         self._is_over = is_over
         self._is_exiting = is_exiting
@@ -106,9 +106,13 @@ def follow_first_rank() -> None:
         threading.Thread(target=follow, args=(int(parent),), name="follow rank 0", daemon=True).start()
 
 
+def is_interactive() -> bool:
+    return hasattr(sys, "ps1") or "ipykernel" in sys.modules or sys.argv[:1] in ([], [""], ["-"])
+
+
 def _check_launchable() -> None:
-    if hasattr(sys, "ps1") or "ipykernel" in sys.modules or sys.argv[0] in ("", "-"):
-        problem = "A notebook or a prompt cannot be run again for each rank. Move the code to a script"
+    if is_interactive():
+        problem = 'A notebook or a prompt cannot be run again for each rank. Use a script or `strategy="ddp_fork"`'
     elif os.environ.get("OMPI_COMM_WORLD_SIZE", "1") != "1":
         problem = "The tasks of `mpirun` would each start a job. Let it run one `torchrun` on each node"
     elif dist.is_initialized():
@@ -118,9 +122,9 @@ def _check_launchable() -> None:
     raise MisconfigurationException(f"{problem}, or pass `devices=1`.")
 
 
-def _describe_job(size: int, port: int) -> None:
+def describe_job(size: int, port: int, rank: int = 0) -> None:
     """From here on, this process has the environment that `torchrun` would have given it."""
-    numbers = {"RANK": 0, "LOCAL_RANK": 0, "GROUP_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
+    numbers = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(number) for name, number in numbers.items()})
     os.environ.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
     os.environ[STARTED_BY_TRAINER] = "1"

@@ -45,6 +45,7 @@ class DDPStrategy(ParallelStrategy[Wrapping]):
         precision_plugin: Precision | None = None,
         process_group_backend: str | None = None,
         timeout: timedelta = DEFAULT_TIMEOUT,
+        start_method: str = "popen",
         find_unused_parameters: bool | None = None,
         static_graph: bool | None = None,
         gradient_as_bucket_view: bool | None = None,
@@ -70,6 +71,7 @@ class DDPStrategy(ParallelStrategy[Wrapping]):
         if unknown := sorted(settings.keys() - known):
             raise MisconfigurationException(f"`DDPStrategy` does not support {unknown}. Leave them out.")
         self.settings = settings
+        self.start_method = start_method
 
     @property
     def model(self) -> torch.nn.Module:

@@ -59,6 +59,8 @@ class Strategy(StrategyHooks):
     """Only for programs that read it: no object starts the processes here."""
     parallel_devices: list[torch.device]
     """Those of all the ranks on this node."""
+    start_method = "popen"
+    """Without a launcher, the script is run again for each rank. Or this names a start method of `multiprocessing`."""
     restore_checkpoint_after_setup = False
     """Whether a checkpoint is loaded after `setup`, and not before it."""
     lightning_restore_optimizer = True

@@ -42,10 +42,9 @@ from reference_trainer.trainer.arguments import bad_argument, whole_number
 from reference_trainer.trainer.cluster import sees_only_own_gpu, take_environment
 from reference_trainer.trainer.logger_setup import default_logger
 
-_FORKING = ("ddp_spawn", "ddp_notebook")
 _STRATEGIES: dict[str, Callable[[], Strategy]] = {
     "single_device": SingleDeviceStrategy,
-    **dict.fromkeys(("ddp", "ddp_find_unused_parameters_false", *_FORKING), DDPStrategy),
+    **dict.fromkeys(("ddp", "ddp_find_unused_parameters_false"), DDPStrategy),
     "ddp_find_unused_parameters_true": partial(DDPStrategy, find_unused_parameters=True),
     "fsdp": FSDPStrategy,
     "fsdp_cpu_offload": partial(FSDPStrategy, cpu_offload=True),
@@ -168,7 +167,7 @@ def build_strategy(
         devices = launched.devices if launched else kind.auto_device_count() if takes_all else 1
     chosen = _devices(kind, devices, sees_one=sees_only_own_gpu(environment))
     several = len(chosen) * nodes > 1 or (launched is not None and launched.size > 1)
-    if several and (not (built.is_parallel or strategy == "auto") or strategy in _FORKING):
+    if several and not (built.is_parallel or strategy == "auto"):
         raise bad_argument("strategy", strategy, '"ddp" or a `DDPStrategy` for several devices or nodes')
     if several and strategy == "auto":
         built = DDPStrategy()

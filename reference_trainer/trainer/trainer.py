@@ -43,6 +43,8 @@ from reference_trainer.trainer.arguments import batch_amount, whole_number, whol
 from reference_trainer.trainer.checkpoint_choice import CheckpointPath
 from reference_trainer.trainer.entry_point import EntryPoint
 from reference_trainer.trainer.sessions import new_session
+from reference_trainer.trainer.spawning import run_spawned
+from reference_trainer.trainer.start_methods import has_to_spawn, read_start_method, sparing_cuda
 from reference_trainer.trainer.view import AcrossCalls, TrainerView
 from spec import REGISTRY, Registry, Stage
 
@@ -171,8 +173,10 @@ class Trainer(TrainerView):
         if not isinstance(registry, Registry):
             raise arguments.bad_argument("registry", registry, "a `spec.Registry`")
         self.registry = registry
-        strategy = strategy.lower() if isinstance(strategy, str) else strategy
-        self.strategy = components.build_strategy(strategy, accelerator, devices, num_nodes, precision, plugins)
+        strategy, start_method = read_start_method(strategy)
+        with sparing_cuda(start_method):
+            self.strategy = components.build_strategy(strategy, accelerator, devices, num_nodes, precision, plugins)
+        self.strategy.start_method = start_method
         self.sync_batchnorm, self.use_distributed_sampler = sync_batchnorm, use_distributed_sampler
         self.overlap_transfer = check_overlap(overlap_transfer, self.strategy.root_device, self.prefetch_batches)
         callbacks = components.with_built_ins(
@@ -211,6 +215,10 @@ class Trainer(TrainerView):
 
         With `ckpt_path`, which is a path, `"last"` or `"best"`, go on from that checkpoint.
         """
+        if has_to_spawn(self.strategy):
+            data = (train_dataloaders, val_dataloaders, datamodule)
+            self._in_children(TrainerFn.FITTING, model, *data, ckpt_path, weights_only)
+            return
         if isinstance(train_dataloaders, DataModule) and datamodule is None:
             train_dataloaders, datamodule = None, train_dataloaders
         call = self._new_call(TrainerFn.FITTING, model, datamodule, train=train_dataloaders, val=val_dataloaders)
@@ -240,6 +248,10 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
         """Run validation once, and return each loader's epoch metrics. `verbose` prints them too."""
+        if has_to_spawn(self.strategy):
+            return self._in_children(
+                TrainerFn.VALIDATING, model, dataloaders, ckpt_path, verbose, datamodule, weights_only
+            )
         call = self._new_evaluation(TrainerFn.VALIDATING, model, datamodule, "val", dataloaders)
         ckpt_path = self._best_unless_given(model, ckpt_path)
         return self._evaluate(call, ckpt_path, weights_only, verbose)
@@ -254,6 +266,10 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> list[dict[str, float]]:
         """Run the test once, and return each loader's epoch metrics. `verbose` prints them too."""
+        if has_to_spawn(self.strategy):
+            return self._in_children(
+                TrainerFn.TESTING, model, dataloaders, ckpt_path, verbose, datamodule, weights_only
+            )
         call = self._new_evaluation(TrainerFn.TESTING, model, datamodule, "test", dataloaders)
         ckpt_path = self._best_unless_given(model, ckpt_path)
         return self._evaluate(call, ckpt_path, weights_only, verbose)
@@ -268,6 +284,14 @@ class Trainer(TrainerView):
         weights_only: bool | None = None,
     ) -> list[Any] | None:
         """Return the result of `predict_step` for each batch; with several loaders, a list of them for each."""
+        if has_to_spawn(self.strategy):
+            if return_predictions:
+                raise MisconfigurationException(
+                    "Spawned ranks keep their shares of the predictions. Leave `return_predictions` out, and write "
+                    "them with a `BasePredictionWriter`."
+                )
+            self._in_children(TrainerFn.PREDICTING, model, dataloaders, datamodule, False, ckpt_path, weights_only)
+            return None
         call = self._new_evaluation(TrainerFn.PREDICTING, model, datamodule, "predict", dataloaders)
         ckpt_path = self._best_unless_given(model, ckpt_path)
 
@@ -386,12 +410,23 @@ class Trainer(TrainerView):
         )
         return "best"
 
+    def _in_children(self, fn: TrainerFn, model: Any, *arguments: Any) -> list[dict[str, float]]:
+        """Have new processes make the call. `arguments` are those after the module, in order."""
+        module = getattr(model, "_orig_mod", self._given_or_latest(fn, model))
+        _check_classes(fn, module, None)
+        self.datamodule = next((each for each in arguments if isinstance(each, DataModule)), self.datamodule)
+        results: list[dict[str, float]] = run_spawned(self, getattr(Trainer, fn), module, (model, *arguments))
+        return results
+
+    def _given_or_latest(self, fn: TrainerFn, model: Any) -> Any:
+        if model is None and (model := self.lightning_module) is None:
+            raise MisconfigurationException(f"This trainer has run no module yet. Pass one: `trainer.{fn}(model)`.")
+        return model
+
     def _new_evaluation(self, fn: TrainerFn, model: Any, datamodule: Any, name: str, loaders: Any) -> EntryPoint:
         if isinstance(loaders, DataModule) and datamodule is None:
             loaders, datamodule = None, loaders
-        if model is None and (model := self.lightning_module) is None:
-            raise MisconfigurationException(f"This trainer has run no module yet. Pass one: `trainer.{fn}(model)`.")
-        return self._new_call(fn, model, datamodule, **{name: loaders})
+        return self._new_call(fn, self._given_or_latest(fn, model), datamodule, **{name: loaders})
 
     def _new_call(
         self, fn: TrainerFn, model: Any, datamodule: Any, joins_ranks: bool = True, **loaders: Any
@@ -400,15 +435,14 @@ class Trainer(TrainerView):
             raise MisconfigurationException(
                 f"`Trainer.{fn}` was called from inside this trainer's `{self.state.fn}`. Call it afterwards."
             )
+        if joins_ranks and has_to_spawn(self.strategy):
+            raise MisconfigurationException(
+                "A `Tuner` cannot search in spawned ranks. Give it a trainer for one device."
+            )
         compiler = None
         if isinstance(model, torch.nn.Module) and type(model).__name__ == "OptimizedModule":  # From `torch.compile`.
             model, compiler = model._orig_mod, model.dynamo_ctx  # noqa: SLF001
-        for given, kind in ((model, Module), (datamodule, DataModule)):
-            if not isinstance(given, kind) and (given is not None or kind is Module):
-                raise TypeError(
-                    f"`Trainer.{fn}` needs a `reference_trainer.{kind.__name__}`, not {type(given).__name__}."
-                    + advice_for(given)
-                )
+        _check_classes(fn, model, datamodule)
         if datamodule is not None and any(given is not None for given in loaders.values()):
             raise MisconfigurationException(f"`Trainer.{fn}` got both loaders and a datamodule. Pass only one of them.")
         self._session = new_session(self, self._across_calls, fn, model, datamodule, loaders, joins_ranks=joins_ranks)
@@ -426,6 +460,15 @@ class Trainer(TrainerView):
             width = max(map(len, values))
             print(f"Results of {fn}", *(f"  {name:<{width}}  {values[name]:.6g}" for name in sorted(values)), sep="\n")
         return results
+
+
+def _check_classes(fn: TrainerFn, model: Any, datamodule: Any) -> None:
+    for given, kind in ((model, Module), (datamodule, DataModule)):
+        if not isinstance(given, kind) and (given is not None or kind is Module):
+            raise TypeError(
+                f"`Trainer.{fn}` needs a `reference_trainer.{kind.__name__}`, not {type(given).__name__}."
+                + advice_for(given)
+            )
 
 
 def _as_count(fast_dev_run: int | bool) -> int:

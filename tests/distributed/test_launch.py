@@ -136,7 +136,7 @@ def test_a_failure_of_one_rank_ends_the_job(start, ending, message):
     ("flags", "variables", "message"),
     [
         ({"num_nodes": 2}, {}, "needs a launcher"),
-        ({"devices": 2, "strategy": "ddp_spawn"}, {}, "ddp_spawn"),
+        ({"devices": 2, "strategy": L.strategies.DDPStrategy(start_method="clone")}, {}, "start methods"),
         ({"devices": 2, "strategy": L.strategies.SingleDeviceStrategy()}, {}, "for several devices"),
         ({"devices": [0, 0]}, {}, "different indices"),
         ({"devices": "two"}, {}, "a number from 1 up"),
@@ -160,5 +160,5 @@ def test_a_job_that_cannot_work_is_refused(monkeypatch, flags, variables, messag
 def test_a_prompt_cannot_launch(monkeypatch):
     monkeypatch.setattr("reference_trainer._distributed.launch._start_others", pytest.fail)
     monkeypatch.setattr(sys, "ps1", ">>> ", raising=False)
-    with pytest.raises(MisconfigurationException, match="Move the code to a script"):
-        trainer(devices=2).fit(Regression(), loader())
+    with pytest.raises(MisconfigurationException, match="Use a script or"):
+        trainer(devices=2, strategy="ddp").fit(Regression(), loader())
