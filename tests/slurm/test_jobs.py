@@ -109,6 +109,18 @@ def test_a_cancelled_job_saves_and_stays_cancelled(cluster):
     assert Path("lightning_logs/version_0/checkpoints/last.ckpt").exists()
 
 
+def test_a_sharded_job_is_warned_in_its_fit_and_in_its_test(cluster):
+    os.environ["STRATEGY"] = "fsdp"
+    expected = check_end(cluster, cluster.submit(*ONE_NODE, SBATCH), restarts=0)
+    os.environ["PAUSES"] = '[5, "test"]'
+    job = cluster.submit(*ONE_NODE, SBATCH)
+    for restarts in range(2):
+        wait_for_pause(cluster, job, restarts)
+        cluster.run("scancel", "--signal=USR1", job)
+    assert check_end(cluster, job, restarts=2) == expected
+    assert not [*Path().glob("*.finished"), *Path().glob("*.ckpt")]
+
+
 def test_torchrun_under_srun(cluster, two_ranks):
     os.environ["PAUSES"] = "[5]"
     launcher = "python -m torch.distributed.run --signals-to-handle=SIGTERM,SIGINT,SIGUSR1 --nproc-per-node=2"

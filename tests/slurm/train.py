@@ -13,7 +13,7 @@ import reference_trainer as L
 from reference_trainer.loggers import CSVLogger
 from reference_trainer.module import session_of
 from reference_trainer.utilities import rank_zero_only
-from tests.programs import Regression, loader, weights
+from tests.programs import Regression, loader
 
 JOB = os.environ["SLURM_JOB_ID"]
 RESTARTS = int(os.environ.get("SLURM_RESTART_COUNT", 0))
@@ -29,12 +29,18 @@ class Model(Regression):
     def training_step(self, batch, batch_idx):
         if self.global_rank == 0:
             note("steps", self.global_step)
-        if self.global_rank == 0 and self.global_step in PAUSES:
+        self.pause_if_due(self.global_step)
+        self.log("loss", loss := self.loss(batch), on_epoch=True)
+        return loss
+
+    def on_test_start(self):
+        self.pause_if_due("test")
+
+    def pause_if_due(self, place):
+        if self.global_rank == 0 and place in PAUSES:
             Path(f"paused-{JOB}-{RESTARTS}").touch()
             while not session_of(self.trainer).signals.caught_here:
                 time.sleep(0.05)
-        self.log("loss", loss := self.loss(batch), on_epoch=True)
-        return loss
 
 
 if __name__ == "__main__":
@@ -48,6 +54,7 @@ if __name__ == "__main__":
     torch.manual_seed(int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)))
     trainer = L.Trainer(
         accelerator="cpu",
+        strategy=os.environ.get("STRATEGY", "auto"),
         devices=options.devices,
         num_nodes=options.nodes,
         max_epochs=3,
@@ -58,4 +65,6 @@ if __name__ == "__main__":
     trainer.fit(model, DataLoader(loader(8).dataset, batch_size=2, shuffle=True, num_workers=1), loader(2))
     trainer.test(model, loader(2))
     log = Path(trainer.log_dir, "metrics.csv")
-    rank_zero_only(lambda: note("result", [weights(model), log.read_text()]))()
+    weights = [getattr(tensor, "full_tensor", tensor.clone)().tolist() for tensor in model.state_dict().values()]
+    if trainer.is_global_zero:
+        note("result", [weights, log.read_text()])
