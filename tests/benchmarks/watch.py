@@ -1,9 +1,13 @@
 """What watching costs a Lightning step, beside TraceML: `python -m tests.benchmarks.watch`.
 
-Each tool runs this file as its program. A step costs the CPU time of all the tool's threads and processes, from the
-third epoch to the last. A machine's speed drifts within seconds, so that is divided by the time of a fixed piece of
-work, which no tool observes. For the tiny step it is done between the epochs. The long step is the tiny one with that
-work in it: products of matrices that are large enough to push the rest out of the processor's caches.
+Each tool runs this file as its program, and so does Python alone. A machine's speed drifts within seconds, so they all
+run at once and take short turns on one core. A step costs the CPU time of all the tool's threads and processes, from
+the third epoch to the last. That includes what a tool does by the clock while it waits, which overstates its cost. So
+the training process's time in its own turns is printed too, which understates it.
+
+The long step is the tiny one with products of matrices in it, which push the rest out of the processor's caches. No
+tool observes those, and their speed depends on where in memory a process has them. So they count for every tool as
+they took alone.
 """
 
 import argparse
@@ -16,90 +20,146 @@ import sys
 import tempfile
 import time
 import timeit
+from contextlib import ExitStack, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-STEPS, WARM_UP_EPOCHS = 50, 2
+STEPS = 50
+WARM_UP_EPOCHS = 2
+ROWS = 32
+WIDTH = 1024
+TOOLS = ("watch", "TraceML", "alone")
+PATIENCE = 180
+"""In seconds, for a program to start, to take its turn or to end."""
 
 
 class Size(NamedTuple):
     epochs: int
-    rows: int
-    width: int
-    seconds: float
-    """The fixed work: products of `rows` by `width` with `width` by `width`, for about so long."""
-    is_in_step: bool
+    steps_per_turn: int
+    rounds: int
     layers: int = 3
     """Each has two parameter tensors."""
+    seconds_of_products: float = 0.0
 
 
 SIZES = {
-    "tiny": Size(100, 4, 8, 0.008, is_in_step=False),
-    "20 ms": Size(14, 32, 1024, 0.0185, is_in_step=True),
-    "2,000 tensors": Size(10, 4, 8, 0.008, is_in_step=True, layers=1000),
+    "tiny": Size(epochs=100, steps_per_turn=STEPS, rounds=3),
+    "20 ms": Size(epochs=12, steps_per_turn=2, rounds=1, seconds_of_products=0.0185),
+    "2,000 tensors": Size(epochs=12, steps_per_turn=1, rounds=2, layers=1000),
 }
 
 
-def products_for(size):
-    """How many products make the fixed work on this machine."""
+class Cost(NamedTuple):
+    """The CPU seconds of a step."""
+
+    whole: float
+    in_turns: float
+    products: float
+    """These are no part of the other two."""
+
+
+# The program.
+
+
+def make_product():
     import torch
 
-    torch.set_num_threads(1)
-    inputs, square = torch.randn(size.rows, size.width), torch.randn(size.width, size.width)
-    each = statistics.median(timeit.repeat(lambda: (inputs @ square).relu_().sum(), number=20, repeat=15)) / 20
-    return max(1, round(size.seconds / each))
+    inputs = torch.randn(ROWS, WIDTH)
+    square = torch.randn(WIDTH, WIDTH)
+    return lambda: (inputs @ square).relu_().sum()
 
 
-def train(size, products, benchmark, results):
+class Turns:
+    """Makes the program wait for its turns, and adds up its CPU time."""
+
+    def __init__(self, folder):
+        self.in_turns = 0.0
+        self.in_products = 0.0
+        self._began = time.process_time()
+        self._connection = socket.socket(socket.AF_UNIX)
+        self._connection.connect(str(folder / "turns"))
+        self._launcher = psutil.Process(int((folder / "launcher").read_text()))
+
+    def wait(self):
+        self.in_turns += time.process_time() - self._began
+        self._connection.send(b".")
+        if not self._connection.recv(1):
+            raise SystemExit("The benchmark has ended.")
+        self._began = time.process_time()
+
+    def read_clocks(self):
+        """Return the seconds so far. Call it at the start of a turn."""
+        processes = [self._launcher, *self._launcher.children(recursive=True)]
+        others = sum(sum(process.cpu_times()[:2]) for process in processes if process.pid != os.getpid())
+        return Cost(time.process_time() + others - self.in_products, self.in_turns - self.in_products, self.in_products)
+
+    def leave(self):
+        self.wait()  # Ending a run is hard work, which must not fall in another's last turn.
+        self._connection.close()
+
+
+def train(size, products, folder):
     import pytorch_lightning as pl
     import torch
 
-    epochs, rows, width, _, is_in_step, layers = SIZES[size]
-    inputs, square = torch.randn(rows, width), torch.randn(width, width)
-    fixed, readings = [], []
-
-    def work():
-        began = time.thread_time()
-        for _ in range(int(products)):
-            (inputs @ square).relu_().sum()
-        if readings:
-            fixed.append(time.thread_time() - began)
-
-    def read_clocks():
-        others = [each for each in psutil.Process(int(benchmark)).children(recursive=True) if each.pid != os.getpid()]
-        return time.process_time(), sum(sum(each.cpu_times()[:2]) for each in others)
+    product = make_product()
+    first_step = STEPS * WARM_UP_EPOCHS
+    last_step = STEPS * size.epochs
+    steps = iter(range(last_step + 1))
+    readings = []
 
     class Model(pl.LightningModule):
         def __init__(self):
             super().__init__()
-            self.net = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(layers)))
+            self.net = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(size.layers)))
             for layer in self.net:
                 torch.nn.init.orthogonal_(layer.weight)  # Gradients then reach the first of any number of layers.
 
         def training_step(self, batch):
-            if is_in_step:
-                work()
+            step = next(steps)
+            if not step % size.steps_per_turn:
+                turns.wait()
+            if step in (first_step, last_step):
+                readings.append(turns.read_clocks())
+            if products:
+                began = time.thread_time()
+                for _ in range(products):
+                    product()
+                turns.in_products += time.thread_time() - began
             return self.net(batch[0]).square().mean()
 
         def configure_optimizers(self):
-            return torch.optim.SGD(self.parameters(), lr=3e-3 / layers**2)
+            return torch.optim.SGD(self.parameters(), lr=3e-3 / size.layers**2)
 
-        def on_train_epoch_end(self):
-            if not is_in_step:
-                work()
-            if self.current_epoch + 1 in (WARM_UP_EPOCHS, epochs):
-                readings.append(read_clocks())
-
+    torch.manual_seed(0)
     loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.randn(STEPS * 4, 8)), 4)
     off = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
-    pl.Trainer(accelerator="cpu", max_epochs=epochs, **off).fit(Model(), loader)
-    own, others = (last - first for first, last in zip(*readings, strict=True))
-    own, steps = own if is_in_step else own - sum(fixed), STEPS * (epochs - WARM_UP_EPOCHS)
-    figures = {"own": own / steps, "others": others / steps, "fixed": statistics.mean(fixed)}
-    Path(results).write_text(json.dumps(figures))
+    trainer = pl.Trainer(accelerator="cpu", max_steps=last_step + 1, **off)
+    model = Model()
+    if hasattr(os, "sched_setaffinity"):  # Two cores need not be equally fast.
+        os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    turns = Turns(folder)
+    turns.wait()
+    trainer.fit(model, loader)
+    cost = [(last - first) / (last_step - first_step) for first, last in zip(*readings, strict=True)]
+    (folder / "cost.json").write_text(json.dumps(cost))
+    turns.leave()
+
+
+# The benchmark.
+
+
+def count_products(seconds):
+    """Return how many products take that long on this machine."""
+    if not seconds:
+        return 0
+    import torch
+
+    torch.set_num_threads(1)
+    return round(seconds / statistics.median(timeit.repeat(make_product(), number=1, repeat=300)))
 
 
 def free_port():
@@ -118,55 +178,111 @@ def command_of(tool, arguments):
     return [__file__, *arguments]
 
 
-def recorded_steps(tool, folder):
-    if tool == "TraceML":
-        (summary,) = folder.glob("logs/*/final_summary.json")
-        return json.loads(summary.read_text())["step_time"]["metadata"]["training_total_steps"]
-    tree = json.loads((folder / "profile.json").read_text())["tree"]
-    return sum(row["calls"] for row in tree if row["path"][-1].endswith("training_step"))
+class Run:
+    """One tool, running the program. `cleanup` ends it."""
 
+    def __init__(self, tool, size, products, cleanup):
+        self._tool = tool
+        self._steps = STEPS * SIZES[size].epochs + 1
+        self._folder = folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self._server = cleanup.enter_context(socket.create_server(str(folder / "turns"), family=socket.AF_UNIX))
+        self._connection = None
+        path = os.pathsep.join(filter(None, (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))))
+        environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "PYTHONHASHSEED": "0"}
+        command = [sys.executable, *command_of(tool, ["--train", size, str(products), str(folder)])]
+        with (folder / "output").open("w") as output:
+            self._process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
+        cleanup.callback(self._end)
+        (folder / "launcher").write_text(str(self._process.pid))
 
-def measure(tool, size, products):
-    path = os.pathsep.join(filter(None, (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))))
-    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path}
-    with tempfile.TemporaryDirectory() as folder:
-        results = Path(folder, "results.json")
-        command = [sys.executable, *command_of(tool, ["--train", size, str(products), str(os.getpid()), str(results)])]
-        ran = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
-        if ran.returncode:
-            raise SystemExit(f"{tool} failed:\n{ran.stdout}{ran.stderr}")
-        steps = STEPS * SIZES[size].epochs
-        if tool != "alone" and (recorded := recorded_steps(tool, Path(folder))) != steps:
+    def wait_until_ready(self):
+        self._server.settimeout(1)
+        for _ in range(PATIENCE):
+            with suppress(TimeoutError):
+                self._connection, _ = self._server.accept()
+            if self._connection is not None or self._process.poll() is not None:
+                break
+        if self._connection is None:
+            self._fail()
+        self._connection.settimeout(PATIENCE)
+        self._connection.recv(1)
+
+    def take_turn(self):
+        """Let the program run until it waits again. Return False if it has ended instead."""
+        self._connection.send(b".")
+        return bool(self._connection.recv(1))
+
+    def cost(self):
+        if self._process.wait(PATIENCE):
+            self._fail()
+        recorded = self._recorded_steps()
+        if recorded != self._steps:
             # TraceML now and then loses some steps, which can only lower its figure.
-            if tool == "watch" or recorded < 0.75 * steps:
-                raise SystemExit(f"{tool} recorded {recorded} of {steps} steps.")
-            print(f"  {tool} recorded {recorded} of {steps} steps in one round.")
-        return json.loads(results.read_text())
+            if self._tool == "watch" or recorded < 0.75 * self._steps:
+                raise SystemExit(f"{self._tool} recorded {recorded} of {self._steps} steps.")
+            print(f"  {self._tool} recorded {recorded} of {self._steps} steps in one round.")
+        return Cost(*json.loads((self._folder / "cost.json").read_text()))
+
+    def _recorded_steps(self):
+        if self._tool == "TraceML":
+            (summary,) = self._folder.glob("logs/*/final_summary.json")
+            return json.loads(summary.read_text())["step_time"]["metadata"]["training_total_steps"]
+        if self._tool == "watch":
+            tree = json.loads((self._folder / "profile.json").read_text())["tree"]
+            return sum(row["calls"] for row in tree if row["path"][-1].endswith("training_step"))
+        return self._steps
+
+    def _fail(self):
+        raise SystemExit(f"{self._tool} failed:\n{(self._folder / 'output').read_text()}")
+
+    def _end(self):
+        if self._connection is not None:
+            self._connection.close()
+        self._process.terminate()
+        self._process.wait()
+
+
+def measure(tools, size, products):
+    """Return the cost of a step under each tool, in one round."""
+    with ExitStack() as cleanup:
+        runs = [Run(tool, size, products, cleanup) for tool in tools]
+        for run in runs:
+            run.wait_until_ready()
+        running = runs
+        while running:
+            running = [run for run in running if run.take_turn()]
+        return [run.cost() for run in runs]
+
+
+def report(size, tools, rounds):
+    """Print the medians. In each round, the first cost is that of the step alone."""
+    alone = [costs[0] for costs in rounds]
+    print(f"{size}: a step alone takes {statistics.median(cost.whole + cost.products for cost in alone) * 1e3:.2f} ms")
+    for position, tool in enumerate(tools, start=1):
+        pairs = [(costs[position], costs[0]) for costs in rounds]
+        whole = [(own.whole + base.products) / (base.whole + base.products) for own, base in pairs]
+        in_turns = [(own.in_turns + base.products) / (base.in_turns + base.products) for own, base in pairs]
+        spread = f"{statistics.median(whole):.3f} times that ({min(whole):.3f} to {max(whole):.3f})"
+        print(f"  {tool:8}{spread}; the training process in its turns, {statistics.median(in_turns):.3f}", flush=True)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, help="by default, each size has a number of its own")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--train", nargs=4, help=argparse.SUPPRESS)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS[:2], help="`alone` shows the noise")
+    parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
-        return train(*options.train)
-    if not find_spec("traceml_ai"):
+        size, products, folder = options.train
+        train(SIZES[size], int(products), Path(folder))
+        return
+    if "TraceML" in options.tools and not find_spec("traceml_ai"):
         raise SystemExit("TraceML is not installed. Run `tox -e benchmark`, or `pip install traceml-ai==0.5.0`.")
-    tools = ["alone", "watch", "TraceML"]
     for size in options.sizes:
-        runs, products = {tool: [] for tool in tools}, products_for(SIZES[size])
-        for tool in tools * options.rounds:
-            runs[tool].append(measure(tool, size, products))
-        alone = statistics.median(run["own"] / run["fixed"] for run in runs["alone"])
-        print(f"{size}: a step alone takes {statistics.median(run['own'] for run in runs['alone']) * 1e3:.2f} ms")
-        for tool, each in runs.items():
-            whole = [(run["own"] + run["others"]) / run["fixed"] / alone for run in each]
-            own = statistics.median(run["own"] / run["fixed"] / alone for run in each)
-            spread = f"{statistics.median(whole):.3f} times that ({min(whole):.3f} to {max(whole):.3f})"
-            print(f"  {tool:8}{spread}; in the training process alone, {own:.3f}", flush=True)
-    return None
+        products = count_products(SIZES[size].seconds_of_products)
+        rounds = range(options.rounds or SIZES[size].rounds)
+        report(size, options.tools, [measure(["alone", *options.tools], size, products) for _ in rounds])
 
 
 if __name__ == "__main__":
