@@ -1,6 +1,5 @@
 """Keeps what the report shows of a run besides its findings: its course, and what became of its parameters."""
 
-import re
 import sys
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -73,18 +72,33 @@ class Chronicle:
 
 def _by_part(accounts: list[Account]) -> list[PartFigures]:
     """Return a row for each part, as deep into the models as keeps the table short."""
-    parts = _grouped(accounts, 1, joins_layers=False)
-    for depth in range(2, _DEEPEST):
-        deeper = (_grouped(accounts, depth, joins_layers=joins_layers) for joins_layers in (False, True))
-        parts = next((rows for rows in deeper if len(parts) < len(rows) <= _MOST_PARTS), parts)
-    return [PartFigures(name, *(sizes[fate] for fate in Fate)) for name, sizes in parts.items()]
+    modules = [account.module for account in accounts]
+    paths = {module: module.split(".") for module in modules}
+    parts = {module: path[0] for module, path in paths.items()}
+    for depth in range(2, min(_DEEPEST, 1 + max(map(len, paths.values()), default=0))):
+        for joins_layers in (False, True):
+            deeper = _parts_at(depth, paths, joins_layers=joins_layers)
+            if len(set(deeper.values())) > len(set(parts.values())):
+                parts = deeper
+                break
+    sizes: dict[str, Counter[Fate]] = defaultdict(Counter)
+    for account, module in zip(accounts, modules, strict=True):
+        sizes[parts[module]][account.fate] += account.size
+    return [PartFigures(name, *(by_fate[fate] for fate in Fate)) for name, by_fate in sizes.items()]
 
 
-def _grouped(accounts: list[Account], depth: int, *, joins_layers: bool) -> dict[str, Counter[Fate]]:
-    parts: dict[str, Counter[Fate]] = defaultdict(Counter)
-    for account in accounts:
-        name = ".".join(account.module.split(".", depth)[:depth])
-        parts[re.sub(r"\.\d+\b", ".*", name) if joins_layers else name][account.fate] += account.size
+def _parts_at(depth: int, paths: dict[str, list[str]], *, joins_layers: bool) -> dict[str, str]:
+    """Return each module's part at that depth, or nothing if the parts are too many for the table."""
+    parts = {}
+    names = set()
+    for module, path in paths.items():
+        words = path[:depth]
+        if joins_layers:
+            words = ["*" if word.isdecimal() else word for word in words]
+        parts[module] = ".".join(words)
+        names.add(parts[module])
+        if len(names) > _MOST_PARTS:
+            return {}
     return parts
 
 

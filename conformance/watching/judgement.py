@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from functools import partial
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from conformance.watching.check import Check, Finding, RankCheck
@@ -11,6 +12,7 @@ from conformance.watching.checks import all_checks
 from conformance.watching.events import Event, When
 
 MOST_FINDINGS = 5
+_doubts_of = attrgetter("doubts")
 
 
 class Line(NamedTuple):
@@ -92,7 +94,7 @@ class Judgement:
 
     def doubts(self) -> int:
         """Return how often the checks of sampled events have seen something that may be amiss."""
-        return sum(check.doubts for check in self._sampled)
+        return sum(map(_doubts_of, self._sampled))
 
     def verdicts(self, obstacle: str = "") -> dict[str, Verdict]:
         """Return each check's verdict by its id. An `obstacle` keeps all of them from passing."""

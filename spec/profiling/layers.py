@@ -68,9 +68,9 @@ def _path_to(inner: Any, outer: Any, base: type) -> str:
         children: Any = dict.get(settings_of(module), _CHILDREN)
         if not _is_a(children, dict):
             continue
-        for name, child in list(dict.items(children)):
-            if type(name) is str and child is inner:
+        named = list(dict.items(children))
+        for name, child in named:
+            if child is inner and type(name) is str:
                 return prefix + name
-            if type(name) is str and _is_a(child, base):
-                waiting.append((f"{prefix}{name}.", child))
+        waiting += [(f"{prefix}{name}.", child) for name, child in named if type(name) is str and _is_a(child, base)]
     return str(_name_of(type(inner)))

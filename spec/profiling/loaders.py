@@ -77,13 +77,19 @@ class Meter:
 
     def begin(self, fetcher: Any, indices: Any) -> None:
         if self._fetcher() is not fetcher:
-            if self.in_workers and not self._nth_pass:
-                HiddenThread(partial(self._look_for_stalls, get_ident()))
-            self._fetcher, self._nth_pass = ref(fetcher), self._nth_pass + 1
-            if self.before_first_fetch is not None:
-                with suppress(Exception):  # A dataset can hold anything.
-                    self._after_first_fetch = self.before_first_fetch((fetcher.dataset, self._collate))
-        self._indices, self._stack, self._began = indices, (), perf_counter()
+            self._begin_pass(fetcher)
+        self._indices = indices
+        self._stack = ()
+        self._began = perf_counter()
+
+    def _begin_pass(self, fetcher: Any) -> None:
+        if self.in_workers and not self._nth_pass:
+            HiddenThread(partial(self._look_for_stalls, get_ident()))
+        self._fetcher = ref(fetcher)
+        self._nth_pass += 1
+        if self.before_first_fetch is not None:
+            with suppress(Exception):  # A dataset can hold anything.
+                self._after_first_fetch = self.before_first_fetch((fetcher.dataset, self._collate))
 
     def end(self) -> None:
         self._began = 0.0
@@ -92,11 +98,13 @@ class Meter:
     def __call__(self, samples: Any) -> Any:
         if not self._began:
             return self._collate(samples)
-        in_dataset, described = perf_counter() - self._began, None
+        started = perf_counter()
+        in_dataset = started - self._began
+        described = None
         if self.describe is not None:
             with suppress(Exception):  # Samples can be anything. One that cannot be described is not compared.
                 described = self.describe(self._indices, samples)
-        started = perf_counter()
+            started = perf_counter()
         batch = self._collate(samples)
         in_collate = perf_counter() - started
         worker = _torch_data().get_worker_info() if self.in_workers else None

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial, reduce
@@ -27,6 +28,7 @@ from spec.profiling.trace import Trace
 _ENTRY_POINT = "[Trainer]."
 _SAVING = "[Trainer].save_checkpoint"
 _WAITING = "[Trainer].wait_for_"
+_FETCHES_AT_ONCE = 256
 MOST_OWN_NAMES = 1000
 FURTHER_SPANS = "(further spans)"
 """The row of all the user's spans whose names come after the first `MOST_OWN_NAMES`."""
@@ -59,6 +61,7 @@ class Recorder:
         self._beside: dict[tuple[int, str], list[OpenSpan]] = {}
 
     def _prepare_sampling(self, stall_seconds: float) -> None:
+        self._uncounted_fetches: deque[tuple[tuple[str, str], float, float]] = deque()
         self.callers_of_trainers: dict[str, int] = {}
         """For each running entry point, the id of the user's frame that has called it."""
         self.collections = Collections(self._clock, self._top_of_tree(), _path_of)
@@ -140,17 +143,29 @@ class Recorder:
             self.evaluating = evaluating
             (self.start if evaluating else self.stop)(EVALUATION_SPAN)
 
-    def count_fetch(self, rows: tuple[str, str], in_dataset: float, in_collate: float, stack: tuple[str, ...]) -> None:
-        """Count a dataset's and a `collate_fn`'s time beside the tree, which has the wait for them already."""
-        with _lock:
-            self.tree.count_beside(rows[0], in_dataset)
-            self.tree.count_beside(rows[1], in_collate)
-        if stack:
-            self.sampler.note(Stall(rows[in_collate > in_dataset], max(in_dataset, in_collate), stack))
-
     def listen_to(self, meter: Meter) -> None:
+        """Count a dataset's and a `collate_fn`'s time beside the tree, which has the wait for them already."""
+        rows = meter.rows
+        waiting = self._uncounted_fetches
+        # Counting many at once takes a fraction of the time, which shows if the step itself has to fetch.
+        at_once = 1 if meter.in_workers else _FETCHES_AT_ONCE
+
+        def note(in_dataset: float, in_collate: float, stack: tuple[str, ...]) -> None:
+            waiting.append((rows, in_dataset, in_collate))
+            if len(waiting) >= at_once:
+                self._count_fetches()
+            if stack:
+                self.sampler.note(Stall(rows[in_collate > in_dataset], max(in_dataset, in_collate), stack))
+
         meter.stall_seconds = self.sampler.stall_seconds
-        meter.timers.append(partial(self.count_fetch, meter.rows))
+        meter.timers.append(note)
+
+    def _count_fetches(self) -> None:
+        with _lock:
+            while self._uncounted_fetches:
+                rows, in_dataset, in_collate = self._uncounted_fetches.popleft()
+                self.tree.count_beside(rows[0], in_dataset)
+                self.tree.count_beside(rows[1], in_collate)
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` in a span on the host's clock. The usual case is written out, since a step has dozens of spans."""
@@ -227,6 +242,7 @@ class Recorder:
 
     def snapshot(self, now: float | None = None, rename: Callable[[str], str] = str) -> Profile:
         """With `now`, the open spans count up to then, and the device is not waited for."""
+        self._count_fetches()
         measured = self.tree.rows(self.now() if now is None else now)
         shares = self.sampler.samples.shares(list(self.collections.moved_out_of(measured)), rename)
         rows = as_shown(shares.rows, rename)
@@ -257,6 +273,7 @@ class Recorder:
         return self._clock()
 
     def figures_so_far(self) -> list[SoFar]:
+        self._count_fetches()
         return self.tree.figures_so_far(self._clock())
 
     def enter_cuda(self, event: type, stream: Any, capturing: Callable[[], bool]) -> None:
@@ -299,6 +316,7 @@ class Recorder:
 
     def __getstate__(self) -> dict[str, Any]:
         # Modules and datasets hold profilers, and neither events nor threads can be copied.
+        self._count_fetches()
         in_place = {"cuda": None, "collections": self.collections.saved(), "sampler": self.sampler.stall_seconds}
         return {"saved_at": self.now(), **vars(self), **in_place}
 

@@ -18,6 +18,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import timeit
 from contextlib import ExitStack, suppress
@@ -31,7 +32,8 @@ STEPS = 50
 WARM_UP_EPOCHS = 2
 ROWS = 32
 WIDTH = 1024
-TOOLS = ("watch", "TraceML", "alone")
+TOOLS = ("watch", "TraceML", "thread", "alone")
+"""A "thread" only sleeps. With a second thread, the C library takes its locks in earnest. "alone" shows the noise."""
 PATIENCE = 180
 """In seconds, for a program to start, to take its turn or to end."""
 
@@ -101,10 +103,12 @@ class Turns:
         self._connection.close()
 
 
-def train(size, products, folder):
+def train(tool, size, products, folder):
     import pytorch_lightning as pl
     import torch
 
+    if tool == "thread":
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
     product = make_product()
     first_step = STEPS * WARM_UP_EPOCHS
     last_step = STEPS * size.epochs
@@ -183,13 +187,13 @@ class Run:
 
     def __init__(self, tool, size, products, cleanup):
         self._tool = tool
-        self._steps = STEPS * SIZES[size].epochs + 1
+        self._steps = STEPS * size.epochs + 1
         self._folder = folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         self._server = cleanup.enter_context(socket.create_server(str(folder / "turns"), family=socket.AF_UNIX))
         self._connection = None
         path = os.pathsep.join(filter(None, (str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH"))))
         environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "PYTHONHASHSEED": "0"}
-        command = [sys.executable, *command_of(tool, ["--train", size, str(products), str(folder)])]
+        command = [sys.executable, *command_of(tool, ["--train", tool, json.dumps(size), str(products), str(folder)])]
         with (folder / "output").open("w") as output:
             self._process = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=output)
         cleanup.callback(self._end)
@@ -254,10 +258,10 @@ def measure(tools, size, products):
         return [run.cost() for run in runs]
 
 
-def report(size, tools, rounds):
+def report(title, tools, rounds):
     """Print the medians. In each round, the first cost is that of the step alone."""
-    alone = [costs[0] for costs in rounds]
-    print(f"{size}: a step alone takes {statistics.median(cost.whole + cost.products for cost in alone) * 1e3:.2f} ms")
+    seconds = statistics.median(costs[0].whole + costs[0].products for costs in rounds)
+    print(f"{title}: a step alone takes {seconds * 1e3:.2f} ms")
     for position, tool in enumerate(tools, start=1):
         pairs = [(costs[position], costs[0]) for costs in rounds]
         whole = [(own.whole + base.products) / (base.whole + base.products) for own, base in pairs]
@@ -269,20 +273,22 @@ def report(size, tools, rounds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, help="by default, each size has a number of its own")
+    parser.add_argument("--epochs", type=int, help="likewise")
     parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
-    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS[:2], help="`alone` shows the noise")
-    parser.add_argument("--train", nargs=3, help=argparse.SUPPRESS)
+    parser.add_argument("--tools", nargs="+", choices=TOOLS, default=TOOLS[:2])
+    parser.add_argument("--train", nargs=4, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.train:
-        size, products, folder = options.train
-        train(SIZES[size], int(products), Path(folder))
+        tool, size, products, folder = options.train
+        train(tool, Size(*json.loads(size)), int(products), Path(folder))
         return
     if "TraceML" in options.tools and not find_spec("traceml_ai"):
         raise SystemExit("TraceML is not installed. Run `tox -e benchmark`, or `pip install traceml-ai==0.5.0`.")
-    for size in options.sizes:
-        products = count_products(SIZES[size].seconds_of_products)
-        rounds = range(options.rounds or SIZES[size].rounds)
-        report(size, options.tools, [measure(["alone", *options.tools], size, products) for _ in rounds])
+    for title in options.sizes:
+        size = SIZES[title]._replace(epochs=options.epochs or SIZES[title].epochs)
+        products = count_products(size.seconds_of_products)
+        rounds = [measure(["alone", *options.tools], size, products) for _ in range(options.rounds or size.rounds)]
+        report(title, options.tools, rounds)
 
 
 if __name__ == "__main__":

@@ -1,11 +1,14 @@
 """Keeps a figure's course over a run of any length, in a bounded number of points."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable
+from operator import attrgetter
 from typing import NamedTuple
 
 from conformance.watching.events import When
 
 _MOST_POINTS = 512
+_step_of = attrgetter("step")
 
 
 class Point(NamedTuple):
@@ -15,6 +18,8 @@ class Point(NamedTuple):
 
 
 class Course:
+    """Points have to be added in the order of their steps."""
+
     def __init__(self) -> None:
         self.points: list[Point] = []
 
@@ -34,7 +39,8 @@ class Course:
             return []
         first = points[0].step
         steps = points[-1].step - first
-        return [point for point in points if first + start * steps <= point.step <= first + end * steps]
+        lowest = bisect_left(points, first + start * steps, key=_step_of)
+        return points[lowest : bisect_right(points, first + end * steps, key=_step_of)]
 
     def levels(self, stretches: int, average: Callable[[list[float]], float], start: float = 0.0) -> list[float]:
         """Return the average in each of so many equal stretches after `start`, or nothing if one has no point."""

@@ -1,9 +1,12 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import BatchUse, Pass, PassEnd, PassStart, Pull, RunEnd, When
+
+_LONGEST_CYCLE = 16
+_NO_ROUTINE = (None,)
 
 
 @dataclass
@@ -53,9 +56,17 @@ class BatchesUsed(Check):
     def set_up(self) -> None:
         self._accounts: dict[Pass, _Account] = {}
         self._pulled_last: _Account | None = None
+        self._cycle: list[Pull | BatchUse] = []
+        """The latest pull, and the uses since."""
+        self._cycle_before: list[Pull | BatchUse] = []
+        self._routine: Sequence[Pull | BatchUse | None] = _NO_ROUTINE
+        """A cycle that leaves the accounts as it finds them. Its repetitions, at every step, need no counting."""
+        self._beat = 0
+        """How many of its events have come since it was last complete."""
 
     @on(PassStart)
     def _open(self, event: PassStart) -> None:
+        self._leave_routine()
         loader = event.loader
         account = _Account(loader)
         earlier = [old for old in self._accounts.values() if old.loader.source == loader.source and old.is_exhausted]
@@ -72,6 +83,54 @@ class BatchesUsed(Check):
 
     @on(Pull)
     def _pull(self, event: Pull) -> None:
+        if event is self._routine[self._beat]:
+            self._beat = 1
+            return
+        if self._routine is _NO_ROUTINE and self._has_found_routine(event):
+            self._routine = tuple(self._cycle)
+            self._beat = 1
+            return
+        cycle = self._cycle
+        self._leave_routine()
+        self._cycle_before = cycle
+        self._cycle = [event]
+        self._count_pull(event)
+
+    @on(BatchUse)
+    def _use(self, event: BatchUse) -> None:
+        if event is self._routine[self._beat]:
+            self._beat = (self._beat + 1) % len(self._routine)
+            return
+        if self._routine is not _NO_ROUTINE:
+            self._leave_routine()
+        if 0 < len(self._cycle) <= _LONGEST_CYCLE:
+            self._cycle.append(event)
+        self._count_use(event)
+
+    def _has_found_routine(self, event: Pull) -> bool:
+        """Return whether this pull begins a third cycle alike, each of which has used one batch and no other's."""
+        account = self._pulled_last
+        cycle = self._cycle
+        if account is None or not 1 < len(cycle) <= _LONGEST_CYCLE or event is not cycle[0] or event.is_none:
+            return False
+        if account.loader is not event.loader or account.most_uses != 1 or cycle != self._cycle_before:
+            return False
+        return not any(other.held for other in self._accounts.values() if other is not account)
+
+    def _leave_routine(self) -> None:
+        """Count the events of a cycle that was begun, and look for a routine anew."""
+        for event in self._routine[: self._beat]:
+            if isinstance(event, Pull):
+                self._count_pull(event)
+            elif event is not None:
+                self._count_use(event)
+        if self._routine is not _NO_ROUTINE:
+            self._cycle.clear()
+        self._routine = _NO_ROUTINE
+        self._beat = 0
+        self._cycle = []
+
+    def _count_pull(self, event: Pull) -> None:
         if account := self._accounts.get(event.loader):
             account.settle(self.now)
             account.held += not event.is_none
@@ -79,8 +138,7 @@ class BatchesUsed(Check):
             account.is_latest_short = event.is_short
             self._pulled_last = account
 
-    @on(BatchUse)
-    def _use(self, event: BatchUse) -> None:
+    def _count_use(self, event: BatchUse) -> None:
         for account in self._accounts.values():
             if account.loader.stage != event.stage or not account.held:
                 continue
@@ -97,6 +155,7 @@ class BatchesUsed(Check):
 
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
+        self._leave_routine()
         account = self._accounts.get(event.loader)
         if account is None:
             return
@@ -111,6 +170,7 @@ class BatchesUsed(Check):
 
     @on(RunEnd)
     def _end_run(self, event: RunEnd) -> None:
+        self._leave_routine()
         for account in self._accounts.values():
             account.settle(self.now)
             if event.succeeded and account.is_exhausted and account.loader.stage is None:

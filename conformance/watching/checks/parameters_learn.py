@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import cache
 
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
@@ -141,7 +142,7 @@ def _is_pushed_in_vain(account: Account) -> bool:
 
 
 def _cut_off(meant: list[Account], when: When) -> Iterator[Finding]:
-    cut_off = [account for account in meant if account.fate is Fate.STUCK and account.use is Use.CUT_OFF]
+    cut_off = [account for account in meant if account.use is Use.CUT_OFF and account.fate is Fate.STUCK]
     cut_off = [account for account in cut_off if not account.gradients and not account.zero_gradients]
     if cut_off:
         seen = f"{listed(account.module for account in cut_off)} ran and never got a gradient"
@@ -151,16 +152,20 @@ def _cut_off(meant: list[Account], when: When) -> Iterator[Finding]:
 def _without_effect(meant: list[Account], when: When) -> Iterator[Finding]:
     """Judge whole modules. One parameter alone, such as a bias before a normalization, may rightly stand still."""
     by_module = defaultdict(list)
+    going_on = set()
     for account in meant:
-        by_module[account.module].append(account)
-    trained_kinds = {_kind_of(account) for account in meant if account.fate is Fate.TRAINED}
+        if account.fate is Fate.STUCK:
+            by_module[account.module].append(account)
+        else:
+            going_on.add(account.module)
+    trained_kinds = cache(lambda: {_kind_of(account) for account in meant if account.fate is Fate.TRAINED})
     only_zeros = []
     too_small = []
     for module, accounts in by_module.items():
-        if any(account.fate is not Fate.STUCK for account in accounts) or "expert" in module.lower():
+        if module in going_on or "expert" in module.lower():
             continue
         if all(account.zero_gradients >= _FEWEST_LOOKS and not account.gradients for account in accounts):
-            if not any(account.is_compiled or _kind_of(account) in trained_kinds for account in accounts):
+            if not any(account.is_compiled or _kind_of(account) in trained_kinds() for account in accounts):
                 only_zeros.append(module)
         elif all(_is_pushed_in_vain(account) and account.dtype not in _NARROW for account in accounts):
             too_small.append(module)

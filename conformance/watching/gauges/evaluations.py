@@ -18,8 +18,7 @@ from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.static import attributes_of, class_name
 from conformance.watching.runtime.tensors import copy_some_values, learns, shape_of
-from conformance.watching.runtime.torch_private import BUFFERS
-from conformance.watching.runtime.values import unseen
+from conformance.watching.runtime.torch_private import BUFFERS, without_overrides
 from conformance.watching.sensors.loaders import OpenPass
 from conformance.watching.sensors.models import is_training, modules_of, own_parameters
 
@@ -159,7 +158,7 @@ def _values_at(model: nn.Module | None, position: int) -> torch.Tensor | None:
 
 def _some_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
     values = copy_some_values(tensor)
-    with unseen():
+    with without_overrides():
         return values if values is not None and values.is_floating_point() else None
 
 

@@ -29,6 +29,8 @@ _SEARCHES_FOR_ORIGIN = 2
 
 class LossGauge:
     def __init__(self, context: Context, courier: Courier, ledger: Ledger, updates: UpdateGauge) -> None:
+        self.is_late = False
+        """Whether losses are read after their graphs are gone. Then call `note_input` once for each."""
         self._context = context
         self._graphs = GraphReader(ledger, courier, context.emit)
         self._ledger = ledger
@@ -48,12 +50,11 @@ class LossGauge:
     def note_scaling(self, loss: Any) -> None:
         if is_a(loss, torch.Tensor):
             self._was_scaled = True
-            self._tape.add(loss, self._context.position.when())
+            self._record(loss)
 
-    @property
-    def is_late(self) -> bool:
-        """Whether losses are read after their graphs are gone. Then call `note_input` once for each."""
-        return self._tape.is_late
+    def _record(self, loss: torch.Tensor) -> None:
+        self._tape.add(loss, self._context.position.when())
+        self.is_late = self._tape.is_late
 
     def note_input(self, tensor: torch.Tensor | None) -> None:
         if tensor is not None and self._context.sampling.may_copy():
@@ -67,17 +68,17 @@ class LossGauge:
             self._context.emit(Origin(Cause.DATA, "the model's input", when))
 
     def before_backward(self, roots: Any) -> None:
-        position = self._context.position
-        if position.backward_passes >= self._next_graph:
+        if self._context.position.backward_passes >= self._next_graph:
             self._read_graph(roots)
-        if len(roots) == 1 and not self._was_scaled:
+        if self._was_scaled:
+            self._was_scaled = False
+        elif len(roots) == 1:
             value = number_on_host(roots[0])
             if value is not None and isfinite(value):  # The usual case on the CPU, quickly.
                 self._sum += value
                 self._count += 1
             elif is_a(roots[0], torch.Tensor):
-                self._tape.add(roots[0], position.when())
-        self._was_scaled = False
+                self._record(roots[0])
         if self._wants_origin:
             self._wants_origin = False
             self._look_for_origin(roots)

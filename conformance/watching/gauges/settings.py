@@ -2,6 +2,7 @@
 
 import linecache
 import re
+from functools import lru_cache
 from typing import Any
 
 from torch import nn
@@ -61,7 +62,7 @@ class SettingGauge:
         tables += [("the key `{}` of a group", group, [group]) for group in groups]
         for number, (form, table, readers) in enumerate(tables):
             for key, value in list(dict.items(table)) if is_a(table, dict) else ():
-                meant = _SETTINGS.get(re.sub("[_ -]", "", key.lower())) if type(key) is str else None
+                meant = _meant_by(key) if type(key) is str else None
                 given = None if meant is None else plain_number(value)
                 if meant is None or given is None or (number > 1 and key == meant):
                     continue
@@ -87,7 +88,8 @@ class SettingGauge:
         if id(type(model)) in self._models or len(self._models) >= _MOST_MODELS or not parameters:
             return
         self._models.add(id(type(model)))
-        flagged = [(named.name, flag) for named in parameters if (flag := _flag_of(named.parameter, [named.parameter]))]
+        suspects = [named for named in parameters if _may_have_a_flag(named.parameter)]
+        flagged = [(named.name, flag) for named in suspects if (flag := _flag_of(named.parameter, [named.parameter]))]
         for path, module in modules_of(model):
             if not attributes_of(module).keys().isdisjoint(_FREEZING):
                 inside = [tensor for _, inner in modules_of(module) for _, tensor in own_parameters(inner)]
@@ -131,6 +133,19 @@ class SettingGauge:
             peek(config, "monitor") for config in parts_of(configs) or () if peek(config, "scheduler") is scheduler
         ]
         return next((name for name in names if type(name) is str), "")
+
+
+@lru_cache(maxsize=256)
+def _meant_by(key: str) -> str | None:
+    """Return the key that torch's optimizers read, if this one is like it."""
+    return _SETTINGS.get(re.sub("[_ -]", "", key.lower()))
+
+
+def _may_have_a_flag(parameter: object) -> bool:
+    """Ask a plain parameter by name. A look at its `__dict__` would make one, which slows each of its updates."""
+    if type(parameter) is not nn.Parameter:
+        return True
+    return any(getattr(parameter, name, None) is False for name in _FREEZING if name != "requires_grad")
 
 
 def _flag_of(holder: object, parameters: list[Any]) -> str:

@@ -40,6 +40,8 @@ class UpdateGauge:
         self._updaters = updaters
         self._optimizers = optimizers
         self._due: dict[int, _Due] = {}
+        self._next_due = 0
+        """The earliest of the latest updater's."""
         self._extra_looks = _EXTRA_LOOKS
         self._passes = 0
         """The backward passes before the latest update."""
@@ -54,14 +56,23 @@ class UpdateGauge:
             self._context.emit(FirstStep(tracked.updater, settings, _keeps_state(innermost(tracked.holder()))))
 
     def after_update(self, tracked: Tracked) -> None:
-        self.latest = tracked
+        passes = self._context.position.backward_passes
+        size = passes - self._passes
+        self._passes = passes
+        if size != self._window:
+            self._begin_windows(tracked, size)
+        self._windows += 1
+        if tracked is not self.latest or tracked.updates >= self._next_due:
+            self.latest = tracked
+            self._read_what_is_due(tracked)
+
+    def _read_what_is_due(self, tracked: Tracked) -> None:
         due = self._due.get(tracked.number)
         if due is None:
             due = self._due[tracked.number] = _Due()
             forget_oldest(self._due, 4 * KEPT)
             self._census.name_anew(tracked)
         updates = tracked.updates
-        self._count_window(tracked)
         if updates >= due.rate:
             due.rate = updates + gap_between_rates(updates)
             if (rate := self.rate()) is not None:
@@ -70,17 +81,14 @@ class UpdateGauge:
             due.census = updates + self._census.gap(tracked)
             self._census.look(tracked, after_update=True)
             self._settings.look_at_optimizer(tracked)
+        self._next_due = min(due.rate, due.census)
 
-    def _count_window(self, tracked: Tracked) -> None:
-        passes = self._context.position.backward_passes
-        size = passes - self._passes
-        self._passes = passes
-        if size != self._window:
-            if self._windows and self._updaters.count_updating() == 1:
-                self._context.emit(Windows(tracked.updater, self._window, self._windows, self._context.position.when()))
-            self._window = size
-            self._windows = 0
-        self._windows += 1
+    def _begin_windows(self, tracked: Tracked, size: int) -> None:
+        """Emit the updates so far, which have each taken another number of backward passes than `size`."""
+        if self._windows and self._updaters.count_updating() == 1:
+            self._context.emit(Windows(tracked.updater, self._window, self._windows, self._context.position.when()))
+        self._window = size
+        self._windows = 0
 
     def has_optimizer(self) -> bool:
         """Return whether the watched code has made one. A block may find others lying about from before."""
@@ -96,6 +104,7 @@ class UpdateGauge:
         """Take a census after each updater's next update. It has an effect only a few times in a run."""
         if self._extra_looks:
             self._extra_looks -= 1
+            self._next_due = 0
             for due in self._due.values():
                 due.census = 0
 

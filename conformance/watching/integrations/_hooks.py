@@ -6,7 +6,7 @@ with its object.
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 from operator import getitem
@@ -36,7 +36,7 @@ _Ending = tuple[str | None, tuple[Hook, ...], When | None]
 """A `BatchEnd`'s stage, transfers and place of a repeated transfer. A plain tuple is quicker to make at every step."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class WrappedHook:
     """A hook, with its object and what has been seen of it."""
 
@@ -48,11 +48,13 @@ class WrappedHook:
     before: Callable[["WrappedHook", Arguments], None] | None = None
     after: Callable[["WrappedHook", Any, BaseException | None], None] | None = None
     calls: int = 0
+    name: str = field(init=False)
+    usual_call: HookCall = field(init=False)
+    """The event for a call by the trainer, which repeats at every step."""
 
     def __post_init__(self) -> None:
         self.name = self.hook.name
         self.usual_call = HookCall(self.hook)
-        """The event for a call by the trainer, which repeats at every step."""
 
     def defined(self, occasion: str | None, obstacle: str = "") -> Defined:
         return Defined(self.hook.title, self.hook.place, self.calls, occasion, obstacle)

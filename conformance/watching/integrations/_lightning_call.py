@@ -74,11 +74,16 @@ class LightningCall(FetchingCall):
         """That batch, for as long as the trainer holds it too: from the last transfer hook to the step's end."""
         self._earlier_forms: list[Hashable] = []
         """What the other transfer hooks have made of it."""
+        self._routine: tuple[WrappedHook, str] | None = None
+        """The only transfer hook and the stage of the batch before, while the current batch is like it."""
         self._fetches_at_batch = -1
         """How many batches had been fetched when the current one began."""
         self._feeding_itself: set[str | None] = set()
         """The stages whose step takes `dataloader_iter`."""
         self._called_by_such_a_step: set[WrappedHook] = set()
+        self._repeated_step: WrappedHook | None = None
+        """The latest hook of the lifecycle, if that was a step."""
+        self._repetitions = 0
         self._epoch = _Epoch()
         self._epochs = 0
         self._schedulers: list[int | None] = []
@@ -178,6 +183,7 @@ class LightningCall(FetchingCall):
         elif is_in_lifecycle(name):
             wrapped.before = self._before_moment
         if name in STEPS and wrapped.host is self.model:
+            wrapped.before = self._before_own_step
             wrapped.after = self._after_step
         elif name == "on_train_batch_start":
             wrapped.after = self._after_batch_start
@@ -223,12 +229,26 @@ class LightningCall(FetchingCall):
             self._landmarks[wrapped.name](wrapped)
         if not wrapped.hook.site:
             return
+        self._repeated_step = None
         if caller is None:
             self.context.emit(wrapped.usual_call)
         elif not users_call():
             self.cut_short()  # A hook has started one of the trainer's loops, as a rate finder does.
         elif not _is_borrowed(wrapped, caller):
             self.context.emit(HookCall(wrapped.hook, caller.hook))
+
+    def _before_own_step(self, wrapped: WrappedHook, args: Arguments) -> None:
+        """As `_before_moment`. Steps come in a loop, so a third in a row can tell nothing new of the hooks' order."""
+        if self.running:
+            self._before_moment(wrapped, args)
+            return
+        self._before_step(wrapped)
+        if wrapped is not self._repeated_step:
+            self._repeated_step = wrapped
+            self._repetitions = 0
+        if self._repetitions < 2 and wrapped.hook.site:
+            self._repetitions += 1
+            self.context.emit(wrapped.usual_call)
 
     def _start_validation(self, wrapped: WrappedHook) -> None:
         self._epoch.validations += wrapped.host is self.model and self.stage == "val"
@@ -258,11 +278,19 @@ class LightningCall(FetchingCall):
         self._note_schedulers()
 
     def _before_transfer(self, wrapped: WrappedHook, args: Arguments) -> None:
+        if (wrapped, self._stepped_in) == self._routine and not self.running:
+            self._stepped_in = None  # Ending the batch and noting this call would change nothing else.
+            self._fetches_at_batch = self.fetches.batches
+            return
+        self._routine = None
         caller = self._caller_of(wrapped) if self.running else None
         is_first = caller is None and wrapped.name == self._first_transfer
         if is_first and (self._stepped_in or self._fetches_at_batch != self.fetches.batches):
+            stage = self._stepped_in
             self._end_batch()
             self._fetches_at_batch = self.fetches.batches
+            if stage and wrapped.name == self._last_transfer and self._latest_ending == (stage, (wrapped.hook,), None):
+                self._routine = wrapped, stage
         if caller is None or caller.name in TRANSFERS:
             self.note_transfer(wrapped)
             return
@@ -291,6 +319,7 @@ class LightningCall(FetchingCall):
         self._stepped_in = None
         self._transferred = None
         self._earlier_forms.clear()
+        self._routine = None
 
     def _before_step(self, wrapped: WrappedHook) -> None:
         if wrapped.calls == 1:

@@ -13,7 +13,8 @@ from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.reading import peek
 from conformance.watching.runtime.static import is_a, parts_of
-from conformance.watching.sensors.loaders import Fetching, OpenPass, fetch_row
+from conformance.watching.runtime.spans import Fetching
+from conformance.watching.sensors.loaders import OpenPass, fetch_row
 from conformance.watching.sensors.passes import dataset_of
 from spec.profiling.patches import looking_like
 from spec.profiling.phases import is_trainers
@@ -138,14 +139,16 @@ class _FetchObserver:
         else:
             row = f"{call.fetches.row(None if self.loader_of is None else self.loader_of(args[0]))}_{self.ending}"
         # A fetch ahead is made inside `iter`, and gets its own row there.
-        return call, stage, args, call.sensors.loaders.start_fetch(row)
+        return call, stage, args, self.context.spans.start_fetch(row)
 
     def leave(self, token: _Token, result: Any, error: BaseException | None) -> None:
         call, stage, args, fetching = token
-        call.sensors.loaders.stop_fetch(fetching)
-        if self.unpack is not None and error is None:
+        self.context.spans.stop_fetch(fetching)
+        if self.unpack is None:
+            return
+        if error is None:
             call.fetches.note(self.unpack(result, args), stage)
-        elif self.unpack is not None and type(error) is StopIteration:
+        elif type(error) is StopIteration:
             call.fetches.note(None, stage)
 
 
@@ -192,8 +195,10 @@ def _fetchers_batch(_: object, args: Arguments) -> _Fetched:
 
 
 def _without_indices(result: Any, _: object) -> _Fetched:
-    if type(result) is tuple and len(result) == 3 and type(result[1]) is type(result[2]) is int:
-        return result[0], result[2]
+    if type(result) is tuple and len(result) == 3:
+        batch, batch_index, loader_index = result
+        if type(batch_index) is type(loader_index) is int:
+            return batch, loader_index
     return result, None
 
 

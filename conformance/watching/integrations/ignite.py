@@ -16,7 +16,8 @@ from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import defined_at
 from conformance.watching.runtime.reading import peek
 from conformance.watching.runtime.static import attributes_of, class_name, code_of, defining_class, unwrapped
-from conformance.watching.sensors.loaders import Fetching, fetch_row
+from conformance.watching.runtime.spans import Fetching
+from conformance.watching.sensors.loaders import fetch_row
 from spec.profiling.patches import looking_like
 
 _HANDLERS = "_event_handlers"
@@ -133,13 +134,13 @@ class _Run(HookedCall):
         return self._stand_in if name == _FETCH_STARTS or getattr(engine, _HANDLERS).get(event) else None
 
     def _start_fetch(self, *_: object) -> None:
-        self._fetching = self.sensors.loaders.start_fetch(f"{self._fetch_row}_next")
+        self._fetching = self.context.spans.start_fetch(f"{self._fetch_row}_next")
 
     def _stop_fetch(self) -> None:
         fetching = self._fetching
         self._fetching = None
         if fetching is not None:
-            self.sensors.loaders.stop_fetch(fetching)
+            self.context.spans.stop_fetch(fetching)
 
     def _before_process(self, *_: object) -> int | None:
         if self.is_over:

@@ -18,7 +18,8 @@ from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.reading import peek
 from conformance.watching.runtime.static import is_a, module_of
 from conformance.watching.runtime.tensors import first_tensor, identity_of
-from conformance.watching.sensors.loaders import Fetching, fetch_row
+from conformance.watching.runtime.spans import Fetching
+from conformance.watching.sensors.loaders import fetch_row
 from conformance.watching.sensors.passes import dataset_of
 
 _LOOPS = {
@@ -107,7 +108,7 @@ class _Loop(HookedCall):
         return (0, 0) if progress is None else (progress.num_epochs_completed, progress.num_steps_completed)
 
     def _before_fetch(self, _: WrappedHook, args: Arguments) -> None:
-        self._fetching = self.sensors.loaders.start_fetch("")
+        self._fetching = self.context.spans.start_fetch("")
         if not self._is_current(args[1]):
             self._pass = _Pass(self._pass.number + 1, _handle_of(args[1]), self.context.position.batches)
 
@@ -117,7 +118,7 @@ class _Loop(HookedCall):
 
     def _after_fetch(self, _: WrappedHook, result: object, error: BaseException | None) -> None:
         if self._fetching is not None:
-            self.sensors.loaders.stop_fetch(self._fetching)
+            self.context.spans.stop_fetch(self._fetching)
             self._fetching = None
         current = self._pass
         is_untouched = (

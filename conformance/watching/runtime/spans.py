@@ -14,6 +14,8 @@ from spec.profiling.stacks import own_calls
 LOOP_ROW = "[Program].loop"
 _MOST_MODEL_CALLS_NOTED = 64
 """The sampler finds any further ones."""
+Fetching = tuple[str, bool, bool]
+"""What `start_fetch` returns, and `stop_fetch` takes."""
 
 
 class Spans:
@@ -23,6 +25,7 @@ class Spans:
         self.recorder = Recorder(stall_seconds=stall_seconds)
         self.is_busy = False
         """Inside a fetch, a forward pass or a backward pass, where no further module call counts."""
+        self.is_fetching = False
         self._tree = self.recorder.tree
         self._calls = 0
         """How many calls of trainers are open."""
@@ -79,8 +82,11 @@ class Spans:
         else:
             tree.stop(row, now)
 
-    def start_if_running(self, row: str, *_: object) -> str | None:
-        """Open a span, unless neither a trainer nor a plain loop has begun: what comes before is set-up."""
+    def start_if_running(self, row: str, args: object = None, kwargs: object = None) -> str | None:
+        """Open a span, unless neither a trainer nor a plain loop has begun: what comes before is set-up.
+
+        With its row bound, it serves as the `Enter` of a wrapper.
+        """
         return self.start(row) if self._calls or self._has_loop else None
 
     def start_work(self, row: str) -> tuple[str, bool]:
@@ -91,6 +97,17 @@ class Spans:
 
     def stop_work(self, token: tuple[str, bool], result: object = None, error: object = None) -> None:
         row, self.is_busy = token
+        if row:
+            self.stop(row)
+
+    def start_fetch(self, row: str) -> Fetching:
+        """As `start_work`, for a fetch. The fetches inside it get no span."""
+        token = (self.start(row) if row else ""), self.is_busy, self.is_fetching
+        self.is_busy = self.is_fetching = True
+        return token
+
+    def stop_fetch(self, token: Fetching, result: object = None, error: object = None) -> None:
+        row, self.is_busy, self.is_fetching = token
         if row:
             self.stop(row)
 

@@ -65,8 +65,10 @@ def defining_class(kind: type, name: str) -> type | None:
 
 def class_attribute(kind: type, name: str) -> Any:
     """Return an attribute as it stands in the body of the class or of a base, or `None`."""
-    owner = defining_class(kind, name)
-    return None if owner is None else body_of(owner)[name]
+    for base in bases_of(kind):
+        if name in body_of(base):
+            return body_of(base)[name]
+    return None
 
 
 def attribute(value: object, name: str) -> Any:

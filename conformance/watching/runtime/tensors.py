@@ -23,6 +23,12 @@ _EAGER_DEVICES = ("cpu", "cuda", "mps", "xpu")
 _TENSOR = torch.Tensor
 _PARAMETER = torch.nn.Parameter
 _PLAIN_DISPATCH = class_attribute(torch.Tensor, "__torch_dispatch__")
+# As `_fact`, for what is asked of every parameter.
+_layout_of = class_attribute(torch.Tensor, "layout").__get__
+_is_nested = class_attribute(torch.Tensor, "is_nested").__get__
+_is_quantized = class_attribute(torch.Tensor, "is_quantized").__get__
+_is_cpu = class_attribute(torch.Tensor, "is_cpu").__get__
+_is_cuda = class_attribute(torch.Tensor, "is_cuda").__get__
 
 
 class Stamp(NamedTuple):
@@ -77,6 +83,8 @@ def device_of(tensor: torch.Tensor) -> torch.device:
 
 def learns(tensor: torch.Tensor) -> bool:
     """Return whether backward passes leave a gradient on the tensor."""
+    if type(tensor) is _PARAMETER and not has_torch_function_unary(tensor):  # A model may have thousands.
+        return tensor.requires_grad and tensor.is_leaf and not tensor.is_inference()
     with without_overrides():
         return _fact(tensor, "requires_grad") and _fact(tensor, "is_leaf") and not _TENSOR.is_inference(tensor)
 
@@ -118,11 +126,13 @@ def identity_of(tensor: torch.Tensor) -> Hashable:
 
 def readable(tensor: torch.Tensor) -> torch.Tensor | None:
     """Return the tensor, or this rank's part of it, if its values can be read. Call it in `values.unseen`."""
-    tensor = _local(tensor)
-    if not _is_readable(tensor):
-        return None
     kind = type(tensor)
-    return tensor if kind is _PARAMETER or kind is _TENSOR else _TENSOR.as_subclass(tensor, _TENSOR)
+    if kind is _PARAMETER or kind is _TENSOR:
+        return tensor if _is_readable(tensor) else None
+    local = _local(tensor)
+    if local is not tensor:
+        return readable(local)
+    return _TENSOR.as_subclass(tensor, _TENSOR) if _is_readable(tensor) else None
 
 
 def copy_some_values(tensor: torch.Tensor | None, count: int = 32) -> torch.Tensor | None:
@@ -203,13 +213,15 @@ def _local(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _is_readable(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is dense, and has memory of its own. Call it in `without_overrides`."""
     kind = type(tensor)
     is_plain = kind is _PARAMETER or kind is _TENSOR
     if not is_plain and class_attribute(kind, "__torch_dispatch__") is not _PLAIN_DISPATCH:
         return False
-    if _fact(tensor, "layout") is not torch.strided or _fact(tensor, "is_nested") or _fact(tensor, "is_quantized"):
+    if _layout_of(tensor) is not torch.strided or _is_nested(tensor) or _is_quantized(tensor):
         return False
     try:
-        return _fact(tensor, "device").type in _EAGER_DEVICES and _TENSOR.untyped_storage(tensor).nbytes() > 0
+        is_eager = _is_cpu(tensor) or _is_cuda(tensor) or _fact(tensor, "device").type in _EAGER_DEVICES
+        return is_eager and _TENSOR.untyped_storage(tensor).nbytes() > 0
     except (RuntimeError, NotImplementedError):  # It is one of functorch's wrappers.
         return False

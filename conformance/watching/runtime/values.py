@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
+from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from conformance.watching.runtime.torch_private import norms_of_all, without_dispatch_modes, without_overrides
@@ -26,7 +27,7 @@ def unseen() -> Iterator[None]:
 
 def number_on_host(tensor: object) -> float | None:
     """Return the value of a plain float scalar in the host's memory, or `None` for anything else."""
-    if type(tensor) is not torch.Tensor or has_torch_function_unary(tensor) or not tensor.is_cpu:
+    if type(tensor) is not Tensor or has_torch_function_unary(tensor) or not tensor.is_cpu:
         return None
     reader = _HOST_TYPES.get(tensor.dtype)
     try:

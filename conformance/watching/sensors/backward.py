@@ -119,7 +119,7 @@ class BackwardSensor:
             context.brake.before_training()
         self.is_running = True
         try:
-            graph = self._examine_before(args[0])
+            graph = self._examine_before(args[0]) if self._is_examined() else None
             self.listener.before_backward(args[0])
             call = context.position.call
             if call is None:
@@ -152,8 +152,8 @@ class BackwardSensor:
             self.note_other_thread()
         return guard.is_watched_thread()
 
-    def _examine_before(self, roots: Any) -> Graph | None:
-        """Return the pass's graph, unless the pass is only timed."""
+    def _is_examined(self) -> bool:
+        """Take note of a pass that is about to run. Return False if it is only timed."""
         context = self._context
         sampling = context.sampling
         if self.has_other_threads:
@@ -164,8 +164,9 @@ class BackwardSensor:
             self._gradients.give_up(_CAPTURED)
         if context.position.backward_passes + 1 >= sampling.next_search:
             sampling.examine()
-        if sampling.skips(_BACKWARD):
-            return None
+        return not sampling.skips(_BACKWARD)
+
+    def _examine_before(self, roots: Any) -> Graph:
         graph = Graph(roots)
         self._updaters.settle()
         self._loose.reach(graph)

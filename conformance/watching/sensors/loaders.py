@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import count
 from typing import Any
 from weakref import ref
@@ -17,6 +17,7 @@ from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.reading import peek
+from conformance.watching.runtime.spans import Fetching
 from conformance.watching.runtime.tensors import first_tensor, shape_of
 from conformance.watching.runtime.torch_private import DRAW, RESTART
 from conformance.watching.sensors.engines import Engine
@@ -35,8 +36,6 @@ _EVALUATES_AFTER = 8
 
 batch_use = lru_cache(maxsize=256)(BatchUse)
 """Makes that event. A run repeats a few of them at every step."""
-Fetching = tuple[tuple[str, bool], bool]
-"""What `start_fetch` returns, and `stop_fetch` takes."""
 
 
 def fetch_row(stage: str, index: int = 0) -> str:
@@ -65,7 +64,7 @@ class _Source:
     """A loader's id and its length, if the program has asked for that since the last pass began."""
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class OpenPass:
     """A pass, as far as it has come."""
 
@@ -87,10 +86,10 @@ class OpenPass:
     is_dropped_at_once: bool = False
     is_over: bool = False
     is_listened_to: bool = True
+    usual_pull: Pull = field(init=False)
 
-    @cached_property
-    def usual_pull(self) -> Pull:
-        return Pull(self.loader)
+    def __post_init__(self) -> None:
+        self.usual_pull = Pull(self.loader)
 
     @property
     def is_abandoned(self) -> bool:
@@ -108,8 +107,8 @@ class LoaderSensor:
         """The pass that gave the latest batch, while it lasts."""
         self.has_own_pass = False
         """Whether the user's own code, and not a trainer's, has iterated over a loader that may still hold batches."""
-        self.is_fetching = False
         self._context = context
+        self._spans = context.spans
         self._engines = engines
         self._numbers = count()
         self._sources: dict[int, _Source] = {}
@@ -138,7 +137,7 @@ class LoaderSensor:
         iterator = metering.iterator_class()
         patcher.wrap(data.DataLoader, "__init__", lambda args, _: args, self._loader_made)
         patcher.wrap(data.DataLoader, "__len__", lambda args, _: args, self._length_stated)
-        patcher.wrap(data.DataLoader, "__iter__", self._before_iter, self.stop_fetch)
+        patcher.wrap(data.DataLoader, "__iter__", self._before_iter, self._spans.stop_fetch)
         patcher.wrap(iterator, "__next__", self._before_next, self._after_next)
         patcher.wrap(iterator, RESTART, self._restart)
         subscriber = patcher.callback(lambda args, _: self._follow(*args), on_any_thread=True)
@@ -161,7 +160,7 @@ class LoaderSensor:
         position.ask_trainer()
         source = self._source(dataset_of(loader))
         call = position.call
-        if stage is None and call is not None and (self.is_fetching or not call.in_hook):
+        if stage is None and call is not None and (self._spans.is_fetching or not call.in_hook):
             stage = call.stage
         is_dispatched = position.world_size > 1 and any(engine.is_fetching_for_all_ranks() for engine in self._engines)
         blank = Pass(source.number, "", position.when(source.made_at or here()), stage, is_dispatched=is_dispatched)
@@ -381,7 +380,7 @@ class LoaderSensor:
         opened = self._open.get(id(args[0]))
         if opened is None or opened.iterator is None or opened.iterator() is not args[0]:
             return None
-        if self.is_fetching:
+        if self._spans.is_fetching:
             return opened, None
         dataset = opened.source.dataset() if opened.source.dataset else opened.source
         return opened, self._start_own_fetch(dataset, opened.source, opened, "next")
@@ -389,40 +388,30 @@ class LoaderSensor:
     def _after_next(self, token: tuple[OpenPass, Fetching | None], batch: Any, error: BaseException | None) -> None:
         opened, fetching = token
         if fetching is not None:
-            self.stop_fetch(fetching)
+            self._spans.stop_fetch(fetching)
         if error is None:
             self.pulled(opened, batch)
         elif type(error) is StopIteration:
             self.end(opened, is_exhausted=True)
-            self._context.spans.set_evaluating(False)
+            self._spans.set_evaluating(False)
 
     # The fetches' spans.
 
-    def start_fetch(self, row: str) -> Fetching:
-        """Begin a fetch, with a span unless `row` is empty. The fetches inside it get none."""
-        token = self._context.spans.start_work(row), self.is_fetching
-        self.is_fetching = True
-        return token
-
-    def stop_fetch(self, token: Fetching, *_: object) -> None:
-        work, self.is_fetching = token
-        self._context.spans.stop_work(work)
-
     def _start_own_fetch(self, loader: Any, source: _Source, opened: OpenPass | None, ending: str) -> Fetching | None:
         """Begin a fetch that no trainer has put in a span."""
-        spans = self._context.spans
+        spans = self._spans
         call = self._context.position.call
-        if self.is_fetching or spans.is_busy or (call and call.in_hook):
+        if spans.is_fetching or spans.is_busy or (call and call.in_hook):
             return None
         row = call.fetch_row(loader) if call else None
         if row is None and opened is not None and opened.is_trained:
             spans.set_evaluating(False)
-            return self.start_fetch(_TRAINING_FETCH)
+            return spans.start_fetch(_TRAINING_FETCH)
         if row is None:
             evaluates = not torch.is_grad_enabled() or (opened is not None and opened.pulled > _EVALUATES_AFTER)
             spans.set_evaluating(evaluates)
             row = self._undecided_row(source, ending, evaluates=evaluates)
-        return self.start_fetch(f"{row}_{ending}")
+        return spans.start_fetch(f"{row}_{ending}")
 
     def _undecided_row(self, source: _Source, ending: str, *, evaluates: bool) -> str:
         """Return a row that gets its name later, since a fetch comes before anything shows what its batch is for."""
@@ -439,7 +428,7 @@ class LoaderSensor:
             return f"{fetch_row('val', index)}_{ending}"
 
         row = f"[Loop].{'evaluation' if evaluates else 'undecided'}_{named.number}"
-        self._context.spans.name_later(f"{row}_{ending}", final_name)
+        self._spans.name_later(f"{row}_{ending}", final_name)
         return row
 
 

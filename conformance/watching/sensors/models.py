@@ -18,7 +18,7 @@ from conformance.watching.sensors.listener import Listener
 _MOST_MODELS = 256
 _RECENT = 16
 """How many of the models that ran last are searched for changes at each epoch."""
-_settings_of: Callable[[nn.Module], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__
+settings_of: Callable[[nn.Module], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__
 """As `attributes_of`, and quicker: a loop may call `train()` at every step."""
 
 
@@ -46,7 +46,7 @@ class Named(NamedTuple):
 
 
 def is_training(module: nn.Module) -> bool:
-    training = _settings_of(module).get("training")
+    training = settings_of(module).get("training")
     if training is None and is_a(module, torch.jit.ScriptModule):
         training = module.training
     elif training is None and (inner := compiled_from(module)) is not None:
@@ -55,25 +55,31 @@ def is_training(module: nn.Module) -> bool:
 
 
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    children = _settings_of(module).get(CHILDREN, {})
+    children = settings_of(module).get(CHILDREN, {})
     return [(name, child) for name, child in children.items() if child is not None]
 
 
 def modules_of(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Yield each module once, with its path, as `named_modules` does."""
-    seen = set()
-    waiting = [("", model)]
+    """Yield each module once, with its path, as `named_modules` does. The first few cost little in any model."""
+    yield "", model
+    seen = {id(model)}
+    waiting = [("", iter(list(settings_of(model).get(CHILDREN, {}).items())))]
     while waiting:
-        path, module = waiting.pop()
-        if id(module) not in seen:
+        prefix, siblings = waiting[-1]
+        for name, module in siblings:
+            if module is None or id(module) in seen:
+                continue
             seen.add(id(module))
-            yield path, module
-            prefix = f"{path}." if path else ""
-            waiting += [(prefix + name, child) for name, child in reversed(children_of(module))]
+            yield prefix + name, module
+            if children := settings_of(module).get(CHILDREN):
+                waiting.append((f"{prefix}{name}.", iter(list(children.items()))))
+                break
+        else:
+            waiting.pop()
 
 
 def own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
-    parameters = _settings_of(module).get(PARAMETERS, {})
+    parameters = settings_of(module).get(PARAMETERS, {})
     return [(name, tensor) for name, tensor in parameters.items() if tensor is not None]
 
 
@@ -84,7 +90,7 @@ def compiled_from(module: nn.Module) -> nn.Module | None:
 
 
 def _parameter_named(module: nn.Module, name: str) -> torch.Tensor | None:
-    parameters = _settings_of(module).get(PARAMETERS, {})
+    parameters = settings_of(module).get(PARAMETERS, {})
     return parameters[name] if name in parameters else None  # noqa: SIM401 (a script's table has no `get`)
 
 
@@ -159,9 +165,10 @@ class Models:
         found = []
         for path, module in modules_of(model):
             own = {name: (tensor, None) for name, tensor in own_parameters(module)} | kept.get(id(module), {})
+            prefix = f"{class_name(model)}.{path}".removesuffix(".")
             for name, (parameter, stand_in) in own.items():
-                title = ".".join(filter(None, (class_name(model), path, name)))
-                found.append(Named(parameter, title, module, Slot(ref(module), _parameter_named, name), stand_in))
+                slot = Slot(ref(module), _parameter_named, name)
+                found.append(Named(parameter, f"{prefix}.{name}", module, slot, stand_in))
         return found
 
     def have_changed(self) -> bool:
@@ -185,6 +192,6 @@ class Models:
         if self._has_kept:
             tensors = [named.parameter for named in self.parameters_of(outermost)]
         else:  # The same, at a third of the cost in each epoch.
-            tables = [_settings_of(module).get(PARAMETERS, {}) for _, module in modules_of(outermost)]
+            tables = [settings_of(module).get(PARAMETERS, {}) for _, module in modules_of(outermost)]
             tensors = [tensor for table in tables for _, tensor in table.items() if tensor is not None]
-        return hash(tuple(id(tensor) for tensor in tensors if learns(tensor)))
+        return hash(tuple(map(id, filter(learns, tensors))))

@@ -3,11 +3,10 @@
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import ref
 
-import torch
-from torch import nn
+from torch import is_grad_enabled, nn
 from torch.compiler import is_compiling, is_dynamo_compiling
 
 from conformance.watching.bounds import KEPT, forget_oldest
@@ -20,9 +19,7 @@ from conformance.watching.runtime.purposes import Purpose, stated_purpose
 from conformance.watching.runtime.static import class_name
 from conformance.watching.runtime.tensors import first_tensor, identity_of, learns
 from conformance.watching.runtime.torch_private import (
-    COMPILED_CALL,
     MODULE_CALL,
-    PLAIN_CALL,
     is_in_autograd_function,
     is_tracing,
     never_compile,
@@ -32,7 +29,7 @@ from conformance.watching.sensors.eval_parts import EvalParts, Part
 from conformance.watching.sensors.gradients import Gradients
 from conformance.watching.sensors.listener import Listener
 from conformance.watching.sensors.loaders import LoaderSensor
-from conformance.watching.sensors.models import Models, Named, children_of, is_training, modules_of
+from conformance.watching.sensors.models import Models, Named, children_of, is_training, modules_of, settings_of
 from conformance.watching.sensors.modes import read_modes, trains_only_a_head
 from conformance.watching.sensors.optimizers import OptimizerSensor
 from conformance.watching.sensors.updaters import Held, Tracked, Updaters
@@ -41,6 +38,8 @@ from spec.profiling.patches import looking_like
 _RESCAN_EVERY = 512
 """Calls. It finds a mode that was set by assignment."""
 _MOST_MODELS = 256
+_PASSES_TO_ROUTINE = 16
+"""By then the gauges have taken their looks at the start of passes."""
 
 
 @dataclass
@@ -55,7 +54,8 @@ class _Scan:
     parts_in_eval_mode: list[Part]
 
 
-class _Heard(NamedTuple):
+@dataclass(slots=True)
+class _Heard:
     """A call that the checks have heard of."""
 
     name: str
@@ -130,8 +130,8 @@ class ModuleSensor:
                 return original(self, *args, **kwargs)
             if not is_torchs:
                 inner = partial(original, self)
-            elif (inner := getattr(self, COMPILED_CALL)) is None:
-                inner = getattr(self, PLAIN_CALL)
+            elif (inner := self._compiled_call_impl) is None:  # Each layer comes here, so `getattr` would show.
+                inner = self._call_impl
             if (spans.is_busy and not sensor.is_following_layers) or is_compiling():
                 return inner(*args, **kwargs)
             token = None if spans.is_busy else observer.before((self, args), kwargs)
@@ -201,24 +201,25 @@ class ModuleSensor:
         if context.brake.is_armed:
             context.brake.before_any_work()
         call = context.position.call
-        has_grad = torch.is_grad_enabled() or self._is_checkpointed()
-        if self._gradients.unstepped and context.sampling.is_examining:
+        has_grad = is_grad_enabled() or self._is_checkpointed()
+        if context.sampling.is_examining and self._gradients.unstepped:
             self._gradients.look_for_updates_by_hand()
         if self._updaters.unread:
             self._updaters.settle()
-        if call is None and loaders.current is not None and not has_grad:
+        if not has_grad and call is None and loaders.current is not None:
             loaders.end_abandoned()
         self.calls += 1
         if not self.calls % _RESCAN_EVERY:
             self._forget_modes()
-        is_trained = loaders.current is not None and loaders.current.is_trained
+        current = loaders.current
+        is_trained = current is not None and current.is_trained
         circumstances = (
             id(module),
             id(type(module)),
-            object.__getattribute__(module, "__dict__").get("training") is False,
+            settings_of(module).get("training") is False,
             has_grad,
             None if call is None else call.step_stage,
-            loaders.current,
+            current,
             is_trained,
             self._updaters.changes + self._eval_parts.changes,
         )
@@ -268,16 +269,23 @@ class ModuleSensor:
         heard = _Heard(name, f"[Module]{name}.forward", scan, None)
         if call is None:
             self._context.spans.note_model_call()
-            heard = heard._replace(evaluates=not has_grad and self._evaluates(scan))
+            heard.evaluates = not has_grad and self._evaluates(scan)
         doubts = self._context.sampling.doubts()
         if not any(engine.tells_mode_of(model) for engine in self._engines):
             if has_grad:
                 self._eval_parts.note_forward(scan.parts_in_eval_mode)
-            heard = heard._replace(event=self._emit(model, scan, scan.mode, inputs, has_grad=has_grad))
-        if doubts == self._context.sampling.doubts() and circumstances in self._heard_once:
+            heard.event = self._emit(model, scan, scan.mode, inputs, has_grad=has_grad)
+        if doubts == self._context.sampling.doubts() and (circumstances in self._heard_once or self._is_routine(heard)):
             self._undoubted[circumstances] = heard
         self._heard_once.add(circumstances)
         return heard
+
+    def _is_routine(self, heard: _Heard) -> bool:
+        """Return whether a call trains, as in many passes before. A second one like it can show nothing new."""
+        current = self._loaders.current
+        if heard.event is None or current is None or current.source.passes <= _PASSES_TO_ROUTINE:
+            return False
+        return heard.event.has_grad and current.is_trained
 
     def _evaluates(self, scan: _Scan) -> bool:
         """Return whether a call without gradients is evaluation, and not a rollout or the pass of a teacher."""
@@ -292,7 +300,7 @@ class ModuleSensor:
         scan = self._scan(model)
         in_eval = {tracked.number: class_name(model) for tracked in scan.updaters if is_in_eval}
         mode = replace(mode, model=id(model), in_eval=in_eval)
-        self._emit(model, scan, mode, inputs, has_grad=torch.is_grad_enabled())
+        self._emit(model, scan, mode, inputs, has_grad=is_grad_enabled())
 
     def _emit(self, model: nn.Module, scan: _Scan, mode: Mode, inputs: Any, *, has_grad: bool) -> Forward:
         context = self._context

@@ -161,7 +161,7 @@ class OptimizerSensor:
         if context.position.world_size > 1:
             self._replicas.before_update(tracked)
         step = Step(tracked, context.spans.start(tracked.row), applied, context.position.backward_passes)
-        self._updaters.set_step(step)
+        self._updaters.step = step
         return step
 
     def _prepare_first_step(self, tracked: Tracked) -> None:
@@ -177,7 +177,7 @@ class OptimizerSensor:
     def abandon_step(self) -> None:
         """End a step that has updated nothing."""
         step = self._updaters.step
-        self._updaters.set_step(None)
+        self._updaters.step = None
         if step is not None and step.row in self._context.spans.recorder.open_spans():
             self._context.spans.stop(step.row)
 
@@ -196,7 +196,7 @@ class OptimizerSensor:
         step = self._updaters.step
         assert step is not None
         tracked = step.tracked
-        self._updaters.set_step(None)
+        self._updaters.step = None
         context.spans.stop(step.row)
         history = self._histories.get(tracked.number)
         if history is None:

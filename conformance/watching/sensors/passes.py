@@ -41,8 +41,10 @@ def describe(loader: Any, blank: Pass, stated_length: int | None, engines: Seque
 
 
 def _batch_size_of(loader: Any) -> int | None:
-    sizes = (peek(holder, "batch_size") for holder in (loader, peek(loader, "batch_sampler")))
-    return next((size for size in sizes if type(size) is int), None)
+    size = peek(loader, "batch_size")
+    if type(size) is not int:
+        size = peek(peek(loader, "batch_sampler"), "batch_size")
+    return size if type(size) is int else None
 
 
 def _of_stream(loader: Any, stream: Any, described: Pass) -> Pass:
@@ -79,11 +81,12 @@ def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[En
             shuffler = class_name(sampler)
         if is_a(sampler, data.DistributedSampler):
             shared_by = settings.get("num_replicas", 1)
+    order = type(peek(outermost, "sampler", outermost))
     return replace(
         described,
         length=described.length if length is None else length,
-        is_in_order=type(peek(outermost, "sampler", outermost)) is data.SequentialSampler,
-        is_shuffled=type(peek(outermost, "sampler", outermost)) is data.RandomSampler,
+        is_in_order=order is data.SequentialSampler,
+        is_shuffled=order is data.RandomSampler,
         replaces=replaces,
         sampler=unsound,
         shuffler=shuffler,

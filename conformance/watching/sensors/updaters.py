@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import count, islice
 from types import CodeType
 from typing import Any, NamedTuple
 from weakref import ref
@@ -174,6 +174,7 @@ class Updaters:
         self.has_had_optimizer = False
         self.has_optimizer_stepped = False
         self.step: Step | None = None
+        """The one that is running. `OptimizerSensor` sets it."""
         self._tracked: dict[int, Tracked] = {}
         """By the id of the optimizer or the model."""
         self._owners: dict[int, dict[int, Tracked]] = {}
@@ -298,10 +299,8 @@ class Updaters:
     def owners_of(self, identities: Iterable[int]) -> dict[int, Tracked]:
         """Return the optimizers that have any of these parameters. Of many for one parameter, the latest count."""
         found = {}
-        for identity in identities:
-            for tracked, _ in zip(
-                reversed(self._owners.get(identity, {}).values()), range(_MOST_SHARERS), strict=False
-            ):
+        for owners in filter(None, map(self._owners.get, identities)):
+            for tracked in islice(reversed(owners.values()), _MOST_SHARERS):
                 found[tracked.number] = tracked
         return found
 
@@ -310,9 +309,6 @@ class Updaters:
         owners = self.owners_of(followed.identity for followed in tracked.followed)
         owners.pop(tracked.number, None)
         return owners
-
-    def set_step(self, step: Step | None) -> None:
-        self.step = step
 
     def count_update(self, tracked: Tracked, *, is_step: bool) -> None:
         tracked.updates += 1
