@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from math import isfinite
 from typing import NamedTuple
 
-from conformance.watching.measures import Account, Fate, Pulse
+from conformance.watching.measures.course import Pulse
+from conformance.watching.measures.parameters import Account, Fate
 
 if sys.platform == "win32":
     import psutil

@@ -20,6 +20,7 @@ class When(NamedTuple):
 
 
 START = When()
+Shape = tuple[int, ...]
 
 
 class Event:

@@ -14,7 +14,7 @@ from conformance.report.page import render_page
 from conformance.report.terminal import plain
 from conformance.results import Report, Status, Training
 from conformance.watching.checks import all_checks
-from conformance.watching.measures import Fate
+from conformance.watching.measures.parameters import Fate
 from conformance.watching.merging import NOT_FOLLOWED, Outcome
 from conformance.watching.page import figures_of, render_run
 from spec.profiling.comparison import across_ranks

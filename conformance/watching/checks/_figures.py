@@ -3,7 +3,7 @@
 import re
 
 from conformance.watching.events import Pass
-from conformance.watching.measures import Divisor, Start, Term, Total, Window
+from conformance.watching.measures.loops import Divisor, Start, Term, Total, Window
 
 _RUNNING = re.compile(r"step|iter|global|epoch(?!_)")
 """A total that is divided by one of these is meant as a mean over the whole run."""

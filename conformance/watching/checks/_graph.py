@@ -1,6 +1,6 @@
 """Finds its way through the graph of a loss."""
 
-from conformance.watching.measures import LossGraph, Operation
+from conformance.watching.measures.graph import LossGraph, Operation
 
 RESHAPING = ("View", "UnsafeView", "ReshapeAlias", "Reshape")
 _SAME_VALUES = (*RESHAPING, "Clone", "ToCopy", "Alias", "Squeeze", "Unsqueeze", "T", "Transpose", "Permute")

@@ -9,8 +9,9 @@ from conformance.watching.checks._graph import (
     operands,
     source_of,
 )
-from conformance.watching.events import START, PassStart
-from conformance.watching.measures import LossGraph, Operation, SequenceLayer, Shape
+from conformance.watching.events import START, PassStart, Shape
+from conformance.watching.measures.graph import LossGraph, Operation
+from conformance.watching.measures.layers import SequenceLayer
 
 _DISTANCES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
 _ON_THE_WAY_TO_A_LOSS = ("Pow", "Abs", "Neg", "Minimum", "Maximum")

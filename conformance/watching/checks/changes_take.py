@@ -5,7 +5,13 @@ from dataclasses import dataclass, field
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
-from conformance.watching.measures import FreezeMissed, GeneratorSpent, ResultDropped, TrainNeverCalled, UnreadSetting
+from conformance.watching.measures.settings import (
+    FreezeMissed,
+    GeneratorSpent,
+    ResultDropped,
+    TrainNeverCalled,
+    UnreadSetting,
+)
 from conformance.watching.words import listed
 
 _FEWEST_VALUES = 3

@@ -4,7 +4,9 @@ from math import isfinite
 from statistics import median
 
 from conformance.watching.check import Check, Finding, on
-from conformance.watching.measures import Clip, FirstStep, Pulse
+from conformance.watching.measures.course import Pulse
+from conformance.watching.measures.numbers import Clip
+from conformance.watching.measures.state import FirstStep
 
 _MEASURING = 1000
 """A limit from this one up only serves to read the norm."""

@@ -7,7 +7,7 @@ from itertools import pairwise
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import PassEnd
-from conformance.watching.measures import Monitor, PlateauStep
+from conformance.watching.measures.scores import Monitor, PlateauStep
 
 _WORD = re.compile(r"[A-Z]?[a-z]+\d?|[A-Z]+\d?(?![a-z])")
 _FALLING = frozenset(

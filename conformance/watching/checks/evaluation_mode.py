@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Forward, Pass, PassEnd, RunEnd, Update, When
-from conformance.watching.measures import DropoutInEval
+from conformance.watching.measures.layers import DropoutInEval
 
 _NO_LOADER = "no loader"
 _A_LOOK = 3

@@ -3,17 +3,10 @@ from collections.abc import Iterator
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, When
-from conformance.watching.measures import (
-    Account,
-    Cause,
-    Census,
-    Epoch,
-    Guarded,
-    LoadedNan,
-    LossNotFinite,
-    OptimizerLoad,
-    Origin,
-)
+from conformance.watching.measures.course import Epoch
+from conformance.watching.measures.numbers import Cause, Guarded, LossNotFinite, Origin
+from conformance.watching.measures.parameters import Account, Census
+from conformance.watching.measures.state import LoadedNan, OptimizerLoad
 from conformance.watching.words import counted, listed
 
 _FEWEST_SKIPPED = 6

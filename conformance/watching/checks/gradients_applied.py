@@ -9,7 +9,7 @@ from typing import NamedTuple
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Backward, Clear, GradientUse, PassEnd, RunEnd, Update, Updater, When
-from conformance.watching.measures import Windows
+from conformance.watching.measures.parameters import Windows
 
 _MOST_SIZES = 4
 """Windows of more sizes than these are meant to vary, as when they count tokens."""

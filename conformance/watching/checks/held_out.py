@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures import InputScale, Samples, UnusedLoader
+from conformance.watching.measures.samples import InputScale, Samples, UnusedLoader
 
 _FEWEST_ROWS = 16
 _FEWEST_SHARED = 4

@@ -6,7 +6,10 @@ from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._course import Course
 from conformance.watching.checks._graph import classes_of, whole_loss
 from conformance.watching.events import PassEnd
-from conformance.watching.measures import FirstStep, LossGraph, LossNotFinite, Operation, Pulse
+from conformance.watching.measures.course import Pulse
+from conformance.watching.measures.graph import LossGraph, Operation
+from conformance.watching.measures.numbers import LossNotFinite
+from conformance.watching.measures.state import FirstStep
 from conformance.watching.words import counted
 
 _FEWEST_STEPS = 8

@@ -3,7 +3,8 @@ from math import copysign
 from conformance.watching.check import Check, on
 from conformance.watching.checks._graph import classes_of, is_built_in_cross_entropy, operands, source_of, whole_loss
 from conformance.watching.events import START
-from conformance.watching.measures import LossGraph, Operation, Pulse
+from conformance.watching.measures.course import Pulse
+from conformance.watching.measures.graph import LossGraph, Operation
 
 _RAW = ("Addmm", "Mm", "Bmm", "Convolution", "Relu", "Linear")
 """Operations whose results are scores of any size."""

@@ -4,7 +4,7 @@ from math import isfinite, prod
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._graph import operands, whole_loss
 from conformance.watching.events import START, RunEnd, When
-from conformance.watching.measures import LossGraph, Operation
+from conformance.watching.measures.graph import LossGraph, Operation
 
 _FEWEST_BATCHES = 3
 _MANY_BATCHES = 8

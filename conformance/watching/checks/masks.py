@@ -6,7 +6,7 @@ from math import isnan
 from conformance.watching.check import Check, on
 from conformance.watching.checks._padding import Padding, find_padding, is_text
 from conformance.watching.events import When
-from conformance.watching.measures import LossGraph, Operation, Sight
+from conformance.watching.measures.graph import LossGraph, Operation, Sight
 
 _FEWEST_BATCHES = 2
 _NEARLY_ALL = 0.9

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import PassEnd, Updater, When
-from conformance.watching.measures import Census, FirstStep, WeightsLoad
+from conformance.watching.measures.parameters import Census
+from conformance.watching.measures.state import FirstStep, WeightsLoad
 
 _FEWEST_EPOCHS = 3
 _FEWEST_STEPS = 16

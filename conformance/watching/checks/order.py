@@ -4,7 +4,7 @@ from itertools import pairwise
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures import Opening, Samples
+from conformance.watching.measures.samples import Opening, Samples
 from conformance.watching.words import counted
 
 _TELLING = 4

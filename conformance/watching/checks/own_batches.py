@@ -6,15 +6,9 @@ from conformance.watching.check import Check, on
 from conformance.watching.checks._figures import mistake_in, mistake_in_window
 from conformance.watching.checks._graph import whole_loss
 from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures import (
-    ListKept,
-    LoopRead,
-    LossGraph,
-    MetricByBatch,
-    MetricComputed,
-    MetricEmptied,
-    Total,
-)
+from conformance.watching.measures.graph import LossGraph
+from conformance.watching.measures.loops import LoopRead, Total
+from conformance.watching.measures.scores import ListKept, MetricByBatch, MetricComputed, MetricEmptied
 
 _OF_ONE_PASS = (
     "torchmetrics.classification",

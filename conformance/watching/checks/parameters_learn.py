@@ -8,7 +8,7 @@ from functools import cache
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, RunEnd, When
-from conformance.watching.measures import Account, Census, Fate, ModelOfCopies, Rate, Use
+from conformance.watching.measures.parameters import Account, Census, Fate, ModelOfCopies, Rate, Use
 from conformance.watching.words import counted, listed
 
 _LONG_ENOUGH = 16

@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures import Draws, WorkerDraws
+from conformance.watching.measures.samples import Draws, WorkerDraws
 
 
 @dataclass

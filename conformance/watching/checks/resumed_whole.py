@@ -7,7 +7,8 @@ from math import isclose
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import SchedulerMade, SchedulerStep, When
-from conformance.watching.measures import FileRead, FirstStep, OptimizerLoad, Rate, SavedOptimizer, WeightsLoad
+from conformance.watching.measures.parameters import Rate
+from conformance.watching.measures.state import FileRead, FirstStep, OptimizerLoad, SavedOptimizer, WeightsLoad
 
 _JUMP = 0.1
 

@@ -10,7 +10,7 @@ from conformance.watching.check import Finding, RankCheck, on
 from conformance.watching.checks._reach import Reach
 from conformance.watching.checks._replicas import are_replicas
 from conformance.watching.events import Aspect, BatchMade, BatchSplit, Draw, Pass, PassEnd, Replica, When
-from conformance.watching.measures import ShortLength, StepInput
+from conformance.watching.measures.samples import ShortLength, StepInput
 
 _LARGEST = 50_000_000
 """The size of the largest dataset whose every index is followed."""

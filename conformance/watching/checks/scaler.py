@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import When
-from conformance.watching.measures import ScaledUpdate, ScaleUpdate
+from conformance.watching.measures.numbers import ScaledUpdate, ScaleUpdate
 
 _FIRST_OVERFLOWS = 24
 """So many halvings take the default scale far below 1, where no gradient can have overflowed because of it."""

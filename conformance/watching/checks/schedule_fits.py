@@ -9,7 +9,8 @@ from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._course import Course, Point
 from conformance.watching.events import PassEnd, RunEnd, SchedulerMade, SchedulerStep, Update, Updater
-from conformance.watching.measures import Pulse, Rate
+from conformance.watching.measures.course import Pulse
+from conformance.watching.measures.parameters import Rate
 from conformance.watching.words import counted
 
 _FEWEST_UPDATES = 16

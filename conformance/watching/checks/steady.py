@@ -4,7 +4,7 @@ from statistics import median
 
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._course import Course
-from conformance.watching.measures import Hoard, Pulse
+from conformance.watching.measures.course import Hoard, Pulse
 from conformance.watching.words import counted
 
 _FEWEST_STEPS = 48

@@ -8,7 +8,9 @@ from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._graph import classes_of, operands, source_of, whole_loss
 from conformance.watching.checks._padding import find_padding
 from conformance.watching.events import START, PassEnd, RunEnd, When
-from conformance.watching.measures import Census, LossGraph, Operation, Samples
+from conformance.watching.measures.graph import LossGraph, Operation
+from conformance.watching.measures.parameters import Census
+from conformance.watching.measures.samples import Samples
 
 _FEWEST_BATCHES = 2
 _MANY_BATCHES = 6

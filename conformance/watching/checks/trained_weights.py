@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures import Evaluated, WeightsSwapped
+from conformance.watching.measures.state import Evaluated, WeightsSwapped
 
 _MOST_PASSES = 64
 """Only a run's first evaluations are told of."""

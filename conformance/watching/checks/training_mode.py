@@ -3,7 +3,7 @@
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Aspect, Forward, Update
-from conformance.watching.measures import ModeUndone
+from conformance.watching.measures.settings import ModeUndone
 
 
 class TrainingMode(Check):

@@ -4,7 +4,7 @@ from math import prod
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
-from conformance.watching.measures import LoadUndone, StaleSave, WeightsLoad
+from conformance.watching.measures.state import LoadUndone, StaleSave, WeightsLoad
 from conformance.watching.words import counted, listed
 
 _WRAPPERS = ("module", "_orig_mod")

@@ -2,7 +2,8 @@ from collections.abc import Iterator
 
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Forward, PassEnd, RunEnd, Update
-from conformance.watching.measures import Pulse, ScaleUpdate, Tally
+from conformance.watching.measures.course import Pulse, Tally
+from conformance.watching.measures.numbers import ScaleUpdate
 from conformance.watching.words import counted
 
 _LONG = 1024

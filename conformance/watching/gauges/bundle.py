@@ -25,7 +25,7 @@ from conformance.watching.gauges.scaling import ScalingGauge
 from conformance.watching.gauges.settings import SettingGauge
 from conformance.watching.gauges.sources import SourceGauge
 from conformance.watching.gauges.updates import UpdateGauge
-from conformance.watching.measures import Epoch, Tally
+from conformance.watching.measures.course import Epoch, Tally
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.guard import Arguments, Keywords

@@ -15,7 +15,7 @@ import torch
 from conformance.watching.events import Aspect, When
 from conformance.watching.gauges.ledger import Ledger, size_of
 from conformance.watching.gauges.rates import rate_of
-from conformance.watching.measures import Account, Census
+from conformance.watching.measures.parameters import Account, Census
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.places import here

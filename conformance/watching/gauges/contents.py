@@ -17,7 +17,7 @@ from conformance.watching.events import Pass
 from conformance.watching.gauges.batches import MOST_ROWS, Batch, row_checksums, some_columns, taken_apart
 from conformance.watching.gauges.lineage import Lineages
 from conformance.watching.gauges.tables import rows_beyond
-from conformance.watching.measures import Opening, Samples, ShortLength, UnusedLoader
+from conformance.watching.measures.samples import Opening, Samples, ShortLength, UnusedLoader
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here, programs_frames

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from conformance.watching.gauges.ledger import Entry, Ledger
-from conformance.watching.measures import ModelOfCopies
+from conformance.watching.measures.parameters import ModelOfCopies
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.static import is_a, parts_of

@@ -4,7 +4,7 @@ from collections import deque
 from functools import partial
 
 from conformance.watching.gauges.generators import before_first_fetch
-from conformance.watching.measures import Draws, WorkerDraws
+from conformance.watching.measures.samples import Draws, WorkerDraws
 from conformance.watching.runtime.context import Context
 from conformance.watching.sensors.loaders import OpenPass
 from spec.profiling.loaders import Fetch, Meter

@@ -9,7 +9,7 @@ from types import FunctionType
 import torch
 from torch import nn
 
-from conformance.watching.measures import DropoutInEval
+from conformance.watching.measures.layers import DropoutInEval
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.static import bases_of, body_of, class_name, unwrapped

@@ -12,7 +12,7 @@ from torch import nn
 from conformance.watching.events import When
 from conformance.watching.gauges.ledger import size_of
 from conformance.watching.gauges.loads import LoadGauge
-from conformance.watching.measures import Evaluated, WeightsSwapped
+from conformance.watching.measures.state import Evaluated, WeightsSwapped
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.places import here

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from conformance.watching.events import When
-from conformance.watching.measures import Hoard
+from conformance.watching.measures.course import Hoard
 from conformance.watching.runtime.nodes import LEAF, Node, inputs_of, is_torchs, kind_of, nodes_of
 from conformance.watching.runtime.places import programs_frames
 from conformance.watching.runtime.static import attributes_of, body_of, code_of, is_a, is_one_of, module_of

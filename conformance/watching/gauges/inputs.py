@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from conformance.watching.measures import InputScale, StepInput
+from conformance.watching.measures.samples import InputScale, StepInput
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.nodes import nodes_of

@@ -12,7 +12,8 @@ from torch import nn
 from conformance.watching.gauges.dropout import DropoutFinder
 from conformance.watching.gauges.ledger import Ledger
 from conformance.watching.gauges.parts import PartGauge
-from conformance.watching.measures import Account, Census, SequenceLayer, Use
+from conformance.watching.measures.layers import SequenceLayer
+from conformance.watching.measures.parameters import Account, Census, Use
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.nodes import nodes_of

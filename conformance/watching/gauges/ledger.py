@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parameter import UninitializedParameter
 
 from conformance.watching.bounds import forget_oldest
-from conformance.watching.measures import Account
+from conformance.watching.measures.parameters import Account
 from conformance.watching.runtime.static import is_a
 from conformance.watching.runtime.tensors import shape_of
 from conformance.watching.sensors.models import Named, Slot

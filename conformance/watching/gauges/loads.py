@@ -25,14 +25,7 @@ from conformance.watching.gauges.states import (
     tensors_of,
     versions_of,
 )
-from conformance.watching.measures import (
-    FileRead,
-    LoadedNan,
-    LoadUndone,
-    OptimizerLoad,
-    StaleSave,
-    WeightsLoad,
-)
+from conformance.watching.measures.state import FileRead, LoadedNan, LoadUndone, OptimizerLoad, StaleSave, WeightsLoad
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.guard import Arguments, Keywords

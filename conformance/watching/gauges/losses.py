@@ -10,7 +10,8 @@ from conformance.watching.gauges.ledger import Ledger
 from conformance.watching.gauges.operations import GraphReader
 from conformance.watching.gauges.origins import find_origin
 from conformance.watching.gauges.updates import UpdateGauge
-from conformance.watching.measures import Cause, LossGraph, LossNotFinite, Origin
+from conformance.watching.measures.graph import LossGraph
+from conformance.watching.measures.numbers import Cause, LossNotFinite, Origin
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier, Tape
 from conformance.watching.runtime.places import here

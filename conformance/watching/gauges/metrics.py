@@ -13,7 +13,7 @@ from torch import nn
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.gauges.syntax import takes_slice_of
-from conformance.watching.measures import Feed, ListKept, MetricByBatch, MetricComputed, MetricEmptied
+from conformance.watching.measures.scores import Feed, ListKept, MetricByBatch, MetricComputed, MetricEmptied
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.places import defined_at, here

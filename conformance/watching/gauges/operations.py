@@ -11,7 +11,8 @@ from conformance.watching.gauges.ledger import Ledger
 from conformance.watching.gauges.sequences import measure_sequences
 from conformance.watching.gauges.sources import turns_gradients_off
 from conformance.watching.gauges.terms import sum_of_taught_terms
-from conformance.watching.measures import LossGraph, Operation, Span, Use
+from conformance.watching.measures.graph import LossGraph, Operation, Span
+from conformance.watching.measures.parameters import Use
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.nodes import (
     LEAF,

@@ -6,7 +6,7 @@ import torch
 
 from conformance.watching.events import When
 from conformance.watching.gauges.ledger import Ledger
-from conformance.watching.measures import Cause, Origin
+from conformance.watching.measures.numbers import Cause, Origin
 from conformance.watching.runtime.nodes import LEAF, Node, inputs_of, kind_of, nodes_of, saved, saved_names, walk
 from conformance.watching.runtime.static import is_a
 from conformance.watching.runtime.tensors import readable

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from conformance.watching.bounds import forget_oldest
-from conformance.watching.measures import ModeUndone, TrainNeverCalled
+from conformance.watching.measures.settings import ModeUndone, TrainNeverCalled
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.places import defined_at, users_call
 from conformance.watching.runtime.static import attributes_of, class_attribute, class_name, code_of

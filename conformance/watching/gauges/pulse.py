@@ -15,7 +15,7 @@ from conformance.watching.gauges.hoards import KeptGraphs, find_hoards
 from conformance.watching.gauges.losses import LossGauge
 from conformance.watching.gauges.scaling import ScalingGauge
 from conformance.watching.gauges.updates import UpdateGauge
-from conformance.watching.measures import Pulse
+from conformance.watching.measures.course import Pulse
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 

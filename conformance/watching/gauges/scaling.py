@@ -8,7 +8,7 @@ import torch
 from conformance.watching.events import When
 from conformance.watching.gauges.losses import LossGauge
 from conformance.watching.gauges.rates import plain_number
-from conformance.watching.measures import Clip, ScaledUpdate, ScaleUpdate
+from conformance.watching.measures.numbers import Clip, ScaledUpdate, ScaleUpdate
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier, Tape
 from conformance.watching.runtime.guard import Arguments, Keywords

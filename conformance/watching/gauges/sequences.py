@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from conformance.watching.measures import Operation, Sight
+from conformance.watching.measures.graph import Operation, Sight
 from conformance.watching.runtime.nodes import Node, saved, setting
 from conformance.watching.runtime.torch_private import SAVED
 

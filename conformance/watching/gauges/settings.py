@@ -12,7 +12,8 @@ from conformance.watching.bounds import forget_oldest
 from conformance.watching.gauges.rates import plain_number, rate_of
 from conformance.watching.gauges.sources import turns_gradients_off
 from conformance.watching.gauges.syntax import reads_key
-from conformance.watching.measures import FreezeMissed, PlateauStep, UnreadSetting
+from conformance.watching.measures.scores import PlateauStep
+from conformance.watching.measures.settings import FreezeMissed, UnreadSetting
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here, programs_frames

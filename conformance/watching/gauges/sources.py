@@ -21,7 +21,9 @@ from conformance.watching.gauges.syntax import (
     tree_of,
 )
 from conformance.watching.gauges.totals import Loop
-from conformance.watching.measures import GeneratorSpent, Guarded, LoopRead, ResultDropped
+from conformance.watching.measures.loops import LoopRead
+from conformance.watching.measures.numbers import Guarded
+from conformance.watching.measures.settings import GeneratorSpent, ResultDropped
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.places import defined_at, programs_frames
 from conformance.watching.runtime.static import bases_of, body_of, is_a, is_one_of, unwrapped

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from conformance.watching.events import Shape
 from conformance.watching.gauges.ledger import size_of
 from conformance.watching.gauges.rates import highest_rate
-from conformance.watching.measures import SavedOptimizer, Shape
+from conformance.watching.measures.state import SavedOptimizer
 from conformance.watching.runtime.static import is_a, parts_of
 from conformance.watching.runtime.tensors import (
     copy_some_values,

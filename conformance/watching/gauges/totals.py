@@ -7,7 +7,7 @@ from itertools import takewhile
 from typing import TypeGuard
 
 from conformance.watching.gauges.syntax import called_name, names_in, nodes_in, receiver_of
-from conformance.watching.measures import Divisor, Start, Term, Total, Window
+from conformance.watching.measures.loops import Divisor, Start, Term, Total, Window
 
 _FIGURE = re.compile(r"loss|acc|correct|score|err|metric|pred|label|target|top\d|dice|iou|mse|mae|psnr", re.IGNORECASE)
 _SAME_VALUE = ("item", "detach", "cpu", "float", "double", "numpy", "int", "long")

@@ -7,7 +7,8 @@ from conformance.watching.gauges.census import CensusGauge
 from conformance.watching.gauges.rates import gap_between_rates, highest_rate, rate_of
 from conformance.watching.gauges.settings import SettingGauge
 from conformance.watching.gauges.states import describe_optimizer
-from conformance.watching.measures import FirstStep, Rate, Windows
+from conformance.watching.measures.parameters import Rate, Windows
+from conformance.watching.measures.state import FirstStep
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.static import attributes_of, module_of
 from conformance.watching.sensors.optimizers import OptimizerSensor

@@ -12,8 +12,8 @@ from conformance.watching.integrations._hooks import HookedCall
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.reading import peek
-from conformance.watching.runtime.static import is_a, parts_of
 from conformance.watching.runtime.spans import Fetching
+from conformance.watching.runtime.static import is_a, parts_of
 from conformance.watching.sensors.loaders import OpenPass, fetch_row
 from conformance.watching.sensors.passes import dataset_of
 from spec.profiling.patches import looking_like

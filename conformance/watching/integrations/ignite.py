@@ -15,8 +15,8 @@ from conformance.watching.integrations._hooks import HookedCall, wrap_entry_poin
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import defined_at
 from conformance.watching.runtime.reading import peek
-from conformance.watching.runtime.static import attributes_of, class_name, code_of, defining_class, unwrapped
 from conformance.watching.runtime.spans import Fetching
+from conformance.watching.runtime.static import attributes_of, class_name, code_of, defining_class, unwrapped
 from conformance.watching.sensors.loaders import fetch_row
 from spec.profiling.patches import looking_like
 

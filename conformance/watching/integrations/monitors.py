@@ -3,7 +3,7 @@
 from types import ModuleType
 
 from conformance.watching.integration import Integration
-from conformance.watching.measures import Monitor
+from conformance.watching.measures.scores import Monitor
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.static import attributes_of, class_name

@@ -16,9 +16,9 @@ from conformance.watching.integration import Integration
 from conformance.watching.integrations._hooks import HookedCall, WrappedHook, own_methods, wrap_entry_point
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.reading import peek
+from conformance.watching.runtime.spans import Fetching
 from conformance.watching.runtime.static import is_a, module_of
 from conformance.watching.runtime.tensors import first_tensor, identity_of
-from conformance.watching.runtime.spans import Fetching
 from conformance.watching.sensors.loaders import fetch_row
 from conformance.watching.sensors.passes import dataset_of
 

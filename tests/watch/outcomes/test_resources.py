@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from conformance.watching.checks.steady import Steady
-from conformance.watching.measures import Pulse
+from conformance.watching.measures.course import Pulse
 from tests.watch.checks.helpers import verdict
 from tests.watch.helpers import watched
 from tests.watch.outcomes.helpers import (

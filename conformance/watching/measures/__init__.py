@@ -1,0 +1,1 @@
+"""What the gauges measure of a watched run, as plain data: values and state, where `events.py` has the calls."""

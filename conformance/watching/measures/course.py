@@ -1,0 +1,60 @@
+"""The run as a whole: its counts, its epochs and its vital signs."""
+
+from dataclasses import dataclass
+
+from conformance.watching.events import START, Event, Updater, When
+
+
+@dataclass(frozen=True, slots=True)
+class Tally(Event):
+    """All that the run has done. It comes just before the run's end."""
+
+    updates: int = 0
+    backward_passes: int = 0
+    """With those of `torch.autograd.grad`."""
+    forward_passes: int = 0
+    optimizer: Updater | None = None
+    """The first that was made while the run was watched."""
+    has_compiled: bool = False
+    """Whether `torch.compile` has compiled anything. Module calls inside such code are not seen."""
+
+
+@dataclass(frozen=True, slots=True)
+class Epoch(Event):
+    """A pass that trains has given so many batches, which led to so many backward passes."""
+
+    batches: int
+    backward_passes: int
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class Pulse(Event):
+    """The run's vital signs, over the backward passes since the last pulse."""
+
+    steps: int
+    """How many the run has made, whatever trained in them."""
+    backward_passes: int = 0
+    when: When = START
+    has_optimizer: bool = True
+    loss: float | None = None
+    """The mean of those that were finite."""
+    rate: float | None = None
+    gradient_norm: float | None = None
+    step_seconds: float | None = None
+    quickest_step_seconds: float | None = None
+    memory: int = 0
+    """In bytes: the process's, and what tensors take on the current CUDA device."""
+    oldest_graph: When | None = None
+    """Where the oldest graph was made that is still alive, if those of many steps since are too."""
+    oldest_graph_age: int = 0
+    """In backward passes."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hoard(Event):
+    """A variable of the user's that has grown with the run."""
+
+    name: str
+    place: str
+    keeps_graphs: bool

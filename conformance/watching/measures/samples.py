@@ -1,0 +1,94 @@
+"""What loaders give and models take, and the random numbers behind it."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from conformance.watching.events import START, Event, Pass, Shape, When
+
+
+@dataclass(frozen=True, slots=True)
+class Samples(Event):
+    """Some of what the first pass over a loader gave. A pass that trains may be told of in several parts."""
+
+    loader: Pass
+    weights: int
+    """Numbers the weights that the samples went through. A model that starts afresh gets a new number."""
+    is_trained: bool
+    rows: tuple[int, ...] = ()
+    """Checksums of the samples, without their labels."""
+    labels: tuple[int, ...] = ()
+    batch_size: int = 1
+    """The most samples that one of its batches had."""
+    mean: float | None = None
+    spread: float | None = None
+    """The standard deviation. Like the mean, it is `None` unless the values are floats."""
+    axes: int = 0
+    is_named_held_out: bool = False
+    """Whether the user's name for the loader says that it validates or tests."""
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class UnusedLoader(Event):
+    """The run has ended, and never read a loader whose name says that it validates or tests."""
+
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class ShortLength(Event):
+    """A dataset's `__len__` gives the number of the columns or keys of its tables, which have so many `rows`."""
+
+    loader: Pass
+    rows: int
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class Opening(Event):
+    """The first batch of a pass that torch's own sampler has shuffled."""
+
+    loader: Pass
+    rows: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class StepInput(Event):
+    """What one of the first steps on several ranks gives its model: a sum of some values of each tensor."""
+
+    sums: tuple[float, ...]
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class InputScale(Event):
+    """A model has been given floats with this mean and standard deviation, near the start of a pass."""
+
+    key: tuple[int, Shape]
+    """The model's id, and the shape of a sample."""
+    name: str
+    loader: Pass
+    has_grad: bool
+    mean: float
+    spread: float
+    when: When = START
+
+
+class Draws(NamedTuple):
+    """A generator that a worker has drawn from for its first batch."""
+
+    name: str
+    start: int
+    """A checksum of its state before that."""
+    stream: int
+    """A checksum of its state after it, without the position. Generators that give the same numbers share it."""
+    is_global: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class WorkerDraws(Event):
+    """The generators that one worker has used at the start of a pass that trains."""
+
+    loader: Pass
+    worker: int
+    generators: tuple[Draws, ...]

@@ -1,0 +1,116 @@
+"""Weights and optimizers that are saved, loaded or swapped."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from conformance.watching.events import START, Event, Pass, Shape, Updater, When
+
+
+@dataclass(frozen=True, slots=True)
+class Evaluated(Event):
+    """A model has taken the first batch of a pass that does not train, after training has begun."""
+
+    model: int
+    name: str
+    loader: Pass
+    has_first_weights: bool = False
+    """Whether they are those that a trained model began with."""
+    has_no_statistics: bool = False
+    """Whether it is a copy whose batch normalization has learned weights, and the statistics of a new layer."""
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class WeightsSwapped(Event):
+    """Other weights were put into a model for an evaluation, and training has gone on from those."""
+
+    name: str
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class WeightsLoad(Event):
+    """`load_state_dict` of a module has returned."""
+
+    module: int
+    name: str
+    given: int = 0
+    """How many entries the state had."""
+    taken: int = 0
+    missing: dict[str, Shape] = field(default_factory=dict)
+    """The module's parameters that the state lacked."""
+    unexpected: dict[str, Shape] = field(default_factory=dict)
+    size: int = 0
+    """How many values the module's parameters have."""
+    is_own_memory: bool = False
+    """Whether the state held only the module's very tensors, unchanged by hand."""
+    updates_since_taken: int = 0
+    """For such a state, the updates since `state_dict()` made it."""
+    follows_a_file: bool = False
+    """Whether a file of weights has been read since the last load."""
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class LoadUndone(Event):
+    """Most of the weights that a module had loaded were others by the next backward pass."""
+
+    name: str
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedNan(Event):
+    """A module has loaded weights from a file, and some are NaN."""
+
+    name: str
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class StaleSave(Event):
+    """A `state_dict()` is being saved that was kept without a copy, and so has followed so many `updates`."""
+
+    name: str
+    updates: int
+    when: When = START
+
+
+class SavedOptimizer(NamedTuple):
+    """An optimizer's state in a file."""
+
+    rate: float | None
+    first_rate: float | None
+    """Before any schedule, if it had one."""
+    parameters: int
+    has_state: bool
+
+
+@dataclass(frozen=True, slots=True)
+class FileRead(Event):
+    """`torch.load` has read a file."""
+
+    optimizers: tuple[SavedOptimizer, ...] = ()
+    has_schedule: bool = False
+    """Whether it has the state of a scheduler that has stepped."""
+    has_weights: bool = False
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class OptimizerLoad(Event):
+    """`load_state_dict` of an optimizer has returned."""
+
+    updater: Updater
+    saved: SavedOptimizer
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class FirstStep(Event):
+    """An optimizer is about to step for the first time, with these settings and this state."""
+
+    updater: Updater
+    settings: SavedOptimizer
+    keeps_state: bool = False
+    """Whether it is one of torch's whose updates depend on earlier gradients."""
