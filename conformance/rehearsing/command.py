@@ -16,13 +16,13 @@ from conformance.rehearsing.isolation.disk import Disk, Protection, remove
 from conformance.rehearsing.isolation.keeper import CannotStart
 from conformance.rehearsing.output import make_report, summary
 from conformance.rehearsing.rehearsal import Rehearsal
-from conformance.rehearsing.stage import OWN_FOLDER, Job, Stage
+from conformance.rehearsing.stage import OWN_FOLDER, Job, RunStarter
 from conformance.report.files import UsageError, check_writable, render_json, write_text
 from conformance.report.junit import render_junit
 from conformance.report.known_failures import KnownFailures
 from conformance.report.page import render_page
 from conformance.results import Report
-from conformance.watching.launching import Launch, add_program_arguments, launch_of
+from conformance.watching.launching import ProgramLaunch, add_program_arguments, launch_of
 
 EPILOG = (
     "{dir} stands for an empty folder of the job's own. Exit status: 0 no must check failed; 1 some did; 2 wrong "
@@ -76,7 +76,7 @@ def run(options: argparse.Namespace) -> int:
     was_interrupted = False
     with _ending_in_order(), _folders() as (workspace, shared):
         disk = _protected_disk(options, job, workspace, shared)
-        rehearsal = Rehearsal(Stage(job, disk, shared), shared, options.updates, options.timeout)
+        rehearsal = Rehearsal(RunStarter(job, disk, shared), shared, options.updates, options.timeout)
         try:
             rehearsal.run()
         except KeyboardInterrupt:
@@ -121,7 +121,7 @@ def _required(patterns: list[str]) -> set[str]:
     return {check_id for pattern in patterns for check_id in matching(CHECKS, pattern)}
 
 
-def _refuse_wrong_usage(options: argparse.Namespace, launch: Launch) -> None:
+def _refuse_wrong_usage(options: argparse.Namespace, launch: ProgramLaunch) -> None:
     if os.name != "posix":
         raise UsageError("`rehearse` needs Linux, or another Unix with `--unprotected`.")
     if options.updates < 1:

@@ -9,8 +9,8 @@ from conformance.rehearsing.files import is_named_last, series_of
 from conformance.rehearsing.history import Run
 from conformance.rehearsing.isolation.disk import Protection
 from conformance.rehearsing.isolation.leftovers import find_earlier_output, find_leftovers
-from conformance.rehearsing.messages import Role
-from conformance.rehearsing.stage import Seeds, Stage
+from conformance.rehearsing.messages import TensorRole
+from conformance.rehearsing.stage import RunStarter, Seeds
 
 FIRST_SEEDS = Seeds(1, 1)
 _MOST_TRIES = 4
@@ -24,7 +24,7 @@ def paths_in(words: Collection[str]) -> list[str]:
 
 
 class FirstRun:
-    def __init__(self, stage: Stage, keepsakes: Keepsakes, limit: int, patience: float) -> None:
+    def __init__(self, stage: RunStarter, keepsakes: Keepsakes, limit: int, patience: float) -> None:
         self._stage = stage
         self._keepsakes = keepsakes
         self._limit = limit
@@ -84,7 +84,7 @@ def _resumed_from(run: Run, checkpoints: list[str]) -> list[str]:
     state = run.first.feeds[0].state if run.first.feeds else None
     values = state.values.values() if state else ()
     has_ended_at_once = not run.updates and run.status is not None
-    if has_ended_at_once or any(value.role is Role.OPTIMIZER and value.norm for value in values):
+    if has_ended_at_once or any(value.role is TensorRole.OPTIMIZER and value.norm for value in values):
         return loaded[-1:]
     series = set(map(series_of, checkpoints))
     folders = set(map(os.path.dirname, checkpoints))

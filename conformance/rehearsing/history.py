@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from conformance.rehearsing import messages
-from conformance.rehearsing.messages import Batch, Fed, Folder, Message, Opening, Probed, Read, State, Updated
+from conformance.rehearsing.messages import BatchDigest, Fed, Folder, Message, Opening, Probed, Read, State, Updated
 
 
 @dataclass
@@ -29,11 +29,11 @@ class Feed:
         return self.opening.random if self.state is None else self.state.random
 
     @property
-    def batch(self) -> Batch | None:
+    def batch(self) -> BatchDigest | None:
         return None if self.fed is None else self.fed.batch
 
 
-class Row(NamedTuple):
+class LoggedValue(NamedTuple):
     """A value that was logged."""
 
     step: int | None
@@ -41,14 +41,14 @@ class Row(NamedTuple):
 
 
 @dataclass
-class Trace:
+class RankHistory:
     """One rank's part of a run."""
 
     feeds: list[Feed] = field(default_factory=list)
     updates: list[Updated] = field(default_factory=list)
     before_passes: dict[tuple[int, str], dict[str, int]] = field(default_factory=dict)
     """By the number of feeds so far and a loader: the generators as its pass began."""
-    logs: dict[int, dict[str, Row]] = field(default_factory=dict)
+    logs: dict[int, dict[str, LoggedValue]] = field(default_factory=dict)
     """By the number of feeds so far: the first row of each name."""
 
     @property
@@ -97,7 +97,7 @@ class Kill:
 
 @dataclass
 class Run:
-    traces: defaultdict[int, Trace] = field(default_factory=lambda: defaultdict(Trace))
+    traces: defaultdict[int, RankHistory] = field(default_factory=lambda: defaultdict(RankHistory))
     writes: dict[int, Save] = field(default_factory=dict)
     """By the number of feeds before them."""
     saves_due: list[int] = field(default_factory=list)
@@ -120,10 +120,10 @@ class Run:
     """The end of what it has printed."""
 
     @property
-    def first(self) -> Trace:
+    def first(self) -> RankHistory:
         """The lowest rank's trace."""
         ranks = [rank for rank, trace in self.traces.items() if trace.feeds]
-        return self.traces[min(ranks)] if ranks else Trace()
+        return self.traces[min(ranks)] if ranks else RankHistory()
 
     @property
     def updates(self) -> int:
@@ -162,7 +162,7 @@ class Run:
             case messages.Logged():
                 rows = trace.logs.setdefault(trace.fed, {})
                 for name, value in message.values.items():
-                    rows.setdefault(name, Row(message.step, value))
+                    rows.setdefault(name, LoggedValue(message.step, value))
             case messages.Updated():
                 trace.updates.append(message)
             case messages.Saving() | messages.Wrote() if trace.fed:

@@ -13,7 +13,7 @@ class _Model(BaseModel):
     model_config = ConfigDict(frozen=True, ser_json_inf_nan="constants")
 
 
-class Role(StrEnum):
+class TensorRole(StrEnum):
     TRAINED = "trained"
     """A parameter that an optimizer has."""
     WEIGHT = "weight"
@@ -26,7 +26,7 @@ class Role(StrEnum):
 
 
 class Value(_Model):
-    role: Role
+    role: TensorRole
     digest: int
     norm: float = 0.0
     text: str = ""
@@ -73,7 +73,7 @@ class State(_Model):
     """In bytes."""
 
 
-class Batch(_Model):
+class BatchDigest(_Model):
     digest: int
     rows: tuple[int, ...] = ()
     labels: tuple[int, ...] = ()
@@ -119,7 +119,7 @@ class Fed(_Model):
     """A feed has reached its backward pass."""
 
     kind: Literal["fed"] = "fed"
-    batch: Batch | None = None
+    batch: BatchDigest | None = None
     other_batches: int = 0
     """A digest of those from further loaders."""
     inputs: int = 0

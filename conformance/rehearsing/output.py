@@ -4,7 +4,7 @@ import os
 from collections.abc import Collection
 
 from conformance.rehearsing.catalogue import CHECKS, Check, Finding
-from conformance.rehearsing.rehearsal import Outcome
+from conformance.rehearsing.rehearsal import RehearsalResult
 from conformance.rehearsing.stage import OWN_FOLDER
 from conformance.report.findings import FAULT_ID, as_required, details_of, finding_lines, wrapped
 from conformance.report.terminal import plain
@@ -15,7 +15,7 @@ _MOST_LINES = 4
 _OUTPUT_LINES = 15
 
 
-def make_report(outcome: Outcome, *, program: str, own_folder: str, required: Collection[str] = ()) -> Report:
+def make_report(outcome: RehearsalResult, *, program: str, own_folder: str, required: Collection[str] = ()) -> Report:
     def shortened(text: str) -> str:
         text = text.replace(own_folder, OWN_FOLDER)
         if os.getcwd() == os.sep:
@@ -43,7 +43,7 @@ def make_report(outcome: Outcome, *, program: str, own_folder: str, required: Co
     )
 
 
-def _result(check: Check, findings: list[Finding], outcome: Outcome) -> Result:
+def _result(check: Check, findings: list[Finding], outcome: RehearsalResult) -> Result:
     first: dict[tuple[bool, str], str] = {}
     for finding in findings:
         if finding.text:
@@ -62,7 +62,7 @@ def _result(check: Check, findings: list[Finding], outcome: Outcome) -> Result:
     return Result(id=check.id, level=check.level, status=status, message="\n".join(lines))
 
 
-def summary(report: Report, outcome: Outcome, *, strict: bool) -> str:
+def summary(report: Report, outcome: RehearsalResult, *, strict: bool) -> str:
     lines = list(finding_lines(report, shows_levels=True))
     for family, reason in outcome.obstacles.items():
         lines += ["", f"UNSUPPORTED {family}/*", *wrapped(reason, "  ")]

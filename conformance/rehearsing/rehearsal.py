@@ -14,7 +14,7 @@ from conformance.rehearsing.judging.epochs import Epochs
 from conformance.rehearsing.judging.logs import find_habits
 from conformance.rehearsing.judging.repeating import find_parting, have_same_batches, judge_labels, judge_repetition
 from conformance.rehearsing.resuming import Resuming, Setting
-from conformance.rehearsing.stage import Seeds, Stage
+from conformance.rehearsing.stage import RunStarter, Seeds
 
 _LEAST_REPEATED = 12
 _MOST_REPEATED = 60
@@ -22,7 +22,7 @@ _LEAST_PATIENCE = 60.0
 
 
 @dataclass
-class Outcome:
+class RehearsalResult:
     trainer: tuple[str, str] = ("no training seen", "")
     findings: list[Finding] = field(default_factory=list)
     obstacles: dict[str, str] = field(default_factory=dict)
@@ -45,8 +45,8 @@ class _Terminated:
 
 
 class Rehearsal:
-    def __init__(self, stage: Stage, shared: Path, limit: int, patience: float) -> None:
-        self.outcome = Outcome()
+    def __init__(self, stage: RunStarter, shared: Path, limit: int, patience: float) -> None:
+        self.outcome = RehearsalResult()
         """It grows with each experiment, so that an interrupted rehearsal has a report too."""
         self._stage = stage
         self._keepsakes = Keepsakes(shared / "kept")

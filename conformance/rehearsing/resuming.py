@@ -19,10 +19,10 @@ from conformance.rehearsing.judging.logs import Habits, judge_evaluation, judge_
 from conformance.rehearsing.judging.repeating import have_same_batches
 from conformance.rehearsing.judging.schedule import has_counter_of_the_start, judge_progress, judge_schedule
 from conformance.rehearsing.judging.state import judge_state
-from conformance.rehearsing.judging.trial import Trial
+from conformance.rehearsing.judging.trial import RestartTrial
 from conformance.rehearsing.kills import Killer, choose
 from conformance.rehearsing.session import Director
-from conformance.rehearsing.stage import Seeds, Stage
+from conformance.rehearsing.stage import RunStarter, Seeds
 from spec import Level
 
 _FOLLOWED_TO_THE_END = 200
@@ -52,7 +52,7 @@ class _Unresumed:
 
 
 class Resuming:
-    def __init__(self, stage: Stage, keepsakes: Keepsakes, setting: Setting) -> None:
+    def __init__(self, stage: RunStarter, keepsakes: Keepsakes, setting: Setting) -> None:
         self.restarts: list[Run] = []
         """Those that were left to themselves."""
         self._stage = stage
@@ -150,7 +150,7 @@ class Resuming:
             self._unresumed.append(_Unresumed(kill, self._not_resumed(title, kill, run)))
             return
         self._loaded.update(checkpoints.loaded_files(run, kill.saves))
-        trial = Trial(
+        trial = RestartTrial(
             rank=0,
             save=source,
             uninterrupted=self._reference,
@@ -191,7 +191,7 @@ class Resuming:
         rest_of_epoch = sum(position >= save.feeds for position in epoch)
         return max(1, min(remaining, max(_LEAST_FEEDS, rest_of_epoch + 5)))
 
-    def _mended(self, trial: Trial, kill: Kill, *, keeps_kill: bool) -> Trial:
+    def _mended(self, trial: RestartTrial, kill: Kill, *, keeps_kill: bool) -> RestartTrial:
         """Return the trial with a second restart that is put right, if the first has left the course."""
         trials = _of_each_rank(trial)
         has_lost_state = any(finding.text for own in trials for finding in judge_state(own))
@@ -208,7 +208,7 @@ class Resuming:
     def _has_failed(self, check: catalogue.Check) -> bool:
         return any(finding.check is check and finding.text for finding in self._findings)
 
-    def _run_mended(self, trial: Trial, kill: Kill, killer: Killer | None) -> Run:
+    def _run_mended(self, trial: RestartTrial, kill: Kill, killer: Killer | None) -> Run:
         first = _of_each_rank(trial)[0]
         sets_rates = any(finding.text for finding in judge_schedule(replace(first, mended=None)))
         source = replace(trial.save, feeds=first.start)
@@ -218,7 +218,7 @@ class Resuming:
         )
         return self._run("restarted again, with what was lost put back", director, kill, FIRST_SEEDS)
 
-    def _confirmed(self, trial: Trial, kill: Kill, findings: list[Finding]) -> list[Finding]:
+    def _confirmed(self, trial: RestartTrial, kill: Kill, findings: list[Finding]) -> list[Finding]:
         """Leave out hidden state in a job that does not repeat, unless a further restart has just the same losses."""
         hidden = [finding for finding in findings if finding.check is catalogue.HIDDEN_STATE]
         if self._setting.is_repeatable or trial.mended is None or not any(finding.text for finding in hidden):
@@ -229,7 +229,7 @@ class Resuming:
             return findings
         return [finding for finding in findings if finding.check is not catalogue.HIDDEN_STATE]
 
-    def _keep_second_kill(self, trial: Trial, kill: Kill) -> None:
+    def _keep_second_kill(self, trial: RestartTrial, kill: Kill) -> None:
         run = trial.closest
         start = _of_each_rank(trial)[0].start
         if not run.kills or not have_same_batches(self._reference, run, start):
@@ -263,11 +263,11 @@ class Resuming:
         return Finding(catalogue.RESTART, f"{opening} The restart loads none of it, and starts from step 0.")
 
 
-def _of_each_rank(trial: Trial) -> list[Trial]:
+def _of_each_rank(trial: RestartTrial) -> list[RestartTrial]:
     return [replace(trial, rank=rank) for rank, trace in sorted(trial.uninterrupted.traces.items()) if trace.feeds]
 
 
-def _judge(trial: Trial, logs: Habits) -> list[Finding]:
+def _judge(trial: RestartTrial, logs: Habits) -> list[Finding]:
     findings = []
     for own in _of_each_rank(trial):
         of_data = list(judge_data(own))
@@ -289,7 +289,7 @@ def _judge(trial: Trial, logs: Habits) -> list[Finding]:
     return findings
 
 
-def _judge_side_work(trial: Trial, logs: Habits, failed: set[catalogue.Check]) -> list[Finding]:
+def _judge_side_work(trial: RestartTrial, logs: Habits, failed: set[catalogue.Check]) -> list[Finding]:
     """Judge evaluations and logs, but not for what follows from the checks that have `failed` already."""
     keeps_count = catalogue.PROGRESS not in failed
     findings = list(judge_evaluation(trial, keeps_count=keeps_count))

@@ -38,7 +38,7 @@ class Director:
         return Order()
 
 
-class Session:
+class Supervisor:
     def __init__(self, director: Director, shared: Path, show_progress: Callable[[Run], None]) -> None:
         self._director = director
         self._shared = shared

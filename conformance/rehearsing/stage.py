@@ -10,7 +10,7 @@ from typing import NamedTuple
 from conformance.rehearsing.history import Run
 from conformance.rehearsing.isolation.disk import Disk, Protection
 from conformance.rehearsing.job import prelude
-from conformance.rehearsing.session import Director, Session
+from conformance.rehearsing.session import Director, Supervisor
 from conformance.watching.launching import environment_of
 from conformance.watching.settings import Settings
 from conformance.watching.startup.imports import PRELUDE_VARIABLE
@@ -47,7 +47,7 @@ class Seeds(NamedTuple):
     hashing: int
 
 
-class Stage:
+class RunStarter:
     def __init__(self, job: Job, disk: Disk, shared: Path) -> None:
         self.disk = disk
         self.command = [word.replace(OWN_FOLDER, str(disk.own_folder)) for word in job.command]
@@ -65,7 +65,7 @@ class Stage:
         command = self.command if snapshot is None else [*self.command, *self.resume]
         progress = _Progress(f"Run {len(self.runs) + 1}, {title}")
         try:
-            run = Session(director, self._shared, progress.show).run(
+            run = Supervisor(director, self._shared, progress.show).run(
                 command, self._environment(seeds), self.disk.isolate
             )
         finally:

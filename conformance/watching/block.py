@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from conformance.results import Report
 from conformance.watching.demands import Demands
-from conformance.watching.merging import Outcome, merge
+from conformance.watching.merging import MergedRun, merge
 from conformance.watching.output import Files, summary
 from conformance.watching.recording.file import RecordFile
 from conformance.watching.records import gather, read_records
@@ -49,7 +49,7 @@ class Watch:
         self._strict = strict
         self._stall_seconds = stall_seconds
         self._quiet = quiet
-        self._outcome: Outcome | None = None
+        self._outcome: MergedRun | None = None
 
     @property
     def report(self) -> Report:
@@ -67,7 +67,7 @@ class Watch:
     def summary(self) -> str:
         return summary(self._ended(), strict=self._strict)
 
-    def _ended(self) -> Outcome:
+    def _ended(self) -> MergedRun:
         if self._outcome is None:
             raise RuntimeError("A watch has results only after its `with` block.")
         return self._outcome

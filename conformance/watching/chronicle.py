@@ -19,7 +19,7 @@ _MOST_PARTS = 16
 _DEEPEST = 6
 
 
-class Moment(NamedTuple):
+class PlotPoint(NamedTuple):
     """A point of the plots. A figure is `None` where it is unknown or not finite."""
 
     steps: int
@@ -47,7 +47,7 @@ class PartFigures(NamedTuple):
 class Story:
     """What a process leaves behind of its chronicle."""
 
-    moments: list[Moment] = field(default_factory=list)
+    moments: list[PlotPoint] = field(default_factory=list)
     parts: list[PartFigures] = field(default_factory=list)
     updates: int = 0
     samples: int = 0
@@ -57,14 +57,14 @@ class Story:
 
 class Chronicle:
     def __init__(self) -> None:
-        self._moments: list[Moment] = []
+        self._moments: list[PlotPoint] = []
 
     def note(self, pulse: Pulse) -> None:
         if len(self._moments) >= _MOST_MOMENTS:
             self._moments = self._moments[::2]
         figures = pulse.loss, pulse.rate, pulse.gradient_norm, pulse.step_seconds
         loss, rate, norm, seconds = (figure if figure is not None and isfinite(figure) else None for figure in figures)
-        moment = Moment(pulse.steps, pulse.when.epoch, pulse.when.step, loss, rate, norm, seconds, pulse.memory)
+        moment = PlotPoint(pulse.steps, pulse.when.epoch, pulse.when.step, loss, rate, norm, seconds, pulse.memory)
         self._moments.append(moment)
 
     def story(self, accounts: list[Account], *, updates: int, samples: int, peak_device_memory: int) -> Story:

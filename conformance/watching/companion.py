@@ -7,7 +7,10 @@ from conformance.watching.sensors.bundle import Sensors
 
 
 class Companion:
-    """It is made with the watcher, if `Settings.companions` names it. `folder` is shared by all the processes."""
+    """Makes another use of the watcher's sensors.
+
+    It is made with the watcher, if `Settings.companions` names it. `folder` is shared by all the processes.
+    """
 
     def __init__(self, context: Context, sensors: Sensors, folder: Path) -> None:
         self.context = context

@@ -15,7 +15,7 @@ MOST_FINDINGS = 5
 _doubts_of = attrgetter("doubts")
 
 
-class Line(NamedTuple):
+class FindingLine(NamedTuple):
     """A finding as the report words it."""
 
     text: str
@@ -25,29 +25,33 @@ class Line(NamedTuple):
     fix: str = ""
 
 
-class Verdict(NamedTuple):
+class CheckVerdict(NamedTuple):
     """What one check has made of one process, or of the ranks together."""
 
     observed: bool
-    lines: list[Line]
+    lines: list[FindingLine]
     obstacle: str
     precedence: int = 0
 
 
-def verdict_of(check: Check, obstacle: str = "") -> Verdict:
+def verdict_of(check: Check, obstacle: str = "") -> CheckVerdict:
     failures_first = sorted(check.findings(), key=lambda finding: finding.is_note)
     lines = [_line(finding) for finding in failures_first[:MOST_FINDINGS]]
-    return Verdict(check.observed or bool(lines), lines, obstacle or check.obstacle, check.precedence)
+    return CheckVerdict(check.observed or bool(lines), lines, obstacle or check.obstacle, check.precedence)
 
 
-def _line(finding: Finding) -> Line:
+def _line(finding: Finding) -> FindingLine:
     when = finding.when
     text = f"{when.place or 'In library code'}, epoch {when.epoch}, step {when.step}: {finding.seen}."
-    return Line(text.encode(errors="backslashreplace").decode(), finding.is_note, when.epoch, when.step, finding.fix)
+    return FindingLine(
+        text.encode(errors="backslashreplace").decode(), finding.is_note, when.epoch, when.step, finding.fix
+    )
 
 
 class Judgement:
-    """`now` tells where the run stands. `fault` is called while a check's exception is being handled.
+    """Has one of each check, and gives each the events that it asks for.
+
+    `now` tells where the run stands. `fault` is called while a check's exception is being handled.
 
     `alarm` is given the id and the text of each check's first failure, while the run goes on.
     """
@@ -96,7 +100,7 @@ class Judgement:
         """Return how often the checks of sampled events have seen something that may be amiss."""
         return sum(map(_doubts_of, self._sampled))
 
-    def verdicts(self, obstacle: str = "") -> dict[str, Verdict]:
+    def verdicts(self, obstacle: str = "") -> dict[str, CheckVerdict]:
         """Return each check's verdict by its id. An `obstacle` keeps all of them from passing."""
         return {check.id: verdict_of(check, obstacle) for check in self._checks}
 

@@ -17,7 +17,7 @@ _PYTHON_SUFFIXES = (".py", ".pyw", ".pyc", ".pyz")
 _SHELL_SUFFIXES = (".sh", ".bash")
 
 
-class Launch(NamedTuple):
+class ProgramLaunch(NamedTuple):
     command: list[str]
     script: Path | None = None
     """The file that the user has named, which no report may overwrite."""
@@ -37,7 +37,7 @@ def add_program_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("script", nargs=argparse.REMAINDER, metavar="SCRIPT", help="a Python file, or a launcher")
 
 
-def launch_of(options: argparse.Namespace, command: str) -> Launch:
+def launch_of(options: argparse.Namespace, command: str) -> ProgramLaunch:
     """Return how to run the program that those arguments name."""
     if options.module:
         return launch_of_module([*options.module, *options.script])
@@ -57,36 +57,36 @@ def environment_of(folder: str, settings: Settings) -> dict[str, str]:
     }
 
 
-def launch_of_module(words: list[str]) -> Launch:
+def launch_of_module(words: list[str]) -> ProgramLaunch:
     name = words[0].partition(".")[0]
     if not (name.isidentifier() and (Path(name).exists() or Path(f"{name}.py").exists() or find_spec(name))):
         raise UsageError(f"There is no module named {words[0]!r}.")
-    return Launch([sys.executable, "-m", *words])
+    return ProgramLaunch([sys.executable, "-m", *words])
 
 
-def launch_of_script(words: list[str]) -> Launch:
+def launch_of_script(words: list[str]) -> ProgramLaunch:
     """Return how to run a Python file, a launcher that is given by its path, or a command."""
     path = Path(words[0])
     is_plain_folder = path.is_dir() and not (path / "__main__.py").exists()
     if not path.exists() or is_plain_folder:
         if launcher := shutil.which(words[0]):
-            return Launch([launcher, *words[1:]])
+            return ProgramLaunch([launcher, *words[1:]])
         cause = "it is a folder without a `__main__.py`" if is_plain_folder else "there is no such file or command"
         raise UsageError(f"Cannot run {words[0]}: {cause}.")
     if not path.is_file() or path.suffix in _PYTHON_SUFFIXES:  # A pipe can be read only once.
-        return Launch([sys.executable, "--", *words], path)
+        return ProgramLaunch([sys.executable, "--", *words], path)
     try:
         with path.open("rb") as file:
             start = file.read(512)
     except OSError as error:
         raise UsageError(f"Cannot run {words[0]}: {error.strerror}.") from error
     if _is_python(path, start):
-        return Launch([sys.executable, "--", *words], path)
+        return ProgramLaunch([sys.executable, "--", *words], path)
     if not os.access(path, os.X_OK):
         raise UsageError(f"Cannot run {words[0]}: it is neither Python nor executable. Try `chmod +x {words[0]}`.")
     located = words[0] if os.path.dirname(words[0]) else os.path.join(os.curdir, words[0])
     shell = [] if start.startswith(b"#!") or b"\0" in start else ["/bin/sh"]  # As a shell does without a first line.
-    return Launch([*shell, located, *words[1:]], path)
+    return ProgramLaunch([*shell, located, *words[1:]], path)
 
 
 def _is_python(path: Path, start: bytes) -> bool:

@@ -12,10 +12,10 @@ from conformance.results import Part, Report, Result, Status, TrainerName, Train
 from conformance.watching.check import Check, RankCheck
 from conformance.watching.checks import all_checks
 from conformance.watching.checks.work_done import WorkDone
-from conformance.watching.chronicle import Moment, Story
+from conformance.watching.chronicle import PlotPoint, Story
 from conformance.watching.events import Aspect
-from conformance.watching.judgement import MOST_FINDINGS, Line, Verdict, verdict_of
-from conformance.watching.records import Gathered, Record
+from conformance.watching.judgement import MOST_FINDINGS, CheckVerdict, FindingLine, verdict_of
+from conformance.watching.records import Gathered, ProcessRecord
 from spec import REGISTRY, Level
 from spec.profiling.profile import Profile
 from spec.profiling.saved import from_json
@@ -33,19 +33,19 @@ class Mark(NamedTuple):
     """Where in the run a check's first finding stands."""
 
     check_id: str
-    line: Line
+    line: FindingLine
 
 
-class Outcome(NamedTuple):
+class MergedRun(NamedTuple):
     report: Report
     profile: Profile
     """Among several ranks, that of the one that keeps the others waiting."""
     rank_profiles: dict[int, Profile]
-    moments: Sequence[Moment] = ()
+    moments: Sequence[PlotPoint] = ()
     marks: Sequence[Mark] = ()
 
 
-def merge(gathered: Gathered, failure: str | None, *, program: str, required: Collection[str] = ()) -> Outcome:
+def merge(gathered: Gathered, failure: str | None, *, program: str, required: Collection[str] = ()) -> MergedRun:
     """Return the outcome. `failure` says how the program ended, if it did not succeed.
 
     The checks with the `required` ids fail if they are unsupported.
@@ -56,7 +56,7 @@ def merge(gathered: Gathered, failure: str | None, *, program: str, required: Co
     judged = [*ranks.values(), *alone] or busiest_last[-1:]
     verdicts = {check: _verdicts(check, judged, ranks) for check in all_checks().values()}
     if not judged and failure is None:
-        verdicts[WorkDone] = [(0, Verdict(True, [Line(_NO_TORCH, is_note=False)], ""))]
+        verdicts[WorkDone] = [(0, CheckVerdict(True, [FindingLine(_NO_TORCH, is_note=False)], ""))]
     results = [_result(check, found) for check, found in verdicts.items()]
     results = [as_required(result) if result.id in required else result for result in results]
     if faults := [fault for record in gathered.records for fault in record.faults]:
@@ -87,7 +87,7 @@ def merge(gathered: Gathered, failure: str | None, *, program: str, required: Co
         for _, verdict in found[:1]
         if verdict.lines
     ]
-    return Outcome(report, profile, rank_profiles, stories[0].moments if stories else (), marks)
+    return MergedRun(report, profile, rank_profiles, stories[0].moments if stories else (), marks)
 
 
 def _training(stories: list[Story], seconds: float) -> Training:
@@ -102,7 +102,7 @@ def _training(stories: list[Story], seconds: float) -> Training:
     )
 
 
-def _expected_ranks(gathered: Gathered, ranks: dict[int, Record]) -> int:
+def _expected_ranks(gathered: Gathered, ranks: dict[int, ProcessRecord]) -> int:
     """Return how many ranks are known to have run under this watcher."""
     if not ranks:
         return 0
@@ -113,7 +113,9 @@ def _expected_ranks(gathered: Gathered, ranks: dict[int, Record]) -> int:
     return max(min(record.ranks_on_machine, record.world_size) for record in ranks.values())
 
 
-def _verdicts(check: type[Check], judged: Sequence[Record], ranks: dict[int, Record]) -> list[tuple[int, Verdict]]:
+def _verdicts(
+    check: type[Check], judged: Sequence[ProcessRecord], ranks: dict[int, ProcessRecord]
+) -> list[tuple[int, CheckVerdict]]:
     """Return each process's verdict with its rank, and that of the ranks' comparison."""
     verdicts = [(record.rank, record.verdicts[check.id]) for record in judged if check.id in record.verdicts]
     highest = max((verdict.precedence for _, verdict in verdicts), default=0)
@@ -122,11 +124,11 @@ def _verdicts(check: type[Check], judged: Sequence[Record], ranks: dict[int, Rec
         verdicts.append((0, _compare(check, ranks)))
     size = max((record.world_size for record in ranks.values()), default=0)
     if len(ranks) < size and Aspect.RANKS in check.relies_on:
-        verdicts.append((0, Verdict(False, [], _OTHER_RANKS.format(seen=len(ranks), size=size))))
+        verdicts.append((0, CheckVerdict(False, [], _OTHER_RANKS.format(seen=len(ranks), size=size))))
     return verdicts
 
 
-def _compare(kind: type[RankCheck[Any]], ranks: dict[int, Record]) -> Verdict:
+def _compare(kind: type[RankCheck[Any]], ranks: dict[int, ProcessRecord]) -> CheckVerdict:
     reader: TypeAdapter[Any] = TypeAdapter(kind.share_type)
     shares = {rank: record.shares[kind.id] for rank, record in ranks.items() if kind.id in record.shares}
     check = kind()
@@ -134,8 +136,8 @@ def _compare(kind: type[RankCheck[Any]], ranks: dict[int, Record]) -> Verdict:
     return verdict_of(check)
 
 
-def _result(check: type[Check], verdicts: list[tuple[int, Verdict]]) -> Result:
-    lines: dict[str, Line] = {}
+def _result(check: type[Check], verdicts: list[tuple[int, CheckVerdict]]) -> Result:
+    lines: dict[str, FindingLine] = {}
     for rank, verdict in verdicts:
         for line in verdict.lines:
             lines.setdefault(line.text, line._replace(text=f"Rank {rank}: {line.text}") if rank else line)
@@ -165,7 +167,7 @@ def _busy_seconds(profile: Profile) -> float:
     return profile.wall_time - split["backward"] - split.get("waiting", 0.0)
 
 
-def _profile(record: Record) -> Profile:
+def _profile(record: ProcessRecord) -> Profile:
     if record.profile is None:
         return Profile([])
     return Profile.of(from_json(record.profile, Path("a watched process's profile")))

@@ -15,7 +15,7 @@ from conformance.report.terminal import plain
 from conformance.results import Report, Status, Training
 from conformance.watching.checks import all_checks
 from conformance.watching.measures.parameters import Fate
-from conformance.watching.merging import NOT_FOLLOWED, Outcome
+from conformance.watching.merging import NOT_FOLLOWED, MergedRun
 from conformance.watching.page import figures_of, render_run
 from spec.profiling.comparison import across_ranks
 from spec.profiling.saved import as_text
@@ -46,7 +46,7 @@ class Files:
         """Return the ids of the checks that are listed as known failures."""
         return self._known.excused() if self._known else frozenset()
 
-    def write(self, outcome: Outcome, *, strict: bool) -> tuple[Outcome, list[str]]:
+    def write(self, outcome: MergedRun, *, strict: bool) -> tuple[MergedRun, list[str]]:
         """Return the outcome with its known failures marked, and what could not be written."""
         report = self._known.apply(outcome.report) if self._known else outcome.report
         if not report.complete:  # The run may have ended before the failure that is listed.
@@ -60,7 +60,7 @@ class Files:
                 unwritten.append(str(error))
         return outcome, unwritten
 
-    def _texts(self, outcome: Outcome, *, strict: bool) -> dict[Path, Callable[[], str]]:
+    def _texts(self, outcome: MergedRun, *, strict: bool) -> dict[Path, Callable[[], str]]:
         report = outcome.report
         asked_for: dict[Path | None, Callable[[], str]] = {
             self.json: partial(render_json, report, strict=strict),
@@ -90,7 +90,7 @@ def _written_at(path: Path) -> int | None:
         return None
 
 
-def summary(outcome: Outcome, *, strict: bool) -> str:
+def summary(outcome: MergedRun, *, strict: bool) -> str:
     """Return the failures, the notes, the run's figures, its profile and the verdict, in this order."""
     report = outcome.report
     lines = list(finding_lines(report))

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from conformance.results import Training
-from conformance.watching.chronicle import Moment
-from conformance.watching.merging import Mark, Outcome
+from conformance.watching.chronicle import PlotPoint
+from conformance.watching.merging import Mark, MergedRun
 from spec.profiling.page import render_profile
 
 _MEGABYTE = 2**20
@@ -19,7 +19,7 @@ _PLOTS = {
     "step_seconds": ("Step time, ms", 1e3),
     "memory": ("Memory, MB", 1 / _MEGABYTE),
 }
-"""By the field of a `Moment`: the title, and the factor to its unit."""
+"""By the field of a `PlotPoint`: the title, and the factor to its unit."""
 _WIDE_RANGE = 1000
 """Positive values that span this factor are drawn on a logarithmic scale."""
 
@@ -50,7 +50,7 @@ def figures_of(training: Training) -> str:
     return f"{text}."
 
 
-def render_run(outcome: Outcome) -> str:
+def render_run(outcome: MergedRun) -> str:
     moments = outcome.moments
     steps = moments[-1].steps if moments else 0
     training = outcome.report.training
@@ -66,9 +66,10 @@ def render_run(outcome: Outcome) -> str:
     return run + render_profile(outcome.profile, whole_page=False)
 
 
-def _plot(name: str, moments: Sequence[Moment]) -> _Plot | None:
+def _plot(name: str, moments: Sequence[PlotPoint]) -> _Plot | None:
     title, factor = _PLOTS[name]
-    values = [None if (value := getattr(moment, name)) is None else value * factor for moment in moments]
+    figures = [getattr(moment, name) for moment in moments]
+    values = [None if figure is None else figure * factor for figure in figures]
     known = [value for value in values if value is not None]
     if not known:
         return None
@@ -89,6 +90,6 @@ def _plot(name: str, moments: Sequence[Moment]) -> _Plot | None:
     return _Plot(f"{title}, log scale" if is_logarithmic else title, lowest, highest, drawn)
 
 
-def _left_of(mark: Mark, moments: Sequence[Moment]) -> float:
+def _left_of(mark: Mark, moments: Sequence[PlotPoint]) -> float:
     later = (moment for moment in moments if moment.epoch >= mark.line.epoch and moment.step >= mark.line.step)
     return 100 * next(later, moments[-1]).steps / moments[-1].steps

@@ -20,7 +20,7 @@ from conformance.watching.gauges.bundle import Gauges
 from conformance.watching.integration import Integration
 from conformance.watching.integrations import all_integrations
 from conformance.watching.judgement import Judgement
-from conformance.watching.records import Record
+from conformance.watching.records import ProcessRecord
 from conformance.watching.runtime.brake import Brake
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Guard
@@ -196,7 +196,7 @@ class Watcher:
             return
         context = self._context
         position = context.position
-        record = Record(
+        record = ProcessRecord(
             rank=position.rank,
             world_size=position.world_size,
             ranks_on_machine=_ranks_on_machine(),

@@ -10,8 +10,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from conformance.watching.chronicle import Moment, PartFigures, Story
-from conformance.watching.judgement import Line, Verdict
+from conformance.watching.chronicle import PartFigures, PlotPoint, Story
+from conformance.watching.judgement import CheckVerdict, FindingLine
 
 _PATIENCE = timedelta(minutes=30)
 """How long the first rank waits for another that is still working, if its own program has succeeded."""
@@ -21,7 +21,7 @@ _PIECE_BYTES = 2**20
 
 
 @dataclass
-class Record:
+class ProcessRecord:
     rank: int = 0
     world_size: int = 1
     ranks_on_machine: int = 0
@@ -32,7 +32,7 @@ class Record:
     is_final: bool = True
     stopped: str = ""
     """Why the watcher has ended the run early, if it has."""
-    verdicts: dict[str, Verdict] = field(default_factory=dict)
+    verdicts: dict[str, CheckVerdict] = field(default_factory=dict)
     shares: dict[str, Any] = field(default_factory=dict)
     profile: dict[str, Any] | None = None
     story: Story = field(default_factory=Story)
@@ -42,31 +42,31 @@ class Record:
         return json.dumps(vars(self) | {"story": vars(self.story)})
 
     @classmethod
-    def from_json(cls, text: str | bytes) -> "Record":
+    def from_json(cls, text: str | bytes) -> "ProcessRecord":
         record = cls(**json.loads(text))
         record.verdicts = {
-            check_id: Verdict(observed, [Line(*line) for line in lines], obstacle, precedence)
+            check_id: CheckVerdict(observed, [FindingLine(*line) for line in lines], obstacle, precedence)
             for check_id, (observed, lines, obstacle, precedence) in record.verdicts.items()
         }
         story = record.story = Story(**record.story)  # type: ignore[arg-type]
-        story.moments = [Moment(*moment) for moment in story.moments]
+        story.moments = [PlotPoint(*moment) for moment in story.moments]
         story.parts = [PartFigures(*part) for part in story.parts]
         return record
 
 
 class Gathered(NamedTuple):
-    records: list[Record]
+    records: list[ProcessRecord]
     is_reporter: bool = True
     """False on a rank that has handed its records to the first."""
     expects_all_ranks: bool = False
 
 
-def read_records(folder: Path) -> list[Record]:
-    records = [Record.from_json(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
-    return records + [Record(faults=[path.read_text(encoding="utf-8")]) for path in folder.glob("*.fault")]
+def read_records(folder: Path) -> list[ProcessRecord]:
+    records = [ProcessRecord.from_json(path.read_bytes()) for path in sorted(folder.glob("*.json"))]
+    return records + [ProcessRecord(faults=[path.read_text(encoding="utf-8")]) for path in folder.glob("*.fault")]
 
 
-def gather(records: list[Record], occasion: int, *, succeeded: bool) -> Gathered:
+def gather(records: list[ProcessRecord], occasion: int, *, succeeded: bool) -> Gathered:
     """Bring all ranks' records to the first, if `torchrun` has started a watcher for each. They meet in its store."""
     if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True" or os.environ.get("WORLD_SIZE", "1") == "1":
         return Gathered(records)
@@ -78,13 +78,14 @@ def gather(records: list[Record], occasion: int, *, succeeded: bool) -> Gathered
         store = import_module("torch.distributed").TCPStore(*address, timeout=_SHORT_WAIT)
         if rank:
             _send(store, f"{prefix}/{rank}", records)
-        for other in range(1, int(os.environ["WORLD_SIZE"])) if rank == 0 else ():
-            store.wait([f"{prefix}/{other}"], _PATIENCE if succeeded else _SHORT_WAIT)
-            gathered += _receive(store, f"{prefix}/{other}")
+        if rank == 0:
+            for other in range(1, int(os.environ["WORLD_SIZE"])):
+                store.wait([f"{prefix}/{other}"], _PATIENCE if succeeded else _SHORT_WAIT)
+                gathered += _receive(store, f"{prefix}/{other}")
     return Gathered(gathered, is_reporter=rank == 0, expects_all_ranks=rank == 0)
 
 
-def _send(store: Any, key: str, records: list[Record]) -> None:
+def _send(store: Any, key: str, records: list[ProcessRecord]) -> None:
     packed = zlib.compress("\n".join(record.as_json() for record in records).encode())
     starts = range(0, len(packed), _PIECE_BYTES)
     # The count goes first. If a piece is then lost, the first rank gives up after a short wait.
@@ -94,6 +95,6 @@ def _send(store: Any, key: str, records: list[Record]) -> None:
     store.wait([f"{key}/{len(starts) - 1}"])  # `set` does not wait for the store, and this process is about to end.
 
 
-def _receive(store: Any, key: str) -> list[Record]:
+def _receive(store: Any, key: str) -> list[ProcessRecord]:
     pieces = [store.get(f"{key}/{number}") for number in range(int(store.get(key)))]
-    return [Record.from_json(line) for line in zlib.decompress(b"".join(pieces)).splitlines()]
+    return [ProcessRecord.from_json(line) for line in zlib.decompress(b"".join(pieces)).splitlines()]

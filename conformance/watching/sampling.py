@@ -18,7 +18,7 @@ _LONGEST_GAP = 509
 """Between searches. It is prime, so that they fall on each kind of backward pass in a cycle of them."""
 
 
-class Allowance:
+class ReadAllowance:
     """How often one question may still be settled by reading values, which waits for the device."""
 
     __slots__ = ("left",)
@@ -28,7 +28,10 @@ class Allowance:
 
 
 class Sampling:
-    """`doubts` returns a count that rises whenever a check has seen something that may be amiss."""
+    """Says of each call whether it is examined, or only timed.
+
+    `doubts` returns a count that rises whenever a check has seen something that may be amiss.
+    """
 
     def __init__(self, doubts: Callable[[], int], is_capturing: Callable[[], bool]) -> None:
         self.is_examining = True
@@ -110,7 +113,7 @@ class Sampling:
         """Return whether values may be copied on their device. A CUDA graph would record the copy, and not make it."""
         return not self._is_capturing()
 
-    def may_read(self, allowance: Allowance) -> bool:
+    def may_read(self, allowance: ReadAllowance) -> bool:
         """Return whether values may be read now, and if so count the read. One during a capture would abort it."""
         if allowance.left <= 0 or self._is_capturing():
             return False

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from spec.profiling.places import is_machinery
-from spec.profiling.stacks import Call
+from spec.profiling.stacks import StackEntry
 from spec.profiling.statements import Statement, Statements, statements_of
 
 _MOST_FUNCTIONS = 64
@@ -17,16 +17,16 @@ _MOST_UNREAD = 64
 
 class BatchFunctions:
     def __init__(self) -> None:
-        self._model_calls: dict[int, dict[int, Call]] = {}
+        self._model_calls: dict[int, dict[int, StackEntry]] = {}
         """By the id of a function's code and then by offset, the calls of the user's that have led to a model's."""
-        self._unread: deque[Sequence[Call]] = deque(maxlen=_MOST_UNREAD)
+        self._unread: deque[Sequence[StackEntry]] = deque(maxlen=_MOST_UNREAD)
 
-    def note_model_call(self, calls: Sequence[Call]) -> None:
+    def note_model_call(self, calls: Sequence[StackEntry]) -> None:
         """Take note of the calls through which a model is running, the innermost first. Any thread may."""
         if calls:
             self._unread.append(calls)
 
-    def _read(self, calls: Sequence[Call]) -> None:
+    def _read(self, calls: Sequence[StackEntry]) -> None:
         """Keep the user's calls up to the nearest loop. What lies beyond it prepares whole runs, and no batches."""
         for call in calls:
             if call.is_users and call.code.co_name != "forward" and len(self._model_calls) < _MOST_FUNCTIONS:
@@ -34,7 +34,7 @@ class BatchFunctions:
                 if statements_of(call.code).loop_around(call.offset):
                     return
 
-    def running(self, calls: Sequence[Call]) -> str:
+    def running(self, calls: Sequence[StackEntry]) -> str:
         """Return the name of the batch function that is running in these calls, the innermost first, if one is."""
         while self._unread:
             self._read(self._unread.popleft())

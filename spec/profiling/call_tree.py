@@ -48,7 +48,8 @@ class CallTree:
         node.started = now
 
     def stop(self, name: str, now: float) -> None:
-        node, hook_inside = self.top, False
+        node = self.top
+        hook_inside = False
         while node is not self.root and (node.name != name or node.stopped is not None):
             hook_inside = hook_inside or is_trainers(node.name)
             node = node.parent
@@ -92,9 +93,9 @@ class CallTree:
             node.fold()
 
     def open_spans(self) -> list[tuple[str, float]]:
-        """Each name with its start, the outermost first."""
+        """Return each open span's name with its start, the outermost first."""
         nested = [(node.name, node.started) for node in self._enclosing() if node.stopped is None]
-        return [*((each.node.name, each.started) for each in self._outliving), *reversed(nested)]
+        return [*((span.node.name, span.started) for span in self._outliving), *reversed(nested)]
 
     def rows(self, now: float) -> list[Row]:
         return list(self.root.rows_below(self._running(now)))
@@ -117,9 +118,9 @@ class CallTree:
             self._trace.shift(seconds)
 
     def latest_moment(self) -> float:
-        """When a span last started or stopped."""
+        """Return when a span last started or stopped."""
         still_open = {name for name, _ in self.open_spans()}
-        lasted = {name: each[-1] for name, each in self.recent.items() if each and name not in still_open}
+        lasted = {name: times[-1] for name, times in self.recent.items() if times and name not in still_open}
         return max(node.started + lasted.get(node.name, 0.0) for node in self._nodes())
 
     def _nodes(self) -> Iterator[Node]:
@@ -136,7 +137,8 @@ class CallTree:
 
     def _leave_top(self, now: float) -> None:
         """Take a span that does not end now off the stack, with the time that it has spent on it."""
-        node, self.top = self.top, self.top.parent
+        node = self.top
+        self.top = self.top.parent
         if node.stopped is None:
             node.correction += now - node.started
             self._outliving.append(OpenSpan(node, node.started))
@@ -146,7 +148,7 @@ class CallTree:
             self.stopped_early -= 1
 
     def _stop_outliving(self, name: str, now: float) -> None:
-        span = next((each for each in reversed(self._outliving) if each.node.name == name), None)
+        span = next((span for span in reversed(self._outliving) if span.node.name == name), None)
         if span is None:
             raise never_started(name)
         self._outliving.remove(span)

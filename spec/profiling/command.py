@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    """The exit status. A file that cannot be read or written raises `OSError` or `ValueError`."""
+    """Run the command, and return its exit status. A bad file raises `OSError` or `ValueError`."""
     if options.max_slowdown is not None and options.after is None:
         raise ValueError("--max-slowdown compares two profiles. Name the earlier one, then the later one.")
     # A shell's `*` puts rank 10 before rank 2.
@@ -54,6 +54,7 @@ def run(options: argparse.Namespace) -> int:
     if options.max_slowdown is None:
         return 0
     percent = slowdown(*profiles)
-    failed, change = percent > options.max_slowdown, f"{abs(percent):.1f}% {'less' if percent < 0 else 'more'}"
+    failed = percent > options.max_slowdown
+    change = f"{abs(percent):.1f}% {'less' if percent < 0 else 'more'}"
     print(f"\n{'FAILED' if failed else 'PASSED'}: the run takes {change} time; the limit is {options.max_slowdown:g}%.")
     return int(failed)

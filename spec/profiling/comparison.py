@@ -17,7 +17,8 @@ _SHOWN = ("fetch", "transfer", "forward", "backward", "optimizer")
 
 def compare(before: ProfileRecord, after: ProfileRecord) -> str:
     lines = [_line("Phase", "Before", "After", "Change"), _times("whole run", before.wall_time, after.wall_time)]
-    earlier, later = before.split(), after.split()
+    earlier = before.split()
+    later = after.split()
     for phase in earlier | later:
         earlier.setdefault(phase, 0.0)
         later.setdefault(phase, 0.0)
@@ -39,7 +40,7 @@ def compare(before: ProfileRecord, after: ProfileRecord) -> str:
 
 
 def slowdown(before: ProfileRecord, after: ProfileRecord) -> float:
-    """How much longer the later run took, in percent."""
+    """Return how much longer the later run took, in percent."""
     if not (before.wall_time and after.wall_time):
         raise ValueError("A profile without any time in it cannot be held to a limit.")
     return 100 * (after.wall_time / before.wall_time - 1)
@@ -59,18 +60,24 @@ def _line(name: str, before: str, after: str, change: str, calls: str = "") -> s
 
 
 def across_ranks(profiles: Sequence[ProfileRecord], *, waits_in_backward: bool = False) -> str:
-    """With `waits_in_backward`, the ranks did not meet before they exchanged gradients, so the wait lies there."""
+    """Return the ranks' profiles side by side.
+
+    With `waits_in_backward`, the ranks did not meet before they exchanged gradients, so the wait lies there.
+    """
     if len(profiles) < 2:
         raise ValueError("A view across ranks needs the profiles of at least two.")
     splits = [profile.split() for profile in profiles]
     quickest = min(split["backward"] for split in splits)
-    for split in splits if waits_in_backward else ():
-        split["waiting"], split["backward"] = split.get("waiting", 0.0) + split["backward"] - quickest, quickest
+    if waits_in_backward:
+        for split in splits:
+            split["waiting"] = split.get("waiting", 0.0) + split["backward"] - quickest
+            split["backward"] = quickest
     # A rank that is early spends the difference in the next gather of sharded weights.
     waiting = [split.get("waiting", 0.0) + split.get("sharding", 0.0) for split in splits]
     busy = [profile.wall_time - waited for profile, waited in zip(profiles, waiting, strict=True)]
     order = sorted(range(len(profiles)), key=lambda rank: -busy[rank])
-    slowest, fastest = order[0], order[-1]
+    slowest = order[0]
+    fastest = order[-1]
     shown = sorted({*order[: _MOST_RANKS - 1], fastest})
     left_out = f" (the {len(shown) - 1} slowest, and the fastest)" if len(shown) < len(order) else ""
     lines = [f"Profile of {len(profiles)} ranks{left_out}", _rank_line("Rank", "busy", "waiting", *_SHOWN, "the rest")]

@@ -29,8 +29,11 @@ class CudaClock:
         self, tree: CallTree, clock: Callable[[], float], event: type, stream: Any, capturing: Callable[[], bool]
     ) -> None:
         self.open_spans = tree.open_spans()
-        self._tree, self._clock = tree, clock
-        self._event_class, self._stream, self._is_capturing = event, stream, capturing
+        self._tree = tree
+        self._clock = clock
+        self._event_class = event
+        self._stream = stream
+        self._is_capturing = capturing
         self._process = os.getpid()
         self._unread: deque[_Mark] = deque()
         self._spare: list[Any] = []
@@ -66,7 +69,8 @@ class CudaClock:
         return event
 
     def _mark(self, apply: Callable[[str, float], None], name: str) -> float:
-        now, event = self._clock(), None
+        now = self._clock()
+        event = None
         if os.getpid() != self._process:
             return now  # A forked loader worker must not touch CUDA, and nobody reads its copy of the profile.
         if not self._failed:

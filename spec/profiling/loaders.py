@@ -69,9 +69,12 @@ class Meter:
         owner = f"[{'Workers' if self.in_workers else 'Dataset'}]{_name_of(type(dataset))}"
         is_stream = type.__subclasscheck__(_torch_data().IterableDataset, type(dataset))
         self.rows = (f"{owner}.{'__iter__' if is_stream else '__getitem__'}", f"{owner}.collate")
-        self._collate, self._number = collate, next(_numbers)
+        self._collate = collate
+        self._number = next(_numbers)
         self._fetcher: Callable[[], Any] = type(None)
-        self._nth_pass, self._began, self._indices = 0, 0.0, None
+        self._nth_pass = 0
+        self._began = 0.0
+        self._indices = None
         self._stack: tuple[str, ...] = ()
         _meters[self._number] = self
 
@@ -123,7 +126,7 @@ class Meter:
         return _deliver(self._number, fetch, batch) if worker is None else _Parcel(self._number, fetch, batch)
 
     def _look_for_stalls(self, thread: int) -> None:
-        """The main process's stack would show only that it waits."""
+        """Keep the stack of a worker's long fetch. The main process's would show only that it waits."""
         announced = False
         while True:
             sleep(NOTED_SECONDS / 4)

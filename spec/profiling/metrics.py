@@ -15,11 +15,12 @@ Span = Callable[[str], AbstractContextManager[Any]]
 
 
 def time_metrics(patches: Patches, span: Span) -> None:
-    """Does nothing unless torchmetrics has been imported."""
+    """Put each metric's `compute` in a span, if torchmetrics has been imported."""
     metric = getattr(sys.modules.get("torchmetrics"), "Metric", None)
     if metric is None:
         return
-    original, is_compiling = metric.sync_context, sys.modules["torch"].compiler.is_compiling
+    original = metric.sync_context
+    is_compiling = sys.modules["torch"].compiler.is_compiling
 
     @contextmanager
     def timed(name: str, context: AbstractContextManager[Any]) -> Iterator[None]:

@@ -64,11 +64,13 @@ class Node:
         if self._calls:
             self._histogram = self._histogram + counted(durations)
         elif durations:
-            self._first, self._first_self, self.room = durations[0], self._self_time({}), _FOLDED_AT_ONCE
+            self._first = durations[0]
+            self._first_self = self._self_time({})
+            self.room = _FOLDED_AT_ONCE
         self._calls += len(durations)
 
     def rows_below(self, running: dict[Node, float]) -> Iterator[Row]:
-        """Each row before those inside it. `running` holds the time so far of the spans that are open."""
+        """Yield each row before those inside it. `running` holds the time so far of the spans that are open."""
         waiting: list[tuple[Node, RowPath]] = [(self, ())]
         while waiting:
             node, path = waiting.pop()
@@ -82,7 +84,8 @@ class Node:
             folded.pending = self.pending.copy()
             folded.fold()
             return folded.row(path, running)
-        self_time, warm_up = self._self_time(running), 0.0
+        self_time = self._self_time(running)
+        warm_up = 0.0
         if self._calls > 1:
             first = min(self._first_self, self_time)
             warm_up = max(0.0, first - (self_time - first) / (self._calls - 1))

@@ -12,7 +12,7 @@ _DEEPEST = 40
 
 
 def render_profile(profile: ProfileRecord, *, whole_page: bool = True) -> str:
-    """A page that needs no other file or, without `whole_page`, a section for another page."""
+    """Return a page that needs no other file or, without `whole_page`, a section for another page."""
     from jinja2 import Environment, StrictUndefined  # Importing a trainer should not pay for it.
 
     inside = defaultdict(list)

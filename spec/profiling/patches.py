@@ -29,7 +29,9 @@ class SharedPatch:
     """Is in place while anyone needs it. A watched run may have a profiler too."""
 
     def __init__(self, apply: Callable[[Patches, Any], None]) -> None:
-        self._apply, self._patches, self._users = apply, Patches(), 0
+        self._apply = apply
+        self._patches = Patches()
+        self._users = 0
 
     def acquire(self, library: Any) -> None:
         if not self._users:

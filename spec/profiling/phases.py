@@ -34,22 +34,22 @@ _EVALUATING = re.compile(r"\[Trainer\]\.(validate|test|predict|evaluate)|\[_?(Ev
 
 
 def is_program(name: str) -> bool:
-    """Whether this is the span around a plain loop, which stands where a trainer's entry point would."""
+    """Return whether this is the span around a plain loop, which stands where a trainer's entry point would."""
     return name.startswith("[Program]")
 
 
 def is_sampled(name: str) -> bool:
-    """Whether this row's time is an estimate from samples. It has no calls."""
+    """Return whether this row's time is an estimate from samples. It has no calls."""
     return name.endswith(SAMPLED)
 
 
 def is_trainers(name: str) -> bool:
-    """Whether the trainer opens spans of this name, as opposed to its user."""
+    """Return whether the trainer opens spans of this name, as opposed to its user."""
     return _TRAINERS.fullmatch(name) is not None
 
 
 def added_phases(registry: Registry) -> dict[str, str]:
-    """The phase of each hook, by name, that the standard registry does not put there."""
+    """Return the phase of each hook, by name, that the standard registry does not put there."""
     return {
         hook.name: hook.phase.value for hook in registry.hooks if hook.phase and hook.phase != _STANDARD.get(hook.name)
     }
@@ -72,7 +72,8 @@ def phases_by_path(tree: Sequence[Row], added: Mapping[str, str]) -> dict[RowPat
 
 def split(tree: Sequence[Row], added: Mapping[str, str], part: Part | None = None) -> dict[str, float]:
     seconds = {phase.value: 0.0 for phase in Phase}
-    phases, evaluating = phases_by_path(tree, added), set()
+    phases = phases_by_path(tree, added)
+    evaluating = set()
     for row in tree:
         if part and (row.path[:-1] in evaluating or _is_evaluation(row.name)):
             evaluating.add(row.path)

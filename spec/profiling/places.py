@@ -34,7 +34,7 @@ def _folder_of(package: str) -> str | None:
 
 @lru_cache(maxsize=4096)
 def is_users(filename: str) -> bool:
-    """An installed package is the user's if it is the one that `python -m` runs."""
+    """Return whether a file is the user's. An installed package is if it is the one that `python -m` runs."""
     if filename.startswith(("<frozen", *_OURS, *filter(None, map(_folder_of, list(_libraries))))):
         return False
     if any(part in filename for part in _INSTALLED) or _is_beside_torch(filename):
@@ -92,14 +92,14 @@ def frame_of(thread: int) -> FrameType | None:
 
 
 def users_frame(frame: FrameType | None) -> FrameType | None:
-    """The innermost frame of the user's, from this one outwards."""
+    """Return the innermost frame of the user's, from this one outwards."""
     while frame is not None and not is_users(frame.f_code.co_filename):
         frame = frame.f_back
     return frame
 
 
 def stack_of(frame: FrameType | None) -> tuple[str, ...]:
-    """The user's frames and the innermost few of any kind, the innermost last."""
-    frames = [each for each in traceback.extract_stack(frame) if not each.filename.startswith(_OURS)]
-    shown = [each for each in frames[:-2] if is_users(each.filename)] + frames[-2:]
-    return tuple(f"{place(each.filename, each.lineno)} in {each.name}: {each.line}" for each in shown[-_DEEPEST:])
+    """Return the user's frames and the innermost few of any kind, the innermost last."""
+    frames = [entry for entry in traceback.extract_stack(frame) if not entry.filename.startswith(_OURS)]
+    shown = [entry for entry in frames[:-2] if is_users(entry.filename)] + frames[-2:]
+    return tuple(f"{place(entry.filename, entry.lineno)} in {entry.name}: {entry.line}" for entry in shown[-_DEEPEST:])

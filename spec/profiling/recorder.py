@@ -71,7 +71,8 @@ class Recorder:
         return partial(attrgetter("tree.top"), self)
 
     def start(self, name: str) -> None:
-        thread, is_entry_point = get_ident(), name.startswith(_ENTRY_POINT)
+        thread = get_ident()
+        is_entry_point = name.startswith(_ENTRY_POINT)
         with _lock:
             if len(self._own_names) < MOST_OWN_NAMES and name not in self._own_names and _is_own(name):
                 self._own_names.add(name)
@@ -91,7 +92,8 @@ class Recorder:
                 self.cuda.start(name)
 
     def stop(self, name: str) -> None:
-        now, thread = self._clock(), get_ident()
+        now = self._clock()
+        thread = get_ident()
         with _lock:
             name = self._row_of(name)
             key = self._started_beside(thread, name) if self._beside else None
@@ -113,7 +115,7 @@ class Recorder:
                 self.thread = self.thread if self._entry_points else self._maker
 
     def _row_of(self, name: str) -> str:
-        """A step number in a name would otherwise cost memory at every step."""
+        """Return a span's row. Many share the last, since a step number in a name would cost memory at every step."""
         has_row = len(self._own_names) < MOST_OWN_NAMES or name in self._own_names
         return name if has_row or not _is_own(name) else FURTHER_SPANS
 
@@ -168,9 +170,11 @@ class Recorder:
                 self.tree.count_beside(rows[1], in_collate)
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """`function` in a span on the host's clock. The usual case is written out, since a step has dozens of spans."""
-        tree, clock = self.tree, self._clock
-        latest, remember = Node(name, None), tree.recent[name].append
+        """Put `function` in a span on the host's clock. The usual case is written out, since a step has dozens."""
+        tree = self.tree
+        clock = self._clock
+        latest = Node(name, None)
+        remember = tree.recent[name].append
 
         def call(*args: Any, **kwargs: Any) -> Any:
             nonlocal latest
@@ -199,8 +203,9 @@ class Recorder:
     def timed_together(
         self, rows: Sequence[RowPath], working: RowPath, function: Callable[..., Any]
     ) -> Callable[..., Any]:
-        """`function` in the nested spans of `working`, which share one timing. The other rows count, with no time."""
-        tree, clock = self.tree, self._clock
+        """Put `function` in the nested spans of `working`, which share one timing. Other rows count, with no time."""
+        tree = self.tree
+        clock = self._clock
         group = _Group(tree, Node("", None), (), ())
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -209,7 +214,8 @@ class Recorder:
                 return self._in_spans(working, function, args, kwargs)
             if group.parent is not tree.top:
                 group = _Group(tree, tree.top, rows, working)
-            own, started = group, clock()
+            own = group
+            started = clock()
             for node in own.open:
                 node.started = started
             tree.top = innermost = own.innermost
@@ -220,7 +226,8 @@ class Recorder:
                 return result
             finally:
                 if tree.top is innermost and not tree.stopped_early:
-                    tree.top, duration = own.parent, clock() - started
+                    tree.top = own.parent
+                    duration = clock() - started
                     for append in own.timed_appends:
                         append(duration)
                 else:
@@ -232,16 +239,16 @@ class Recorder:
         return call if rows else function
 
     def open_spans(self) -> dict[str, float]:
-        """The start of each open span, on any thread."""
+        """Return the start of each open span, on any thread."""
         beside = {name: span.started for (_, name), spans in list(self._beside.items()) for span in spans}
         return {name: start for name, start in (self._open_in_tree() | beside).items() if name != EVALUATION_SPAN}
 
     def now(self) -> float:
-        """The time, once the tree holds everything up to it."""
+        """Return the time, once the tree holds everything up to it."""
         return self._clock() if self.cuda is None else self.cuda.catch_up()
 
     def snapshot(self, now: float | None = None, rename: Callable[[str], str] = str) -> Profile:
-        """With `now`, the open spans count up to then, and the device is not waited for."""
+        """Return the profile. With `now`, the open spans count up to then, and the device is not waited for."""
         self._count_fetches()
         measured = self.tree.rows(self.now() if now is None else now)
         shares = self.sampler.samples.shares(list(self.collections.moved_out_of(measured)), rename)
@@ -277,8 +284,9 @@ class Recorder:
         return self.tree.figures_so_far(self._clock())
 
     def enter_cuda(self, event: type, stream: Any, capturing: Callable[[], bool]) -> None:
-        """Takes `torch.cuda.Event`, the run's stream and `torch.cuda.is_current_stream_capturing`."""
-        self.cuda, self.timed_on = self.cuda or CudaClock(self.tree, self._clock, event, stream, capturing), "cuda"
+        """Time with `torch.cuda.Event` on the run's stream. `capturing` tells whether that is being captured."""
+        self.cuda = self.cuda or CudaClock(self.tree, self._clock, event, stream, capturing)
+        self.timed_on = "cuda"
         self.collections.where = partial(tuple, self.cuda.open_spans)
 
     def leave_cuda(self) -> None:
@@ -290,21 +298,25 @@ class Recorder:
         return dict(self.tree.open_spans() if self.cuda is None else self.cuda.open_spans)
 
     def _started_beside(self, thread: int, name: str) -> tuple[int, str] | None:
-        """A thread stops its own span of that name if it has one, else the tree's, else another thread's."""
+        """Return the key of the span to stop, unless that is the tree's.
+
+        A thread stops its own span of that name if it has one, else the tree's, else another thread's.
+        """
         if thread != self.thread and (thread, name) in self._beside:
             return thread, name
         keys = sorted((key for key in self._beside if key[1] == name), key=lambda key: key[0] != thread)
         return keys[0] if keys and name not in self._open_in_tree() else None
 
     def _gives_way_to(self, entry_point: str) -> bool:
-        """A run also takes the tree from a thread that is only saving a checkpoint."""
+        """Return whether another thread's entry point takes the tree. A run takes it from one that only saves."""
         return not self._entry_points or (self._entry_points == [_SAVING] and entry_point != _SAVING)
 
     def _follow(self, thread: int) -> None:
         self.leave_cuda()
         for span in self.tree.take_open_spans(self._clock()):
             self._beside.setdefault((self.thread, span.node.name), []).append(span)
-        self.thread, self._entry_points = thread, []
+        self.thread = thread
+        self._entry_points = []
         self.callers_of_trainers.clear()
 
     def _in_spans(self, names: RowPath, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -72,7 +72,7 @@ def counted(seconds: Sequence[float]) -> Counter[int]:
 
 
 def by_name(tree: Iterable[Row]) -> list[Row]:
-    """One row for each name, wherever in the tree it ran, the largest self time first."""
+    """Return one row for each name, wherever in the tree it ran, the largest self time first."""
     places = defaultdict(list)
     for row in tree:
         places[row.name].append(row)
@@ -81,7 +81,7 @@ def by_name(tree: Iterable[Row]) -> list[Row]:
 
 
 def as_shown(tree: Iterable[Row], rename: Callable[[str], str] = str) -> list[Row]:
-    """The tree under its final names. `EVALUATION_SPAN` dissolves into the row around it, as `evaluation_time`."""
+    """Return the tree under its final names. `EVALUATION_SPAN` becomes the `evaluation_time` of the row around."""
     places = defaultdict(list)
     for row in tree:
         if EVALUATION_SPAN in row.path:

@@ -83,7 +83,7 @@ class Sampler:
         self._thread: HiddenThread | None = None
 
     def start(self, also: Callable[[], None] = lambda: None) -> None:
-        """`also` is called in the sampler's thread, after each look."""
+        """Start the sampler's thread, which also calls `also` after each look."""
 
         def run() -> None:
             chance = Random(0)  # Even intervals could fall in with the steps, and always find the same line.

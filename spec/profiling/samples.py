@@ -10,7 +10,7 @@ from spec.profiling.layers import Layer
 from spec.profiling.places import short_place
 from spec.profiling.record import Spot
 from spec.profiling.rows import EVALUATION_SPAN, Row, RowPath
-from spec.profiling.stacks import Call, Stack
+from spec.profiling.stacks import Stack, StackEntry
 
 LEAST_SAMPLES = 3
 """Nothing is said of a place that was seen less often."""
@@ -80,7 +80,7 @@ def sight_of(stack: Stack, path: RowPath, part: Part | None) -> Sight:
     return Sight(path, part, line, caller, stack.layer)
 
 
-def _line_of(call: Call) -> Line:
+def _line_of(call: StackEntry) -> Line:
     return Line(call.code.co_filename, call.line, call.code.co_name)
 
 

@@ -145,7 +145,7 @@ def from_json(contents: Any, path: Path) -> ProfileRecord:
         rows.values(),
         saved.clock,
         phases={name: phase.value for name, phase in saved.phases.items()},
-        stalls=[Stall(each.row, each.seconds, each.stack) for each in saved.stalls],
+        stalls=[Stall(stall.row, stall.seconds, stall.stack) for stall in saved.stalls],
         lines=saved.lines,
         spots=[Spot(**dict(spot)) for spot in saved.spots],
         growth={row: Growth(growth.early, growth.late) for row, growth in saved.growth.items()},

@@ -12,7 +12,7 @@ from spec.profiling.places import is_machinery, is_users, is_watchers
 _FETCH = "_BaseDataLoaderIter.__next__"
 
 
-class Call(NamedTuple):
+class StackEntry(NamedTuple):
     """Where one frame stood. It keeps none of the frame's variables alive."""
 
     code: CodeType
@@ -41,12 +41,12 @@ class Call(NamedTuple):
 class Stack(NamedTuple):
     """A stack at one moment. Its lists have the innermost call first."""
 
-    calls: list[Call]
+    calls: list[StackEntry]
     layer: Layer | None
     """The innermost module that is being called."""
-    around_model: list[Call]
+    around_model: list[StackEntry]
     """The calls that have led to the outermost module's, if one is running."""
-    inside_work: list[Call]
+    inside_work: list[StackEntry]
     """The calls within that module's call, or within a loader's fetch."""
 
     @property
@@ -55,7 +55,7 @@ class Stack(NamedTuple):
         files = takewhile(is_machinery, (call.code.co_filename for call in self.calls))
         return self.layer is None and any(map(is_watchers, files))
 
-    def telling_calls(self) -> list[Call]:
+    def telling_calls(self) -> list[StackEntry]:
         """Return the calls that say most of where the time goes: the user's, or those of a library that runs alone."""
         inside = [call for call in self.inside_work if call.is_named]
         everywhere = [call for call in self.calls if call.is_named]
@@ -64,11 +64,11 @@ class Stack(NamedTuple):
         return _users(everywhere) or _libraries(everywhere)
 
 
-def _users(calls: list[Call]) -> list[Call]:
+def _users(calls: list[StackEntry]) -> list[StackEntry]:
     return [call for call in calls if call.is_users]
 
 
-def _libraries(calls: list[Call]) -> list[Call]:
+def _libraries(calls: list[StackEntry]) -> list[StackEntry]:
     return [call for call in calls if not is_machinery(call.code.co_filename)]
 
 
@@ -80,7 +80,7 @@ def read_stack(frame: FrameType | None, callers_of_trainers: Container[int]) -> 
     inside_fetch = 0
     while frame is not None and id(frame) not in callers_of_trainers:
         code = frame.f_code
-        calls.append(Call(code, frame.f_lasti))
+        calls.append(StackEntry(code, frame.f_lasti))
         if is_module_call(code):
             module_calls.append(frame)
             inside_model = len(calls)
@@ -92,11 +92,11 @@ def read_stack(frame: FrameType | None, callers_of_trainers: Container[int]) -> 
     return Stack(calls, layer_of(module_calls), calls[inside_model:], calls[:inside_model])
 
 
-def own_calls() -> list[Call]:
+def own_calls() -> list[StackEntry]:
     """Return this thread's calls, the innermost first."""
     frame = inspect.currentframe()
     calls = []
     while frame is not None:
-        calls.append(Call(frame.f_code, frame.f_lasti))
+        calls.append(StackEntry(frame.f_code, frame.f_lasti))
         frame = frame.f_back
     return calls

@@ -37,13 +37,14 @@ def summarize(profile: ProfileRecord) -> str:
     nested = [("  " * min(depth, _DEEPEST_INDENT), row) for depth, row in _nested(shown)]
     for indent, row in nested:
         own = (duration(row.total_time), duration(row.self_time), f"{row.self_time / wall:.1%}")
-        name = indent + fitted_apart((each.name for each in shown.values()), _NAME - len(indent))[row.name]
+        name = indent + fitted_apart((other.name for other in shown.values()), _NAME - len(indent))[row.name]
         if is_sampled(row.name):
             lines.append(_line(name, "", *own, "", ""))
         else:
             lines.append(_line(name, count(row.calls), *own, duration(row.p50), duration(row.p95)))
     if folded := [row for row in tree if row.path not in shown]:
-        seconds, calls = sum(row.self_time for row in folded), sum(row.calls for row in folded)
+        seconds = sum(row.self_time for row in folded)
+        calls = sum(row.calls for row in folded)
         label = f"({len(folded)} idle or small rows)"
         lines.append(_line(label, count(calls), "", duration(seconds), f"{seconds / wall:.1%}", "", ""))
     lines += ["", _warm_up(profile.rows(), wall)]
@@ -67,7 +68,10 @@ def _line(name: str, calls: str, total: str, own: str, share: str, p50: str, p95
 
 
 def _worth_showing(tree: list[Row], wall: float, room: int) -> dict[tuple[str, ...], Row]:
-    """The largest self times come first, then the outermost spans and the user's own, then what else has room."""
+    """Choose the rows of the summary.
+
+    The largest self times come first, then the outermost spans and the user's own, then what else has room.
+    """
     large = [row for row in sorted(tree, key=lambda row: -row.self_time) if row.self_time >= _LEAST_SHARE * wall]
     by_total = sorted(tree, key=lambda row: -row.total_time)
     asked_for = [row for row in by_total if _is_outermost(row, wall) or not is_trainers(row.name)]
@@ -81,7 +85,7 @@ def _is_outermost(row: Row, wall: float) -> bool:
 
 
 def _nested(shown: dict[tuple[str, ...], Row]) -> Iterator[tuple[int, Row]]:
-    """Each row with its depth, under the nearest shown row around it, the longest first."""
+    """Put each row under the nearest shown row around it, with its depth, the longest first."""
     inside = defaultdict(list)
     for row in sorted(shown.values(), key=lambda row: -row.total_time):
         outer = row.path[:-1]
@@ -98,6 +102,7 @@ def _nested(shown: dict[tuple[str, ...], Row]) -> Iterator[tuple[int, Row]]:
 
 
 def _warm_up(rows: list[Row], wall: float) -> str:
-    seconds, most = sum(row.warm_up for row in rows), max(rows, key=lambda row: row.warm_up)
+    seconds = sum(row.warm_up for row in rows)
+    most = max(rows, key=lambda row: row.warm_up)
     line = f"Warm-up in first calls: {duration(seconds)} ({seconds / wall:.1%})"
     return f"{line}, {duration(most.warm_up)} of it in {fitted(most.name, 41)}".rstrip() if seconds else line

@@ -10,7 +10,7 @@ WIDTH = 100
 
 
 def fitted(name: str, columns: int) -> str:
-    """`name` on one line of exactly that many columns. A long one loses its middle, since both ends tell."""
+    """Return `name` on one line of exactly that many columns. A long one loses its middle, since both ends tell."""
     text = _printable(name)
     if _columns(text) > columns:
         head = _within(text, (columns - 3) // 3)
@@ -25,8 +25,9 @@ def cut(text: str) -> str:
 
 
 def fitted_apart(names: Iterable[str], columns: int) -> dict[str, str]:
-    """Each name `fitted`, and no two alike. Where two would be, they keep the place at which they differ."""
-    names, alike = dict.fromkeys(names), defaultdict(list)
+    """Return each name `fitted`, and no two alike. Where two would be, they keep the place at which they differ."""
+    names = dict.fromkeys(names)
+    alike = defaultdict(list)
     for name in names:
         alike[fitted(name, columns)].append(name)
     shown = dict.fromkeys(names, "")
@@ -46,7 +47,7 @@ def fitted_apart(names: Iterable[str], columns: int) -> dict[str, str]:
 
 
 def paragraph(text: str, most_lines: int) -> list[str]:
-    """On lines of at most `WIDTH` columns. A text that needs more of them loses its middle."""
+    """Break a text into lines of at most `WIDTH` columns. One that needs too many loses its middle."""
     text = _printable(text)
     width = WIDTH * len(text) // _columns(text)
     while len(lines := textwrap.wrap(text, width, break_on_hyphens=False)) > most_lines:
@@ -55,26 +56,27 @@ def paragraph(text: str, most_lines: int) -> list[str]:
 
 
 def print_anywhere(text: str) -> None:
-    """`print`, also where the console's encoding lacks a character of a span's name."""
+    """Print, also where the console's encoding lacks a character of a span's name."""
     encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def duration(seconds: float) -> str:
-    """Three digits and a unit, in at most 7 columns."""
+    """Return three digits and a unit, in at most 7 columns."""
     for unit, size in (("us", 1e-6), ("ms", 1e-3), ("s", 1), ("min", 60)):
         if (amount := seconds / size) < 999.5:
-            return f"{amount:.{2 if amount < 9.995 else 1 if amount < 99.95 else 0}f}{unit}"
+            decimals = sum(amount < limit for limit in (9.995, 99.95))
+            return f"{amount:.{decimals}f}{unit}"
     return f"{seconds / 3600:.0f}h"
 
 
 def count(number: int) -> str:
-    """In at most 8 columns."""
+    """Return a count in at most 8 columns."""
     return str(number) if number < 10**8 else f"{number:.2e}"
 
 
 def wrapped(items: list[str]) -> list[str]:
-    """The items on as few lines as they need, none of them broken."""
+    """Put the items on as few lines as they need, none of them broken."""
     lines: list[str] = []
     for item in items:
         if lines and len(lines[-1]) + len(item) + 2 <= WIDTH:
@@ -87,13 +89,13 @@ def wrapped(items: list[str]) -> list[str]:
 def _printable(text: str) -> str:
     if text.isprintable():
         return text
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
 def _columns(text: str) -> int:
     if text.isascii():
         return len(text)
-    return sum(2 if unicodedata.east_asian_width(each) in "WF" else 1 for each in text)
+    return sum(2 if unicodedata.east_asian_width(character) in "WF" else 1 for character in text)
 
 
 def _within(text: str, columns: int) -> str:

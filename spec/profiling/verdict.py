@@ -159,7 +159,10 @@ def _on_forward(row: Row, spots: Sequence[HotSpot]) -> str | None:
 
 
 def _on_backward(spots: Sequence[HotSpot]) -> str | None:
-    """The backward pass runs no Python for torch's own layers, so only the forward pass can name them."""
+    """Advise on a slow backward pass.
+
+    The backward pass runs no Python for torch's own layers, so only the forward pass can name them.
+    """
     if own := [spot for spot in spots if spot.phase == "backward"]:
         return f"Start with {own[0].name}, which runs in the backward pass."
     if layers := [spot for spot in spots if spot.is_layer]:

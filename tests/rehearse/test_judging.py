@@ -3,15 +3,15 @@
 import pytest
 
 from conformance.rehearsing.endings import how_it_ended
-from conformance.rehearsing.history import Feed, Row, Run, Save
+from conformance.rehearsing.history import Feed, LoggedValue, Run, Save
 from conformance.rehearsing.judging.checkpoints import judge_last_file, locate
 from conformance.rehearsing.judging.data import judge_data, judge_rest_of_epoch
 from conformance.rehearsing.judging.logs import find_habits, judge_evaluation, judge_logs
 from conformance.rehearsing.judging.repeating import judge_labels
 from conformance.rehearsing.judging.schedule import judge_schedule
 from conformance.rehearsing.judging.state import judge_state
-from conformance.rehearsing.judging.trial import Trial
-from conformance.rehearsing.messages import Batch, Fed, Opening, Role, State, Updated, Value
+from conformance.rehearsing.judging.trial import RestartTrial
+from conformance.rehearsing.messages import BatchDigest, Fed, Opening, State, TensorRole, Updated, Value
 
 
 def run_of(text, *, loader="Points", random=0, labels=None):
@@ -21,7 +21,7 @@ def run_of(text, *, loader="Points", random=0, labels=None):
     for number, epoch in enumerate(text.split("|")):
         for word in epoch.split():
             rows = tuple(map(ord, word))
-            batch = Batch(
+            batch = BatchDigest(
                 digest=hash(rows),
                 rows=rows,
                 labels=tuple(map(labels, rows)) if labels else (),
@@ -57,12 +57,12 @@ EPOCHS = "ab cd ef gh | hg fe dc ba | ac eg bd fh"
 def test_data(loader, saved, resumed, mended, expected):
     again = mended and run_of(mended, loader=loader, random=saved)
     restart = run_of(resumed, loader=loader, random=99)
-    found = failures(judge_data(Trial(0, Save(saved, saved), run_of(EPOCHS, loader=loader), restart, again)))
+    found = failures(judge_data(RestartTrial(0, Save(saved, saved), run_of(EPOCHS, loader=loader), restart, again)))
     assert [expected in text for text in found] == [True] * bool(expected), found
 
 
 def test_the_skipped_rest_of_an_epoch():
-    trial = Trial(0, Save(1, 1), run_of(EPOCHS), run_of("gh | hg fe dc ba"))
+    trial = RestartTrial(0, Save(1, 1), run_of(EPOCHS), run_of("gh | hg fe dc ba"))
     assert "so 2 are skipped" in failures(judge_data(trial))[0]
 
 
@@ -71,7 +71,7 @@ def test_samples_that_are_drawn_with_replacement_may_come_again(loader):
     first = run_of("ab ac bd ae cf af", loader=loader)
     restart = run_of("ab ac bd", loader=loader, random=99)
     mended = run_of("ab cf af", loader=loader, random=3)
-    assert not failures(judge_data(Trial(0, Save(3, 3), first, restart, mended)))
+    assert not failures(judge_data(RestartTrial(0, Save(3, 3), first, restart, mended)))
 
 
 @pytest.mark.parametrize(
@@ -94,19 +94,21 @@ def test_a_last_checkpoint_that_is_no_longer_written(last, numbered, total, is_s
     assert bool(failures(judge_last_file(run, "/out/last.pt"))) == is_stale
 
 
-def states_trial(history, seen, *, role=Role.WEIGHT, saved=None, rank=0):
+def states_trial(history, seen, *, role=TensorRole.WEIGHT, saved=None, rank=0):
     """Return a trial in which the tensor `kept` has these digests, beside a trained weight with the digests 0 and 1."""
 
     def state(kept, weight):
-        trained = Value(role=Role.TRAINED, digest=weight, is_used=True)
-        return State(values={"weight": trained, "kept": Value(role=role, digest=kept, is_used=role is Role.BUFFER)})
+        trained = Value(role=TensorRole.TRAINED, digest=weight, is_used=True)
+        return State(
+            values={"weight": trained, "kept": Value(role=role, digest=kept, is_used=role is TensorRole.BUFFER)}
+        )
 
     first = Run()
     first.traces[rank].feeds = [Feed(updates=number, state=state(kept, number)) for number, kept in enumerate(history)]
     first.writes[1] = Save(1, 1, states={rank: state(saved or history[1], 1)})
     restart = Run()
     restart.traces[rank].feeds = [Feed(state=state(seen, 1))]
-    return Trial(rank, first.writes[1], first, restart)
+    return RestartTrial(rank, first.writes[1], first, restart)
 
 
 @pytest.mark.parametrize(
@@ -118,8 +120,8 @@ def states_trial(history, seen, *, role=Role.WEIGHT, saved=None, rank=0):
         (states_trial([10, 1], 10), []),  # It is a copy of the model.
         (states_trial([10, 12], 11, saved=11), ["resume/after_save"]),
         (states_trial([10, 12], 1, saved=11), ["resume/weights"]),  # It is made anew from the loaded model.
-        (states_trial([10, 11], 10, role=Role.BUFFER), ["resume/buffers"]),
-        (states_trial([10, 11], 10, role=Role.BUFFER, rank=1), []),
+        (states_trial([10, 11], 10, role=TensorRole.BUFFER), ["resume/buffers"]),
+        (states_trial([10, 11], 10, role=TensorRole.BUFFER, rank=1), []),
     ],
 )
 def test_what_else_the_loop_keeps(trial, expected):
@@ -128,22 +130,22 @@ def test_what_else_the_loop_keeps(trial, expected):
 
 @pytest.mark.parametrize(("name", "expected"), [("Net.weight_orig", ["resume/optimizer"]), ("Net.weight", [])])
 def test_an_optimizers_state_is_missed_only_for_a_parameter_of_the_same_name(name, expected):
-    weight = Value(role=Role.TRAINED, digest=1, is_used=True)
-    moment = Value(role=Role.OPTIMIZER, digest=2, norm=1.0, optimizer="SGD")
+    weight = Value(role=TensorRole.TRAINED, digest=1, is_used=True)
+    moment = Value(role=TensorRole.OPTIMIZER, digest=2, norm=1.0, optimizer="SGD")
     first = run_of("a b")
     first.first.feeds[1].state = State(values={"Net.weight_orig": weight, "SGD's `m` of Net.weight_orig": moment})
     first.writes[1] = Save(1, 1)
     restart = run_of("b")
     restart.first.feeds[0].state = State(values={name: weight})
 
-    findings = judge_state(Trial(0, first.writes[1], first, restart))
+    findings = judge_state(RestartTrial(0, first.writes[1], first, restart))
 
     assert [finding.check.id for finding in findings if finding.text] == expected
 
 
 def test_one_of_two_models_of_a_class_is_named_by_its_variable():
     def state(digest):
-        values = {name: Value(role=Role.TRAINED, digest=digest * ("#" in name), is_used=True) for name in names}
+        values = {name: Value(role=TensorRole.TRAINED, digest=digest * ("#" in name), is_used=True) for name in names}
         return State(values=values, held_in={"Net": "actor", "Net#2": "critic"})
 
     names = ["Net.weight", "Net#2.weight"]
@@ -153,7 +155,7 @@ def test_one_of_two_models_of_a_class_is_named_by_its_variable():
     restart = run_of("b")
     restart.first.feeds[0].state = state(2)
 
-    (found,) = failures(judge_state(Trial(0, first.writes[1], first, restart)))
+    (found,) = failures(judge_state(RestartTrial(0, first.writes[1], first, restart)))
 
     assert "Net#2.weight, in `critic`, did not come back" in found
 
@@ -165,7 +167,7 @@ def test_a_decay_that_would_come_late_after_the_rehearsal(forecast, is_wrong):
     first.writes[1] = Save(1, 1)
     restart = run_of("b c")
     restart.first.feeds[0].state = State(forecasts={"SGD": forecast})
-    assert bool(failures(judge_schedule(Trial(0, first.writes[1], first, restart)))) == is_wrong
+    assert bool(failures(judge_schedule(RestartTrial(0, first.writes[1], first, restart)))) == is_wrong
 
 
 @pytest.mark.parametrize(
@@ -202,7 +204,9 @@ def test_the_rest_of_a_finished_jobs_epoch(finished, extended, expected):
 
 
 def logging(run, rows):
-    run.first.logs |= {position: {name: Row(*row) for name, row in named.items()} for position, named in rows.items()}
+    run.first.logs |= {
+        position: {name: LoggedValue(*row) for name, row in named.items()} for position, named in rows.items()
+    }
     return run
 
 
@@ -220,7 +224,7 @@ def logging(run, rows):
 def test_logs_are_compared_as_far_as_they_repeat(again, resumed, expected):
     first = logging(run_of(EPOCHS), {6: {"loss": (6, 0.5)}})
     habits = find_habits(first, [logging(run_of(EPOCHS), again)])
-    trial = Trial(0, Save(4, 4), first, logging(run_of("hg fe dc ba | ac eg bd fh"), resumed))
+    trial = RestartTrial(0, Save(4, 4), first, logging(run_of("hg fe dc ba | ac eg bd fh"), resumed))
 
     found = failures(judge_logs(trial, habits, trains_alike=True))
 
@@ -231,7 +235,9 @@ def test_a_new_process_may_log_other_memory():
     first = logging(run_of(EPOCHS), {6: {"peak_memory": (6, 100.0)}})
     restart = logging(run_of("hg fe dc ba"), {2: {"peak_memory": (6, 80.0)}})
 
-    findings = list(judge_logs(Trial(0, Save(4, 4), first, restart), find_habits(first, [first]), trains_alike=True))
+    findings = list(
+        judge_logs(RestartTrial(0, Save(4, 4), first, restart), find_habits(first, [first]), trains_alike=True)
+    )
 
     assert [finding.text for finding in findings] == [""]
 
@@ -255,7 +261,7 @@ def evaluating(run, positions, *, after_saving=True):
 )
 def test_an_evaluation_that_is_left_out(after_saving, resumed, evaluates_at, expected):
     first = evaluating(run_of(EPOCHS), [4, 8], after_saving=after_saving)
-    trial = Trial(0, Save(4, 4), first, evaluating(run_of(resumed), evaluates_at))
+    trial = RestartTrial(0, Save(4, 4), first, evaluating(run_of(resumed), evaluates_at))
 
     found = failures(judge_evaluation(trial, keeps_count=True))
 

@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from conformance.rehearsing.job.forwards import Forwards
 from conformance.rehearsing.job.probes import probe
-from conformance.rehearsing.job.replay import Call
+from conformance.rehearsing.job.replay import ModelCall
 from conformance.rehearsing.job.targets import targets_of
 from conformance.watching.runtime.guard import Guard
 from conformance.watching.runtime.patching import Patcher
@@ -52,7 +52,7 @@ def loss_of(logits, targets):
 
 
 def verdicts(model, *arguments, targets):
-    call = Call.of(model, arguments, {})
+    call = ModelCall.of(model, arguments, {})
     output = model(*arguments)
     loss = output if output.dim() == 0 else loss_of(output, targets)
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}

@@ -21,7 +21,7 @@ from conformance.checks import all_checks
 from conformance.cli import main
 from conformance.report.files import read_report
 from conformance.watching.checks import all_checks as watched_checks
-from conformance.watching.records import Record, gather
+from conformance.watching.records import ProcessRecord, gather
 from conformance.watching.startup.imports import FOLDER_VARIABLE
 from spec.profiling.profile import Profile
 from tests.conftest import ROOT
@@ -253,8 +253,8 @@ def test_a_record_that_is_larger_than_the_store_takes_arrives(monkeypatch):
     store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": "2"}
     os.environ.update(job, TORCHELASTIC_USE_AGENT_STORE="True")
-    large = Record(rank=1, faults=[os.urandom(9 * 2**20).hex()])  # It does not compress to under 8 MiB.
-    for rank, record in (("1", large), ("0", Record())):
+    large = ProcessRecord(rank=1, faults=[os.urandom(9 * 2**20).hex()])  # It does not compress to under 8 MiB.
+    for rank, record in (("1", large), ("0", ProcessRecord())):
         monkeypatch.setenv("RANK", rank)
         gathered = gather([record], 0, succeeded=False)
     assert [record.faults for record in gathered.records] == [[], large.faults]

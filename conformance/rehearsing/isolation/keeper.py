@@ -23,7 +23,10 @@ class CannotStart(Exception):
 
 
 class Keeper:
-    """`isolate` is called in the keeper's process, before the job starts there."""
+    """Runs the job in a process of its own, which ends all that the job leaves behind.
+
+    `isolate` is called in the keeper's process, before the job starts there.
+    """
 
     def __init__(
         self, command: list[str], environment: Mapping[str, str], log: Path, isolate: Callable[[], None]

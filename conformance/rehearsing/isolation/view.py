@@ -113,10 +113,11 @@ class _Builder:
         work = (scratch or self._view.scratch) / f"work-{layer_name(folder)}"
         work.mkdir(exist_ok=True)
         # Without privileges, the kernel cannot copy another user's folder up, so those on the way are made here.
-        for written in self._written if not self._is_privileged else ():
-            if _is_inside(written, folder) and not any(_is_inside(mount, folder) for mount in self._mounts):
-                with suppress(OSError):
-                    (upper / os.path.relpath(written, folder)).mkdir(parents=True, exist_ok=True)
+        if not self._is_privileged:
+            for written in self._written:
+                if _is_inside(written, folder) and not any(_is_inside(mount, folder) for mount in self._mounts):
+                    with suppress(OSError):
+                        (upper / os.path.relpath(written, folder)).mkdir(parents=True, exist_ok=True)
         marks = "redirect_dir=on,index=off" if self._is_privileged else "userxattr"
         with _named(folder) as lower_name, _named(upper) as upper_name, _named(work) as work_name:
             options = f"lowerdir={lower_name},upperdir={upper_name},workdir={work_name},{marks}"

@@ -20,12 +20,12 @@ from conformance.rehearsing.job.holdings import Holdings
 from conformance.rehearsing.job.logs import Logs
 from conformance.rehearsing.job.loops import find_counter
 from conformance.rehearsing.job.probes import probe
-from conformance.rehearsing.job.replay import Call
+from conformance.rehearsing.job.replay import ModelCall
 from conformance.rehearsing.job.saves import Saves
 from conformance.rehearsing.job.targets import targets_of
 from conformance.rehearsing.messages import (
     SOCKET,
-    Batch,
+    BatchDigest,
     Counter,
     Described,
     Drawing,
@@ -83,7 +83,7 @@ class Agent(Follower):
         """For each loader, the line at which its latest pass began."""
         self._order = Order()
         """That for the open feed."""
-        self._to_probe: list[Call] | None = None
+        self._to_probe: list[ModelCall] | None = None
         self._faults_sent = 0
 
     def attach(self) -> None:
@@ -182,7 +182,7 @@ class Agent(Follower):
             if len(self._evaluated) < _MOST_EVALUATED and not model.training:
                 self._evaluated.update(contents_of(tensors_in([args, kwargs])[:1]).rows)
         elif self._to_probe is not None and len(self._to_probe) < _MOST_PROBED and torch.is_grad_enabled():
-            call = self._forwards.running or Call.of(model, args, kwargs)
+            call = self._forwards.running or ModelCall.of(model, args, kwargs)
             if not self._to_probe or self._to_probe[-1] is not call:
                 self._to_probe.append(call)
         if self.feed is None and self._flags.latest_pull is not self.pulls.latest:
@@ -193,9 +193,10 @@ class Agent(Follower):
         for _, module in modules_of(model):
             if id(module) in names and _depends_on_mode(module):
                 self._flags.trains[names[id(module)]] = module.training
-            for _, tensor in own_parameters(module) if torch.is_grad_enabled() else ():
-                if id(tensor) in names:
-                    self._flags.learns[names[id(tensor)]] = tensor.requires_grad
+            if torch.is_grad_enabled():
+                for _, tensor in own_parameters(module):
+                    if id(tensor) in names:
+                        self._flags.learns[names[id(tensor)]] = tensor.requires_grad
 
     def on_fed(self, feed: OpenFeed, loss: float, roots: list[torch.Tensor]) -> None:
         targets = targets_of(roots)
@@ -252,11 +253,11 @@ class Agent(Follower):
         )
         self.send(updated)
 
-    def _batch(self, feed: OpenFeed, targets: list[torch.Tensor]) -> Batch | None:
+    def _batch(self, feed: OpenFeed, targets: list[torch.Tensor]) -> BatchDigest | None:
         if feed.batches:
             pulled = feed.batches[0]
             source = pulled.source
-            return Batch(
+            return BatchDigest(
                 digest=pulled.contents.digest,
                 rows=pulled.contents.rows,
                 labels=pulled.contents.labels,
@@ -274,7 +275,7 @@ class Agent(Follower):
         labels: tuple[int, ...] = ()
         if targets and targets[0].shape == (len(feed.inputs.rows),) and not targets[0].is_floating_point():
             labels = tuple(targets[0].tolist())
-        return Batch(digest=feed.inputs.digest, rows=feed.inputs.rows, labels=labels, place=here())
+        return BatchDigest(digest=feed.inputs.digest, rows=feed.inputs.rows, labels=labels, place=here())
 
     def _load(self, path: str) -> Any:
         with self._aside():

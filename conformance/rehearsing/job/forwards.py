@@ -5,7 +5,7 @@ from types import FunctionType
 
 from torch import nn
 
-from conformance.rehearsing.job.replay import Call
+from conformance.rehearsing.job.replay import ModelCall
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import Patcher, can_wrap
 from conformance.watching.runtime.static import class_attribute
@@ -14,7 +14,7 @@ from conformance.watching.sensors.models import children_of
 
 class Forwards:
     def __init__(self, patcher: Patcher) -> None:
-        self.running: Call | None = None
+        self.running: ModelCall | None = None
         """The outermost call of a followed `forward`, while it lasts."""
         self._patcher = patcher
 
@@ -27,10 +27,10 @@ class Forwards:
             if is_plain and children_of(module) and not self._patcher.has_wrapped(kind, "forward"):
                 self._patcher.wrap(kind, "forward", self._before, self._after)
 
-    def _before(self, args: Arguments, kwargs: Keywords) -> Call | None:
+    def _before(self, args: Arguments, kwargs: Keywords) -> ModelCall | None:
         if self.running is not None:
             return None
-        self.running = Call.of(args[0], args[1:], kwargs)
+        self.running = ModelCall.of(args[0], args[1:], kwargs)
         return self.running
 
     def _after(self, *_: object) -> None:

@@ -18,7 +18,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from conformance.rehearsing.job.generators import Generators
 from conformance.rehearsing.job.inventory import take_inventory
-from conformance.rehearsing.messages import Counter, Plateau, Role, State, Value
+from conformance.rehearsing.messages import Counter, Plateau, State, TensorRole, Value
 from conformance.watching.recording.digests import combine, local_part, summarize
 from conformance.watching.runtime.static import class_name, module_of
 from conformance.watching.sensors.models import Models, modules_of, own_parameters
@@ -27,9 +27,9 @@ _FORECAST_STEPS = 1000
 _LARGEST_VARIABLE = 2**16
 
 
-class Held(NamedTuple):
+class HeldTensor(NamedTuple):
     tensor: torch.Tensor
-    role: Role
+    role: TensorRole
     is_used: bool = False
 
 
@@ -38,7 +38,7 @@ class Holdings:
         """Look now. `stepped` has the optimizers that have stepped, and `used` the ids of the modules in training."""
         self._inventory = inventory = take_inventory()
         self.generators = Generators(inventory.generators)
-        self.tensors: dict[str, Held] = {}
+        self.tensors: dict[str, HeldTensor] = {}
         self.names: dict[int, str] = {}
         """By the id of a tensor or a module."""
         optimizers = list({id(optimizer): optimizer for optimizer in (*inventory.optimizers, *stepped)}.values())
@@ -61,7 +61,7 @@ class Holdings:
         return all(id(tensor) in self._trained for tensor in _parameters(optimizer))
 
     def trained(self) -> list[torch.Tensor]:
-        return [held.tensor for held in self.tensors.values() if held.role is Role.TRAINED]
+        return [held.tensor for held in self.tensors.values() if held.role is TensorRole.TRAINED]
 
     def digest_of_weights(self) -> int:
         return combine(map(summarize, self.trained())).digest
@@ -85,16 +85,17 @@ class Holdings:
             self.names.setdefault(id(module), prefix)
             self.modules[prefix] = module
             for name, tensor in own_parameters(module):
-                role = Role.TRAINED if id(tensor) in self._trained else Role.WEIGHT
-                self._add(f"{prefix}.{name}", Held(tensor, role, is_used))
+                role = TensorRole.TRAINED if id(tensor) in self._trained else TensorRole.WEIGHT
+                self._add(f"{prefix}.{name}", HeldTensor(tensor, role, is_used))
             if not module_of(type(module)).startswith("torchmetrics"):
                 left_out = vars(module).get("_non_persistent_buffers_set", ())
                 for name, tensor in module.named_buffers(recurse=False):
                     self._add(
-                        f"{prefix}.{name}", Held(tensor, Role.CACHE if name in left_out else Role.BUFFER, is_used)
+                        f"{prefix}.{name}",
+                        HeldTensor(tensor, TensorRole.CACHE if name in left_out else TensorRole.BUFFER, is_used),
                     )
 
-    def _add(self, name: str, held: Held) -> None:
+    def _add(self, name: str, held: HeldTensor) -> None:
         if id(held.tensor) not in self.names and not nn.parameter.is_lazy(held.tensor):
             self.names[id(held.tensor)] = name
             self.tensors[name] = held
@@ -102,7 +103,7 @@ class Holdings:
     def _add_loose_parameters(self) -> None:
         loose = [tensor for identity, tensor in self._trained.items() if identity not in self.names]
         for number, tensor in enumerate(loose):
-            self._add(f"parameter {number} outside any module", Held(tensor, Role.TRAINED, is_used=True))
+            self._add(f"parameter {number} outside any module", HeldTensor(tensor, TensorRole.TRAINED, is_used=True))
 
     def _add_shadows(self) -> None:
         """Add the lists and dicts that have a tensor of its own for most parameters of a trained model."""
@@ -111,7 +112,7 @@ class Holdings:
         taken = {_address(held.tensor) for held in self.tensors.values()}
         states = [entries for optimizer in self.optimizers.values() for entries in self._state_of(optimizer).values()]
         taken |= {_address(entry) for entries in states for entry in entries.values() if torch.is_tensor(entry)}
-        sizes = Tally(name.partition(".")[0] for name, held in self.tensors.items() if held.role is Role.TRAINED)
+        sizes = Tally(name.partition(".")[0] for name, held in self.tensors.items() if held.role is TensorRole.TRAINED)
         least = max(min(2, len(trained)), min(sizes.values(), default=0) // 2, 1)
         for path, collection in self._inventory.collections.items():
             own = {key: tensor for key, tensor in collection.items() if _address(tensor) not in taken}
@@ -119,7 +120,7 @@ class Holdings:
             is_of_gradients = "grad" in path.lower()
             if alike >= least and alike > len(own) / 3 and not is_of_gradients:
                 for key, tensor in own.items():
-                    self._add(f"{path}[{key!r}]", Held(tensor, Role.WEIGHT))
+                    self._add(f"{path}[{key!r}]", HeldTensor(tensor, TensorRole.WEIGHT))
 
     def describe(self, counter: Counter | None, *, forecast: bool = False) -> State:
         values = dict(self._variables())
@@ -133,13 +134,15 @@ class Holdings:
                 for key, entry in entries.items():
                     if isinstance(entry, torch.Tensor | int | float):
                         summary = summarize(torch.as_tensor(entry))
-                        value = Value(role=Role.OPTIMIZER, digest=summary.digest, norm=summary.norm, optimizer=title)
+                        value = Value(
+                            role=TensorRole.OPTIMIZER, digest=summary.digest, norm=summary.norm, optimizer=title
+                        )
                         values[f"{class_name(optimizer)}'s `{key}` of {name}"] = value
         schedulers = self._outermost_schedulers()
         return State(
             values=values,
             held_in={title: path for title, path in self._paths.items() if self._has_namesake(title)},
-            weights=sum(value.digest for value in values.values() if value.role is Role.TRAINED) % 2**32,
+            weights=sum(value.digest for value in values.values() if value.role is TensorRole.TRAINED) % 2**32,
             gradients=combine(summarize(tensor.grad) for tensor in self.trained()).norm,
             scalers=[scaler.state_dict() for scaler in self._inventory.scalers if scaler.is_enabled()],
             plateaus={
@@ -161,13 +164,13 @@ class Holdings:
             if isinstance(variable, torch.Tensor):
                 if id(variable) not in self.names and not nn.parameter.is_lazy(variable):
                     is_small = variable.numel() <= _LARGEST_VARIABLE
-                    yield path, Value(role=Role.VARIABLE, digest=summarize(variable).digest if is_small else 0)
+                    yield path, Value(role=TensorRole.VARIABLE, digest=summarize(variable).digest if is_small else 0)
             elif isinstance(variable, np.ndarray):
                 if variable.size <= _LARGEST_VARIABLE and variable.dtype != object:
-                    yield path, Value(role=Role.VARIABLE, digest=crc32(variable.tobytes()))
+                    yield path, Value(role=TensorRole.VARIABLE, digest=crc32(variable.tobytes()))
             else:
                 text = f"{variable:.6g}" if isinstance(variable, float) else str(variable)
-                yield path, Value(role=Role.VARIABLE, digest=crc32(repr(variable).encode()), text=text)
+                yield path, Value(role=TensorRole.VARIABLE, digest=crc32(repr(variable).encode()), text=text)
 
     def _state_of(self, optimizer: Optimizer) -> dict[str, dict[str, Any]]:
         """Return an optimizer's state by the names of its parameters."""
@@ -222,7 +225,7 @@ class Holdings:
         for name, held in self.tensors.items():
             values = kept["tensors"].get(name)
             target = local_part(held.tensor)
-            if values is None or held.role is Role.CACHE or values.shape != target.shape:
+            if values is None or held.role is TensorRole.CACHE or values.shape != target.shape:
                 continue
             if summarize(values) != summarize(target):
                 target.data.copy_(values)

@@ -33,7 +33,7 @@ _CLOSED = ("conformance.", "spec.", "threading", "multiprocessing", "argparse", 
 """The objects of these modules hold nothing that training depends on."""
 
 
-class Found(NamedTuple):
+class FoundObject(NamedTuple):
     path: str
     value: Any
     depth: int = 0
@@ -81,26 +81,27 @@ def take_inventory() -> Inventory:
     return inventory
 
 
-def _roots() -> Iterator[Found]:
+def _roots() -> Iterator[FoundObject]:
     """Yield the user's variables from the outermost frame inwards, and then the objects at work in libraries."""
     frames = list(programs_frames())[::-1]
     taken: set[str] = set()
     for frame in frames:
         if is_users(frame.f_code.co_filename):
             for name, value in _variables(frame):
-                yield Found(f"{frame.f_code.co_name}.{name}" if name in taken else name, value)
+                yield FoundObject(f"{frame.f_code.co_name}.{name}" if name in taken else name, value)
                 taken.add(name)
     done = {id(frame.f_globals) for frame in frames if frame.f_code.co_name == "<module>"}
     for module_name in sorted(filter(_is_users_module, list(sys.modules))):
         variables = attributes_of(sys.modules[module_name])
-        for name, value in sorted(variables.items()) if id(variables) not in done else ():
-            if not name.startswith("__"):
-                yield Found(f"{module_name}.{name}", value, depth=1)
+        if id(variables) not in done:
+            for name, value in sorted(variables.items()):
+                if not name.startswith("__"):
+                    yield FoundObject(f"{module_name}.{name}", value, depth=1)
         done.add(id(variables))
     for frame in frames:
         filename = frame.f_code.co_filename
         if not is_users(filename) and "rehearsing" not in filename and "self" in frame.f_locals:
-            yield Found(class_name(frame.f_locals["self"]), frame.f_locals["self"], depth=1, is_own=False)
+            yield FoundObject(class_name(frame.f_locals["self"]), frame.f_locals["self"], depth=1, is_own=False)
 
 
 @cache
@@ -124,8 +125,9 @@ def _variables(frame: FrameType) -> list[tuple[str, Any]]:
     return [(class_name(value) if name == "self" else name, value) for name, value in sorted(variables)]
 
 
-def _file(found: Found, inventory: Inventory) -> None:
-    path, value = found.path, found.value
+def _file(found: FoundObject, inventory: Inventory) -> None:
+    path = found.path
+    value = found.value
     if is_a(value, nn.Module):
         inventory.modules[path] = value
     elif is_a(value, Optimizer) and "param_groups" in attributes_of(value):
@@ -155,14 +157,14 @@ def _items(value: Any, most: int) -> list[tuple[Any, Any]] | None:
     return None
 
 
-def _inside(found: Found) -> list[Found]:
+def _inside(found: FoundObject) -> list[FoundObject]:
     path, value, depth, is_own = found
     if (items := _items(value, _MOST_ITEMS)) is not None:
-        return [Found(f"{path}[{key!r}]", item, depth + 1, is_own) for key, item in items]
+        return [FoundObject(f"{path}[{key!r}]", item, depth + 1, is_own) for key, item in items]
     if type(value) is MethodType:
-        return [Found(path, value.__self__, depth + 1, is_own)]
+        return [FoundObject(path, value.__self__, depth + 1, is_own)]
     if type(value) is GeneratorType or type(value) is FunctionType:
-        return [Found(f"{path}.{name}", item, depth + 1) for name, item in _enclosed(value)]
+        return [FoundObject(f"{path}.{name}", item, depth + 1) for name, item in _enclosed(value)]
     kind = module_of(type(value))
     if any(is_a(value, closed) for closed in (type, ModuleType, torch.Tensor, logging.Logger)):
         return []
@@ -172,13 +174,13 @@ def _inside(found: Found) -> list[Found]:
     is_own = is_a(value, nn.Module) or is_a(value, Optimizer) or _is_users_module(kind)
     inside = []
     if is_a(value, nn.Module):
-        inside = [Found(f"{path}.{name}", child, depth) for name, child in children_of(value)]
+        inside = [FoundObject(f"{path}.{name}", child, depth) for name, child in children_of(value)]
         attributes = {name: item for name, item in attributes.items() if name not in _OF_EVERY_MODULE}
         if kind.startswith("torch.nn."):  # Its numbers are fixed settings, but for those that a schedule may set.
             attributes = {name: item for name, item in attributes.items() if name in ("p", "momentum")}
     elif is_a(value, Optimizer):
         attributes = {name: item for name, item in attributes.items() if name not in ("state", "param_groups")}
-    return inside + [Found(f"{path}.{name}", item, depth + 1, is_own) for name, item in list(attributes.items())]
+    return inside + [FoundObject(f"{path}.{name}", item, depth + 1, is_own) for name, item in list(attributes.items())]
 
 
 def _enclosed(value: Any) -> list[tuple[str, Any]]:

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from conformance.rehearsing import catalogue
-from conformance.rehearsing.job.replay import Call, Change, Layer, Replay, Result
+from conformance.rehearsing.job.replay import Change, ForwardReplay, LayerOutput, ModelCall, ReplayResult
 from conformance.rehearsing.messages import Probed
 from conformance.watching.recording.digests import tensors_in
 from conformance.watching.recording.pulls import Pulled
@@ -20,13 +20,13 @@ Selection = Callable[[torch.Tensor], list[torch.Tensor]]
 """Returns the part of an output that must not change, once for each way in which the output can be read."""
 
 
-def probe(calls: list[Call], batches: list[Pulled], targets: list[torch.Tensor]) -> list[Probed]:
+def probe(calls: list[ModelCall], batches: list[Pulled], targets: list[torch.Tensor]) -> list[Probed]:
     """Return what the experiments show of each module that one feed has called."""
     results: list[Probed] = []
     for call in {id(call.model): call for call in reversed(calls)}.values():
         # The user's module may refuse a copy, eval mode or a changed batch. Nothing is known of it then.
         with suppress(Exception):
-            replay = Replay(call)
+            replay = ForwardReplay(call)
             for experiment in (_evaluation(replay), _samples(replay, batches, targets), _causality(replay, targets)):
                 with suppress(Exception):
                     results += experiment
@@ -68,7 +68,7 @@ def _random_states() -> list[torch.Tensor]:
     return [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
 
 
-def _evaluation(replay: Replay) -> Iterator[Probed]:
+def _evaluation(replay: ForwardReplay) -> Iterator[Probed]:
     first = replay.run(seed=1)
     is_random = any(any(map(replay.differs, first.outputs, replay.run(seed=seed).outputs)) for seed in (2, 3, 4))
     draws = _Draws()
@@ -83,7 +83,7 @@ def _evaluation(replay: Replay) -> Iterator[Probed]:
         yield Probed(check=catalogue.NOISE.id)
 
 
-def _samples(replay: Replay, batches: list[Pulled], targets: list[torch.Tensor]) -> Iterator[Probed]:
+def _samples(replay: ForwardReplay, batches: list[Pulled], targets: list[torch.Tensor]) -> Iterator[Probed]:
     main = _main_input(replay)
     if main.dim() == 0 or _is_graph(replay, len(main)):
         return
@@ -107,7 +107,7 @@ def _samples(replay: Replay, batches: list[Pulled], targets: list[torch.Tensor])
         yield Probed(check=catalogue.SAMPLES_APART.id, text=text)
 
 
-def _is_graph(replay: Replay, rows: int) -> bool:
+def _is_graph(replay: ForwardReplay, rows: int) -> bool:
     """Return whether the rows are nodes or points, which come with what links them."""
     inputs = replay.call.inputs
     main = _main_input(replay)
@@ -120,7 +120,7 @@ def _is_graph(replay: Replay, rows: int) -> bool:
     return main.dim() == 2 and any(tensor.shape == (rows, rows) for tensor in (*flat, *kept)) and len(flat + kept) > 1
 
 
-def _mixing(replay: Replay, main: torch.Tensor, dimension: int) -> str | None:
+def _mixing(replay: ForwardReplay, main: torch.Tensor, dimension: int) -> str | None:
     """Return where samples along a dimension affect each other: nothing if they do not, or `None` if unknown."""
     size = main.shape[dimension]
     before = replay.run()
@@ -154,7 +154,7 @@ def _reordering(main: torch.Tensor, dimension: int, order: list[int]) -> Change:
     return change
 
 
-def _main_input(replay: Replay) -> torch.Tensor:
+def _main_input(replay: ForwardReplay) -> torch.Tensor:
     return max((tensor for tensor in replay.call.inputs if not _is_mask(tensor)), key=torch.numel)
 
 
@@ -177,7 +177,7 @@ def _sample(kept: int, size: int) -> Selection:
     return select
 
 
-def _first_changed(replay: Replay, before: Result, after: Result, select: Selection) -> str | None:
+def _first_changed(replay: ForwardReplay, before: ReplayResult, after: ReplayResult, select: Selection) -> str | None:
     """Return the first layer whose output has changed, if the model's has, and `None` if no output can be read."""
 
     def has_changed(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
@@ -189,7 +189,7 @@ def _first_changed(replay: Replay, before: Result, after: Result, select: Select
         if ours.name == theirs.name and ours.output.is_floating_point() and select(ours.output)
     ]
     outputs = [
-        (Layer(replay.name, replay.call.place, ours), theirs)
+        (LayerOutput(replay.name, replay.call.place, ours), theirs)
         for ours, theirs in zip(before.outputs, after.outputs, strict=False)
         if ours.is_floating_point() and select(ours)
     ]
@@ -212,15 +212,16 @@ class _Task(NamedTuple):
     """Which positions have a target, as (batch, time)."""
 
 
-def _next_token_task(replay: Replay, targets: list[torch.Tensor]) -> _Task | None:
+def _next_token_task(replay: ForwardReplay, targets: list[torch.Tensor]) -> _Task | None:
     inputs = replay.call.inputs
     # A decoder's input comes after an encoder's, and only labels have negative numbers.
     for tokens in [tensor for tensor in reversed(inputs) if tensor.is_floating_point() or not (tensor < 0).any()]:
-        for time in (1, 0) if tokens.dim() in (2, 3) else ():
-            for target in (*targets, *inputs):
-                predicted = _predicted_positions(tokens, target, time)
-                if predicted is not None:
-                    return _Task(tokens, time, predicted)
+        if tokens.dim() in (2, 3):
+            for time in (1, 0):
+                for target in (*targets, *inputs):
+                    predicted = _predicted_positions(tokens, target, time)
+                    if predicted is not None:
+                        return _Task(tokens, time, predicted)
     return None
 
 
@@ -250,7 +251,7 @@ def _by_time(tensor: torch.Tensor, time: int) -> torch.Tensor:
     return tensor.reshape(*tensor.shape[:2], -1)
 
 
-def _causality(replay: Replay, targets: list[torch.Tensor]) -> Iterator[Probed]:
+def _causality(replay: ForwardReplay, targets: list[torch.Tensor]) -> Iterator[Probed]:
     task = _next_token_task(replay, targets)
     if task is None:
         return

@@ -18,7 +18,7 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Call:
+class ModelCall:
     model: nn.Module
     args: Arguments
     kwargs: Keywords
@@ -26,7 +26,7 @@ class Call:
     autocast: tuple[str, torch.dtype] | None
 
     @classmethod
-    def of(cls, model: nn.Module, args: Arguments, kwargs: Keywords) -> "Call":
+    def of(cls, model: nn.Module, args: Arguments, kwargs: Keywords) -> "ModelCall":
         """Take down a call that is about to be made."""
         devices = [device for device in ("cpu", "cuda") if torch.is_autocast_enabled(device)]
         autocast = (devices[-1], torch.get_autocast_dtype(devices[-1])) if devices else None
@@ -38,20 +38,20 @@ class Call:
         return tensors_in([self.args, self.kwargs])
 
 
-class Layer(NamedTuple):
+class LayerOutput(NamedTuple):
     name: str
     place: str
     output: torch.Tensor
 
 
-class Result(NamedTuple):
+class ReplayResult(NamedTuple):
     outputs: list[torch.Tensor]
-    layers: list[Layer]
+    layers: list[LayerOutput]
     """In the order in which they returned."""
 
 
-class Replay:
-    def __init__(self, call: Call) -> None:
+class ForwardReplay:
+    def __init__(self, call: ModelCall) -> None:
         self.call = call
         self.name = class_name(call.model)
         self._autocast: tuple[str, torch.dtype] | None = None
@@ -71,11 +71,11 @@ class Replay:
         seed: int = 0,
         training: bool = False,
         inside: AbstractContextManager[Any] | None = None,
-    ) -> Result:
+    ) -> ReplayResult:
         """Call the copy with each tensor of the arguments changed. Dropout layers are off in either mode."""
         model = _copy_of(self.call.model) if self._is_stateful or training else self._copy
         model.train(training)
-        layers: list[Layer] = []
+        layers: list[LayerOutput] = []
         handles = []
         for name, module in model.named_modules():
             if "Dropout" in class_name(module) and training:
@@ -91,7 +91,7 @@ class Replay:
         finally:
             for handle in handles:
                 handle.remove()
-        return Result([output.detach() for output in outputs], layers)
+        return ReplayResult([output.detach() for output in outputs], layers)
 
     def differs(self, before: torch.Tensor, after: torch.Tensor) -> bool:
         """Return whether two results differ by more than rounding."""
@@ -100,7 +100,11 @@ class Replay:
         if not before.numel():
             return False
         is_coarse = self._autocast is not None or (before.is_floating_point() and before.element_size() < 4)
-        tolerance = 3e-2 if is_coarse else 2e-3 if before.is_cuda else 2e-5  # A card multiplies with ten bits.
+        tolerance = 2e-5
+        if is_coarse:
+            tolerance = 3e-2
+        elif before.is_cuda:
+            tolerance = 2e-3  # A card multiplies with ten bits.
         before, after = (torch.nan_to_num(tensor.double(), 0.0, 0.0, 0.0) for tensor in (before, after))
         scale = before.abs()[before.abs() < 1e4]  # Masked logits say nothing of the others' size.
         return bool((before - after).abs().max() > tolerance * (scale if scale.numel() else before.abs()).max() + 1e-12)
@@ -110,10 +114,10 @@ def _without_autocast() -> AbstractContextManager[Any]:
     return torch.autocast("cuda" if torch.cuda.is_initialized() else "cpu", enabled=False)
 
 
-def _keeping(name: str, layers: list[Layer]) -> Callable[..., None]:
+def _keeping(name: str, layers: list[LayerOutput]) -> Callable[..., None]:
     def keep(module: nn.Module, args: Arguments, output: Any) -> None:
         for tensor in tensors_in(output)[:1]:
-            layers.append(Layer(name, here(), tensor.detach().clone()))
+            layers.append(LayerOutput(name, here(), tensor.detach().clone()))
 
     return keep
 
@@ -125,9 +129,10 @@ def _copy_of(model: nn.Module) -> nn.Module:
         for name, value in vars(module).items():
             if name in ("_trainer", "trainer"):
                 shared[id(value)] = value
-            for tensor in tensors_in(value) if name not in ("_trainer", "trainer", "_parameters") else ():
-                if tensor.grad_fn is not None:
-                    shared[id(tensor)] = tensor.detach().clone()
+            if name not in ("_trainer", "trainer", "_parameters"):
+                for tensor in tensors_in(value):
+                    if tensor.grad_fn is not None:
+                        shared[id(tensor)] = tensor.detach().clone()
     return copy.deepcopy(model, shared)
 
 

@@ -32,7 +32,7 @@ _FLUSHES_WAITED = 8
 """For a file that was still empty, as one that another thread is writing."""
 
 
-class Job(Protocol):
+class Reporter(Protocol):
     is_aside: bool
 
     def send(self, message: Message) -> None: ...
@@ -49,7 +49,7 @@ class Job(Protocol):
 
 
 class Saves:
-    def __init__(self, context: Context, job: Job, shared_folder: str) -> None:
+    def __init__(self, context: Context, job: Reporter, shared_folder: str) -> None:
         self._context = context
         self._job = job
         self._shared_folder = shared_folder
@@ -162,9 +162,10 @@ class Saves:
         old = self._path_of(source)
         new = self._path_of(destination)
         with self._lock:
-            for path in list(self._written) if old and new else ():
-                if path == old or path.startswith(old + os.sep):
-                    self._written[new + path.removeprefix(old)] = self._written.pop(path)
+            if old and new:
+                for path in list(self._written):
+                    if path == old or path.startswith(old + os.sep):
+                        self._written[new + path.removeprefix(old)] = self._written.pop(path)
 
     def _note_folder(self, name: Any, *, was_to_be_made: bool) -> None:
         path = self._path_of(name)

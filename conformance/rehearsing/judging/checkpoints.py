@@ -9,7 +9,7 @@ from conformance.rehearsing import catalogue
 from conformance.rehearsing.catalogue import Finding
 from conformance.rehearsing.files import is_named_best, is_named_last, series_of
 from conformance.rehearsing.history import Run, Save
-from conformance.rehearsing.judging.trial import Trial
+from conformance.rehearsing.judging.trial import RestartTrial
 
 
 def loaded_files(restart: Run, saves: list[Save]) -> list[str]:
@@ -134,14 +134,16 @@ def note_unsaved_end(run: Run) -> Iterator[Finding]:
         yield Finding(catalogue.LATEST, f"{text} No file has its final weights.", is_note=True)
 
 
-def judge_best(trial: Trial) -> Iterator[Finding]:
+def judge_best(trial: RestartTrial) -> Iterator[Finding]:
     """Judge whether a restart writes a best checkpoint where the uninterrupted run, with the same weights, does not."""
     earlier = {path for save in trial.uninterrupted.saves if save.feeds <= trial.start for path in save.checkpoints}
     best = {path for path in earlier if is_named_best(path)}
     run = trial.closest
     updates = run.traces[trial.rank].updates
     expected_updates = trial.reference.updates[trial.save.updates :]
-    for feeds, seen in run.writes.items() if best and trial.is_on_course else ():
+    if not best or not trial.is_on_course:
+        return
+    for feeds, seen in run.writes.items():
         position = trial.start + feeds
         last = seen.updates - 1
         is_reached = position < trial.reference.fed or (

@@ -10,28 +10,28 @@ from typing import NamedTuple
 
 from conformance.rehearsing import catalogue
 from conformance.rehearsing.catalogue import Finding
-from conformance.rehearsing.history import Run, Trace
+from conformance.rehearsing.history import RankHistory, Run
 from conformance.rehearsing.judging.epochs import Epochs
-from conformance.rehearsing.judging.trial import Pair, Trial
-from conformance.rehearsing.messages import Batch
+from conformance.rehearsing.judging.trial import Pair, RestartTrial
+from conformance.rehearsing.messages import BatchDigest
 
 _IN_A_ROW = 3
 """Fewer wrong batches may have been fetched before the random state could be put back."""
 _FEW_TWICE = 0.02
-Samples = Callable[[Batch], tuple[int, ...]]
+Samples = Callable[[BatchDigest], tuple[int, ...]]
 
 
 class _Compared(NamedTuple):
     pair: Pair
-    expected: Batch
-    seen: Batch
+    expected: BatchDigest
+    seen: BatchDigest
 
     @property
     def is_equal(self) -> bool:
         return self.expected.digest == self.seen.digest
 
 
-def judge_data(trial: Trial) -> Iterator[Finding]:
+def judge_data(trial: RestartTrial) -> Iterator[Finding]:
     epochs = Epochs(trial.reference)
     compared = _compared(trial, trial.restart, epochs)
     if not compared:
@@ -49,7 +49,7 @@ def judge_data(trial: Trial) -> Iterator[Finding]:
     yield Finding(catalogue.DATA, text, cause=str(epochs.is_boundary(trial.start)))
 
 
-def judge_rest_of_epoch(finished: Trace, extended: Trace) -> Iterator[Finding]:
+def judge_rest_of_epoch(finished: RankHistory, extended: RankHistory) -> Iterator[Finding]:
     """Judge whether a job that ended inside an epoch, and is given more steps, trains on the rest of that epoch."""
     epochs = Epochs(finished)
     if len(epochs.epochs) < 2 or not epochs.loader or not all(batch.indices for batch in epochs.batches.values()):
@@ -71,7 +71,7 @@ def judge_rest_of_epoch(finished: Trace, extended: Trace) -> Iterator[Finding]:
     yield Finding(catalogue.DATA, text, cause="extended")
 
 
-def judge_random_state(trial: Trial, *, has_lost_data: bool) -> Iterator[Finding]:
+def judge_random_state(trial: RestartTrial, *, has_lost_data: bool) -> Iterator[Finding]:
     first = next(trial.pairs(trial.restart), None)
     if first is None:
         return
@@ -96,13 +96,13 @@ def judge_random_state(trial: Trial, *, has_lost_data: bool) -> Iterator[Finding
     yield Finding(catalogue.RANDOM_STATE, text)
 
 
-def _is_drawn_in_steps(trial: Trial, epochs: Epochs, name: str) -> bool:
+def _is_drawn_in_steps(trial: RestartTrial, epochs: Epochs, name: str) -> bool:
     """Return whether a generator does more than give each pass over a loader a seed, which may go unused."""
     states = [feed.random.get(name) for feed in trial.reference.feeds]
     return len(set(states)) > len(epochs.epochs) + 1
 
 
-def _compared(trial: Trial, run: Run, epochs: Epochs) -> list[_Compared]:
+def _compared(trial: RestartTrial, run: Run, epochs: Epochs) -> list[_Compared]:
     return [
         _Compared(pair, epochs.batches[pair.position], pair.seen.batch)
         for pair in trial.pairs(run)
@@ -111,22 +111,22 @@ def _compared(trial: Trial, run: Run, epochs: Epochs) -> list[_Compared]:
     ]
 
 
-def _update(trial: Trial, position: int) -> int:
+def _update(trial: RestartTrial, position: int) -> int:
     return trial.reference.feeds[position].updates
 
 
-def _origin(epochs: Epochs, batch: Batch) -> int | None:
+def _origin(epochs: Epochs, batch: BatchDigest) -> int | None:
     """Return where the uninterrupted run first has a batch."""
     return next((position for position, other in epochs.batches.items() if _is_alike(other, batch)), None)
 
 
-def _is_alike(ours: Batch, theirs: Batch) -> bool:
+def _is_alike(ours: BatchDigest, theirs: BatchDigest) -> bool:
     """Return whether two batches have the same samples, however they were augmented."""
     has_same_indices = bool(ours.indices) and ours.indices == theirs.indices and ours.loader == theirs.loader
     return has_same_indices or ours.digest == theirs.digest
 
 
-def _broken_epoch(trial: Trial, epochs: Epochs) -> str:
+def _broken_epoch(trial: RestartTrial, epochs: Epochs) -> str:
     """Return how the epoch in which the job was resumed has samples twice, or misses some."""
     epoch = epochs.epoch_at(trial.start)
     if not epoch:
@@ -152,7 +152,7 @@ def _broken_epoch(trial: Trial, epochs: Epochs) -> str:
     return _other_length(trial, epochs)
 
 
-def _repeats(trial: Trial, run: Run, epochs: Epochs, key: Samples) -> str:
+def _repeats(trial: RestartTrial, run: Run, epochs: Epochs, key: Samples) -> str:
     epoch = epochs.epoch_at(trial.start)
     before = {sample for position in epoch if position < trial.start for sample in key(epochs.batches[position])}
     rest = [entry for entry in _compared(trial, run, epochs) if entry.pair.position in epoch]
@@ -173,7 +173,7 @@ def _repeats(trial: Trial, run: Run, epochs: Epochs, key: Samples) -> str:
     return text
 
 
-def _other_length(trial: Trial, epochs: Epochs) -> str:
+def _other_length(trial: RestartTrial, epochs: Epochs) -> str:
     if not epochs.loader:
         return ""
     epoch = epochs.epoch_at(trial.start)
@@ -191,7 +191,7 @@ def _other_length(trial: Trial, epochs: Epochs) -> str:
     return ""
 
 
-def _held_out(trial: Trial, epochs: Epochs, compared: list[_Compared]) -> str:
+def _held_out(trial: RestartTrial, epochs: Epochs, compared: list[_Compared]) -> str:
     """Return how the restart trains on what the uninterrupted run keeps for evaluation."""
     if len(epochs.epochs) < 2 or not compared[0].expected.indices:
         return ""
@@ -204,11 +204,13 @@ def _held_out(trial: Trial, epochs: Epochs, compared: list[_Compared]) -> str:
     return f"It trains on {len(leaked)} samples that had been held out for evaluation, so the data is split anew."
 
 
-def _lasting_difference(trial: Trial, epochs: Epochs) -> str:
+def _lasting_difference(trial: RestartTrial, epochs: Epochs) -> str:
     """Return how the batches differ although no known generator can account for that."""
     compared = _compared(trial, trial.closest, epochs)
     size = min(_IN_A_ROW, len(compared))
-    for index in range(len(compared) - size + 1) if compared else ():
+    if not compared:
+        return ""
+    for index in range(len(compared) - size + 1):
         stretch = compared[index : index + size]
         if any(entry.is_equal for entry in stretch):
             continue
@@ -218,7 +220,7 @@ def _lasting_difference(trial: Trial, epochs: Epochs) -> str:
     return ""
 
 
-def _may_be_drawn(trial: Trial, epochs: Epochs, entry: _Compared) -> bool:
+def _may_be_drawn(trial: RestartTrial, epochs: Epochs, entry: _Compared) -> bool:
     """Return whether an order was drawn here from a generator that had not been put right."""
     if not trial.other_generators(entry.pair):
         return False
@@ -228,7 +230,7 @@ def _may_be_drawn(trial: Trial, epochs: Epochs, entry: _Compared) -> bool:
     return has_drawn_since_save and not epochs.loader and len(epochs.epochs) < 2
 
 
-def _shift(trial: Trial, epochs: Epochs, stretch: list[_Compared]) -> str:
+def _shift(trial: RestartTrial, epochs: Epochs, stretch: list[_Compared]) -> str:
     """Return where the uninterrupted run has these batches, if it has them elsewhere."""
     if any(_is_alike(entry.expected, entry.seen) for entry in stretch):
         return ""
@@ -247,7 +249,7 @@ def _shift(trial: Trial, epochs: Epochs, stretch: list[_Compared]) -> str:
     return ""
 
 
-def _other_contents(trial: Trial, epochs: Epochs, stretch: list[_Compared]) -> str:
+def _other_contents(trial: RestartTrial, epochs: Epochs, stretch: list[_Compared]) -> str:
     first = stretch[0]
     is_seeded_alike = epochs.is_boundary(first.pair.position) and not first.expected.has_lasting_workers
     if not trial.has_repeatable_data or (first.expected.has_workers and not is_seeded_alike):
@@ -262,7 +264,7 @@ def _other_contents(trial: Trial, epochs: Epochs, stretch: list[_Compared]) -> s
     return ""
 
 
-def _was_drawn_before_the_pass(trial: Trial, entry: _Compared) -> bool:
+def _was_drawn_before_the_pass(trial: RestartTrial, entry: _Compared) -> bool:
     """Return whether the job itself draws from a lost generator between the save and its loader's pass.
 
     That is how a dataset gets new negatives or crops for an epoch, and it comes before the state can be put back.

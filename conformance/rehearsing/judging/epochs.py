@@ -2,8 +2,8 @@
 
 from itertools import groupby
 
-from conformance.rehearsing.history import Trace
-from conformance.rehearsing.messages import Batch
+from conformance.rehearsing.history import RankHistory
+from conformance.rehearsing.messages import BatchDigest
 
 _FEW = 0.1
 _MOST = 0.7
@@ -12,7 +12,7 @@ _MOST = 0.7
 class Epochs:
     """A position is a number of feeds. Only the batches of the job's main loader count."""
 
-    def __init__(self, trace: Trace, loader: str | None = None) -> None:
+    def __init__(self, trace: RankHistory, loader: str | None = None) -> None:
         batches = {index: feed.batch for index, feed in enumerate(trace.feeds) if feed.batch is not None}
         self.loader = _main_loader(list(batches.values())) if loader is None else loader
         self.batches = {index: batch for index, batch in batches.items() if bool(batch.loader) == bool(self.loader)}
@@ -65,6 +65,6 @@ class Epochs:
         return epochs if is_regular and epochs[0] else []
 
 
-def _main_loader(batches: list[Batch]) -> str:
+def _main_loader(batches: list[BatchDigest]) -> str:
     loaders = [batch.loader for batch in batches if batch.loader]
     return max(dict.fromkeys(loaders), key=loaders.count, default="")

@@ -8,13 +8,13 @@ from conformance.rehearsing import catalogue
 from conformance.rehearsing.catalogue import Finding
 from conformance.rehearsing.history import Run
 from conformance.rehearsing.judging.state import differing
-from conformance.rehearsing.judging.trial import Pair, Trial, some_of
-from conformance.rehearsing.messages import Role, State
+from conformance.rehearsing.judging.trial import Pair, RestartTrial, some_of
+from conformance.rehearsing.messages import State, TensorRole
 
 _MOST_SUSPECTS = 3
 
 
-def judge_hidden_state(trial: Trial) -> Iterator[Finding]:
+def judge_hidden_state(trial: RestartTrial) -> Iterator[Finding]:
     if trial.expected is None:
         return
     for run in filter(None, (trial.mended, trial.restart)):
@@ -27,7 +27,7 @@ def judge_hidden_state(trial: Trial) -> Iterator[Finding]:
 class _Walk:
     """Goes through a restart feed by feed, and knows at each whether all that can be seen is as it should be."""
 
-    def __init__(self, trial: Trial, run: Run) -> None:
+    def __init__(self, trial: RestartTrial, run: Run) -> None:
         self._trial = trial
         self._run = run
         self._tolerance = 1e-5 if trial.is_repeatable else 2e-3
@@ -86,7 +86,7 @@ class _Walk:
         names = [
             name
             for name, value in expected.values.items()
-            if value.role is Role.CACHE and name in before and name in seen.values
+            if value.role is TensorRole.CACHE and name in before and name in seen.values
             if before[name].digest != value.digest and self._is_apart(name, expected, seen)
         ]
         if names:
@@ -196,5 +196,5 @@ def _other_variables(expected: State, seen: State) -> list[str]:
     return [
         name
         for name, value in expected.values.items()
-        if value.role in (Role.VARIABLE, Role.CACHE) and seen.values.get(name, value).digest != value.digest
+        if value.role in (TensorRole.VARIABLE, TensorRole.CACHE) and seen.values.get(name, value).digest != value.digest
     ]

@@ -9,8 +9,8 @@ from itertools import pairwise
 
 from conformance.rehearsing import catalogue
 from conformance.rehearsing.catalogue import Finding
-from conformance.rehearsing.history import Feed, Row, Run, Trace
-from conformance.rehearsing.judging.trial import Pair, Trial
+from conformance.rehearsing.history import Feed, LoggedValue, RankHistory, Run
+from conformance.rehearsing.judging.trial import Pair, RestartTrial
 
 _OF_THE_PROCESS = re.compile(r"time|sec|mem|speed|throughput|[cg]pu|alloc|(?<![a-z])eta(?![a-z])|/s$", re.IGNORECASE)
 """A name for something that a new process rightly has otherwise."""
@@ -43,7 +43,7 @@ def find_habits(first: Run, repeats: Sequence[Run]) -> Habits:
     return Habits(frozenset(regular - irregular), frozenset(repeating - irregular))
 
 
-def _by_name(trace: Trace, feeds: int) -> defaultdict[str, list[tuple[int, Row]]]:
+def _by_name(trace: RankHistory, feeds: int) -> defaultdict[str, list[tuple[int, LoggedValue]]]:
     """Return what was logged between the first so many feeds, each row with its position."""
     found = defaultdict(list)
     for position in range(1, feeds):
@@ -52,7 +52,7 @@ def _by_name(trace: Trace, feeds: int) -> defaultdict[str, list[tuple[int, Row]]
     return found
 
 
-def judge_evaluation(trial: Trial, *, keeps_count: bool) -> Iterator[Finding]:
+def judge_evaluation(trial: RestartTrial, *, keeps_count: bool) -> Iterator[Finding]:
     """Judge whether a restart leaves out an evaluation. `keeps_count` says that it knows its step and its epoch."""
     if not trial.reference.evaluates or trial.save.is_in_background:
         return
@@ -72,7 +72,7 @@ def judge_evaluation(trial: Trial, *, keeps_count: bool) -> Iterator[Finding]:
             yield Finding(catalogue.EVALUATIONS)
 
 
-def judge_logs(trial: Trial, habits: Habits, *, trains_alike: bool) -> Iterator[Finding]:
+def judge_logs(trial: RestartTrial, habits: Habits, *, trains_alike: bool) -> Iterator[Finding]:
     """Judge the rows that a restart logs. Their values count only if it `trains_alike`, with what was lost put back."""
     run = trial.closest
     for before, after in pairwise(_in_step(trial, run)):
@@ -93,7 +93,7 @@ def judge_logs(trial: Trial, habits: Habits, *, trains_alike: bool) -> Iterator[
                 yield Finding(catalogue.LOGS)
 
 
-def _in_step(trial: Trial, run: Run) -> Iterator[Pair]:
+def _in_step(trial: RestartTrial, run: Run) -> Iterator[Pair]:
     """Yield a restart's feeds for as long as its epochs begin where those of the uninterrupted run do."""
     earlier = None
     for pair in trial.pairs(run):

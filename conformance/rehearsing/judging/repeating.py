@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from conformance.rehearsing import catalogue
 from conformance.rehearsing.catalogue import Finding
-from conformance.rehearsing.history import Feed, Run, Trace
+from conformance.rehearsing.history import Feed, RankHistory, Run
 from conformance.rehearsing.judging.epochs import Epochs
 from conformance.rehearsing.judging.schedule import other_setting
 from conformance.rehearsing.judging.trial import some_of
-from conformance.rehearsing.messages import Batch, Role
+from conformance.rehearsing.messages import BatchDigest, TensorRole
 
 _SEEDING = {
     "torch": "`torch.manual_seed`",
@@ -29,14 +29,14 @@ class Quantity(Enum):
     RESULT = auto()
 
 
-class Parting(NamedTuple):
+class FeedParting(NamedTuple):
     position: int
     rank: int
     quantity: Quantity
     text: str
 
 
-def find_parting(first: Run, second: Run) -> Parting | None:
+def find_parting(first: Run, second: Run) -> FeedParting | None:
     """Return the first difference between two runs from the start, as far as both go."""
     partings = [_parting(trace, second.traces[rank], rank) for rank, trace in list(first.traces.items())]
     if second.disturbed_at is not None:
@@ -58,32 +58,32 @@ def have_same_batches(first: Run, second: Run, start: int = 0) -> bool:
     )
 
 
-def _parting(first: Trace, second: Trace, rank: int) -> Parting | None:
+def _parting(first: RankHistory, second: RankHistory, rank: int) -> FeedParting | None:
     for position, (ours, theirs) in enumerate(zip(first.feeds, second.feeds, strict=False)):
         if position == 0 and (names := _other_weights(ours, theirs)):
-            return Parting(0, rank, Quantity.INITIAL_WEIGHTS, f"the initial values of {some_of(names, 'tensors')}")
+            return FeedParting(0, rank, Quantity.INITIAL_WEIGHTS, f"the initial values of {some_of(names, 'tensors')}")
         if ours.fed is None or theirs.fed is None:
             break
         update = f"of update {ours.updates}"
         if ours.batch is not None and theirs.batch is not None and ours.batch.digest != theirs.batch.digest:
             place = f" ({ours.batch.place})" if ours.batch.place else ""
             if ours.batch.indices != theirs.batch.indices or _is_elsewhere(theirs.batch, first):
-                return Parting(position, rank, Quantity.ORDER, f"which samples are in the batch {update}{place}")
-            return Parting(position, rank, Quantity.CONTENTS, f"the contents of the batch {update}{place}")
+                return FeedParting(position, rank, Quantity.ORDER, f"which samples are in the batch {update}{place}")
+            return FeedParting(position, rank, Quantity.CONTENTS, f"the contents of the batch {update}{place}")
         if repr(ours.fed.loss) != repr(theirs.fed.loss):
             losses = f"{ours.fed.loss:.9g} and {theirs.fed.loss:.9g}"
-            return Parting(position, rank, Quantity.RESULT, f"the loss {update} ({ours.fed.place}), {losses}")
+            return FeedParting(position, rank, Quantity.RESULT, f"the loss {update} ({ours.fed.place}), {losses}")
         end = min(len(first.updates), len(second.updates))
         if (following := first.feed_at(position + 1)) is not None:
             end = min(end, following.updates)
         for number in range(ours.updates, end):
             if what := _other_update(first, second, number):
                 text = f"{what} of update {number} ({first.updates[number].place})"
-                return Parting(position, rank, Quantity.RESULT, text)
+                return FeedParting(position, rank, Quantity.RESULT, text)
     return None
 
 
-def _other_update(first: Trace, second: Trace, number: int) -> str:
+def _other_update(first: RankHistory, second: RankHistory, number: int) -> str:
     ours = first.updates[number]
     theirs = second.updates[number]
     if other_setting(ours, theirs):
@@ -99,12 +99,12 @@ def _other_weights(ours: Feed, theirs: Feed) -> list[str]:
     return [
         name
         for name, value in ours.state.values.items()
-        if value.role in (Role.TRAINED, Role.WEIGHT, Role.BUFFER) and value.is_used
+        if value.role in (TensorRole.TRAINED, TensorRole.WEIGHT, TensorRole.BUFFER) and value.is_used
         if theirs.state.values.get(name, value).digest != value.digest
     ]
 
 
-def _is_elsewhere(batch: Batch, trace: Trace) -> bool:
+def _is_elsewhere(batch: BatchDigest, trace: RankHistory) -> bool:
     rows = {row for feed in trace.feeds if feed.batch is not None for row in feed.batch.rows}
     return not batch.indices and rows.issuperset(batch.rows)
 
@@ -138,12 +138,12 @@ def judge_repetition(first: Run, plain: Run, seeded: Run, twin: Run | None) -> I
         yield _finding(subject, last or remaining, _unknown_source(first, twin or seeded, last or remaining))
 
 
-def _finding(subject: str, parting: Parting, source: str) -> Finding:
+def _finding(subject: str, parting: FeedParting, source: str) -> Finding:
     rank = f" on rank {parting.rank}" if parting.rank else ""
     return Finding(catalogue.SAME_RUN, f"{subject} first differ{rank} in {parting.text}. {source}", cause=source)
 
 
-def _other_generators(first: Run, second: Run, parting: Parting) -> list[str]:
+def _other_generators(first: Run, second: Run, parting: FeedParting) -> list[str]:
     """Return the generators that differ when two runs part, or right after that."""
     names: set[str] = set()
     for position in (parting.position, parting.position + 1):
@@ -154,7 +154,7 @@ def _other_generators(first: Run, second: Run, parting: Parting) -> list[str]:
     return sorted(names)
 
 
-def _unseeded(first: Run, plain: Run, seeded: Run, parting: Parting) -> list[str]:
+def _unseeded(first: Run, plain: Run, seeded: Run, parting: FeedParting) -> list[str]:
     remaining = find_parting(first, seeded)
     if remaining is not None and remaining[:3] == parting[:3]:
         return []  # Seeding them has changed nothing.
@@ -162,7 +162,7 @@ def _unseeded(first: Run, plain: Run, seeded: Run, parting: Parting) -> list[str
     return names or ["torch", "random", "numpy"]
 
 
-def _unknown_source(first: Run, second: Run, parting: Parting) -> str:
+def _unknown_source(first: Run, second: Run, parting: FeedParting) -> str:
     if names := _other_generators(first, second, parting):
         return f"The state of {' and '.join(names)} differs, so it has no seed, or one from the clock or the system."
     batch = first.traces[parting.rank].feeds[parting.position].batch

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from conformance.rehearsing import catalogue
 from conformance.rehearsing.catalogue import Finding
 from conformance.rehearsing.history import Run
-from conformance.rehearsing.judging.trial import Trial
+from conformance.rehearsing.judging.trial import RestartTrial
 from conformance.rehearsing.messages import State, Updated
 
 _ROUNDING = 1e-6
@@ -14,7 +14,7 @@ _SCHEDULED = ("lr", "momentum", "betas", "weight_decay", "eps")
 """An optimizer may keep other numbers in its groups that follow the gradients."""
 
 
-def judge_schedule(trial: Trial, *, has_lost_data: bool = False) -> Iterator[Finding]:
+def judge_schedule(trial: RestartTrial, *, has_lost_data: bool = False) -> Iterator[Finding]:
     if not trial.is_on_course or not trial.restart.updates:
         return
     text = _rates(trial, trial.restart, only_first=has_lost_data) or _schedulers(trial)
@@ -40,7 +40,7 @@ def other_setting(expected: Updated, seen: Updated) -> str:
     return ""
 
 
-def _rates(trial: Trial, run: Run, *, only_first: bool) -> str:
+def _rates(trial: RestartTrial, run: Run, *, only_first: bool) -> str:
     reference = trial.reference
     expected_updates = reference.updates[trial.save.updates :]
     forecasts = trial.seen.forecasts if trial.seen else {}
@@ -75,7 +75,7 @@ def _shifted(updates: list[Updated], number: int, seen: Updated) -> str:
     return f" That is the setting of update {nearest}."
 
 
-def _schedulers(trial: Trial) -> str:
+def _schedulers(trial: RestartTrial) -> str:
     """Return what is wrong with a scheduler, and would show only after the rehearsal's end."""
     expected = trial.expected
     seen = trial.seen
@@ -101,7 +101,7 @@ def _forecasts(expected: State, seen: State) -> str:
     return ""
 
 
-def judge_progress(trial: Trial) -> Iterator[Finding]:
+def judge_progress(trial: RestartTrial) -> Iterator[Finding]:
     if not trial.is_on_course:
         return
     counter = _other_counter(trial)
@@ -124,7 +124,7 @@ def judge_progress(trial: Trial) -> Iterator[Finding]:
     yield Finding(catalogue.PROGRESS, text.strip())
 
 
-def _other_counter(trial: Trial) -> str:
+def _other_counter(trial: RestartTrial) -> str:
     feed = trial.reference.feed_at(trial.start)
     expected = feed.state.counter if feed and feed.state else None
     seen = trial.seen.counter if trial.seen else None

@@ -5,21 +5,21 @@ from collections.abc import Iterator
 
 from conformance.rehearsing import catalogue
 from conformance.rehearsing.catalogue import Check, Finding
-from conformance.rehearsing.history import Trace
-from conformance.rehearsing.judging.trial import Trial, some_of
-from conformance.rehearsing.messages import Role, State, Value
+from conformance.rehearsing.history import RankHistory
+from conformance.rehearsing.judging.trial import RestartTrial, some_of
+from conformance.rehearsing.messages import State, TensorRole, Value
 
 _LASTING = 3
 """Feeds. A flag that is wrong for fewer is one that the loop sets for itself, as a GAN's does."""
 _CHECKS = {
-    Role.TRAINED: catalogue.WEIGHTS,
-    Role.WEIGHT: catalogue.WEIGHTS,
-    Role.BUFFER: catalogue.BUFFERS,
-    Role.OPTIMIZER: catalogue.OPTIMIZER,
+    TensorRole.TRAINED: catalogue.WEIGHTS,
+    TensorRole.WEIGHT: catalogue.WEIGHTS,
+    TensorRole.BUFFER: catalogue.BUFFERS,
+    TensorRole.OPTIMIZER: catalogue.OPTIMIZER,
 }
 
 
-def judge_state(trial: Trial) -> Iterator[Finding]:
+def judge_state(trial: RestartTrial) -> Iterator[Finding]:
     expected = trial.expected or trial.saved
     seen = trial.seen
     if expected is None or seen is None:
@@ -32,7 +32,7 @@ def judge_state(trial: Trial) -> Iterator[Finding]:
     yield from _flags(trial)
 
 
-def differing(trial: Trial, expected: State, seen: State) -> list[str]:
+def differing(trial: RestartTrial, expected: State, seen: State) -> list[str]:
     """Return the names of the weights, buffers and optimizers' states that differ, and that the job depends on."""
     later = trial.reference.updates[trial.save.updates :] or trial.reference.updates
     stepping = {update.optimizer for update in later}
@@ -41,9 +41,9 @@ def differing(trial: Trial, expected: State, seen: State) -> list[str]:
         other = seen.values.get(name)
         if value.role not in _CHECKS or (other is not None and other.digest == value.digest):
             continue
-        if value.role is Role.BUFFER and trial.rank:
+        if value.role is TensorRole.BUFFER and trial.rank:
             counts = False  # `DistributedDataParallel` hands out the first rank's at each forward pass.
-        elif value.role is Role.OPTIMIZER:
+        elif value.role is TensorRole.OPTIMIZER:
             # Pruning renames a parameter, whose state may well have come back under the other name.
             has_parameter = name.partition("` of ")[2] in seen.values
             counts = value.optimizer in stepping and (other is not None or (value.norm != 0 and has_parameter))
@@ -54,7 +54,7 @@ def differing(trial: Trial, expected: State, seen: State) -> list[str]:
     return names
 
 
-def _is_kept_apart(name: str, expected: State, seen: State, reference: Trace) -> bool:
+def _is_kept_apart(name: str, expected: State, seen: State, reference: RankHistory) -> bool:
     """Return whether a tensor that training does not use has a history of its own, as a moving average has.
 
     One that never changes is made anew by each start. A mere copy of another is filled again before it is used.
@@ -63,13 +63,15 @@ def _is_kept_apart(name: str, expected: State, seen: State, reference: Trace) ->
     if len({state.values[name].digest for state in states if name in state.values}) < 2:
         return False
     originals = [other for state in states for other in state.values.values() if other.is_used]
-    originals += [other for key, other in seen.values.items() if other.role is Role.WEIGHT and key in expected.values]
+    originals += [
+        other for key, other in seen.values.items() if other.role is TensorRole.WEIGHT and key in expected.values
+    ]
     return all(other.digest != expected.values[name].digest for other in originals)
 
 
-def _tensors(trial: Trial, expected: State, seen: State) -> Iterator[Finding]:
+def _tensors(trial: RestartTrial, expected: State, seen: State) -> Iterator[Finding]:
     lost: dict[Check, list[str]] = {catalogue.WEIGHTS: [], catalogue.BUFFERS: [], catalogue.AFTER_SAVE: []}
-    if any(value.role is Role.OPTIMIZER for value in expected.values.values()):
+    if any(value.role is TensorRole.OPTIMIZER for value in expected.values.values()):
         lost[catalogue.OPTIMIZER] = []
     saved_as = {(value.role, value.digest) for value in (trial.saved or State()).values.values()}
     saved = {digest for _, digest in saved_as}
@@ -77,12 +79,12 @@ def _tensors(trial: Trial, expected: State, seen: State) -> Iterator[Finding]:
     of_other_ranks = {value.digest for state in others for value in state.values.values()} - saved
     for name in differing(trial, expected, seen):
         role = expected.values[name].role
-        if role is Role.BUFFER and seen.values[name].digest in of_other_ranks:
+        if role is TensorRole.BUFFER and seen.values[name].digest in of_other_ranks:
             text = f"{name} came back with another rank's values. A distributed checkpoint keeps one rank's of each."
             yield Finding(catalogue.BUFFERS, text, is_note=True)
             continue
         # By role, since an average that is made anew from the loaded model has saved values too.
-        is_as_saved = role in (Role.WEIGHT, Role.BUFFER) and (role, seen.values[name].digest) in saved_as
+        is_as_saved = role in (TensorRole.WEIGHT, TensorRole.BUFFER) and (role, seen.values[name].digest) in saved_as
         was_changed_since = expected.values[name].digest not in saved
         lost[catalogue.AFTER_SAVE if is_as_saved and was_changed_since else _CHECKS[role]].append(name)
     for check, names in lost.items():
@@ -109,7 +111,7 @@ def _by_model(names: list[str], expected: State) -> dict[str, list[str]]:
     return models
 
 
-def _what_it_is(name: str, expected: Value, seen: State, reference: Trace) -> str:
+def _what_it_is(name: str, expected: Value, seen: State, reference: RankHistory) -> str:
     value = seen.values.get(name)
     if value is None:
         return "the optimizer has nothing for it"
@@ -132,7 +134,7 @@ def _scalers(expected: State, seen: State) -> Iterator[Finding]:
         yield Finding(catalogue.SCALER, text)
 
 
-def _flags(trial: Trial) -> Iterator[Finding]:
+def _flags(trial: RestartTrial) -> Iterator[Finding]:
     feds = [(pair.expected.fed, pair.seen.fed) for pair in trial.pairs(trial.restart)]
     known = [(expected, seen) for expected, seen in feds if expected is not None and seen is not None]
     if not known:

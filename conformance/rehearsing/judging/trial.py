@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from conformance.rehearsing.history import Feed, Run, Save, Trace
+from conformance.rehearsing.history import Feed, RankHistory, Run, Save
 from conformance.rehearsing.messages import State
 
 
@@ -18,7 +18,7 @@ class Pair(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Trial:
+class RestartTrial:
     rank: int
     save: Save
     """The one from which the restart goes on."""
@@ -35,7 +35,7 @@ class Trial:
     """Whether the restart's arguments ask for another length."""
 
     @property
-    def reference(self) -> Trace:
+    def reference(self) -> RankHistory:
         return self.uninterrupted.traces[self.rank]
 
     @property
@@ -108,5 +108,6 @@ class Trial:
 
 def some_of(names: Sequence[str], noun: str = "") -> str:
     """Return the first of some names, and how many more there are."""
-    more = f" and {len(names) - 1} more{f' {noun}' if noun else ''}" if len(names) > 1 else ""
-    return f"{names[0]}{more}"
+    if len(names) == 1:
+        return names[0]
+    return f"{names[0]} and {len(names) - 1} more {noun}".rstrip()

@@ -18,7 +18,7 @@ class Point(NamedTuple):
 
 
 class Course:
-    """Points have to be added in the order of their steps."""
+    """A figure's points, which have to be added in the order of their steps."""
 
     def __init__(self) -> None:
         self.points: list[Point] = []

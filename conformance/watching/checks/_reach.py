@@ -26,7 +26,7 @@ class _Dataset:
     """Whether the latest epoch has reached no new sample."""
 
 
-class Reach:
+class SampleReach:
     def __init__(self) -> None:
         self._datasets: dict[int, _Dataset] = {}
         self._cut: dict[int, tuple[PassEnd, int]] = {}

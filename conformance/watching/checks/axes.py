@@ -98,7 +98,10 @@ class Axes(Check):
                 self._tell(f"scores of shape {shape} were reshaped so that {classes} classes come last", is_note=True)
 
     def _judge_single_row(self, product: Operation) -> None:
-        """Given one score and one float for each sample, `cross_entropy` takes the samples for classes."""
+        """Find a loss that takes a batch for one sample.
+
+        Given one score and one float for each sample, `cross_entropy` takes the samples for classes.
+        """
         softmax = product.inputs[0] if product.inputs else None
         if (
             softmax is None

@@ -4,7 +4,7 @@ from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, When
 from conformance.watching.measures.course import Epoch
-from conformance.watching.measures.numbers import Cause, Guarded, LossNotFinite, Origin
+from conformance.watching.measures.numbers import Guarded, LossNotFinite, Origin, OriginKind
 from conformance.watching.measures.parameters import Account, Census
 from conformance.watching.measures.state import LoadedNan, OptimizerLoad
 from conformance.watching.words import counted, listed
@@ -60,7 +60,10 @@ class Finite(Check):
 
     @on(Epoch)
     def _epoch(self, event: Epoch) -> None:
-        """A loop that adds up several batches' losses also has few backward passes, but a whole share of them."""
+        """Note an epoch in which a guard seems to have skipped many batches.
+
+        A loop that adds up several batches' losses also has few backward passes, but a whole share of them.
+        """
         skipped = 0 if self._is_resuming else event.batches - event.backward_passes
         self._is_resuming = False
         if self._guard is None or self._has_told_of_guard or skipped < max(_FEWEST_SKIPPED, event.batches / 4):
@@ -120,7 +123,7 @@ class Finite(Check):
         if broken:
             is_a_mask = self._first_loss is None and not any(account.is_nan for account in broken)
             yield self._about_weights(broken)._replace(is_note=is_a_mask)
-        elif origin is not None and origin.cause is Cause.WEIGHTS and self._restored_after is None:
+        elif origin is not None and origin.cause is OriginKind.WEIGHTS and self._restored_after is None:
             yield Finding(f"the loss is not finite, because of the weights of {origin.what}", origin.when)
         elif self._restored_after is not None:
             yield Finding("the weights were not finite for a time, and were restored", self._restored_after, True)
@@ -135,7 +138,7 @@ class Finite(Check):
         else:
             seen = f"{listed(account.name for account in broken)} became NaN or infinite"
         origin = None if self._cause is None else self._origins.get(self._cause.when[:2])
-        if origin is not None and origin.cause is Cause.WEIGHTS:
+        if origin is not None and origin.cause is OriginKind.WEIGHTS:
             first = When(*min(when[:2], (origin.when.epoch, max(0, origin.when.step - 1))), when.place)
             return Finding(f"{seen} in an update whose loss was finite, from the gradient of {origin.what}", first)
         if self._cause is not None and when == self._cause.when:
@@ -146,6 +149,6 @@ class Finite(Check):
 def _explanation(origin: Origin | None) -> str:
     if origin is None:
         return ""
-    if origin.cause is Cause.DATA:
+    if origin.cause is OriginKind.DATA:
         return f"; it came in with {origin.what}"
     return f"; it came from {origin.what}"

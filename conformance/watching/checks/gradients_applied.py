@@ -193,7 +193,10 @@ class GradientsApplied(Check):
                 yield Finding(seen, first.when, is_note=not _is_fault(line, sequel))
 
     def _judge_windows(self) -> Iterator[Finding]:
-        """A short window may end an epoch. A long one has taken in what the window before it left over."""
+        """Look for updates that take uneven numbers of backward passes.
+
+        A short window may end an epoch. A long one has taken in what the window before it left over.
+        """
         windows = Counter(dict(self._windows))
         if not 1 < len(windows) <= _MOST_SIZES:
             return

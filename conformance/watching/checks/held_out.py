@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures.samples import InputScale, Samples, UnusedLoader
+from conformance.watching.measures.samples import InputScale, SamplesGiven, UnusedLoader
 
 _FEWEST_ROWS = 16
 _FEWEST_SHARED = 4
@@ -38,8 +38,8 @@ class HeldOut(Check):
     fix = "Split once, before any oversampling, and make a new model for each fold."
 
     def set_up(self) -> None:
-        self._trained: dict[Pass, Samples] = {}
-        self._evaluated: dict[int, Samples] = {}
+        self._trained: dict[Pass, SamplesGiven] = {}
+        self._evaluated: dict[int, SamplesGiven] = {}
         """By source, like the next."""
         self._told: set[tuple[int, str]] = set()
         self._has_scored_training_set = False
@@ -47,8 +47,8 @@ class HeldOut(Check):
         self._given: dict[Hashable, list[InputScale]] = {}
         """By a model and a shape. Its gauge takes only a few looks."""
 
-    @on(Samples)
-    def _samples(self, event: Samples) -> None:
+    @on(SamplesGiven)
+    def _samples(self, event: SamplesGiven) -> None:
         if event.is_trained:
             self._trained[event.loader] = event
             forget_oldest(self._trained, 32)
@@ -71,7 +71,9 @@ class HeldOut(Check):
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
         """Judge what the model itself was given, since a loop may scale the batches of only one of its passes."""
-        for given in self._given.values() if not event.is_trained else ():
+        if event.is_trained:
+            return
+        for given in self._given.values():
             trained = [scale for scale in given if scale.has_grad and scale.loader in self._trained]
             evaluated = [scale for scale in given if scale.loader is event.loader]
             are_apart = all(_has_other_scale(one, other) for one in trained for other in evaluated)
@@ -85,13 +87,13 @@ class HeldOut(Check):
             seen = "this loader was never read, and every evaluation was on the training samples"
             self.report(seen, event.when, is_note=True, times=0, fix="Evaluate on this loader.")
 
-    def _judge_training(self, trained: Samples) -> None:
+    def _judge_training(self, trained: SamplesGiven) -> None:
         others = [samples for samples in self._trained.values() if samples.weights == trained.weights]
         if trained.is_named_held_out and not all(samples.is_named_held_out for samples in others):
             seen = f"the model was also trained on {trained.loader.name}, which is named as held out"
             self._tell("trained", seen, trained, is_note=True)
 
-    def _judge_drift(self, trained: Samples) -> None:
+    def _judge_drift(self, trained: SamplesGiven) -> None:
         loader = trained.loader
         first = next(samples for samples in self._trained.values() if samples.loader.source == loader.source)
         is_alike = first.loader.size == loader.size and first.axes == trained.axes and not loader.sampler
@@ -100,7 +102,7 @@ class HeldOut(Check):
             seen = f"the inputs from {loader.name} had {_scale(first)} in one epoch, and {_scale(trained)} in the next"
             self._tell("drift", seen, trained, is_note=True)
 
-    def _judge_count(self, evaluated: Samples) -> None:
+    def _judge_count(self, evaluated: SamplesGiven) -> None:
         loader = evaluated.loader
         if not loader.size or loader.is_stream:
             return
@@ -116,8 +118,11 @@ class HeldOut(Check):
             return
         self._tell("uneven", f"the evaluation on {loader.name} {seen}", evaluated, is_note=True)
 
-    def _judge_repeat(self, evaluated: Samples) -> None:
-        """Tokens are left alone, since masking them at random is a task and no augmentation."""
+    def _judge_repeat(self, evaluated: SamplesGiven) -> None:
+        """Look for evaluation samples that differ from one pass to the next.
+
+        Tokens are left alone, since masking them at random is a task and no augmentation.
+        """
         loader = evaluated.loader
         earlier = self._evaluated.get(loader.source)
         self._evaluated[loader.source] = evaluated
@@ -130,12 +135,12 @@ class HeldOut(Check):
             seen = f"the samples of {loader.name} are others in each evaluation, as with a random augmentation"
             self._tell("random", seen, evaluated, is_note=True)
 
-    def _tell(self, kind: str, seen: str, evaluated: Samples | InputScale, *, is_note: bool) -> None:
+    def _tell(self, kind: str, seen: str, evaluated: SamplesGiven | InputScale, *, is_note: bool) -> None:
         if (evaluated.loader.source, kind) not in self._told:
             self._told.add((evaluated.loader.source, kind))
             self.report(seen, evaluated.when, is_note=is_note, fix=_FIXES.get(kind, ""))
 
-    def _judge_overlap(self, evaluated: Samples, trained: list[Samples]) -> None:
+    def _judge_overlap(self, evaluated: SamplesGiven, trained: list[SamplesGiven]) -> None:
         known = {row for samples in trained for row in samples.rows}
         own = set(evaluated.rows)
         shared = len(own & known)
@@ -164,25 +169,25 @@ class HeldOut(Check):
         is_proven = is_held_out and is_partial and share >= _MUCH and repeats < 0.01 and latest.spread is not None
         self._tell("overlap", seen, evaluated, is_note=not is_proven)
 
-    def _judge_scale(self, evaluated: Samples, trained: list[Samples]) -> None:
+    def _judge_scale(self, evaluated: SamplesGiven, trained: list[SamplesGiven]) -> None:
         alike = [samples for samples in trained if samples.axes == evaluated.axes and len(samples.rows) >= _FEWEST_ROWS]
         if alike and all(_has_other_scale(evaluated, samples) for samples in alike):
             seen = f"the inputs from {evaluated.loader.name} have {_scale(evaluated)} in evaluation"
             self._tell("scale", f"{seen}, and had {_scale(alike[-1])} in training", evaluated, is_note=True)
 
 
-def _overlap_as_folds(trained: list[Samples]) -> bool:
+def _overlap_as_folds(trained: list[SamplesGiven]) -> bool:
     """Return whether the latest training set has much of the first. One task after another has none."""
     latest = set(trained[-1].rows)
     return len(latest.intersection(trained[0].rows)) >= _MUCH * len(latest)
 
 
-def _has_other_scale(first: Samples | InputScale, second: Samples | InputScale) -> bool:
+def _has_other_scale(first: SamplesGiven | InputScale, second: SamplesGiven | InputScale) -> bool:
     if first.mean is None or second.mean is None or not first.spread or not second.spread:
         return False
     narrow, wide = sorted((first.spread, second.spread))
     return wide >= _OTHER_SPREAD * narrow or abs(first.mean - second.mean) >= _OTHER_MEAN * wide
 
 
-def _scale(samples: Samples | InputScale) -> str:
+def _scale(samples: SamplesGiven | InputScale) -> str:
     return f"a mean of {samples.mean:.3g} and a deviation of {samples.spread:.3g}"

@@ -6,7 +6,7 @@ from math import isnan
 from conformance.watching.check import Check, on
 from conformance.watching.checks._padding import Padding, find_padding, is_text
 from conformance.watching.events import When
-from conformance.watching.measures.graph import LossGraph, Operation, Sight
+from conformance.watching.measures.graph import AttentionSight, LossGraph, Operation
 
 _FEWEST_BATCHES = 2
 _NEARLY_ALL = 0.9
@@ -48,11 +48,12 @@ class Masks(Check):
         found: dict[str, str] = {}
         paddings = {text: find_padding(text.rows) for text in texts}
         self._padded_ends |= {padding.is_at_start for padding in paddings.values() if padding is not None}
-        for keys in {len(sight.first) for sight in sights} if len(self._padded_ends) == 1 else ():
-            padding = _padding_of(paddings, keys)
-            for sight in sights:
-                if padding is not None and len(sight.first) == keys:
-                    found |= _judge_padding(sight, padding)
+        if len(self._padded_ends) == 1:
+            for keys in {len(sight.first) for sight in sights}:
+                padding = _padding_of(paddings, keys)
+                for sight in sights:
+                    if padding is not None and len(sight.first) == keys:
+                        found |= _judge_padding(sight, padding)
         if any(not any(sight.first) and not any(sight.last) for sight in sights):
             found["blind"] = "the mask of an attention layer hides every token"
         lengths = {length for text in texts for length in text.table_shape}
@@ -85,7 +86,7 @@ def _padding_of(texts: dict[Operation, Padding | None], keys: int) -> Padding | 
     return paddings[0]
 
 
-def _judge_padding(sight: Sight, padding: Padding) -> dict[str, str]:
+def _judge_padding(sight: AttentionSight, padding: Padding) -> dict[str, str]:
     """Judge what the query at the other end sees, which is a token in every sequence."""
     seen = sight.last[::-1] if padding.is_at_start else sight.first
     if min(seen) == 1:

@@ -4,7 +4,7 @@ from itertools import pairwise
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures.samples import Opening, Samples
+from conformance.watching.measures.samples import FirstBatch, SamplesGiven
 from conformance.watching.words import counted
 
 _TELLING = 4
@@ -14,7 +14,7 @@ _FEWEST_BATCHES = 4
 _FEW = 256
 
 
-class Order(Check):
+class SampleOrder(Check):
     id = "samples/order"
     holds = "Training sees all its samples in a mixed order, and a shuffle gives a new one each time."
     needs = "a `DataLoader` that trains, with tensors on the CPU"
@@ -30,8 +30,8 @@ class Order(Check):
         self._previous: dict[int, tuple[PassEnd, tuple[int, ...]]] = {}
         """By source."""
 
-    @on(Opening)
-    def _opening(self, event: Opening) -> None:
+    @on(FirstBatch)
+    def _opening(self, event: FirstBatch) -> None:
         self._openings[event.loader] = event.rows
         forget_oldest(self._openings)
 
@@ -50,8 +50,8 @@ class Order(Check):
             seen = f"{event.loader.name} was shuffled just as in the epoch before, so its generator is seeded anew"
             self.report(seen, event.began, times=0)
 
-    @on(Samples)
-    def _judge_variety(self, event: Samples) -> None:
+    @on(SamplesGiven)
+    def _judge_variety(self, event: SamplesGiven) -> None:
         loader = event.loader
         if not event.is_trained or event.spread is None or loader.replaces or loader.sampler:
             return
@@ -64,8 +64,8 @@ class Order(Check):
             seen = f"the batches of {loader.name} have {event.batch_size} of their {loader.batch_size} samples"
             self.report(seen, event.when, is_note=True, times=0, fix="Have `collate_fn` hand on every sample.")
 
-    @on(Samples)
-    def _judge_labels(self, event: Samples) -> None:
+    @on(SamplesGiven)
+    def _judge_labels(self, event: SamplesGiven) -> None:
         labels = event.labels
         if not event.is_trained or len(labels) < max(_FEWEST_SAMPLES, _FEWEST_BATCHES * event.batch_size):
             return

@@ -136,9 +136,10 @@ class OwnBatches(Check):
         for window in loop.windows:
             if mistake := mistake_in_window(window, event.loader):
                 yield window.line, mistake
-        for name, line in loop.leftovers if not event.is_trained else ():
-            seen = f"this evaluation uses `{name}`, which is left over from the last training batch"
-            yield line, (seen, "Take it from this loop's own batch.")
+        if not event.is_trained:
+            for name, line in loop.leftovers:
+                seen = f"this evaluation uses `{name}`, which is left over from the last training batch"
+                yield line, (seen, "Take it from this loop's own batch.")
         for scorer, line in loop.thresholds:
             if scorer in self._scorers and self._are_logits == {True}:
                 seen = f"the logits from `{scorer}` are compared with 0.5, as if they were probabilities"

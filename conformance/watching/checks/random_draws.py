@@ -33,7 +33,9 @@ class RandomDraws(Check):
         forget_oldest(self._open)
         self.observed = True
         loader = event.loader
-        for draws in () if loader.is_stream else event.generators:
+        if loader.is_stream:
+            return
+        for draws in event.generators:
             for worker, others in epoch.by_worker.items():
                 if worker != event.worker and _are_same(draws, others.get(draws.name), from_start=False):
                     seen = f"the workers of {loader.name} draw the same numbers from {draws.name}"

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Finding, RankCheck, on
-from conformance.watching.checks._reach import Reach
+from conformance.watching.checks._reach import SampleReach
 from conformance.watching.checks._replicas import are_replicas
 from conformance.watching.events import Aspect, BatchMade, BatchSplit, Draw, Pass, PassEnd, Replica, When
 from conformance.watching.measures.samples import ShortLength, StepInput
@@ -92,7 +92,7 @@ class SamplesOnce(RankCheck[_Share]):
         self._replica: Replica | None = None
         self._splits_batches = False
         self._inputs: list[StepInput] = []
-        self._reach = Reach()
+        self._reach = SampleReach()
 
     def findings(self) -> Iterator[Finding]:
         reported = list(super().findings())
@@ -113,7 +113,9 @@ class SamplesOnce(RankCheck[_Share]):
         drawn = self._drawn_in(event.loader)
         drawn.draws += len(event.indices)
         size = len(drawn.seen)
-        for index in event.indices if size else ():
+        if not size:
+            return
+        for index in event.indices:
             if -size <= index < size:
                 drawn.seen[index] = 1
 

@@ -10,7 +10,7 @@ from conformance.watching.checks._padding import find_padding
 from conformance.watching.events import START, PassEnd, RunEnd, When
 from conformance.watching.measures.graph import LossGraph, Operation
 from conformance.watching.measures.parameters import Census
-from conformance.watching.measures.samples import Samples
+from conformance.watching.measures.samples import SamplesGiven
 
 _FEWEST_BATCHES = 2
 _MANY_BATCHES = 6
@@ -75,8 +75,8 @@ class Targets(Check):
                 self._judge_padding(loss, event)
         self._count_classes(whole)
 
-    @on(Samples)
-    def _samples(self, event: Samples) -> None:
+    @on(SamplesGiven)
+    def _samples(self, event: SamplesGiven) -> None:
         if event.is_trained and event.labels:
             self._rarest = min(Counter(event.labels).values()) / len(event.labels)
 
@@ -124,7 +124,10 @@ class Targets(Check):
             self._classes.update(target for (target,) in loss.rows if target != loss.ignored)
 
     def _count_binary(self, loss: Operation) -> None:
-        """A loss on pairs has no layer for its scores, and may well have ones for all its targets."""
+        """Count the class of a binary loss whose targets are all alike.
+
+        A loss on pairs has no layer for its scores, and may well have ones for all its targets.
+        """
         head = source_of(loss)
         if head is not None and head.kind == "Sigmoid":
             head = source_of(head)

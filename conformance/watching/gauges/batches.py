@@ -13,7 +13,7 @@ _VALUES_OF_A_ROW = 4096
 _MOST_FEATURES = 4
 
 
-class Batch(NamedTuple):
+class BatchParts(NamedTuple):
     inputs: torch.Tensor
     """Its largest tensor."""
     labels: torch.Tensor | None
@@ -21,7 +21,7 @@ class Batch(NamedTuple):
     """All its tensors, except the last that has one value for each sample: a label or an index."""
 
 
-def taken_apart(batch: Any, batch_size: int | None) -> Batch | None:
+def taken_apart(batch: Any, batch_size: int | None) -> BatchParts | None:
     tensors = [values for tensor in tensors_in(batch) if (values := readable(tensor)) is not None]
     tensors = [tensor for tensor in tensors if tensor.is_cpu and tensor.dim() and not tensor.is_complex()]
     inputs = max(tensors, key=torch.Tensor.numel, default=None)
@@ -30,7 +30,7 @@ def taken_apart(batch: Any, batch_size: int | None) -> Batch | None:
     others = [tensor for tensor in tensors if tensor is not inputs and len(tensor) == len(inputs) and tensor.numel()]
     singles = [tensor for tensor in others if tensor.numel() == len(inputs)]
     features = [inputs, *(tensor for tensor in others if not singles or tensor is not singles[-1])]
-    return Batch(inputs, min(singles, key=torch.Tensor.is_floating_point, default=None), features[:_MOST_FEATURES])
+    return BatchParts(inputs, min(singles, key=torch.Tensor.is_floating_point, default=None), features[:_MOST_FEATURES])
 
 
 def some_columns(inputs: torch.Tensor) -> torch.Tensor:
@@ -38,7 +38,7 @@ def some_columns(inputs: torch.Tensor) -> torch.Tensor:
     return rows[:, :: rows.shape[1] // _VALUES_OF_A_ROW | 1].contiguous()
 
 
-def row_checksums(batch: Batch) -> list[int]:
+def row_checksums(batch: BatchParts) -> list[int]:
     sums = [0] * min(MOST_ROWS, len(batch.inputs))
     for tensor in batch.features:
         contents = memoryview(bytes_on_host(some_columns(tensor[: len(sums)])))

@@ -14,7 +14,7 @@ from conformance.watching.gauges.draws import DrawGauge
 from conformance.watching.gauges.evaluations import EvaluationGauge
 from conformance.watching.gauges.inputs import InputGauge
 from conformance.watching.gauges.layers import LayerGauge
-from conformance.watching.gauges.ledger import Ledger
+from conformance.watching.gauges.ledger import ParameterLedger
 from conformance.watching.gauges.lineage import Lineages
 from conformance.watching.gauges.loads import LoadGauge
 from conformance.watching.gauges.losses import LossGauge
@@ -40,13 +40,16 @@ from spec.profiling.loaders import Meter
 
 
 class Gauges(Listener):
-    """`review` has the checks look for failures to announce."""
+    """Passes on what the sensors tell to the gauges that need it.
+
+    `review` has the checks look for failures to announce.
+    """
 
     def __init__(self, context: Context, sensors: Sensors, review: Callable[[], None]) -> None:
         self._context = context
         self._sensors = sensors
         self._courier = courier = Courier()
-        self._ledger = ledger = Ledger()
+        self._ledger = ledger = ParameterLedger()
         census = CensusGauge(context, courier, ledger)
         self._settings = settings = SettingGauge(context)
         self._updates = updates = UpdateGauge(context, census, settings, sensors.updaters, sensors.optimizers)

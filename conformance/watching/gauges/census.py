@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from conformance.watching.events import Aspect, When
-from conformance.watching.gauges.ledger import Ledger, size_of
+from conformance.watching.gauges.ledger import ParameterLedger, size_of
 from conformance.watching.gauges.rates import rate_of
 from conformance.watching.measures.parameters import Account, Census
 from conformance.watching.runtime.context import Context
@@ -65,7 +65,7 @@ _Enter = Callable[[_Trace, float], None]
 
 
 class CensusGauge:
-    def __init__(self, context: Context, courier: Courier, ledger: Ledger) -> None:
+    def __init__(self, context: Context, courier: Courier, ledger: ParameterLedger) -> None:
         self.gradient_norm: float | None = None
         """Over all parameters, at the latest look."""
         self.after_look: Callable[[Census], None] = lambda _: None

@@ -14,10 +14,10 @@ from torch.utils.data import DataLoader
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.events import Pass
-from conformance.watching.gauges.batches import MOST_ROWS, Batch, row_checksums, some_columns, taken_apart
+from conformance.watching.gauges.batches import MOST_ROWS, BatchParts, row_checksums, some_columns, taken_apart
 from conformance.watching.gauges.lineage import Lineages
 from conformance.watching.gauges.tables import rows_beyond
-from conformance.watching.measures.samples import Opening, Samples, ShortLength, UnusedLoader
+from conformance.watching.measures.samples import FirstBatch, SamplesGiven, ShortLength, UnusedLoader
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here, programs_frames
@@ -130,7 +130,7 @@ class ContentsGauge:
         when = self._context.position.when(here())
         direct = Pass(source=-1, name=f"the tensor that {class_name(model)} was given", when=when)
         weights = self._lineages.number_of(model, may_start_afresh=False)
-        self._context.emit(Samples(direct, weights, is_trained=False, rows=rows, when=when))
+        self._context.emit(SamplesGiven(direct, weights, is_trained=False, rows=rows, when=when))
 
     def note_batch(self, opened: OpenPass, batch: Any) -> bool:
         """Return whether the pass's next batch is wanted too."""
@@ -147,7 +147,7 @@ class ContentsGauge:
             if is_opening:
                 self._openings[facts.source] = self._openings.get(facts.source, 0) + 1
                 forget_oldest(self._openings)
-                self._context.emit(Opening(facts, tuple(row_checksums(parts))))
+                self._context.emit(FirstBatch(facts, tuple(row_checksums(parts))))
             if reading is not None:
                 _read(reading, parts)
         return reading is not None and reading.batches < _MOST_BATCHES
@@ -186,7 +186,7 @@ class ContentsGauge:
         if reading.moments:
             mean, mean_square = (sum(column) / len(column) for column in zip(*reading.moments, strict=True))
             spread = sqrt(max(0.0, mean_square - mean * mean))
-        event = Samples(
+        event = SamplesGiven(
             opened.loader,
             reading.weights,
             opened.is_trained and self._context.position.updates > reading.updates_before,
@@ -209,7 +209,7 @@ def _has_held_out_name(loader: Any) -> bool:
     return any(_HELD_OUT.match(f"{name} = loader") for name in names)
 
 
-def _read(reading: _Reading, batch: Batch) -> None:
+def _read(reading: _Reading, batch: BatchParts) -> None:
     reading.batches += 1
     reading.batch_size = max(reading.batch_size, len(batch.inputs))
     reading.axes = batch.inputs.dim()

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from conformance.watching.gauges.ledger import Entry, Ledger
+from conformance.watching.gauges.ledger import LedgerEntry, ParameterLedger
 from conformance.watching.measures.parameters import ModelOfCopies
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
@@ -23,13 +23,13 @@ _MOST_READ = 16
 
 @dataclass
 class _Original:
-    entries: list[Entry]
+    entries: list[LedgerEntry]
     shapes: Counter[torch.Size | None]
     first_values: list[list[float]] | None = None
 
 
 class CopyGauge:
-    def __init__(self, context: Context, courier: Courier, ledger: Ledger) -> None:
+    def __init__(self, context: Context, courier: Courier, ledger: ParameterLedger) -> None:
         self.original: _Original | None = None
         """While there is one, call `after_update`."""
         self._context = context

@@ -80,7 +80,9 @@ class EvaluationGauge:
 
     def note_training_so_far(self) -> None:
         """Say that a pass that trains has ended."""
-        for probe in self._probes.values() if self._looks_left and self._context.sampling.may_copy() else ():
+        if not self._looks_left or not self._context.sampling.may_copy():
+            return
+        for probe in self._probes.values():
             probe.as_trained = _values_at(probe.model(), probe.position)
             probe.trained_at = self._counts()
 

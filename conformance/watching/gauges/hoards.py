@@ -31,7 +31,7 @@ _GROWS = r"\b{name}\b(\[.*\])?\s*(\.(append|extend|add|update)\(|\+=|=.*\b{name}
 
 
 class _Mark:
-    """It lives as long as the node that has it."""
+    """A mark on a node of a graph. It lives as long as that node."""
 
 
 class Marked(NamedTuple):
@@ -101,8 +101,9 @@ def _with_attributes(variables: list[tuple[str, Any]]) -> Iterator[tuple[str, An
         elif not module_of(type(value)).startswith(("builtins", "torch.")):
             codes = filter(None, map(code_of, list(body_of(type(value)).values())))
             files = [code.co_filename for code in codes if is_users(code.co_filename)][:1]
-            for attribute, inner in list(attributes_of(value).items()) if files else ():
-                yield attribute, inner, files
+            if files:
+                for attribute, inner in list(attributes_of(value).items()):
+                    yield attribute, inner, files
 
 
 def _last_items(value: Any, least: int) -> list[Any]:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from conformance.watching.gauges.dropout import DropoutFinder
-from conformance.watching.gauges.ledger import Ledger
+from conformance.watching.gauges.ledger import ParameterLedger
 from conformance.watching.gauges.parts import PartGauge
 from conformance.watching.measures.layers import SequenceLayer
 from conformance.watching.measures.parameters import Account, Census, Use
@@ -36,7 +36,7 @@ _MOST_SEQUENCE_LAYERS = 64
 
 
 @dataclass(slots=True)
-class _Call:
+class _LayerCall:
     """A module's call that is running."""
 
     module: nn.Module
@@ -49,7 +49,7 @@ class _Call:
 
 class LayerGauge:
     def __init__(
-        self, context: Context, modules: ModuleSensor, loaders: LoaderSensor, ledger: Ledger, parts: PartGauge
+        self, context: Context, modules: ModuleSensor, loaders: LoaderSensor, ledger: ParameterLedger, parts: PartGauge
     ) -> None:
         self._context = context
         self._modules = modules
@@ -57,7 +57,7 @@ class LayerGauge:
         self._ledger = ledger
         self._parts = parts
         self._dropout = DropoutFinder(context)
-        self._calls: list[_Call] = []
+        self._calls: list[_LayerCall] = []
         self._calls_left = 0
         self._walks_left = 0
         self._rounds_left = _ROUNDS_FOR_SUSPECTS
@@ -94,7 +94,7 @@ class LayerGauge:
         if not self._calls and (self._dropout.begin(model) or has_suspects):
             self._begin_round()
 
-    def _before(self, given: Arguments, kwargs: Keywords) -> _Call | None:
+    def _before(self, given: Arguments, kwargs: Keywords) -> _LayerCall | None:
         module, args = given
         if is_tracing() or is_autograd_thread():
             return None
@@ -111,10 +111,10 @@ class LayerGauge:
         if has_grad and self._sequence_layers_left and not self._context.position.backward_passes:
             self._note_axes(module, args or kwargs)
         takes_a_graph = self._has_suspects and not self._calls and bool(nodes_of(tensors_in((args, kwargs))))
-        self._calls.append(_Call(module, has_grad or is_in_autograd_function(), takes_a_graph))
+        self._calls.append(_LayerCall(module, has_grad or is_in_autograd_function(), takes_a_graph))
         return self._calls[-1]
 
-    def _after(self, call: _Call, result: Any, _: object) -> None:
+    def _after(self, call: _LayerCall, result: Any, _: object) -> None:
         self._calls.pop()
         if self._dropout.is_looking:
             self._dropout.note_boundary(call.module)
@@ -148,7 +148,7 @@ class LayerGauge:
         )
         return next(filter(None, names), class_name(module))
 
-    def _note_own_parameters(self, call: _Call) -> None:
+    def _note_own_parameters(self, call: _LayerCall) -> None:
         entries = {id(tensor): self._ledger.entry_of(tensor) for _, tensor in own_parameters(call.module)}
         accounts = {key: entry.account for key, entry in entries.items() if entry is not None}
         call.has_trained_part |= any(account.gradients for account in accounts.values())
@@ -160,7 +160,7 @@ class LayerGauge:
             elif _is_suspect(account) and account.use is Use.NOT_RUN:
                 account.use = Use.WITHOUT_GRAD
 
-    def _settle(self, call: _Call, result: Any) -> None:
+    def _settle(self, call: _LayerCall, result: Any) -> None:
         """Tell heads from parts that are cut off, at the smallest module around them that also has trained ones."""
         if self._calls:
             self._calls[-1].has_trained_part |= call.has_trained_part

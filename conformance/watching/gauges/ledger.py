@@ -28,16 +28,16 @@ class _Model:
     accounts: list[Account]
 
 
-class Entry(NamedTuple):
+class LedgerEntry(NamedTuple):
     account: Account
     slot: Slot
     """Its holder is the module that has the parameter."""
     owner: _Model
 
 
-class Ledger:
+class ParameterLedger:
     def __init__(self) -> None:
-        self._entries: dict[int, Entry] = {}
+        self._entries: dict[int, LedgerEntry] = {}
         """By the parameter's id."""
         self._after_pruning = 0
         self._models: dict[int, _Model] = {}
@@ -69,10 +69,10 @@ class Ledger:
         else:
             account = entry.account
             account.name = named.name
-        self._entries[id(named.parameter)] = Entry(account, named.slot, owner)
+        self._entries[id(named.parameter)] = LedgerEntry(account, named.slot, owner)
         return account
 
-    def entry_of(self, tensor: torch.Tensor) -> Entry | None:
+    def entry_of(self, tensor: torch.Tensor) -> LedgerEntry | None:
         entry = self._entries.get(id(tensor))
         return entry if entry is not None and entry.slot.holder() is not None else None
 
@@ -81,7 +81,7 @@ class Ledger:
         entry = self.entry_of(tensor)
         return "" if entry is None else entry.account.module
 
-    def note_trained(self, entry: Entry) -> None:
+    def note_trained(self, entry: LedgerEntry) -> None:
         if entry.owner not in self._trained:
             self._trained[entry.owner] = None
             forget_oldest(self._trained, _MOST_LISTED)

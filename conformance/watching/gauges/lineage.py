@@ -14,7 +14,7 @@ from conformance.watching.gauges.loads import LoadGauge
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.tensors import copy_some_values, learns, read, shape_of
 from conformance.watching.runtime.values import numbers_on_host, unseen
-from conformance.watching.sampling import Allowance
+from conformance.watching.sampling import ReadAllowance
 from conformance.watching.sensors.models import modules_of, own_parameters
 
 _READS = 8
@@ -40,7 +40,7 @@ class Lineages:
         self._numbers = count()
         self._known: dict[int, _Lineage] = {}
         self._in_training: _Lineage | None = None
-        self._reads = Allowance(_READS)
+        self._reads = ReadAllowance(_READS)
 
     def number_of(self, model: nn.Module, *, may_start_afresh: bool) -> int:
         lineage = self._known.get(id(model))

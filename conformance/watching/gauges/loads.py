@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.events import When
-from conformance.watching.gauges.ledger import Ledger, size_of
+from conformance.watching.gauges.ledger import ParameterLedger, size_of
 from conformance.watching.gauges.states import (
     PROBES,
     describe_optimizer,
@@ -60,7 +60,9 @@ class _Loaded(NamedTuple):
 
 
 class LoadGauge:
-    def __init__(self, context: Context, courier: Courier, ledger: Ledger, optimizers: OptimizerSensor) -> None:
+    def __init__(
+        self, context: Context, courier: Courier, ledger: ParameterLedger, optimizers: OptimizerSensor
+    ) -> None:
         self.loads = 0
         """How many states modules have loaded."""
         self.unconfirmed: dict[int, _Loaded] = {}

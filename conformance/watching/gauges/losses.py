@@ -6,19 +6,19 @@ from typing import Any
 import torch
 
 from conformance.watching.events import When
-from conformance.watching.gauges.ledger import Ledger
+from conformance.watching.gauges.ledger import ParameterLedger
 from conformance.watching.gauges.operations import GraphReader
 from conformance.watching.gauges.origins import find_origin
 from conformance.watching.gauges.updates import UpdateGauge
 from conformance.watching.measures.graph import LossGraph
-from conformance.watching.measures.numbers import Cause, LossNotFinite, Origin
+from conformance.watching.measures.numbers import LossNotFinite, Origin, OriginKind
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier, Tape
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.static import is_a
 from conformance.watching.runtime.tensors import readable
 from conformance.watching.runtime.values import number_on_host, unseen
-from conformance.watching.sampling import Allowance
+from conformance.watching.sampling import ReadAllowance
 
 _WHOLE_GRAPHS = 3
 """Of so many first backward passes, the whole graph is read. Of later ones, only the end."""
@@ -29,7 +29,7 @@ _SEARCHES_FOR_ORIGIN = 2
 
 
 class LossGauge:
-    def __init__(self, context: Context, courier: Courier, ledger: Ledger, updates: UpdateGauge) -> None:
+    def __init__(self, context: Context, courier: Courier, ledger: ParameterLedger, updates: UpdateGauge) -> None:
         self.is_late = False
         """Whether losses are read after their graphs are gone. Then call `note_input` once for each."""
         self._context = context
@@ -44,7 +44,7 @@ class LossGauge:
         """Whether the coming pass's loss was read before a scaler got it."""
         self._next_graph = 0
         self._wants_origin = False
-        self._searches = Allowance(_SEARCHES_FOR_ORIGIN)
+        self._searches = ReadAllowance(_SEARCHES_FOR_ORIGIN)
         self.place = ""
         """The line that starts the backward pass, as it was last looked up."""
 
@@ -66,7 +66,7 @@ class LossGauge:
 
     def _take_input(self, total: float, when: When) -> None:
         if not isfinite(total):
-            self._context.emit(Origin(Cause.DATA, "the model's input", when))
+            self._context.emit(Origin(OriginKind.DATA, "the model's input", when))
 
     def before_backward(self, roots: Any) -> None:
         if self._context.position.backward_passes >= self._next_graph:

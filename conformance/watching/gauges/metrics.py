@@ -13,7 +13,7 @@ from torch import nn
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.gauges.syntax import takes_slice_of
-from conformance.watching.measures.scores import Feed, ListKept, MetricByBatch, MetricComputed, MetricEmptied
+from conformance.watching.measures.scores import ListKept, MetricByBatch, MetricComputed, MetricEmptied, MetricFeed
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.places import defined_at, here
@@ -42,7 +42,7 @@ _RANKING = ("AUROC", "AveragePrecision", "ROC", "PrecisionRecallCurve")
 @dataclass
 class _Feed:
     opened: OpenPass
-    facts: Feed
+    facts: MetricFeed
     """Its `is_trained` is worked out when the metric is computed."""
     has_seen_updates: bool = False
     """Whether an optimizer has stepped while this pass fed the metric."""
@@ -145,7 +145,7 @@ class MetricGauge:
             return
         if not known.feeds or known.feeds[-1].opened is not opened:
             is_counted = not batches or known.per_batch >= 1
-            facts = Feed(
+            facts = MetricFeed(
                 opened.loader,
                 is_trained=False,
                 updates=self._updates,
@@ -229,7 +229,7 @@ class MetricGauge:
 
 
 def _has_trained(feed: _Feed) -> bool:
-    """An evaluation under attack has backward passes too, and no update."""
+    """Return whether the pass has trained. An evaluation under attack has backward passes too, and no update."""
     opened = feed.opened
     return opened.is_trained and (feed.has_seen_updates or not feed.facts.is_by_batch or opened.loader.stage == "train")
 

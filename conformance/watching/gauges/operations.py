@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from conformance.watching.events import Event
-from conformance.watching.gauges.ledger import Ledger
+from conformance.watching.gauges.ledger import ParameterLedger
 from conformance.watching.gauges.sequences import measure_sequences
 from conformance.watching.gauges.sources import turns_gradients_off
 from conformance.watching.gauges.terms import sum_of_taught_terms
@@ -43,7 +43,7 @@ _FEWEST_TOKENS = 6
 
 
 class GraphReader:
-    def __init__(self, ledger: Ledger, courier: Courier, emit: Callable[[Event], None]) -> None:
+    def __init__(self, ledger: ParameterLedger, courier: Courier, emit: Callable[[Event], None]) -> None:
         self._ledger = ledger
         self._courier = courier
         self._emit = emit
@@ -97,7 +97,10 @@ class GraphReader:
         self._has_read_compiled = True
 
     def _enter_compiled(self, node: Node) -> None:
-        """Compiled code takes each parameter that it uses. One that then gets no gradient at all is cut off."""
+        """Enter in the accounts which parameters compiled code has used.
+
+        Compiled code takes each parameter that it uses. One that then gets no gradient at all is cut off.
+        """
         leaves = [inner.variable for inner in inputs_of(node) if inner is not None and kind_of(inner) == LEAF]
         entries = [entry for leaf in leaves if (entry := self._ledger.entry_of(leaf)) is not None]
         may_be_meant = any(turns_gradients_off(owner.model()) for owner in {entry.owner for entry in entries})
@@ -189,7 +192,7 @@ def _is_a_reduced_loss(operation: Operation | None) -> bool:
 
 
 def _span_of(constant: torch.Tensor) -> torch.Tensor:
-    classes = constant.shape[1 if constant.dim() == 2 else -1] if constant.dim() else 1
+    classes = constant.shape[-1] if constant.dim() else 1
     lowest, highest = torch.aminmax(constant)
     mean_sum = constant.mean(dtype=torch.float64 if constant.dtype is torch.float64 else torch.float32) * classes
     return torch.stack([lowest.float(), highest.float(), mean_sum.float()])

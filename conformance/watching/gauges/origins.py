@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from conformance.watching.events import When
-from conformance.watching.gauges.ledger import Ledger
-from conformance.watching.measures.numbers import Cause, Origin
+from conformance.watching.gauges.ledger import ParameterLedger
+from conformance.watching.measures.numbers import Origin, OriginKind
 from conformance.watching.runtime.nodes import LEAF, Node, inputs_of, kind_of, nodes_of, saved, saved_names, walk
 from conformance.watching.runtime.static import is_a
 from conformance.watching.runtime.tensors import readable
@@ -24,7 +24,7 @@ _RISKY = {
 _RISKY_IF_ALL_IS_MASKED = {"Softmax", "LogSoftmax", "NllLoss", "NllLoss2D"}
 
 
-def find_origin(roots: Any, ledger: Ledger, when: When) -> Origin | None:
+def find_origin(roots: Any, ledger: ParameterLedger, when: When) -> Origin | None:
     """Return `None` if the loss is finite after all. This waits for the device."""
     with unseen():
         losses = [readable(root) for root in roots if is_a(root, torch.Tensor)]
@@ -33,13 +33,13 @@ def find_origin(roots: Any, ledger: Ledger, when: When) -> Origin | None:
         last = nodes_of(roots)
         nodes = walk(last, _MOST_NODES)
         if (what := _bad_weights(nodes, ledger)) is not None:
-            return Origin(Cause.WEIGHTS, what, when)
+            return Origin(OriginKind.WEIGHTS, what, when)
         for node in sorted(nodes, key=order_of):
             for name in saved_names(node):
                 tensor = saved(node, name)
                 if tensor is not None and _is_bad(tensor, name):
                     return _origin_at(node, name, tensor, ledger, when)
-        return Origin(Cause.OPERATION, _operation_before(last, ledger), when)
+        return Origin(OriginKind.OPERATION, _operation_before(last, ledger), when)
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -54,7 +54,7 @@ def _is_bad(tensor: torch.Tensor, name: str) -> bool:
     return is_data or not _is_finite(tensor.nan_to_num(nan=torch.nan, posinf=torch.inf, neginf=0.0))
 
 
-def _bad_weights(nodes: list[Node], ledger: Ledger) -> str | None:
+def _bad_weights(nodes: list[Node], ledger: ParameterLedger) -> str | None:
     """Name the bad parameter that is nearest to the loss. A bad gradient has come from between the two."""
     for position, node in enumerate(nodes):
         values = readable(node.variable) if kind_of(node) == LEAF else None
@@ -70,11 +70,11 @@ def _bad_weights(nodes: list[Node], ledger: Ledger) -> str | None:
     return None
 
 
-def _origin_at(node: Node, name: str, tensor: torch.Tensor, ledger: Ledger, when: When) -> Origin:
+def _origin_at(node: Node, name: str, tensor: torch.Tensor, ledger: ParameterLedger, when: When) -> Origin:
     is_result = name.startswith("result") or name == "output"
     if is_result or tensor.requires_grad:
         starts = [node] if is_result else [inner for inner in inputs_of(node) if inner is not None]
-        return Origin(Cause.OPERATION, _operation_before(starts, ledger), when)
+        return Origin(OriginKind.OPERATION, _operation_before(starts, ledger), when)
     if name == "target":
         what = f"the target of {kind_of(node)}"
     else:
@@ -82,10 +82,10 @@ def _origin_at(node: Node, name: str, tensor: torch.Tensor, ledger: Ledger, when
     if tensor.dim():
         rows = (~tensor.isfinite()).reshape(len(tensor), -1).sum(1).nonzero()
         what = f"row {int(rows[0])} of {what}" if len(rows) < len(tensor) else f"all rows of {what}"
-    return Origin(Cause.DATA, what, when)
+    return Origin(OriginKind.DATA, what, when)
 
 
-def _operation_before(starts: list[Node], ledger: Ledger) -> str:
+def _operation_before(starts: list[Node], ledger: ParameterLedger) -> str:
     kinds = [kind_of(node) for node in walk(starts, _NEAR)]
     kind = next((kind for kind in kinds if kind in _RISKY | _RISKY_IF_ALL_IS_MASKED), "")
     layer = _layer_near(starts, ledger, limit=8 * _NEAR)
@@ -93,7 +93,7 @@ def _operation_before(starts: list[Node], ledger: Ledger) -> str:
     return f"{what} after {layer}" if layer else what
 
 
-def _layer_near(starts: list[Node], ledger: Ledger, *, limit: int) -> str:
+def _layer_near(starts: list[Node], ledger: ParameterLedger, *, limit: int) -> str:
     names = (ledger.module_of(node.variable) for node in walk(starts, limit) if kind_of(node) == LEAF)
     return next(filter(None, names), "")
 

@@ -73,7 +73,10 @@ class PartGauge:
         return bool(self.suspects)
 
     def _look_for_override(self, model: nn.Module) -> None:
-        """Lightning, from 2.2 on, trains a model in the mode that it has, and never calls its `train`."""
+        """Find a `train` of the user's that would freeze a part, and has not been called.
+
+        Lightning, from 2.2 on, trains a model in the mode that it has, and never calls its `train`.
+        """
         method = class_attribute(type(model), "train")
         code = code_of(method)
         if code is None or _FREEZING.isdisjoint(code.co_names) or not (place := defined_at(method)):
@@ -91,7 +94,10 @@ class PartGauge:
 
 
 def _is_frozen(part: nn.Module) -> bool:
-    """A single normalization is put in eval mode to freeze its statistics, even if its weights learn."""
+    """Return whether a part is meant to stay as it is.
+
+    A single normalization is put in eval mode to freeze its statistics, even if its weights learn.
+    """
     if attributes_of(part).get("track_running_stats") is True:
         return True
     parameters = [tensor for _, module in modules_of(part) for _, tensor in own_parameters(module)]

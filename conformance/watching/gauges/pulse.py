@@ -29,7 +29,10 @@ _MOST_SEARCHES = 4
 
 
 class PulseGauge:
-    """`review` has the checks look for failures to announce."""
+    """Emits a `Pulse` at some backward passes, and keeps them for the report.
+
+    `review` has the checks look for failures to announce.
+    """
 
     def __init__(
         self,

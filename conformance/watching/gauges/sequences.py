@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from conformance.watching.measures.graph import Operation, Sight
+from conformance.watching.measures.graph import AttentionSight, Operation
 from conformance.watching.runtime.nodes import Node, saved, setting
 from conformance.watching.runtime.torch_private import SAVED
 
@@ -122,7 +122,7 @@ def _of_fused_attention(node: Node) -> torch.Tensor | None:
 
 
 def _sight_of(table: torch.Tensor, floor: float, queries: int, keys: int, *, is_causal: bool) -> torch.Tensor:
-    """Return the fields of a `Sight` in a row. `table` is above `floor` where a query sees a key."""
+    """Return the fields of a `AttentionSight` in a row. `table` is above `floor` where a query sees a key."""
     table = table.expand(*table.shape[:-2] or (1,), queries, keys)
     first = (table[..., 0, :] > floor).reshape(-1, keys).float().mean(0)
     last = (table[..., -1, :] > floor).reshape(-1, keys).float().mean(0)
@@ -138,4 +138,4 @@ def _sight_of(table: torch.Tensor, floor: float, queries: int, keys: int, *, is_
 
 def _enter_sight(operation: Operation, values: list[float]) -> None:
     keys = len(values) // 2
-    operation.sight = Sight(values[:keys], values[keys:-1], values[-1])
+    operation.sight = AttentionSight(values[:keys], values[keys:-1], values[-1])

@@ -62,7 +62,9 @@ class SettingGauge:
         ]
         tables += [("the key `{}` of a group", group, [group]) for group in groups]
         for number, (form, table, readers) in enumerate(tables):
-            for key, value in list(dict.items(table)) if is_a(table, dict) else ():
+            if not is_a(table, dict):
+                continue
+            for key, value in list(dict.items(table)):
                 meant = _meant_by(key) if type(key) is str else None
                 given = None if meant is None else plain_number(value)
                 if meant is None or given is None or (number > 1 and key == meant):

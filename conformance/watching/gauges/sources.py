@@ -12,6 +12,8 @@ from torch import nn
 
 from conformance.watching.events import Pass
 from conformance.watching.gauges.iterators import GENERATORS, spent_arguments, spent_variables
+from conformance.watching.gauges.leftovers import leftovers_in
+from conformance.watching.gauges.loop import Loop
 from conformance.watching.gauges.syntax import (
     called_name,
     forget_sources,
@@ -20,7 +22,7 @@ from conformance.watching.gauges.syntax import (
     receiver_of,
     tree_of,
 )
-from conformance.watching.gauges.totals import Loop
+from conformance.watching.gauges.totals import totals_of, windows_of
 from conformance.watching.measures.loops import LoopRead
 from conformance.watching.measures.numbers import Guarded
 from conformance.watching.measures.settings import GeneratorSpent, ResultDropped
@@ -91,7 +93,9 @@ class SourceGauge:
         overrides = [body_of(kind).get(name) for kind in kinds.values() for name in GENERATORS]
         self._has_own_generators |= any(type(method) is FunctionType and defined_at(method) for method in overrides)
         for kind in kinds.values():
-            for name, method in list(body_of(kind).items()) if kind is not nn.Module else ():
+            if kind is nn.Module:
+                continue
+            for name, method in list(body_of(kind).items()):
                 if name == "forward" or name.endswith(("_step", "_backward", "_clipping", "_end")):
                     self._read_function(method, body_of(kind), _DEPTH)
         for frame in list(programs_frames()):
@@ -118,15 +122,19 @@ class SourceGauge:
         if not _GUARDS.isdisjoint(code.co_names):
             self._context.emit(Guarded(position.when(place(code.co_filename, code.co_firstlineno))))
         tree = None if _OF_TORCH.isdisjoint(code.co_names) else tree_of(code)
-        for call in _dropped_calls(tree, names_defined_beside(code)) if tree is not None else ():
-            when = position.when(place(code.co_filename, call.lineno))
-            self._context.emit(ResultDropped(ast.unparse(call.func), when))
+        if tree is not None:
+            for call in _dropped_calls(tree, names_defined_beside(code)):
+                when = position.when(place(code.co_filename, call.lineno))
+                self._context.emit(ResultDropped(ast.unparse(call.func), when))
         if not GENERATORS.isdisjoint(code.co_names):
             self._read_generators(code, tables)
-        for inner in code.co_consts if code.co_name != "<module>" else ():
-            if type(inner) is CodeType:
-                self._read_code(inner, tables, depth)
-        for name in code.co_names if depth else ():
+        if code.co_name != "<module>":
+            for inner in code.co_consts:
+                if type(inner) is CodeType:
+                    self._read_code(inner, tables, depth)
+        if not depth:
+            return
+        for name in code.co_names:
             for table in tables:
                 self._read_function(table.get(name), tables[-1], depth - 1)
 
@@ -164,19 +172,19 @@ def _read_loop(code: CodeType, line: int, loader: Pass) -> LoopRead | None:
     if loop is None:
         return None
     file = place(code.co_filename, line).rpartition(":")[0]
-    totals = tuple(loop.totals())
+    totals = tuple(totals_of(loop))
     # An evaluation may have a loss of the same name as training's, which sums.
     if not loop.loss_function and any(map(_SUMMING.search, linecache.getlines(code.co_filename))):
         totals = tuple(total._replace(function="") for total in totals)
     return LoopRead(
         file,
         totals,
-        tuple(loop.leftovers()),
+        tuple(leftovers_in(loop)),
         loop.loss_function,
         loader,
         loop.scorer,
         tuple(loop.thresholds()),
-        tuple(loop.windows()),
+        tuple(windows_of(loop)),
     )
 
 

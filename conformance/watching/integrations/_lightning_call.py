@@ -172,7 +172,9 @@ class LightningCall(FetchingCall):
     def _time_defaults(self, module: Any, followed: set[str]) -> None:
         """Give some defaults a row and no more. The reference trainer would take a wrapper for an override."""
         self.backward_row = f"[{Owner.MODULE.label}]{self.title_of(module, 'backward')}"
-        for name in {"optimizer_step", "lr_scheduler_step"} - followed if is_lightning(type(self.trainer)) else ():
+        if not is_lightning(type(self.trainer)):
+            return
+        for name in {"optimizer_step", "lr_scheduler_step"} - followed:
             self.context.time(type(module), name, f"[{Owner.MODULE.label}]{self.title_of(module, name)}", self.patcher)
 
     def _listen_to(self, wrapped: WrappedHook) -> None:

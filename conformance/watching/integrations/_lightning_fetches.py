@@ -167,7 +167,10 @@ def attach(context: Context, library: ModuleType) -> None:
 
 
 def attach_to_reference(call: FetchingCall, profiler: Any) -> None:
-    """The reference trainer hands its profiler each fetch to wrap, under the row's name, whether or not it profiles."""
+    """Observe the reference trainer's fetches.
+
+    The reference trainer hands its profiler each fetch to wrap, under the row's name, whether or not it profiles.
+    """
     context = call.context
     original = type(profiler).timed
 

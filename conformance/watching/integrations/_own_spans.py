@@ -14,7 +14,10 @@ from spec.profiling.places import is_users
 
 
 def attach(call: HookedCall, profiler: Any, hosts: Iterable[Any]) -> None:
-    """The trainer opens dozens of spans in a step, so they are looked at only if one of `hosts` mentions a profiler."""
+    """Give the user's own spans their rows, for the length of the call.
+
+    The trainer opens dozens of spans in a step, so they are looked at only if one of `hosts` mentions a profiler.
+    """
     classes = {id(base): base for host in hosts for base in bases_of(type(host))}
     members = (member for kind in classes.values() for member in body_of(kind).values())
     codes = (code_of(member) for member in members if type(member) is FunctionType)

@@ -9,7 +9,7 @@ import torch
 from conformance.watching.integration import Integration
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.static import attributes_of, is_a
-from conformance.watching.sensors.engines import Layout
+from conformance.watching.sensors.engines import EngineLayout
 from conformance.watching.sensors.models import children_of, modules_of, own_parameters
 from conformance.watching.sensors.updaters import Step, Tracked
 
@@ -28,7 +28,7 @@ class DeepSpeed(Integration):
     def unwrap(self, module: torch.nn.Module) -> torch.nn.Module | None:
         return dict(children_of(module)).get("module") if is_a(module, self._engine_class) else None
 
-    def describe(self, modules: Iterable[torch.nn.Module], layout: Layout) -> None:
+    def describe(self, modules: Iterable[torch.nn.Module], layout: EngineLayout) -> None:
         for module in modules:
             if is_a(module, self._engine_class):
                 self._claim(module)

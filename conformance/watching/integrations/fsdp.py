@@ -8,7 +8,7 @@ import torch
 
 from conformance.watching.integration import Integration
 from conformance.watching.runtime.static import attributes_of, is_a
-from conformance.watching.sensors.engines import Kept, Layout
+from conformance.watching.sensors.engines import EngineLayout, Kept
 from conformance.watching.sensors.models import children_of
 
 
@@ -23,13 +23,13 @@ class FullyShardedDataParallel(Integration):
     def unwrap(self, module: torch.nn.Module) -> torch.nn.Module | None:
         return dict(children_of(module)).get("_fsdp_wrapped_module") if is_a(module, self._wrapper_class) else None
 
-    def describe(self, modules: Iterable[torch.nn.Module], layout: Layout) -> None:
+    def describe(self, modules: Iterable[torch.nn.Module], layout: EngineLayout) -> None:
         for module in modules:
             handle = attributes_of(module).get("_handle") if is_a(module, self._wrapper_class) else None
             if handle is not None:
                 self._describe_unit(attributes_of(module), handle.flat_param, layout)
 
-    def _describe_unit(self, unit: dict[str, Any], flat: Any, layout: Layout) -> None:
+    def _describe_unit(self, unit: dict[str, Any], flat: Any, layout: EngineLayout) -> None:
         originals = attributes_of(flat).get("_params")  # With `use_orig_params`, the optimizer has these.
         for index, place in enumerate(attributes_of(flat)["_param_infos"]):
             if originals is None:
@@ -51,7 +51,7 @@ class FullyShard(Integration):
     def attach(self, module: ModuleType) -> None:
         self._module_class: type = module.FSDPModule
 
-    def describe(self, modules: Iterable[torch.nn.Module], layout: Layout) -> None:
+    def describe(self, modules: Iterable[torch.nn.Module], layout: EngineLayout) -> None:
         for module in modules:
             if is_a(module, self._module_class):
                 for parameter in _parameters_of(module):

@@ -192,15 +192,16 @@ class _Run(HookedCall):
         for event, handlers in list(getattr(self.engine, _HANDLERS).items()):
             name = _name_of(event)
             is_custom = type(event) is not self._events
-            for handler, *_ in handlers if is_custom or name in IGNITE else ():
-                if not (place := defined_at(handler)):
-                    continue
-                title = f"{_title(handler)}, a handler of {name},"
-                calls = int((_identity_of(handler), event) in self._ran)
-                if event in self._fired:
-                    yield Defined(title, place, calls, name, "it was attached after the event")
-                else:
-                    yield Defined(title, place, calls, _WHOLE_RUN, "nothing fired that", may_be_meant=is_custom)
+            if is_custom or name in IGNITE:
+                for handler, *_ in handlers:
+                    if not (place := defined_at(handler)):
+                        continue
+                    title = f"{_title(handler)}, a handler of {name},"
+                    calls = int((_identity_of(handler), event) in self._ran)
+                    if event in self._fired:
+                        yield Defined(title, place, calls, name, "it was attached after the event")
+                    else:
+                        yield Defined(title, place, calls, _WHOLE_RUN, "nothing fired that", may_be_meant=is_custom)
 
 
 class _StandIn:

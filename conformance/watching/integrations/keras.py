@@ -17,7 +17,7 @@ from conformance.watching.runtime.reading import peek
 from conformance.watching.runtime.static import attributes_of, class_name, is_a
 from conformance.watching.runtime.tensors import device_of, first_tensor
 from conformance.watching.sensors.models import Slot
-from conformance.watching.sensors.updaters import Held, Step
+from conformance.watching.sensors.updaters import HeldParameter, Step
 
 _LAYERS_WITH_A_MODE = ("Dropout", "AlphaDropout", "GaussianDropout", "GaussianNoise", "BatchNormalization")
 
@@ -104,10 +104,10 @@ class Keras(Integration):
             self.sensors.optimizers.abandon_step()
 
 
-def _parameters_of(optimizer: Any) -> list[Held]:
+def _parameters_of(optimizer: Any) -> list[HeldParameter]:
     count = len(attributes_of(optimizer).get("_trainable_variables", ()))
     slots = [Slot(ref(optimizer), _parameter_at, index) for index in range(count)]
-    return [Held(tensor, slot) for slot in slots if (tensor := slot.tensor()) is not None]
+    return [HeldParameter(tensor, slot) for slot in slots if (tensor := slot.tensor()) is not None]
 
 
 def _parameter_at(optimizer: Any, index: int) -> torch.Tensor | None:

@@ -10,7 +10,7 @@ import torch
 from conformance.watching.integration import Integration
 from conformance.watching.runtime.static import is_a
 from conformance.watching.runtime.torch_private import without_dispatch_modes, without_overrides
-from conformance.watching.sensors.engines import Layout
+from conformance.watching.sensors.engines import EngineLayout
 from conformance.watching.sensors.models import own_parameters
 
 _SPLITS_SEQUENCES = re.compile(r"(^|_)(cp|sp)(_|$)")
@@ -18,14 +18,17 @@ _SPLITS_SEQUENCES = re.compile(r"(^|_)(cp|sp)(_|$)")
 
 
 class TensorParallel(Integration):
-    """It comes after `fully_shard`'s integration, which says in `layout.kept` what that has sharded."""
+    """Follows layers that are split between ranks.
+
+    It comes after `fully_shard`'s integration, which says in `layout.kept` what that has sharded.
+    """
 
     modules = ("torch.distributed.tensor",)
 
     def attach(self, module: ModuleType) -> None:
         self._tensor_class: type = module.DTensor
 
-    def describe(self, modules: Iterable[torch.nn.Module], layout: Layout) -> None:
+    def describe(self, modules: Iterable[torch.nn.Module], layout: EngineLayout) -> None:
         sharded_for_data = {(id(kept.module), kept.name): kept.parameter for kept in layout.kept}
         meshes: dict[tuple[int, bool], Any] = {}
         for module in modules:

@@ -55,9 +55,10 @@ class Transformers(Integration):
     def _wrap_entry_points(self, trainer_class: type) -> None:
         """Wrap a subclass's too, since it may evaluate without its base class's `evaluate`."""
         for kind in trainer_class.__mro__:
-            for name in _STAGES.keys() & vars(kind).keys() if self.trainer_class in kind.__mro__ else ():
-                if not self.context.patcher.has_wrapped(kind, name):
-                    wrap_entry_point(self, kind, name, partial(self._begin, name))
+            if self.trainer_class in kind.__mro__:
+                for name in _STAGES.keys() & vars(kind).keys():
+                    if not self.context.patcher.has_wrapped(kind, name):
+                        wrap_entry_point(self, kind, name, partial(self._begin, name))
 
     def _begin(self, name: str, arguments: dict[str, Any]) -> HookedCall | None:
         trainer = next(iter(arguments.values()))

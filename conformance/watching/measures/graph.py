@@ -14,7 +14,7 @@ class Span(NamedTuple):
     mean_sum: float
 
 
-class Sight(NamedTuple):
+class AttentionSight(NamedTuple):
     """What an attention layer could see, as shares of its samples and heads."""
 
     first: list[float]
@@ -59,7 +59,7 @@ class Operation:
     ignored: int | None = None
     is_weighted: bool = False
     """Whether a loss has weights for its classes."""
-    sight: Sight | None = None
+    sight: AttentionSight | None = None
 
     @property
     def is_a_reduced_loss(self) -> bool:

@@ -14,7 +14,7 @@ class LossNotFinite(Event):
     when: When = START
 
 
-class Cause(Enum):
+class OriginKind(Enum):
     WEIGHTS = auto()
     DATA = auto()
     OPERATION = auto()
@@ -24,7 +24,7 @@ class Cause(Enum):
 class Origin(Event):
     """Where the values that are not finite first show, in the graph of such a loss."""
 
-    cause: Cause
+    cause: OriginKind
     what: str
     """A phrase that names the parameter, the row of data or the operation."""
     when: When = START

@@ -7,7 +7,7 @@ from conformance.watching.events import START, Event, Pass, Shape, When
 
 
 @dataclass(frozen=True, slots=True)
-class Samples(Event):
+class SamplesGiven(Event):
     """Some of what the first pass over a loader gave. A pass that trains may be told of in several parts."""
 
     loader: Pass
@@ -45,7 +45,7 @@ class ShortLength(Event):
 
 
 @dataclass(frozen=True, slots=True)
-class Opening(Event):
+class FirstBatch(Event):
     """The first batch of a pass that torch's own sampler has shuffled."""
 
     loader: Pass

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from conformance.watching.events import START, Event, Pass, When
 
 
-class Feed(NamedTuple):
+class MetricFeed(NamedTuple):
     """A pass whose batches a metric holds."""
 
     loader: Pass
@@ -32,7 +32,7 @@ class MetricComputed(Event):
     name: str
     module: str
     """Of its class."""
-    feeds: tuple[Feed, ...]
+    feeds: tuple[MetricFeed, ...]
     is_after_pass: bool = True
     """Whether the latest of these has given all its `batches`, and the metric was not computed on the way."""
     batches: int = 0

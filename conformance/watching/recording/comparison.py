@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from conformance.report.terminal import plain
-from conformance.watching.recording.format import Rank, RunRecord, Tensors, Update
+from conformance.watching.recording.format import Rank, RecordedUpdate, RunRecord, Tensors
 
 
 class Difference(NamedTuple):
@@ -90,7 +90,9 @@ def _describe(parting: Parting, *, has_ranks: bool) -> list[str]:
     return lines + [f"  {quantity}: {detail}" for quantity, detail in parting.differences]
 
 
-def _differences(ours: Update, theirs: Update, parts: list[str], tolerance: float | None) -> Iterator[Difference]:
+def _differences(
+    ours: RecordedUpdate, theirs: RecordedUpdate, parts: list[str], tolerance: float | None
+) -> Iterator[Difference]:
     if detail := _other_batch(ours, theirs, is_exact=tolerance is None):
         yield Difference("batch", detail)
     if not _is_close(ours.loss, theirs.loss, tolerance):
@@ -101,7 +103,7 @@ def _differences(ours: Update, theirs: Update, parts: list[str], tolerance: floa
     yield from _tensors("weights", parts, ours.weights, theirs.weights, tolerance)
 
 
-def _other_batch(ours: Update, theirs: Update, *, is_exact: bool) -> str:
+def _other_batch(ours: RecordedUpdate, theirs: RecordedUpdate, *, is_exact: bool) -> str:
     """Return how two updates' batches differ, if they do."""
     if not (ours.batch and theirs.batch):
         return "the model is given other inputs" if ours.inputs != theirs.inputs else ""

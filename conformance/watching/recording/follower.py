@@ -33,7 +33,7 @@ _NO_SETTINGS = ("params", "initial_lr", "max_lr", "min_lr", "base_momentum", "ma
 
 
 @dataclass
-class _Call:
+class _FedCall:
     """A call with gradients that was given data."""
 
     inputs: Contents
@@ -49,7 +49,7 @@ class OpenFeed:
     """The id of the module whose call opened it."""
     is_in_eval_mode: bool = False
     latest_pull: Pulled | None = None
-    calls: list[_Call] = field(default_factory=list)
+    calls: list[_FedCall] = field(default_factory=list)
     """At the backward pass, the first that has led to it is put first."""
     is_outdated: bool = False
 
@@ -127,7 +127,7 @@ class Follower(Companion):
     def on_update(self, stepped: Stepped) -> None:
         """An update has been made."""
 
-    def _before_call(self, args: Arguments, kwargs: Keywords) -> _Call | None:
+    def _before_call(self, args: Arguments, kwargs: Keywords) -> _FedCall | None:
         if self._is_in_call or self._is_in_backward or self.is_aside or is_tracing():
             return None
         if torch.utils.data.get_worker_info() is not None:
@@ -142,7 +142,7 @@ class Follower(Companion):
             self._has_passed_over_a_call = self.feed is None and self._is_evaluated(model)
             if not self._has_passed_over_a_call:
                 self._open(model)
-        noted = _Call(Contents(), [])
+        noted = _FedCall(Contents(), [])
         if torch.is_grad_enabled() and self.feed is not None:
             noted = self._note_call(self.feed, tensors_in([args[1:], kwargs]))
         elif self.pulls.latest is not None:
@@ -156,17 +156,17 @@ class Follower(Companion):
         """Return whether a call with gradients is an evaluation that lacks `no_grad`, by the loop's habit so far."""
         return id(model) in self._in_training_mode and not is_training(model) and not self._trains_in_eval_mode
 
-    def _after_call(self, noted: _Call, *_: object) -> None:
+    def _after_call(self, noted: _FedCall, *_: object) -> None:
         noted.nodes = range(noted.nodes.start, _next_node_number())
         self._is_in_call = False
 
-    def _note_call(self, feed: OpenFeed, given: list[torch.Tensor]) -> _Call:
+    def _note_call(self, feed: OpenFeed, given: list[torch.Tensor]) -> _FedCall:
         with without_overrides():
             data = [tensor for tensor in given if tensor.grad_fn is None]
         if feed.calls and not data:
-            return _Call(Contents(), [])
+            return _FedCall(Contents(), [])
         inputs = contents_of(data[:1])
-        noted = _Call(inputs, self.pulls.find(contents_of(data) if data[1:] else inputs))
+        noted = _FedCall(inputs, self.pulls.find(contents_of(data) if data[1:] else inputs))
         feed.calls = [*feed.calls[:1], *feed.calls[1:][-_MOST_CALLS:], noted]
         return noted
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, FailFast, Field, ValidationError, mo
 from conformance.report.files import UsageError
 
 KIND = "hook-conformance record"
-RECORDER = "conformance.watching.recording.recorder:Recorder"
+RECORDER = "conformance.watching.recording.recorder:RecordWriter"
 SUFFIX = ".updates"
 """That of the file which each process leaves in the watcher's folder."""
 MOST_RANKS = 8
@@ -35,7 +35,7 @@ class Tensors(_Model):
         return self
 
 
-class Update(_Model):
+class RecordedUpdate(_Model):
     number: int = Field(ge=0)
     optimizer: int = Field(ge=0)
     """An index into the rank's `optimizers`."""
@@ -64,7 +64,7 @@ class Optimizer(_Model):
 class Rank(_Model):
     rank: int = Field(ge=0)
     optimizers: Annotated[list[Optimizer], FailFast()]
-    updates: Annotated[list[Update], FailFast()]
+    updates: Annotated[list[RecordedUpdate], FailFast()]
     """The last update of the run is always among them."""
 
     @model_validator(mode="after")

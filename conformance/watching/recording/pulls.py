@@ -24,7 +24,7 @@ _MOST_WAITING = 256
 
 
 @dataclass(eq=False)
-class LoaderPass:
+class RecordedPass:
     """One pass over a loader."""
 
     number: int
@@ -50,7 +50,7 @@ class Pulled:
 
     number: int
     """How many came before it, from any loader."""
-    source: LoaderPass
+    source: RecordedPass
     indices: tuple[int, ...]
     contents: Contents
     given: Contents
@@ -65,13 +65,16 @@ class Pulled:
 
 
 class Pulls:
-    """`before_drawing` is told a name for each moment at which a loader may draw its order or its workers' seeds."""
+    """Follows the batches that loaders give.
+
+    `before_drawing` is told a name for each moment at which a loader may draw its order or its workers' seeds.
+    """
 
     def __init__(self, before_drawing: Callable[[str], None], count_samples: Callable[[Any], int | None]) -> None:
         self.latest: Pulled | None = None
         self._before_drawing = before_drawing
         self._count_samples = count_samples
-        self._passes: WeakKeyDictionary[Any, LoaderPass] = WeakKeyDictionary()
+        self._passes: WeakKeyDictionary[Any, RecordedPass] = WeakKeyDictionary()
         self._numbers = count()
         self._waiting: deque[Pulled] = deque(maxlen=_MOST_WAITING)
         self._fresh: dict[str, Pulled] = {}
@@ -117,7 +120,7 @@ class Pulls:
             dataset = attributes_of(dataset).get("dataset")
         batch_size = settings.get("batch_size")
         has_workers = settings.get("num_workers", 0) != 0
-        begun = self._passes[iterator] = LoaderPass(
+        begun = self._passes[iterator] = RecordedPass(
             number=next(self._numbers),
             loader=class_name(dataset),
             samples=self._count_samples(dataset),
@@ -137,7 +140,7 @@ class Pulls:
         if earlier is not None and earlier.has_drawn:
             self._begin_pass(args, kwargs)
 
-    def _before_draw(self, args: Arguments, _: object) -> tuple[LoaderPass, int] | None:
+    def _before_draw(self, args: Arguments, _: object) -> tuple[RecordedPass, int] | None:
         current = self._passes.get(args[0])
         if current is None:
             return None
@@ -146,7 +149,7 @@ class Pulls:
             self._before_drawing(f"{current.loader} draws")
         return current, attributes_of(args[0]).get("_send_idx", 0)
 
-    def _after_draw(self, token: tuple[LoaderPass, int], drawn: Any, error: BaseException | None) -> None:
+    def _after_draw(self, token: tuple[RecordedPass, int], drawn: Any, error: BaseException | None) -> None:
         current, number = token
         if error is None:
             current.drawn[number] = _behind_subsets(indices_of(drawn, is_batched=current.is_batched), current.subsets)

@@ -12,7 +12,15 @@ import torch
 
 from conformance.watching.recording.digests import combine, summarize
 from conformance.watching.recording.follower import Follower, OpenFeed, Stepped
-from conformance.watching.recording.format import FIRST_UPDATES, MOST_PARTS, SUFFIX, Optimizer, Rank, Tensors, Update
+from conformance.watching.recording.format import (
+    FIRST_UPDATES,
+    MOST_PARTS,
+    SUFFIX,
+    Optimizer,
+    Rank,
+    RecordedUpdate,
+    Tensors,
+)
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.tensors import gradient_of
 from conformance.watching.sensors.bundle import Sensors
@@ -33,15 +41,15 @@ class _Window:
     loss: float = 0.0
 
 
-class Recorder(Follower):
+class RecordWriter(Follower):
     def __init__(self, context: Context, sensors: Sensors, folder: Path) -> None:
         super().__init__(context, sensors, folder)
         self._window = _Window()
         self._optimizers: list[Optimizer] = []
         self._indices: dict[tuple[int, int], int] = {}
         """By an optimizer's id and the number of its parameters, its place in that list."""
-        self._kept: list[Update] = []
-        self._latest: Update | None = None
+        self._kept: list[RecordedUpdate] = []
+        self._latest: RecordedUpdate | None = None
         self._stride = 1
         self._first_weights: Tensors | None = None
         self._next_save = 0.0
@@ -66,7 +74,7 @@ class Recorder(Follower):
         gradients = _measure([gradient_of(parameter) for parameter in stepped.parameters])
         weights = _measure(list(stepped.parameters))
         facts = [earlier and earlier.history, window.loss, rates, gradients.digests, weights.digests]
-        self._latest = Update(
+        self._latest = RecordedUpdate(
             number=0 if earlier is None else earlier.number + 1,
             optimizer=self._index_of(stepped),
             batch=_hexadecimal(window.batch),
@@ -93,7 +101,7 @@ class Recorder(Follower):
             partial.write_text(rank.model_dump_json(), encoding="utf-8")
             partial.replace(partial.with_suffix(SUFFIX))
 
-    def _keep(self, update: Update) -> None:
+    def _keep(self, update: RecordedUpdate) -> None:
         if update.number % self._stride:
             return
         self._kept.append(update)

@@ -37,7 +37,10 @@ def start_transit(tensor: torch.Tensor) -> Transit:
 
 
 class Courier:
-    """Parcels are delivered in the order in which they were sent: at once on the CPU, and otherwise at a later call."""
+    """Carries tensors' values to the host.
+
+    Parcels are delivered in the order in which they were sent: at once on the CPU, and otherwise at a later call.
+    """
 
     def __init__(self) -> None:
         self._under_way: deque[tuple[list[Transit], Deliver]] = deque()

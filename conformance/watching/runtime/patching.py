@@ -66,7 +66,10 @@ class _Parameters(NamedTuple):
 
 
 class _Wrapped(NamedTuple):
-    """It is held weakly, since a class that the program makes in a function may lead to a whole model."""
+    """A wrapper that is in place.
+
+    It is held weakly, since a class that the program makes in a function may lead to a whole model.
+    """
 
     owner: Callable[[], Any]
     name: str

@@ -47,7 +47,7 @@ class _Outer(NamedTuple):
 
 
 class Position:
-    """Only its methods change it."""
+    """The trainer's call, the run's counts and the rank. Only its methods change them."""
 
     def __init__(self) -> None:
         self.call: TrainerCall | None = None

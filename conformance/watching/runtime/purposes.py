@@ -9,7 +9,7 @@ import re
 from enum import Enum, auto
 from functools import lru_cache
 
-from spec.profiling.stacks import Call, own_calls
+from spec.profiling.stacks import StackEntry, own_calls
 from spec.profiling.statements import statements_of
 
 _WORD = re.compile(r"[A-Z]?[a-z]+")
@@ -48,7 +48,7 @@ def stated_purpose() -> Purpose:
     return Purpose.UNKNOWN
 
 
-def _is_around_training(call: Call) -> bool:
+def _is_around_training(call: StackEntry) -> bool:
     """Return whether a function holds the training too, so that its name says nothing of this call."""
     code = call.code
     is_a_test = code.co_name.startswith("test_") and os.path.basename(code.co_filename).startswith("test_")

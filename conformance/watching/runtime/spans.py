@@ -19,7 +19,10 @@ Fetching = tuple[str, bool, bool]
 
 
 class Spans:
-    """Outside any trainer's call, spans stand in one for the plain loop, from the first call seen to the last."""
+    """Opens and closes the profile's spans, on the watched thread.
+
+    Outside any trainer's call, spans stand in one for the plain loop, from the first call seen to the last.
+    """
 
     def __init__(self, stall_seconds: float) -> None:
         self.recorder = Recorder(stall_seconds=stall_seconds)

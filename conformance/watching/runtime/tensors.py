@@ -32,7 +32,10 @@ _is_cuda = class_attribute(torch.Tensor, "is_cuda").__get__
 
 
 class Stamp(NamedTuple):
-    """It changes when a tensor is replaced or changed in place, except through `.data` or by a CUDA graph."""
+    """The identity and the version of a tensor.
+
+    It changes when a tensor is replaced or changed in place, except through `.data` or by a CUDA graph.
+    """
 
     identity: int
     version: int
@@ -47,7 +50,9 @@ def first_tensor(value: Any, depth: int = 3) -> torch.Tensor | None:
         return value  # type: ignore[no-any-return]
     if is_a(value, UserDict):
         value = attributes_of(value).get("data")
-    for part in islice(parts_of(value) or (), MOST_PARTS) if depth else ():
+    if not depth:
+        return None
+    for part in islice(parts_of(value) or (), MOST_PARTS):
         if (found := first_tensor(part, depth - 1)) is not None:
             return found
     return None

@@ -46,7 +46,10 @@ class _Zeroing(NamedTuple):
 
 
 class BackwardSensor:
-    """It wraps the engine's entry, so `Tensor.backward` and `torch.autograd.backward` stay the functions they are."""
+    """Times backward passes and `zero_grad`, and emits what they do to the gradients.
+
+    It wraps the engine's entry, so `Tensor.backward` and `torch.autograd.backward` stay the functions they are.
+    """
 
     def __init__(
         self,

@@ -24,7 +24,7 @@ from conformance.watching.sensors.updaters import Updaters
 
 
 class Sensors:
-    """`engines` grows as the program imports libraries."""
+    """One of each sensor. `engines` grows as the program imports libraries."""
 
     def __init__(self, context: Context, engines: Sequence[Engine]) -> None:
         self._context = context

@@ -18,7 +18,7 @@ class Kept(NamedTuple):
 
 
 @dataclass
-class Layout:
+class EngineLayout:
     """How engines have laid a model out. Each fills in what it knows."""
 
     kept: list[Kept] = field(default_factory=list)
@@ -39,7 +39,7 @@ class Engine:
         """Return the user's model, if this module is the library's wrapper around it."""
         return None
 
-    def describe(self, modules: Iterable[torch.nn.Module], layout: Layout) -> None:
+    def describe(self, modules: Iterable[torch.nn.Module], layout: EngineLayout) -> None:
         """Add to `layout` what the library has done to a model with these modules, wrappers included."""
 
     def tells_mode_of(self, model: torch.nn.Module) -> bool:

@@ -10,7 +10,7 @@ from conformance.watching.sensors.updaters import Tracked
 
 
 @dataclass(frozen=True)
-class Part:
+class EvalPart:
     """The parameters of a part that take gradients."""
 
     label: str
@@ -28,14 +28,14 @@ class EvalParts:
         self.unfed: frozenset[str] = frozenset()
         """Those that got no gradients in this epoch, as a teacher under `no_grad` does not."""
         self.changes = 0
-        self._waiting: dict[str, Part] = {}
+        self._waiting: dict[str, EvalPart] = {}
 
     @property
     def is_waiting(self) -> bool:
         """Whether a part has run in eval mode, and no backward pass has reached it yet."""
         return bool(self._waiting)
 
-    def note_forward(self, parts: list[Part]) -> None:
+    def note_forward(self, parts: list[EvalPart]) -> None:
         self._waiting.update((part.label, part) for part in parts)
         forget_oldest(self._waiting)
 

@@ -18,7 +18,7 @@ from conformance.watching.runtime.tensors import (
     read_if_zero,
     version_of,
 )
-from conformance.watching.sampling import Allowance
+from conformance.watching.sampling import ReadAllowance
 from conformance.watching.sensors.eval_parts import EvalParts
 from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.movement import Move, Movement
@@ -49,7 +49,7 @@ class Gradients:
         self._hidden: set[int] = set()
         """The numbers of the updaters whose gradients an engine has put aside."""
         self._latest_applied: list[Followed] = []
-        self._reads_of_altered = Allowance(_READS_OF_ALTERED)
+        self._reads_of_altered = ReadAllowance(_READS_OF_ALTERED)
         self._fed_at = ""
         self._cleared_at = ""
 
@@ -188,8 +188,10 @@ class Gradients:
 
     def find_stale(self) -> set[int]:
         """Return the parameters that still hold a gradient which an update has applied."""
-        stale = set()
-        for tracked in self._updaters.awake.values() if self.is_following else ():
+        stale: set[int] = set()
+        if not self.is_following:
+            return stale
+        for tracked in self._updaters.awake.values():
             self._give_up_on_altered(tracked)
             for followed in tracked.followed:
                 if followed.gradient_was_applied and not followed.is_written_unseen and not self._is_zeroed(followed):
@@ -211,20 +213,21 @@ class Gradients:
         self._fed_at = place
         self.unstepped = {key: tracked for key, tracked in self.unstepped.items() if key in self._updaters.awake}
         found = {}
-        for tracked in list(self._updaters.awake.values()) if self.is_following else ():
-            fed = []
-            was_hidden = tracked.number in self._hidden
-            for followed in tracked.followed:
-                tensor = followed.tensor()
-                stamp = None if tensor is None else gradient_stamp(tensor)
-                if tensor is not None and stamp is not None and (was_hidden or stamp != followed.gradient):
-                    followed.gradient = stamp
-                    followed.version = version_of(tensor)
-                    followed.gradient_was_applied = False
-                    fed.append(followed)
-            if fed and not has_failed:
-                found[tracked] = fed
-                self._feed(tracked, fed)
+        if self.is_following:
+            for tracked in list(self._updaters.awake.values()):
+                fed = []
+                was_hidden = tracked.number in self._hidden
+                for followed in tracked.followed:
+                    tensor = followed.tensor()
+                    stamp = None if tensor is None else gradient_stamp(tensor)
+                    if tensor is not None and stamp is not None and (was_hidden or stamp != followed.gradient):
+                        followed.gradient = stamp
+                        followed.version = version_of(tensor)
+                        followed.gradient_was_applied = False
+                        fed.append(followed)
+                if fed and not has_failed:
+                    found[tracked] = fed
+                    self._feed(tracked, fed)
         self._hidden.clear()
         return found
 
@@ -244,18 +247,19 @@ class Gradients:
         """Take the gradients as they stand after calls that were only timed. Return those that were just fed."""
         found = {}
         self._hidden.clear()
-        for tracked in list(self._updaters.awake.values()) if self.is_following else ():
-            self.movement.forget_backward(tracked)
-            for followed in tracked.followed:
-                if (tensor := followed.tensor()) is not None:
-                    followed.version = version_of(tensor)
-                    followed.gradient = gradient_stamp(tensor)
-                    followed.gradient_was_applied = followed.gradient is not None and tracked.number == stepped_last
-                    followed.applied_values = None
-            fed = [followed for followed in tracked.followed if followed.gradient and followed.has_had_gradient]
-            if fed and was_fed_last and tracked.steps:
-                found[tracked] = fed
-                self._feed(tracked, fed)
+        if self.is_following:
+            for tracked in list(self._updaters.awake.values()):
+                self.movement.forget_backward(tracked)
+                for followed in tracked.followed:
+                    if (tensor := followed.tensor()) is not None:
+                        followed.version = version_of(tensor)
+                        followed.gradient = gradient_stamp(tensor)
+                        followed.gradient_was_applied = followed.gradient is not None and tracked.number == stepped_last
+                        followed.applied_values = None
+                fed = [followed for followed in tracked.followed if followed.gradient and followed.has_had_gradient]
+                if fed and was_fed_last and tracked.steps:
+                    found[tracked] = fed
+                    self._feed(tracked, fed)
         return found
 
     # Updates.
@@ -272,22 +276,23 @@ class Gradients:
         repeated = []
         is_proven = True
         is_written = False
-        for followed in applied if self.is_following else ():
-            tensor = followed.tensor()
-            if tensor is None or followed.is_written_unseen:
-                continue
-            if followed.reads.left > 0:
-                is_comparable = followed.applied_values is not None and gradient_stamp(tensor) == followed.gradient
-                if is_comparable and self._context.sampling.may_read(followed.reads):
-                    now = read(copy_some_values(gradient_of(tensor)))
-                    if not any(now):
-                        continue
-                    is_written |= differ(read(followed.applied_values), now)
-                elif self._is_zeroed(followed):
+        if self.is_following:
+            for followed in applied:
+                tensor = followed.tensor()
+                if tensor is None or followed.is_written_unseen:
                     continue
-                else:
-                    is_proven = False
-            repeated.append(followed.number)
+                if followed.reads.left > 0:
+                    is_comparable = followed.applied_values is not None and gradient_stamp(tensor) == followed.gradient
+                    if is_comparable and self._context.sampling.may_read(followed.reads):
+                        now = read(copy_some_values(gradient_of(tensor)))
+                        if not any(now):
+                            continue
+                        is_written |= differ(read(followed.applied_values), now)
+                    elif self._is_zeroed(followed):
+                        continue
+                    else:
+                        is_proven = False
+                repeated.append(followed.number)
         if repeated and len(self._repeating) < KEPT:
             self._repeating.add(tracked.number)
         if not is_written:

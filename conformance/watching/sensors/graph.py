@@ -9,7 +9,10 @@ from conformance.watching.runtime.tensors import leaves_of
 
 
 class Graph:
-    """It is walked only if someone asks for its leaves. Keep it no longer than the backward pass's own call."""
+    """Finds the tensors on which a backward pass leaves gradients.
+
+    It is walked only if someone asks for its leaves. Keep it no longer than the backward pass's own call.
+    """
 
     def __init__(self, roots: Any) -> None:
         self._roots = roots

@@ -36,7 +36,10 @@ class HandTiming:
         self._is_attached = False
 
     def after_backward(self, fed: Tracked | None) -> None:
-        """`fed` is an updater that this backward pass has fed, and that has never stepped."""
+        """Time the update by hand that may follow.
+
+        `fed` is an updater that this backward pass has fed, and that has never stepped.
+        """
         self._fed = fed
         if fed is None:
             return

@@ -9,7 +9,7 @@ from spec.profiling.loaders import Meter
 
 
 class Listener:
-    """It must keep none of the program's objects. This base class hears nothing."""
+    """Is told what the sensors see, and must keep none of the program's objects. This base class ignores it all."""
 
     wants_input = False
     """Whether to call `before_forward`. Testing it is quicker than that call."""

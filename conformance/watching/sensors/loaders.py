@@ -192,8 +192,9 @@ class LoaderSensor:
         opened.pulled_at = position.batches
         if opened.pulled == 1:
             self.end_abandoned()  # The iterator that this one replaces has been let go by now.
-            for act in self._on_new_epoch if opened.is_trained or opened.source.trained_passes else ():
-                act()
+            if opened.is_trained or opened.source.trained_passes:
+                for act in self._on_new_epoch:
+                    act()
         self.current = self._latest = opened
         if opened.is_listened_to:
             opened.is_listened_to = self.listener.batch_pulled(opened, batch)

@@ -6,14 +6,17 @@ import torch
 
 from conformance.watching.sensors.graph import Graph
 from conformance.watching.sensors.models import Slot
-from conformance.watching.sensors.updaters import Held, Tracked, Updaters
+from conformance.watching.sensors.updaters import HeldParameter, Tracked, Updaters
 
 _PASSES_TO_SHOW = 8
 """If no update has shown after so many backward passes, the graphs are left alone."""
 
 
 class LooseTensors:
-    """Only a graph leads to such tensors, so they are held, and looked at, for the length of each backward pass."""
+    """Stands in for a model that holds the graph's leaves.
+
+    Only a graph leads to such tensors, so they are held, and looked at, for the length of each backward pass.
+    """
 
     def __init__(self, updaters: Updaters) -> None:
         self._updaters = updaters
@@ -40,8 +43,10 @@ class LooseTensors:
             self._updaters.put_to_sleep(self._tracked)
         self._in_reach = {}
 
-    def _list(self) -> list[Held]:
-        return [Held(tensor, Slot(ref(self), LooseTensors._find, key)) for key, tensor in self._in_reach.items()]
+    def _list(self) -> list[HeldParameter]:
+        return [
+            HeldParameter(tensor, Slot(ref(self), LooseTensors._find, key)) for key, tensor in self._in_reach.items()
+        ]
 
     def _find(self, key: int) -> torch.Tensor | None:
         return self._in_reach.get(key)

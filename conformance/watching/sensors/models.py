@@ -12,7 +12,7 @@ from conformance.watching.bounds import forget_oldest
 from conformance.watching.runtime.static import attributes_of, class_name, is_a
 from conformance.watching.runtime.tensors import learns
 from conformance.watching.runtime.torch_private import CHILDREN, COMPILED_MODULE, PARAMETERS
-from conformance.watching.sensors.engines import Engine, Layout
+from conformance.watching.sensors.engines import Engine, EngineLayout
 from conformance.watching.sensors.listener import Listener
 
 _MOST_MODELS = 256
@@ -148,7 +148,7 @@ class Models:
 
     def parameters_of(self, outermost: nn.Module) -> list[Named]:
         """Return a model's parameters as optimizers hold them, whatever an engine has put in their place."""
-        layout = Layout()
+        layout = EngineLayout()
         if self._engines:
             with_wrappers = [module for _, module in modules_of(outermost)]
             for engine in self._engines:

@@ -25,14 +25,14 @@ from conformance.watching.runtime.torch_private import (
     never_compile,
 )
 from conformance.watching.sensors.engines import Engine
-from conformance.watching.sensors.eval_parts import EvalParts, Part
+from conformance.watching.sensors.eval_parts import EvalPart, EvalParts
 from conformance.watching.sensors.gradients import Gradients
 from conformance.watching.sensors.listener import Listener
 from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.models import Models, Named, children_of, is_training, modules_of, settings_of
 from conformance.watching.sensors.modes import read_modes, trains_only_a_head
 from conformance.watching.sensors.optimizers import OptimizerSensor
-from conformance.watching.sensors.updaters import Held, Tracked, Updaters
+from conformance.watching.sensors.updaters import HeldParameter, Tracked, Updaters
 from spec.profiling.patches import looking_like
 
 _RESCAN_EVERY = 512
@@ -51,7 +51,7 @@ class _Scan:
     mode: Mode
     members: frozenset[int]
     updaters: list[Tracked]
-    parts_in_eval_mode: list[Part]
+    parts_in_eval_mode: list[EvalPart]
 
 
 @dataclass(slots=True)
@@ -256,8 +256,9 @@ class ModuleSensor:
         self._models.note_wrapper(outermost)
         model = self._models.unwrap(outermost)
         if call is not None and model is call.model and not call.step_stage:
-            for tracked in self._scan(outermost).updaters if self._models.hides_gradients else ():
-                self._gradients.look_away(tracked)
+            if self._models.hides_gradients:
+                for tracked in self._scan(outermost).updaters:
+                    self._gradients.look_away(tracked)
             return None  # Lightning reaches a step through the wrapper's call.
         scan = None if call is None or call.model is None else self._scan(call.model)
         if scan is None or id(model) not in scan.members:
@@ -393,17 +394,17 @@ class ModuleSensor:
             for tracked in owners:
                 in_eval.setdefault(tracked.number, label)
             tensors = [tensor for named in own for tensor in (named.parameter, named.stand_in) if tensor is not None]
-            parts.append(Part(label, frozenset(map(id, tensors)), tuple(named.slot for named in own)))
+            parts.append(EvalPart(label, frozenset(map(id, tensors)), tuple(named.slot for named in own)))
             switched, place = self._eval_called_at.get(id(module), (type(None), ""))
             called_at = called_at or (place if switched() is module else "")
         mode = Mode(id(model), in_eval, modes.in_training, modes.has_layer_in_training, modes.matters, called_at)
         members = frozenset(id(module) for _, module in modules_of(model))
         return _Scan(ref(model), self._scan_key(model), mode, members, updaters_of(learning), parts)
 
-    def _parameters_in_slots(self, model: nn.Module) -> list[Held]:
+    def _parameters_in_slots(self, model: nn.Module) -> list[HeldParameter]:
         parameters = self._models.parameters_of(model)
         found = {id(named.parameter): named for named in parameters if named.slot.tensor() is named.parameter}
-        return [Held(named.parameter, named.slot) for named in found.values()]
+        return [HeldParameter(named.parameter, named.slot) for named in found.values()]
 
 
 def _is_measuring_statistics() -> bool:

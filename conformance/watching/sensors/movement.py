@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from conformance.watching.runtime.tensors import copy_some_values, differ, gradient_of, gradient_stamp, read, version_of
-from conformance.watching.sampling import Allowance, Sampling
+from conformance.watching.sampling import ReadAllowance, Sampling
 from conformance.watching.sensors.updaters import Followed, Tracked, Updaters
 
 _FIRST_PASSES = 4
@@ -45,7 +45,7 @@ class _Copy(NamedTuple):
 class _Trace:
     """One updater's weights since its latest backward pass."""
 
-    reads: Allowance
+    reads: ReadAllowance
     fed: list[Followed] = field(default_factory=list)
     """Empty once the backward pass is accounted for."""
     copies: list[_Copy] = field(default_factory=list)
@@ -67,7 +67,7 @@ class Movement:
     def _trace_of(self, tracked: Tracked) -> _Trace:
         trace = self._traces.get(tracked)
         if trace is None:
-            trace = self._traces[tracked] = _Trace(Allowance(_READS))
+            trace = self._traces[tracked] = _Trace(ReadAllowance(_READS))
         return trace
 
     def note_backward(self, tracked: Tracked, fed: list[Followed], *, ran_in_eval_mode: bool) -> None:
@@ -77,7 +77,7 @@ class Movement:
         # Gradients in eval mode may be measured as well as applied, so the loop's habit is no guide.
         if ran_in_eval_mode and tracked.updates > tracked.steps and trace.reads.left <= 0 < trace.second_looks:
             trace.second_looks -= 1
-            trace.reads = Allowance(2)
+            trace.reads = ReadAllowance(2)
         trace.fed = fed
         trace.passes += 1
         trace.passes_since_update += 1
@@ -94,7 +94,7 @@ class Movement:
             trace.copies.append(_Copy(copy_some_values(tensor), copy_some_values(gradient)))
 
     def note_step(self, tracked: Tracked) -> None:
-        """An optimizer's step accounts for the backward passes before it."""
+        """Take note of an optimizer's step, which accounts for the backward passes before it."""
         trace = self._trace_of(tracked)
         trace.reads.left = min(trace.reads.left, _READS_OF_A_STEPPING_OPTIMIZER)
         trace.fed = []

@@ -97,7 +97,9 @@ def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[En
 def _samplers(sampler: Any, dataset: Any, depth: int = 4) -> Iterator[Any]:
     """Yield a sampler and those inside it."""
     yield sampler
-    for name, held in list(attributes_of(sampler).items()) if depth else ():
+    if not depth:
+        return
+    for name, held in list(attributes_of(sampler).items()):
         if "sampler" in name and _has_method(held, "__iter__"):
             yield from _samplers(held, dataset, depth - 1)
         elif name == "dataset" and held is not dataset:  # Lightning keeps the user's in a stand-in for the dataset.

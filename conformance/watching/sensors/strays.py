@@ -18,7 +18,7 @@ from conformance.watching.runtime.tensors import (
     shape_of,
     version_of,
 )
-from conformance.watching.sampling import FIRST_SEARCHES, Allowance
+from conformance.watching.sampling import FIRST_SEARCHES, ReadAllowance
 from conformance.watching.sensors.graph import Graph
 from conformance.watching.sensors.models import Models, Named, Slot, is_training
 from conformance.watching.sensors.updaters import Updaters
@@ -35,7 +35,7 @@ class _Seen:
     gradient: Stamp | None
     version: int
     values: torch.Tensor | None
-    reads: Allowance
+    reads: ReadAllowance
     sightings: int = 0
     is_changed: bool = False
     engines_slot: Slot | None = None
@@ -103,7 +103,7 @@ class Strays:
             stray = Stray(next(self._numbers), named.name, not is_training(named.module), is_of_batch_norm)
         is_in_its_slot = named is not None and named.stand_in is None and named.slot.tensor() is tensor
         slot = named.slot if named is not None and is_in_its_slot else None
-        seen = _Seen(stray, slot, None, version_of(tensor), copy_some_values(tensor), Allowance(len(_COMPARED_AT)))
+        seen = _Seen(stray, slot, None, version_of(tensor), copy_some_values(tensor), ReadAllowance(len(_COMPARED_AT)))
         if named is not None and named.stand_in is not None:
             seen.engines_slot = named.slot
         return seen

@@ -14,7 +14,7 @@ from torch.nn.parameter import UninitializedParameter
 from conformance.watching.events import Updater
 from conformance.watching.runtime.static import attributes_of, class_name, is_a
 from conformance.watching.runtime.tensors import Stamp, gradient_stamp, learns, version_of
-from conformance.watching.sampling import Allowance
+from conformance.watching.sampling import ReadAllowance
 from conformance.watching.sensors.listener import Listener
 from conformance.watching.sensors.models import Slot
 
@@ -28,14 +28,14 @@ _PASSES_TO_WAIT = 128
 """For the backward pass that belongs to a forward pass. An ensemble may run all its forward passes first."""
 
 
-class Held(NamedTuple):
+class HeldParameter(NamedTuple):
     """A parameter, and where to find it again."""
 
     tensor: torch.Tensor
     slot: Slot
 
 
-Lister = Callable[[Any], list[Held]]
+Lister = Callable[[Any], list[HeldParameter]]
 """Returns the parameters that an optimizer or a model holds."""
 
 
@@ -60,12 +60,11 @@ class Followed:
     """Some of the gradient's values at the latest update."""
     is_written_unseen: bool = False
     """Its gradient has changed without a rise of the version counter."""
-    reads: Allowance = field(default_factory=lambda: Allowance(_READS))
+    reads: ReadAllowance = field(default_factory=lambda: ReadAllowance(_READS))
 
     def tensor(self) -> torch.Tensor | None:
         """Return the parameter, unless it is gone or has been replaced."""
-        holder, read, key = self.slot
-        tensor = None if (alive := holder()) is None else read(alive, key)
+        tensor = self.slot.tensor()
         return tensor if id(tensor) == self.identity else None
 
 
@@ -127,11 +126,11 @@ class Step:
     has_inner_step: bool = False
 
 
-def parameters_of_optimizer(optimizer: Any) -> list[Held]:
+def parameters_of_optimizer(optimizer: Any) -> list[HeldParameter]:
     optimizer = innermost(optimizer)
     holder = ref(optimizer)
     return [
-        Held(tensor, Slot(holder, _parameter_at, (group_index, index)))
+        HeldParameter(tensor, Slot(holder, _parameter_at, (group_index, index)))
         for group_index, group in enumerate(groups_of(optimizer))
         for index, tensor in enumerate(group.get("params", ()))
     ]
@@ -163,7 +162,7 @@ def _parameter_at(optimizer: Any, place: tuple[int, int]) -> torch.Tensor | None
 
 
 class Updaters:
-    """No method's cost grows with the number of updaters that are out of use."""
+    """The run's updaters. No method's cost grows with the number of those that are out of use."""
 
     def __init__(self) -> None:
         self.listener = Listener()
@@ -346,6 +345,6 @@ class Updaters:
             self.awake = {key: tracked for key, tracked in awake if tracked.awake_until >= self._passes}
 
 
-def _spread(held: list[Held]) -> list[Held]:
+def _spread(held: list[HeldParameter]) -> list[HeldParameter]:
     places = {round(step * (len(held) - 1) / (_FOLLOWED - 1)) for step in range(_FOLLOWED)} if held else ()
     return [held[place] for place in sorted(places)]
