@@ -49,7 +49,7 @@ class Size(NamedTuple):
 
 SIZES = {
     "tiny": Size(epochs=100, steps_per_turn=STEPS, rounds=3),
-    "20 ms": Size(epochs=12, steps_per_turn=2, rounds=1, seconds_of_products=0.0185),
+    "20 ms": Size(epochs=28, steps_per_turn=2, rounds=1, seconds_of_products=0.0185),
     "2,000 tensors": Size(epochs=12, steps_per_turn=1, rounds=2, layers=1000),
 }
 

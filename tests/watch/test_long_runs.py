@@ -106,6 +106,33 @@ def test_a_part_that_is_thawed_in_the_last_epoch_needs_an_optimizer(is_added, id
     assert_finds(watched(program), *ids)
 
 
+def test_a_mode_that_is_assigned_after_many_epochs_is_found():
+    def program():
+        model, loader = network(), batches(4)
+        optimizer = SGD(model.parameters(), 0.01)
+        for epoch in range(22):
+            for module in model.modules():
+                module.training = epoch < 20
+            for batch in loader:
+                step(model, optimizer, batch)
+
+    assert ", epoch 20, step 40: " in with_status(watched(program).report, "fail")["effects/training_mode"]
+
+
+def test_dropout_that_is_turned_on_to_sample_predictions_gets_no_note():
+    def program():
+        model = network()
+        train(model, SGD(model.parameters(), 0.01), batches())
+        model.eval()[1].train()
+        with torch.no_grad():
+            for inputs, _ in batches(6):
+                model(inputs), model(inputs), model(inputs)
+
+    (result,) = [result for result in watched(program).report.results if result.id == "effects/evaluation_mode"]
+    assert result.status == "pass"
+    assert not result.has_note
+
+
 def test_a_model_is_not_scanned_again_for_a_switch_that_changes_nothing():
     class Counted(torch.nn.Linear):
         scans = 0

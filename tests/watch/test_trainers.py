@@ -56,6 +56,12 @@ def halve(self, batch, dataloader_idx):
     return [batch[0] / 2, batch[1]]
 
 
+def moves_its_last_batch(self, batch, batch_idx):
+    if (self.current_epoch, batch_idx) == (1, 3):
+        self.transfer_batch_to_device(batch, self.device, 0)
+    return self.loss(batch)
+
+
 def scheduled(self):
     optimizer = SGD(self.parameters(), 0.1)
     return [optimizer], [lr_scheduler.StepLR(optimizer, 1)]
@@ -91,6 +97,10 @@ MODULES = {
             "on_after_batch_transfer": halve,
             "training_step": lambda self, batch: self.loss(self.on_after_batch_transfer(batch, 0)),
         },
+        ["transfer/once"],
+    ),
+    "transfer_is_repeated_late": (
+        {"transfer_batch_to_device": lambda self, batch, *_: batch, "training_step": moves_its_last_batch},
         ["transfer/once"],
     ),
     "transfer_is_shadowed": (

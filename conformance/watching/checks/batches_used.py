@@ -85,16 +85,15 @@ class BatchesUsed(Check):
     def _pull(self, event: Pull) -> None:
         if event is self._routine[self._beat]:
             self._beat = 1
-            return
-        if self._routine is _NO_ROUTINE and self._has_found_routine(event):
-            self._routine = tuple(self._cycle)
+        elif self._begins_routine(event):
+            self._routine = self._cycle
+            self._cycle = []
             self._beat = 1
-            return
-        cycle = self._cycle
-        self._leave_routine()
-        self._cycle_before = cycle
-        self._cycle = [event]
-        self._count_pull(event)
+        else:
+            self._cycle_before = self._cycle
+            self._leave_routine()
+            self._cycle = [event]
+            self._count_pull(event)
 
     @on(BatchUse)
     def _use(self, event: BatchUse) -> None:
@@ -107,13 +106,13 @@ class BatchesUsed(Check):
             self._cycle.append(event)
         self._count_use(event)
 
-    def _has_found_routine(self, event: Pull) -> bool:
-        """Return whether this pull begins a third cycle alike, each of which has used one batch and no other's."""
-        account = self._pulled_last
+    def _begins_routine(self, event: Pull) -> bool:
+        """Return whether this pull begins a third cycle alike, each of which uses one batch and no other loader's."""
+        account = self._accounts.get(event.loader)
         cycle = self._cycle
-        if account is None or not 1 < len(cycle) <= _LONGEST_CYCLE or event is not cycle[0] or event.is_none:
+        if account is None or account.most_uses != 1 or event.is_none:
             return False
-        if account.loader is not event.loader or account.most_uses != 1 or cycle != self._cycle_before:
+        if not 1 < len(cycle) <= _LONGEST_CYCLE or event is not cycle[0] or cycle != self._cycle_before:
             return False
         return not any(other.held for other in self._accounts.values() if other is not account)
 
@@ -124,8 +123,6 @@ class BatchesUsed(Check):
                 self._count_pull(event)
             elif event is not None:
                 self._count_use(event)
-        if self._routine is not _NO_ROUTINE:
-            self._cycle.clear()
         self._routine = _NO_ROUTINE
         self._beat = 0
         self._cycle = []

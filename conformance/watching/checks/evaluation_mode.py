@@ -19,6 +19,8 @@ class _Suspect:
     may_be_meant: bool
     """The user has asked for training mode since the last update, as for dropout at prediction."""
     is_meant: bool = False
+    is_sampling: bool = False
+    """Single layers are on, and one input goes through repeatedly. That is dropout at prediction, beyond doubt."""
 
 
 class EvaluationMode(Check):
@@ -64,6 +66,7 @@ class EvaluationMode(Check):
             suspect = self._outside_passes.setdefault(_NO_LOADER, suspect)
             suspect.is_meant |= self._evaluations_without_loader > self._updates / 2  # So does one at every step.
         is_partly_in_training = not event.mode.in_training
+        suspect.is_sampling |= is_partly_in_training and event.is_repeat
         may_train_unseen = event.stage is None and event.has_grad and not self._updates
         suspect.is_meant |= event.stage == "predict" or is_partly_in_training or event.is_repeat or may_train_unseen
         if not event.has_grad or suspect is not first:  # Every training epoch begins with one such call.
@@ -99,6 +102,8 @@ class EvaluationMode(Check):
 
     def _judge(self, suspect: _Suspect) -> None:
         self.observed = True
+        if suspect.is_sampling:
+            return
         self.report(suspect.seen, suspect.when, is_note=suspect.is_meant or suspect.may_be_meant)
         if suspect.may_be_meant and not suspect.is_meant:
             self._excused = suspect

@@ -75,7 +75,10 @@ class OptimizerKept(Check):
             forget_oldest(self._successions)
 
     def _take_over(self, succession: _Succession, event: Census) -> None:
-        """Meta-learning and adaptation put weights back between their steps, often without a load."""
+        """Count a new optimizer for the same weights.
+
+        Meta-learning and adaptation put weights back between their steps, often without a load.
+        """
         earlier = succession.latest
         found = self._before_first_step
         goes_on = earlier.updates == 1 and found is not None and found.norms == earlier.norms

@@ -60,7 +60,10 @@ class ParametersOptimized(Check):
         forget_oldest(self._suspects, KEPT)
 
     def _judge_renewal(self, event: GraphSearch) -> None:
-        """Copies that are adapted to a task, as in meta-learning, are new too, but they change or come twice."""
+        """Note parameters that each step makes anew.
+
+        Copies that are adapted to a task, as in meta-learning, are new too, but they change or come twice.
+        """
         are_new = bool(event.strays) and not any(stray.number in self._suspects for stray in event.strays)
         self._has_adopted |= bool(event.adopted)
         self._renewals = self._renewals + 1 if are_new and self._updates > self._searched_after else 0

@@ -136,10 +136,10 @@ class Gauges(Listener):
     def before_switch(self, module: nn.Module, *, training: bool) -> None:
         self._parts.note_switch(module, training=training)
 
-    def metric_made(self, metric: Any) -> None:
+    def metric_made(self, metric: object) -> None:
         self._metrics.note_made(metric)
 
-    def before_compute(self, metric: Any) -> None:
+    def before_compute(self, metric: object) -> None:
         self._metrics.before_compute(metric, self._sensors.loaders.current)
 
     def before_backward(self, roots: Any) -> None:

@@ -13,7 +13,7 @@ _RESETTING = ("zero_", "fill_", "reset", "clear")
 
 def changed_name(node: ast.AST) -> str:
     """Return the variable that a statement assigns, or that a call collects a value in."""
-    target = None
+    target: ast.expr | None = None
     if isinstance(node, ast.AugAssign):
         target = node.target
     elif isinstance(node, ast.Assign):

@@ -26,10 +26,10 @@ class Listener:
     def before_switch(self, module: nn.Module, *, training: bool) -> None:
         """The program calls `train()` or `eval()` of this very module. Later calls that change nothing are left out."""
 
-    def metric_made(self, metric: Any) -> None:
+    def metric_made(self, metric: object) -> None:
         """A torchmetrics object is being made or copied."""
 
-    def before_compute(self, metric: Any) -> None:
+    def before_compute(self, metric: object) -> None:
         """A torchmetrics object is about to compute the value of all that it holds."""
 
     def before_backward(self, roots: Any) -> None:

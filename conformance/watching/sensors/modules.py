@@ -125,7 +125,7 @@ class ModuleSensor:
         # Torch's own `__call__` only chooses what to call. Doing that here keeps the stack as deep as it would be.
         is_torchs = original is vars(nn.Module).get(MODULE_CALL) and "__wrapped__" not in vars(original)
 
-        def call(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        def call(self: Any, *args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling():
                 return original(self, *args, **kwargs)
             if not is_torchs:
