@@ -2,7 +2,6 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Mapping
-from functools import cache
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -10,24 +9,13 @@ _SYNONYMS = {"val": "validation", "valid": "validation", "begin": "start"}
 _MOST_WRAPPERS = 16
 
 
-@cache
-def load_matcher() -> tuple[Any, Any]:
-    """Import and return RapidFuzz's `fuzz` and `process`. A program without mistakes need not."""
-    from rapidfuzz import fuzz, process
-
-    return fuzz, process
-
-
 def closest(word: str, known: Iterable[str], *, count: int = 1, cutoff: float = 0.6) -> list[str]:
-    """Up to `count` of the `known` names that are at least `cutoff` alike to `word`, the likeliest first."""
-    fuzz, process = load_matcher()
-    # The quick score is never below difflib's, which is the better judge of names but too slow for a long list.
-    near = process.extract(word, list(known), scorer=fuzz.ratio, limit=count + 5, score_cutoff=100 * cutoff - 0.01)
-    return difflib.get_close_matches(word, [name for name, _, _ in near], count, cutoff)
+    """Return up to `count` of the `known` names that are at least `cutoff` alike to `word`, the likeliest first."""
+    return difflib.get_close_matches(word, known, count, cutoff)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence to add to a message, with its leading space, or nothing if no name is close."""
+    """Return a sentence to add to a message, with its leading space, or nothing if no name is close."""
     return "".join(f" Did you mean {name!r}?" for name in closest(word, known))
 
 

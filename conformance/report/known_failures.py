@@ -19,6 +19,8 @@ ENTRY_LIMIT = 5000
 ID_LIMIT = 1000
 # Keeping comments takes a parser that needs a hundred times the text's size.
 _UPDATE_MEBIBYTES, _UPDATE_LINES = 2, 100_000
+_MOST_HINTS = 20
+"""Each compares an id with those of all the checks, and a file may have thousands that are stale."""
 _GLOB = re.compile(r"[*?[]")
 _SHAPE = 'Write each entry as a [[failure]] table with id = "..." and reason = "...".'
 
@@ -53,8 +55,8 @@ class KnownFailures:
 
     def refuse_unknown_ids(self) -> None:
         for number, entry in enumerate(self._entries, start=1):
-            if not entry.checks and self._problem(entry, {}):
-                raise UsageError(f"{self._path}, entry {number} ({entry.pattern}): {self._problem(entry, {})}")
+            if not entry.checks and (problem := self._problem(entry, {})):
+                raise UsageError(self._describe(number, entry, problem))
 
     def apply(self, report: Report) -> Report:
         """The report with listed failures marked `known`, and with what is wrong with the list."""
@@ -71,7 +73,7 @@ class KnownFailures:
         problems: list[str] = []
         for number, entry in enumerate(self._entries, start=1):
             if problem := self._problem(entry, by_id):
-                problems.append(f"{self._path}, entry {number} ({entry.pattern}): {problem}")
+                problems.append(self._describe(number, entry, problem, with_hint=len(problems) < _MOST_HINTS))
         return report.model_copy(update={"results": results, "known_failure_problems": tuple(problems)})
 
     def update(self, report: Report) -> None:
@@ -111,14 +113,21 @@ class KnownFailures:
         except TOMLKitError as error:
             raise UsageError(f"{self._path} is not valid TOML: {error}") from None
 
+    def _describe(self, number: int, entry: Entry, problem: str, *, with_hint: bool = True) -> str:
+        described = f"{self._path}, entry {number} ({entry.pattern}): {problem}"
+        if entry.checks:
+            return described
+        if with_hint and (close := closest(entry.pattern, self._check_ids)):
+            return f"{described} Did you mean {close[0]}?"
+        return f"{described} Remove it."
+
     def _problem(self, entry: Entry, results: dict[str, Result]) -> str | None:
         if entry.pattern.startswith(EXPLORED) != self._explored:
             return None
         if not entry.checks and self._explored and _GLOB.search(entry.pattern):
             return None  # Another seed may find what it is for.
         if not entry.checks:
-            close = closest(entry.pattern, self._check_ids)
-            return "stale, since no check has this id." + (f" Did you mean {close[0]}?" if close else " Remove it.")
+            return "stale, since no check has this id."
         judged = [results[check] for check in entry.checks if check in results]
         if passed := [result.id for result in judged if result.status is Status.PASS]:
             others = f" and {len(passed) - 1} more" if len(passed) > 1 else ""

@@ -35,7 +35,6 @@ from conformance.watching.settings import Settings
 from spec.profiling.patches import looking_like
 from spec.profiling.places import add_libraries
 from spec.profiling.saved import as_json
-from spec.spelling import load_matcher
 
 _LONGEST_BETWEEN_SAVES = 30.0
 _INTERRUPTED = "A signal handler raised an exception inside the watcher, so the rest of the run was not watched."
@@ -74,7 +73,6 @@ class Watcher:
         self._at_fork: tuple[int, int] | None = None
         """In a forked process: the backward passes and updates, and the number of ranks, that it has inherited."""
         add_libraries(package for integration in self._integrations for package in integration.packages)
-        load_matcher()
 
     @property
     def libraries(self) -> set[str]:

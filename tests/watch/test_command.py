@@ -164,9 +164,9 @@ def test_a_launcher_is_run_by_its_path(name, text, words, monkeypatch, capfd):
 
 
 def test_files_with_the_names_of_the_watchers_imports_are_the_programs_alone():
-    for name in ("secrets", "rapidfuzz", "tomlkit", "difflib", "yaml"):
+    for name in ("secrets", "psutil", "tomlkit", "difflib", "yaml"):
         Path(f"{name}.py").write_text(f"print('ran {name}')")
-    Path("train.py").write_text(f"import tomlkit\n{LOOP}\nprint('trained')\nimport secrets, rapidfuzz, tomlkit")
+    Path("train.py").write_text(f"import tomlkit\n{LOOP}\nprint('trained')\nimport secrets, difflib, tomlkit")
     ran = run(*WATCH, "train.py")
     assert ran.stdout.partition("\n\n")[0] == run(sys.executable, "train.py").stdout.rstrip()
     assert (ran.returncode, backward_passes()) == (0, 4), ran.stdout
