@@ -60,31 +60,32 @@ class Registry(Record):
                 owners = by_key[call.hook].owners
                 if call.owner and call.owner not in owners:
                     raise ValueError(f"the lifecycle calls {call.hook} on the {call.owner}, which does not own it")
-                placed.update((owner, call.hook) for owner in ([call.owner] if call.owner else owners))
+                placed.update((owner, call.hook) for owner in owners if call.owner in (None, owner))
         for site in self.sites():
             if not site.hook.event_driven and (site.owner, site.hook.key) not in placed:
                 raise ValueError(f"{site} has no place in the lifecycle: give it one, or set event_driven")
         return self
 
     def hook(self, key: str) -> Hook:
-        """The record with this key, such as `training_step` or `strategy.backward`."""
+        """Return the record with this key, such as `training_step` or `strategy.backward`."""
         for hook in self.hooks:
             if hook.key == key:
                 return hook
         raise KeyError(f"No hook {key!r} is declared.{did_you_mean(key, (hook.key for hook in self.hooks))}")
 
     def sites(self, owner: Owner | None = None) -> list[Site]:
-        """Every hook on every owner that has it, or on one owner."""
-        return [Site(each, hook) for hook in self.hooks for each in hook.owners if owner in (None, each)]
+        """Return every hook on every owner that has it, or on one owner."""
+        every_site = (Site(its_owner, hook) for hook in self.hooks for its_owner in hook.owners)
+        return [site for site in every_site if owner in (None, site.owner)]
 
     def with_hook(self, key: str, /, **changes: Any) -> Registry:
-        """A validated copy in which one record has other field values."""
+        """Return a validated copy in which one record has other field values."""
         old = self.hook(key)
         new = Hook(**{**dict(old), **changes})
         return Registry(**{**dict(self), "hooks": tuple(new if hook is old else hook for hook in self.hooks)})
 
     def extended(self, *hooks: Hook) -> Registry:
-        """A validated copy with more hooks. They have no place in the lifecycle: users' code calls them by name."""
+        """Return a validated copy with more hooks. Users' code calls those by name, outside the lifecycle."""
         for hook in hooks:
             try:
                 self.check_custom(hook)
@@ -94,35 +95,43 @@ class Registry(Record):
         return Registry(**{**dict(self), "hooks": (*self.hooks, *added)})
 
     def custom_hooks(self) -> tuple[Hook, ...]:
-        """The hooks that the standard registry does not have."""
+        """Return the hooks that the standard registry does not have."""
         return tuple(hook for hook in self.hooks if hook.key not in STANDARD_KEYS)
 
     def check_custom(self, hook: Hook) -> None:
         """Raise a `ValueError` that names the field, if the hook could not be added."""
-        is_provider = hook.calling is Calling.PROVIDER
-        taken = {name for each in self.hooks for name in (each.name, each.attribute)}
-        fixed = [name for name in Hook.model_fields if name not in (*CUSTOM_FIELDS, "event_driven")]
-        changed = [name for name in fixed if getattr(hook, name) != Hook.model_fields[name].default]
-        types = "".join([hook.returns, *(each.annotation for each in hook.parameters)])
-        problems = {
-            "`name`: the registry has that hook already": hook.name in taken,
-            "`name`: that was a hook in Lightning 1.x; choose another": any(
-                hook.name == each.name for each in self.removed
-            ),
-            "`owners`: choose from module, datamodule and callback": any(each.is_component for each in hook.owners),
-            "`owners`: only a module or a datamodule can be a provider": is_provider and Owner.CALLBACK in hook.owners,
-            "`calling`: choose broadcast or provider": hook.calling is Calling.EACH,
-            "`default`: choose nothing, or pass_through for a provider": hook.default is not Default.NOTHING
-            and not (is_provider and hook.default is Default.PASS_THROUGH),
-            f"`parameters`: leave out {', '.join(_CONTEXT_PARAMETERS)}, which owners get anyway": any(
-                each.name in _CONTEXT_PARAMETERS for each in hook.parameters
-            ),
-            "`returns` or `annotation`: write a type on one line": len(f"{types} ".splitlines()) > 1,
-            "`logging`: nothing can be logged in the predict stage": hook.logging and hook.stage == "predict",
-            f"`{'`, `'.join(changed)}`: only the standard hooks can set that": changed,
-        }
-        if problem := next((problem for problem, found in problems.items() if found), None):
-            raise ValueError(problem)
+        if any(hook.name in (known.name, known.attribute) for known in self.hooks):
+            raise ValueError("`name`: the registry has that hook already")
+        if any(hook.name == removed.name for removed in self.removed):
+            raise ValueError("`name`: that was a hook in Lightning 1.x; choose another")
+        _check_owners_and_calling(hook)
+        _check_signature(hook)
+        if hook.logging and hook.stage == "predict":
+            raise ValueError("`logging`: nothing can be logged in the predict stage")
+        reserved = [name for name in Hook.model_fields if name not in (*CUSTOM_FIELDS, "event_driven")]
+        if changed := [name for name in reserved if getattr(hook, name) != Hook.model_fields[name].default]:
+            raise ValueError(f"`{'`, `'.join(changed)}`: only the standard hooks can set that")
+
+
+def _check_owners_and_calling(hook: Hook) -> None:
+    is_provider = hook.calling is Calling.PROVIDER
+    if any(owner.is_component for owner in hook.owners):
+        raise ValueError("`owners`: choose from module, datamodule and callback")
+    if is_provider and Owner.CALLBACK in hook.owners:
+        raise ValueError("`owners`: only a module or a datamodule can be a provider")
+    if hook.calling is Calling.EACH:
+        raise ValueError("`calling`: choose broadcast or provider")
+    passes_through = is_provider and hook.default is Default.PASS_THROUGH
+    if hook.default is not Default.NOTHING and not passes_through:
+        raise ValueError("`default`: choose nothing, or pass_through for a provider")
+
+
+def _check_signature(hook: Hook) -> None:
+    if any(parameter.name in _CONTEXT_PARAMETERS for parameter in hook.parameters):
+        raise ValueError(f"`parameters`: leave out {', '.join(_CONTEXT_PARAMETERS)}, which owners get anyway")
+    types = "".join([hook.returns, *(parameter.annotation for parameter in hook.parameters)])
+    if len(f"{types} ".splitlines()) > 1:  # The space makes a line break at the very end count too.
+        raise ValueError("`returns` or `annotation`: write a type on one line")
 
 
 STANDARD_KEYS = frozenset(hook.key for hook in (*USER_HOOKS, *COMPONENT_HOOKS))
