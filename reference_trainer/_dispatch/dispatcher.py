@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._dispatch import patches
@@ -19,11 +19,13 @@ from reference_trainer._dispatch.signatures import fit_signature, in_declared_or
 from reference_trainer.profilers import PassThroughProfiler, Profiler
 from spec import REGISTRY, Calling, Default, Hook, Owner, Registry, Site
 from spec.interfaces import HookCalls
+from spec.profiling.rows import RowPath
 from spec.spelling import did_you_mean
 
 HookCall = Callable[..., Any]
 
 _OWN_HOOKS = HookCalls.__annotations__
+"""The attributes of the hooks that the trainer itself calls."""
 _KEYS = {hook.attribute: hook.key for hook in REGISTRY.hooks}
 
 
@@ -36,6 +38,14 @@ def _pass_through(value: Any, *args: Any) -> Any:
 
 
 _IDLE_DEFAULTS: dict[Default, HookCall] = {Default.NOTHING: _do_nothing, Default.PASS_THROUGH: _pass_through}
+
+
+class _LeftOut(NamedTuple):
+    """A declared parameter that one implementation does not take."""
+
+    host: Host
+    hook: Hook
+    parameter: str
 
 
 class Dispatcher(HookCalls):
@@ -66,12 +76,17 @@ class Dispatcher(HookCalls):
         self._is_timed = type(profiler) is not PassThroughProfiler
         self._stages = stages
         self._context = context
-        _, self._records, self._names, _ = records_of(registry)
+        records = records_of(registry)
+        self._records = records.by_key
+        self._names = records.names
         self._hosts: dict[Owner, list[Host]] = {}
-        self._separate: dict[str, list[tuple[Host, HookCall]]] = {}
-        self._left_out: list[tuple[Host, Hook, str]] = []
+        self._calls_by_key: dict[str, list[tuple[Host, HookCall]]] = {}
+        """For each hook that has been bound: one call for each object that takes part in it."""
+        self._left_out: list[_LeftOut] = []
         self._replaced: set[str] = set()
+        """The keys of the hooks in which some code of the user's runs."""
         self._custom: dict[str, tuple[Hook, HookCall]] = {}
+        """The hooks that the program has added to the registry. They are called by name, and are no attributes."""
 
     def bind(self) -> None:
         """Resolve every hook of the registry against the objects as they are now.
@@ -84,7 +99,9 @@ class Dispatcher(HookCalls):
             self._hosts[host.owner].append(host)
         for attribute in vars(self).keys() & _OWN_HOOKS:
             delattr(self, attribute)
-        self._left_out, self._separate, self._replaced = [], {}, set()
+        self._left_out = []
+        self._calls_by_key = {}
+        self._replaced = set()
         defined = {name for _, definitions in self._definitions() for name in definitions}
         for key, hook in self._records.items():
             is_custom = key.replace(".", "_") not in _OWN_HOOKS
@@ -93,12 +110,13 @@ class Dispatcher(HookCalls):
         self._bound_to = self._definitions()
 
     def _is_in_call(self, hook: Hook) -> bool:
-        """A `test_step` with a signature of its own is no reason to refuse `fit`."""
+        """Whether this entry point can reach the hook. An odd `test_step` is no reason to refuse `fit`."""
         return hook.stage is None or hook.stage in self._stages
 
     if not TYPE_CHECKING:  # It would hide a misspelt hook from mypy.
 
         def __getattr__(self, attribute):
+            """Bind a hook that nobody defines, on its first use."""
             hook = attribute in _OWN_HOOKS and self._records.get(_KEYS[attribute])
             if not (hook and self._hosts and self._is_in_call(hook)):
                 raise AttributeError(attribute)
@@ -106,7 +124,7 @@ class Dispatcher(HookCalls):
             return vars(self)[attribute]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of a part that holds this gets `None`, until a call binds that part's hooks anew."""
+        """Be pickled and copied as `None`. The next entry point gives a copied part its hooks anew."""
         return type(None), ()
 
     def is_stale(self) -> bool:
@@ -114,22 +132,26 @@ class Dispatcher(HookCalls):
         return self._definitions() != self._bound_to
 
     def _definitions(self) -> list[tuple[int, dict[str, Any]]]:
-        return [(id(each), own_definitions(each, self._bases[owner], self._names)) for owner, each in self._instances()]
+        """Return, for each object, its identity and whatever it defines under a hook's name."""
+        return [
+            (id(instance), own_definitions(instance, self._bases[owner], self._names))
+            for owner, instance in self._instances()
+        ]
 
     def release(self) -> None:
         """Take back the calls that `bind` put on the module."""
         for host in self.hosts(Owner.MODULE):
             patches.unpatch(vars(host.instance), "dispatch")
 
-    def each(self, key: str, owner: Owner) -> list[tuple[Any, HookCall]]:
-        """Each object of one kind, with its own call of a hook whose owners are called separately."""
+    def calls_on(self, key: str, owner: Owner) -> list[tuple[Any, HookCall]]:
+        """Return each object of one kind with its own call, for a hook whose owners are called separately."""
         return [(host.instance, call) for host, call in self._calls(key) if host.owner is owner]
 
     def _calls(self, key: str) -> list[tuple[Host, HookCall]]:
-        if key not in self._separate:
+        if key not in self._calls_by_key:
             hook = self._records[key]
-            self._separate[key] = [(host, self._bind_one(host, hook)) for host in self._providers(hook)]
-        return self._separate[key]
+            self._calls_by_key[key] = [(host, self._bind_one(host, hook)) for host in self._providers(hook)]
+        return self._calls_by_key[key]
 
     def call_all(self, key: str, *args: Any) -> list[Exception]:
         """Call every owner of a hook, even after one of them fails, and return the failures."""
@@ -142,6 +164,7 @@ class Dispatcher(HookCalls):
         return failures
 
     def call_custom(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Call a hook that the program has added to the registry, and return the module's result."""
         if name not in self._custom:
             raise MisconfigurationException(self._why_not_callable(name))
         hook, call = self._custom[name]
@@ -157,8 +180,10 @@ class Dispatcher(HookCalls):
         return f"`{name}` belongs to the {declared[name].stage} stage, which this run does not have."
 
     def as_part_of_running(self, function: HookCall) -> HookCall:
-        """`function`, counted as part of the hook that is running now, whichever hook ends up calling it."""
-        return function if self.running is None else self._as_running(self.running, function)
+        """Return `function`, counted as part of the hook that is running now, whichever hook ends up calling it."""
+        if self.running is None:
+            return function
+        return self._as_running(self.running, function)
 
     def record(self, key: str) -> Hook:
         return self._records[key]
@@ -167,6 +192,7 @@ class Dispatcher(HookCalls):
         return [host for owner in owners for host in self._hosts.get(owner, ())]
 
     def is_overridden(self, key: str) -> bool:
+        """Whether any owner implements the hook itself."""
         hook = self._records[key]
         return any(host.overrides(hook) for host in self.hosts(*hook.owners))
 
@@ -176,26 +202,31 @@ class Dispatcher(HookCalls):
         return any(host.replaces(hook) for host in self.hosts(*hook.owners))
 
     def skipping(self, keys: Sequence[str], work: HookCall, worker: str = "", keeps: str = "") -> HookCall | None:
-        """`work`, profiled as those hooks and all that their defaults call, with its time in the row of `worker`.
+        """Return `work` as a stand-in for those hooks, and for all that their defaults call.
 
-        `None` if one of them is overridden, or the profiler has to see each. `keeps` is one that `work` itself calls.
+        The profile counts each of the skipped hooks, and gives the time of `work` to the row of the hook `worker`.
+        `keeps` is a hook that `work` still calls itself. The result is `None` if the hooks cannot be skipped: one of
+        them is overridden, or the profiler has to see each.
         """
-        rows: list[tuple[str, ...]] = []
-        working: tuple[str, ...] = ()
-        waiting: list[tuple[tuple[str, ...], str]] = [((), key) for key in reversed(keys)]
-        while waiting:
-            around, key = waiting.pop()
+        rows: list[RowPath] = []
+        workers_row: RowPath = ()
+        # A depth-first walk, in which each key comes with the row that it is called in.
+        to_visit: list[tuple[RowPath, str]] = [((), key) for key in reversed(keys)]
+        while to_visit:
+            row, key = to_visit.pop()
             hook = self._records[key]
             if key in self._replaced or not self._is_in_call(hook):
                 return None
-            hosts = self._providers(hook)
-            own = [(*around, host.row(hook)) for host in hosts] if hook.profiled and self._is_timed else []
-            rows += own
-            path = own[-1] if own else around
-            working = path if key == worker else working
-            inner = called_by(hosts[-1].default(hook)) if hosts else ()
-            waiting += [(path, each) for each in reversed(inner) if each != keeps]
-        return self._profiler.timed_together(rows, working, work)
+            if not (hosts := self._providers(hook)):
+                continue
+            if hook.profiled and self._is_timed:
+                rows += [(*row, host.row(hook)) for host in hosts]
+                row = rows[-1]  # Inner hooks run inside the last owner's default.
+            if key == worker:
+                workers_row = row
+            inner_keys = called_by(hosts[-1].default(hook))
+            to_visit += [(row, inner) for inner in reversed(inner_keys) if inner != keeps]
+        return self._profiler.timed_together(rows, workers_row, work)
 
     def shorten(self, key: str, work: HookCall, worker: str = "", keeps: str = "") -> None:
         """Bind a hook to `work` itself, if `skipping` allows it."""
@@ -211,11 +242,12 @@ class Dispatcher(HookCalls):
         setattr(self, self._records[key].attribute, call)
 
     def leaving_out(self, parameter: str, stage: str) -> list[str]:
-        """The implementations of a stage's hooks that cannot receive `parameter`."""
-        found = self._left_out
-        return [f"{host.name}.{hook.name}" for host, hook, name in found if (name, hook.stage) == (parameter, stage)]
+        """Return the names of the stage's implementations that cannot receive `parameter`."""
+        found = (entry for entry in self._left_out if entry.parameter == parameter and entry.hook.stage == stage)
+        return [f"{entry.host.name}.{entry.hook.name}" for entry in found]
 
     def _providers(self, hook: Hook) -> list[Host]:
+        """Return the objects that the hook is called on: all of its owners, or the one that provides its result."""
         hosts = self.hosts(*hook.owners)
         if hook.calling is Calling.PROVIDER:
             overriding = [host for host in hosts if host.overrides(hook)]
@@ -224,21 +256,25 @@ class Dispatcher(HookCalls):
         return hosts
 
     def _bind_hook(self, hook: Hook) -> None:
-        key, combined = hook.key, None
+        """Make the one callable that stands for the hook on all of its owners."""
+        key = hook.key
+        combined = None
         if any(host.replaces(hook) for host in self._providers(hook)):
             self._replaced.add(key)
         elif hook.default is Default.NOTHING:
             combined = self.skipping([key], _do_nothing)
-        combined = combined or _combine([(host, call) for host, call in self._calls(key) if call is not _do_nothing])
-        if (attribute := key.replace(".", "_")) in _OWN_HOOKS:
-            setattr(self, attribute, combined)
+        if combined is None:
+            combined = _combine([(host, call) for host, call in self._calls(key) if call is not _do_nothing])
+        if hook.attribute in _OWN_HOOKS:
+            setattr(self, hook.attribute, combined)
         else:
             self._custom[key] = (hook, combined)
-        # So that `self.<hook>(...)` in the module's own code goes through dispatch, whoever overrides the method.
-        for host in self.hosts(Owner.MODULE) if hook.user_called else ():
-            patches.patch(host.instance, "dispatch", hook.name, combined)
+        if hook.user_called:  # `self.<hook>(...)` in the module's own code has to go through dispatch too.
+            for host in self.hosts(Owner.MODULE):
+                patches.patch(host.instance, "dispatch", hook.name, combined)
 
     def _bind_one(self, host: Host, hook: Hook) -> HookCall:
+        """Return one object's call of the hook, with the logging context and the timing that it needs."""
         is_default = not host.replaces(hook)
         if is_default and hook.default in _IDLE_DEFAULTS:
             call = _IDLE_DEFAULTS[hook.default]
@@ -246,9 +282,12 @@ class Dispatcher(HookCalls):
             call = self._implementation(host, hook)  # It logs nothing, and the hooks that it calls set their context.
         else:
             call = self._as_running(hook, self._implementation(host, hook))
-        return self._profiler.timed(host.row(hook), call) if hook.profiled and self._is_timed else call
+        if hook.profiled and self._is_timed:
+            return self._profiler.timed(host.row(hook), call)
+        return call
 
     def _implementation(self, host: Host, hook: Hook) -> HookCall:
+        """Return the object's method, adapted to take the arguments that the registry declares."""
         method: HookCall = getattr(host.instance, hook.name)
         if method is None:  # Assigning `None` takes an override away.
             method = partial(host.default(hook), host.instance)
@@ -259,7 +298,7 @@ class Dispatcher(HookCalls):
             )
         if host.replaces(hook):
             fit = fit_signature(method, Site(host.owner, hook), host.name)
-            self._left_out += [(host, hook, parameter) for parameter in fit.left_out]
+            self._left_out += [_LeftOut(host, hook, parameter) for parameter in fit.left_out]
             if not hook.user_called:  # Those get whatever arguments the module's own code passes.
                 method = fit.adapt(method)
         if host.owner is Owner.CALLBACK and hook.callback_context:
@@ -267,6 +306,8 @@ class Dispatcher(HookCalls):
         return method
 
     def _as_running(self, hook: Hook, method: HookCall) -> HookCall:
+        """Return `method`, wrapped so that `running` names the hook during each call."""
+
         def call(*args: Any, **kwargs: Any) -> Any:
             outer = self.running
             self.running = hook
@@ -279,6 +320,7 @@ class Dispatcher(HookCalls):
 
 
 def _combine(calls: list[tuple[Host, HookCall]]) -> HookCall:
+    """Return one callable that makes all the calls in order, and gives the module's result."""
     if not calls:
         return _do_nothing
     if len(calls) == 1 and calls[0][0].owner is not Owner.CALLBACK:

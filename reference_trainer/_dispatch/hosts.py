@@ -14,11 +14,13 @@ _OWN_DEFAULTS: dict[type, dict[str, Any]] = {}
 
 
 def remember_defaults(base: type) -> None:
-    """From now on, a method that is patched into this class counts as an override, and is never skipped."""
+    """Note the class's methods as its defaults. One that is patched in later is an override, and is never skipped."""
     _OWN_DEFAULTS[base] = {name: getattr(base, name) for name in dir(base)}
 
 
 class Host(NamedTuple):
+    """One object that hooks are called on, such as the module or a callback."""
+
     owner: Owner
     instance: Any
     name: str
@@ -26,6 +28,7 @@ class Host(NamedTuple):
     """The class that has the defaults."""
 
     def row(self, hook: Hook) -> str:
+        """Return the name of the hook's row in a profile."""
         return f"[{self.owner.label}]{self.name}.{hook.name}"
 
     def default(self, hook: Hook) -> Any:
@@ -69,7 +72,7 @@ def _wrapped_by(wrapper: Any) -> Any:
 
 
 def own_definitions(instance: object, base: type, names: frozenset[str]) -> dict[str, Any]:
-    """What the object, and its classes above `base`, have under those names. Only these can be overrides."""
+    """Return what the object and its subclasses of `base` define under those names: all that can be an override."""
     classes = type(instance).__mro__
     if base not in classes:  # A mock or a proxy only claims to be one, and makes its methods when asked.
         return dict.fromkeys(names)
@@ -82,12 +85,14 @@ def own_definitions(instance: object, base: type, names: frozenset[str]) -> dict
 
 
 def name_hosts(instances: Iterable[tuple[Owner, Any]], bases: Mapping[Owner, type]) -> list[Host]:
-    """Each is named after its class, with a number from the second of a class on."""
-    hosts, seen = [], Counter[tuple[Owner, str]]()
+    """Return a `Host` for each object, named after its class, with a number from the second of a class on."""
+    hosts = []
+    seen = Counter[tuple[Owner, str]]()
     for owner, instance in instances:
-        name = type(instance).__name__
-        seen[owner, name] += 1
-        hosts.append(
-            Host(owner, instance, name if seen[owner, name] == 1 else f"{name}#{seen[owner, name]}", bases[owner])
-        )
+        class_name = type(instance).__name__
+        seen[owner, class_name] += 1
+        name = class_name
+        if seen[owner, class_name] > 1:
+            name += f"#{seen[owner, class_name]}"
+        hosts.append(Host(owner, instance, name, bases[owner]))
     return hosts

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from inspect import Parameter
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -10,8 +11,6 @@ from reference_trainer._base.closures import closure_of
 from reference_trainer._base.errors import MisconfigurationException
 from spec import Hook, Site
 from spec.signatures import signature_of
-
-_Kind = inspect.Parameter
 
 
 @dataclass
@@ -26,7 +25,7 @@ class Fit:
     """Values for optional arguments that the implementation gives no default."""
 
     def adapt(self, method: Callable[..., Any]) -> Callable[..., Any]:
-        """`method`, callable with the declared signature. It is wrapped only where the two differ."""
+        """Return `method`, callable with the declared signature. It is wrapped only where the two differ."""
         kept = len(self.positional)
         if not (self.by_keyword or self.filled_in) and self.positional == list(range(kept)):
             return method if kept == self.declared else lambda *args: method(*args[:kept])
@@ -44,29 +43,30 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
     """Match `method` to the hook's parameters, or raise an error that gives the signature to write."""
     declared = site.hook.parameters_for(site.owner)
     signature = _signature(method, follow_wrapped=False)
-    if any(each.kind in (_Kind.VAR_POSITIONAL, _Kind.VAR_KEYWORD) for each in signature.parameters.values()):
+    if any(slot.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD) for slot in signature.parameters.values()):
         signature = _signature(method)  # A decorator that hands everything on takes what it wraps.
     by_name = [name for name in site.hook.by_name if not _is_refused_inside(method, site.hook.name, name)]
     written = list(signature.parameters.values())
-    slots = [each for each in written if each.kind in (_Kind.POSITIONAL_ONLY, _Kind.POSITIONAL_OR_KEYWORD)]
-    keywords = {each.name: each for each in written if each.kind is _Kind.KEYWORD_ONLY}
-    kinds = {each.kind for each in written}
+    # What the implementation has left to take arguments with. The loop below uses them up.
+    slots = [slot for slot in written if slot.kind in (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)]
+    keywords = {slot.name: slot for slot in written if slot.kind is Parameter.KEYWORD_ONLY}
+    kinds = {slot.kind for slot in written}
 
     def refuse(cause: str) -> MisconfigurationException:
-        expected = ["self", *(f"{each.name}={each.default}" if each.optional else each.name for each in declared)]
+        expected = ["self", *(f"{known.name}={known.default}" if known.optional else known.name for known in declared)]
         return MisconfigurationException(
             f"`{class_name}.{site.hook.name}` {cause}. Define it as `def {site.hook.name}({', '.join(expected)})`."
         )
 
     fit = Fit(len(declared))
     for index, parameter in enumerate(declared):
-        later_names = [each.name for each in declared[index + 1 :]]
+        later_names = [known.name for known in declared[index + 1 :]]
         target = None
         if _goes_by_name(parameter.name, site, slots, written, is_for_kwargs=parameter.name in by_name):
             # Once one argument has gone past the next slot, that slot keeps its default, and no more can go in order.
             keywords |= {slot.name: slot for slot in slots}
             slots.clear()
-            kinds.discard(_Kind.VAR_POSITIONAL)
+            kinds.discard(Parameter.VAR_POSITIONAL)
         if parameter.omittable and slots and slots[0].name in later_names:
             fit.left_out.append(parameter.name)
         elif slots:
@@ -75,40 +75,40 @@ def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fi
         elif parameter.name in keywords:
             target = keywords.pop(parameter.name)
             fit.by_keyword[parameter.name] = index
-        elif _Kind.VAR_POSITIONAL in kinds:
+        elif Parameter.VAR_POSITIONAL in kinds:
             fit.positional.append(index)
-        elif _Kind.VAR_KEYWORD in kinds:
+        elif Parameter.VAR_KEYWORD in kinds:
             fit.by_keyword[parameter.name] = index
         elif parameter.omittable:
             fit.left_out.append(parameter.name)
         else:
             raise refuse(f"has too few parameters to receive `{parameter.name}`")
-        if parameter.optional and target is not None and target.default is _Kind.empty:
+        if parameter.optional and target is not None and target.default is Parameter.empty:
             fit.filled_in[index] = parameter.default
 
     takes_anything = site.hook.forwards_extras and not declared
-    unfilled = [each.name for each in (*slots, *keywords.values()) if each.default is _Kind.empty]
+    unfilled = [slot.name for slot in (*slots, *keywords.values()) if slot.default is Parameter.empty]
     if unfilled and not takes_anything:
         raise refuse(f"requires `{unfilled[0]}`, which the trainer does not pass")
     return fit
 
 
 def _goes_by_name(
-    name: str, site: Site, slots: list[inspect.Parameter], written: list[inspect.Parameter], *, is_for_kwargs: bool
+    name: str, site: Site, slots: list[Parameter], written: list[Parameter], *, is_for_kwargs: bool
 ) -> bool:
     """Whether an argument belongs to a keyword, although there is a position left that could take it.
 
     In `setup(self, root="data", stage=None)`, the next slot is `root`, which the author has added for other callers.
     """
     declared_names = {parameter.name for parameter in site.hook.parameters_for(site.owner)}
-    if slots and (slots[0].name in declared_names or slots[0].default is _Kind.empty):
+    if slots and (slots[0].name in declared_names or slots[0].default is Parameter.empty):
         return False
-    if any(slot.kind is _Kind.POSITIONAL_ONLY for slot in slots):
+    if any(slot.kind is Parameter.POSITIONAL_ONLY for slot in slots):
         return False
-    keyword_only = [candidate for candidate in written if candidate.kind is _Kind.KEYWORD_ONLY]
+    keyword_only = [candidate for candidate in written if candidate.kind is Parameter.KEYWORD_ONLY]
     if any(candidate.name == name for candidate in (*slots, *keyword_only)):
         return True
-    return is_for_kwargs and any(candidate.kind is _Kind.VAR_KEYWORD for candidate in written)
+    return is_for_kwargs and any(candidate.kind is Parameter.VAR_KEYWORD for candidate in written)
 
 
 def _is_refused_inside(method: Callable[..., Any], hook_name: str, keyword: str) -> bool:
@@ -118,19 +118,23 @@ def _is_refused_inside(method: Callable[..., Any], hook_name: str, keyword: str)
         if inspect.isfunction(inner) and inner.__name__ == hook_name:
             parameters = signature_of(inner).parameters
             return keyword not in parameters and all(
-                found.kind is not _Kind.VAR_KEYWORD for found in parameters.values()
+                slot.kind is not Parameter.VAR_KEYWORD for slot in parameters.values()
             )
     return False
 
 
 def in_declared_order(hook: Hook, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-    """The arguments of a call by name, as the positional ones that every bound hook takes."""
+    """Return the arguments of a call by name as the positional ones that every bound hook takes."""
     if not kwargs and len(args) == len(hook.parameters):
         return args
     signature = inspect.Signature(
         [
-            _Kind(each.name, _Kind.POSITIONAL_OR_KEYWORD, default=each.default if each.optional else _Kind.empty)
-            for each in hook.parameters
+            Parameter(
+                parameter.name,
+                Parameter.POSITIONAL_OR_KEYWORD,
+                default=parameter.default if parameter.optional else Parameter.empty,
+            )
+            for parameter in hook.parameters
         ]
     )
     try:
@@ -149,7 +153,7 @@ _OF_METHODS: WeakKeyDictionary[Callable[..., Any], inspect.Signature] = WeakKeyD
 
 
 def _signature(method: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
-    """Working one out is a good part of a short run's set-up, so those of plain methods are kept."""
+    """Return its signature. Working one out is much of a short run's set-up, so those of plain methods are kept."""
     if inspect.ismethod(method) and inspect.isfunction(function := method.__func__) and not vars(function):
         if function not in _OF_METHODS:
             _OF_METHODS[function] = signature_of(method)

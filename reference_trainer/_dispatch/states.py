@@ -10,16 +10,23 @@ Checkpoint = dict[str, Any]
 
 
 def announce(hooks: Dispatcher, key: str, owner: Owner, checkpoint: Checkpoint) -> None:
-    for _, call in hooks.each(key, owner):
+    """Hand the checkpoint to each owner's `on_save_checkpoint` or `on_load_checkpoint`, as `key` says."""
+    for _, call in hooks.calls_on(key, owner):
         call(checkpoint)
 
 
 def gather_states(hooks: Dispatcher, owner: Owner) -> Checkpoint:
-    return {_state_key(each): state for each, state_dict in hooks.each("state_dict", owner) if (state := state_dict())}
+    """Return each owner's `state_dict` under its key in a checkpoint. Empty ones are left out."""
+    states = {}
+    for instance, state_dict in hooks.calls_on("state_dict", owner):
+        if state := state_dict():
+            states[_state_key(instance)] = state
+    return states
 
 
 def load_states(hooks: Dispatcher, owner: Owner, states: Checkpoint) -> None:
-    for instance, load_state_dict in hooks.each("load_state_dict", owner):
+    """Give each owner a copy of its saved state, if there is any."""
+    for instance, load_state_dict in hooks.calls_on("load_state_dict", owner):
         if state := states.get(_state_key(instance)):
             load_state_dict(copy.deepcopy(state))
 

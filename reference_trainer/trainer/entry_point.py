@@ -146,7 +146,7 @@ class EntryPoint:
     def _prepare_data(self) -> None:
         trainer = self.trainer
         for owner in self.session.hooks.record("prepare_data").owners:
-            for host, call in self.session.hooks.each("prepare_data", owner):
+            for host, call in self.session.hooks.calls_on("prepare_data", owner):
                 if not (trainer.local_rank if host.prepare_data_per_node else trainer.global_rank):
                     call()
         if trainer.world_size > 1:

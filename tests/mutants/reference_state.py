@@ -117,7 +117,7 @@ def transfer_errors_wrapped(run, transfer, *args):
 def only_the_first_callback_hears_of_a_fault(call_all, hooks, key, *args):
     if key != "on_exception":
         return call_all(hooks, key, *args)
-    hooks.each(key, Owner.CALLBACK)[0][1](*args)
+    hooks.calls_on(key, Owner.CALLBACK)[0][1](*args)
     return []
 
 
