@@ -1,4 +1,7 @@
-"""A job that resumes without an error, and loses three things. Try `rehearse`, as the README shows."""
+"""A job that resumes without an error, and loses three things.
+
+Try `hook-conformance rehearse --resume "--from {dir}/last.pt" train.py --out {dir}`.
+"""
 
 import argparse
 import copy
