@@ -1,6 +1,7 @@
 """The user's file of failures that they know about."""
 
 import re
+from bisect import bisect
 from collections.abc import Collection
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -19,8 +20,9 @@ ENTRY_LIMIT = 5000
 ID_LIMIT = 1000
 # Keeping comments takes a parser that needs a hundred times the text's size.
 _UPDATE_MEBIBYTES, _UPDATE_LINES = 2, 100_000
-_MOST_HINTS = 20
-"""Each compares an id with those of all the checks, and a file may have thousands that are stale."""
+_MOST_FULL_SEARCHES = 20
+"""For a hint among all ids. Thousands may be stale, so later ones are compared with their alphabetical neighbours."""
+_NEIGHBOURS = 5
 _GLOB = re.compile(r"[*?[]")
 _SHAPE = 'Write each entry as a [[failure]] table with id = "..." and reason = "...".'
 
@@ -73,7 +75,7 @@ class KnownFailures:
         problems: list[str] = []
         for number, entry in enumerate(self._entries, start=1):
             if problem := self._problem(entry, by_id):
-                problems.append(self._describe(number, entry, problem, with_hint=len(problems) < _MOST_HINTS))
+                problems.append(self._describe(number, entry, problem, looks_far=len(problems) < _MOST_FULL_SEARCHES))
         return report.model_copy(update={"results": results, "known_failure_problems": tuple(problems)})
 
     def update(self, report: Report) -> None:
@@ -113,11 +115,15 @@ class KnownFailures:
         except TOMLKitError as error:
             raise UsageError(f"{self._path} is not valid TOML: {error}") from None
 
-    def _describe(self, number: int, entry: Entry, problem: str, *, with_hint: bool = True) -> str:
+    def _describe(self, number: int, entry: Entry, problem: str, *, looks_far: bool = True) -> str:
         described = f"{self._path}, entry {number} ({entry.pattern}): {problem}"
         if entry.checks:
             return described
-        if with_hint and (close := closest(entry.pattern, self._check_ids)):
+        ids = list(self._check_ids)
+        if not looks_far:
+            place = bisect(ids, entry.pattern)
+            ids = ids[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS]
+        if close := closest(entry.pattern, ids):
             return f"{described} Did you mean {close[0]}?"
         return f"{described} Remove it."
 
