@@ -10,7 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 from torch.utils.data import get_worker_info
 
@@ -46,6 +46,9 @@ class Standby:
 
 class Signals:
     """Owns the handlers during one run, and gives the earlier ones back."""
+
+    sigterm_exit: ClassVar[type[SystemExit]] = SystemExit
+    """What SIGTERM raises. `replace_lightning` puts in the subclass that programs for Lightning catch."""
 
     def __init__(self, before_exit: Callable[[], None], *, needs_agreement: bool) -> None:
         self.before_exit = before_exit
@@ -149,7 +152,8 @@ class Signals:
 
     def _as_exit(self) -> SystemExit:
         """With the status that a shell reports for the signal."""
-        return SystemExit(128 + (self.received or self.caught_here))
+        number = self.received or self.caught_here
+        return (self.sigterm_exit if number == signal.SIGTERM else SystemExit)(128 + number)
 
     def _in_forked_child(self, number: int) -> None:
         """It only inherited the handler. A loader worker outlasts what it can, so that the batch is finished."""

@@ -6,6 +6,7 @@ from typing import Any
 
 from reference_trainer._base.errors import MisconfigurationException, PossibleUserWarning
 from reference_trainer._base.paths import Location, location
+from reference_trainer._base.signals import Signals
 from reference_trainer._checkpoint_io import configured
 from reference_trainer._checkpoint_io.folders import is_checkpoint
 from reference_trainer._lightning.borrowed import borrow_methods
@@ -27,6 +28,7 @@ def adopt(package: str) -> None:
         _extend_our_classes(package)
     _adopted.append(package)
     _join_classes(package)
+    _share_sigterm_exit(package)
     put_our_classes_in(package)
     take_outside_arguments(package)
     _connect_command_line(package)
@@ -54,6 +56,14 @@ def _join_classes(package: str) -> None:
         theirs = getattr(importlib.import_module(f"{package}.{path}"), ours.__name__)
         if not issubclass(ours, theirs):
             ours.__bases__ = (*ours.__bases__, theirs)
+
+
+def _share_sigterm_exit(package: str) -> None:
+    """Both distributions get the first one's class, so that either name catches it."""
+    names = vars(importlib.import_module(f"{package}.utilities.exceptions"))
+    if Signals.sigterm_exit is SystemExit:
+        Signals.sigterm_exit = names["SIGTERMException"]
+    names["SIGTERMException"] = Signals.sigterm_exit
 
 
 def _peak_flops(package: str, device: Any, dtype: Any) -> Any:

@@ -1,7 +1,7 @@
 """Wraps optimizers so that their steps run the hooks, and are counted."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from torch.optim import Optimizer
@@ -44,10 +44,12 @@ class TrackedOptimizer:
         if not self._module.automatic_optimization:
             self._position.count_manual_step()
 
-    def toggle_model(self, sync_grad: bool = True) -> AbstractContextManager[None]:
-        """The module's `toggled_optimizer`. Gradients are averaged over the ranks whatever `sync_grad` says."""
-        context: AbstractContextManager[None] = self._module.toggled_optimizer(self.optimizer)
-        return context
+    @contextmanager
+    def toggle_model(self, sync_grad: bool = True) -> Iterator[None]:
+        """The module's `toggled_optimizer`. Without `sync_grad`, DDP exchanges no gradients in the block."""
+        exchange = nullcontext() if sync_grad else self._module.trainer.strategy.block_backward_sync()
+        with exchange, self._module.toggled_optimizer(self.optimizer):
+            yield
 
     @property  # type: ignore[misc]
     def __class__(self) -> type:

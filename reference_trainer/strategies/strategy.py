@@ -61,6 +61,8 @@ class Strategy(StrategyHooks):
     """Those of all the ranks on this node."""
     start_method = "popen"
     """Without a launcher, the script is run again for each rank. Or this names a start method of `multiprocessing`."""
+    handles_gradient_accumulation = False
+    """Only for programs that read it: the trainer always does that."""
     restore_checkpoint_after_setup = False
     """Whether a checkpoint is loaded after `setup`, and not before it."""
     lightning_restore_optimizer = True
@@ -116,6 +118,17 @@ class Strategy(StrategyHooks):
     ) -> ManyRanks | None:
         """Return the job's processes for one entry point, or `None` without a group. `parts` make a `RankParts`."""
         return None
+
+    @property
+    def num_processes(self) -> int:
+        """How many ranks this node has."""
+        return len(self.parallel_devices)
+
+    @property
+    def block_backward_sync(self) -> Callable[[], AbstractContextManager[Any]]:
+        """Call this for a block in which DDP exchanges no gradients. The trainer's own accumulation does not use it."""
+        model = self.model
+        return model.no_sync if isinstance(model, torch.nn.parallel.DistributedDataParallel) else nullcontext
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         """Call `configure_optimizers`, and train with what it returns from now on."""

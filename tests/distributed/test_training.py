@@ -270,3 +270,19 @@ def test_all_ranks_find_one_rate_and_train_as_if_it_had_been_given():
 
     first, second = on_ranks(work)
     assert first == second < 1
+
+
+def test_a_manual_step_can_put_the_exchange_off():
+    def training_step(self, batch, batch_idx):
+        with self.optimizers().toggle_model(sync_grad=batch_idx == 1):
+            self.manual_backward(self.loss(batch))
+        self.gradients.append(self.net[2].bias.grad.item())
+
+    def work():
+        model = type("Accumulating", (Manual,), {"training_step": training_step, "gradients": []})()
+        ddp().fit(model, loader())
+        return model.gradients
+
+    first, second = on_ranks(work)
+    assert first[0] != second[0]
+    assert first[1] == second[1]

@@ -13,7 +13,7 @@ from reference_trainer.__main__ import main
 from tests.conftest import ROOT
 
 WITH_LIGHTNING = """
-import multiprocessing, pickle, sys
+import multiprocessing, pickle, signal, sys
 import lightning as L, pytorch_lightning as pl, torch
 from lightning.pytorch.callbacks import BackboneFinetuning, EarlyStopping, LambdaCallback, TQDMProgressBar
 from lightning.pytorch.demos.boring_classes import BoringModel
@@ -48,6 +48,11 @@ if __name__ == "__main__":
         trainer.fit_loop.epoch_loop.batch_idx = 1
     except pl.utilities.exceptions.MisconfigurationException as error:
         print(error)
+    warned = LambdaCallback(on_train_batch_end=lambda *_: signal.raise_signal(signal.SIGTERM))
+    try:
+        L.Trainer(max_steps=9, logger=False, callbacks=warned, accelerator="cpu").fit(model)
+    except pl.utilities.exceptions.SIGTERMException as stop:
+        print("stopped with", stop.code, isinstance(stop, L.pytorch.utilities.exceptions.SIGTERMException))
     worker.join()
     sys.exit(worker.exitcode or 7)
 """
@@ -95,6 +100,7 @@ def test_a_script_and_its_spawned_worker_run_unchanged():
     ran = python("-m", "reference_trainer", "code/train.py", "--help", "--", "-m", "two words")
     assert ran.returncode == 7, ran.stderr
     assert "batch_idx` cannot be given that value" in ran.stdout
+    assert "stopped with 143 True" in ran.stdout
 
 
 def test_the_imports_work_where_lightning_is_not_installed():
