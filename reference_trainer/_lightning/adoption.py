@@ -13,11 +13,14 @@ from reference_trainer._lightning.borrowed import borrow_methods
 from reference_trainer._lightning.loop_views import add_loop_views
 from reference_trainer._lightning.pickles import make_pickles_portable
 from reference_trainer._lightning.private_attributes import add_private_attributes
+from reference_trainer._lightning.set_aside import hide_from_command_line
 from reference_trainer._lightning.swap import put_our_classes_in
 from reference_trainer._lightning.trainer_arguments import take_outside_arguments
 from reference_trainer.callbacks import ThroughputMonitor
-from reference_trainer.hyperparameters import AttributeDict, configuration
+from reference_trainer.hyperparameters import CLASS_KEY, AttributeDict, configuration
+from reference_trainer.plugins import ClusterEnvironment
 from reference_trainer.trainer import Trainer
+from spec.signatures import signature_of
 
 _adopted: list[str] = []
 
@@ -42,6 +45,7 @@ def _extend_our_classes(package: str) -> None:
     add_private_attributes()
     borrow_methods(package)
     make_pickles_portable(package)
+    hide_from_command_line()
     Trainer.draws_as_lightning = True
 
 
@@ -73,10 +77,17 @@ def _peak_flops(package: str, device: Any, dtype: Any) -> Any:
 def _connect_command_line(package: str) -> None:
     """`LightningCLI` has the configuration saved as hyperparameters, and its parser builds from them again."""
     vars(importlib.import_module(f"{package}.core.mixins.hparams_mixin"))["_given_hyperparameters"] = configuration
+    # The parser checks a plugin's class, and the trainer takes Fabric's environments too.
+    connector = importlib.import_module(f"{package}.trainer.connectors.accelerator_connector")
+    ClusterEnvironment.register(connector.ClusterEnvironment)
     configured.parsers.append(partial(_instantiate, package))
 
 
 def _instantiate(package: str, kind: type, entries: dict[str, Any]) -> Any:
+    parameters = signature_of(kind).parameters.values()
+    if any(each.kind is each.VAR_KEYWORD for each in parameters) and "<locals>" not in kind.__qualname__:
+        # Only for a class that is given by name does the parser take entries that are not in the signature.
+        entries = {**entries, CLASS_KEY: f"{kind.__module__}.{kind.__qualname__}"}
     return importlib.import_module(f"{package}.cli").instantiate_module(kind, entries)
 
 

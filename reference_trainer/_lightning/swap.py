@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from types import ModuleType
 from typing import Any
 
+from reference_trainer._lightning.set_aside import SET_ASIDE
 from reference_trainer.callbacks import Callback
 from reference_trainer.loggers import Logger
 from reference_trainer.loggers.tensorboard import tensorboard_is_installed
@@ -30,8 +31,6 @@ _ALSO_OURS = {
     "utilities.parsing": "AttributeDict",
     "utilities.types": "LRSchedulerConfig",
 }
-# Lightning's own run on the hooks alone, and have all the private parts that libraries' subclasses reach for.
-_LEFT_TO_LIGHTNING = {"MLFlowLogger", "RichModelSummary", "RichProgressBar", "TQDMProgressBar", "WandbLogger"}
 # Libraries use its connectors to parse `devices`, which works only among its own strategies and accelerators.
 _UNTOUCHED = ("trainer.connectors.", "loops.")
 # Libraries pickle these whole. Under Lightning's names, such files open where this package is absent.
@@ -58,7 +57,9 @@ def put_our_classes_in(package: str) -> None:
 
 def _counterparts(package: str) -> Iterator[tuple[str, Any, Any]]:
     """The path, Lightning's class or function, and ours. Another release of Lightning may lack some."""
-    left = _LEFT_TO_LIGHTNING | (set() if tensorboard_is_installed() else {"TensorBoardLogger"})  # With tensorboardX.
+    left = {kind.__name__ for kind in SET_ASIDE}
+    if not tensorboard_is_installed():  # Lightning's also works with tensorboardX.
+        left.add("TensorBoardLogger")
     for path in dict.fromkeys([*_EXPORTING, *_ALSO_OURS]):
         theirs, ours = (
             importlib.import_module(f"{each}.{path}".rstrip(".")) for each in (package, "reference_trainer")

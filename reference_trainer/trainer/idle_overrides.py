@@ -62,7 +62,7 @@ NEVER_CALLED: dict[type, tuple[str, str]] = {
         "_configure_launcher _enable_model_averaging _get_process_group_backend _register_ddp_hooks "
         "_reset_optimizers_and_schedulers _setup_model block_backward_sync configure_ddp determine_ddp_device_ids "
         "distributed_sampler_kwargs handles_gradient_accumulation launcher set_world_ranks setup_distributed "
-        "setup_precision_plugin",
+        "setup_precision_plugin _determine_device_ids _setup_distributed",
         "Override `setup_environment`, `setup` or one of the strategy's hooks",
     ),
     Accelerator: ("set_nvidia_flags", "Override `setup`"),

@@ -32,7 +32,7 @@ NOT_CALLED_BY_LIGHTNING = {
     ),
     *("_log_dict_through_fabric", "_setup_model_and_optimizers", "_setup_optimizer", "_verify_is_manual_optimization"),
     *("convert_output", "unscale_gradients"),
-    *("name", "register_accelerators", "register_strategies"),
+    *("name", "register_accelerators", "register_strategies", "get_registered_strategies"),
 }
 
 

@@ -94,6 +94,11 @@ def case_a_registered_strategy():
     return type(trainer(strategy="own").strategy).__name__
 
 
+def case_batch_norm_as_a_plugin():
+    built = trainer(plugins=plugins.TorchSyncBatchNorm(), strategy="ddp")
+    return getattr(built, "sync_batchnorm", None) or built.strategy._layer_sync is not None
+
+
 def case_a_precision_under_its_old_name():
     return trained(plugins=[plugins.DoublePrecisionPlugin()])
 
@@ -101,6 +106,31 @@ def case_a_precision_under_its_old_name():
 def case_a_strategy_from_the_command_line():
     options = ["--trainer.strategy=DDPStrategy", "--trainer.strategy.find_unused_parameters=true"]
     return type(LightningCLI(Deep, args=options, run=False).trainer.strategy).__name__
+
+
+def case_parts_by_their_short_names():
+    options = [
+        "--trainer.logger=WandbLogger",
+        "--trainer.strategy=ddp",
+        "--trainer.callbacks+=TQDMProgressBar",
+        "--trainer.plugins+=lightning.fabric.plugins.environments.LightningEnvironment",
+    ]
+    built = LightningCLI(Deep, args=options, run=False).trainer
+    return [type(part).__name__ for part in (built.logger, built.callbacks[0], built.strategy.cluster_environment)]
+
+
+class Open(Line):
+    def __init__(self, **options):
+        super().__init__()
+        self.save_hyperparameters()
+
+
+def case_a_configured_module_that_takes_any_argument():
+    options = ["--model=Open", "--model.dict_kwargs.depth=3", "--trainer.logger=false"]
+    built = LightningCLI(Line, args=options, run=False, subclass_mode_model=True, auto_configure_optimizers=False)
+    built.trainer.strategy.connect(built.model)
+    built.trainer.save_checkpoint("open.ckpt")
+    return Open.load_from_checkpoint("open.ckpt").hparams.depth
 
 
 def case_a_step_that_pulls_its_batches():
