@@ -1,13 +1,16 @@
 """The objects that implement hooks."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
+from functools import lru_cache, partial
+from operator import attrgetter
 from types import FunctionType
 from typing import Any, NamedTuple
 
 from reference_trainer._base.closures import closure_of
 from spec import Hook, Owner
+
+Methods = tuple[Any, ...]
 
 _MOST_WRAPPERS = 32
 _OWN_DEFAULTS: dict[type, dict[str, Any]] = {}
@@ -76,12 +79,30 @@ def own_definitions(instance: object, base: type, names: frozenset[str]) -> dict
     classes = type(instance).__mro__
     if base not in classes:  # A mock or a proxy only claims to be one, and makes its methods when asked.
         return dict.fromkeys(names)
-    defaults = _OWN_DEFAULTS.get(base, {})
-    found = {name: getattr(base, name) for name in names.intersection(defaults)}
-    found = {name: method for name, method in found.items() if method is not defaults[name]}
+    found = _patched_into(base, names)
     for space in (*map(vars, reversed(classes[: classes.index(base)])), vars(instance)):
-        found |= {name: space[name] for name in names.intersection(space)}
+        for name in names.intersection(space):
+            found[name] = space[name]
     return found
+
+
+def _patched_into(base: type, names: frozenset[str]) -> dict[str, Any]:
+    """Return the hooks of a base class that are no longer its defaults. It is asked in each epoch."""
+    hooks, read_all, defaults = _default_hooks(base, names)
+    if read_all(base) == defaults:
+        return {}
+    now = zip(hooks, read_all(base), defaults, strict=True)
+    return {name: method for name, method, default in now if method is not default}
+
+
+@lru_cache(maxsize=32)
+def _default_hooks(base: type, names: frozenset[str]) -> tuple[list[str], Callable[[type], Methods], Methods]:
+    """Return the names of the class's remembered hooks, a function that reads them all, and what it read at first."""
+    remembered = _OWN_DEFAULTS.get(base, {})
+    hooks = sorted(names.intersection(remembered))
+    if not hooks:
+        return [], lambda base: (), ()
+    return hooks, attrgetter(*hooks), tuple(remembered[name] for name in hooks)
 
 
 def name_hosts(instances: Iterable[tuple[Owner, Any]], bases: Mapping[Owner, type]) -> list[Host]:

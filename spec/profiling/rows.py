@@ -98,6 +98,8 @@ def as_shown(tree: Iterable[Row], rename: Callable[[str], str] = str) -> list[Ro
 
 
 def _added_up(path: RowPath, rows: list[Row]) -> Row:
+    if len(rows) == 1:  # Most spans run at one place, and a summary asks for their sums several times.
+        return rows[0] if rows[0].path == path else replace(rows[0], path=path)
     histogram: Counter[int] = Counter()
     for row in rows:
         histogram.update(row.histogram)

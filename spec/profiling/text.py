@@ -32,7 +32,7 @@ def fitted_apart(names: Iterable[str], columns: int) -> dict[str, str]:
         alike[fitted(name, columns)].append(name)
     shown = dict.fromkeys(names, "")
     for text, group in alike.items():
-        differ_at = next((at for at in range(len(group[0])) if len({name[at : at + 1] for name in group}) > 1), 0)
+        differ_at = _first_difference(group) if len(group) > 1 else 0
         head = columns // 4
         for name in group:
             short = text
@@ -84,6 +84,11 @@ def wrapped(items: list[str]) -> list[str]:
         else:
             lines.append(item)
     return lines
+
+
+def _first_difference(names: list[str]) -> int:
+    """Return the first place at which the names differ, or 0 if the first is the start of all the others."""
+    return next((at for at in range(len(names[0])) if len({name[at : at + 1] for name in names}) > 1), 0)
 
 
 def _printable(text: str) -> str:

@@ -85,7 +85,10 @@ def _rows_of(profile: ProfileRecord, phase: str) -> list[Row]:
 
 
 def _on_growth(profile: ProfileRecord) -> str | None:
-    large = (row for row in profile.rows() if row.self_time >= _LEAST_GROWING_SHARE * profile.wall_time)
+    if not profile.growth:
+        return None
+    least = _LEAST_GROWING_SHARE * profile.wall_time
+    large = (row for row in profile.rows() if row.self_time >= least)
     row = next((row for row in large if row.name in profile.growth), None)
     if row is None:
         return None
