@@ -9,6 +9,7 @@ from reference_trainer._distributed.environments import (
     SLURMEnvironment,
     TorchElasticEnvironment,
 )
+from reference_trainer.strategies.layer_sync import LayerSync, TorchSyncBatchNorm
 from reference_trainer.strategies.precision import DoublePrecision, HalfPrecision, MixedPrecision, Precision
 
 __all__ = [
@@ -17,12 +18,14 @@ __all__ = [
     "ClusterEnvironment",
     "DoublePrecision",
     "HalfPrecision",
+    "LayerSync",
     "LightningEnvironment",
     "MixedPrecision",
     "Precision",
     "SLURMEnvironment",
     "TorchCheckpointIO",
     "TorchElasticEnvironment",
+    "TorchSyncBatchNorm",
 ]
 
 __getattr__ = refusing(
@@ -32,7 +35,6 @@ __getattr__ = refusing(
             "Subclass `Precision`."
         ),
         "KubeflowEnvironment LSFEnvironment MPIEnvironment XLAEnvironment": "Subclass `ClusterEnvironment`.",
-        "LayerSync TorchSyncBatchNorm": "Pass `sync_batchnorm=True`.",
         "XLACheckpointIO": "Subclass `CheckpointIO`.",
     },
 )

@@ -22,6 +22,9 @@ class _Step:
 class Replica(DistributedDataParallel):
     """What `trainer.model` is during `fit`."""
 
+    has_strategys_hook = False
+    """Whether the strategy has registered its `ddp_comm_hook`."""
+
     def __init__(self, module: nn.Module, device: torch.device, settings: dict[str, Any]) -> None:
         super().__init__(module, device_ids=[device.index] if device.type == "cuda" else None, **settings)
         self._trained = {each for each in module.parameters() if each.requires_grad}

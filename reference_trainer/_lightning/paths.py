@@ -15,7 +15,7 @@ _PATHS: dict[str, tuple[str, dict[str, str]]] = {
     "callbacks.device_stats_monitor": (".callbacks", {}),
     **{f"callbacks.progress.{name}": (".callbacks", {}) for name in ("progress_bar", "rich_progress", "tqdm_progress")},
     **{f"loggers.{name}": (".loggers", {}) for name in ("comet", "neptune")},
-    **{f"plugins.{name}": (".plugins", {}) for name in ("environments", "io", "precision")},
+    **{f"plugins.{name}": (".plugins", {}) for name in ("environments", "io", "layer_sync", "precision")},
     **{
         f"plugins.environments.{name}": (".plugins", {})
         for name in ("cluster_environment", "lightning", "slurm", "torchelastic")

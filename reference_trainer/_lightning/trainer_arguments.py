@@ -36,20 +36,10 @@ def take_outside_arguments(package: str) -> None:
             arguments["callbacks"] = [*read_callbacks(arguments.get("callbacks"), "`Trainer(callbacks=...)`"), *found]
         for name in _REGISTRIES.keys() & arguments.keys():
             arguments[name] = _registered(name, arguments[name])
-        _take_batch_norm_plugin(arguments)
         _PLAIN_INIT(trainer, **_LIGHTNINGS_DEFAULTS | arguments)
 
     vars(init)["__signature__"] = _lightnings_signature()
     Trainer.__init__ = with_environment(init)  # type: ignore[method-assign]
-
-
-def _take_batch_norm_plugin(arguments: dict[str, Any]) -> None:
-    """Lightning's `TorchSyncBatchNorm` is another way to say `sync_batchnorm=True`."""
-    kinds = [importlib.import_module(f"{package}.plugins.layer_sync").TorchSyncBatchNorm for package in _packages]
-    given = arguments.get("plugins")
-    plugins = list(given) if isinstance(given, list | tuple) else [given]
-    if any(type(plugin) in kinds for plugin in plugins):
-        arguments.update(plugins=[plugin for plugin in plugins if type(plugin) not in kinds], sync_batchnorm=True)
 
 
 def _registered(argument: str, given: Any) -> Any:

@@ -28,6 +28,7 @@ from reference_trainer._optim.placement import move_state_to_parameters
 from reference_trainer.accelerators import Accelerator
 from reference_trainer.module import Module
 from reference_trainer.strategies.empty_init import EmptyInit
+from reference_trainer.strategies.layer_sync import LayerSync
 from reference_trainer.strategies.precision import Precision
 from spec.interfaces import StrategyHooks
 
@@ -55,6 +56,8 @@ class Strategy(StrategyHooks):
     """Whether it can run on several processes."""
     is_sharded = False
     """Whether each process has only a part of the module."""
+    layer_sync: LayerSync | None = None
+    """One of the program's own, from the trainer's `plugins`."""
     launcher = None
     """Only for programs that read it: no object starts the processes here."""
     parallel_devices: list[torch.device]

@@ -37,6 +37,7 @@ from reference_trainer.strategies import (
     SingleDeviceStrategy,
     Strategy,
 )
+from reference_trainer.strategies.layer_sync import LayerSync, TorchSyncBatchNorm
 from reference_trainer.strategies.precision import DoublePrecision, HalfPrecision
 from reference_trainer.trainer.arguments import bad_argument, whole_number
 from reference_trainer.trainer.cluster import sees_only_own_gpu, take_environment
@@ -182,12 +183,23 @@ def build_strategy(
     precisions = [each for each in _as_list(plugins) if isinstance(each, Precision)]
     if len(storage) > 1 or len(precisions) > 1 or len(storage) + len(precisions) < len(_as_list(plugins)):
         raise bad_argument(
-            "plugins", plugins, "a `Precision`, a `CheckpointIO`, a `ClusterEnvironment`, or one of each"
+            "plugins", plugins, "a `Precision`, a `CheckpointIO`, a `ClusterEnvironment`, a `LayerSync`, or one of each"
         )
     if storage:
         built.checkpoint_io = storage[0]
     built.precision_plugin = _precision(precision, precisions, built.root_device)
     return built
+
+
+def take_layer_sync(plugins: Any, sync_batchnorm: bool) -> tuple[LayerSync | None, bool, list[Any]]:
+    """Return the program's own `LayerSync`, whether batch norm is synchronized, and the other plugins."""
+    given = [plugin for plugin in _as_list(plugins) if isinstance(plugin, LayerSync)]
+    others = [plugin for plugin in _as_list(plugins) if not isinstance(plugin, LayerSync)]
+    if [type(plugin) for plugin in given] == [TorchSyncBatchNorm]:
+        return None, True, others
+    if len(given) + sync_batchnorm > 1:
+        raise bad_argument("plugins", plugins, "one `LayerSync` or `sync_batchnorm=True`, and not more")
+    return next(iter(given), None), sync_batchnorm, others
 
 
 def _as_the_strategy_wants(strategy: Strategy, accelerator: Any, devices: Any) -> tuple[Any, Any]:

@@ -174,9 +174,13 @@ class Trainer(TrainerView):
             raise arguments.bad_argument("registry", registry, "a `spec.Registry`")
         self.registry = registry
         strategy, start_method = read_start_method(strategy)
+        layer_sync, sync_batchnorm, plugins = components.take_layer_sync(plugins, bool(sync_batchnorm))
         with sparing_cuda(start_method):
             self.strategy = components.build_strategy(strategy, accelerator, devices, num_nodes, precision, plugins)
+        if layer_sync is not None and self.strategy.is_sharded:
+            raise arguments.bad_argument("plugins", layer_sync, "no `LayerSync` of your own with a sharded module")
         self.strategy.start_method = start_method
+        self.strategy.layer_sync = layer_sync
         self.sync_batchnorm, self.use_distributed_sampler = sync_batchnorm, use_distributed_sampler
         self.overlap_transfer = check_overlap(overlap_transfer, self.strategy.root_device, self.prefetch_batches)
         callbacks = components.with_built_ins(

@@ -286,3 +286,53 @@ def test_a_manual_step_can_put_the_exchange_off():
     first, second = on_ranks(work)
     assert first[0] != second[0]
     assert first[1] == second[1]
+
+
+def test_the_strategys_communication_hook_exchanges_the_gradients_also_after_a_thaw():
+    def counting(hook):
+        def count(state, bucket):
+            state.append(len(bucket.parameters()))
+            return hook(None, bucket)
+
+        return count
+
+    class Thawing(Regression):
+        def on_train_epoch_start(self):
+            self.net[0].requires_grad_(self.current_epoch > 0)
+
+    def run(**arguments):
+        model = Thawing()
+        model.net[0].requires_grad_(False)
+        ddp(strategy=L.strategies.DDPStrategy(**arguments), max_epochs=2).fit(model, loader())
+        return weights(model)
+
+    def work():
+        sizes = []
+        return run(ddp_comm_state=sizes, ddp_comm_hook=allreduce_hook, ddp_comm_wrapper=counting), run(), sizes
+
+    hooked, plain, sizes = on_ranks(work)[1]
+    assert (hooked, sizes) == (plain, [2, 2, 4, 4])
+
+
+def test_a_layer_sync_is_applied_for_fit_alone():
+    class Noting(L.plugins.TorchSyncBatchNorm):
+        def apply(self, model):
+            model.applied += 1
+            return super().apply(model)
+
+    def run(**flags):
+        model, running = Regression(), ddp(**flags)
+        model.net[1], model.applied = nn.BatchNorm1d(4), 0
+        running.fit(model, loader())
+        running.validate(model, loader(), verbose=False)
+        return weights(model), model.applied, "forward" in vars(model.net[1])
+
+    def work():
+        return run(plugins=Noting()), run(plugins=L.plugins.TorchSyncBatchNorm()), run(sync_batchnorm=True), run()
+
+    own, built_in, by_flag, without = on_ranks(work)[0]
+    assert own == (by_flag[0], 1, False)
+    assert built_in == by_flag != without
+    for flags in ({"sync_batchnorm": True}, {"strategy": "fsdp"}):
+        with pytest.raises(L.MisconfigurationException, match="LayerSync"):
+            L.Trainer(plugins=Noting(), **flags)

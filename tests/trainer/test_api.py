@@ -89,8 +89,8 @@ def test_ddp_refuses_a_job_that_is_half_described_and_a_setting_that_it_lacks(mo
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(MisconfigurationException, match="Start the job with `torchrun`"):
         trainer(strategy=L.strategies.DDPStrategy(find_unused_parameters=True))
-    with pytest.raises(MisconfigurationException, match="ddp_comm_hook"):
-        L.strategies.DDPStrategy(ddp_comm_hook=print)
+    with pytest.raises(MisconfigurationException, match="model_averaging_period"):
+        L.strategies.DDPStrategy(model_averaging_period=4)
 
 
 def test_the_metrics_of_fit_outlive_a_test():
