@@ -2,6 +2,17 @@
 
 A loop repeats its backward passes, clearings and updates in the same order. Once that order has been examined and
 found sound, calls that keep to it are only timed. The first call that leaves it is examined, with those after it.
+
+Other looks thin out too, by constants at the top of their files:
+
+- Gradients are followed by their version counters. Values are read a few times, to rule out changes through `.data`.
+- The whole graph is searched for parameters without an optimizer in the first backward passes, when an epoch begins
+  with other parameters to train, and otherwise seldom.
+- All parameters are looked at after each of the first 16 updates, then at gaps of an eighth of the run so far, up to
+  251 updates. A model of many tensors gets fewer looks.
+- Weights that are updated by hand through `.data` are read after each of about the first 40 backward passes, and then
+  only to confirm an update in eval mode.
+- A torchmetrics object's count is read where a pass begins or ends and at `compute()`, up to 256 times.
 """
 
 from collections.abc import Callable, Hashable
