@@ -11,9 +11,10 @@ from typing import IO, Any, TypeVar
 import torch
 from torch import Tensor
 
-from reference_trainer._base.meta import has_meta_tensors, materialize, require_initialised
+from reference_trainer._base.meta import has_meta_tensors, materialize
 from reference_trainer._base.paths import PathLike, as_local_file, location, name_of, source
 from reference_trainer._base.strictness import loads_strictly
+from reference_trainer._base.unset import require_initialised
 from reference_trainer._checkpoint_io.configured import build_configured, configured_class
 from reference_trainer._checkpoint_io.files import read_checkpoint
 from reference_trainer._checkpoint_io.hparams_file import read_hparams

@@ -12,7 +12,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -37,10 +37,17 @@ _UNUSED = (
     "A backward pass waits like this if `training_step` returns `None` on only some ranks, or if a parameter gets no "
     "gradient, which needs `DDPStrategy(find_unused_parameters=True)`."
 )
-OTHER_LAYERS = (
+_OTHER_LAYERS = (
     "run different sharded layers. Have them run the same ones in the same order, or keep the layers that they choose "
     "between in one unit."
 )
+_NO_UNIT = -1
+
+
+class _Answers(NamedTuple):
+    numbers: list[int]
+    wanted: int
+    """The sharded layer that all ranks are to gather now for one that has asked, or `_NO_UNIT`."""
 
 
 class HostGroup:
@@ -62,6 +69,7 @@ class HostGroup:
         self._exchanges = 0
         self._gathers = 0
         """A checksum of the order in which sharded layers have been gathered since the latest meeting."""
+        self._lend: Callable[[int], None] | None = None
         self._hangs_up = False
         self._latest = (0, self._collectives())
         """How many meetings this rank has come to, and its collectives up to the latest."""
@@ -96,6 +104,20 @@ class HostGroup:
     def note_gather(self, unit: int) -> None:
         """Note that a sharded layer is gathered. The next meeting checks that every rank has gathered the same ones."""
         self._gathers = zlib.crc32(unit.to_bytes(4), self._gathers)
+
+    @contextmanager
+    def lending(self, lend: Callable[[int], None]) -> Iterator[None]:
+        """In this block, `lend` takes part in the gathers that other ranks ask for, while this one is at a meeting."""
+        outer, self._lend = self._lend, lend
+        try:
+            yield
+        finally:
+            self._lend = outer
+
+    def ask_for(self, unit: int) -> None:
+        """Wait until all ranks are about to gather that sharded layer, wherever the others are."""
+        occasion = "the weights of a sharded layer"
+        self._guarded(occasion, lambda: self._meet(occasion, 0, unit))
 
     def hang_up_on_failure(self) -> None:
         """Sharded tensors keep their process groups alive, so destroying those would free no rank that waits in one."""
@@ -197,19 +219,27 @@ class HostGroup:
         with self.watched(), torch.inference_mode(False):  # Gloo's threads could not write to tensors made in it.
             return work()
 
-    def _meet(self, occasion: str, number: int) -> list[int]:
+    def _meet(self, occasion: str, number: int, unit: int = _NO_UNIT) -> list[int]:
+        while (answers := self._compare(occasion, number, unit)).wanted != unit:
+            assert self._lend is not None
+            self._lend(answers.wanted)
+        return answers.numbers
+
+    def _compare(self, occasion: str, number: int, unit: int) -> _Answers:
         (meetings, before), now = self._latest, self._collectives()
         position = (meetings, now.total - before.total)
         # A rank that is alone in a collective on the host never gets here. One that has only queued it does.
         begun = position[1] if self.uneven else now.on_device - before.on_device
         name = zlib.crc32(occasion.encode(errors="replace"))
-        own = torch.tensor([name, self._exchanges, begun, self._gathers, number], device="cpu")
+        own = torch.tensor([name, self._exchanges, begun, self._gathers, number, unit], device="cpu")
         parts = [torch.empty_like(own) for _ in range(self.size)]
         self._latest = (meetings + 1, now)
         self._exchanges = self._gathers = 0
         self._profiler.timed(WAITING_ROW, self._wait)(self._group.allgather([parts], [own]), occasion, position)
-        occasions, exchanges, collectives, gathers, numbers = zip(*(part.tolist() for part in parts), strict=True)
-        if len(set(occasions)) > 1:
+        columns = zip(*(part.tolist() for part in parts), strict=True)
+        occasions, exchanges, collectives, gathers, numbers, units = columns
+        wanted = min(set(units) - {_NO_UNIT}, default=_NO_UNIT)
+        if len(set(occasions)) > 1 and wanted == _NO_UNIT:
             names: list[Any] = [None] * self.size
             dist.all_gather_object(names, (occasion, self.uneven), self._group)
             other = next(rank for rank, code in enumerate(occasions) if code != occasions[0])
@@ -222,8 +252,8 @@ class HostGroup:
             if len(set(counts)) > 1:
                 raise self._left_alone(counts.index(max(counts)), occasion)
         if len(set(gathers)) > 1:
-            raise MisconfigurationException(f"On their way to {occasion}, the ranks have {OTHER_LAYERS}")
-        return list(numbers)
+            raise MisconfigurationException(f"On their way to {occasion}, the ranks have {_OTHER_LAYERS}")
+        return _Answers(list(numbers), wanted)
 
     def _wait(self, work: Any, occasion: str, position: watch.Position) -> None:
         suspect = None

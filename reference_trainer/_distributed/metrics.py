@@ -62,6 +62,8 @@ class SharedMetrics:
             value = series.step_value()
             assert value is not None
             value = value.to(self._module.device)  # One rank may have logged float64, and another not.
+            if self._parallelism.peers > 1 and not collection.training:
+                ranks.meet(call)  # A rank that is still evaluating may need this one's weights.
             reduced = tensors.reduce(ranks, value.double(), self._parallelism.data_group, series.meaning[4], call)
             series.replace_latest(reduced.to(value.dtype))
 

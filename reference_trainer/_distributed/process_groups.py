@@ -52,11 +52,10 @@ def abort_collectives() -> None:
 def close_sockets() -> None:
     """Free the ranks that wait for this one in gloo, which closes all of a group's connections after a time-out."""
     for group in list(distributed_c10d._world.pg_map):
-        if (backend := _backends(group).get("gloo")) is None:
-            continue
-        for other in set(range(group.size())) - {group.rank()}:
+        if (backend := _backends(group).get("gloo")) is not None and group.size() > 1:
+            # Unlike `recv`, this writes to no socket, which a rank that fails at the same moment may be closing.
             with suppress(RuntimeError):
-                backend.recv([torch.zeros(1)], other, _NEVER_SENT).wait(timedelta(milliseconds=1))
+                backend.recv_anysource([torch.zeros(1, device="cpu")], _NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
 def abort_groups() -> None:

@@ -15,6 +15,7 @@ from reference_trainer._distributed import batch_norm
 from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._distributed.parallelism import Parallelism, State
 from reference_trainer._distributed.replica import Replica, copy_from_first_rank, touch
+from reference_trainer._distributed.window import SHARDED_GRADIENTS, whole_gradients
 from reference_trainer.profilers import Profiler
 
 
@@ -113,11 +114,22 @@ class Wrapping(Parallelism):
             replica.rehearse(saved.get("gradient_order", []))
         if replica.find_unused_parameters:  # It exchanges only the gradients that it has seen arrive.
             touch(each for each in self.module.parameters() if each.requires_grad and each.grad is not None)
-        replica.go_on(buffers_due=saved.get("buffers_due", True), has_own_gradients=bool(saved.get("gradients")))
+        has_own_gradients = bool(saved.get("gradients") or saved.get(SHARDED_GRADIENTS))
+        replica.go_on(buffers_due=saved.get("buffers_due", True), has_own_gradients=has_own_gradients)
         with torch.no_grad():
             for name, buffer in replica.replicated_buffers():
                 if name in saved.get("buffers", ()):
                     buffer.copy_(saved["buffers"][name])
+
+    def load_gradient_state(self, parameters: list[Tensor], saved: State) -> bool | None:
+        if SHARDED_GRADIENTS not in saved:
+            return None
+        wholes = whole_gradients(saved, parameters, self._group.rank, self._group.size)
+        if not all(self._group.meet("a checkpoint's gradients", bool(wholes))):
+            return False
+        for parameter, gradient in zip(parameters, wholes, strict=True):
+            parameter.grad = None if gradient is None else gradient.to(parameter.device, parameter.dtype)
+        return True
 
     def _barrier(self, name: str) -> None:
         if not self._group.failed:

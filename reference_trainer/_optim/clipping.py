@@ -17,6 +17,8 @@ def clip_by_norm(parameters: list[Tensor], limit: float) -> None:
     alike: dict[object, list[Tensor]] = defaultdict(list)
     for gradient in _summed_gradients(parameters):
         alike[getattr(gradient, "device_mesh", None), getattr(gradient, "placements", None)].append(gradient)
+    if not alike:
+        return
     norms = [whole(torch.nn.utils.get_total_norm(gradients)) for gradients in alike.values()]
     total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
     factor = torch.clamp(limit / (total + 1e-6), max=1.0)

@@ -167,8 +167,12 @@ class FSDPStrategy(ShardedStrategy):
         return shard_module(module, self._plan(), self.auto_wrap_policy)
 
     def _wrap(self, layer: nn.Module, **options: Any) -> nn.Module:
+        from torch.distributed.fsdp import FSDPModule
+
         from reference_trainer._distributed.sharding.replicas import copy_whole_tensors
 
+        if isinstance(layer, FSDPModule):  # `configure_model` runs in every entry point.
+            return layer
         if options:
             raise MisconfigurationException(f"`wrap` does not support {sorted(options)} here. Use `fully_shard`.")
         copy_whole_tensors(layer, self._joined_group, self.root_device)

@@ -8,14 +8,15 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import Optimizer
 
-from reference_trainer._base import meta, paths, randomness
+from reference_trainer._base import meta, origins, paths, randomness, unset
 from reference_trainer._base.errors import CheckpointError, MisconfigurationException
 from reference_trainer._base.paths import Location, Source
 from reference_trainer._base.position import Position
@@ -27,6 +28,7 @@ from reference_trainer._checkpoint_io.files import as_checkpoint, open_file
 from reference_trainer._checkpoint_io.plugins import TorchCheckpointIO
 from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._distributed.many_ranks import RankParts
+from reference_trainer._distributed.sharding.predecessors import Predecessors
 from reference_trainer.module import Module
 from reference_trainer.strategies.parallel import ParallelStrategy
 
@@ -43,9 +45,15 @@ class _Layout:
     """What has been done to a module. It stays with the module, which stays sharded for later calls and trainers."""
 
     group: HostGroup
+    is_sharded: bool = False
     root: Root | None = None
+    predecessors: Predecessors = field(default_factory=Predecessors)
     has_unset_memory: bool = False
     """Whether tensors have come from the meta device, and not been checked since."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module belongs to no process group."""
+        return type(None), ()
 
 
 class ShardedStrategy(ParallelStrategy["Sharding"]):
@@ -57,7 +65,6 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
     """Whether a checkpoint is a folder with each rank's part, and not a single file."""
     _peers = 1
     """How many ranks in a row work on the same batches."""
-    _has_marked_memory = False
 
     @property
     def distributed_sampler_kwargs(self) -> dict[str, int]:
@@ -66,14 +73,17 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
     @contextmanager
     def tensor_init_context(self, empty_init: bool | None = None) -> Iterator[None]:
         """With `empty_init`, parameters are made on the meta device. Only shards go to the real one."""
-        with meta.parameters_on_meta() if empty_init else nullcontext(), self.precision_plugin.tensor_init_context():
+        on_meta = origins.parameters_on_meta() if empty_init else nullcontext()
+        with on_meta, self.precision_plugin.tensor_init_context():
             yield
 
     @contextmanager
     def model_sharded_context(self) -> Iterator[None]:
-        with meta.MarkingNewMemory() as marking:
+        self._note_parameters()
+        filling = meta.FillingWhole() if self.root_device.type == "cpu" else nullcontext()
+        with unset.MarkingNewMemory() as marking, filling:
             yield
-        self._has_marked_memory |= marking.has_marked
+        self._layout_of_module.has_unset_memory |= marking.has_marked
 
     def setup(self, trainer: Any = None) -> None:
         """Shard the module unless an earlier call has, and give it memory on the device."""
@@ -82,20 +92,17 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
         module, group = self.lightning_module, self._joined_group
         self._check_storage()
         self.accelerator.setup(module.trainer)
-        layout: _Layout | None = vars(module).get(_LAYOUT)
-        if layout is not None and layout.group is not group:
-            raise MisconfigurationException(
-                "This module was sharded over a process group that has failed or been closed since. Make a new "
-                "module, and give it the latest checkpoint."
-            )
-        if layout is None or getattr(self.precision_plugin, "dtype", module.dtype) != module.dtype:
+        self._note_parameters()
+        layout = self._layout_of_module
+        if not layout.is_sharded or getattr(self.precision_plugin, "dtype", module.dtype) != module.dtype:
             self.precision_plugin.convert_module(module)
         copy_whole_tensors(module, group, self.root_device)
-        if layout is None:
-            layout = vars(module)[_LAYOUT] = _Layout(group, self._shard(module))
-        layout.has_unset_memory |= self._has_marked_memory or meta.has_meta_tensors(module)
-        self._has_marked_memory = False
+        if not layout.is_sharded:
+            layout.root = self._shard(module)
+            layout.is_sharded = True
+        layout.has_unset_memory |= meta.has_meta_tensors(module)
         self.model_to_device()
+        layout.predecessors.pass_attributes_on()
         self._sharding.setup(layout.root, getattr(self.precision_plugin, "scaler", None))
 
     def model_to_device(self) -> None:
@@ -118,6 +125,7 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
 
     def setup_optimizers(self, trainer: Trainer) -> None:
         super().setup_optimizers(trainer)
+        self._layout_of_module.predecessors.refuse_in(self.optimizers, self.lightning_module)
         self._fit_optimizers()
 
     def teardown(self) -> None:
@@ -165,7 +173,7 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
 
     def load_checkpoint(self, path: Source, weights_only: bool | None) -> dict[str, Any]:
         """Return it with this rank's part of each sharded tensor. A `CheckpointIO` of your own reads all of it."""
-        from reference_trainer._distributed.sharding.loading import shared_out
+        from reference_trainer._distributed.sharding.loading import Reading, shared_out
 
         if self._has_default_storage():
             finish_writes(self.checkpoint_io)
@@ -173,9 +181,11 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
         else:
             opened = super().load_checkpoint(path, weights_only)
         with self._joined_group.together("reading a checkpoint"):  # No rank takes it up unless all can.
-            trains = self.lightning_module.trainer.state.fn is TrainerFn.FITTING
-            weights = self.lightning_module.state_dict()
-            return shared_out(opened, weights, self.global_rank, self.world_size, trains=trains)
+            module = self.lightning_module
+            trains = module.trainer.state.fn is TrainerFn.FITTING
+            file = path if isinstance(path, Path) and self._has_default_storage() else None
+            reading = Reading(self.global_rank, self.world_size, trains, self._may_load_in_place(path), file)
+            return shared_out(opened, module.state_dict(), reading)
 
     def load_model_state_dict(self, checkpoint: dict[str, Any], strict: bool) -> None:
         from reference_trainer._distributed.sharding.loading import fit_weights
@@ -198,6 +208,19 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
     @abstractmethod
     def _shard(self, module: Module) -> Root | None:
         """Do whatever `configure_model` has left to the strategy."""
+
+    @property
+    def _layout_of_module(self) -> _Layout:
+        group = self._joined_group
+        layout: _Layout | None = vars(self.lightning_module).get(_LAYOUT)
+        if layout is None or (layout.group is not group and not _has_shards(self.lightning_module, layout)):
+            layout = vars(self.lightning_module)[_LAYOUT] = _Layout(group)
+        if layout.group is not group:
+            raise MisconfigurationException(
+                "This module was sharded over a process group that has failed or been closed since. Make a new "
+                "module, and give it the latest checkpoint."
+            )
+        return layout
 
     @property
     def _root(self) -> Root | None:
@@ -223,6 +246,13 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
         lay_out = partial(self._lay_out, module)
         return Sharding(module, self.root_device, settings, position, parts.hooks, self._peers, lay_out)
 
+    def _note_parameters(self) -> None:
+        """Note what sharding, which replaces the parameters, would lose of them."""
+        layout = self._layout_of_module
+        if not layout.is_sharded:
+            layout.predecessors.note(self.lightning_module)
+            origins.note_lost_values(self.lightning_module)
+
     def _complete_backward(self) -> None:
         self._sharding.after_autograd()
 
@@ -233,16 +263,32 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
 
     def _require_initialised(self) -> None:
         """This waits for the first step, since any hook before it may load or fill the weights."""
-        layout = vars(self.lightning_module)[_LAYOUT]
+        layout = self._layout_of_module
         if layout.has_unset_memory:
-            meta.require_initialised(self.lightning_module)
+            unset.require_initialised(self.lightning_module)
             layout.has_unset_memory = False
 
+    def _may_load_in_place(self, path: Source) -> bool:
+        """Whether the weights are only first values, which this checkpoint is sure to replace with its own."""
+        module = self.lightning_module
+        return (
+            self._layout_of_module.has_unset_memory
+            and str(path) == str(module.trainer.ckpt_path)
+            and not self.hooks.is_replaced("on_load_checkpoint")
+            and type(module).load_state_dict is torch.nn.Module.load_state_dict
+            and type(self).load_model_state_dict is ShardedStrategy.load_model_state_dict
+        )
+
     def _fit_optimizers(self) -> None:
-        for group in (group for optimizer in self.optimizers for group in optimizer.param_groups):
-            kinds = {is_sharded(parameter) for parameter in group["params"]}
-            if len(kinds) > 1 and group.get("foreach", False) is None and not group.get("fused"):
-                group["foreach"] = False  # On a GPU, torch would hand both kinds to one kernel, which refuses that.
+        """torch's `foreach` and `fused` kernels refuse tensors that are not all on one mesh, or all on none."""
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                meshes = {getattr(parameter, "device_mesh", None) for parameter in group["params"]}
+                for option in ("foreach", "fused") if len(meshes) > 1 else ():
+                    if option in group:
+                        group[option] = False
+            if getattr(optimizer, "_step_supports_amp_scaling", False):  # Only the fused kernel can unscale.
+                vars(optimizer)["_step_supports_amp_scaling"] = False
 
     def _as_saved(self, state: dict[str, Any]) -> dict[str, Any]:
         from reference_trainer._distributed.sharding.saving import whole_on_first
@@ -267,3 +313,7 @@ class ShardedStrategy(ParallelStrategy["Sharding"]):
                 f"A `{type(self.checkpoint_io).__name__}` cannot write sharded checkpoints. Leave it out, or save "
                 'single files, with `save_distributed_checkpoint=False` or `state_dict_type="full"`.'
             )
+
+
+def _has_shards(module: Module, layout: _Layout) -> bool:
+    return layout.is_sharded or any(map(is_sharded, module.parameters()))

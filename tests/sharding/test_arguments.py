@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 from torch.distributed.fsdp import BackwardPrefetch, MixedPrecision, ShardingStrategy
 
 import reference_trainer as L
@@ -62,6 +63,14 @@ def test_what_cannot_be_done_with_a_sharded_module():
         def on_train_epoch_end(self):
             raise ValueError("planted")
 
+    class Stale(Network):
+        def __init__(self):
+            super().__init__()
+            self.trained = list(self.head.parameters())
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.trained)
+
     def work():
         saving = {"callbacks": ModelCheckpoint(".", save_on_exception=True), "enable_checkpointing": True}
         failed = Failing()
@@ -72,6 +81,7 @@ def test_what_cannot_be_done_with_a_sharded_module():
             caught(sharded(fsdp(), callbacks=StochasticWeightAveraging(0.1)).fit, Network()),
             caught(sharded(fsdp(), **saving).fit, failed),
             caught(sharded(fsdp()).validate, failed),
+            caught(sharded(fsdp()).fit, Stale()),
         ]
 
     messages = (
@@ -81,6 +91,7 @@ def test_what_cannot_be_done_with_a_sharded_module():
         "cannot copy a sharded module",
         "cannot be saved after a failure",
         "sharded over a process group that has failed",
+        "has `head.weight` as it was before the module was sharded",
     )
     for message, error in zip(messages, on_ranks(work)[0], strict=True):
         assert message in error

@@ -1,5 +1,7 @@
 """Every sample is evaluated once, however the module and the data are shared out."""
 
+from functools import cache
+
 import pytest
 import torch
 import torchmetrics
@@ -28,6 +30,9 @@ class Counting(Network):
 
     def validation_step(self, batch):
         super().validation_step(batch)
+        for _ in range(round(batch[0][0, 0].item() * 3) % 3):  # As in generating, the samples take different times.
+            self.blocks[1](torch.ones(5))
+        self.log("in step", 1.0, on_step=True, on_epoch=False, sync_dist=True)
         self.total.update(1)
         self.log("by a metric", self.total)
         self.log("by a sum", 1.0, reduce_fx="sum", sync_dist=True)
@@ -36,20 +41,28 @@ class Counting(Network):
         return batch[0][0, 0].item(), self(batch[0]).item()
 
 
+def run(make, count):
+    model, running = Counting(count), make()
+    weights = fitted(running, model)
+    with torch.inference_mode():
+        metrics = running.validate(model, verbose=False)[0]
+    return weights, metrics, running.predict(model, samples(count))
+
+
+@cache
+def run_alone(count):
+    return run(lambda: alone(limit_train_batches=2), count)
+
+
 @pytest.mark.parametrize(("strategy", "size", "peers"), [(fsdp, 3, 1), (by_data, 2, 1), (by_tensor, 4, 2)])
 def test_uneven_shares_give_what_one_process_does(strategy, size, peers):
-    def run(make, count):
-        model, running = Counting(count), make()
-        weights = fitted(running, model)
-        return weights, running.validate(model, verbose=False)[0], running.predict(model, samples(count))
-
     def work():
         flags = {"enable_model_summary": True, "limit_train_batches": 2}
         return [run(lambda: sharded(strategy(), **flags), count) for count in (1, 5)]  # With one, a rank has no batch.
 
     by_rank = on_ranks(work, size)
     for number, count in enumerate((1, 5)):
-        weights, metrics, predictions = run(lambda: alone(limit_train_batches=2), count)
+        weights, metrics, predictions = run_alone(count)
         assert (metrics["by a metric"], metrics["by a sum"]) == (count, count)
         for found in by_rank:
             assert_close(found[number][:2], (weights, metrics))

@@ -5,16 +5,21 @@ import resource
 import shutil
 import signal
 import sys
+import threading
+from datetime import timedelta
 from pathlib import Path
 
 import fsspec
+import psutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from fsspec.implementations.dirfs import DirFileSystem
 
 from reference_trainer._base.errors import CheckpointError
-from reference_trainer._checkpoint_io.files import read_checkpoint
+from reference_trainer._checkpoint_io.files import open_file, read_checkpoint
+from reference_trainer._checkpoint_io.mapped import MappedFile
+from reference_trainer._distributed import mail
 from reference_trainer._distributed.sharding.saving import ShardedSave
 from reference_trainer.callbacks import ModelCheckpoint
 from reference_trainer.plugins import AsyncCheckpointIO, TorchCheckpointIO
@@ -213,6 +218,35 @@ def test_a_rank_that_cannot_write_fails_the_save_and_keeps_the_old_one(plugins):
         assert "File too large" in error
         assert_equal(saved_weights(Path("job/last.ckpt")), weights)
     assert os.listdir("job") == ["last.ckpt"]
+
+
+def test_a_rank_that_writes_gives_signs_of_life_and_a_dead_one_is_not_waited_for(monkeypatch):
+    box = mail.Mail(store := torch.distributed.HashStore(), timedelta(minutes=30), lambda: False)
+
+    def slow_rank():
+        with box.working(1):
+            while store.add("mail/signs/1", 0) < 2:
+                threading.Event().wait(0.001)
+            box.post("part", 1, "written")
+
+    monkeypatch.setattr(mail, "SILENCE", 0.02)
+    (writer := threading.Thread(target=slow_rank)).start()
+    writer.join()
+    assert box.collect("part", 1) == "written"
+    with pytest.raises(TimeoutError, match="Rank 1 has given no sign of life"):
+        box.collect("the next part", 1)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="Only Linux lists a process's mapped files.")
+def test_what_has_been_read_of_a_single_file_is_given_back():
+    def resident():
+        return sum(each.rss for each in psutil.Process().memory_maps() if each.path == str(path))
+
+    torch.save(torch.ones(2**18), path := Path("one file.ckpt").resolve())
+    tensor = open_file(path, weights_only=True)
+    assert (tensor.sum(), resident() >= 2**20) == (2**18, True)
+    MappedFile(path).release(tensor)
+    assert (resident(), tensor.sum()) == (0, 2**18)
 
 
 class Bucket(DirFileSystem):

@@ -13,7 +13,7 @@ from torch.distributed.fsdp import MixedPrecisionPolicy
 from torch.utils.data import DataLoader
 
 import reference_trainer as L
-from reference_trainer._base.shards import is_sharded, whole
+from reference_trainer._base.shards import is_sharded, local_part, whole
 from reference_trainer.callbacks import ModelCheckpoint
 from reference_trainer.plugins import AsyncCheckpointIO
 from reference_trainer.utilities import consolidate_checkpoint
@@ -112,7 +112,7 @@ def test_resuming_on_as_many_ranks_is_bit_exact(case):
             assert_equal(found[:2], (weights, average))
 
 
-def test_a_manual_steps_gradients_come_back():
+def test_gradients_come_back_for_a_manual_step_and_in_another_strategy():
     class Accumulating(Adversarial):
         def training_step(self, batch, batch_idx):
             self.manual_backward(self.loss(batch))
@@ -120,11 +120,20 @@ def test_a_manual_steps_gradients_come_back():
                 optimizer.step()
                 optimizer.zero_grad()
 
+    def passed_on(strategy, after, **arguments):
+        running = sharded(strategy, max_epochs=1, accumulate_grad_batches=5, callbacks=SavingAfter(after))
+        return fitted(running, Network(), **arguments)
+
     def work():
         whole_run = fitted(sharded(fsdp(state_dict_type="sharded"), callbacks=SavingAfter(3)), Accumulating())
-        return whole_run, fitted(sharded(fsdp()), Accumulating(), ckpt_path="3.ckpt")
+        manual = whole_run, fitted(sharded(fsdp()), Accumulating(), ckpt_path="3.ckpt")
+        under_ddp = passed_on("ddp", 2)
+        by_way_of_shards = passed_on(by_data(), 1, ckpt_path="2.ckpt")
+        return manual, under_ddp, by_way_of_shards, passed_on("ddp", 0, ckpt_path="1.ckpt")
 
-    assert_equal(*on_ranks(work)[1])
+    manual, expected, *found = on_ranks(work)[1]
+    assert_equal(*manual)
+    assert_close(found, [expected] * 2)
 
 
 def first_epoch(strategy, name):
@@ -137,6 +146,11 @@ def second_epoch(strategy, name):
     warnings.filterwarnings("ignore", "Resuming")
     with running.init_module(empty_init=True):
         model = Network(seed=5)
+
+    def require_no_second_copy(layer, saved, prefix, *rest):
+        assert local_part(saved[f"{prefix}weight"]).data_ptr() == local_part(layer.weight).data_ptr()
+
+    model.blocks[0].up.register_load_state_dict_pre_hook(require_no_second_copy)
     return fitted(running, model, ckpt_path=name)
 
 
@@ -215,5 +229,5 @@ def test_a_signal_to_one_rank_saves_all_and_the_next_start_goes_on():
     for ending, found, expected in on_ranks(work):
         assert "143" in ending or "SIGTERM" in ending
         assert_equal(found, expected)
-    assert sorted(os.listdir("job")) == sorted(os.listdir("whole")) == ["epoch=1-step=6.ckpt", "last.ckpt"]
+    assert sorted(os.listdir("job")) == sorted(os.listdir("whole")) == ["epoch=1-step=4.ckpt", "last.ckpt"]
     assert Path("job/last.ckpt").is_dir()

@@ -1,6 +1,6 @@
 """A sharded run reaches the weights that one process does. Each job runs several cases, since starting one is slow."""
 
-from functools import partial
+from functools import cache, partial
 
 import pytest
 import torch
@@ -108,7 +108,50 @@ class ShardingItself(Network):
 
 class Wrapping(Network):
     def configure_model(self):
-        self.blocks[0] = wrap(self.blocks[0])
+        for _ in range(2):  # As in a second entry point.
+            self.blocks[0] = wrap(self.blocks[0])
+
+
+class Writing(Network):
+    """Its step changes weights by hand, in each of the ways that programs do."""
+
+    def __init__(self):
+        super().__init__()
+        self.teacher = nn.Linear(3, 5).requires_grad_(False)
+
+    def training_step(self, batch, batch_idx):
+        self.teacher.weight.data = self.teacher.weight.data.lerp(self.first.weight.data, 0.5)
+        self.teacher.bias.data.lerp_(self.first.bias.data, 0.5)
+        if self.global_step == 3:
+            with torch.no_grad():
+                self.head.weight.clamp_(-0.1, 0.1)
+        return self.loss(batch) + (self.teacher(batch[0]) - self.first(batch[0])).square().mean()
+
+
+class Penalised(Network):
+    def training_step(self, batch, batch_idx):
+        inputs = batch[0].clone().requires_grad_()
+        (slope,) = torch.autograd.grad(self(inputs).sum(), inputs, create_graph=True)
+        return self.loss(batch) + slope.square().mean()
+
+
+class Sampling(Network):
+    """Its hooks run layers: an inner one first of all, on one rank alone, and just before an update."""
+
+    def on_fit_start(self):
+        self.blocks[1](torch.ones(5))
+
+    def on_train_batch_end(self, *arguments):
+        if self.trainer.is_global_zero:
+            self(torch.ones(3))
+
+    def on_before_optimizer_step(self, optimizer):
+        self.blocks(torch.ones(5))
+
+
+class Fused(Network):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), lr=0.02, eps=1e-3, fused=True)
 
 
 PROGRAMS = {
@@ -126,6 +169,11 @@ PROGRAMS = {
 }
 LAYOUTS = {"fsdp": (fsdp, 2), "by data": (by_data, 2), "by tensor": (by_tensor, 2), "by both": (by_tensor, 4)}
 ON_FOUR_RANKS = ("accumulation", "clipping by norm", "layers that only some ranks use")
+
+
+@cache
+def in_one_process(kind, **flags):
+    return fitted(running := alone(**flags), kind()), running.callback_metrics["val_loss"].item()
 
 
 def each_of(cases, work):
@@ -153,7 +201,7 @@ def test_the_weights_are_those_of_one_process(layout):
 
     by_rank = on_ranks(lambda: each_of(programs, train), size)
     for name, (kind, flags) in programs.items():
-        expected = fitted(running := alone(**flags), kind()), running.callback_metrics["val_loss"].item()
+        expected = in_one_process(kind, **flags)
         for found in by_rank:
             assert_close({name: found[name]}, {name: expected})
 
@@ -176,6 +224,10 @@ ARGUMENTS = {
     "offloading": (Network, lambda: fsdp(cpu_offload=True), BLOCKS),
     "weights tied across units": (Tied, fsdp, BLOCKS),
     "wrap": (Wrapping, FSDPStrategy, ["blocks.0"]),
+    "writes in a step": (Writing, fsdp, BLOCKS),
+    "a gradient penalty": (Penalised, fsdp, BLOCKS),
+    "layers that hooks run": (Sampling, lambda: fsdp(sharding_strategy="SHARD_GRAD_OP"), BLOCKS),
+    "a fused optimizer": (Fused, fsdp, BLOCKS),
     "a module that shards itself": (ShardingItself, by_data, ["", *BLOCKS]),
 }
 
@@ -189,7 +241,7 @@ def test_each_argument_chooses_the_units_and_leaves_the_result():
 
     found = on_ranks(lambda: each_of(ARGUMENTS, train))[1]
     for name, (kind, _, units) in ARGUMENTS.items():
-        assert_close({name: found[name][0]}, {name: fitted(alone(**flags), kind())})
+        assert_close({name: found[name][0]}, {name: in_one_process(kind, **flags)[0]})
         assert (name, sorted(found[name][1])) == (name, sorted(units))
 
 
@@ -295,4 +347,4 @@ def test_a_rank_that_fails_frees_the_one_that_waits_for_its_weights(strategy):
     assert "Rank 1 of 2 failed first" in first[0]
     assert "ValueError: planted" in first[0]
     assert not first[1]
-    assert_close(first[2], fitted(alone(), Network()))
+    assert_close(first[2], in_one_process(Network)[0])

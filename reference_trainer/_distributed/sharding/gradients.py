@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial
 
-from reference_trainer._base.shards import is_sharded, local_part
+from reference_trainer._base.shards import is_sharded, local_part, placed_like
 from reference_trainer._distributed.sharding.units import Units
 
 
@@ -54,6 +54,21 @@ def unpack(saved: RankGradients, parameters: list[Tensor], units: Units) -> None
         parameter.grad = None if gradient is None else _unpacked(gradient, parameter).to(parameter.dtype)
         if pending is not None:
             units.set_pending_gradient(parameter, _unpacked(pending, units.whole_parameter(parameter)))
+
+
+def share_out(wholes: list[Tensor | None], parameters: list[Tensor], units: Units, *, are_exchanged: bool) -> None:
+    """Take up this rank's gradients of the whole parameters, which a run with another layout has saved."""
+    if not are_exchanged:
+        units.prepare_for_pending()
+        units.expect_exchange(range(len(units)))
+    for parameter, gradient in zip(parameters, wholes, strict=True):
+        parameter.grad = None
+        if gradient is None:
+            continue
+        if parameter in units and not are_exchanged:
+            units.set_pending_gradient(parameter, placed_like(units.whole_parameter(parameter), gradient))
+        else:
+            parameter.grad = placed_like(parameter, gradient.to(parameter.dtype))
 
 
 def _shapes(parameters: list[Tensor]) -> list[list[int]]:

@@ -1,14 +1,16 @@
 """Gives each rank its own part of a checkpoint's tensors, whichever layout has saved them."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim import Optimizer
 
-from reference_trainer._base.shards import is_sharded, placed_like, whole
+from reference_trainer._base.shards import is_sharded, placed_like, take_own_part, whole
 from reference_trainer._checkpoint_io.files import read_file
+from reference_trainer._checkpoint_io.mapped import MappedFile
 from reference_trainer._checkpoint_io.plain_types import Place, converted
 from reference_trainer._checkpoint_io.sharded import StoredOfEachRank, StoredTensor
 from reference_trainer._distributed.sharding.saving import WERE_SHARDED_KEY
@@ -16,16 +18,28 @@ from reference_trainer._distributed.sharding.saving import WERE_SHARDED_KEY
 _OF_THE_MODULE = ("state_dict", "optimizer_states")
 
 
-def shared_out(
-    checkpoint: dict[str, Any], weights: dict[str, Any], rank: int, size: int, *, trains: bool
-) -> dict[str, Any]:
+class Reading(NamedTuple):
+    """Who reads a checkpoint, and what for."""
+
+    rank: int
+    size: int
+    trains: bool
+    """If not, the optimizers' tensors are checked for damage, and then left without values."""
+    may_overwrite: bool
+    """Whether the module's weights may be filled at once if all fit, which saves holding them twice."""
+    mapped_file: Path | None
+    """The local file, if `open_file` has opened one."""
+
+
+def shared_out(checkpoint: dict[str, Any], weights: dict[str, Any], reading: Reading) -> dict[str, Any]:
     """Return an opened checkpoint in memory, with every tensor that looks like one of the sharded `weights` sharded.
 
-    So hooks get real tensors, and no rank reads more than its part. A wrong guess only costs a gather later. Unless
-    the call `trains`, the optimizers' tensors are checked for damage, and then left without values.
+    So hooks get real tensors, and no rank reads more than its part. A wrong guess only costs a gather later.
     """
     by_shape = {weight.shape: weight for weight in weights.values() if is_sharded(weight)}
     were_sharded = set(checkpoint.pop(WERE_SHARDED_KEY, ()))
+    in_place = reading.may_overwrite and _shapes(checkpoint["state_dict"]) == _shapes(weights)
+    file = MappedFile(reading.mapped_file)
 
     def template_for(value: Tensor | StoredTensor, place: Place) -> Tensor | None:
         if not (isinstance(value, StoredTensor) or place[0] in _OF_THE_MODULE or place in were_sharded):
@@ -37,13 +51,20 @@ def shared_out(
 
     def loaded(value: Any, place: Place) -> Any:
         if isinstance(value, StoredOfEachRank):
-            return _own_entry(value, rank, size)
+            return _own_entry(value, reading.rank, reading.size)
         if not (isinstance(value, StoredTensor) or type(value) is Tensor):
             return value
         tensor = in_memory(value, place)
-        return tensor if trains or place[0] != "optimizer_states" else torch.empty(tensor.shape, device="meta")
+        if isinstance(value, Tensor) and value.layout is torch.strided:
+            file.release(value)
+        is_wanted = reading.trains or place[0] != "optimizer_states"
+        return tensor if is_wanted else torch.empty(tensor.shape, device="meta")
 
     def in_memory(value: Tensor | StoredTensor, place: Place) -> Tensor:
+        if in_place and place[:-1] == ("state_dict",) and is_sharded(weights[place[-1]]):
+            weight: Tensor = weights[place[-1]]
+            take_own_part(weight, value)
+            return weight
         if (template := template_for(value, place)) is not None:
             return placed_like(template, value)
         # A tensor that stayed mapped would keep the file open for the rest of the run.
@@ -70,6 +91,10 @@ def fit_optimizer_state(saved: dict[str, Any], optimizer: Optimizer) -> None:
         for name, value in state.items():
             if isinstance(value, Tensor) and value.dim():
                 state[name] = _state_for(parameter, value)
+
+
+def _shapes(weights: dict[str, Any]) -> dict[str, Any]:
+    return {name: getattr(weight, "shape", None) for name, weight in weights.items()}
 
 
 def _state_for(parameter: Any, value: Tensor) -> Tensor:

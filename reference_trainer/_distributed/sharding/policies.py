@@ -1,5 +1,6 @@
 """Applies `FSDPStrategy`'s arguments to a module: which layers are units, and how they are sharded."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -32,6 +33,7 @@ class Plan:
         options = {"mesh": self.mesh, "mp_policy": self.dtypes, "offload_policy": offload, **options}
         scalars = {parameter for parameter in layer.parameters() if not parameter.dim()}  # FSDP cannot split one.
         if ignored := (self.ignored | scalars | set(leave_out)) & set(layer.parameters()):
+            _require_ignoring()
             options["ignored_params"] = ignored
         fully_shard(layer, **options)
         return layer
@@ -79,7 +81,7 @@ def chosen_layers(module: nn.Module, policy: Any) -> list[nn.Module]:
         if not asks(module=layer, recurse=True, nonwrapped_numel=size_left(layer)):
             return
         for child in layer.children():
-            if child not in seen:
+            if child not in seen and not isinstance(layer, nn.MultiheadAttention):  # It never calls its `out_proj`.
                 visit(child)
         can_be_called = layer is not module and type(layer).forward is not nn.Module.forward
         if can_be_called and asks(module=layer, recurse=False, nonwrapped_numel=size_left(layer)):
@@ -88,6 +90,15 @@ def chosen_layers(module: nn.Module, policy: Any) -> list[nn.Module]:
 
     visit(module)
     return chosen
+
+
+def _require_ignoring() -> None:
+    if "ignored_params" not in inspect.signature(fully_shard).parameters:
+        raise MisconfigurationException(
+            f"torch {torch.__version__} cannot leave a parameter out of a unit. That is needed if one is ignored, "
+            "has no dimensions, is tied across units, or is held directly by a module that optimizes manually. "
+            "Upgrade to torch 2.7 or later."
+        )
 
 
 def _as_function(policy: Any, root: nn.Module) -> Callable[..., bool]:

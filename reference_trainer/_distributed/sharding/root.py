@@ -11,6 +11,13 @@ from reference_trainer._base.batches import cast_floats
 from reference_trainer._distributed.sharding.units import is_gathered
 
 
+class Call:
+    """What a unit is to run in place of its module. Older releases of torch need an argument for it on a GPU."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+
 class Root(nn.Module):
     """What `trainer.model` is under `FSDPStrategy`. It holds the parameters that no inner unit has.
 
@@ -22,11 +29,12 @@ class Root(nn.Module):
         super().__init__()
         self.module = module
         self._input_dtype = input_dtype
-        self._next_call: Callable[..., Any] | None = None
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        call = self._next_call or self.module
-        self._next_call = None
+        call: Callable[..., Any] = self.module
+        if args and isinstance(args[0], Call):
+            call = args[0].function
+            args = args[1:]
         return call(*self.cast(args), **self.cast(kwargs))
 
     def cast(self, inputs: Any) -> Any:
@@ -34,11 +42,7 @@ class Root(nn.Module):
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call it with the parameters gathered. They stay so, for a backward pass."""
-        vars(self)["_next_call"] = call
-        try:
-            return self(*args, **kwargs)
-        finally:
-            self._next_call = None
+        return self(Call(call), *args, **kwargs)
 
     def gather_on_demand(self, layers: list[nn.Module]) -> None:
         """Let these layers be called outside `run`: in a manual step, in a hook, or after training."""

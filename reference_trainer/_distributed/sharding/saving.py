@@ -118,7 +118,8 @@ class ShardedSave:
         group, subject = self._group, self._orders.subject
         if group.rank:
             try:
-                group.mail.post(subject, group.rank, self._write_own_files())
+                with group.mail.working(group.rank):
+                    group.mail.post(subject, group.rank, self._write_own_files())
             except Exception as error:
                 group.mail.post(subject, group.rank, repr(error))
                 raise

@@ -2,32 +2,35 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, register_fsdp_forward_method
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from reference_trainer._base import randomness
-from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.position import Position
 from reference_trainer._base.settings import Settings
 from reference_trainer._base.shards import OfEachRank, local_part
 from reference_trainer._base.states import TrainerFn
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._distributed import batch_norm
-from reference_trainer._distributed.host_group import OTHER_LAYERS, HostGroup
+from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._distributed.parallelism import Parallelism, State
 from reference_trainer._distributed.sharding import gradients, replicas
-from reference_trainer._distributed.sharding.root import Root
+from reference_trainer._distributed.sharding.lending import Lending
+from reference_trainer._distributed.sharding.root import Call, Root
 from reference_trainer._distributed.sharding.scaling import agreeing_on_overflows
 from reference_trainer._distributed.sharding.units import Units
+from reference_trainer._distributed.window import SHARDED_GRADIENTS, whole_gradients
 from reference_trainer._metrics.objects import metric_objects
 from reference_trainer.profilers import Profiler
 from spec.profiling.phases import EXCHANGE_ROW
 
-_GRADIENTS = "sharded_gradients"
-_LENDING = "the weights for an evaluation batch"
+_GRADIENTS = "a checkpoint's gradients"
 
 
 class Sharding(Parallelism):
@@ -36,6 +39,7 @@ class Sharding(Parallelism):
     allows_inference_mode = False  # FSDP keeps the tensors of its first gather, and later writes to them.
     _group: HostGroup
     _profiler: Profiler
+    _lending: Lending
 
     def __init__(
         self,
@@ -60,7 +64,7 @@ class Sharding(Parallelism):
         """The parameters that FSDP does not average over the ranks with other batches."""
         self._is_set_up = False
         self._is_profiled = False
-        self._is_lending = False
+        self._steps = 0
         self._has_own_gradients = False
         """Whether a backward pass has left gradients that have not been exchanged."""
         self._cleanup = ExitStack()
@@ -76,6 +80,9 @@ class Sharding(Parallelism):
             states = group.gather("the ranks' random states", randomness.capture(self._device))
             randomness.restore(states[self._peer_ranks.start], self._device)
         with self._cleanup:
+            if torch.is_inference_mode_enabled():  # The program's own. torch cannot save or load shards in it.
+                self._cleanup.enter_context(torch.inference_mode(False))
+                self._cleanup.enter_context(torch.no_grad())
             yield
 
     def setup(self, root: Root | None, scaler: Any) -> None:
@@ -85,10 +92,14 @@ class Sharding(Parallelism):
         self._is_set_up = True
         self._root = root
         units = self._units = Units(self.module if root is None else root)
-        units.drop_pending()
+        if self._settings.state.fn is TrainerFn.FITTING:  # A hook may evaluate in the middle of a window.
+            units.drop_pending()
         units.set_exchanging(True)
+        lending = self._lending = Lending(self.module, units, self._group, is_needed=self._shares_data)
+        self._cleanup.enter_context(lending.offered())
+        self._cleanup.enter_context(units.followed(lending.before_gather, self._profiler, fills_in=self._shares_data))
         self._cleanup.callback(self._end_call)
-        self._cleanup.enter_context(units.followed(self._before_gather, self._profiler, fills_in=self._shares_data))
+        self._cleanup.enter_context(register_optimizer_step_post_hook(self._after_update))
         self._find_copied()
         if self._settings.sync_batchnorm and self._settings.state.fn is TrainerFn.FITTING:
             self._cleanup.enter_context(batch_norm.synchronized(self.module))
@@ -108,20 +119,22 @@ class Sharding(Parallelism):
 
     def training_step(self, step: Callable[[], Any]) -> Any:
         position = self._position
+        self._steps += 1
+        self._units.look_for_writes(self._steps <= 2 * self._settings.accumulate_grad_batches)
         if not position.batches:
             self._find_copied()
         if self._is_profiled:
             self._barrier("a profiled step")
         if not self.module.automatic_optimization:
             self._units.take_unused()
-            result = step()
+            result = self._lending.in_lockstep(step)
             self._units.reshard()
             return result
         if self._has_own_gradients and position.batches % self._settings.accumulate_grad_batches == 0:
             self._units.drop_pending()  # An abandoned window's, which `zero_grad` does not reach.
             self._has_own_gradients = False
         self._units.set_exchanging(position.closes_window)
-        result = self._inside_root(step)
+        result = self._lending.in_lockstep(partial(self._inside_root, step))
         if result is None or self._clears_gradients_itself():
             self._units.reshard()
         if result is None and position.closes_window and self._has_own_gradients:
@@ -149,22 +162,17 @@ class Sharding(Parallelism):
         self._average_the_rest()
 
     def share_buffers(self) -> None:
-        replicas.copy_from_first(self._copied_buffers().values(), self.data_group, self._device)
+        if buffers := self._copied_buffers():
+            self._group.meet("the start of an evaluation")  # A rank may still need this one's weights.
+            replicas.copy_from_first(buffers.values(), self.data_group, self._device)
 
     def end_evaluation_loader(self) -> None:
-        """The ranks that still have batches need this one's part of each unit that they come to."""
-        while self._group.uneven and (number := self._agree_on_unit(None)) is not None:
-            self._is_lending = True
-            try:
-                self._units.lend(number)
-            finally:
-                self._is_lending = False
         self._units.reshard()
         self._units.forget_forward_passes()
 
     def without_shared_state(self, own: State) -> State:
         buffers = {name: local_part(buffer).to("cpu", copy=True) for name, buffer in self._copied_buffers().items()}
-        return {key: value for key, value in own.items() if key != _GRADIENTS} | {"buffers": buffers}
+        return {key: value for key, value in own.items() if key != SHARDED_GRADIENTS} | {"buffers": buffers}
 
     def load_state_dict(self, saved: State) -> None:
         for name, buffer in self._copied_buffers().items():
@@ -175,17 +183,20 @@ class Sharding(Parallelism):
     def gradient_state(self, parameters: list[Tensor]) -> State:
         if not parameters:
             return {"gradients": []}
-        return {"gradients": [], _GRADIENTS: OfEachRank(gradients.pack(parameters, self._units))}
+        return {"gradients": [], SHARDED_GRADIENTS: OfEachRank(gradients.pack(parameters, self._units))}
 
     def load_gradient_state(self, parameters: list[Tensor], saved: State) -> bool:
-        by_rank = saved.get(_GRADIENTS, [])
-        if len(by_rank) != self._group.size:
+        group, units, is_automatic = self._group, self._units, self.module.automatic_optimization
+        by_rank = saved.get(SHARDED_GRADIENTS, [])
+        is_alike = len(by_rank) == group.size and gradients.fits(by_rank[group.rank], parameters, units)
+        wholes = whole_gradients(saved, parameters, group.rank, group.size)
+        if all(group.meet(_GRADIENTS, is_alike)):
+            gradients.unpack(by_rank[group.rank], parameters, units)
+        elif all(group.meet(_GRADIENTS, bool(wholes) and self.peers == 1)):
+            gradients.share_out(wholes, parameters, units, are_exchanged=not is_automatic)
+        else:
             return False
-        own = by_rank[self._group.rank]
-        if not all(self._group.meet("a checkpoint's gradients", gradients.fits(own, parameters, self._units))):
-            return False
-        gradients.unpack(own, parameters, self._units)
-        self._has_own_gradients = self.module.automatic_optimization
+        self._has_own_gradients = is_automatic
         return True
 
     @property
@@ -204,10 +215,10 @@ class Sharding(Parallelism):
         if not issubclass(type(self.module), FSDPModule):
             return step()
         attributes = vars(self.module)
-        attributes["_sharded_step"] = step
+        attributes["_sharded_step"] = lambda call: call.function()
         try:
             register_fsdp_forward_method(self.module, "_sharded_step")
-            return attributes["_sharded_step"]()
+            return attributes["_sharded_step"](Call(step))
         finally:
             del attributes["_sharded_step"]
 
@@ -251,17 +262,10 @@ class Sharding(Parallelism):
         names = set.intersection(*self._group.gather("the end of a backward pass", set(by_name)))
         return {by_name[name] for name in names}
 
-    def _before_gather(self, number: int) -> None:
-        if self._group.uneven and not self._is_lending:
-            self._agree_on_unit(number)
-        self._group.note_gather(number)
-
-    def _agree_on_unit(self, wanted: int | None) -> int | None:
-        """Return the unit that the ranks with batches gather next, or `None` once no rank has any."""
-        numbers = set(self._group.meet(_LENDING, -1 if wanted is None else wanted)) - {-1}
-        if len(numbers) > 1:
-            raise MisconfigurationException(f"In an evaluation step, the ranks have {OTHER_LAYERS}")
-        return numbers.pop() if numbers else None
+    def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        """A forward pass since the backward pass may have left whole weights, which are now out of date."""
+        if optimizer in self._settings.optimizers:
+            self._units.reshard()
 
     def _barrier(self, name: str) -> None:
         if not self._group.failed:

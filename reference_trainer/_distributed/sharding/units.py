@@ -3,8 +3,8 @@
 A unit is a set of parameters that FSDP gathers together, and whose gradients it exchanges together.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from reference_trainer._distributed.sharding.writes import Gathered
 from reference_trainer.profilers import Profiler
 from spec.profiling.phases import EXCHANGE_ROW, GATHER_ROW, GATHERED_ROW
+
+_IS_MANAGED = "_is_fsdp_managed_module"
 
 
 class Units:
@@ -29,7 +32,13 @@ class Units:
         self._filled_in: dict[Tensor, bool] = {}
         """The parameters for which zeros were exchanged, and whether each had no gradient before."""
         self._used: set[Tensor] = set()
-        self._is_exchanging: bool | None = None
+        self._gathered: dict[Any, list[Gathered]] = {}
+        self._kept_whole: set[Any] = set()
+        """The units that a backward pass has made a graph of. Its own backward pass uses them without notice."""
+        self._compares_values = False
+
+    def __len__(self) -> int:
+        return len(self._units)
 
     def __contains__(self, parameter: Tensor) -> bool:
         return parameter in self._records
@@ -45,13 +54,18 @@ class Units:
         gradients of different parameters if the ranks have used different ones.
         """
         with ExitStack() as undo:
+            for state in (state for state in self._states if state._is_root is None):
+                undo.callback(_put_back, state, "_lazy_init", vars(state).get("_lazy_init"))
+                state._lazy_init = partial(self._start_outermost_first, state)
             for number, unit in enumerate(self._units):
-                gather = profiler.timed(GATHER_ROW, unit.unshard)
-                wait = profiler.timed(GATHERED_ROW, unit.wait_for_unshard)
+                # The class's own, since a hook's trainer finds the replacement that its lender has made.
+                gather = profiler.timed(GATHER_ROW, partial(type(unit).unshard, unit))
+                wait = profiler.timed(GATHERED_ROW, partial(type(unit).wait_for_unshard, unit))
                 exchange = profiler.timed(EXCHANGE_ROW, unit.post_backward)
                 replacements = {
                     "unshard": partial(_gather, unit, gather, partial(before_gather, number)),
-                    "wait_for_unshard": partial(_wait_for_gather, unit, wait),
+                    "wait_for_unshard": partial(self._wait_for_gather, unit, wait),
+                    "_to_sharded": partial(self._free_unless_kept, unit),
                     "post_backward": partial(self._after_backward, unit, unit.post_backward, exchange, fills_in),
                 }
                 for name, replacement in replacements.items():
@@ -60,18 +74,26 @@ class Units:
             yield
 
     def lend(self, number: int) -> None:
-        """Take part in another rank's gather of that unit."""
+        """Take part in another rank's gather of that unit, which this rank may be in the middle of using."""
         unit = self._units[number]
         unit.lazy_init()
-        unit.reshard()
+        unit.wait_for_unshard()  # It may have been gathered ahead.
+        was_whole = unit.is_unsharded
+        self._free(unit)
         unit.unshard(False)
         unit.wait_for_unshard()
-        unit.reshard()
+        if not was_whole:
+            self._free(unit)
 
     def reshard(self) -> None:
         """Free what FSDP keeps whole for a backward pass. It would outlast an update, and hide the real parameters."""
+        self._kept_whole.clear()
         for unit in self._units:
             unit.reshard()
+
+    def look_for_writes(self, is_looking: bool) -> None:
+        """Say whether to compare the values of all gathered parameters. One that has been written to always is."""
+        self._compares_values = is_looking
 
     def forget_forward_passes(self) -> None:
         """A backward pass gathers ahead by this history, which differs between ranks after an uneven evaluation."""
@@ -81,11 +103,9 @@ class Units:
 
     def set_exchanging(self, is_exchanging: bool) -> None:
         """Say whether backward passes exchange their gradients, or leave each rank to add up its own."""
-        if is_exchanging != self._is_exchanging:
-            self._is_exchanging = is_exchanging
-            for unit in self._units:
-                unit.reduce_grads = is_exchanging
-                unit.all_reduce_grads = is_exchanging
+        for unit in self._units:
+            unit.reduce_grads = is_exchanging
+            unit.all_reduce_grads = is_exchanging
 
     def exchange_pending(self) -> None:
         """Exchange what earlier backward passes have left, in units that the latest did not go through."""
@@ -117,7 +137,7 @@ class Units:
     def set_pending_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
         self._records[parameter].unsharded_accumulated_grad = gradient
 
-    def expect_exchange(self, numbers: list[int]) -> None:
+    def expect_exchange(self, numbers: Iterable[int]) -> None:
         self._owing = {self._units[number] for number in numbers if number < len(self._units)}
 
     def owing(self) -> list[int]:
@@ -132,9 +152,37 @@ class Units:
         self._used.clear()
         return unused
 
+    def _start_outermost_first(self, called: Any) -> None:
+        """FSDP takes the first unit that runs for an outermost one, and then refuses to run those around it."""
+        if called._is_root is None:
+            around = (state for state in self._states if called in _states_in(state._modules[0]))
+            outermost = next(around, called)
+            type(outermost)._lazy_init(outermost)
+
+    def _wait_for_gather(self, unit: Any, wait: Callable[[], None]) -> None:
+        if unit._all_gather_result is None:
+            return
+        with _outside_inference_mode():
+            wait()
+            if unit not in self._gathered:
+                self._gathered[unit] = [_both_forms(record) for record in unit.fsdp_params if _is_plain(record)]
+            for parameter in self._gathered[unit]:
+                parameter.note(compares_values=self._compares_values)
+
+    def _free_unless_kept(self, unit: Any) -> None:
+        if unit not in self._kept_whole:
+            self._free(unit)
+
+    def _free(self, unit: Any) -> None:
+        for parameter in self._gathered.get(unit, ()) if unit.is_unsharded else ():
+            parameter.keep_changes()
+        type(unit)._to_sharded(unit)
+
     def _after_backward(
         self, unit: Any, plain: Callable[[], None], exchange: Callable[[], None], fills_in: bool, *unused: Any
     ) -> None:
+        if is_in_backward() and torch.is_grad_enabled():
+            self._kept_whole.add(unit)
         if unit._training_state.name == "PRE_BACKWARD":
             self._owing.add(unit)
         if not (unit.reduce_grads and unit in self._owing):
@@ -167,6 +215,20 @@ def is_gathered(module: Any) -> bool:
     return all(unit.is_unsharded for unit in _units_of(module._get_fsdp_state()))
 
 
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def self_synchronising(module: nn.Module) -> list[nn.Module]:
+    """Return the models of Transformers whose `generate` would run a collective for each token, for FSDP's sake."""
+    return [layer for layer in module.modules() if hasattr(layer, "generate") and vars(layer).get(_IS_MANAGED)]
+
+
+def set_synchronising(models: list[nn.Module], is_synchronising: bool) -> None:
+    for model in models:
+        vars(model)[_IS_MANAGED] = is_synchronising
+
+
 def _states_in(root: nn.Module) -> Iterator[Any]:
     return (module._get_fsdp_state() for module in root.modules() if isinstance(module, FSDPModule))
 
@@ -188,12 +250,24 @@ def _pending(record: Any) -> Tensor | None:
 def _gather(unit: Any, gather: Callable[[bool], None], announce: Callable[[], None], async_op: bool = False) -> None:
     if not unit.is_unsharded and unit._all_gather_result is None:
         announce()
-        gather(async_op)
+        with _outside_inference_mode():
+            gather(async_op)
 
 
-def _wait_for_gather(unit: Any, wait: Callable[[], None]) -> None:
-    if unit._all_gather_result is not None:
-        wait()
+def _is_plain(record: Any) -> bool:
+    """Whether it is gathered as it is, which quantised weights are not."""
+    return type(record.sharded_param._local_tensor) is Tensor
+
+
+def _both_forms(record: Any) -> Gathered:
+    mesh = record.mesh_info
+    place = getattr(mesh, "shard_mesh_rank", 0), getattr(mesh, "shard_mesh_size", 1)
+    return Gathered(record.unsharded_param, record.sharded_param, record.fsdp_placement.dim, *place)
+
+
+def _outside_inference_mode() -> AbstractContextManager[Any]:
+    """FSDP keeps the tensors of its first gather, and later writes to them."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def _put_back(unit: Any, name: str, earlier: object) -> None:
