@@ -9,6 +9,7 @@ from reference_trainer._base.paths import Location, location
 from reference_trainer._base.signals import Signals
 from reference_trainer._checkpoint_io import configured
 from reference_trainer._checkpoint_io.folders import is_checkpoint
+from reference_trainer._distributed.environments import ClusterEnvironment
 from reference_trainer._lightning.borrowed import borrow_methods
 from reference_trainer._lightning.loop_views import add_loop_views
 from reference_trainer._lightning.pickles import make_pickles_portable
@@ -18,7 +19,6 @@ from reference_trainer._lightning.swap import put_our_classes_in
 from reference_trainer._lightning.trainer_arguments import take_outside_arguments
 from reference_trainer.callbacks import ThroughputMonitor
 from reference_trainer.hyperparameters import CLASS_KEY, AttributeDict, configuration
-from reference_trainer.plugins import ClusterEnvironment
 from reference_trainer.trainer import Trainer
 from spec.signatures import signature_of
 

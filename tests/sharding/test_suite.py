@@ -7,6 +7,7 @@ from pathlib import Path
 
 from tests.benchmarks import sharding
 from tests.conftest import ROOT
+from tests.suite.commands import ENVIRONMENT
 
 
 def test_the_checks_on_ranks_pass_sharded():
@@ -32,8 +33,9 @@ def test_the_benchmark_reaches_the_loops_weights_and_takes_the_memory(capsys):
     assert ("resumed: DDP" in printed) == (sys.platform == "linux")
 
 
-def test_the_example_starts_its_second_rank_and_learns():
-    example = ROOT / "docs/examples/distributed/sharded.py"
-    done = subprocess.run([sys.executable, example], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    assert float(done.stdout.rpartition("Error of the saved model:")[2]) < 0.3  # It starts above 4.
+def test_the_example_learns_and_is_watched_without_a_finding():
+    command = [sys.executable, "-m", "conformance", "watch", "--strict", ROOT / "docs/examples/distributed/sharded.py"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300, env=ENVIRONMENT)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert float(done.stdout.partition("Error of the saved model:")[2].split()[0]) < 0.3  # It starts above 4.
+    assert "note" not in done.stdout.lower(), done.stdout  # The second rank's part of the last layer is empty.

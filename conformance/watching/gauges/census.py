@@ -136,7 +136,8 @@ class CensusGauge:
                 continue
             trace = book.traces[id(tensor)] = earlier.get(id(tensor)) or self._open(tensor, tracked, len(book.traces))
             values = readable(tensor)
-            if values is None or values.dtype not in MEASURABLE:
+            # A rank's part of a small sharded parameter can be empty, and then says nothing about it.
+            if values is None or values.dtype not in MEASURABLE or not values.numel():
                 continue
             account = trace.account
             account.is_meant_to_learn |= has_rate
