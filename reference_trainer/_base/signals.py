@@ -20,7 +20,7 @@ from reference_trainer._base.output import GuardedOutput
 _IF_UNHANDLED = [getattr(signal, name) for name in ("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU") if hasattr(signal, name)]
 _INSISTENT = (signal.SIGTERM, signal.SIGINT)
 """Sent again, these stop a run at once."""
-_NAMED = tuple(signal.Signals)
+_ALL_SIGNALS = tuple(signal.Signals)
 STOP_STATUSES = {128 + number for number in (*_INSISTENT, *_IF_UNHANDLED)}
 """What a process exits with after a signal has stopped its run."""
 _ECHO_SECONDS = 1.0
@@ -61,8 +61,9 @@ class Signals:
         """What `stop` has raised. On several ranks it is no failure, since all of them raise it."""
         self._needs_agreement = needs_agreement
         self._first_caught: dict[int, float] = {}
+        """When each signal first came, to tell an echo from a second request."""
         self._can_wait = False
-        self._earlier: dict[int, Any] = {}
+        self._earlier_handlers: dict[int, Any] = {}
         self._process = os.getpid()
         self._output = GuardedOutput()
 
@@ -71,12 +72,12 @@ class Signals:
         if threading.current_thread() is not threading.main_thread():
             return
         unhandled = [number for number in _IF_UNHANDLED if signal.getsignal(number) is signal.SIG_DFL]
-        standing_by = [number for number in _NAMED if isinstance(signal.getsignal(number), Standby)]
+        standing_by = [number for number in _ALL_SIGNALS if isinstance(signal.getsignal(number), Standby)]
         for number in (*_INSISTENT, *unhandled, *standing_by):
             earlier = signal.getsignal(number)
             # `None` is a handler that Python could not put back. A run inside another leaves stopping to the outer.
             if earlier not in (None, signal.SIG_IGN) and not isinstance(earlier, Signals):
-                self._earlier[number] = earlier
+                self._earlier_handlers[number] = earlier
                 signal.signal(number, self)
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
@@ -86,6 +87,7 @@ class Signals:
             raise self._as_exit()
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        """Handle a signal: note it for the next batch boundary, or exit at once if the run cannot wait for that."""
         if os.getpid() != self._process:
             self._in_forked_child(number)
             return
@@ -105,21 +107,22 @@ class Signals:
             raise self._as_exit()
         # A signal to the whole group kills loader workers, which torch would report by raising inside the step.
         if hasattr(signal, "SIGCHLD") and callable(signal.getsignal(signal.SIGCHLD)):
-            self._earlier[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            self._earlier_handlers[signal.SIGCHLD] = signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         again = " Send it again to stop at once." if number in _INSISTENT else ""
         message = f"\n{signal.Signals(number).name}: stopping after this batch.{again}\n"
         with suppress(OSError):
             os.write(2, message.encode())  # `print` fails if it is what the signal interrupted.
 
     def wait_for_boundaries(self) -> None:
-        """There is work to lose from now on. Until then, a signal stops the run at once."""
+        """Have signals wait for a batch boundary, since there is work to lose now. Until then, they stop at once."""
         self._can_wait = True
-        for number, earlier in list(self._earlier.items()):
+        for number, earlier in list(self._earlier_handlers.items()):
             if isinstance(earlier, Standby) and earlier.has_come:
                 earlier.has_come = False
                 self(number, None)
 
     def count_votes(self, caught: list[int]) -> None:
+        """Take in the signal that each rank has caught, or 0. All ranks then stop for the same one."""
         self.received = max(caught)
         if self.received and not self.caught_here:
             self._output.hurry()
@@ -151,16 +154,21 @@ class Signals:
         return bool(self.caught_here) and (in_handover or str(error).startswith("DataLoader worker"))
 
     def _as_exit(self) -> SystemExit:
-        """With the status that a shell reports for the signal."""
+        """Return the exception that ends the process, with the status that a shell reports for the signal."""
         number = self.received or self.caught_here
-        return (self.sigterm_exit if number == signal.SIGTERM else SystemExit)(128 + number)
+        if number == signal.SIGTERM:
+            return self.sigterm_exit(128 + number)
+        return SystemExit(128 + number)
 
     def _in_forked_child(self, number: int) -> None:
-        """It only inherited the handler. A loader worker outlasts what it can, so that the batch is finished."""
+        """Handle a signal in a child that has only inherited this handler.
+
+        A loader worker outlasts what it can, so that the batch is finished. Any other child gets the earlier handler.
+        """
         if number == signal.SIGTERM or get_worker_info() is None:
             self._give_back()
             signal.raise_signal(number)
 
     def _give_back(self) -> None:
-        while self._earlier:
-            signal.signal(*self._earlier.popitem())
+        while self._earlier_handlers:
+            signal.signal(*self._earlier_handlers.popitem())

@@ -2,10 +2,14 @@
 
 
 class StopRequests:
-    """`min_epochs` or `min_steps` can put a stop off, and its reason may be gone by then. So each is kept apart."""
+    """Keeps the requests to stop: the program's own, and that of each callback that watches a metric.
+
+    `min_epochs` or `min_steps` can put a stop off, and its reason may be gone by then. So each is kept apart.
+    """
 
     def __init__(self, *, needs_agreement: bool) -> None:
         self.any = False
+        """Whether this rank has a request, from anyone."""
         self.by_program = False
         """Whether `trainer.should_stop` was assigned, which may have happened on this rank alone."""
         self.agreed = False
@@ -14,7 +18,7 @@ class StopRequests:
         self._monitors: set[int] = set()
 
     def assign(self, wanted: bool) -> None:
-        """What `trainer.should_stop = wanted` does. `False` overrules the monitors too."""
+        """Make or take back the program's request, for `trainer.should_stop`. `False` overrules the monitors too."""
         self.by_program = wanted
         if not wanted:
             self._monitors.clear()
@@ -22,13 +26,18 @@ class StopRequests:
 
     def set_for(self, monitor: object, wanted: bool) -> None:
         """Make or take back the request of a callback that watches a metric."""
-        (self._monitors.add if wanted else self._monitors.discard)(id(monitor))
+        if wanted:
+            self._monitors.add(id(monitor))
+        else:
+            self._monitors.discard(id(monitor))
         self._update()
 
     def vote(self) -> int:
+        """Return what this rank tells the others: 0 for no request, 1 for a monitor's, and 2 for the program's."""
         return 2 if self.by_program else int(self.any)
 
     def count_votes(self, votes: list[int]) -> None:
+        """Take in every rank's `vote`. A request that only other ranks have becomes the program's here."""
         self.agreed = any(votes)
         if max(votes) == 2 or (self.agreed and not self.any):
             self.assign(True)
