@@ -17,6 +17,8 @@ def after_import(name: str, action: Callable[[ModuleType], None]) -> None:
 
 
 class _Watcher:
+    """An import finder that lets the others find one module, and then wraps its loader."""
+
     def __init__(self, name: str, action: Callable[[ModuleType], None]) -> None:
         self._name = name
         self._action = action

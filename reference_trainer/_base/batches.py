@@ -43,7 +43,8 @@ def move_to_device(batch: Any, device: torch.device) -> Any:
     """The batch with everything that has a `.to()` moved to `device`."""
     kind = type(batch)
     if kind is list or kind is tuple:
-        members, to_cpu = [], device == _CPU
+        members = []
+        to_cpu = device == _CPU
         for member in batch:  # The usual batch, without a call for each tensor.
             members.append(member.to(device) if to_cpu and type(member) is Tensor else move_to_device(member, device))
         return members if kind is list else tuple(members)
@@ -82,7 +83,10 @@ def _members(batch: Any) -> Iterable[Any]:
         return batch.values()
     if _is_dataclass_instance(batch):
         return [member for _, member in _fields(batch)]
-    return batch if isinstance(batch, Iterable) and not isinstance(batch, str | bytes | np.ndarray | Iterator) else ()
+    # Walking an iterator would use it up, and text and arrays hold no tensors.
+    if isinstance(batch, Iterable) and not isinstance(batch, str | bytes | np.ndarray | Iterator):
+        return batch
+    return ()
 
 
 def _is_dataclass_instance(candidate: Any) -> bool:
@@ -91,5 +95,5 @@ def _is_dataclass_instance(candidate: Any) -> bool:
 
 def _fields(record: Any) -> list[tuple[str, Any]]:
     return [
-        (each.name, getattr(record, each.name)) for each in dataclasses.fields(record) if hasattr(record, each.name)
+        (field.name, getattr(record, field.name)) for field in dataclasses.fields(record) if hasattr(record, field.name)
     ]

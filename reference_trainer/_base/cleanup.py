@@ -22,7 +22,7 @@ def on_leaving(stack: ExitStack, action: Callable[..., Any], *args: Any) -> None
 
 
 def noting(error: BaseException, later: list[Exception]) -> BaseException:
-    """The first error is the cause, so it is the one to raise. Those from cleaning up go in its notes."""
+    """Return `error`, with the failures from cleaning up in its notes. As the cause, it is the one to raise."""
     for failure in later:
         if failure is not error:
             note = "Cleaning up failed too:\n" + "".join(traceback.format_exception(failure, chain=False))

@@ -10,7 +10,7 @@ DURATION_FORMS = '"DD:HH:MM:SS", a `timedelta`, or a dict of its arguments'
 
 
 def read_duration(given: Any) -> timedelta | None:
-    """`None` if `given` has none of the forms, or is negative."""
+    """Return `given` as a `timedelta`, or `None` if it has none of the forms, or is negative."""
     if isinstance(given, str) and re.fullmatch(r"\d+(:\d\d){3}", given.strip()):
         given = dict(zip(("days", "hours", "minutes", "seconds"), map(int, given.split(":")), strict=True))
     if isinstance(given, Mapping):

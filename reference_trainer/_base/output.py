@@ -35,7 +35,7 @@ class GuardedOutput:
                 self._guarded.append(raw)
 
     def end(self) -> None:
-        """Flush first: a flush that fails when Python exits turns the exit status into 120."""
+        """Stop guarding, after a flush: one that fails when Python exits turns the exit status into 120."""
         for stream in _streams():
             with suppress(OSError, ValueError, AttributeError):
                 stream.flush()

@@ -78,7 +78,9 @@ def modified(place: Location) -> float:
 
 def names_in(folder: Location) -> list[str]:
     """Nothing, for a folder that is missing."""
-    return urls.names_in(str(folder)) if is_url(folder) else [each.name for each in Path(folder).glob("*")]
+    if is_url(folder):
+        return urls.names_in(str(folder))
+    return [entry.name for entry in Path(folder).glob("*")]
 
 
 def sizes_in(folder: Location) -> dict[str, int]:

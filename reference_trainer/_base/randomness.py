@@ -31,7 +31,8 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
         seed = -1
     if not 0 <= seed < 2**32:
         raise MisconfigurationException(f"The seed must be a whole number from 0 to {2**32 - 1}, not {given!r}.")
-    os.environ[_SEED_VARIABLE], os.environ[_WORKERS_VARIABLE] = str(seed), "1" if workers else "0"
+    os.environ[_SEED_VARIABLE] = str(seed)
+    os.environ[_WORKERS_VARIABLE] = "1" if workers else "0"
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -41,7 +42,7 @@ def seed_everything(seed: int | None = None, workers: bool = False, verbose: boo
 
 
 def global_seed() -> int:
-    """The latest that `seed_everything` has set, else 0."""
+    """Return the latest seed that `seed_everything` has set, or else 0."""
     return int(os.environ.get(_SEED_VARIABLE, 0))
 
 
@@ -51,7 +52,7 @@ def seeds_workers() -> bool:
 
 
 def capture(device: torch.device) -> dict[str, Any]:
-    """The state of the global generators, as values that can be compared, and loaded with `weights_only`."""
+    """Return the global generators' state, as values that can be compared, and loaded with `weights_only`."""
     version, words, gauss = random.getstate()
     state = {
         "python": (version, array("I", words).tobytes(), gauss),
@@ -64,6 +65,7 @@ def capture(device: torch.device) -> dict[str, Any]:
 
 
 def restore(state: dict[str, Any], device: torch.device) -> None:
+    """Put the global generators back to a state from `capture`."""
     version, words, gauss = state["python"]
     random.setstate((version, tuple(array("I", words)), gauss))
     np.random.set_state(_with_arrays(state["numpy"]))
@@ -78,6 +80,7 @@ def is_generator(value: Any) -> bool:
 
 
 def capture_generator(generator: Any) -> Any:
+    """Return the state of one generator, as plain values whose types tell its kind."""
     if isinstance(generator, torch.Generator):
         return as_bytes(generator.get_state())
     if isinstance(generator, np.random.Generator):
@@ -95,16 +98,21 @@ def is_generator_state(state: Any) -> bool:
 def new_generator_for(state: Any) -> Any:
     """Return a generator of the kind that the state is from."""
     if isinstance(state, bytes):
-        is_hosts = len(state) == len(torch.get_rng_state())
-        return torch.Generator("cpu" if is_hosts else torch.accelerator.current_accelerator())
+        is_for_cpu = len(state) == len(torch.get_rng_state())
+        return torch.Generator("cpu" if is_for_cpu else torch.accelerator.current_accelerator())
     if isinstance(state, tuple):
         return random.Random()
     bits = _BIT_GENERATORS[state["bit_generator"]]()
-    return np.random.RandomState(bits) if "has_gauss" in state else np.random.Generator(bits)
+    if "has_gauss" in state:  # Only NumPy's older class keeps a spare normal value.
+        return np.random.RandomState(bits)
+    return np.random.Generator(bits)
 
 
 def restore_generator(generator: Any, state: Any) -> None:
-    """A state of another kind of generator is passed over: the program has changed."""
+    """Put a generator back to a state from `capture_generator`.
+
+    A state of another kind of generator is passed over: the program has changed.
+    """
     if isinstance(generator, torch.Generator) and isinstance(state, bytes):
         generator.set_state(from_bytes(state))
     elif isinstance(generator, np.random.Generator) and isinstance(state, dict):
@@ -125,15 +133,20 @@ def from_bytes(state: bytes) -> torch.Tensor:
 
 
 def _without_arrays(state: Any) -> Any:
+    """Return a NumPy generator's state with each array as its bytes and its dtype. `_with_arrays` undoes that."""
     if isinstance(state, dict):
         return {name: _without_arrays(part) for name, part in state.items()}
-    return (state.tobytes(), state.dtype.str) if isinstance(state, np.ndarray) else state
+    if isinstance(state, np.ndarray):
+        return state.tobytes(), state.dtype.str
+    return state
 
 
 def _with_arrays(state: Any) -> Any:
     if isinstance(state, dict):
         return {name: _with_arrays(part) for name, part in state.items()}
-    return np.frombuffer(state[0], state[1]) if isinstance(state, tuple) else state
+    if isinstance(state, tuple):
+        return np.frombuffer(state[0], dtype=state[1])
+    return state
 
 
 @contextmanager
@@ -158,11 +171,12 @@ class SetupDraws:
         self._after: dict[str, Any] = {}
 
     def note(self, before: dict[str, Any], device: torch.device) -> None:
+        """Remember the random state from before those hooks, and the one that they have left."""
         self._before = before
         self._after = capture(device)
 
     def make_up(self, device: torch.device) -> None:
-        """Call this after those hooks."""
+        """Go to where the search's hooks had left the generators, if the hooks have now run and drawn nothing."""
         if self._before is not None and capture(device) == self._before:
             restore(self._after, device)
         self._before = None

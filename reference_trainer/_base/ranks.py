@@ -13,13 +13,17 @@ Fetch = Callable[[], Any]
 
 
 class OneRank:
-    """`ManyRanks` overrides these methods, so nothing that calls them needs to know which of the two it has.
+    """Stands for the processes of a job that has only one.
+
+    `ManyRanks` overrides these methods, so nothing that calls them needs to know which of the two it has.
 
     Every rank has to make the same calls in the same order. An `occasion` names the call in the error if they do not.
     """
 
-    rank, size = 0, 1
-    data_rank, data_size = 0, 1
+    rank = 0
+    size = 1
+    data_rank = 0
+    data_size = 1
     """Which share of the data this rank has, and of how many. Ranks that split a layer among them have the same."""
     allows_inference_mode = True
 
@@ -35,10 +39,11 @@ class OneRank:
         return nullcontext()
 
     def from_first(self, occasion: str, value: _Value) -> _Value:
-        """For a decision that all ranks have to take alike. After a failure, each is on its own."""
+        """Return the first rank's `value`, so that all ranks decide alike. After a failure, each is on its own."""
         return value
 
     def on_any(self, occasion: str, flag: bool) -> bool:
+        """Whether `flag` is set on any rank."""
         return flag
 
     def fail(self, error: BaseException) -> None:
@@ -53,6 +58,7 @@ class OneRank:
             self._signals.stop()
 
     def shard(self, loader: Any, shuffles: bool, seed: Callable[[], int]) -> Any:
+        """Return a loader that gives this rank's share of the data."""
         return loader
 
     def common_count(self, count: float) -> float:
@@ -75,7 +81,7 @@ class OneRank:
         """All ranks are about to evaluate."""
 
     def before_evaluation_step(self) -> None:
-        """Training stops for a signal after a batch, and evaluation before one."""
+        """End the run if there has been a signal. Training does that after a batch, and evaluation before one."""
         if self._signals.received:
             self._signals.stop()
 

@@ -17,7 +17,8 @@ from typing import IO, Any
 # The `put_file` of s3fs, gcsfs, adlfs and ossfs makes one request, or commits its parts once all have arrived. Others,
 # such as those of the Hugging Face Hub and of OCI, use fsspec's own, which publishes what it has when interrupted.
 _WHOLE_UPLOADS_ONLY = {"s3", "s3a", "gs", "gcs", "abfs", "abfss", "az", "oss"}
-_FREE_SECONDS, _SHARE_OF_TIME = 1.0, 0.02
+_FREE_SECONDS = 1.0
+_SHARE_OF_TIME = 0.02
 
 
 def is_url(location: object) -> bool:
@@ -94,7 +95,7 @@ class Mirror:
         """Upload the files that have changed."""
         started = time.monotonic()
         try:
-            for path in sorted(each for each in self.folder.rglob("*") if each.is_file()):
+            for path in sorted(entry for entry in self.folder.rglob("*") if entry.is_file()):
                 if self._uploaded.get(path) != (stamp := _stamp(path)):
                     upload(path, f"{self.url}/{path.relative_to(self.folder).as_posix()}")
                     self._uploaded[path] = stamp
