@@ -14,6 +14,8 @@ from reference_trainer.profilers import Profiler
 
 
 class LoggerSet:
+    """The one way in which the trainer calls its loggers."""
+
     def __init__(
         self, settings: Settings, position: Position, stop_requests: StopRequests, profiler: Profiler, rank: int
     ) -> None:
@@ -28,12 +30,14 @@ class LoggerSet:
         self._steps_to_resume_at: dict[int, int] = {}
 
     def call(self, logger: Any, method: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Call a logger's method by name, and time it. On other ranks than the first, do nothing."""
         if self._rank or (self.is_muted and method in ("log_metrics", "log_hyperparams")):
             return None
         timed = self._profiler.timed(f"[Logger]{type(logger).__name__}.{method}", getattr(logger, method))
         return timed(*args, **kwargs)
 
     def step_row_due(self) -> bool:
+        """Whether the current window gets a row: every `log_every_n_steps`, and once a stop has been asked for."""
         every = self._settings.log_every_n_steps
         return every > 0 and ((self._position.logger_step + 1) % every == 0 or self._stop_requests.any)
 
@@ -58,12 +62,12 @@ class LoggerSet:
             self.call(logger, "save")
 
     def send_evaluation_step(self, values: Mapping[str, Any], dataloader_idx: int) -> None:
-        """Each loader counts its own batches, through all validations of a `fit`."""
+        """Send an evaluation batch's row. Each loader counts its own batches, through all validations of a `fit`."""
         self.send(values, step=self._evaluation_steps[dataloader_idx])
         self._evaluation_steps[dataloader_idx] += 1
 
     def finish_validation(self) -> None:
-        """One that a checkpoint interrupts is run again, at the same steps."""
+        """Note the steps for a checkpoint. A validation that one interrupts is run again, at the same steps."""
         self._steps_to_resume_at = dict(self._evaluation_steps)
 
     def state_dict(self) -> dict[str, Any]:

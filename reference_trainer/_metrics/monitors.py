@@ -8,7 +8,7 @@ from reference_trainer._metrics.store import MetricStore
 
 
 def first_ranks_score(metrics: MetricStore, ranks: OneRank, monitor: str) -> Tensor | None:
-    """So that all ranks act alike on a value that was logged without `sync_dist`."""
+    """Return the first rank's value, so that all ranks act alike on one that was logged without `sync_dist`."""
     value = metrics.publish().callback.get(monitor)
     score = None if value is None else torch.as_tensor(value).detach().squeeze().to("cpu", copy=True)
     return ranks.from_first(f"a check of {monitor!r}", score)

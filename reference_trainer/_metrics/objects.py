@@ -1,14 +1,18 @@
 """Finds and looks after torchmetrics objects, without importing torchmetrics."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypedDict
 
 from torch import Tensor, nn
 
 from reference_trainer._base.batches import move_to_device
 
-Snapshot = dict[str, Any]
-"""An object's number of `updates`, and its `state`."""
+
+class Snapshot(TypedDict):
+    """What a torchmetrics object has added up. Checkpoints store these keys."""
+
+    updates: int
+    state: dict[str, Any]
 
 
 def is_metric_object(value: Any) -> bool:
@@ -16,7 +20,7 @@ def is_metric_object(value: Any) -> bool:
 
 
 def metric_objects(module: nn.Module) -> dict[str, Any]:
-    return {path: each for path, each in module.named_modules() if is_metric_object(each)}
+    return {path: submodule for path, submodule in module.named_modules() if is_metric_object(submodule)}
 
 
 def state_holders(metric: Any) -> set[int]:
@@ -29,7 +33,10 @@ def latest_batch_value(metric: Any) -> Any:
 
 
 def make_updatable(module: nn.Module) -> None:
-    """A state that was reset in inference mode could not be added to by a `fit` that follows."""
+    """Replace the objects' inference tensors with ordinary ones.
+
+    A state that was reset in inference mode could not be added to by a `fit` that follows.
+    """
     for metric in metric_objects(module).values():
         for name, state in list(vars(metric).items()):
             if isinstance(state, Tensor) and state.is_inference():
@@ -74,7 +81,10 @@ def _descendants(metric: Any) -> Iterator[nn.Module]:
 
 
 def _copied(value: Any) -> Any:
-    """A tensor is added to in place, and the members of a list are not."""
+    """Return a copy of one state that later updates leave alone.
+
+    A tensor is added to in place, and the members of a list are not.
+    """
     if isinstance(value, Tensor):
         return value.detach().clone()
     return list(value) if isinstance(value, list) else value

@@ -28,7 +28,7 @@ _REDUCTIONS = ("mean", "sum", "max", "min")
 
 
 class Series:
-    """Checks its options against the hook's record once, and then only adds values up."""
+    """Keeps the latest value and the epoch's total. Its options are checked once, against the hook's record."""
 
     def __init__(self, hook: Hook, name: str, options: Options, dataloader_idx: int | None) -> None:
         self.hook = hook
@@ -44,6 +44,7 @@ class Series:
         self.meaning: Options = (*options[:2], self.on_step, self.on_epoch, self._reduction, self._enable_graph)
         """The options in one spelling: `on_step=None`, for one, means the hook's default."""
         self.carried_over = False
+        """Whether it comes from a checkpoint, whose program may have logged it in another way."""
         self.is_weighted = self.on_epoch and self._reduction == "mean"
 
         suffix = "" if dataloader_idx is None else f"/dataloader_idx_{dataloader_idx}"
@@ -61,10 +62,12 @@ class Series:
         """What this series' batches have added to `metric`, if that holds others too."""
         self._latest: Any = None
         self._total: Any = None
+        """A float or a tensor, like `_latest`, and `None` until the epoch's first value."""
         self._weight = 0
         self._dtype = torch.promote_types(torch.get_default_dtype(), torch.float32)
 
     def _resolve(self, hook: Hook, on_step: bool | None, on_epoch: bool | None) -> tuple[bool, bool]:
+        """Return `on_step` and `on_epoch` with the hook's defaults filled in. Refuse what the hook forbids."""
         rule = hook.logging
         if rule is None:
             raise MisconfigurationException(
@@ -81,6 +84,7 @@ class Series:
         return on_step, on_epoch
 
     def add(self, value: Any, batch_size: int) -> None:
+        """Make a number, a one-element tensor or a torchmetrics object the latest value, and add it to the epoch's."""
         if isinstance(value, Tensor):
             value = self._scalar(value)
         elif type(value) is float or isinstance(value, Real | np.bool_):
@@ -88,7 +92,9 @@ class Series:
         elif is_metric_object(value):
             if value is not self.metric and self.on_epoch:
                 self._require_same_source(value)
-            self.metric, self._latest, self.settled = value, latest_batch_value(value), None
+            self.metric = value
+            self._latest = latest_batch_value(value)
+            self.settled = None
             return
         else:
             raise MisconfigurationException(
@@ -109,8 +115,8 @@ class Series:
         self._weight += weight
         if type(value) is float and type(total) is float:
             # Rounded as tensors would be, so that the CPU, a GPU and Lightning all reach the same number.
-            stored = c_double if self._dtype is torch.float64 else c_float
-            self._total = stored(total + stored(stored(value).value * weight).value).value
+            rounded = c_double if self._dtype is torch.float64 else c_float
+            self._total = rounded(total + rounded(rounded(value).value * weight).value).value
         else:
             self._total = total + value * weight
 
@@ -119,7 +125,8 @@ class Series:
         if self.metric is None and self._total is None:
             return
         if self.carried_over:  # The code has changed since the checkpoint was saved.
-            self.metric = self._total = None
+            self.metric = None
+            self._total = None
             self._weight = 0
             self.carried_over = False
         elif metric is None or self.metric is None or state_holders(metric) != state_holders(self.metric):
@@ -130,6 +137,7 @@ class Series:
             )
 
     def _scalar(self, value: Tensor) -> Any:
+        """Return a one-element tensor's value: as a float where that is free, or else as a tensor of its own."""
         if value.numel() != 1:
             raise MisconfigurationException(
                 f"{self._call} got a tensor of shape {tuple(value.shape)}. Reduce it first, as with `.mean()`."
@@ -146,11 +154,14 @@ class Series:
         return value.detach() if value.requires_grad and not self._enable_graph else value
 
     def sums(self) -> tuple[float, int]:
-        """What the epoch has added up so far, for `carry_over`."""
+        """Return the epoch's total and weight so far, for `carry_over`."""
         return float(self._total), self._weight
 
     def carry_over(self, total: float, weight: int) -> None:
-        self._total, self._weight, self.carried_over = total, weight, True
+        """Go on from the `sums` that a checkpoint has."""
+        self._total = total
+        self._weight = weight
+        self.carried_over = True
 
     def step_value(self) -> Tensor | None:
         return None if self._latest is None else self._as_tensor(self._latest)
@@ -165,8 +176,11 @@ class Series:
             self.settled = self.epoch_value()
             return
         totals = torch.tensor([total for total, _ in parts], dtype=torch.float64, device="cpu")
-        total = getattr(totals, "sum" if self.is_weighted else self._reduction)()
-        self.settled = (total / (sum(weight for _, weight in parts) if self.is_weighted else 1)).to(self._dtype)
+        if self.is_weighted:
+            combined = totals.sum() / sum(weight for _, weight in parts)
+        else:
+            combined = getattr(totals, self._reduction)()
+        self.settled = combined.to(self._dtype)
 
     def epoch_value(self) -> Tensor:
         if self.settled is not None:

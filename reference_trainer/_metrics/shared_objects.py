@@ -25,6 +25,7 @@ class NewBatches:
             metric.update = partial(self._update, metric)  # torchmetrics leaves this attribute out of a pickle.
 
     def stop(self) -> None:
+        """Give the objects their own `update` back."""
         for key, metric in self._objects.items():
             metric.update = self._updates[key]
 
@@ -44,6 +45,7 @@ class NewBatches:
         return snapshot_of(copy)
 
     def _update(self, metric: Any, *args: Any, **kwargs: Any) -> None:
+        """Stand in for an object's `update`, and update its copy too."""
         if id(metric) not in self._copies:
             self._copies[id(metric)] = metric.clone()
             self._copies[id(metric)].reset()
@@ -56,7 +58,10 @@ class NewBatches:
         self._updates[id(metric)](*args, **kwargs)
 
     def _copy_for(self, metric: Any) -> Any:
-        """A `MetricCollection` updates only one of the members that need the same state, and hands the others that."""
+        """Return the copy that has this object's new batches, or `None`.
+
+        A `MetricCollection` updates only one of the members that need the same state, and hands the others that.
+        """
         if id(metric) in self._copies:
             return self._copies[id(metric)]
         for key, copy in self._copies.items():

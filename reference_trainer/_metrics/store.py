@@ -30,6 +30,7 @@ class Collection:
         self.epoch_over = False
         self.values_logged = 0
         self.series: dict[tuple[str, str, int | None], Series] = {}
+        """By the hook's name, the logged name and the loader's index."""
         self.unsent: dict[Series, None] = {}
         """The step series with a value that no logger has had yet, in order."""
         self.loaders_of: dict[Series, set[int | None]] = {}
@@ -44,7 +45,7 @@ class Collection:
         self.takes_iterator = takes_iterator
 
     def adopt(self, name: str, series: Series) -> None:
-        """Take on one that was logged before a checkpoint, or on another rank."""
+        """Take on a series that was logged before a checkpoint, or on another rank."""
         self.series[series.hook.name, name, series.dataloader_idx] = series
 
     def await_row(self, series: Series) -> None:
@@ -56,13 +57,13 @@ class Collection:
         self.unsent.clear()
 
     def interrupt_training(self, objects: Iterable[Any], training_log: Collection) -> None:
-        """Call this when a validation begins. Any of `objects` may hold training batches."""
+        """Set the training epoch's batches apart as a validation begins. Any of `objects` may hold some."""
         logged = training_log.logged_objects()
         self._of_evaluation = NewBatches([*objects, *logged], "training")
         self._of_training = [(metric, snapshot_of(metric)) for metric in logged if metric.update_count]
 
     def next_loader(self) -> None:
-        """Call this between two evaluation loaders."""
+        """Set the finished loader's batches apart. Call this between two evaluation loaders."""
         for series in self.series.values():
             is_computed_later = series.shared and series.dataloader_idx is not None and series.own_state is None
             if series.metric is not None and is_computed_later:
@@ -86,20 +87,21 @@ class Collection:
     def keep_apart(self, series: Series) -> None:
         """Have a series' value leave out the batches that its object has from training, or from another loader."""
         followers = [self._of_evaluation] if series.dataloader_idx is None else [self._of_loader, self._of_evaluation]
-        for new in followers:
-            if new is not None and series.on_epoch and new.is_mixed(series.metric):
-                series.own_state = new.state_of(series.metric)
+        for follower in followers:
+            if follower is not None and series.on_epoch and follower.is_mixed(series.metric):
+                series.own_state = follower.state_of(series.metric)
                 series.settled = None
                 if series.own_state is None:
                     warnings.warn(
                         f"`self.log({series.name!r})` got a {type(series.metric).__name__} that still holds the "
-                        f"batches of {new.earlier}, so its value mixes both. Give each loader and stage a metric "
+                        f"batches of {follower.earlier}, so its value mixes both. Give each loader and stage a metric "
                         "object of its own.",
                         stacklevel=1,
                     )
                 return
 
     def batch_size(self, name: str) -> int:
+        """Return the size of the current batch, by which the value logged as `name` is weighted."""
         if self.batch is None:
             return 1
         sizes = batch_sizes(self.batch)
@@ -124,16 +126,18 @@ class Collection:
                 series.epoch_value()
 
     def reset(self) -> None:
-        for new in (self._of_loader, self._of_evaluation):
-            if new is not None:
-                new.stop()
+        """Drop all that has been logged and reset its objects. Those borrowed from training get their state back."""
+        for follower in (self._of_loader, self._of_evaluation):
+            if follower is not None:
+                follower.stop()
         borrowed = self.borrowed_from_training()
         for series in self.series.values():
             if series.metric is not None:
                 series.metric.reset()
         for metric, snapshot in borrowed:
             restore_snapshot(metric, snapshot)
-        self._of_loader = self._of_evaluation = None
+        self._of_loader = None
+        self._of_evaluation = None
         self._of_training = []
         self.series.clear()
         self.unsent.clear()
@@ -142,6 +146,7 @@ class Collection:
         self.epoch_over = False
 
     def take_step_row(self) -> dict[str, Tensor]:
+        """Return the step values that the loggers have not had yet."""
         values = {series.step_name: series.step_value() for series in self.unsent if series.to_logger}
         self.unsent.clear()
         return {name: value for name, value in values.items() if value is not None}
@@ -157,7 +162,7 @@ class Collection:
         return [series for series in for_loggers if series not in self._sent_for_epoch]
 
     def epoch_row(self, dataloader_idx: int | None = None) -> dict[str, Tensor]:
-        """The epoch values for the loggers, optionally without those of the other loaders."""
+        """Return the epoch values for the loggers, optionally without those of the other loaders."""
         return {
             series.epoch_name: series.epoch_value()
             for series in self.series.values()
@@ -202,15 +207,17 @@ class MetricStore:
     def log(
         self, hook: Hook | None, name: str, value: Any, options: Options, per_loader: bool, batch_size: int | None
     ) -> Series:
+        """Add a value to its series, which is made at its first. `hook` is the one that is running."""
         if hook is None:
             raise MisconfigurationException(f"`self.log({name!r})` works only inside a hook that the trainer called.")
         collection = self.collection
-        key = (hook.name, name, collection.dataloader_idx if per_loader else None)
+        dataloader_idx = collection.dataloader_idx if per_loader else None
+        key = (hook.name, name, dataloader_idx)
         series = collection.series.get(key)
-        if series is None or hook.logging is None:
-            series = Series(hook, name, options, key[2])
+        if series is None or hook.logging is None:  # `Series` refuses a hook that may not log.
+            series = Series(hook, name, options, dataloader_idx)
         elif series.options != options:
-            series = _reconcile(series, Series(hook, name, options, key[2]))
+            series = _reconcile(series, Series(hook, name, options, dataloader_idx))
         if batch_size is None:
             if collection.takes_iterator and collection.batch is not None:
                 raise MisconfigurationException(
@@ -257,17 +264,21 @@ class MetricStore:
     def switch_to(self, collection: Collection) -> Collection:
         """Log into `collection` from now on, and return the one that was in use."""
         self.publish()
-        previous, self.collection = self.collection, collection
+        previous = self.collection
+        self.collection = collection
         return previous
 
     def end_epoch(self) -> None:
         """Make the epoch values visible, ahead of the hooks that announce the end."""
         self.publish()
-        collection, self._epoch_ended_after = self.collection, self._position.total_batches
+        collection = self.collection
+        self._epoch_ended_after = self._position.total_batches
         if self.sharing is not None:
             self.sharing.end_epoch(collection)
         collection.compute_metrics()
-        collection.epoch_over, collection.batch, collection.dataloader_idx = True, None, None
+        collection.epoch_over = True
+        collection.batch = None
+        collection.dataloader_idx = None
         now = (self._position.total_batches, self._position.phase)
         self._unpublished = {series: now for series in collection.series.values() if series.on_epoch}
 
@@ -285,7 +296,9 @@ class MetricStore:
         if name in self.publish().measured_after or name not in self._step_logged_at:
             return False
         batches, phase = self._step_logged_at[name]
-        return batches + (phase is Phase.IN_BATCH) < self._position.total_batches
+        if phase is Phase.IN_BATCH:  # The batch that logged it had not been counted yet.
+            batches += 1
+        return batches < self._position.total_batches
 
     @contextmanager
     def discarding(self) -> Iterator[None]:
@@ -296,7 +309,7 @@ class MetricStore:
         self.load_state_dict(before)
 
     def state_dict(self) -> dict[str, Any]:
-        """A plateau scheduler or a saver that is waiting when the run resumes needs the value that it monitors."""
+        """Return the values that callbacks see. A plateau scheduler or a saver may need one as the run resumes."""
         return {"callback_metrics": dict(self.publish().callback), "measured_after": dict(self.measured_after)}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
@@ -305,12 +318,16 @@ class MetricStore:
 
     def clear(self) -> None:
         """Start new dicts: programs keep `trainer.callback_metrics` from `fit` while they run `test`."""
-        self.callback, self.logged, self.progress_bar, self._unpublished = {}, {}, {}, {}
-        self.measured_after, self._step_logged_at = {}, {}
+        self.callback = {}
+        self.logged = {}
+        self.progress_bar = {}
+        self._unpublished = {}
+        self.measured_after = {}
+        self._step_logged_at = {}
 
 
 def _reconcile(known: Series, asked: Series) -> Series:
-    """The series to add to, when a name is logged again with options that are spelt differently."""
+    """Return the series to add to, when a name is logged again with options that are spelt differently."""
     if known.meaning == asked.meaning:
         known.options = asked.options
         return known
