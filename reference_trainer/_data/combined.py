@@ -32,7 +32,7 @@ def is_iterable(candidate: Any) -> bool:
 
 
 def holds_loaders(candidate: Any) -> bool:
-    """Tells a dict, list or tuple of loaders from a list of batches, which is itself a loader."""
+    """Whether this is a dict, list or tuple of loaders. A list of batches is not: it is itself a loader."""
     if not isinstance(candidate, Mapping | list | tuple) or not candidate:
         return False
     return all(map(_looks_like_loader, candidate.values() if isinstance(candidate, Mapping) else candidate))
@@ -71,7 +71,7 @@ class CombinedLoader:
         self._shape = map_members(iterables, self._number) if is_collection else self._number(iterables)
 
     def _number(self, member: Any) -> Any:
-        """`member` with each loader replaced by its place in `flattened`."""
+        """Add `member`'s loaders to `flattened`, and return it with each replaced by its place there."""
         if holds_loaders(member):
             return map_members(member, self._number)
         if not is_iterable(member):
@@ -122,7 +122,9 @@ class CombinedLoader:
         lengths = [limit if length is None else min(length, limit) for length, limit in zip(known, limits, strict=True)]
         if self.mode == "sequential":
             return sum(lengths)
-        return min(lengths, default=0) if self.mode == "min_size" else max(lengths, default=0)
+        if self.mode == "min_size":
+            return min(lengths, default=0)
+        return max(lengths, default=0)
 
     def with_loaders(self, iterables: Any) -> CombinedLoader:
         """Return one like this, over other loaders in the same shape."""
@@ -169,6 +171,7 @@ def _numbered_batches(passes: list[tuple[Any, float]]) -> Iterator[tuple[Any, in
 
 
 def members_of(loader: Any) -> list[Any]:
+    """Return the loaders inside a `CombinedLoader`, or else a list of just this one."""
     return loader.flattened if isinstance(loader, CombinedLoader) else [loader]
 
 
@@ -200,9 +203,11 @@ class CombinedPass:
         return self._combined.assemble(batches)
 
     def fast_forward(self, rounds: Iterable[int], already_there: Collection[int]) -> None:
-        """In each round, pass over a batch of each loader but those."""
+        """In each round, pass over a batch of each loader that is not `already_there`."""
         behind = [index for index in range(len(self.iterators)) if index not in already_there]
-        for _ in rounds if behind else ():
+        if not behind:
+            return
+        for _ in rounds:
             for index in behind:
                 with suppress(StopIteration):
                     self._next_from(index)
@@ -215,6 +220,7 @@ class CombinedPass:
                 self.iterators[index] = iter(())
 
     def restart_if_spent(self, indices: Iterable[int], before_restart: Callable[[int], None]) -> None:
+        """Start each of these loaders again if its iterator has nothing to give."""
         for index in sorted(indices):
             if (first := next(self.iterators[index], END)) is END:
                 before_restart(index)
@@ -230,6 +236,7 @@ class CombinedPass:
         return batch
 
     def _next_from(self, index: int) -> Any:
+        """Return that loader's next batch. If it has ended, end the pass, give `None` or cycle, as the mode says."""
         batch = next(self.iterators[index], END)
         if batch is not END:
             return batch
@@ -253,4 +260,7 @@ class CombinedPass:
 
 
 def _fill(shape: Any, batches: list[Any]) -> Any:
-    return batches[shape] if isinstance(shape, int) else map_members(shape, _fill, batches)
+    """Return `shape` with each number in it replaced by the batch at that place."""
+    if isinstance(shape, int):
+        return batches[shape]
+    return map_members(shape, _fill, batches)

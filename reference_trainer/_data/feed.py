@@ -14,7 +14,7 @@ from reference_trainer._data.loader_pass import LoaderPass
 
 
 def as_loader(given: Any, source: str, mode: str) -> Any:
-    """`given` as one iterable, combining a collection in `mode`. `source` says where it came from, for errors."""
+    """Return `given` as one iterable, combining a collection in `mode`. `source` names its origin, for errors."""
     if isinstance(given, CombinedLoader):
         return given
     if type(given).__name__ == "CombinedLoader" and (advice := advice_for(given)):
@@ -73,10 +73,13 @@ class Feed:
         return int(length * limit)
 
     def set_epoch(self, epoch: int) -> None:
+        """Tell the epoch to each sampler that has `set_epoch`, once even if it is reached in two ways."""
         for loader in members_of(self.loader):
             batch_sampler = getattr(loader, "batch_sampler", None)
             samplers = (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None), batch_sampler)
-            for sampler in {id(each): each for each in samplers if hasattr(each, "set_epoch")}.values():
+            for sampler in {
+                id(candidate): candidate for candidate in samplers if hasattr(candidate, "set_epoch")
+            }.values():
                 sampler.set_epoch(epoch)  # type: ignore[union-attr]
 
 
@@ -95,6 +98,7 @@ class StepIterator:
         self._batches = batches
         self._limit = limit
         self._closed = False
+        """Whether the limit had been reached when the current step began."""
         self._dataloader_idx = dataloader_idx
         self._indexed = indexed
 
@@ -129,4 +133,6 @@ class StepIterator:
             self.ended = True
             raise StopIteration
         self.latest = batch
-        return (batch, self.fetched - 1, self._dataloader_idx) if self._indexed else batch
+        if self._indexed:
+            return batch, self.fetched - 1, self._dataloader_idx
+        return batch

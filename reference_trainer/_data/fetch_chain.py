@@ -17,6 +17,8 @@ from reference_trainer.profilers import Profiler
 
 @dataclass(eq=False)
 class FetchChain:
+    """A pass that is under way, with the calls that a loop makes on it."""
+
     batches: LoaderPass
     fetch: Callable[[], Any]
     """Gives the next batch as the loader made it, or `END`."""

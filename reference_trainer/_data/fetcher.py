@@ -73,4 +73,6 @@ class TrainersFetcher(DataFetcher):
     """What `trainer.data_fetcher` is: a view of a pass that a loop has started."""
 
     def __init__(self, batches: LoaderPass) -> None:
-        self.prefetch_batches, self._loader, self._batches = batches.lookahead, batches.loader, batches
+        self.prefetch_batches = batches.lookahead
+        self._loader = batches.loader
+        self._batches = batches

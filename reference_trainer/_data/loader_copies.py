@@ -11,7 +11,7 @@ from reference_trainer._data.combined import CombinedLoader, holds_loaders
 
 
 def map_loaders(given: Any, change: Callable[[Any], Any]) -> Any:
-    """`change` applied to a loader, or to each in a collection."""
+    """Return `given` with `change` applied to it if it is a loader, or else to each loader in it."""
     if isinstance(given, CombinedLoader):
         return given.with_loaders(map_loaders(given.iterables, change))
     if isinstance(given, dict) or holds_loaders(given):
@@ -20,7 +20,10 @@ def map_loaders(given: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def with_attributes(loader: DataLoader[Any], **changes: Any) -> DataLoader[Any]:
-    """A copy suits every subclass, whatever its `__init__` takes. `DataLoader` guards these names against `setattr`."""
+    """Return a copy of the loader with these attributes changed.
+
+    A copy suits every subclass, whatever its `__init__` takes. `DataLoader` guards these names against `setattr`.
+    """
     changed = copy.copy(loader)
     vars(changed).update(changes, _iterator=None)
     return changed

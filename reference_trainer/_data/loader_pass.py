@@ -58,7 +58,9 @@ class LoaderPass:
         self.waiting: deque[Any] = deque()
         length = length_of(loader)
         self._end = limit if length is None else min(length, limit)
+        """The number of batches in the pass, as far as it is known."""
         self._horizon = math.inf
+        """From this many batches on, one is pulled only when it is needed, and none ahead."""
         self._pull = pull
         self._observer = observer or PullObserver()
         self.iterator: Iterator[Any] | None = start(loader)
@@ -69,7 +71,9 @@ class LoaderPass:
         return self.fetched + (self.fetched >= self._end)
 
     def next_or_end(self, lookahead: int | None = None) -> Any:
-        waiting, observer = self.waiting, self._observer
+        """Return the next batch, or `END`, and pull until the lookahead is full. `lookahead` overrides the pass's."""
+        waiting = self.waiting
+        observer = self._observer
         wanted = self.lookahead if lookahead is None else lookahead
         while len(waiting) <= wanted and self.fetched < self._end and not (waiting and self.fetched >= self._horizon):
             if observer.is_observing:
@@ -93,7 +97,8 @@ class LoaderPass:
 
     def look_ahead(self, count: int) -> bool:
         """Have up to `count` batches waiting, as a pass that is being resumed had. `False` if the loader ends first."""
-        if len(self.waiting) < (count := min(count, self.lookahead)) and self.fetched < self._horizon:
+        count = min(count, self.lookahead)
+        if len(self.waiting) < count and self.fetched < self._horizon:
             self.put_back(self.next_or_end(count - 1))
         return len(self.waiting) >= count or self.fetched >= self._horizon
 
@@ -111,18 +116,18 @@ class LoaderPass:
         self._horizon = horizon
 
     def look_no_further_than(self, count: float) -> None:
-        """A stream would lose a batch that is pulled ahead and never used."""
+        """Pull nothing ahead past `count` batches. A stream would lose a batch that is pulled and never used."""
         self._horizon = count
 
     def go_on_after(self, count: int) -> None:
-        """The loader has got past that many batches by its own state, or by index."""
+        """Count that many batches as fetched. The loader has got past them by its own state, or by index."""
         self.fetched = count
 
     def replace_iterator(self, iterator: Iterator[Any]) -> None:
         self.iterator = iterator
 
     def set_done(self, done: bool) -> None:
-        """All ranks end with the shortest loader."""
+        """Take over the ranks' verdict on whether the pass has ended: all of them end with the shortest loader."""
         self.done = done
 
     def close(self) -> None:

@@ -15,7 +15,10 @@ _CPU = torch.device("cpu")
 
 
 class Predictions:
-    """Hooks read this as `trainer.predict_loop`, whose names it has."""
+    """Collects the steps' results and their samples' indices.
+
+    Hooks read this as `trainer.predict_loop`, whose names it has.
+    """
 
     def __init__(self, *, return_predictions: bool = True, keeps_epoch: bool = False, notes_indices: bool = False):
         self.return_predictions = return_predictions
@@ -34,18 +37,19 @@ class Predictions:
 
     @property
     def current_batch_indices(self) -> list[int]:
-        """Empty where the loader does not tell."""
+        """The indices of the current batch's samples. Empty where the loader does not tell."""
         sampler = self._samplers[len(self._outputs) - 1] if self._samplers and self._outputs else None
         return [] if sampler is None else sampler.waiting.get(self._batch_idx, [])
 
     def watching(self, given: Any) -> Any:
-        """The loaders to predict from: if indices are wanted, copies that note them."""
+        """Return the loaders to predict from: if indices are wanted, copies that note them."""
         if not self._notes_indices:
             return given
         watched = map_loaders(given, _noting)
         in_sequence = isinstance(watched, CombinedLoader) and watched.mode == "sequential"
-        found = (getattr(each, "batch_sampler", None) for each in (watched.flattened if in_sequence else [watched]))
-        self._samplers = [each if isinstance(each, _NotingSampler) else None for each in found]
+        loaders = watched.flattened if in_sequence else [watched]
+        samplers = (getattr(loader, "batch_sampler", None) for loader in loaders)
+        self._samplers = [sampler if isinstance(sampler, _NotingSampler) else None for sampler in samplers]
         if None in self._samplers:
             warnings.warn("Only a `DataLoader` that batches by index can give `batch_indices`.", stacklevel=1)
         return watched
@@ -65,7 +69,7 @@ class Predictions:
         self._batch_idx += 1
 
     def release(self) -> list[Any] | None:
-        """What `predict` returns. The trainer keeps them only if it does."""
+        """End the call, and give what `predict` returns. The trainer keeps the results only if they are returned."""
         predictions = self.predictions if self.return_predictions and self._outputs else None
         if predictions is None:
             self._outputs = []
@@ -75,7 +79,10 @@ class Predictions:
 
 
 class _NotingSampler:
-    """Workers ask for batches ahead of the steps, so each batch's indices wait under its number."""
+    """Wraps a batch sampler, and notes the indices that it gives.
+
+    Workers ask for batches ahead of the steps, so each batch's indices wait under its number.
+    """
 
     def __init__(self, source: Any) -> None:
         self.source = source

@@ -16,7 +16,7 @@ from reference_trainer.profilers import Profiler
 
 
 def check_overlap(overlap: Any, device: torch.device, prefetch_batches: int | None) -> bool:
-    """`Trainer(overlap_transfer=...)`, if it can work."""
+    """Return the value of `Trainer(overlap_transfer=...)`, or refuse it if it cannot work."""
     if not isinstance(overlap, bool):
         fix = "`True` or `False`"
     elif overlap and device.type not in ("cuda", "cpu"):
@@ -29,7 +29,7 @@ def check_overlap(overlap: Any, device: torch.device, prefetch_batches: int | No
 
 
 class OverlappedTransfer:
-    """Has the batch after each under way by the time that it returns that one.
+    """Transfers one batch ahead: by the time that `run` returns a batch, the next is under way.
 
     Batches that are only passed over, as on resuming, are never transferred. On the CPU, torch's streams do nothing:
     the hooks run in the same order, and nothing overlaps.
@@ -82,7 +82,7 @@ class OverlappedTransfer:
 
 @cache
 def _side_stream(device: torch.device) -> Any:
-    """One for each device, because the allocator keeps a separate pool of memory for every stream."""
+    """Return the device's one side stream. The allocator keeps a separate pool of memory for every stream."""
     return torch.cuda.Stream(device) if device.type == "cuda" else torch.cpu.Stream()
 
 

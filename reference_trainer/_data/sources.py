@@ -70,6 +70,7 @@ class LoaderSources:
         self._outdated: set[str] = set()
 
     def has(self, name: str) -> bool:
+        """Whether the caller has passed a loader for this stage, or its loader hook is overridden."""
         key = f"{name}_dataloader"
         return key in self.given or self._hooks.is_overridden(key)
 
@@ -79,13 +80,18 @@ class LoaderSources:
         )
 
     def request(self, name: str, mode: str) -> Any:
-        """What the caller passed, else what the loader hook returns, as one iterable. Collections use `mode`."""
+        """Return what the caller passed, or else what the loader hook gives, as one iterable.
+
+        A collection of loaders is combined in `mode`.
+        """
         key = f"{name}_dataloader"
         self._outdated.discard(name)
         if key in self.given:
-            given, source = self.given[key], f"The call of `Trainer.{self._settings.state.fn}`"
+            given = self.given[key]
+            source = f"The call of `Trainer.{self._settings.state.fn}`"
         else:
-            given, source = getattr(self._hooks, key)(), f"`{key}`"
+            given = getattr(self._hooks, key)()
+            source = f"`{key}`"
         overfits = self._settings.overfit_batches and self._settings.state.fn == "fit"
         if overfits:
             given = unshuffled(given)
@@ -101,11 +107,14 @@ class LoaderSources:
         return self._in_use[name]
 
     def _start_in_vain(self, name: str) -> None:
-        """Lightning calls `iter` to try out a plain iterable, and twice on a training loader that replaces one."""
+        """Start passes that nobody uses, only to draw the random numbers that Lightning does.
+
+        Lightning calls `iter` to try out a plain iterable, and twice on a training loader that replaces one.
+        """
         reloads = self._settings.reload_dataloaders_every_n_epochs
         if reloads and f"{name}_dataloader" in self.given:
             return  # A resumed run could not tell these calls from the first.
-        loaders = [each for each in members_of(self._in_use[name]) if not is_stateful(each)]
+        loaders = [member for member in members_of(self._in_use[name]) if not is_stateful(member)]
         for loader in loaders:
             if not isinstance(loader, DataLoader):
                 iter(loader)
@@ -114,7 +123,10 @@ class LoaderSources:
                 iter(loader)
 
     def _shared_seed(self) -> int:
-        """The first rank's. Programs often seed each rank apart, and shares of different shuffles would overlap."""
+        """Return the first rank's seed.
+
+        Programs often seed each rank apart, and shares of different shuffles would overlap.
+        """
         if self._sampler_seed is None:
             self._sampler_seed = self._ranks.from_first("sharing out a loader", global_seed())
         return self._sampler_seed
@@ -127,7 +139,8 @@ class LoaderSources:
         return name in self._outdated
 
     def reload_due(self, name: str) -> bool:
-        every, loaded_at = self._settings.reload_dataloaders_every_n_epochs, self._loaded_at.get(name)
+        every = self._settings.reload_dataloaders_every_n_epochs
+        loaded_at = self._loaded_at.get(name)
         return every > 0 and (loaded_at is None or self._position.epoch - loaded_at >= every)
 
     def note_reload(self, name: str) -> None:
@@ -136,7 +149,8 @@ class LoaderSources:
     def undo_reload(self, name: str, progress: dict[str, Any]) -> None:
         """Have the next reload be due when it was by this earlier `state_dict`."""
         self._loaded_at.pop(name, None)
-        if name in (loaded_at := progress.get("loaded_at", {})):
+        loaded_at = progress.get("loaded_at", {})
+        if name in loaded_at:
             self._loaded_at[name] = loaded_at[name]
 
     def note_counts(self, name: str, counts: list[float]) -> None:
@@ -144,13 +158,15 @@ class LoaderSources:
 
     def note_feeds(self, name: str, feeds: list[Feed]) -> list[float]:
         """Note and return the number of batches in each pass of an evaluation."""
-        counts = self.latest.counts[name] = [feed.count() for feed in feeds]
+        counts = [feed.count() for feed in feeds]
+        self.latest.counts[name] = counts
         self.latest.member_counts[name] = [count for feed in feeds for count in feed.member_counts()]
         return counts
 
     def start(self, feed: Feed, count: float, rows: tuple[str, str], **links: Any) -> FetchChain:
         """Begin a pass, as `build_fetch_chain` does, and show it as `trainer.data_fetcher`."""
-        self._open.append(chain := self._build(feed, count, rows, **links))
+        chain = self._build(feed, count, rows, **links)
+        self._open.append(chain)
         self.latest.fetcher = TrainersFetcher(chain.batches)
         return chain
 
@@ -171,7 +187,8 @@ class LoaderSources:
         return {"loaded_at": dict(self._loaded_at), "sampler_seed": self._sampler_seed}
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
-        self._loaded_at, self._sampler_seed = dict(saved.get("loaded_at", {})), saved.get("sampler_seed")
+        self._loaded_at = dict(saved.get("loaded_at", {}))
+        self._sampler_seed = saved.get("sampler_seed")
 
 
 def _processed(loader: Any, process: Callable[[Any], Any]) -> Any:

@@ -19,6 +19,8 @@ _ROWS = ("[TrainingEpochLoop].train_dataloader_iter", "[TrainingEpochLoop].train
 
 
 class TrainingData:
+    """Holds the training loader, the number of batches in its epoch, and the open pass."""
+
     def __init__(
         self,
         sources: LoaderSources,
@@ -67,11 +69,12 @@ class TrainingData:
         assert self.feed is not None
         # A stream's length is at best a claim, and a signal can kill workers.
         may_end_early = not self.sized or any(
-            getattr(each, "num_workers", 0) or isinstance(getattr(each, "dataset", each), IterableDataset)
-            for each in members_of(self.feed.loader)
+            getattr(loader, "num_workers", 0) or isinstance(getattr(loader, "dataset", loader), IterableDataset)
+            for loader in members_of(self.feed.loader)
         )
-        links = {"pull": pull, "observer": observer, "ends_together": may_end_early}
-        self.chain = self._sources.start(self.feed, self.count, _ROWS, **links)
+        self.chain = self._sources.start(
+            self.feed, self.count, _ROWS, pull=pull, observer=observer, ends_together=may_end_early
+        )
         return self.chain
 
     def stop(self) -> None:

@@ -19,7 +19,7 @@ class BatchTransfer:
         self._only_move: Callable[..., Any] | None = None
 
     def take_hooks(self) -> None:
-        """Call this whenever the hooks are bound anew. Where none is overridden, only the move is left."""
+        """See whether a plain move can stand in for the hooks. Call this whenever they are bound anew."""
         called = ("precision.convert_input", "on_before_batch_transfer", "strategy.batch_to_device")
         self._only_move = self._hooks.skipping(called, move_to_device, worker="transfer_batch_to_device")
 
@@ -28,6 +28,7 @@ class BatchTransfer:
         return self._only_move is None
 
     def run(self, batch: Any, dataloader_idx: int) -> Any:
+        """Return the batch on the device, as the transfer hooks leave it."""
         if self._only_move:
             return self._only_move(batch, self.device)
         hooks = self._hooks

@@ -10,11 +10,15 @@ from reference_trainer._data.training import TrainingData
 
 
 class ValidationSchedule:
+    """Applies `val_check_interval` and `check_val_every_n_epoch`."""
+
     def __init__(self, data: TrainingData, stopping: Stopping) -> None:
         self.is_enabled = False
         self._data = data
         self._stopping = stopping
-        self._settings, self._position, self._ranks = stopping.settings, stopping.position, stopping.ranks
+        self._settings = stopping.settings
+        self._position = stopping.position
+        self._ranks = stopping.ranks
         self._interval = math.inf
         """In batches; infinite for once, at the end of the epoch."""
         self._validated_at = time.monotonic()
@@ -28,7 +32,9 @@ class ValidationSchedule:
         self._validated_at = time.monotonic()
 
     def plan_epoch(self, can_validate: bool) -> None:
-        interval, count = self._settings.val_check_interval, self._data.count
+        """Turn `val_check_interval` into a number of this epoch's batches."""
+        interval = self._settings.val_check_interval
+        count = self._data.count
         if not can_validate or isinstance(interval, timedelta) or (isinstance(interval, float) and interval == 1):
             self._interval = math.inf
         elif isinstance(interval, int):
@@ -48,7 +54,10 @@ class ValidationSchedule:
 
     @property
     def batches_between(self) -> float | None:
-        """Infinite for the end of an epoch whose length is unknown, and `None` if the clock decides."""
+        """The number of training batches from one validation to the next.
+
+        Infinite for the end of an epoch whose length is unknown, and `None` if the clock decides.
+        """
         if isinstance(self._settings.val_check_interval, timedelta):
             return None
         return self._data.count if self._interval == math.inf else self._interval
@@ -57,8 +66,9 @@ class ValidationSchedule:
         return self.is_enabled and (self._position.epoch + 1) % (self._settings.check_val_every_n_epoch or 1) == 0
 
     def is_due(self) -> bool:
-        """Whether one follows the latest batch."""
-        settings, position = self._settings, self._position
+        """Whether a validation follows the latest batch."""
+        settings = self._settings
+        position = self._position
         if not self.includes_this_epoch():
             return False
         if self._stopping.is_granted():

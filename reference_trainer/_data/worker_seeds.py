@@ -19,7 +19,10 @@ _MMIX_MULTIPLIER = 6364136223846793005
 
 
 def add_worker_seeding(loaders: Iterable[Any], rank: int) -> None:
-    """A loader that has a `worker_init_fn` of its own keeps it, and is left to torch's seeds."""
+    """Have each loader seed its workers, if `seed_everything` has asked for that.
+
+    A loader that has a `worker_init_fn` of its own keeps it, and is left to torch's seeds.
+    """
     if seeds_workers():
         for loader in loaders:
             if getattr(loader, "worker_init_fn", False) is None:

@@ -13,7 +13,10 @@ def has_live_workers(loader: Any) -> bool:
 
 
 def stop_workers(loader: Any) -> None:
-    """Left to the garbage collector, each takes five seconds to stop. A loader with state keeps it in its iterator."""
+    """Stop the loader's persistent workers now.
+
+    Left to the garbage collector, each takes five seconds to stop. A loader with state keeps it in its iterator.
+    """
     for member in members_of(loader):
         if isinstance(member, DataLoader) and has_live_workers(member) and not is_stateful(member):
             member._iterator = None  # noqa: SLF001
