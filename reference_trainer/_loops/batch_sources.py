@@ -15,7 +15,10 @@ ABANDONED: Final = object()
 
 
 class _Source:
-    """`fetch` gives what `train_on` takes, or `END`. After `train_on`, the attributes describe that step."""
+    """Gives the fit loop one batch after another, and trains on each.
+
+    `fetch` gives what `train_on` takes, or `END`. After `train_on`, the attributes describe that step.
+    """
 
     def __init__(self, session: Session, chain: FetchChain, optimization: AutomaticOptimization | ManualOptimization):
         self.batches = chain.batches
@@ -25,28 +28,38 @@ class _Source:
         """How many of the loader's batches the epoch's steps have used."""
         self.updated: bool | None = None
         """Whether the trainer's optimizer step has moved the weights, and `None` if there was no such step."""
-        self._hooks, self._position, self._logged = session.hooks, session.position, session.training_log
+        self._hooks = session.hooks
+        self._position = session.position
+        self._logged = session.training_log
         self._optimization = optimization
 
 
 class FetchedBatches(_Source):
+    """The usual way: the trainer fetches and transfers each batch, and hands it to the step."""
+
     sees_end = True
     """Whether a batch is known to be the last before it is trained on."""
 
     def __init__(self, session: Session, chain: FetchChain, optimization: AutomaticOptimization | ManualOptimization):
         super().__init__(session, chain, optimization)
-        self.fetch, self._transfer = chain.fetch, chain.transfer
+        self.fetch = chain.fetch
+        self._transfer = chain.transfer
 
     def is_spent(self) -> bool:
         """Whether it is known, without a fetch, that the last batch has been trained on."""
         return False
 
     def train_on(self, batch: Any) -> Any:
-        """The outputs for `on_train_batch_end`, or `ABANDONED`."""
-        hooks, optimization = self._hooks, self._optimization
-        batch = self.batch = self._logged.batch = self._transfer(batch, 0)
-        index = self.index = self._position.batches
-        self.pulled, self.updated = index + 1, None
+        """Transfer the batch and train on it. Return the outputs for `on_train_batch_end`, or `ABANDONED`."""
+        hooks = self._hooks
+        optimization = self._optimization
+        batch = self._transfer(batch, 0)
+        index = self._position.batches
+        self.batch = batch
+        self._logged.batch = batch
+        self.index = index
+        self.pulled = index + 1
+        self.updated = None
         if batch is None:
             warnings.warn("The training loader gave `None`, which is skipped.", stacklevel=1)
             self.updated = optimization.skip_batch(index)
@@ -59,6 +72,8 @@ class FetchedBatches(_Source):
 
 
 class StepPulledBatches(_Source):
+    """For a step that takes `dataloader_iter`, and pulls as many batches from it as it wants."""
+
     sees_end = False
 
     def __init__(self, session: Session, chain: FetchChain, optimization: AutomaticOptimization | ManualOptimization):
@@ -70,17 +85,22 @@ class StepPulledBatches(_Source):
         return self._iterator.is_spent or self._position.batches >= self._count
 
     def fetch(self) -> Any:
-        return END if self.is_spent() else self._iterator
+        if self.is_spent():
+            return END
+        return self._iterator
 
     def train_on(self, iterator: StepIterator) -> Any:
-        """The outputs for `on_train_batch_end`, or `END` if the step has let a `StopIteration` out."""
-        self._logged.batch, self.index = iterator, iterator.fetched
+        """Run one step. Return the outputs for `on_train_batch_end`, or `END` if it has let a `StopIteration` out."""
+        self._logged.batch = iterator
+        self.index = iterator.fetched
         self._hooks.on_train_batch_start(iterator.latest, self.index)
         try:
             outputs = self._optimization.run_batch(self._step, iterator, self.index)
         except EndOfData:
             return END
-        self.batch, self.pulled, self.updated = iterator.latest, iterator.fetched, self._optimization.updated
+        self.batch = iterator.latest
+        self.pulled = iterator.fetched
+        self.updated = self._optimization.updated
         return outputs
 
     def _step(self, iterator: StepIterator, batch_idx: int) -> Any:
