@@ -12,7 +12,7 @@ _SAMPLES = 256
 
 
 def fingerprint(batch: Any) -> int:
-    """A checksum over a sample of the batch's values. What is on a device, or of an unknown type, is left out."""
+    """Return a checksum over a sample of the batch's values, without what is on a device or of an unknown type."""
     return checksum(sample(batch))
 
 
@@ -21,6 +21,7 @@ def checksum(sampled: Any) -> int:
 
 
 def sample(batch: Any) -> Any:
+    """Return some of the batch's values as plain lists, which outlast the batch and any change to it."""
     if isinstance(batch, Mapping):
         return [sample(member) for member in batch.values()]
     if isinstance(batch, list | tuple):

@@ -6,7 +6,7 @@ import copy
 import warnings
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, ExitStack
-from typing import Any
+from typing import Any, TypedDict
 
 from reference_trainer._base.errors import warn_inexact
 from reference_trainer._base.position import Position
@@ -14,9 +14,15 @@ from reference_trainer._data.combined import END, CombinedLoader, CombinedPass, 
 from reference_trainer._resume.fingerprint import fingerprint
 from reference_trainer._resume.streaming_libraries import forget_loaded_state, is_only_a_count, late_start
 
-Snapshot = dict[str, Any]
-"""`states` maps a loader's place in its collection to its state; `ended` lists those that ran out in this pass."""
 _COMPARED_PULLS = 3
+
+
+class _LoaderSnapshot(TypedDict):
+    """Where the training loaders stand. Each is known by its place in the collection. Checkpoints store these keys."""
+
+    states: dict[int, Any]
+    ended: list[int]
+    """The loaders that have run out in this pass."""
 
 
 class LoaderState:
@@ -31,11 +37,11 @@ class LoaderState:
         """The places of the loaders that got their state back, once the first pass has begun."""
         self.stateful: dict[int, Any] = {}
         self._position = position
-        self._saved: Snapshot | None = None
+        self._saved: _LoaderSnapshot | None = None
         self._ended: set[int] = set()
         self._epoch = position.epoch
         self._pulled = 0
-        self._before_pull: dict[int, Snapshot] = {}
+        self._before_pull: dict[int, _LoaderSnapshot] = {}
         self._loaded: dict[int, Any] = {}
         """The loaders that have not been started again since they got their state back."""
         self._late_starts: list[AbstractContextManager[None]] = []
@@ -43,14 +49,20 @@ class LoaderState:
         """Fingerprints from the start of the pass that was resumed partway, and of the one after it."""
 
     def begin_pass(self, loader: Any) -> None:
-        """Call this ahead of `iter(loader)`. The first call hands the checkpoint's state back."""
+        """Prepare for a pass, ahead of `iter(loader)`. The first call hands the checkpoint's state back."""
         members = loader.flattened if isinstance(loader, CombinedLoader) else []
         self.stateful = {index: member for index, member in enumerate(members) if is_stateful(member)}
-        self._pulled, self._before_pull, self._ended, self._epoch = 0, {}, set(), self._position.epoch
+        self._pulled = 0
+        self._before_pull = {}
+        self._ended = set()
+        self._epoch = self._position.epoch
         if self.restored is not None:
             for index in list(self._loaded):
                 self.before_restart(index)
-            self._first_pulls = [*self._first_pulls, []] if len(self._first_pulls) == 1 else []
+            if len(self._first_pulls) == 1:  # This is the pass after the resumed one, which is compared with that.
+                self._first_pulls = [*self._first_pulls, []]
+            else:
+                self._first_pulls = []
             return
         states = self._saved["states"] if self._saved else {}
         self._loaded = {
@@ -70,6 +82,7 @@ class LoaderState:
             self._saved = None
 
     def before_restart(self, index: int) -> None:
+        """Have the loader at `index` begin its next pass at the start, if it still has the checkpoint's state."""
         if index in self._loaded:
             forget_loaded_state(self._loaded.pop(index))
 
@@ -77,14 +90,17 @@ class LoaderState:
         """Bring the loaders that got no state level with those that did."""
         assert self._saved is not None
         self._pulled = self._position.pulled
-        self._first_pulls, self._late_starts = [[]], [late_start(each) for each in self._loaded.values()]
+        self._first_pulls = [[]]
+        self._late_starts = [late_start(loader) for loader in self._loaded.values()]
         batches.fast_forward(rounds, self.restored or ())
         batches.mark_ended(self._saved["ended"])
 
     def pull(self, batches: CombinedPass, default: Any) -> Any:
-        """`next`, noting the state first."""
+        """Note the loaders' state, and then do what `next` does."""
         self._ended = batches.ended
-        notes = self._before_pull = {at: each for at, each in self._before_pull.items() if at >= self._position.pulled}
+        # No checkpoint needs the notes from before batches that have been trained on.
+        notes = {pull: note for pull, note in self._before_pull.items() if pull >= self._position.pulled}
+        self._before_pull = notes
         notes[self._pulled] = self._saved or self._capture()
         if self._saved and not self._pulled:
             # State from the end of an epoch may put a loader at the end of its pass, with nothing to give.
@@ -100,7 +116,9 @@ class LoaderState:
         return batch
 
     def _compare_passes(self, pulled: int | None) -> None:
-        resumed, latest = self._first_pulls[0], self._first_pulls[-1]
+        """Warn if the pass after the resumed one begins with the same batches. `pulled` is a batch's fingerprint."""
+        resumed = self._first_pulls[0]
+        latest = self._first_pulls[-1]
         latest.append(pulled)
         is_informative = len(set(resumed)) > 1 or (len(resumed) == 1 and resumed[0] != fingerprint(None))
         if latest is not resumed and latest == resumed and is_informative:
@@ -115,15 +133,16 @@ class LoaderState:
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self._saved = saved.get("train_loader_state")
 
-    def _snapshot(self) -> Snapshot | None:
-        """The state from which the next batch to train on comes, or `None` if no loader has state."""
+    def _snapshot(self) -> _LoaderSnapshot | None:
+        """Return the state from which the next batch to train on comes, or `None` if no loader has state."""
         position = self._position
         if self._saved or not self.stateful:
             return self._saved
         between_passes = not position.pulled and position.epoch > self._epoch
-        noted = None if position.is_past_last_batch or between_passes else self._before_pull.get(position.pulled)
-        return noted or self._capture()
+        if position.is_past_last_batch or between_passes:
+            return self._capture()
+        return self._before_pull.get(position.pulled) or self._capture()
 
-    def _capture(self) -> Snapshot:
+    def _capture(self) -> _LoaderSnapshot:
         states = {index: copy.deepcopy(member.state_dict()) for index, member in self.stateful.items()}
         return {"states": states, "ended": sorted(self._ended)}

@@ -23,14 +23,21 @@ _SILENT_SECONDS = 2
 
 
 class Replay:
+    """Gets past the batches that have been trained on: by a loader's state, by index, or by loading them again."""
+
     def __init__(self, session: Session, rng: RngSnapshots, state: LoaderState) -> None:
-        self._data, self._position, self._ranks = session.training_data, session.position, session.ranks
+        self._data = session.training_data
+        self._position = session.position
+        self._ranks = session.ranks
         self._settings = session.settings
         self._rng = rng
         self._state = state
 
     def start_pass(self, *, ahead_of_hooks: bool = False) -> FetchChain:
-        rng, state, data = self._rng, self._state, self._data
+        """Start the training loader. `ahead_of_hooks` says that hooks will run before its first pull."""
+        rng = self._rng
+        state = self._state
+        data = self._data
         assert data.feed is not None
         with rng.undoing_draws():
             state.begin_pass(data.feed.loader)
@@ -51,8 +58,9 @@ class Replay:
         self._rng.caught_up(replayed=self._position.batches > 0)
 
     def _pass_over(self, batches: LoaderPass, count: int) -> None:
+        """Get past `count` batches in the cheapest exact way, and warn if the loader gives other batches now."""
         state = self._state
-        if state.restored:
+        if state.restored:  # Loaders with state are there already.
             assert isinstance(batches.iterator, CombinedPass)
             if len(state.restored) < len(batches.iterator.iterators):
                 warn_inexact(f"only some of the loaders have state, and the others skip {count} batches")
@@ -60,6 +68,7 @@ class Replay:
             state.catch_up(batches.iterator, self._progress(count))
             batches.go_on_after(count)
         elif self._ranks.on_any("a resumed epoch", not skipping.can_skip_exactly(batches.loader)):
+            # On some rank, only loading the batches again is exact.
             if not self._settings.replay_on_resume:
                 self._skip_inexactly(batches, count)
                 return
@@ -68,7 +77,7 @@ class Replay:
             with batches.pulling_exactly(self._rng.pulls_at_checkpoint()):
                 for _ in self._progress(count):
                     fetch()
-        else:
+        else:  # Drawing the batches' indices is enough.
             self._rng.restore_or_snapshot("pull.0")
             if users_samplers(batches.loader):  # Its first batch shows whether it shuffles as it did.
                 batches.next_or_end(lookahead=0)
@@ -79,7 +88,9 @@ class Replay:
             warn_inexact(f"the training loader does not give the batches that it gave before. {advice}")
 
     def _skip_inexactly(self, batches: LoaderPass, count: int) -> None:
-        loader, cause = batches.loader, "under `replay_on_resume=False`"
+        """Get past `count` batches without loading them, as `replay_on_resume=False` asks."""
+        loader = batches.loader
+        cause = "under `replay_on_resume=False`"
         if skipping.is_read_by_index(loader):
             if loader.num_workers:  # Its sampler shuffles as the pass starts, and otherwise at the first pull.
                 self._rng.go_back_to("iter")
@@ -93,7 +104,10 @@ class Replay:
         batches.go_on_after(count)
 
     def _progress(self, count: int) -> Iterator[int]:
-        """Counts batches that are loaded and dropped. That can take hours, so it shows, and a signal cuts it short."""
+        """Count the batches that are loaded and dropped.
+
+        That can take hours, so it shows a progress bar, and a signal cuts it short.
+        """
         is_hidden = self._ranks.rank > 0 or self._settings.progress_bar_callback is None or sys.stdout is None
         seconds = 1 if not is_hidden and sys.stdout.isatty() else 30
         options: dict[str, Any] = {
@@ -109,18 +123,25 @@ class Replay:
 
     def _recall_earlier_passes(self, index: int, loader: object) -> None:
         """Put a loader where the passes before the checkpoint had left it, or say why that cannot be done."""
-        rng, position = self._rng, self._position
-        between_passes, has_state = not rng.must_redo("iter"), index in (self._state.restored or ())
-        was_live = any(loader is each for each in rng.had_live_workers("train"))
-        is_still_live = was_live and not rng.is_reloaded["train"]  # A reload brings a loader that starts its own.
-        if (between_passes and starts_each_pass_afresh(loader)) if has_state else is_still_live:
+        rng = self._rng
+        position = self._position
+        between_passes = not rng.must_redo("iter")
+        has_state = index in (self._state.restored or ())
+        had_live_workers = any(loader is live for live in rng.had_live_workers("train"))
+        still_has_workers = (
+            had_live_workers and not rng.is_reloaded["train"]
+        )  # A reload brings a loader that starts its own.
+        needs_earlier_pass = still_has_workers
+        if has_state:
+            needs_earlier_pass = between_passes and starts_each_pass_afresh(loader)
+        if needs_earlier_pass:
             rng.start_again([loader])
             self._state.before_restart(index)
         elif has_state and between_passes and (length := length_of(loader)) and self._data.count % length:
             warn_inexact("the last epoch ended partway through a loader, which goes on from its `state_dict`")
         elif has_state and between_passes and rng.shuffles_outside_state(index):
             warn_inexact("a loader with state shuffles with a generator that is not part of it. Seed it in `set_epoch`")
-        if was_live or (has_state and not between_passes and getattr(loader, "num_workers", 0) > 0):
+        if had_live_workers or (has_state and not between_passes and getattr(loader, "num_workers", 0) > 0):
             warn_inexact(
                 "the random state inside persistent workers, and those of a loader with `state_dict`, is not "
                 "saved. That matters only if the dataset draws random numbers"

@@ -24,7 +24,8 @@ from reference_trainer._resume.small_parts import Gradients, InterruptedStop, Re
 from reference_trainer._session import Session
 
 State = dict[str, Any]
-_OF_ANY_RANK = ("switches", "switches_at_train_start")
+_KEYS_FOR_ANY_RANK = ("switches", "switches_at_train_start")
+"""The keys of `HookChanges`. A rank whose own state is missing can take these from the first rank's."""
 
 
 class Part(Protocol):
@@ -36,27 +37,32 @@ class Part(Protocol):
 
 
 class Resume:
-    """The fit loop calls it in the same way whether or not there was a checkpoint.
+    """Keeps what a checkpoint needs of a running `fit`, and brings a resumed run back to that point.
 
-    To checkpoint a new piece of state, give its owner the methods of `Part`, and add it to one of the tables here.
+    The fit loop calls it in the same way whether or not there was a checkpoint.
+
+    To checkpoint a new piece of state, give its owner the methods of `Part`, and add it to `_same_on_all_ranks` or to
+    `_of_each_rank`.
     """
 
     def __init__(self, session: Session, earlier: Resume | None) -> None:
-        s = self.session = session
-        self.changes: HookChanges = HookChanges(s, earlier.changes.current() if earlier else {})
-        self.added_parameters = AddedParameters(s)
-        self.logs = LogMarks(s)
+        """`earlier` is that of the same trainer's previous `fit`, if there was one."""
+        self.session = session
+        self.changes: HookChanges = HookChanges(session, earlier.changes.current() if earlier else {})
+        self.added_parameters = AddedParameters(session)
+        self.logs = LogMarks(session)
         self._job = Job()
-        self._rng, loader_state = RngSnapshots(s.device, s.position), LoaderState(s.position)
-        self._partial_metrics = PartialMetrics(s)
-        self._replaced_optimizers = ReplacedOptimizers(s.settings)
-        self._gradients = Gradients(s.module, s.settings, s.position, s.ranks)
+        self._rng = RngSnapshots(session.device, session.position)
+        loader_state = LoaderState(session.position)
+        self._partial_metrics = PartialMetrics(session)
+        self._replaced_optimizers = ReplacedOptimizers(session.settings)
+        self._gradients = Gradients(session.module, session.settings, session.position, session.ranks)
         self._same_on_all_ranks: list[Part] = [
-            s.metrics,
-            s.loggers,
+            session.metrics,
+            session.loggers,
             self.logs,
             self._replaced_optimizers,
-            InterruptedStop(s.stop_requests, s.signals),
+            InterruptedStop(session.stop_requests, session.signals),
         ]
         self._of_each_rank: list[Part] = [
             loader_state,
@@ -65,7 +71,7 @@ class Resume:
             self._partial_metrics,
             self._gradients,
         ]
-        self._replay = Replay(s, self._rng, loader_state)
+        self._replay = Replay(session, self._rng, loader_state)
         self._loaded: State | None = None
         """This rank's part of the checkpoint, until `on_train_start` has run."""
         self._reloads_before_validation: State | None = None
@@ -76,63 +82,75 @@ class Resume:
         """Whether a resumed run has drawn random numbers for loaders that the next validation is to make."""
 
     def begin(self, job: Job) -> None:
-        """Call this after `on_fit_start`, and before a checkpoint's training state is loaded."""
+        """Start to follow the run. Call this after `on_fit_start`, and before a checkpoint's state is loaded."""
         self._job = job
         self.changes.begin()
         self._rng.follow_program(program_pieces(self.session))
 
     def as_it_is_now(self) -> AbstractContextManager[None]:
-        """A checkpoint from this block has the random state that the program goes on with, and not training's last."""
+        """Have checkpoints from this block hold the current random state, and not that from the end of training."""
         return self._rng.thawed()
 
     def random_state(self) -> State:
         return self._rng.capture()
 
     def state_dict(self) -> State:
-        s = self.session
+        """Return this trainer's own entry in a checkpoint's `loops`. All ranks have to call this together."""
+        session = self.session
         own = {key: value for part in self._of_each_rank for key, value in part.state_dict().items()}
         shared = {key: value for part in self._same_on_all_ranks for key, value in part.state_dict().items()}
-        position = s.position.state_dict()
-        is_validated_again = self._reloads_before_validation is not None and s.position.validation_pending
-        position["progress"] |= self._reloads_before_validation if is_validated_again else s.loaders.state_dict()
-        has_failed = s.settings.state.status is TrainerStatus.INTERRUPTED
+        position = session.position.state_dict()
+        is_validated_again = self._reloads_before_validation is not None and session.position.validation_pending
+        if is_validated_again:
+            position["progress"] |= self._reloads_before_validation
+        else:
+            position["progress"] |= session.loaders.state_dict()
+        has_failed = session.settings.state.status is TrainerStatus.INTERRUPTED
         shared |= {
-            "job": self._job.record(s),
+            "job": self._job.record(session),
             "added_parameters": self.added_parameters.additions(),
-            "hook_failed": s.closing.open.key if s.closing.open and has_failed else None,
+            "hook_failed": session.closing.open.key if session.closing.open and has_failed else None,
         }
-        return position | own | s.ranks.gather_state(own) | shared
+        return position | own | session.ranks.gather_state(own) | shared
 
     def load_state_dict(self, saved: State) -> None:
-        s, progress = self.session, saved["progress"]
-        s.position.load_state_dict(saved)
-        seeds = {s.loaders.state_dict()["sampler_seed"], progress.get("sampler_seed")} - {None}
-        s.loaders.load_state_dict(progress)
-        if len(seeds) > 1 or s.settings.reload_dataloaders_every_n_epochs:
-            s.training_data.forget()  # `estimated_stepping_batches` has got it for epoch 0, or with another seed.
+        """Hand that entry back to the position, the loaders and each part."""
+        session = self.session
+        progress = saved["progress"]
+        session.position.load_state_dict(saved)
+        seeds = {session.loaders.state_dict()["sampler_seed"], progress.get("sampler_seed")} - {None}
+        session.loaders.load_state_dict(progress)
+        if len(seeds) > 1 or session.settings.reload_dataloaders_every_n_epochs:
+            session.training_data.forget()  # `estimated_stepping_batches` has got it for epoch 0, or with another seed.
         for part in self._same_on_all_ranks:
             part.load_state_dict(saved)
         data_size: int = saved.get("data_size") or saved.get("world_size", 1)
-        if data_size != s.ranks.data_size and "bookmarks" in saved:
+        if data_size != session.ranks.data_size and "bookmarks" in saved:
             self._change_data_size(saved, data_size)
         else:
             self._restore_this_rank(saved)
-        has_begun = s.position.phase is not Phase.BEFORE_EPOCH or s.position.batches > 0
-        self.is_past_sanity_check = has_begun or s.settings.max_steps != -1
+        has_begun = session.position.phase is not Phase.BEFORE_EPOCH or session.position.batches > 0
+        self.is_past_sanity_check = has_begun or session.settings.max_steps != -1
 
     def _restore_this_rank(self, saved: State) -> None:
-        s = self.session
+        """Load the state that is this rank's, and warn of whatever keeps the run from being exact."""
+        session = self.session
         own = saved
-        if "bookmarks" not in saved:
+        if "bookmarks" not in saved:  # That is the key of `RngSnapshots`, which a file from Lightning lacks.
             warn_inexact("the checkpoint has no random state, so shuffling and dropout will differ")
         elif "world_size" in saved and "other_ranks" not in saved:
             warn_inexact("the checkpoint was saved after a failure, when only rank 0's state could be had")
-            own = {key: saved[key] for key in (*_OF_ANY_RANK, "gradients") if key in saved} if s.ranks.rank else saved
+            if session.ranks.rank > 0:
+                own = {key: saved[key] for key in (*_KEYS_FOR_ANY_RANK, "gradients") if key in saved}
         elif earlier_rank := self._counterpart_in(saved):
+            # The first rank's state is at the top level, so this list begins with the second's.
             own = saved | saved["other_ranks"][earlier_rank - 1]
         self._load_parts(own)
-        s.ranks.restore_state(own)
-        if s.position.is_inside_window(s.settings.accumulate_grad_batches) and not self._gradients.are_restored:
+        session.ranks.restore_state(own)
+        if (
+            session.position.is_inside_window(session.settings.accumulate_grad_batches)
+            and not self._gradients.are_restored
+        ):
             warn_inexact("the checkpoint lacks the gradients of the accumulation window that it is in")
         if saved["progress"]["batch_open"]:
             warn_inexact(
@@ -144,20 +162,24 @@ class Resume:
 
     def _counterpart_in(self, saved: State) -> int:
         """Return the rank of the checkpoint's run that had this one's share of the data."""
-        ranks, earlier_size = self.session.ranks, saved.get("world_size", 1)
-        return ranks.rank if earlier_size == ranks.size else ranks.data_rank * (earlier_size // ranks.data_size)
+        ranks = self.session.ranks
+        earlier_size: int = saved.get("world_size", 1)
+        if earlier_size == ranks.size:
+            return ranks.rank
+        ranks_per_share = earlier_size // ranks.data_size
+        return ranks.data_rank * ranks_per_share
 
     def _change_data_size(self, saved: State, earlier: int) -> None:
-        """No rank's state fits another's share of the data."""
-        s = self.session
-        self._load_parts({key: saved[key] for key in _OF_ANY_RANK if key in saved})
-        is_plain = earlier == saved.get("world_size", 1) and s.ranks.data_size == s.ranks.size
+        """Go on with another number of shares of the data. No rank's state fits then, so most of it is left out."""
+        session = self.session
+        self._load_parts({key: saved[key] for key in _KEYS_FOR_ANY_RANK if key in saved})
+        is_plain = earlier == saved.get("world_size", 1) and session.ranks.data_size == session.ranks.size
         size = "world size" if is_plain else "data-parallel size"
         warn_inexact(
-            f"the checkpoint's {size} is {earlier}, and this run's is {s.ranks.data_size}. The random state, the "
+            f"the checkpoint's {size} is {earlier}, and this run's is {session.ranks.data_size}. The random state, the "
             "loaders' state and an unfinished epoch's metrics are left out, and it goes on after about as many samples"
         )
-        s.position.rescale(earlier, s.ranks.data_size, s.settings.accumulate_grad_batches)
+        session.position.rescale(earlier, session.ranks.data_size, session.settings.accumulate_grad_batches)
 
     def _load_parts(self, own: State) -> None:
         for part in self._of_each_rank:
@@ -169,10 +191,12 @@ class Resume:
     # What the fit loop calls, in the order that it does.
 
     def restore_random_state(self) -> None:
+        """Go to the checkpoint's random state, whatever the setup and the sanity check have drawn."""
         self._rng.jump_to_checkpoint()
         self._rng.undo_sanity_check()
 
     def request_loader(self, name: str, mode: str) -> Any:
+        """Do what `LoaderSources.request` does, from the random state in which the checkpoint's run had asked."""
         loaders = self.session.loaders
         is_new = loaders.reload_due(name) and f"{name}_dataloader" not in loaders.given
         request = partial(loaders.request, name, mode)
@@ -181,6 +205,7 @@ class Resume:
         return self._rng.load(name, request, is_new=is_new)
 
     def _request_early(self, request: Callable[[], Any]) -> Any:
+        """Ask for validation loaders that the checkpoint's run had not made yet, and note whether that draws."""
         before = self._rng.capture()
         loader = request()
         self.made_validation_loaders_early |= self._rng.capture() != before
@@ -199,7 +224,8 @@ class Resume:
             if self.made_validation_loaders_early:
                 self.session.loaders.undo_reload("val", self._loaded["progress"])
                 self._rng.forget_load("val")
-        self._loaded = self.had_validation_loaders = None
+        self._loaded = None
+        self.had_validation_loaders = None
         self.logs.rewind()
 
     def next_epoch(self) -> None:
@@ -211,7 +237,7 @@ class Resume:
             self._rng.restore_or_snapshot("epoch")
 
     def open_pass(self, lookahead_limit: float) -> FetchChain:
-        """The epoch's batches, from the first that has not been trained on."""
+        """Return the epoch's batches, from the first that has not been trained on."""
         chain = self.session.training_data.chain or self._replay.start_pass()
         chain.batches.look_no_further_than(lookahead_limit)
         self._replay.catch_up(chain.batches)
@@ -219,7 +245,10 @@ class Resume:
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        """A validation that a checkpoint interrupts is run again, so that checkpoint gets the state from before it."""
+        """Surround a validation.
+
+        A validation that a checkpoint interrupts is run again, so that checkpoint gets the state from before it.
+        """
         self._reloads_before_validation = self.session.loaders.state_dict()
         with (
             self._rng.validating(),
@@ -238,6 +267,7 @@ class Resume:
             self._partial_metrics.freeze()
 
     def end_training(self) -> None:
+        """Fix what later checkpoints hold, so that nothing that happens after training gets into them."""
         self._rng.freeze()
         self._partial_metrics.freeze()
         self.changes.freeze()

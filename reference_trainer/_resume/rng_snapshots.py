@@ -31,11 +31,24 @@ def _no_checksum() -> None:
 
 
 class RngSnapshots(PullObserver):
-    """The points are `load.train` and `load.val`, and an epoch's `epoch`, `iter`, `pull.N`, `restart.N`, `transfer`."""
+    """Takes a snapshot at each of these points, or goes back to the checkpoint's snapshot of it.
+
+    | Point | Just before |
+    |---|---|
+    | `load.train`, `load.val` | That loader is asked for |
+    | `epoch` | `on_train_epoch_start` |
+    | `iter` | The pass over the training loader starts |
+    | `pull.N` | Batch N is pulled from it |
+    | `restart.N` | Member N of a `CombinedLoader` starts again within the pass |
+    | `transfer` | The next batch is transferred ahead, under `overlap_transfer` |
+
+    A checkpoint has them under `bookmarks`. There, `marks` are the snapshots, `random` is the state at the save, and
+    `in_hand` has a fingerprint of each batch that was pulled ahead.
+    """
 
     def __init__(self, device: torch.device, position: Position) -> None:
         self.saved: State | None = None
-        """The checkpoint's, until the resumed run has caught up with it."""
+        """The checkpoint's `bookmarks`, until the resumed run has caught up with it."""
         self._device = device
         self._position = position
         self._loaders: dict[str, list[Any]] = {}
@@ -49,25 +62,37 @@ class RngSnapshots(PullObserver):
         """The checkpoint's snapshots of the points that the resumed run has not come to yet."""
         self._resumed_at: State = {}
         self._batches: LoaderPass | None = None
-        self._lookahead_draws = self._skips_first = False
-        self._first_batch: Callable[[], int | None] = _no_checksum
-        """Put off, since most epochs end without a checkpoint inside them."""
-        self._held: State | None = None
+        self._lookahead_draws = False
+        """Whether pulling a batch after the first has been seen to draw random numbers."""
+        self._skips_first_snapshot = False
+        """Whether the first pull goes without a snapshot, since the one at `iter` serves for it too."""
+        self._first_checksum: Callable[[], int | None] = _no_checksum
+        """Gives the checksum of the epoch's first batch. It is put off, since most epochs have no checkpoint inside."""
+        self._frozen: State | None = None
+        """What a checkpoint gets after `freeze`, in place of the current state."""
         self._before_validation: State | None = None
 
     def state_dict(self) -> State:
         if self.saved is not None:
             return {"bookmarks": self.saved}
         point = self._position.resume_point()
-        now = self._held or (self._before_validation if point.validation_pending else None) or self._now()
+        if self._frozen:
+            now = self._frozen
+        elif point.validation_pending and self._before_validation:
+            now = self._before_validation
+        else:
+            now = self._now()
         if point.phase is Phase.IN_BATCH:  # That batch will be pulled again, and is not among those that wait.
             now = {**now, "in_hand": []}
-        return {"bookmarks": {"marks": dict(self._snapshots), **now, "first_batch": self._first_batch()}}
+        return {"bookmarks": {"marks": dict(self._snapshots), **now, "first_batch": self._first_checksum()}}
 
     def load_state_dict(self, saved: State) -> None:
         if (own := saved.get("bookmarks")) is not None:
-            self.saved, self._resumed_at, self._first_batch = own, own["random"], partial(own.get, "first_batch")
-            self._snapshots, self._to_redo = dict(own["marks"]), dict(own["marks"])
+            self.saved = own
+            self._resumed_at = own["random"]
+            self._first_checksum = partial(own.get, "first_batch")
+            self._snapshots = dict(own["marks"])
+            self._to_redo = dict(own["marks"])
 
     def follow_program(self, pieces: dict[str, Any]) -> None:
         """Also keep the state of these generators and datasets, which the module or another owner has."""
@@ -76,6 +101,7 @@ class RngSnapshots(PullObserver):
 
     @contextmanager
     def train_start(self) -> Iterator[None]:
+        """Surround `on_train_start`. In a resumed run, what that hook draws is undone."""
         with self.undoing_draws(), ExitStack() as parts:
             for part in self._followed().values():
                 parts.enter_context(part.train_start())
@@ -88,33 +114,40 @@ class RngSnapshots(PullObserver):
         self._snapshots.pop(f"load.{name}", None)
 
     def freeze(self) -> None:
-        """Training stops here. What is drawn from now on, an uninterrupted run would not have drawn."""
-        self._held = self._held or self._now()
+        """Keep the current state for later checkpoints.
+
+        Training stops here. What is drawn from now on, an uninterrupted run would not have drawn.
+        """
+        self._frozen = self._frozen or self._now()
 
     @contextmanager
     def thawed(self) -> Iterator[None]:
         """Undo `freeze` for the block."""
-        held = self._held
-        self._held = None
+        frozen = self._frozen
+        self._frozen = None
         try:
             yield
         finally:
-            self._held = held
+            self._frozen = frozen
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        """A validation that a checkpoint interrupts is run again from its start."""
+        """Keep the state from before a validation. One that a checkpoint interrupts is run again from its start."""
         self._before_validation = self._now() | {"marks": dict(self._snapshots)}
         yield
         self._before_validation = None
 
     def end_pass(self) -> None:
+        """Drop the snapshots of the epoch's points, and keep those of the loaders' requests."""
         for snapshots in (self._snapshots, self._to_redo):
             for name in [name for name in snapshots if not name.startswith("load.")]:
                 del snapshots[name]
-        self._batches, self._held, self._first_batch = None, None, _no_checksum
+        self._batches = None
+        self._frozen = None
+        self._first_checksum = _no_checksum
 
     def must_redo(self, name: str) -> bool:
+        """Whether the checkpoint has a snapshot of this point that the resumed run has not come to yet."""
         return name in self._to_redo
 
     def restore_or_snapshot(self, name: str, *, with_orders: bool = True) -> None:
@@ -134,7 +167,7 @@ class RngSnapshots(PullObserver):
 
     @contextmanager
     def redoing(self, name: str) -> Iterator[None]:
-        """`restore_or_snapshot`, but come back afterwards if the block is being done for the second time."""
+        """Run the block after `restore_or_snapshot`. If that has gone back, return to the present afterwards."""
         before = self.capture() if self.must_redo(name) else None
         self.restore_or_snapshot(name)
         yield
@@ -148,18 +181,20 @@ class RngSnapshots(PullObserver):
             # The hook may return a loader that the program has kept, whose workers had been up since an earlier pass.
             kept = self._resumed_at["loaders"].get(name, {}).get("kept_with_workers", ())
             self.start_again([self._pieces[path] for path in kept if path in self._pieces])
-        again = self.must_redo(point)
+        is_redone = self.must_redo(point)
         with self.redoing(point):
             loader = request()
         self._loaders[name] = members_of(loader)
         self.is_reloaded[name] = is_new
-        taken = set(self._shuffling["train"].followed) if name != "train" and "train" in self._shuffling else set()
+        taken: set[int] = set()
+        if name != "train" and "train" in self._shuffling:  # The training loader looks after what the two share.
+            taken = set(self._shuffling["train"].followed)
         members = {str(index): member for index, member in enumerate(self._loaders[name])}
         known = set(map(id, own_generators(self._loaders[name])))
         self._shuffling[name] = ShuffleState(
             members, self._followed(), taken, known, loaders_keep_state=name == "train"
         )
-        if again:
+        if is_redone:
             self._restore_loader(name, self._resumed_at)
             if name != "train":  # For the training loader, these depend on how far the epoch had come.
                 self._restore_validation_states()
@@ -167,7 +202,7 @@ class RngSnapshots(PullObserver):
         return loader
 
     def had_live_workers(self, name: str) -> list[Any]:
-        """The loaders whose workers were up when the checkpoint's run began the pass that comes next."""
+        """Return the loaders whose workers were up when the checkpoint's run began the pass that comes next."""
         state = self._to_redo.get("iter", self._resumed_at) if name == "train" else self._resumed_at
         live = state["loaders"].get(name, {}).get("live_workers", [])
         return [loader for loader, was_live in zip(self._loaders[name], live, strict=False) if was_live]
@@ -206,18 +241,21 @@ class RngSnapshots(PullObserver):
 
         If it `pulls_at_once`, that pull needs no snapshot besides the one from the start of the pass.
         """
-        self._batches, self.is_observing, self._lookahead_draws = batches, True, False
-        self._skips_first = pulls_at_once and self.saved is None and not self.must_redo("pull.0")
+        self._batches = batches
+        self.is_observing = True
+        self._lookahead_draws = False
+        self._skips_first_snapshot = pulls_at_once and self.saved is None and not self.must_redo("pull.0")
 
     def before_pull(self, batches: LoaderPass) -> None:
-        if batches.fetched or not self._skips_first:
+        if batches.fetched or not self._skips_first_snapshot:
             self.restore_or_snapshot(f"pull.{batches.fetched}", with_orders=not batches.fetched)
 
     def after_pull(self, batches: LoaderPass, batch: Any) -> None:
         number = batches.fetched
         if not number:
-            self._first_batch = partial(checksum, sample(batch))
+            self._first_checksum = partial(checksum, sample(batch))
         elif (trained := min(number, self._position.pulled) - 1) > 0:
+            # No checkpoint goes back to a batch that has been trained on. `pull.0` stays, for the shuffle.
             self._snapshots.pop(f"pull.{trained}", None)
         if number and not self._lookahead_draws:
             self._lookahead_draws = self.capture(with_orders=False) != self._snapshots[f"pull.{number}"]
@@ -229,7 +267,7 @@ class RngSnapshots(PullObserver):
             self._snapshots["transfer"] = self.capture(with_orders=False)
 
     def transferring_first(self) -> AbstractContextManager[None]:
-        """The checkpoint's run had transferred this batch ahead, from the random state before its latest step."""
+        """Redo a transfer that the checkpoint's run had made ahead, from the random state before its latest step."""
         return self.redoing("transfer") if self.must_redo("transfer") else nullcontext()
 
     def before_restart(self, index: int) -> None:
@@ -249,9 +287,10 @@ class RngSnapshots(PullObserver):
         if not batches.look_ahead(len(self.saved["in_hand"])):
             return False
         waiting = zip(self.saved["in_hand"], self._now()["in_hand"], strict=False)
-        return self._first_batch() == self.saved["first_batch"] and all(then == now for then, now in waiting)
+        return self._first_checksum() == self.saved["first_batch"] and all(then == now for then, now in waiting)
 
     def go_back_to(self, name: str) -> None:
+        """Restore the checkpoint's snapshot of this point, even if the resumed run has passed it."""
         if self.saved is not None and name in self.saved["marks"]:
             self._restore(self.saved["marks"][name])
 
@@ -265,6 +304,10 @@ class RngSnapshots(PullObserver):
             self._restore_validation_states()
 
     def caught_up(self, *, replayed: bool) -> None:
+        """End the resuming, and keep only the snapshots of points that are still ahead.
+
+        `replayed` says that the epoch had had batches.
+        """
         if replayed:
             self.jump_to_checkpoint()
         still_ahead = ("load.", "transfer") if replayed else ("load.", "pull.")
@@ -272,10 +315,11 @@ class RngSnapshots(PullObserver):
         self.saved = None
 
     def capture(self, *, with_orders: bool = True) -> State:
+        """Return the state of the global generators, and of all that the loaders and the program shuffle with."""
         loaders = {
             name: {
-                "generators": [randomness.as_bytes(each.get_state()) for each in own_generators(members)],
-                "live_workers": [has_live_workers(each) for each in members],
+                "generators": [randomness.as_bytes(generator.get_state()) for generator in own_generators(members)],
+                "live_workers": [has_live_workers(loader) for loader in members],
                 "kept_with_workers": self._kept_with_workers(members),
                 "attributes": self._shuffling[name].capture(with_orders=with_orders),
             }
@@ -290,6 +334,7 @@ class RngSnapshots(PullObserver):
         return [path for path, piece in self._pieces.items() if id(piece) in live]
 
     def _now(self) -> State:
+        """Return what a checkpoint holds of this moment."""
         waiting = () if self._batches is None else self._batches.waiting
         states = {index: copy.deepcopy(loader.state_dict()) for index, loader in self._validation_loaders_with_state()}
         return {
@@ -317,14 +362,17 @@ class RngSnapshots(PullObserver):
         self._shuffling[name].restore(saved.get("attributes", {}), with_orders=state.get("with_orders", True))
 
     def _validation_loaders_with_state(self) -> list[tuple[int, Any]]:
-        """Return those that may go on where the previous validation has left them."""
+        """Return the loaders that may go on where the previous validation has left them, each with its index."""
         loaders = enumerate(self._loaders.get("val", ()))
         return [
             (index, loader) for index, loader in loaders if is_stateful(loader) and not starts_each_pass_afresh(loader)
         ]
 
     def _restore_validation_states(self) -> None:
-        """Load a state only where the attributes fall short: it can make a loader take a finished pass up again."""
+        """Give the validation loaders their `state_dict` back.
+
+        Load a state only where the attributes fall short: it can make a loader take a finished pass up again.
+        """
         saved = self._resumed_at.get("validation_states", {})
         for index, loader in self._validation_loaders_with_state():
             if index in saved and repr(loader.state_dict()) != repr(saved[index]):

@@ -23,21 +23,25 @@ def can_skip_exactly(loader: Any) -> bool:
 
 
 def skip(iterator: Any, count: int) -> None:
-    """For the iterator of a loader without workers."""
+    """Drop the indices of `count` batches, in the iterator of a loader without workers."""
     indices = iterator._sampler_iter  # noqa: SLF001 (torch has no public way to advance it)
     next(islice(indices, count, count), None)
 
 
 def starting_after(loader: DataLoader[Any], count: int) -> Iterator[Any]:
-    """A pass over a copy of the loader. Workers get their indices as they start, too early for `skip`."""
-    duplicate, name = copy.copy(loader), "sampler" if loader.batch_sampler is None else "batch_sampler"
+    """Start a copy of the loader past `count` batches. Workers get their indices too early for `skip`."""
+    duplicate = copy.copy(loader)
+    name = "sampler" if loader.batch_sampler is None else "batch_sampler"
     vars(duplicate).update({name: _Rest(getattr(loader, name), count), "persistent_workers": False})
     return iter(duplicate)
 
 
 class _Rest:
+    """A sampler without its first `count` items."""
+
     def __init__(self, indices: Iterable[Any], count: int) -> None:
-        self._indices, self._count = indices, count
+        self._indices = indices
+        self._count = count
 
     def __iter__(self) -> Iterator[Any]:
         yield from islice(self._indices, self._count, None)

@@ -21,7 +21,10 @@ def _is_from(library: str, instance: Any) -> bool:
 
 
 def starts_each_pass_afresh(loader: Any) -> bool:
-    """Other loaders with state may go on from where their previous pass was left."""
+    """Whether `iter` begins at the loader's start.
+
+    Other loaders with state may go on from where their previous pass was left.
+    """
     return isinstance(loader, DataLoader) or _is_from("datasets", loader)
 
 
@@ -41,14 +44,15 @@ def is_only_a_count(loader: Any, state: Any) -> bool:
     if (samplers := users_samplers(loader)) and not any(map(is_stateful, [loader.dataset, *samplers])):
         return True
     processes = state["_snapshot"]["_worker_snapshots"].values() if "_snapshot" in state else [state]
-    fetchers = [(each.get("dataset_state"), each.get("fetcher_state")) for each in processes]
+    fetchers = [(process.get("dataset_state"), process.get("fetcher_state")) for process in processes]
     return all(fetcher and dataset is None and fetcher["dataset_iter_state"] is None for dataset, fetcher in fetchers)
 
 
 def late_start(loader: Any) -> AbstractContextManager[None]:
-    """What a resumed pass's first pull runs under. Call this with the random state of the original pass's first pull.
+    """Return the context for a resumed pass's first pull.
 
-    A `DataLoader` whose `__iter__` is a generator, as litdata's is, draws its workers' seed only then.
+    Call this with the random state of the original pass's first pull. A `DataLoader` whose `__iter__` is a generator,
+    as litdata's is, draws its workers' seed only then.
     """
     if not (isinstance(loader, DataLoader) and inspect.isgeneratorfunction(type(loader).__iter__)):
         return nullcontext()
@@ -57,7 +61,8 @@ def late_start(loader: Any) -> AbstractContextManager[None]:
 
 @contextmanager
 def _drawing_from(loader: DataLoader[Any], generator: torch.Generator) -> Iterator[None]:
-    own, loader.generator = loader.generator, generator
+    own = loader.generator
+    loader.generator = generator
     try:
         yield
     finally:
@@ -68,7 +73,7 @@ def forget_loaded_state(loader: Any) -> None:
     """Have the next pass start at the beginning, and not where `load_state_dict` put the previous one."""
     parts = [part for _, part in parts_of(loader)]
     # Hugging Face streams start from the loaded state for as long as their epoch stays the same.
-    streams = [each for each in parts if _is_from("datasets", each) and hasattr(each, "load_state_dict")]
+    streams = [part for part in parts if _is_from("datasets", part) and hasattr(part, "load_state_dict")]
     for stream in streams:
         stream.load_state_dict({})
     if streams and _is_from("torchdata", loader) and getattr(loader, "persistent_workers", False):
@@ -76,6 +81,6 @@ def forget_loaded_state(loader: Any) -> None:
             loader.load_state_dict({})
             iter(loader)
     # litdata notices the end of a restored pass only if it is asked for a batch past the last.
-    for each in parts:
-        if _is_from("litdata", each) and isinstance(each, DataLoader):
-            each.restore = False
+    for part in parts:
+        if _is_from("litdata", part) and isinstance(part, DataLoader):
+            part.restore = False
