@@ -31,7 +31,7 @@ class Allowance:
         self._bytes = _MOST_CHECKED_BYTES_IN_ALL
 
     def covers(self, value: Any) -> bool:
-        """Whether this array may be. If so, it counts from now on."""
+        """Whether this array may be read whole. If so, its bytes are taken off the allowance."""
         if not is_array(value) or isinstance(value, np.memmap):
             return False
         if value.nbytes > min(self._bytes, _MOST_CHECKED_BYTES if value.ndim <= 1 else _MOST_CHECKED_TABLE_BYTES):
@@ -83,7 +83,10 @@ def stamp_of(value: Any, *, is_read_whole: bool) -> object:
 
 @lru_cache(maxsize=64)
 def _probed_places(count: int) -> np.ndarray:
-    """They are the same each time, and not at even steps, which could all fall on an image's border."""
+    """Return which of `count` elements to compare.
+
+    They are the same each time, and not at even steps, which could all fall on an image's border.
+    """
     return np.random.default_rng(0).integers(max(count, 1), size=min(count, PROBES))
 
 
@@ -119,7 +122,7 @@ def row_hashes(value: Any) -> np.ndarray:
 
 
 def _hashes_of_narrow_rows(array: np.ndarray) -> np.ndarray:
-    """There may be many millions, so this goes through the columns and not the rows."""
+    """Return 64 bits for each row. There may be many millions, so this goes through the columns and not the rows."""
     raw = np.ascontiguousarray(array).reshape(len(array), -1).view(np.uint8)
     words = raw.view("<u4") if raw.shape[1] % 4 == 0 else raw
     hashes = np.zeros(len(array), "<u8")
@@ -143,6 +146,7 @@ def with_rows_in_order(value: Any, wanted: np.ndarray) -> Any:
 
 
 def to_numbers(array: np.ndarray) -> Numbers:
+    """Return the array as plain values. Integers that are not negative are stored in the smallest type that fits."""
     stored = array
     if array.dtype.kind in "iu" and array.size and array.min() >= 0:
         stored = array.astype(np.min_scalar_type(array.max()))

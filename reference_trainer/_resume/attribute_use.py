@@ -52,10 +52,15 @@ def code_objects(code: CodeType) -> Iterator[CodeType]:
 def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
     """Yield the functions of the class and its bases that are the program's own, with their names."""
     for base in kind.__mro__:
-        for name, member in () if is_from_library(base) else list(vars(base).items()):
-            function = member.fget if isinstance(member, property) else member
-            function = function.func if isinstance(function, cached_property) else function
-            function = function.__func__ if isinstance(function, staticmethod | classmethod) else function
+        if is_from_library(base):
+            continue
+        for name, function in list(vars(base).items()):
+            if isinstance(function, property):
+                function = function.fget
+            if isinstance(function, cached_property):
+                function = function.func
+            if isinstance(function, staticmethod | classmethod):
+                function = function.__func__
             while isinstance(function, FunctionType):
                 yield name, function
                 function = vars(function).get("__wrapped__")
@@ -63,6 +68,7 @@ def methods_of(kind: type) -> Iterator[tuple[str, FunctionType]]:
 
 @lru_cache(maxsize=256)
 def attribute_use(kind: type) -> AttributeUse:
+    """Read the bytecode of the class's own methods, and return what they do with each attribute."""
     use = AttributeUse()
     methods = [(name, code) for name, function in methods_of(kind) for code in code_objects(function.__code__)]
     loading = _called_from(set(_LOADING), methods)
@@ -100,7 +106,10 @@ def _called_from(entries: set[str], methods: list[tuple[str, CodeType]]) -> set[
 
 
 def _note_accesses(code: CodeType, use: AttributeUse, read: set[str]) -> None:
-    """Instructions are matched by their place in the source, which changes less between Pythons than their order."""
+    """Add what the code does with attributes to `use`, and the names that it reads to `read`.
+
+    Instructions are matched by their place in the source, which changes less between Pythons than their order.
+    """
     instructions = [instruction for instruction in dis.get_instructions(code) if instruction.opname != "EXTENDED_ARG"]
     assignments = [found for found in instructions if found.opname == "STORE_ATTR"]
     stores = {(found.argval, found.positions) for found in assignments}
@@ -126,7 +135,8 @@ def _note_accesses(code: CodeType, use: AttributeUse, read: set[str]) -> None:
 
 def _is_in_value_of(store: dis.Instruction, load: dis.Instruction) -> bool:
     """Whether the attribute is read on the right of its own assignment: further along the line, and earlier in time."""
-    (line, column), (load_line, load_column) = _start(store), _start(load)
+    line, column = _start(store)
+    load_line, load_column = _start(load)
     is_further_right = line == load_line and (load_column or 0) > (column or 0)
     return store.argval == load.argval and is_further_right and load.offset < store.offset
 

@@ -14,15 +14,19 @@ _WIDTH = 64
 def parts_of(
     holder: Any, path: str = "", depth: int = _DEPTH, seen: set[int] | None = None
 ) -> Iterator[tuple[str, Any]]:
-    """A loader and its parts, each once, with the attributes that lead to it."""
+    """Yield a loader and its parts, each once, with the path of attributes that leads to it."""
     seen = set() if seen is None else seen
     if id(holder) in seen:
         return
     seen.add(id(holder))
     yield path, holder
-    for name, value in list(getattr(holder, "__dict__", {}).items()) if depth else ():
+    if not depth:
+        return
+    for name, value in list(getattr(holder, "__dict__", {}).items()):
         is_group = type(value) in (list, tuple, dict) and len(value) <= _WIDTH
-        members = (value.items() if type(value) is dict else enumerate(value)) if is_group else [("", value)]
+        members: Iterable[tuple[Any, Any]] = [("", value)]
+        if is_group:
+            members = value.items() if type(value) is dict else enumerate(value)
         for key, member in members:
             kind = type(member)  # `isinstance` would ask a proxy for its class.
             is_stage = is_streaming(holder) and _is_plain_object(kind) and (is_group or issubclass(kind, Iterable))
@@ -40,13 +44,16 @@ def is_torchs(part: Any) -> bool:
 
 
 def users_samplers(loader: DataLoader[Any]) -> list[Any]:
+    """Return the loader's samplers that are not torch's own, from the outermost inwards."""
     sampler: Any = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     found = []
     while sampler is not None:
-        found += [] if is_torchs(sampler) else [sampler]
+        if not is_torchs(sampler):
+            found.append(sampler)
         sampler = getattr(sampler, "sampler", None)
     return found
 
 
 def _is_plain_object(kind: type) -> bool:
+    """Whether its instances have a `__dict__`, and are no tensors, modules or classes."""
     return kind.__dictoffset__ != 0 and not issubclass(kind, Tensor | nn.Module | type)

@@ -19,7 +19,16 @@ from reference_trainer._resume import arrays
 from reference_trainer._resume.plain_numbers import NotNumbersError, pack, unpack
 
 Encoded = dict[str, Any]
-"""Has one of the keys `packed`, `places`, `numbers`, `row_hashes` and `members`."""
+"""An order as a checkpoint holds it. One key says in which form:
+
+| Key | Holds |
+|---|---|
+| `packed` | A container of numbers, as it is |
+| `numbers` | An array or a tensor of numbers, as it is |
+| `places` | Where each of a list's items is among those that it had at first |
+| `row_hashes` | A hash of each row of an array or a data frame, by which the rows are found again |
+| `members` | An order for each sequence of a group |
+"""
 
 _MOST_BYTES = 2**30
 _MOST_PACKED_BYTES = 2**18
@@ -41,12 +50,13 @@ class Role(NamedTuple):
 
     only_shuffles: bool
     """Whether any change but a rearrangement is the loading of other data."""
-    is_samplers: bool
+    belongs_to_sampler: bool
+    """Whether a sampler has it, so that it holds indices and no samples."""
     allowance: arrays.Allowance
 
 
 class Order(ABC):
-    """What is known of one attribute's sequence. `first` is its value when it was first seen, if it had one."""
+    """Follows one attribute's sequence. `first` is its value when it was first seen, if it had one."""
 
     def __init__(self, first: Any, role: Role) -> None:
         has_length = hasattr(first, "__len__") and getattr(first, "shape", None) != ()
@@ -56,14 +66,14 @@ class Order(ABC):
         self._is_unsavable = False
         self._seen: Any = None
         if first is not None:
-            self._seen = self._note(first)
+            self._seen = self._stamp(first)
             if _is_shuffled_range(first):  # The next start of the program may well draw another.
                 self._encoded = self.encode(first)
 
     def capture(self, value: Any) -> Encoded | None:
         """Return the value's order, or `None` if it is as it was first seen."""
         if self._seen is None or not self._is_as_seen(value):
-            self._seen = self._note(value)
+            self._seen = self._stamp(value)
             try:
                 self._encoded = self.encode(value)
                 self._is_unsavable = False
@@ -75,7 +85,7 @@ class Order(ABC):
 
     def settle(self, value: Any, encoded: Encoded | None) -> None:
         """Note that the value has just been given this order, where `None` is the first."""
-        self._seen = self._note(value)
+        self._seen = self._stamp(value)
         self._encoded = encoded
         self._is_unsavable = False
 
@@ -93,18 +103,19 @@ class Order(ABC):
         """Whether it can go on following an attribute that now has this value."""
 
     @abstractmethod
-    def encode(self, value: Any) -> Encoded: ...
+    def encode(self, value: Any) -> Encoded:
+        """Return the value's order, or raise `UnsavableError`."""
 
     @abstractmethod
-    def _note(self, value: Any) -> Any:
+    def _stamp(self, value: Any) -> Any:
         """Return what `_is_as_seen` needs in order to recognise the value."""
 
     def _is_as_seen(self, value: Any) -> bool:
-        return bool(self._note(value) == self._seen)
+        return bool(self._stamp(value) == self._seen)
 
 
 class ListOrder(Order):
-    """For a flat list or deque."""
+    """The order of a flat list or deque."""
 
     def __init__(self, first: Any, role: Role) -> None:
         self._first = list(first or ())
@@ -118,7 +129,7 @@ class ListOrder(Order):
         if (not self._role.only_shuffles and _starts_with_number(items)) or _is_shuffled_range(items):
             # Rows of numbers may be samples, so they are saved only if they are no rearrangement.
             is_rows = bool(items) and hasattr(items[0], "__len__") and id(items[0]) in self._places
-            is_rows = is_rows and not self._role.is_samplers
+            is_rows = is_rows and not self._role.belongs_to_sampler
             if not is_rows:
                 with suppress(NotNumbersError):
                     return {"packed": pack(value, _MOST_BYTES)}
@@ -131,6 +142,7 @@ class ListOrder(Order):
         return {"places": arrays.to_numbers(places), "of": self._checksum}
 
     def items_at(self, encoded: Encoded) -> list[Any]:
+        """Return the items in the order of the saved `places`, unless the list had other items then."""
         if encoded.get("of") != self._checksum:
             raise UnsavableError
         return [self._pool[place] for place in arrays.from_numbers(encoded["places"]).tolist()]
@@ -157,7 +169,7 @@ class ListOrder(Order):
         numbers = [item for item in _probes_of(self._pool) if type(item) in (int, float)]
         return zlib.crc32(repr((len(self._pool), numbers)).encode())
 
-    def _note(self, value: Any) -> Any:
+    def _stamp(self, value: Any) -> Any:
         return self._first if _are_equal(value, self._first) else list(value)
 
     def _is_as_seen(self, value: Any) -> bool:
@@ -165,22 +177,22 @@ class ListOrder(Order):
 
 
 class PackedOrder(Order):
-    """For other containers of numbers, such as a list of batches, and for settings such as an image's size."""
+    """The content of another container of numbers, such as a list of batches, or a setting like an image's size."""
 
     def fits(self, value: Any) -> bool:
         return type(value) in (*_LISTS, *_DICTS, set) or _is_setting(value)
 
     def encode(self, value: Any) -> Encoded:
-        if not (packed := self._note(value)):
+        if not (packed := self._stamp(value)):
             raise UnsavableError
         return {"packed": packed}
 
-    def _note(self, value: Any) -> bytes:
+    def _stamp(self, value: Any) -> bytes:
         return _packed(value, self._role)
 
 
 class ArrayOrder(Order):
-    """For a NumPy array, a tensor or a data frame, whose first axis counts the samples."""
+    """The order of a NumPy array, a tensor or a data frame, whose first axis counts the samples."""
 
     def __init__(self, first: Any, role: Role) -> None:
         self._is_read_whole = first is None or role.allowance.covers(first)
@@ -215,18 +227,18 @@ class ArrayOrder(Order):
         if value.ndim <= 1:
             return kind in "biuf"
         is_index = kind in "iu" and value.ndim == 2 and value.shape[1] <= _WIDEST_INDEX
-        return not self._role.only_shuffles and (is_index or (self._role.is_samplers and kind in "biuf"))
+        return not self._role.only_shuffles and (is_index or (self._role.belongs_to_sampler and kind in "biuf"))
 
     def _is_rearranged(self, array: np.ndarray) -> bool:
         has_same_bits = self._first_sum is not None and arrays.sum_of_bits(array) == self._first_sum
         return has_same_bits or _is_shuffled_range(array)
 
-    def _note(self, value: Any) -> Any:
+    def _stamp(self, value: Any) -> Any:
         return arrays.stamp_of(value, is_read_whole=self._is_read_whole)
 
 
 class GroupOrder(Order):
-    """For several sequences in one container, such as each class's files, or a `TensorDataset`'s tensors."""
+    """The orders of several sequences in one container, such as each class's files or a `TensorDataset`'s tensors."""
 
     def __init__(self, first: Any, role: Role) -> None:
         self.members = {key: _follow_flat(member, member, role) for key, member in _items(first)}
@@ -250,8 +262,11 @@ class GroupOrder(Order):
             self.members[key].settle(member, None if encoded is None else encoded.get("members", {}).get(key))
         super().settle(value, encoded)
 
-    def _note(self, value: Any) -> Any:
-        """A member that has not changed gives the very order that it gave before, which compares at once."""
+    def _stamp(self, value: Any) -> Any:
+        """Return each member's order.
+
+        A member that has not changed gives the very order that it gave before, which compares at once.
+        """
         self._lists = None
         try:
             captured = [self.members[key].capture(member) for key, member in _items(value)]
@@ -276,7 +291,9 @@ def follow(first: Any, present: Any, role: Role) -> Order | None:
     is_other = type(present) in (*_DICTS, set) or _is_setting(present)
     if (is_nested or is_other) and not role.only_shuffles and _packed(present, role):
         return PackedOrder(first, role)
-    return _follow_flat(first, present, role) if _is_flat(present) else None
+    if _is_flat(present):
+        return _follow_flat(first, present, role)
+    return None
 
 
 def _follow_flat(first: Any, present: Any, role: Role) -> Order:
@@ -296,7 +313,9 @@ def decode(order: Order | None, encoded: Encoded, value: Any) -> Any:
         return torch.from_numpy(array).to(value.device if isinstance(value, Tensor) else "cpu")
     if "places" in encoded and isinstance(order, ListOrder):
         items = order.items_at(encoded)
-        return deque(items, value.maxlen) if type(value) is deque else items
+        if type(value) is deque:
+            return deque(items, value.maxlen)
+        return items
     if "row_hashes" in encoded and isinstance(order, ArrayOrder) and order.fits(value) and value.ndim:
         rows = arrays.with_rows_in_order(value, np.frombuffer(encoded["row_hashes"], "<u8"))
         if rows is not None:
@@ -332,6 +351,7 @@ def _items(container: Any) -> Any:
 
 
 def _probes_of(items: list[Any]) -> list[Any]:
+    """Return at most `PROBES` of the items, at even steps."""
     return items[:: len(items) // arrays.PROBES + 1]
 
 
@@ -340,7 +360,10 @@ def _is_flat(value: Any) -> bool:
 
 
 def _is_group(value: Any, role: Role) -> bool:
-    """A list counts only if it is a few long lists of numbers. Any other may itself be what is shuffled."""
+    """Whether it is a container of flat sequences, each of which is to be followed by itself.
+
+    A list counts only if it is a few long lists of numbers. Any other may itself be what is shuffled.
+    """
     if type(value) not in (*_DICTS, list, tuple) or not 0 < len(value) <= _MOST_GROUPS:
         return False
     if not all(type(key) in (int, str) and _is_flat(member) for key, member in _items(value)):
@@ -359,18 +382,21 @@ def _is_setting(value: Any) -> bool:
 
 
 def _packed(value: Any, role: Role) -> bytes:
-    """Return nothing for a value that is not numbers, or too many."""
+    """Return the value as bytes, which are empty if it is not numbers, or too many."""
     if not _starts_with_number(value):
         return b""
     try:
-        most_bytes = _MOST_BYTES if role.is_samplers else _MOST_PACKED_BYTES
+        most_bytes = _MOST_BYTES if role.belongs_to_sampler else _MOST_PACKED_BYTES
         return pack(dict(value) if isinstance(value, dict) else value, most_bytes)
     except NotNumbersError:
         return b""
 
 
 def _are_equal(value: Any, items: list[Any]) -> bool:
-    """Python compares by identity first, so this takes a few nanoseconds for each item that has not moved."""
+    """Whether the sequence has just these items, in this order.
+
+    Python compares by identity first, so this takes a few nanoseconds for each item that has not moved.
+    """
     try:
         return bool((value if type(value) is list else list(value)) == items)
     except Exception:  # Items that have moved are compared by value, which arrays refuse.

@@ -29,6 +29,7 @@ _SET_EPOCH = "set_epoch"
 _UNSAVED = "<unsaved>"
 """The attributes that a hook has replaced, each with whether it is data."""
 _SPLIT = "<split>"
+"""A checksum of a `Subset`'s indices, to notice a split that has come out otherwise."""
 _LENGTHS = "<lengths>"
 """How long each saved sequence was when it was first seen."""
 BUFFERS = "<buffers>"
@@ -49,7 +50,9 @@ class _Rearranged(NamedTuple):
 
 
 class PartState:
-    """Saves only what has changed, so that a resumed program can set the rest otherwise.
+    """Captures and restores one object's generators, scalars and sequences.
+
+    It saves only what has changed, so that a resumed program can set the rest otherwise.
 
     Args:
         is_sampler: Whether it gives indices. It then holds no samples, and all of its attributes count.
@@ -74,22 +77,23 @@ class PartState:
         self._is_told_epoch = self._has_set_epoch and issubclass(kind, Dataset)
         self._use = attribute_use(kind)
         self._space: dict[str, Any] = part.space if kind is Globals else vars(part)
+        """The live dict that holds its attributes."""
         self._ignored = {name for name in self._use.tallied if not _is_counter(name)}
         if issubclass(kind, nn.Module):
             self._ignored |= _OF_EVERY_MODULE
-        self._first: dict[str, Any] = {}
+        self._first_scalars: dict[str, Any] = {}
         """The scalars as they were first seen."""
         self._at_train_start: dict[str, Any] = {}
         self._restored: set[str] = set()
-        self._unmake: dict[str, Callable[[], object]] = {}
+        self._generator_removers: dict[str, Callable[[], object]] = {}
         """For each generator that was made here, what takes it away again."""
         self._orders: dict[str, Order] = {}
         self._first_orders: dict[str, Encoded] = {}
-        self._others: dict[str, Callable[[Any], bool]] = {}
+        self._recognisers: dict[str, Callable[[Any], bool]] = {}
         """For every other attribute, what recognises its value."""
         for name, value in self._attributes():
             if type(value) in _SCALARS:
-                self._first[name] = value
+                self._first_scalars[name] = value
             else:
                 self._note_as_first(name, value)
 
@@ -97,9 +101,9 @@ class PartState:
         return [generator for _, generator in self._named_generators()]
 
     def has_nothing_to_follow(self, known_generators: set[int]) -> bool:
-        """Whether it is one of a library's own that only hands on what it is given."""
+        """Whether the part is a library's own, and only hands on what it is given."""
         has_generator = not known_generators.issuperset(map(id, self.generators()))
-        has_counter = self._is_stream and not self.is_sampler and any(map(_is_counter, self._first))
+        has_counter = self._is_stream and not self.is_sampler and any(map(_is_counter, self._first_scalars))
         return self._is_library and not (self._orders or has_generator or self._is_told_epoch or has_counter)
 
     def holds_iterator(self) -> bool:
@@ -125,16 +129,17 @@ class PartState:
             elif self._is_scalar_state(name, value) and not _is_same(before.get(name, _ABSENT), value):
                 set_now[name] = value
         self._at_train_start = self._at_train_start | set_now  # The hook may act only at step 0.
-        self._first |= self._at_train_start
+        self._first_scalars |= self._at_train_start
         self._space.update({name: value for name, value in self._at_train_start.items() if name not in self._restored})
 
     def capture(self, *, with_orders: bool) -> State:
+        """Return what has changed. Without `with_orders`, sequences are left out, which costs less."""
         state = {name: randomness.capture_generator(generator) for name, generator in self._named_generators()}
         if self._is_told_epoch and type(epoch := getattr(self.part, "epoch", None)) is int:
             state[_SET_EPOCH] = epoch  # By a hook that does not run again.
         for name, value in self._attributes():
             if type(value) in _SCALARS:
-                if not _is_same(self._first.get(name, _ABSENT), value) and self._is_scalar_state(name, value):
+                if not _is_same(self._first_scalars.get(name, _ABSENT), value) and self._is_scalar_state(name, value):
                     state[name] = value
             elif with_orders and name not in state:
                 self._add_order(state, name, value)
@@ -147,6 +152,7 @@ class PartState:
         return state
 
     def restore(self, state: State, *, with_orders: bool) -> None:
+        """Put back a state from `capture`, and warn of what does not fit the part as it is now."""
         if _SET_EPOCH in state and getattr(self.part, "epoch", None) != state[_SET_EPOCH]:
             self.part.set_epoch(state[_SET_EPOCH])
         if _SPLIT in state and state[_SPLIT] != _checksum_of_split(self.part):
@@ -172,7 +178,7 @@ class PartState:
     # Generators and scalars.
 
     def _named_generators(self) -> Iterator[tuple[str, Any]]:
-        """Yield those that are attributes, or values of a small dict that is one."""
+        """Yield the generators that are attributes, or values of a small dict that is one, with their names."""
         for name, value in self._items():
             if type(value) in _SCALARS:
                 continue
@@ -184,35 +190,39 @@ class PartState:
                         yield f"{name}.{key if name in _KEYWORDS else repr(key)}", member
 
     def _restore_generators(self, saved: State) -> None:
-        """Take the generators' states out of `saved`."""
-        for name in self._unmake.keys() - saved.keys():  # That point is from before its first use.
-            self._unmake.pop(name)()
+        """Restore the generators, and take their states out of `saved`."""
+        for name in self._generator_removers.keys() - saved.keys():  # That point is from before its first use.
+            self._generator_removers.pop(name)()
         generators = dict(self._named_generators())
         for name in [name for name, value in saved.items() if randomness.is_generator_state(value)]:
             state = saved.pop(name)
             randomness.restore_generator(generators.get(name) or self._make_generator(name, state), state)
 
     def _make_generator(self, name: str, state: Any) -> Any:
-        """Make one that the part makes on first use, and has not used yet."""
+        """Make a generator that the part would make on first use, and put it in its place."""
         generator = randomness.new_generator_for(state)
         attribute, _, key = name.partition(".")
         if not key:
-            space, entry = self._space, attribute
+            space = self._space
+            entry = attribute
         elif attribute not in _KEYWORDS and type(self._space.get(attribute)) is dict:
-            space, entry = self._space[attribute], ast.literal_eval(key)
+            space = self._space[attribute]
+            entry = ast.literal_eval(key)
         else:
             return generator
         if space.get(entry) is None:
-            self._unmake[name] = (
-                partial(space.update, {entry: None}) if entry in space else partial(space.pop, entry, None)
-            )
+            if entry in space:
+                self._generator_removers[name] = partial(space.update, {entry: None})
+            else:
+                self._generator_removers[name] = partial(space.pop, entry, None)
             space[entry] = generator
         return generator
 
     def _restore_scalars(self, saved: State) -> None:
-        for name in self._restored.difference(saved, self._orders, self._others):
-            if name in self._first:
-                self._space[name] = self._first[name]
+        """Set the saved scalars, and take back those from an earlier `restore` that this state lacks."""
+        for name in self._restored.difference(saved, self._orders, self._recognisers):
+            if name in self._first_scalars:
+                self._space[name] = self._first_scalars[name]
             elif type(self._space.get(name, _ABSENT)) in _SCALARS:
                 del self._space[name]
         scalars = {name: value for name, value in saved.items() if type(value) in _SCALARS}
@@ -222,12 +232,14 @@ class PartState:
     # Sequences.
 
     def _note_as_first(self, name: str, value: Any) -> None:
+        """Take this value as the one against which the attribute's changes are measured."""
         if order := self._follow(name, value, value):
             self._orders[name] = order
         else:
-            self._others[name] = _recogniser(value)
+            self._recognisers[name] = _recogniser(value)
 
     def _add_order(self, state: State, name: str, value: Any) -> None:
+        """Add the attribute's order to `state` if it has changed, or a note that it cannot be saved."""
         try:
             encoded = self._capture_order(name, value)
         except UnsavableError:
@@ -239,7 +251,8 @@ class PartState:
             state.setdefault(_LENGTHS, {})[name] = self._orders[name].first_length
 
     def _capture_order(self, name: str, value: Any) -> Encoded | None:
-        if name in self._others and self._others[name](value):
+        """Return the attribute's order, or `None` if it is as it was. Raise `UnsavableError` for any other change."""
+        if name in self._recognisers and self._recognisers[name](value):
             return None
         if (order := self._order_for(name, value)) is None:
             raise UnsavableError
@@ -265,7 +278,10 @@ class PartState:
         return decoded
 
     def _decode_order(self, name: str, wanted: Any) -> _Rearranged | None:
-        """`wanted` is `None` for the order in which it was first seen."""
+        """Return the attribute's content in the `wanted` order, or `None` if it is in that order already.
+
+        `wanted` is `None` for the order in which it was first seen.
+        """
         value = self._space.get(name)
         order = self._orders.get(name)
         if isinstance(wanted, list):
@@ -283,6 +299,7 @@ class PartState:
         return _Rearranged(orders.decode(order, wanted or self._first_orders[name], value), wanted)
 
     def _put(self, name: str, content: Any, encoded: Encoded | None) -> None:
+        """Give the attribute that content, in place where that is safe."""
         # An array that is replaced in training may be a view of the data, which must stay as it is.
         is_replaced = name in self._use.assigned_anywhere and not isinstance(content, list | dict)
         if is_replaced or not orders.put_into(self._space.get(name), content):
@@ -291,6 +308,7 @@ class PartState:
             order.settle(self._space[name], encoded)
 
     def _order_for(self, name: str, value: Any) -> Order | None:
+        """Return the `Order` that follows the attribute, making a new one if its value is of another kind now."""
         earlier = self._orders.get(name)
         if earlier is not None and earlier.fits(value):
             return earlier
@@ -300,12 +318,14 @@ class PartState:
         return order
 
     def _follow(self, name: str, first: Any, present: Any) -> Order | None:
+        """Return a new `Order` for the attribute, or `None` if it is a cache, a library's own, or no sequence."""
         use = self._use
         is_cache = not self.is_sampler and name in use.filled and not (self._is_stream and type(present) is dict)
         if is_cache or (self._is_library and name.startswith("_")):
             return None
         is_reloaded = name in use.assigned and not self.is_sampler
-        role = Role(is_reloaded or type(self.part) in (Globals, Loose), self.is_sampler, self._allowance)
+        only_shuffles = is_reloaded or type(self.part) in (Globals, Loose)
+        role = Role(only_shuffles, self.is_sampler, self._allowance)
         try:
             return orders.follow(first, present, role)
         except Exception:  # Looking at the program's data must never end its run. It is then known by identity alone.
@@ -314,6 +334,7 @@ class PartState:
     # Which attributes count.
 
     def _is_scalar_state(self, name: str, value: Any) -> bool:
+        """Whether this scalar belongs in a checkpoint, and is not a note that loading keeps for itself."""
         if type(self.part) is Globals:
             return type(value) is int and name in self.part.counters
         if self._is_library or self.is_in_loader_state:
@@ -322,7 +343,7 @@ class PartState:
         if name in self._use.assigned:
             is_position = self._is_stream or _is_counter(name) or name in self._use.advanced
             return self.is_sampler or (type(value) is int and is_position)
-        return self._is_programs(name)
+        return self._belongs_to_program(name)
 
     def _is_set_from_outside(self, name: str) -> bool:
         """Whether a change of it is the work of a hook, and not of loading."""
@@ -330,16 +351,17 @@ class PartState:
             name in self._use.assigned or name in self._use.filled or type(self.part) in (Globals, Loose)
         )
         is_looked_after = self._is_library or self.is_in_loader_state or self.has_own_state
-        return self._is_programs(name) and not (is_working_memory or is_looked_after)
+        return self._belongs_to_program(name) and not (is_working_memory or is_looked_after)
 
     def _buffers(self) -> list[str]:
+        """Return the names of the lists in which a stream now holds samples that it has not given out."""
         if self.is_sampler or not self._is_stream or self._use.mentioned.isdisjoint(("pop", "popleft")):
             return []
         kept = self._use.filled - self._use.assigned
         return [name for name, value in self._attributes() if name in kept and type(value) in (list, deque) and value]
 
-    def _is_programs(self, name: str) -> bool:
-        """A base class from a library has private attributes, of which nothing is known."""
+    def _belongs_to_program(self, name: str) -> bool:
+        """Whether the attribute is the program's. Nothing is known of the private ones of a library's base class."""
         return not name.startswith("_") or name in self._use.mentioned
 
     def _attributes(self) -> list[tuple[str, Any]]:
@@ -348,7 +370,9 @@ class PartState:
     def _items(self) -> list[tuple[str, Any]]:
         if type(self.part) is Globals:
             return [(name, self._space.get(name)) for name in self.part.names]
-        return [] if self.is_closed else list(self._space.items())
+        if self.is_closed:
+            return []
+        return list(self._space.items())
 
     def _warn(self, problem: str) -> None:
         warn_inexact(f"in a {type(self.part).__name__}, {problem}. Set it in `on_train_start` too, by the epoch")

@@ -11,7 +11,7 @@ from spec import Owner
 
 
 def program_pieces(session: Session) -> dict[str, Any]:
-    """Return them by a name that is the same at every start of the program.
+    """Return the generators and datasets, each by a name that is the same at every start of the program.
 
     Datasets count only if the loaders are reloaded. The hook that does so has to find them as they were.
     """

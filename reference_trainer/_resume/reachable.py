@@ -46,13 +46,21 @@ class Globals:
 
 
 class Found(NamedTuple):
+    """Something whose state is to be followed, with the path of names that leads to it."""
+
     path: str
     value: Any
     is_part: bool
     """Whether its attributes count. Otherwise it is a generator or a sequence."""
 
 
+_Reference = tuple[str, Any, bool]
+"""A name, the value under it, and whether it is code that names it. Plain tuples, since there can be very many."""
+
+
 class _Visit(NamedTuple):
+    """An object that the search has yet to look into. `depth` is how many more levels it may go down."""
+
     path: str
     value: Any
     depth: int
@@ -68,7 +76,9 @@ def reachable_from(parts: Iterable[tuple[str, Any]], seen: set[int]) -> Iterator
     alive: list[Any] = []  # An id is unique only while its object lives.
     while queue and len(alive) < _MOST_OBJECTS:
         visit = queue.popleft()
-        for name, value, is_named_by_code in _readable_references(visit.value) if visit.depth else ():
+        if not visit.depth:
+            continue
+        for name, value, is_named_by_code in _readable_references(visit.value):
             if type(value) in _ATOMS or id(value) in seen:
                 continue
             seen.add(id(value))
@@ -85,9 +95,8 @@ def reachable_from(parts: Iterable[tuple[str, Any]], seen: set[int]) -> Iterator
             is_container = issubclass(kind, dict | list | tuple | partial)
             if kind is not Globals:
                 is_helper = is_in_pipeline and not (is_part or is_container or issubclass(kind, Module | DataModule))
-                queue.append(
-                    _Visit(path, value, visit.depth - 1, is_part or (is_in_pipeline and is_container), is_helper)
-                )
+                stays_in_pipeline = is_part or (is_in_pipeline and is_container)
+                queue.append(_Visit(path, value, visit.depth - 1, stays_in_pipeline, is_helper))
 
 
 def _is_stage(kind: type) -> bool:
@@ -102,14 +111,14 @@ def _is_stage(kind: type) -> bool:
     )
 
 
-def _readable_references(value: Any) -> list[tuple[str, Any, bool]]:
+def _readable_references(value: Any) -> list[_Reference]:
     try:
         return list(_references(value))
     except Exception:  # Looking at the program's objects must never end its run.
         return []
 
 
-def _references(value: Any) -> Iterator[tuple[str, Any, bool]]:
+def _references(value: Any) -> Iterator[_Reference]:
     """Yield what the value holds, with its name, and whether it is code that names it."""
     kind = type(value)
     if issubclass(kind, dict | list | tuple):
@@ -121,7 +130,9 @@ def _references(value: Any) -> Iterator[tuple[str, Any, bool]]:
         yield from ((str(key), member, True) for key, member in (*enumerate(value.args), *value.keywords.items()))
     elif issubclass(kind, type):
         for base in value.__mro__:
-            for name, member in () if is_from_library(base) else list(vars(base).items()):
+            if is_from_library(base):
+                continue
+            for name, member in list(vars(base).items()):
                 if not name.startswith("__"):
                     yield name, member, True
         yield from ((name, function, True) for name, function in methods_of(value))
@@ -135,25 +146,28 @@ def _references(value: Any) -> Iterator[tuple[str, Any, bool]]:
 
 
 def _attributes(value: Any) -> list[tuple[str, Any]]:
-    """Return those in its `__dict__` and in its slots, without running its `__getattr__`."""
+    """Return the attributes in the value's `__dict__` and in its slots, without running its `__getattr__`."""
     found = []
     for base in type(value).__mro__:
         body = vars(base)
         if "__dict__" in body:
             with suppress(AttributeError):
                 found += list(body["__dict__"].__get__(value).items())
-        for name, member in body.items() if "__slots__" in body else ():
+        if "__slots__" not in body:
+            continue
+        for name, member in body.items():
             if isinstance(member, MemberDescriptorType):
                 with suppress(AttributeError):  # A slot may be empty.
                     found.append((name, member.__get__(value)))
     return found
 
 
-def _members(container: Any) -> Iterator[tuple[str, Any, bool]]:
-    """A subclass's own methods are passed by, since they may load something."""
+def _members(container: Any) -> Iterator[_Reference]:
+    """Yield a dict's, list's or tuple's members. A subclass's own methods are passed by, since they may load data."""
     base: Any = next(base for base in (dict, list, tuple) if issubclass(type(container), base))
     is_long = base.__len__(container) > _WIDTH
-    for key, member in base.items(container) if base is dict else enumerate(base.__iter__(container)):
+    entries = base.items(container) if base is dict else enumerate(base.__iter__(container))
+    for key, member in entries:
         if is_long and not (issubclass(type(member), (*DATA_PARTS, Iterator)) or is_generator(member)):
             return
         if type(key) in (int, str):

@@ -25,13 +25,13 @@ Followed = dict[int, PartState]
 
 
 def own_generators(members: list[Any]) -> list[torch.Generator]:
-    """Those given as `generator=` to the loaders or their samplers."""
+    """Return the generators that were given as `generator=` to the loaders or their samplers, each once."""
     found = []
     for loader in members:
         batch_sampler = getattr(loader, "batch_sampler", None)
         holders = (loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
         found += [getattr(holder, "generator", None) for holder in holders]
-    return list({id(each): each for each in found if isinstance(each, torch.Generator)}.values())
+    return list({id(generator): generator for generator in found if isinstance(generator, torch.Generator)}.values())
 
 
 class ShuffleState:
@@ -77,6 +77,7 @@ class ShuffleState:
                 held.update(map(id, self._parts[found.path].generators() if found.path in self._parts else ()))
 
     def _add(self, found: Found) -> None:
+        """Follow one object, if it has any state to follow."""
         path, value, is_part = found
         state = self._earlier.get(id(value)) or _state_of_part(
             path, value if is_part else Loose(value), self._allowance
@@ -120,7 +121,10 @@ def _state_of_part(path: str, part: Any, allowance: Allowance) -> PartState:
 
 
 def _has_state(part: Any) -> bool:
-    """Ask its class, since a configuration's `__getattr__` may answer to any name, or raise anything."""
+    """Whether it has `state_dict` and `load_state_dict`, and is no torch module.
+
+    Ask its class, since a configuration's `__getattr__` may answer to any name, or raise anything.
+    """
     return is_stateful(type(part)) and not issubclass(type(part), nn.Module)
 
 
@@ -131,8 +135,9 @@ def _is_closed(part: Any) -> bool:
 
 def has_hidden_state(loader: DataLoader[Any], rewind: Callable[[], None]) -> bool:
     """Whether a sampler of the user's gives two orders from one state. `rewind` goes back to what a checkpoint has."""
-    sampler, own = loader.sampler if loader.batch_sampler is None else loader.batch_sampler, users_samplers(loader)
-    if not own or any(isinstance(each, Iterator) or is_stateful(each) for each in own):
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    own = users_samplers(loader)
+    if not own or any(isinstance(candidate, Iterator) or is_stateful(candidate) for candidate in own):
         return False
     orders = []
     for _ in range(2):
