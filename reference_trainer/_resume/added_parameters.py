@@ -12,41 +12,42 @@ Addition = tuple[int, int, list[str]]
 
 
 class AddedParameters:
-    """Adds them again in a resumed run, whose optimizers would otherwise not fit their saved state."""
+    """Adds those parameters again in a resumed run, whose optimizers would otherwise not fit their saved state."""
 
     def __init__(self, session: Session) -> None:
         self._session = session
         self._configured: set[int] | None = None
 
     def note_configured(self) -> None:
-        """Call this once `configure_optimizers` has run."""
+        """Note the parameters that the optimizers begin with. Call this once `configure_optimizers` has run."""
         optimizers = self._session.settings.optimizers
         self._configured = {id(parameter) for optimizer in optimizers for parameter in _parameters(optimizer)}
 
     def additions(self) -> list[Addition]:
+        """Return what the optimizers have gained since then, for a checkpoint."""
         found: list[Addition] = []
         if self._configured is None:
             return found
         names: dict[int, str] = {}
-        for number, optimizer in enumerate(self._session.settings.optimizers):
-            for place, group in enumerate(optimizer.param_groups):
+        for optimizer_index, optimizer in enumerate(self._session.settings.optimizers):
+            for group_index, group in enumerate(optimizer.param_groups):
                 if added := [parameter for parameter in group["params"] if id(parameter) not in self._configured]:
                     names = names or {id(parameter): name for name, parameter in self._by_name().items()}
-                    found.append((number, place, [names.get(id(parameter), "") for parameter in added]))
+                    found.append((optimizer_index, group_index, [names.get(id(parameter), "") for parameter in added]))
         return found
 
     def add_again(self, additions: list[Addition], states: list[dict[str, Any]]) -> None:
-        """`states` are the optimizers' saved ones. A program that adds the parameters itself is left alone."""
+        """Repeat a checkpoint's additions, unless the program has done so. `states` are its optimizers' states."""
         by_name = self._by_name() if additions else {}
-        for number, place, names in additions:
-            optimizer = self._session.settings.optimizers[number]
+        for optimizer_index, group_index, names in additions:
+            optimizer = self._session.settings.optimizers[optimizer_index]
             present = set(map(id, _parameters(optimizer)))
             if not all(name in by_name and id(by_name[name]) not in present for name in names):
                 continue
             parameters = [by_name[name] for name in names]
-            saved_group = states[number]["param_groups"][place]
-            if place < len(optimizer.param_groups):
-                optimizer.param_groups[place]["params"].extend(parameters)
+            saved_group = states[optimizer_index]["param_groups"][group_index]
+            if group_index < len(optimizer.param_groups):
+                optimizer.param_groups[group_index]["params"].extend(parameters)
             elif "param_names" in saved_group:
                 optimizer.add_param_group({"params": list(zip(saved_group["param_names"], parameters, strict=False))})
             else:
@@ -54,7 +55,10 @@ class AddedParameters:
         self._extend_schedules()
 
     def _extend_schedules(self) -> None:
-        """A `LambdaLR` has a function for each group, which its state lacks. A shared one serves new groups too."""
+        """Give each `LambdaLR` a function for the new groups.
+
+        A `LambdaLR` has a function for each group, which its state lacks. A shared one serves new groups too.
+        """
         for config in self._session.settings.lr_scheduler_configs:
             functions = getattr(config.scheduler, "lr_lambdas", None)
             if functions and all(function is functions[0] for function in functions):

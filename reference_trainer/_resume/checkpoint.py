@@ -29,7 +29,10 @@ _OWN_LOOP = "hookspec"
 
 
 def gather(session: Session, resume: Resume, *, weights_only: bool) -> Checkpoint:
-    hooks, position, settings = session.hooks, session.position, session.settings
+    """Return a checkpoint of this moment, in Lightning's layout, after the saving hooks have seen it."""
+    hooks = session.hooks
+    position = session.position
+    settings = session.settings
     if not weights_only:
         resume.logs.send_due_row()
     checkpoint: Checkpoint = {
@@ -41,10 +44,12 @@ def gather(session: Session, resume: Resume, *, weights_only: bool) -> Checkpoin
         "loops": to_lightning(position.resume_point(), automatic=session.module.automatic_optimization),
     }
     if not weights_only:
-        built_ins = {key: each.resume_state() for key, each in _with_resume_state(session).items()}
+        built_ins = {key: callback.resume_state() for key, callback in _with_resume_state(session).items()}
         checkpoint["loops"][_OWN_LOOP] = resume.state_dict() | {"callbacks": built_ins}
         checkpoint["callbacks"] = gather_states(hooks, Owner.CALLBACK)
-        checkpoint["optimizer_states"] = [hooks.strategy_optimizer_state(each) for each in settings.optimizers]
+        checkpoint["optimizer_states"] = [
+            hooks.strategy_optimizer_state(optimizer) for optimizer in settings.optimizers
+        ]
         checkpoint["lr_schedulers"] = [config.scheduler.state_dict() for config in settings.lr_scheduler_configs]
         checkpoint |= gather_states(hooks, Owner.PRECISION)
         announce(hooks, "on_save_checkpoint", Owner.PRECISION, checkpoint)
@@ -65,10 +70,11 @@ def _callbacks(session: Session) -> dict[str, Any]:
 
 
 def _with_resume_state(session: Session) -> dict[str, KeepsResumeState]:
-    return {key: each for key, each in _callbacks(session).items() if isinstance(each, KeepsResumeState)}
+    return {key: callback for key, callback in _callbacks(session).items() if isinstance(callback, KeepsResumeState)}
 
 
 def _hyperparameters(owner: HasHyperparameters | None) -> Checkpoint:
+    """Return the checkpoint's entries for the hyperparameters of a module or a datamodule."""
     if owner is None or not owner.hparams:
         return {}
     saved = owner.hparams
@@ -80,8 +86,8 @@ def _hyperparameters(owner: HasHyperparameters | None) -> Checkpoint:
     return entries
 
 
-class _Rehearsal(pickle.Pickler):
-    """Skips tensors: a hyperparameter may be a whole network."""
+class _ProbingPickler(pickle.Pickler):
+    """Tries out whether a value can be pickled. It skips tensors, since a hyperparameter may be a whole network."""
 
     def persistent_id(self, obj: Any) -> str | None:
         return "tensor" if isinstance(obj, Tensor) else None
@@ -89,7 +95,7 @@ class _Rehearsal(pickle.Pickler):
 
 def _can_be_saved(name: str, value: Any) -> bool:
     try:
-        _Rehearsal(io.BytesIO()).dump(value)
+        _ProbingPickler(io.BytesIO()).dump(value)
     except (pickle.PicklingError, AttributeError, RuntimeError, TypeError) as error:
         warnings.warn(f"The hyperparameter {name!r} is left out of checkpoints: {error}", stacklevel=1)
         return False
@@ -97,17 +103,20 @@ def _can_be_saved(name: str, value: Any) -> bool:
 
 
 def require_training_state(session: Session, checkpoint: Checkpoint, path: str) -> None:
+    """Raise `CheckpointError` unless `fit` can resume from this checkpoint."""
     if not {"loops", "optimizer_states", "lr_schedulers"} <= checkpoint.keys():
         cause = "was saved with `weights_only=True`" if "loops" in checkpoint else "comes from another trainer"
         raise CheckpointError(
             f"`fit` cannot resume from {path}, which {cause}. To train on from its weights, load them with "
             "`load_from_checkpoint` and call `fit` without `ckpt_path`."
         )
+    position = Position()
     try:
-        (position := Position()).load_state_dict(_own_state(session, checkpoint))
+        position.load_state_dict(_own_state(session, checkpoint))
     except (AttributeError, KeyError, TypeError) as error:
         raise CheckpointError(f"`fit` cannot resume from {path}, whose `loops` it cannot read: {error!r}") from error
-    epochs, limit = position.epoch, session.settings.epoch_limit
+    epochs = position.epoch
+    limit = session.settings.epoch_limit
     if epochs > limit >= 0:
         raise CheckpointError(
             f"{path} has completed {epochs} epochs, more than `max_epochs={limit}`. Raise `max_epochs`."
@@ -115,34 +124,43 @@ def require_training_state(session: Session, checkpoint: Checkpoint, path: str) 
 
 
 def _own_state(session: Session, checkpoint: Checkpoint) -> dict[str, Any]:
-    settings, own = session.settings, checkpoint["loops"].get(_OWN_LOOP)
-    window, limit = settings.accumulate_grad_batches, settings.limit_train_batches
+    """Return this trainer's entry in `loops`, or make one from Lightning's counters."""
+    settings = session.settings
+    own = checkpoint["loops"].get(_OWN_LOOP)
+    window = settings.accumulate_grad_batches
+    limit = settings.limit_train_batches
     return own or {"progress": from_lightning(checkpoint, accumulation=window, batch_limit=limit)}
 
 
 def _load_weights(session: Session, checkpoint: Checkpoint, path: str) -> None:
-    """torch copies the weights that fit before it refuses the rest, so keep the old ones if some may not."""
-    current, saved = _tensors_in(session.module.state_dict()), _tensors_in(checkpoint["state_dict"])
-    fits = current.keys() == saved.keys() and all(each.shape == saved[name].shape for name, each in current.items())
-    kept = {} if fits else {name: each.to("cpu", copy=True) for name, each in current.items()}
+    """Load the checkpoint's weights, or leave the module as it was if they do not fit.
+
+    torch copies the weights that fit before it refuses the rest, so the old ones are kept if some may not.
+    """
+    current = _tensors_in(session.module.state_dict())
+    saved = _tensors_in(checkpoint["state_dict"])
+    fits = current.keys() == saved.keys() and all(tensor.shape == saved[name].shape for name, tensor in current.items())
+    kept = {} if fits else {name: tensor.to("cpu", copy=True) for name, tensor in current.items()}
     try:
         session.hooks.strategy_load_model_state_dict(checkpoint, loads_strictly(session.module))
     except RuntimeError as error:
         if not str(error).startswith("Error(s) in loading state_dict"):
             raise
-        for name, each in kept.items():
-            current[name].copy_(each)
+        for name, tensor in kept.items():
+            current[name].copy_(tensor)
         raise CheckpointError(f"{path} does not fit this module. {error}") from error
 
 
 def _tensors_in(weights: Checkpoint) -> dict[str, Tensor]:
     return {
-        name: each for name, each in weights.items() if (type(each) is Tensor or is_sharded(each)) and not each.is_meta
+        name: value
+        for name, value in weights.items()
+        if (type(value) is Tensor or is_sharded(value)) and not value.is_meta
     }
 
 
 def restore_user_state(session: Session, checkpoint: Checkpoint, path: str) -> None:
-    """The first half of loading, before the module moves to its device."""
+    """Restore the module, the datamodule and the callbacks. This comes before the module moves to its device."""
     announce(session.hooks, "on_load_checkpoint", Owner.MODULE, checkpoint)
     if getattr(session.precision, "dtype", None) is float64:  # Weights of another dtype would round the file's.
         session.module.double()
@@ -167,7 +185,7 @@ def restore_precision(session: Session, checkpoint: Checkpoint) -> None:
 
 
 def restore_training_state(session: Session, resume: Resume, checkpoint: Checkpoint, path: str) -> None:
-    """The second half, once `fit` has optimizers to restore."""
+    """Restore the optimizers, the schedulers and the loops. This comes once `fit` has optimizers."""
     settings = session.settings
     for key, configured in (
         ("optimizer_states", settings.optimizers),
@@ -193,5 +211,6 @@ def restore_training_state(session: Session, resume: Resume, checkpoint: Checkpo
     for config, state in zip(settings.lr_scheduler_configs, checkpoint["lr_schedulers"], strict=True):
         config.scheduler.load_state_dict(state)
     resume.load_state_dict(own)
-    for optimizer in settings.optimizers if session.position.global_step else ():
-        optimizer._opt_called = True  # noqa: SLF001  # Or torch warns of a pending scheduler step as too early.
+    if session.position.global_step:
+        for optimizer in settings.optimizers:
+            optimizer._opt_called = True  # noqa: SLF001  # Or torch warns of a pending scheduler step as too early.

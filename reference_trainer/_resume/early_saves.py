@@ -25,30 +25,36 @@ class EarlySave:
         self._session = resume.session
         self._save = save
         self._stamp_file = stamp_file
-        self._file = stamp_file()
+        self._file_stamp = stamp_file()
         self._weights = self._weight_sums()
-        self._rest: list[Any] = []
+        self._state_after_owner: list[Any] = []
         self._is_deliberate = False
 
     def after_owner(self) -> None:
+        """Note how the owner that saved has left things, before the hook's other owners run."""
         # An owner that swaps other weights in, saves, and swaps them out again wants the file as it is.
         self._is_deliberate = self._weight_sums() != self._weights
-        self._rest = self._other_state()
+        self._state_after_owner = self._other_state()
 
     def complete(self) -> None:
+        """Save again if the later owners have changed anything, unless someone has taken the file for their own."""
         ranks = self._session.ranks
-        has_changed = self._weight_sums() != self._weights or self._other_state() != self._rest
-        is_claimed = self._is_deliberate or (ranks.rank == 0 and self._stamp_file() != self._file)
+        has_changed = self._weight_sums() != self._weights or self._other_state() != self._state_after_owner
+        is_claimed = self._is_deliberate or (ranks.rank == 0 and self._stamp_file() != self._file_stamp)
         if ranks.on_any("completing a checkpoint", has_changed) and not ranks.on_any("a saved file", is_claimed):
             self._save()
 
     def _weight_sums(self) -> str:
-        """Version counters would miss a change through `.data`. As text, a NaN equals itself."""
+        """Return each tensor's sum, to tell whether the weights have changed.
+
+        Version counters would miss a change through `.data`. As text, a NaN equals itself.
+        """
         module = self._session.module
         tensors = [tensor.detach() for tensor in chain(module.parameters(), module.buffers()) if _has_values(tensor)]
         return repr([tensor.sum(dtype=torch.promote_types(tensor.dtype, torch.float32)).item() for tensor in tensors])
 
     def _other_state(self) -> list[Any]:
+        """Return a cheap summary of the rest of what a checkpoint holds, to tell whether that has changed."""
         session = self._session
         saving_hooks = [session.hooks.record(key) for key in ("state_dict", "on_save_checkpoint")]
         stateful = [

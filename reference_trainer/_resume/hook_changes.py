@@ -23,6 +23,8 @@ _SETTINGS = (
 
 
 class HookChanges:
+    """Finds the changes by comparing with a baseline, and applies them again in a resumed run."""
+
     def __init__(self, session: Session, earlier: Values) -> None:
         """`earlier` are the changes of the same trainer's previous `fit`."""
         self._session = session
@@ -59,14 +61,21 @@ class HookChanges:
         self._before_validation = None
 
     def freeze(self) -> None:
-        """Training has ended. A module that is frozen now, to be used or saved, is not frozen for a resumed run."""
+        """Keep the current values for later checkpoints.
+
+        Training has ended. A module that is frozen now, to be used or saved, is not frozen for a resumed run.
+        """
         self._at_end = self.read()
 
     def current(self) -> Values:
+        """Return the changes for a checkpoint that is saved now."""
         if not self._baseline:
             return self._changes
-        is_validated_again = self._session.position.validation_pending
-        return self._as_of(self._at_end or (is_validated_again and self._before_validation) or self.read())
+        if self._at_end:
+            return self._as_of(self._at_end)
+        if self._session.position.validation_pending and self._before_validation:  # A resumed run validates again.
+            return self._as_of(self._before_validation)
+        return self._as_of(self.read())
 
     def state_dict(self) -> dict[str, Any]:
         return {"switches": self.current(), "switches_at_train_start": self._at_train_start}
@@ -83,7 +92,9 @@ class HookChanges:
         values = {key: getattr(holder, key[0]) for key, holder in self._holders()}
         before_evaluation = self._session.eval_modes.before
         toggled = set(map(id, toggled_parameters(self._session.module)))
-        for key, holder in self._holders() if before_evaluation or toggled else ():
+        if not before_evaluation and not toggled:
+            return values
+        for key, holder in self._holders():
             if key[0] == "training" and id(holder) in before_evaluation:
                 values[key] = before_evaluation[id(holder)][1]
             elif id(holder) in toggled:
@@ -96,11 +107,14 @@ class HookChanges:
         return still_holding | _differences(self._baseline, now)
 
     def _apply(self, values: Values) -> None:
-        for key, holder in self._holders() if values else ():
+        if not values:
+            return
+        for key, holder in self._holders():
             if key in values and getattr(holder, key[0]) != values[key]:
                 setattr(holder, key[0], values[key])
 
     def _holders(self) -> Iterator[tuple[Key, Any]]:
+        """Yield each value's key, and the object that has it as an attribute."""
         for setting in _SETTINGS:
             yield (setting, ""), self._session.settings
         yield ("automatic_optimization", ""), self._session.module
@@ -111,7 +125,7 @@ class HookChanges:
 
 
 def _differences(before: Values, after: Values) -> Values:
-    """`1` batch and `1.0` of an epoch are different limits."""
+    """Return the values that have changed. Types count too: `1` batch and `1.0` of an epoch are different limits."""
     return {
         key: value
         for key, value in after.items()

@@ -36,6 +36,8 @@ _CIRCUMSTANCES = re.compile(
 
 @dataclass
 class Job:
+    """What tells one experiment from another, and whether it has finished. Checkpoints store these fields by name."""
+
     classes: list[str] = field(default_factory=list)
     """The module's class and those of its bases that the program defines. Empty if the file does not say."""
     settings: dict[str, str] = field(default_factory=dict)
@@ -53,13 +55,14 @@ class Job:
 
     @classmethod
     def of(cls, session: Session, *, is_restartable: bool) -> Job:
+        """Describe the job that the session runs."""
         bases = type(session.module).__mro__
         ours = next(place for place, base in enumerate(bases) if base.__module__ == "reference_trainer.module")
         return cls([base.__name__ for base in bases[:ours]], _settings(session), is_restartable=is_restartable)
 
     @classmethod
     def in_checkpoint(cls, checkpoint: Mapping[str, Any], session: Session) -> Job:
-        """A file without the record counts as over if it has reached this trainer's limits."""
+        """Read the job that wrote a checkpoint. Without a record, it is over if it has reached this run's limits."""
         own = _entry(_entry(checkpoint, "loops"), "hookspec")
         if record := _entry(own, "job"):
             return cls(**{name: record[name] for name in cls.__dataclass_fields__ if name in record})
@@ -75,7 +78,10 @@ class Job:
         return asdict(self) | {"is_over": is_over(session)}
 
     def note_optimizers(self, session: Session) -> None:
-        """Call this once `configure_optimizers` has run. Programs scale their rates by the number of ranks."""
+        """Note the optimizers, once `configure_optimizers` has run.
+
+        The number of ranks comes first, because programs scale their rates by it.
+        """
         self.optimizers = [f"{session.ranks.size} ranks"]
         for optimizer in session.settings.optimizers:
             rates = [group.get("initial_lr", group.get("lr")) for group in optimizer.param_groups]
@@ -126,12 +132,17 @@ def is_circumstance(name: str) -> bool:
 def batches_of_call(path: Location, slurm_call: str) -> int | None:
     """Return after how many training batches the file was saved, or `None` if that call did not save it."""
     own = _entry(_entry(peek(path) or {}, "loops"), "hookspec")
-    return _entry(own, "progress").get("total_batches") if _entry(own, "job").get("slurm_call") == slurm_call else None
+    if _entry(own, "job").get("slurm_call") != slurm_call:
+        return None
+    return _entry(own, "progress").get("total_batches")
 
 
 def _settings(session: Session) -> dict[str, str]:
+    """Return the hyperparameters that describe the experiment, as text."""
     settings = {}
-    for owner in [session.module] if session.datamodule is None else [session.datamodule, session.module]:
+    for owner in (session.datamodule, session.module):
+        if owner is None:
+            continue
         # Reading an entry of a configuration can run its resolvers, which have errors of their own.
         with suppress(Exception):
             for name, value in flattened(as_mapping(initial_hyperparameters(owner))):
@@ -141,7 +152,10 @@ def _settings(session: Session) -> dict[str, str]:
 
 
 def _as_text(value: Any) -> str:
-    """Of an absolute path only the name counts, since a job may copy its data to a scratch folder of its own."""
+    """Return a hyperparameter's value in the form in which jobs are compared.
+
+    Of an absolute path only the name counts, since a job may copy its data to a scratch folder of its own.
+    """
     if isinstance(value, str) and os.path.isabs(value):
         value = os.path.basename(value.rstrip("/"))
     return repr(list(value) if isinstance(value, tuple) else value)[:200]

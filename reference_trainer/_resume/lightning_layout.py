@@ -16,11 +16,13 @@ def _counter(total: int = 0, current: int = 0, phases: tuple[str, ...] = _FOUR_P
 
 
 def to_lightning(progress: Position, *, automatic: bool) -> dict[str, Any]:
-    """The counters from which Lightning goes on where `progress`, a resume point, does."""
+    """Return the counters from which Lightning goes on where `progress`, a resume point, does."""
     automatic_steps = progress.global_step if automatic else 0
     epochs = _counter(progress.epoch, progress.epoch)
-    for counts in epochs.values() if progress.phase is not Phase.BEFORE_EPOCH else ():
-        counts["ready"] = counts["started"] = progress.epoch + 1
+    if progress.phase is not Phase.BEFORE_EPOCH:
+        for counts in epochs.values():
+            counts["ready"] = progress.epoch + 1
+            counts["started"] = progress.epoch + 1
     optimizer = {
         "step": _counter(automatic_steps, phases=_TWO_PHASES),
         "zero_grad": _counter(automatic_steps, phases=(*_TWO_PHASES, "started")),
@@ -46,9 +48,10 @@ def to_lightning(progress: Position, *, automatic: bool) -> dict[str, Any]:
 
 
 def from_lightning(checkpoint: dict[str, Any], *, accumulation: int, batch_limit: float) -> dict[str, Any]:
-    """Where to resume from a checkpoint that Lightning wrote, as the `progress` that this trainer would have saved."""
+    """Return where to resume from a checkpoint of Lightning's, as the `progress` that this trainer would have saved."""
     loop = checkpoint["loops"]["fit_loop"]
-    epochs, batches = loop["epoch_progress"]["current"], loop["epoch_loop.batch_progress"]
+    epochs = loop["epoch_progress"]["current"]
+    batches = loop["epoch_loop.batch_progress"]
     done = batches["current"]["processed"]
     last_batch = batches["is_last_batch"] or (isinstance(batch_limit, int) and done >= batch_limit)
     progress: dict[str, Any] = Position().state_dict()["progress"] | {

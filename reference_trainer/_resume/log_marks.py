@@ -34,12 +34,15 @@ class LogMarks:
         self._before_validation: dict[str, Mark] | None = None
 
     def identify(self, job: str, *, is_restart: bool) -> None:
-        """`job` tells this `fit` from others that share its logs."""
+        """Name the job. `job` tells this `fit` from others that share its logs."""
         self._job = job
         self._is_restart = is_restart
 
     def send_due_row(self) -> None:
-        """Call this ahead of a save. The row of a batch or an epoch follows its closing hook, in which the save is."""
+        """Send the row of the batch or epoch that is closing, ahead of a save.
+
+        That row follows the closing hook, in which the save is, so the checkpoint's marks would leave it out.
+        """
         session = self._session
         hook = session.closing.open
         if hook is None or not session.settings.loggers:
@@ -70,18 +73,18 @@ class LogMarks:
         self._loaded = saved.get("log_marks", {})
 
     def start_afresh(self) -> None:
-        """Call this before `on_train_start`. Without a checkpoint, what that hook logs is new."""
+        """Take up the logs of a run without a checkpoint. Call this before `on_train_start`, whose rows are new."""
         if self._loaded is None:
             self._take_up_logs({})
 
     def rewind(self) -> None:
-        """Call this after `on_train_start`. With a checkpoint, the logs have had what that hook logs."""
+        """Take the logs back to the checkpoint. Call this after `on_train_start`, whose rows they have had."""
         if self._loaded is not None:
             self._take_up_logs(self._loaded)
         self._loaded = None
 
     def finish(self) -> None:
-        """Training has come to its end, so a later `fit` from the beginning is another run."""
+        """Strike this job from the logs' unfinished ones, so that a later `fit` from the beginning is another run."""
         for logger in self._loggers().values():
             jobs = logger.read_jobs() or {}
             if jobs.pop(self._job, None) is not None:
@@ -116,7 +119,7 @@ class LogMarks:
         return marks
 
     def _loggers(self) -> dict[str, Rewindable]:
-        """Return those that this rank writes to, each named by its class and its number among those of that class."""
+        """Return the loggers that this rank writes to, each named by its class and its number within that class."""
         if self._session.ranks.rank:
             return {}
         named = {}

@@ -10,12 +10,14 @@ from spec import Owner
 
 
 def owned_modules(session: Session) -> Iterator[tuple[str, nn.Module]]:
-    """Yield each once, with a name that is the same at every start of the program."""
+    """Yield each module once, with a name that is the same at every start of the program."""
     seen: set[nn.Module] = set()
     yield from session.module.named_modules(seen)
     for host in session.hooks.hosts(Owner.MODULE, Owner.DATAMODULE, Owner.CALLBACK):
         for attribute, value in list(vars(host.instance).items()):
-            for key, member in _modules_in(value) if attribute != "_modules" else ():
+            if attribute == "_modules":  # torch's own table of submodules.
+                continue
+            for key, member in _modules_in(value):
                 owner = "" if host.owner is Owner.MODULE else host.name
                 yield from member.named_modules(seen, f"<{owner}>.{attribute}{key}")
 

@@ -24,25 +24,31 @@ class PartialMetrics:
         self._session = session
         self._position = session.position
         self._logged = session.training_log
-        self._held: State = {}
+        self._frozen: State = {}
         self._before_validation: State | None = None
 
     def freeze(self) -> None:
-        """Training stops here. What an epoch's end resets, or a later `test` adds, must not reach a checkpoint."""
-        self._held = self._held or self._gather()
+        """Keep the current state for later checkpoints.
+
+        Training stops here. What an epoch's end resets, or a later `test` adds, must not reach a checkpoint.
+        """
+        self._frozen = self._frozen or self._gather()
 
     def release(self) -> None:
-        self._held = {}
+        self._frozen = {}
 
     @contextmanager
     def validating(self) -> Iterator[None]:
-        """A validation that a checkpoint interrupts is run again, and must not count its first batches twice."""
+        """Keep the objects' state from before a validation.
+
+        A validation that a checkpoint interrupts is run again, and must not count its first batches twice.
+        """
         self._before_validation = self._state_of_objects(self._snapshots(set()))
         yield
         self._before_validation = None
 
     def state_dict(self) -> State:
-        state = self._held or self._gather()
+        state = self._frozen or self._gather()
         return state | {"metric_objects": _on_host(state["metric_objects"])}
 
     def load_state_dict(self, saved: State) -> None:
@@ -117,11 +123,14 @@ class PartialMetrics:
                 yield _describe(name, series) | {"metric": paths[id(series.metric)]}
 
     def _unsent_values(self) -> Iterator[State]:
-        for (_, name, _), series in self._logged.series.items() if self._session.settings.loggers else ():
+        if not self._session.settings.loggers:
+            return
+        for (_, name, _), series in self._logged.series.items():
             if series in self._logged.unsent and series.to_logger and (value := series.step_value()) is not None:
                 yield _describe(name, series) | {"value": _on_host(value)}
 
     def _series_for(self, entry: State) -> Series:
+        """Return the series that a saved entry belongs to, making it at the first such entry."""
         hook = self._session.hooks.registry.hook(entry["hook"])
         series = self._logged.series.get((hook.name, entry["name"], None))
         if series is None or not series.carried_over:
@@ -147,10 +156,15 @@ def _describe(name: str, series: Series) -> State:
 
 
 def _ids_of_objects_in(collection: Collection) -> set[int]:
-    """A wrapper is not among them, since it may keep values of its own through the reset."""
+    """Return the ids of the logged objects that have had updates.
+
+    A wrapper is not among them, since it may keep values of its own through the reset.
+    """
     parts = (part for metric in collection.logged_objects() for part in metric.modules() if is_metric_object(part))
     return {id(part) for part in parts if part.update_count}
 
 
 def _on_host(state: Any) -> Any:
-    return state.detach().to("cpu", copy=True) if isinstance(state, Tensor) else map_members(state, _on_host)
+    if isinstance(state, Tensor):
+        return state.detach().to("cpu", copy=True)
+    return map_members(state, _on_host)

@@ -13,13 +13,14 @@ from reference_trainer._base.ranks import OneRank
 from reference_trainer._base.settings import Settings
 from reference_trainer._base.signals import Signals
 from reference_trainer._base.stop_requests import StopRequests
+from reference_trainer.module import Module
 
 
 @dataclass
 class Gradients:
-    """Those of an open accumulation window."""
+    """The gradients of an open accumulation window."""
 
-    module: Any
+    module: Module
     settings: Settings
     position: Position
     ranks: OneRank
@@ -27,8 +28,10 @@ class Gradients:
 
     def state_dict(self) -> dict[str, Any]:
         in_window = self.position.resume_point().is_inside_window(self.settings.accumulate_grad_batches)
-        matter = in_window or not self.module.automatic_optimization  # Only it knows whether it is accumulating.
-        return self.ranks.gradient_state(self._parameters() if matter else [])
+        # Under manual optimization, only the module knows whether it is accumulating.
+        if in_window or not self.module.automatic_optimization:
+            return self.ranks.gradient_state(self._parameters())
+        return self.ranks.gradient_state([])
 
     def load_state_dict(self, saved: dict[str, Any]) -> None:
         self.are_restored = self.ranks.load_gradient_state(self._parameters(), saved)
@@ -40,7 +43,10 @@ class Gradients:
 
 @dataclass
 class InterruptedStop:
-    """A program that has stopped itself may well be resumed to train on. One that a signal cut off has yet to stop."""
+    """The program's request to stop, kept only if a signal ended the run before the request did.
+
+    A program that has stopped itself may well be resumed to train on. One that a signal cut off has yet to stop.
+    """
 
     requests: StopRequests
     signals: Signals
@@ -55,7 +61,10 @@ class InterruptedStop:
 
 @dataclass
 class ReplacedOptimizers:
-    """Some programs make their optimizers anew in `on_train_start`, which would drop the state that was restored."""
+    """Hands the restored state on to optimizers that replace the configured ones.
+
+    Some programs make their optimizers anew in `on_train_start`, which would drop the state that was restored.
+    """
 
     settings: Settings
     is_habit: bool = False
@@ -75,7 +84,7 @@ class ReplacedOptimizers:
             warn_inexact("`on_train_start` has replaced an optimizer that held the checkpoint's state")
 
     def _hand_over(self, optimizers: list[Any], schedulers: list[Any]) -> bool:
-        """Give the new optimizers and schedulers the state of those. Returns whether it fits."""
+        """Give the new optimizers and schedulers the state of these old ones. Return whether it fits."""
         new = [*self.settings.optimizers, *(config.scheduler for config in self.settings.lr_scheduler_configs)]
         old = [*optimizers, *schedulers]
         if list(map(type, new)) != list(map(type, old)):

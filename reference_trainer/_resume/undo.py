@@ -37,7 +37,7 @@ class Undo:
 
     def __init__(self, roots: Iterable[object], device: torch.device) -> None:
         self.loaders: list[DataLoader[Any]] = []
-        self._steps: list[Callable[[], object]] = [partial(randomness.restore, randomness.capture(device), device)]
+        self._undoings: list[Callable[[], object]] = [partial(randomness.restore, randomness.capture(device), device)]
         self._seen: dict[int, object] = {}
         self._waiting: deque[tuple[object, bool]] = deque()
         for root in roots:
@@ -49,28 +49,32 @@ class Undo:
 
     def apply(self) -> None:
         """Go back to the moment at which this was made. It can be done again and again."""
-        for step in self._steps:
-            step()
+        for undoing in self._undoings:
+            undoing()
 
     def _note(self, value: Any, is_learnt: bool) -> None:
+        """Note how to put one value back.
+
+        `is_learnt` says that it belongs to a module or an optimizer, whose tensors are kept at any size.
+        """
         kind: Any = type(value)
         if id(value) in self._seen or kind in (int, float, str, bool, type(None)):
             return
         self._seen[id(value)] = value
         if randomness.is_generator(value):
-            self._steps.append(partial(randomness.restore_generator, value, randomness.capture_generator(value)))
+            self._undoings.append(partial(randomness.restore_generator, value, randomness.capture_generator(value)))
         elif issubclass(kind, Tensor):
             self._note_tensor(value, is_learnt)
         elif kind is np.ndarray:
             if value.flags.writeable and value.nbytes <= _LARGEST_DATA:
-                self._steps.append(partial(np.copyto, value, value.copy()))
+                self._undoings.append(partial(np.copyto, value, value.copy()))
         elif issubclass(kind, dict | list | deque | set | tuple):
             self._note_container(value, is_learnt)
         elif _is_opened(kind) and hasattr(value, "__dict__"):
             self._note_attributes(value)
 
     def _note_attributes(self, holder: Any) -> None:
-        self._steps.append(partial(_put_class, holder, type(holder)))  # A lazy layer changes it.
+        self._undoings.append(partial(_put_class, holder, type(holder)))  # A lazy layer changes it.
         self._note_container(vars(holder), isinstance(holder, _LEARNERS))
         if isinstance(holder, DataLoader):
             self.loaders.append(holder)
@@ -78,36 +82,37 @@ class Undo:
     def _note_container(self, container: Any, is_learnt: bool) -> None:
         is_dict = isinstance(container, dict)
         if is_dict:
-            self._steps.append(partial(_put_items, container, dict(container)))
+            self._undoings.append(partial(_put_items, container, dict(container)))
         elif not isinstance(container, tuple):
-            self._steps.append(partial(_put_members, container, list(container)))
+            self._undoings.append(partial(_put_members, container, list(container)))
         if len(container) <= _MOST_MEMBERS or (is_dict and is_learnt):
             self._waiting.extend((member, is_learnt) for member in (container.values() if is_dict else container))
 
     def _note_tensor(self, tensor: Tensor, is_learnt: bool) -> None:
         if nn.parameter.is_lazy(tensor):
-            self._steps.append(partial(_make_lazy, tensor, type(tensor), tensor.data))
+            self._undoings.append(partial(_make_lazy, tensor, type(tensor), tensor.data))
             return
         if tensor.is_leaf and (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
-            self._steps.append(partial(_put_gradient, tensor, tensor.requires_grad, tensor.grad))
+            self._undoings.append(partial(_put_gradient, tensor, tensor.requires_grad, tensor.grad))
             self._waiting.append((tensor.grad, True))
             is_learnt = True
         if tensor.layout is torch.strided and not tensor.is_meta and (is_learnt or tensor.nbytes <= _LARGEST_DATA):
-            self._steps.append(partial(_put_values, tensor, tensor.detach().to("cpu", copy=True)))
+            self._undoings.append(partial(_put_values, tensor, tensor.detach().to("cpu", copy=True)))
 
 
 @cache
 def _is_opened(kind: type) -> bool:
+    """Whether the attributes of such an object are noted and put back."""
     if issubclass(kind, Callback | Logger | type):
         return False
     if issubclass(kind, _OPENED):
         return True
     if str(kind.__module__).partition(".")[0] == "reference_trainer":
         return False
-    return is_stateful(kind) or _is_programs(kind)
+    return is_stateful(kind) or _belongs_to_program(kind)
 
 
-def _is_programs(kind: type) -> bool:
+def _belongs_to_program(kind: type) -> bool:
     """Whether the class is defined in the program's own files, or in its notebook."""
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if file is None:
@@ -121,7 +126,10 @@ def _put_class(holder: object, kind: type) -> None:
 
 
 def _put_items(container: dict[Any, Any], items: dict[Any, Any]) -> None:
-    """Some kinds of dict refuse every change, so one that is as it was is not touched."""
+    """Give the dict those items again.
+
+    Some kinds of dict refuse every change, so one that is as it was is not touched.
+    """
     if _are_same(container, items) and _are_same(container.values(), items.values()):
         return
     container.clear()
