@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from importlib import import_module
 from itertools import count
 from types import FrameType
 from typing import Any
@@ -15,8 +16,6 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
 
 from reference_trainer._base import randomness
 from reference_trainer._base.unset import mark_unset
@@ -87,7 +86,7 @@ class _Step:
     def write(self, memory: Tensor) -> None:
         device = memory.device
         target = self.target.view_of(memory)
-        args, kwargs = tree_map(lambda argument: self._made_real(argument, target), self.arguments)
+        args, kwargs = _mapped(lambda argument: self._made_real(argument, target), self.arguments)
         with ExitStack() as afterwards:
             if self.random_state is not None:
                 afterwards.enter_context(randomness.isolated_randomness(device))
@@ -96,7 +95,7 @@ class _Step:
                 self.random_state = randomness.capture(device)
             result = self.function(*args, **kwargs)
         if self.output is not None:
-            target.copy_(tree_leaves(result)[self.output])
+            target.copy_(_leaves(result)[self.output])
 
     def _made_real(self, argument: Any, target: Tensor) -> Any:
         if argument is _TARGET:
@@ -123,7 +122,7 @@ class Recorder:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        with _SkippedFills(self), _Operations(self):
+        with _SkippedFills(self), _dispatch_mode(_Operations(self).run):
             yield
 
     def recipe_of(self, tensor: Tensor) -> Recipe:
@@ -134,8 +133,8 @@ class Recorder:
         resetting = _layers_being_reset()
         self.reset_layers.update(resetting)
         is_outside = not resetting and function is not _CAST
-        kept = tree_map(lambda each: _TARGET if each is target else self._kept(each, function), arguments)
-        sources = [step for each in tree_leaves(kept) if isinstance(each, Recipe) for step in each.steps]
+        kept = _mapped(lambda each: _TARGET if each is target else self._kept(each, function), arguments)
+        sources = [step for each in _leaves(kept) if isinstance(each, Recipe) for step in each.steps]
         if function in (_CAST, _COPY) and not sources:
             return
         for source in sources if is_outside else ():  # Or the original would be reset, and differ from its copy.
@@ -145,7 +144,7 @@ class Recorder:
         memory = target.untyped_storage()
         is_fresh = overwrites and target.nbytes == memory.nbytes()
         self._steps[memory] = (step,) if is_fresh else (*self._steps.get(memory, ()), step)
-        for generator in (each for each in tree_leaves(kept) if isinstance(each, torch.Generator)):
+        for generator in (each for each in _leaves(kept) if isinstance(each, torch.Generator)):
             step.generator = generator.clone_state()
             if is_outside:  # It has drawn nothing, and must not give its next user the same numbers.
                 generator.manual_seed(int(torch.randint(2**62, (), generator=generator, device=generator.device)))
@@ -161,19 +160,19 @@ class Recorder:
         return argument.detach().clone() if argument.dim() <= 1 else Recipe.without_steps(argument)
 
 
-class _Operations(TorchDispatchMode):
+class _Operations:
+    """Runs torch's operators, and notes those that write to the meta device."""
+
     def __init__(self, recorder: Recorder) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
         self._recorder = recorder
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None) -> Any:
-        kwargs = kwargs or {}
+    def run(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
         if name in _WITHOUT_VALUES or torch.Tag.inplace_view in func.tags:
             return result
-        inputs = [each for each in tree_leaves((args, kwargs)) if _is_plain_meta(each)]
-        for output, tensor in enumerate(tree_leaves(result)):
+        inputs = [each for each in _leaves((args, kwargs)) if _is_plain_meta(each)]
+        for output, tensor in enumerate(_leaves(result)):
             if not _is_plain_meta(tensor):
                 continue
             if func._schema.is_mutable and any(tensor is each for each in inputs):  # noqa: SLF001
@@ -201,6 +200,28 @@ class _SkippedFills(TorchFunctionMode):
                 given = {name: asking.f_locals[name] for name in inspect.getargs(asking.f_code).args}
                 self._recorder.note(fill, ((), given), args[0], None, overwrites=True)
         return result
+
+
+# torch keeps the next three in private modules. They are looked up on use, so that a release that moves them breaks
+# only `init_module(empty_init=True)`, and not the import of the trainer.
+
+
+def _dispatch_mode(run: Callable[[Any, Any, dict[str, Any]], Any]) -> Any:
+    """Return a context in which `run` is given each call of one of torch's operators."""
+
+    class Mode(import_module("torch.utils._python_dispatch").TorchDispatchMode):  # type: ignore[misc]
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return run(func, args, kwargs or {})
+
+    return Mode()
+
+
+def _leaves(nested: Any) -> Any:
+    return import_module("torch.utils._pytree").tree_leaves(nested)
+
+
+def _mapped(function: Callable[[Any], Any], nested: Any) -> Any:
+    return import_module("torch.utils._pytree").tree_map(function, nested)
 
 
 def _is_plain_meta(value: object) -> bool:
