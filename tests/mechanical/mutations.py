@@ -4,6 +4,7 @@ import ast
 import copy
 import random
 from dataclasses import dataclass
+from types import CodeType
 
 AREAS = (
     "loops/**/*.py",
@@ -56,16 +57,38 @@ def mutations_of(path, source):
 
 
 def mutated(source, mutation):
+    """Return the changed file's tree, in which each line has its old number."""
     tree = ast.parse(source)
     nodes = list(ast.walk(tree))
     old = nodes[mutation.place]
     new = _replacements(old, old in _conditions(nodes))[mutation.kind]
+    if mutation.kind == "drop":  # Under `if False`, so that a function keeps the variables that it closes over.
+        new = ast.If(ast.Constant(False), [old], [])
+    ast.copy_location(new, old)
 
     class Replacer(ast.NodeTransformer):
         def visit(self, node):
             return new if node is old else self.generic_visit(node)
 
-    return ast.unparse(Replacer().visit(tree))
+    return ast.fix_missing_locations(Replacer().visit(tree))
+
+
+def apply(mutation, path, functions):
+    """Give the changed code to those of `functions`, which come from the file at `path`, that hold the mutation."""
+    module = compile(mutated(path.read_bytes(), mutation), str(path), "exec", dont_inherit=True)
+    changed = {(code.co_qualname, code.co_firstlineno): code for code in _codes_in(module)}
+    for function in functions:
+        code = function.__code__
+        last_line = max(end or 0 for _, end, _, _ in code.co_positions())
+        if code.co_name != "<lambda>" and code.co_firstlineno <= mutation.lines.start <= last_line:
+            function.__code__ = changed[code.co_qualname, code.co_firstlineno]
+
+
+def _codes_in(code):
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield constant
+            yield from _codes_in(constant)
 
 
 def _conditions(nodes):

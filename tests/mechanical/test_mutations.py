@@ -1,6 +1,6 @@
 """Each mutation makes one small change inside a function."""
 
-from tests.mechanical.mutations import drawn, mutated, mutations_of
+from tests.mechanical.mutations import apply, drawn, mutated, mutations_of
 
 SOURCE = """
 LIMIT = 3
@@ -17,7 +17,7 @@ def count(step):
 
 def results(source):
     names = {}
-    exec(source, names)
+    exec(compile(source, "a.py", "exec"), names)
     try:
         return [names["count"](step) for step in (2, 3)]
     except UnboundLocalError:
@@ -42,3 +42,16 @@ def test_the_seed_decides_the_order(tmp_path):
     (tmp_path / "elsewhere.py").write_text(SOURCE)
     assert drawn(tmp_path, 1) == drawn(tmp_path, 1) != drawn(tmp_path, 2)
     assert {mutation.path for mutation in drawn(tmp_path, 1)} == {"loops/fit.py"}
+
+
+def test_a_function_that_exists_already_is_changed_in_place(tmp_path):
+    path = tmp_path / "a.py"
+    path.write_text("class Stack(list):\n    def push(self):\n        super().append(1)\n")
+    names = {}
+    exec(compile(path.read_text(), str(path), "exec"), names)
+    stack = names["Stack"]()
+    stack.push()
+    (mutation,) = mutations_of("a.py", path.read_text())
+    apply(mutation, path, [names["Stack"].push])
+    stack.push()
+    assert stack == [1]
