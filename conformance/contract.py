@@ -109,6 +109,7 @@ class Feature(StrEnum):
     NUMBERED_CHECKPOINTS = "resuming from the checkpoint of a requeued job"
     BUILT_IN_CALLBACKS = "Lightning's other built-in callbacks"
     CHECKED_SETTINGS = "checks of Lightning's arguments"
+    IDIOMS = "Lightning's rarer ways to write a program, and its attributes"
 
 
 Reported = Literal["train_loss", "epoch_loss", "val_loss", "val_metric"]

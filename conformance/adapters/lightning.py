@@ -9,13 +9,17 @@ import logging
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from datetime import timedelta
+from functools import lru_cache
 from typing import Any
 
 from conformance.adapters.lightning_bridges import Bridges
 from conformance.adapters.lightning_like import OVERRIDES, REPORTS, Classes, LightningLikeAdapter
 from conformance.contract import AdapterError, Capabilities, Feature, Profile, Unsupported
 from conformance.kit import Kit
+from conformance.probes.loader_classes import restored_loader_classes
 from conformance.scenario import STAGES, Scenario
+from conformance.scenario.idioms import Idioms
 from spec import REGISTRY, Owner
 
 # The earliest releases name rows after the hook alone, or in words of their own.
@@ -107,9 +111,10 @@ class LightningAdapter(LightningLikeAdapter):
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
         self._decline_own_samplers(scenario)
         self._decline_evaluation_steps(scenario)
+        self._decline_idioms(scenario)
         self._forget_warnings()
         logging.getLogger(self._package).setLevel(logging.INFO if scenario.reads_console else logging.ERROR)
-        with self._bridges.applied(kit.folder):
+        with self._bridges.applied(kit.folder), restored_loader_classes():
             profile = super().run(scenario, kit)
         return profile and _without_shared_claims(profile)
 
@@ -125,15 +130,25 @@ class LightningAdapter(LightningLikeAdapter):
             return
         if scenario.steps == "shortened" and any(call.val or call.test or call.predict for call in scenario.calls):
             raise Unsupported("In this release, an evaluation step has to take `batch_idx`.")
+        if scenario.steps == "dataloader_iter" and scenario.calls[0].predict:
+            raise Unsupported("In this release, the adapter hands `dataloader_iter` to no prediction step.")
         takes_iterator = scenario.steps == "dataloader_iter" and not scenario.calls[0].train
         if takes_iterator and not self._find("loops.utilities:_select_data_fetcher"):
             raise Unsupported("Before release 2.0, the adapter hands `dataloader_iter` to training steps only.")
 
+    def _decline_idioms(self, scenario: Scenario) -> None:
+        arguments = (scenario.idioms or Idioms()).trainer or {}
+        takes = inspect.signature(self.classes.trainer).parameters["val_check_interval"].annotation
+        if isinstance(arguments.get("val_check_interval"), timedelta) and "timedelta" not in str(takes):
+            raise Unsupported("This release does not validate by time.")
+        searches = any(each.name == "BatchSizeFinder" for each in scenario.built_ins)
+        if searches and not scenario.calls[0].train and not self._names_precisions:
+            raise Unsupported("This release's search before an evaluation needs a Python before 3.11.")
+
     def _forget_warnings(self) -> None:
         """Lightning gives some warnings once in a process, so a verdict would depend on the scenarios before."""
-        for name, module in list(sys.modules.items()):
-            if name.startswith(self._package) and isinstance(given := vars(module).get("warning_cache"), set):
-                given.clear()
+        for given in _warning_caches(self._package, len(sys.modules)):
+            given.clear()
 
     def precision_arguments(self, kit: Kit) -> dict[str, Any]:
         if self._names_precisions or not kit.scenario.precision:
@@ -167,6 +182,14 @@ class LightningAdapter(LightningLikeAdapter):
 
 class PyTorchLightningAdapter(LightningAdapter):
     packages = ("pytorch_lightning",)
+
+
+@lru_cache(maxsize=1)
+def _warning_caches(package: str, imported: int) -> list[set[str]]:
+    """The search takes as long as a short scenario, so it is repeated only when the number of modules has changed."""
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(package)]
+    owners = [*modules, *(vars(module)["Closure"] for module in modules if "Closure" in vars(module))]
+    return [given for owner in owners if isinstance(given := vars(owner).get("warning_cache"), set)]
 
 
 def _without_shared_claims(profile: Profile) -> Profile:

@@ -12,10 +12,11 @@ from typing import Any
 
 import torch
 
-from conformance.adapters import lightning_loading, lightning_parts
+from conformance.adapters import lightning_idioms, lightning_loading, lightning_parts, lightning_readings
 from conformance.contract import Capabilities, Profile, ProfileRow, Progress, Ranking, Reported, Unsupported
 from conformance.kit import Kit
 from conformance.scenario import STAGES, Call, Scenario
+from conformance.scenario.idioms import Idioms
 from spec import REGISTRY, Owner
 
 # The trainer may add callbacks of its own, whose rows say nothing about the suite's.
@@ -107,7 +108,10 @@ class LightningLikeAdapter:
             removes_files = scenario.checkpointing.save_top_k > 0
             saving = lightning_parts.slow_background_saving(self.classes.checkpoint_io, removes_files=removes_files)
             arguments["plugins"] = [*arguments.get("plugins", ()), saving]
-        return arguments
+        idioms = scenario.idioms or Idioms()
+        if idioms.second_logger:
+            arguments["logger"] = [arguments["logger"], lightning_idioms.second_logger(self.classes.logger, kit)]
+        return arguments | (idioms.trainer or {})
 
     def precision_arguments(self, kit: Kit) -> dict[str, Any]:
         if kit.scenario.precision == "16-mixed":  # By name, a trainer may refuse it on the CPU.
@@ -123,6 +127,8 @@ class LightningLikeAdapter:
         if kit.scenario.built_ins:  # The trainer's own callbacks look for these.
             type(module).backbone = property(lambda self: self.network.backbone)
             module.batch_size = 1
+        if kit.scenario.idioms:
+            lightning_idioms.adapt_module(module, kit.scenario.idioms, kit)
         return module
 
     def run(self, scenario: Scenario, kit: Kit) -> Profile | None:
@@ -135,6 +141,8 @@ class LightningLikeAdapter:
                 controls.module = self._module(kit)
             arguments = {**self.trainer_arguments(kit, call), "profiler": profiler} if call.new_trainer else None
             datamodule = self.build(kit, Owner.DATAMODULE) if scenario.provider == "datamodule" else None
+            if datamodule is not None and scenario.idioms:
+                lightning_idioms.set_attributes(datamodule, scenario.idioms)
             kit.attempt(partial(controls.make_call, call, arguments, datamodule))
         if profiler is None:
             return None
@@ -178,7 +186,10 @@ class _Controls:
             if kit.scenario.device_stats:
                 lightning_parts.watch_measurements(self.trainer.accelerator, kit)
         if call.entry_point == "save_checkpoint":
-            return self.save_checkpoint(**({"weights_only": True} if call.weights_only else {}))
+            self.save_checkpoint(**({"weights_only": True} if call.weights_only else {}))
+            if kit.scenario.idioms:
+                lightning_readings.read_counts(kit)
+            return None
         stages = {"fit": ("train", "val"), "validate": ("val",)}.get(call.entry_point, (call.entry_point,))
         entry_point: Callable[..., Any] = getattr(self.trainer, call.entry_point)
         checkpoint = str(kit.checkpoint_path) if call.resume else None
@@ -198,6 +209,10 @@ class _Controls:
             lightning_parts.read_timer(timer, kit)
         if kit.scenario.checkpointing and kit.scenario.checkpointing.exported:
             lightning_parts.read_exported_ranking(self.trainer.checkpoint_callback, kit)
+        if kit.scenario.idioms:
+            lightning_readings.read_attributes(self.trainer, self.module, kit)
+        if kit.scenario.idioms and call.predict:
+            lightning_readings.read_predictions(returned, kit)
         return returned
 
     def _with_hyperparameters(self, call: Call, datamodule: Any) -> tuple[Any, Any]:

@@ -9,7 +9,7 @@ import torch
 from conformance.contract import Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call
-from conformance.scenario.models import DATA_HYPERPARAMETERS, HYPERPARAMETERS, OVERRIDDEN
+from conformance.scenario.models import DATA_HYPERPARAMETERS, EDITED, HYPERPARAMETERS, OVERRIDDEN
 
 
 def module_class(probe: Any, kit: Kit) -> Any:
@@ -67,11 +67,17 @@ def rebuilt_module(kind: Any, kit: Kit, call: Call, saving: Any) -> Any:
         options = {"hparams_file": str(next(kit.folder.rglob("hparams.yaml"), kit.folder / "hparams.yaml"))}
     elif call.rebuilt == "other file":
         options = {"hparams_file": str(kit.checkpoint_path)}
-    elif call.rebuilt == "table":
+    elif call.rebuilt in ("edited file", "absent file"):
+        path = kit.folder / "edited.yaml"
+        options = {"hparams_file": str(path)}
+        if call.rebuilt == "edited file":
+            path.write_text("".join(f"{name}: {value}\n" for name, value in EDITED.items()), encoding="utf-8")
+    elif call.rebuilt in ("table", "edited table"):
         if saving is None:
             raise Unsupported("The trainer keeps no hyperparameters in CSV files.")
         options = {"hparams_file": str(kit.folder / "hparams.csv")}
-        saving.save_hparams_to_tags_csv(options["hparams_file"], HYPERPARAMETERS | OVERRIDDEN)
+        values = HYPERPARAMETERS | OVERRIDDEN if call.rebuilt == "table" else Namespace(**EDITED)
+        saving.save_hparams_to_tags_csv(options["hparams_file"], values)
     return kind.load_from_checkpoint(str(kit.checkpoint_path), **options)
 
 

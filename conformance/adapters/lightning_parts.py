@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Iterator, Mapping, Set
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from conformance.contract import Unsupported
 from conformance.kit import Kit
 from conformance.scenario import Call
 from conformance.scenario.builtins import BuiltIn
+from conformance.scenario.idioms import Idioms
 
 _WRITING_SECONDS = 0.03
 _LONGEST_WRITE_SECONDS = 2
@@ -48,14 +50,20 @@ def construct(callbacks: Any, wanted: BuiltIn, kit: Kit) -> Any:
         raise Unsupported(f"The trainer's {wanted.name} has no `{lacking[0]}`.")
     if wanted.name == "OnExceptionCheckpoint":
         options |= {"dirpath": kit.folder, "filename": kit.checkpoint_path.stem}
+    if wanted.name == "LambdaCallback":
+        options = {hook: partial(_note_call, hook, kit) for hook in options}
     if isinstance(name := options.get("parameters_to_prune"), str):  # A scenario cannot hold the layer itself.
         options["parameters_to_prune"] = [(kit.network.backbone.linear, name)]
     try:
         return kind(**options)
-    except Exception as error:  # Releases differ in what they raise for a missing package.
-        if "pip install" not in str(error):
+    except Exception as error:  # Releases differ in what they raise for a missing or old package.
+        if "pip install" not in str(error) and "upgrade" not in str(error):
             raise
         raise Unsupported(f"The trainer's {wanted.name} needs a package that is not installed.") from error
+
+
+def _note_call(hook: str, kit: Kit, *arguments: Any) -> None:
+    kit.read("function for a hook", hook)
 
 
 def read_timer(timer: Any, kit: Kit) -> None:
@@ -76,7 +84,7 @@ def _forwarding_writer(base: Any, kit: Kit) -> Any:
         def write_on_epoch_end(self, trainer: Any, module: Any, predictions: Any, indices: Any) -> None:
             kit.predictions_written("epoch", predictions, indices)
 
-    return Writer("batch_and_epoch")
+    return Writer((kit.scenario.idioms or Idioms()).writes_by)
 
 
 def slow_background_saving(checkpoint_io: Any, *, removes_files: bool) -> Any:

@@ -13,7 +13,7 @@ FAMILIES = (
     *("profiling", "transfer", "fetch", "order", "arguments", "logging"),
     *("resume", "errors", "isolation", "effects", "devices"),
     *("checkpoints", "stopping", "precision", "metrics", "loaders", "progress", "warnings"),
-    *("state", "weights", "monitors", "refusals"),
+    *("state", "weights", "monitors", "refusals", "attributes", "console"),
 )
 
 

@@ -11,9 +11,11 @@ from conformance.contract import Feature, Unsupported
 from conformance.judging.coverage import USER_SITES, runs_of
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import PlannedStep, plan
+from conformance.judging.readings import readings
 from conformance.ledger import Ledger
 from conformance.scenario import Scenario, custom_arguments, stage_of
-from conformance.scenario.matrix import MATRIX, from_matrix
+from conformance.scenario.idioms import Idioms
+from conformance.scenario.matrix import MATRIX, SIZED, VAL, evaluate, fit, from_matrix, scenario
 from conformance.trace import Event
 from spec import Hook, Level, Site
 
@@ -25,6 +27,18 @@ _VARIED = from_matrix(
     "validate_several_unsized test_several_unsized predict_several_unsized predict_several_limit",
 )
 _STEPS = {"fit": "validation", "train": "sized", "test": "test_sized", "predict": "predict_sized"}
+_RETURNED: dict[str, tuple[Any, bool]] = {
+    "tensor": ("tensor", False),
+    "dict": ("dict", False),
+    "manual.tensor": ("tensor", True),
+    "manual.dict": ("dict", True),
+    "manual.nothing": ("nothing", True),
+}
+_FROM_ITERATOR = {
+    "predict": evaluate("predict", SIZED),
+    "test_several": evaluate("test", VAL, SIZED),
+    "predict_several": evaluate("predict", VAL, SIZED),
+}
 
 
 def checks() -> Iterator[Check]:
@@ -53,6 +67,18 @@ def checks() -> Iterator[Check]:
     for each in (MATRIX["dataloader_iter"], replace(MATRIX["validation"], name="shortened", steps="shortened")):
         decorated = replace(each, decorates_steps=True)
         yield Check(f"arguments/decorated.{each.name}", Level.MUST, reason, partial(expect_planned_batches, decorated))
+    reason = (
+        "The hook after a training step gets what that returned, without its graph, or it is blind or leaks memory."
+    )
+    for name, (returned, manual) in _RETURNED.items():
+        each = replace(MATRIX["sized"], manual=manual, idioms=Idioms(step_returns=returned))
+        yield Check(f"arguments/outputs.{name}", Level.MUST, reason, partial(_outputs, each))
+    reason = "The hook after a step that takes `dataloader_iter` gets the batch that it took, or acts on another one."
+    for name, call in _FROM_ITERATOR.items():
+        each = scenario(name, call, steps="dataloader_iter")
+        yield Check(f"arguments/dataloader_iter.{name}", Level.SHOULD, reason, partial(_after_own_fetch, each))
+    reason = "A step that takes several batches gets each one once in an epoch, or data is repeated or left out."
+    yield Check("arguments/dataloader_iter.two_batches", Level.MUST, reason, _two_batches)
 
 
 def custom_checks(hook: Hook) -> Iterator[Check]:
@@ -124,6 +150,39 @@ def expect_positions(scenario: Scenario, judge: Judge) -> None:
     steps_of(ledger)
     for site in USER_SITES:
         _expect_positions(site, ledger)
+
+
+def _outputs(each: Scenario, judge: Judge) -> None:
+    expect_weights_by_hand(each, judge)
+    ledger = judge.run(each)
+    assert each.idioms is not None
+    others = {"note": 7.0} if each.idioms.step_returns == "dict" else {}
+    expected = [{"loss": loss, **others} for loss in readings(ledger, "returned loss")]
+    if each.idioms.step_returns == "nothing":
+        expected = [{} for _ in expected]
+    expect(expected, "training steps", "none", ledger)
+    expect_sequence("`on_train_batch_end` to get", expected, readings(ledger, "outputs"), ledger)
+    expect(not any(readings(ledger, "outputs have a graph")), "outputs without a graph", "one that has it", ledger)
+
+
+def _after_own_fetch(each: Scenario, judge: Judge) -> None:
+    error = judge.attempt(each).outcomes[0].error or ""
+    if "several" in each.name and "loaders" in error:
+        raise Unsupported(f"The trainer refuses such a step for several loaders: {error}")
+    expect_planned_batches(each, judge)
+    ledger = judge.run(each)
+    stage = plan(ledger).steps[0].stage
+    ends = [entry["arguments"] for entry in ledger.entries(f"callback.on_{stage}_batch_end")]
+    expected = [(step.batches, step.batch_idx, step.batches[0].loader) for step in plan(ledger).steps]
+    seen = [(given["batch"], given["batch_idx"], given.get("dataloader_idx", 0)) for given in ends]
+    expect_sequence("the batch and its indices at its end,", expected, seen, ledger)
+
+
+def _two_batches(judge: Judge) -> None:
+    ledger = judge.run(scenario("two_batches", fit(SIZED), steps="dataloader_iter", idioms=Idioms(takes_two=True)))
+    pairs = zip((step["batches"] for step in steps_of(ledger)), readings(ledger, "second batch"), strict=True)
+    seen = [batch.number for first, second in pairs for batch in (*first, *second)]
+    expect_sequence("the steps to take the batches", [0, 1, 2] * 2, seen, ledger)
 
 
 def _custom(site: Site, judge: Judge) -> None:

@@ -11,9 +11,11 @@ from typing import Any
 
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
+from conformance.judging.readings import readings
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, Scenario
 from conformance.scenario.builtins import Checkpointing, built_in, score
+from conformance.scenario.idioms import Idioms
 from conformance.scenario.matrix import again, evaluate, fit, scenario
 from conformance.trace import Event, Kind
 from spec import Level
@@ -60,7 +62,15 @@ _RANKED = (
     replace(_saving("from_module", _SHORT, _FROM_LAST, save_top_k=2, save_last=True), callbacks_from_module=True),
     _saving("default_folder", _SHORT, save_top_k=2, default_folder=True),
     replace(_saving("logger_folder", _SHORT, save_top_k=2, default_folder=True), file_logger=True),
+    replace(_saving("logger_without_folder", _SHORT, save_top_k=2, default_folder=True), logger=True),
     _saving("verbose", _SHORT, verbose=True),
+    _saving(
+        "steps_at_validation",
+        fit(Loader(2), val=_ONE, max_epochs=4),
+        every_n_train_steps=2,
+        save_on_train_epoch_end=False,
+        save_top_k=2,
+    ),
     replace(_saving("nan_first", _SHORT), diverges_at=2),
     replace(_saving("nan_later", _FIT, mode="max", save_top_k=2), diverges_at=4),
     replace(_saving("ranks", fit(Loader(4), val=(Loader(2),), max_epochs=6), save_top_k=2, save_last=True), ranks=2),
@@ -93,6 +103,7 @@ _LAST = (
     _saving("background", _SHORT, monitor=None, save_last=True, background=True),
     _saving("background_resumed", _SHORT, _FROM_LAST, save_top_k=-1, save_last=True, background=True),
     _RANKED[-1],
+    replace(_saving("manual_steps", _UNVALIDATED, monitor=None, every_n_train_steps=2, save_last=True), manual=True),
 )
 _LATEST = (
     _saving("past_the_best", _FIT, save_last=True),
@@ -115,6 +126,7 @@ _EARLIER_FILES = (
     _saving("new_folder", _SHORT, replace(_FROM_LAST, subfolder="second"), save_last=True),
     _saving("new_folder_unranked", _SHORT, replace(_FROM_LAST, subfolder="second"), monitor=None, save_last=True),
     _saving("another_run", _SHORT, _FIT),
+    _saving("another_runs_last", _SHORT, fit(Loader(2), val=_ONE), save_top_k=-1, save_last=True),
     _saving("evaluation", _SHORT, again(evaluate("val", *_ONE)), save_last=True),
 )
 _FAULTS = {
@@ -166,6 +178,9 @@ def checks() -> Iterator[Check]:
     reason = "A checkpoint that is due by time is saved as training goes on, or a long epoch is lost with its job."
     for ranks in (1, 2):
         yield Check(f"checkpoints/by_time{'.ranks' * (ranks > 1)}", Level.MUST, reason, partial(_by_time, ranks))
+    reason = "What is due by time comes no sooner than its interval allows, or saving or validating eats the run."
+    for name in ("saving", "validating"):
+        yield Check(f"checkpoints/spaced.{name}", Level.MUST, reason, partial(_spaced, name))
     reason = "An exception leaves a checkpoint of the current weights, if one was asked for, or their training is lost."
     for name, moment in _FAULTS.items():
         yield Check(f"checkpoints/on_exception.{name}", Level.MUST, reason, partial(_on_exception, moment))
@@ -348,6 +363,26 @@ def _by_time(ranks: int, judge: Judge, *, manual: bool = False) -> None:
     ledger = judge.run(replace(each, ranks=ranks, manual=manual))
     seen = sorted(set(_others(_files(ledger)).values()) - {1})
     expect_sequence("checkpoints from after the updates", [2, 3, 4], seen, ledger)
+
+
+def _spaced(what: str, judge: Judge) -> None:
+    """The first step outlasts the interval. Only bounds are judged that hold on a machine of any speed."""
+    interval, call = timedelta(seconds=0.1), fit(Loader(12), max_epochs=1)
+    idioms = Idioms(first_step_seconds=1.1 * interval.total_seconds())
+    if what == "saving":
+        saving = _saving("spaced", call, monitor=None, save_top_k=-1, train_time_interval=interval)
+        ledger = judge.run(replace(saving, idioms=idioms))
+        count = len(_files(ledger)["updates"])
+    else:
+        idioms = replace(idioms, trainer={"val_check_interval": interval})
+        ledger = judge.run(scenario("spaced", replace(call, val=_ONE), idioms=idioms))
+        count = len(ledger.select(Kind.STEP, "val"))
+    steps_of(ledger, "train")
+    clock = readings(ledger, "clock")
+    # One more may come before the first step, and one after the last.
+    most = (clock[-1] - clock[0]) / interval.total_seconds() + 2
+    expect(count, f"{what} once the interval has passed", "none", ledger)
+    expect(count <= most, f"{what} at most once in each interval", "it came more often", ledger)
 
 
 def _on_exception(moment: Moment, judge: Judge) -> None:

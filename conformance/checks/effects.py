@@ -13,6 +13,7 @@ from conformance.judging.judge import Check, Judge, expect, expect_sequence, ste
 from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Scenario, arithmetic
+from conformance.scenario.builtins import built_in
 from conformance.scenario.matrix import MATRIX, RANKS_FIT, SIZED, VAL, evaluate, fit, from_matrix, scenario
 from conformance.trace import Kind
 from spec import Calling, Hook, Level, Owner, Site
@@ -96,6 +97,8 @@ def checks() -> Iterator[Check]:
     for each in _WEIGHTS:
         reason = WEIGHTS
         yield Check(f"effects/weights.{each.name}", Level.MUST, reason, partial(expect_weights_by_hand, each))
+    reason = "A schedule of windows is followed from its first epoch to its last, or updates have another size."
+    yield Check("effects/weights.scheduled_windows", Level.MUST, reason, _scheduled_windows)
     for each in _SCHEDULES:
         reason = "The learning rate at every step is the one that the scheduler's interval and frequency give."
         yield Check(f"effects/schedule.{each.name}", Level.MUST, reason, partial(_schedule, each))
@@ -205,6 +208,17 @@ def expect_weights(ledger: Ledger, steps: list[PlannedStep] | None = None) -> No
             seen[index] = ours
     rounded = ([tuple(round(part, 5) for part in vector) for vector in both] for both in (expected, seen))
     expect_sequence("the weights before each step, and at the end,", next(rounded), next(rounded), ledger)
+
+
+def _scheduled_windows(judge: Judge) -> None:
+    windows = built_in("GradientAccumulationScheduler", scheduling={0: 2, 1: 1, 3: 4})
+    ledger = judge.run(scenario("scheduled_windows", fit(Loader(4), max_epochs=5), built_ins=(windows,)))
+    sizes = [2, 1, 1, 4, 4]
+    steps = [
+        replace(step, window=sizes[step.epoch], updates=(step.batch_idx + 1) % sizes[step.epoch] == 0)
+        for step in plan(ledger).of("train")
+    ]
+    expect_weights(ledger, steps)
 
 
 def _closure(each: Scenario, judge: Judge) -> None:

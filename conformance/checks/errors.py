@@ -61,6 +61,13 @@ def _check_of(site: Site) -> Check:
     return Check(f"errors/{site}", site.hook.level, reason, partial(_propagates, site))
 
 
+_TERMINATIONS = {
+    "mid_epoch": Moment("module.training_step", 2),
+    "validation": Moment("module.validation_step"),
+    "epoch_end": Moment("module.on_train_epoch_end"),
+}
+
+
 def checks() -> Iterator[Check]:
     yield from map(_check_of, _FAULTY_SITES)
     for name, level, reason, problem, options in _AFTER_ANY_FAULT:
@@ -92,6 +99,9 @@ def checks() -> Iterator[Check]:
     yield Check("errors/sigterm.status", Level.SHOULD, reason, _sigterm_status)
     reason = "What was set up is torn down after SIGTERM, or resources leak."
     yield Check("errors/sigterm.teardown", Level.SHOULD, reason, _sigterm_teardown)
+    reason = "After SIGTERM a run takes no further step, or it is killed before it has saved and cleaned up."
+    for name, moment in _TERMINATIONS.items():
+        yield Check(f"errors/terminated.{name}", Level.SHOULD, reason, partial(_ends_promptly, moment))
     reason = "A method that looks like a hook and is never called draws a warning, or its code is skipped in silence."
     for kind, name in _STRAY_METHODS.items():
         yield Check(f"errors/{kind}_hook", Level.SHOULD, reason, partial(_stray, name))
@@ -292,6 +302,16 @@ def _sigterm_status(judge: Judge) -> None:
     updates, outcome = len(ledger.select(Kind.UPDATE)), ledger.outcomes[0]
     expect(updates == 2, "the run to end after the 2 updates that it had begun", f"{updates} updates", ledger)
     expect(outcome.fails_process, "a failing exit status", outcome.error or "a normal return", ledger)
+
+
+def _ends_promptly(moment: Moment, judge: Judge) -> None:
+    """A trainer may finish the validation that it is in."""
+    ledger = judge.attempt(scenario("terminated", replace(fit(SIZED, val=(SIZED,)), terminate_at=moment)))
+    signals = ledger.select(Kind.FAULT)
+    expect(signals, f"{moment.site} to run", "it never did", ledger)
+    returned_at = ledger.entries(moment.site)[moment.nth - 1]["exit"]
+    later = [step for step in ledger.select(Kind.STEP, "train") if step.at > returned_at]
+    expect(not later, "no further training step", f"{len(later)} more", ledger)
 
 
 def _sigterm_teardown(judge: Judge) -> None:

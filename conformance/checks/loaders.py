@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from conformance.checks.fetch import expect_planned_batches
-from conformance.contract import Unsupported
+from conformance.contract import Feature, Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
 from conformance.judging.samplers import require_told_samplers, told_epoch
 from conformance.ledger import Ledger
 from conformance.scenario import Loader, Scenario
+from conformance.scenario.idioms import Idioms
 from conformance.scenario.matrix import SAVE, SIZED, VAL, again, evaluate, fit, scenario
-from conformance.trace import Kind
+from conformance.trace import BatchId, Kind
 from spec import Level
 
 _SHUFFLED = Loader(8, order="shuffled")
@@ -65,6 +67,9 @@ def checks() -> Iterator[Check]:
         sharded = scenario(f"ranks_{name}", fit(loader, max_epochs=1), provider="datamodule", ranks=2)
         for where, each in (("predict", predicting), ("ranks", sharded)):
             yield Check(f"loaders/own_class.{name}.{where}", Level.MUST, reason, partial(_own_class, each))
+    for name in ("own_names", "array", "nested", "sampler"):
+        each = scenario(f"given_{name}", evaluate("predict", _CLASSES[name]))
+        yield Check(f"loaders/own_class.{name}.argument", Level.MUST, reason, partial(_given_class, each))
     reason = "Sharding keeps the order that a loader's own sampler gives, or a curriculum or a bucketing is undone."
     for stage in ("train", "val"):
         yield Check(f"loaders/order.{stage}", Level.SHOULD, reason, partial(_order_on_ranks, stage))
@@ -78,6 +83,9 @@ def checks() -> Iterator[Check]:
     reason = "Combined loaders give the batches that their mode calls for, or data is left out or counted twice."
     for each in _combinations():
         yield Check(f"loaders/combined.{each.name}", Level.MUST, reason, partial(expect_planned_batches, each))
+    reason = "The steps over combined loaders are numbered as over one, or hooks take one batch for another."
+    for each in _combinations():
+        yield Check(f"loaders/numbered.{each.name}", Level.MUST, reason, partial(_numbered, each))
     reason = "Evaluation loaders are started one after another, or all their workers hold memory at once."
     yield Check("loaders/in_turn", Level.SHOULD, reason, _started_in_turn)
     for each in (
@@ -92,12 +100,16 @@ def checks() -> Iterator[Check]:
     ):
         writing = replace(each, prediction_writer=True)
         yield Check(f"loaders/written.{each.name}", Level.MUST, WRITTEN, partial(expect_written, writing))
+    reason = "A prediction writer is called at the interval that it asks for, and no other, or its files are wrong."
+    for interval in ("batch", "epoch"):
+        yield Check(f"loaders/written.by_{interval}", Level.MUST, reason, partial(_written_by, interval))
     reason = "The ranks together predict each sample once, or predictions are repeated or missing."
     yield Check("loaders/ranks_predict", Level.MUST, reason, _predicted_once)
 
 
 def _combinations() -> Iterator[Scenario]:
     yield scenario("train.max_size", fit(VAL, Loader(4)), combine="max_size")
+    yield scenario("predict.sequential", evaluate("predict", VAL, SIZED), combine_evaluation="sequential")
     for mode in ("min_size", "max_size_cycle", "max_size", "sequential"):
         validating = fit(VAL, val=(VAL, Loader(4)), num_sanity_val_steps=1)
         testing = evaluate("test", Loader(2, sized=False), Loader(4), limit_test_batches=3)
@@ -109,6 +121,12 @@ def _numbers(rank: Ledger, stage: str | None = None) -> list[int]:
     return [step["batches"][0].number for step in steps_of(rank, stage)]
 
 
+def _numbered(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    seen = [step["batch_idx"] for step in steps_of(ledger)]
+    expect_sequence("steps with the `batch_idx`", [step.batch_idx for step in plan(ledger).steps], seen, ledger)
+
+
 def _own_class(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
     (loader,) = each.calls[0].train or each.calls[0].predict
@@ -118,6 +136,11 @@ def _own_class(each: Scenario, judge: Judge) -> None:
         expect_planned_batches(each, judge)
     for start in ledger.select(Kind.ITER) if loader.subclass else ():
         expect(start["label"] == "given", "a loader with the argument that it was given", start["label"], ledger)
+
+
+def _given_class(each: Scenario, judge: Judge) -> None:
+    judge.require_feature(Feature.OWN_LOADERS)  # Another trainer may take just the dataset.
+    _own_class(each, judge)
 
 
 def _order_on_ranks(stage: str, judge: Judge) -> None:
@@ -182,6 +205,18 @@ def expect_written(each: Scenario, judge: Judge) -> None:
                 seen = [index for each in written for index in each["indices"]]
                 expected = [batch.number for batch in steps]
                 expect_sequence(f"the writer to get, by {interval}, the indices", expected, seen, rank)
+
+
+def _written_by(interval: str, judge: Judge) -> None:
+    call = replace(evaluate("predict", SIZED), keeps_predictions=False)
+    ledger = judge.run(scenario(interval, call, prediction_writer=True, idioms=Idioms(writes_by=interval)))
+    expected = [(interval, number, number) for number in _numbers(ledger)]
+    seen = [
+        (each.name, batch.number, index)
+        for each in ledger.select(Kind.WRITTEN)
+        for batch, index in zip_longest(each["batches"], each["indices"], fillvalue=BatchId("", 0, -1))
+    ]
+    expect_sequence("the intervals, batches and indices", expected, seen, ledger)
 
 
 def _predicted_once(judge: Judge) -> None:

@@ -11,8 +11,11 @@ from typing import Any, NamedTuple
 from conformance.contract import Feature, Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
+from conformance.judging.readings import reading, readings
 from conformance.ledger import Ledger
 from conformance.scenario import Loader, Moment, Scenario
+from conformance.scenario.builtins import Checkpointing
+from conformance.scenario.idioms import Idioms
 from conformance.scenario.matrix import MATRIX, SAVE, SIZED, VAL, evaluate, fit, scenario
 from conformance.trace import Event, Kind
 from spec import Level
@@ -45,6 +48,8 @@ _CLOSING = {
     "fault": replace(fit(SIZED), fault_at=Moment("module.training_step", 2)),
     "fault_in_test": replace(evaluate("test", SIZED), fault_at=Moment("module.test_step", 2)),
 }
+# Each with what it makes of 0, 1, 2 and 3.
+_REDUCTIONS = {"avg": ("avg", 1.5), "capitals": ("SUM", 6), "function": (max, 3)}
 
 
 def checks() -> Iterator[Check]:
@@ -83,6 +88,24 @@ def checks() -> Iterator[Check]:
     ):
         each = scenario(f"rates_{name}", call, scheduler="step", rate_monitor=True, logger=True, **options)
         yield Check(f"metrics/rates.{name}", Level.MUST, RATES, partial(expect_logged_rates, each))
+    yield from _logger_checks()
+
+
+def _logger_checks() -> Iterator[Check]:
+    call = fit(VAL, val=(VAL,))
+    idioms = Idioms(second_logger=True)
+    both = scenario("loggers", call, logs="in steps", logger=True, checkpointing=Checkpointing(), idioms=idioms)
+    for name, level, reason, judge in (
+        ("same_rows", Level.MUST, "Each of several loggers gets every row, or one's curves have gaps.", _same_rows),
+        ("epoch", Level.SHOULD, "A training row says which epoch it is from, or none can be plotted by it.", _epochs),
+        ("checkpoints", Level.MUST, "A logger is told of each checkpoint, or it uploads none.", _told_of_checkpoints),
+    ):
+        yield Check(f"metrics/loggers.{name}", level, reason, partial(judge, both))
+    reason = "With `logger=True`, what is logged reaches a file under the root folder, or it is lost."
+    yield Check("metrics/loggers.default", Level.MUST, reason, _default_logger)
+    reason = "A reduction means the same under each of its names, or an epoch's value is another one."
+    for name, value in _REDUCTIONS.items():
+        yield Check(f"metrics/reduction.{name}", Level.MUST, reason, partial(_reduction, *value))
 
 
 class _Place(NamedTuple):
@@ -292,3 +315,36 @@ def expect_logged_rates(each: Scenario, judge: Judge) -> None:
         seen,
         ledger,
     )
+
+
+def _same_rows(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    first = [(row["step"], row["metrics"]) for row in ledger.select(Kind.ROW)]
+    expect(first, "rows at the first logger", "none", ledger)
+    expect_sequence("the second logger to get", first, readings(ledger, "second logger's row"), ledger)
+
+
+def _epochs(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    seen = [row["metrics"].get("epoch") for row in ledger.select(Kind.ROW) if "train_now" in row["metrics"]]
+    expect_sequence("rows with the epochs", [step.epoch for step in plan(ledger).of("train")], seen, ledger)
+
+
+def _told_of_checkpoints(each: Scenario, judge: Judge) -> None:
+    ledger = judge.run(each)
+    best = ledger.select(Kind.FILES)[-1]["best"]
+    told = readings(ledger, "checkpoint that the second logger is told of")
+    expect(best and told and told[-1].endswith(best), f"the logger to be told of {best}", "it was not", ledger)
+
+
+def _default_logger(judge: Judge) -> None:
+    ledger = judge.run(scenario("default_logger", fit(VAL), logs="in steps", idioms=Idioms(trainer={"logger": True})))
+    files = [name for name, size in reading(ledger, "files").items() if size and "hparams" not in name]
+    expect(files, "a file of metrics", "none", ledger)
+
+
+def _reduction(how: object, expected: float, judge: Judge) -> None:
+    idioms = Idioms(logs=({"on_step": False, "on_epoch": True, "reduce_fx": how},))
+    ledger = judge.run(scenario("reduction", fit(Loader(4)), logger=True, idioms=idioms))
+    seen = [row["metrics"]["extra"] for row in ledger.select(Kind.ROW) if "extra" in row["metrics"]]
+    expect_sequence("each epoch's value", [expected] * 2, seen, ledger)

@@ -7,11 +7,13 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
+from conformance.checks.console import summarizing
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.readings import console, reading, readings
 from conformance.judging.states import states_of
-from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Scenario
 from conformance.scenario.builtins import Always, BuiltIn, built_in
+from conformance.scenario.idioms import Idioms
 from conformance.scenario.matrix import ENTRY_POINTS, SAVE, again, evaluate, fit, scenario
 from conformance.scenario.models import LINEAR, Backbone
 from conformance.trace import Kind
@@ -63,9 +65,11 @@ def checks() -> Iterator[Check]:
     reason = "A timer counts the time of each stage, that before resuming too, or a job overruns its budget."
     yield Check("monitors/timer.elapsed", Level.MUST, reason, _elapsed)
     reason = "The throughput monitor counts each batch and sample once, or the speed that it reports is false."
-    calls = {"train": _VALIDATED} | {stage: evaluate(stage, _TRAIN) for stage in ("val", "test")}
+    calls = {"train": _VALIDATED} | {stage: evaluate(stage, _TRAIN) for stage in ENTRY_POINTS}
     for stage, call in calls.items():
         yield Check(f"monitors/throughput.{stage}", Level.MUST, reason, partial(_throughput, stage, call))
+    reason = "The throughput monitor's rates follow from its own counts and times, or the speed is false."
+    yield Check("monitors/throughput.rates", Level.MUST, reason, _speeds)
     reason = "The progress bar ends at each loader's length, with what was logged for it, or it misleads its reader."
     calls = {"train": _VALIDATED} | {stage: evaluate(stage, Loader(2), _TRAIN) for stage in ENTRY_POINTS}
     for kind, bar in _BARS.items():
@@ -74,9 +78,12 @@ def checks() -> Iterator[Check]:
             yield Check(f"monitors/bar.{kind}.{stage}", Level.SHOULD, reason, partial(_bar, each, stage))
     reason = "The summary counts trainable and frozen parameters rightly, or a frozen layer goes unnoticed."
     for kind, name in (("text", "ModelSummary"), ("rich", "RichModelSummary")):
-        each = _using("summary", built_in(name, max_depth=-1), fit(Loader(1), max_epochs=1), console=True)
-        each = replace(each, backbone=Backbone(frozen=True))
-        yield Check(f"monitors/summary.{kind}", Level.SHOULD, reason, partial(_summary, each))
+        yield Check(f"monitors/summary.{kind}", Level.SHOULD, reason, partial(_summary, summarizing(name)))
+    reason = "A callback that is made of functions runs each of them as its hook, or their work is left undone."
+    yield Check("monitors/functions", Level.MUST, reason, _functions)
+    reason = "A detector of spikes ends the run at a loss that is not finite, and no sooner, or it trains on in vain."
+    for returned in ("tensor", "dict"):
+        yield Check(f"monitors/spike.{returned}", Level.MUST, reason, partial(_spike, returned))
 
 
 def _logged_rates(each: Scenario, judge: Judge) -> None:
@@ -103,15 +110,9 @@ def _stops_in_time(timer: BuiltIn, steps: int, judge: Judge) -> None:
     seen = len(steps_of(ledger, "train"))
     expect(seen == steps, f"{steps} training steps", seen, ledger)
     if steps == 2 * _BATCHES:
-        timer_says = _reading(ledger, "timer", 0)
+        timer_says = reading(ledger, "timer", 0)
         total = timer_says["train"] + timer_says["remaining"]
         expect(abs(total - _DAY) < 1e-3, f"the time spent and left to add up to {_DAY} s", f"{total:g} s", ledger)
-
-
-def _reading(ledger: Ledger, name: str, call: int = 0) -> Any:
-    readings = ledger.select(Kind.READING, name, call)
-    expect(readings, f"a reading of the {name}", "none", ledger)
-    return readings[-1]["value"]
 
 
 def _elapsed(judge: Judge) -> None:
@@ -122,8 +123,8 @@ def _elapsed(judge: Judge) -> None:
     steps_of(ledger, "train")
     for stage, site, call in (("train", "training", 2), ("validate", "validation", 2), ("test", "test", 3)):
         least = sum(entry["seconds"] for entry in ledger.entries(f"module.{site}_step", call))
-        least += _reading(ledger, "timer")["train"] if stage == "train" else 0
-        seen = _reading(ledger, "timer", call)[stage]
+        least += reading(ledger, "timer")["train"] if stage == "train" else 0
+        seen = reading(ledger, "timer", call)[stage]
         expect(seen >= least > 0, f"the time to {stage} to include all of its steps", "less than they took", ledger)
 
 
@@ -137,14 +138,43 @@ def _throughput(stage: str, call: Call, judge: Judge) -> None:
     expect_sequence("the batches, samples and items", expected, [list(map(row.get, names)) for row in rows], ledger)
 
 
-def _console(ledger: Ledger) -> str:
-    return re.sub(r"\x1b\[[\d;?]*\w", "", _reading(ledger, "console"))
+def _speeds(judge: Judge) -> None:
+    """With a window of 2, a rate is that of the latest update. Rows are due only once an update is complete."""
+    flops = 1000
+    monitor = built_in("ThroughputMonitor", batch_size_fn=Always(_SAMPLES), window_size=2)
+    call = fit(Loader(4), max_epochs=1, accumulate_grad_batches=2)
+    idioms = Idioms(attributes={"flops_per_batch": flops})
+    ledger = judge.run(_using("speeds", monitor, call, logger=True, idioms=idioms))
+    rows = [row["metrics"] for row in ledger.select(Kind.ROW) if "train/batches" in row["metrics"]]
+    expect_sequence("rows after the batches", [2, 4], [row["train/batches"] for row in rows], ledger)
+    rates = [rows[-1].get(f"train/device/{name}_per_sec", 0) for name in ("batches", "samples", "flops")]
+    expect(rates[0] > 0, "a rate of batches", "none", ledger)
+    seen = [round(rate / rates[0]) for rate in rates[1:]]
+    expect_sequence("the samples and operations for each batch", [_SAMPLES, flops], seen, ledger)
+
+
+def _spike(returned: Any, judge: Judge) -> None:
+    detector = built_in("SpikeDetection", atol=1e6)
+    each = _using("spike", detector, fit(Loader(5)), overflowing_batch=3, idioms=Idioms(step_returns=returned))
+    ledger = judge.attempt(each)
+    error = ledger.outcomes[0].error or "none"
+    expect("spike" in error.lower(), "an error that names the spike", error, ledger)
+    expect(len(steps_of(ledger)) == 4, "the run to end with its fourth step", len(steps_of(ledger)), ledger)
+
+
+def _functions(judge: Judge) -> None:
+    hooks = ("on_train_start", "on_train_batch_end", "on_validation_end")
+    ledger = judge.run(_using("functions", built_in("LambdaCallback", **dict.fromkeys(hooks)), _VALIDATED))
+    steps_of(ledger)
+    names = [entry.name.removeprefix("callback.") for entry in ledger.select(Kind.ENTER)]
+    expected = [name for name in names if name in hooks]
+    expect_sequence("calls of the functions for", expected, readings(ledger, "function for a hook"), ledger)
 
 
 def _bar(each: Scenario, stage: str, judge: Judge) -> None:
     ledger = judge.run(each)
     steps_of(ledger, stage)
-    text = _console(ledger)
+    text = console(ledger)
     shown = [(int(done), int(total)) for done, total in re.findall(r"(\d+)/(\d+)", text)]
     # One bar may stand for both loaders of the call.
     ends = {(length, length) for length in (_BATCHES, _BATCHES + 2)}
@@ -159,7 +189,7 @@ def _bar(each: Scenario, stage: str, judge: Judge) -> None:
 
 def _summary(each: Scenario, judge: Judge) -> None:
     ledger = judge.run(each)
-    state, text = states_of(ledger)[0], _console(ledger)
+    state, text = states_of(ledger)[0], console(ledger)
     total = sum(map(len, state["weights"].values()))
     trainable = sum(len(values) for name, values in state["weights"].items() if state["trainability"][name] == [1])
     for label, count in (("(?<!-)trainable", trainable), ("(?:non-trainable|frozen)", total - trainable)):

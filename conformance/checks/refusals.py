@@ -7,9 +7,12 @@ from typing import Any
 
 from conformance.contract import Feature
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
-from conformance.scenario import Call, Loader, Scenario
+from conformance.judging.plan import plan
+from conformance.scenario import Call, Loader, Moment, Scenario
 from conformance.scenario.builtins import Checkpointing, built_in
+from conformance.scenario.idioms import Idioms
 from conformance.scenario.matrix import SAVE, again, evaluate, fit, scenario
+from conformance.scenario.models import Backbone
 from conformance.trace import Kind
 from spec import Level
 
@@ -31,6 +34,10 @@ def _calls(*calls: Call, **options: Any) -> Scenario:
     return scenario("refused", *calls, **options)
 
 
+def _written(call: Call = _FIT, **idioms: Any) -> Scenario:
+    return _calls(call, idioms=Idioms(**idioms))
+
+
 def _rebuilding(way: Any) -> Scenario:
     return _calls(_FIT, SAVE, replace(_TEST, rebuilt=way), hyperparameters="arguments")
 
@@ -38,6 +45,7 @@ def _rebuilding(way: Any) -> Scenario:
 _saver = partial(_callback, "ModelCheckpoint")
 _pruner = partial(_callback, "ModelPruning", pruning_fn="l1_unstructured")
 _averager = partial(_callback, "StochasticWeightAveraging", swa_lrs=0.1)
+_monitor = _callback("LearningRateMonitor")
 _windows = partial(_callback, "GradientAccumulationScheduler")
 
 # Each with words of which the error has to have one.
@@ -66,7 +74,7 @@ _NONSENSE = {
     "timer.duration": (_callback("Timer", duration="10 minutes"), "duration"),
     "timer.interval": (_callback("Timer", interval="hour"), "interval"),
     "rates.interval": (_callback("LearningRateMonitor", logging_interval="hour"), "logging_interval"),
-    "rates.no_logger": (_callback("LearningRateMonitor"), "logger"),
+    "rates.no_logger": (_monitor, "logger"),
     "accumulation.epoch": (_windows(scheduling={-1: 2}), "epoch"),
     "accumulation.window": (_windows(scheduling={1: 0}), "accumulat scheduling"),
     "accumulation.manual": (replace(_windows(scheduling={1: 2}), manual=True), "manual"),
@@ -81,6 +89,77 @@ _NONSENSE = {
     "search.rate_mode": (_callback("LearningRateFinder", mode="random"), "mode"),
     "search.size_mode": (_callback("BatchSizeFinder", mode="random"), "mode"),
     "search.fixed_loader": (_callback("BatchSizeFinder"), "loader"),
+    "settings.epochs": (_written(trainer={"max_epochs": -2}), "max_epochs"),
+    "settings.share_of_an_unsized_epoch": (
+        _calls(fit(Loader(3, sized=False), val=(_ONE,), val_check_interval=0.5)),
+        "val_check_interval",
+    ),
+    "settings.sequential_training": (_calls(fit(_THREE, _ONE), combine="sequential"), "sequential"),
+    "data.no_test_loader": (_calls(evaluate("test", _NO_LOADER)), "loader"),
+    "data.no_predict_loader": (_calls(evaluate("predict", _NO_LOADER)), "loader"),
+    "devices.no_logger": (_callback("DeviceStatsMonitor"), "logger"),
+    "rates.same_names": (
+        replace(_monitor, logger=True, backbone=Backbone("groups"), idioms=Idioms(optimizers="same names")),
+        "head",
+    ),
+    "accumulation.empty": (_windows(scheduling={}), "empty scheduling"),
+    "accumulation.twice": (
+        replace(_windows(scheduling={1: 2}), idioms=Idioms(trainer={"accumulate_grad_batches": 3})),
+        "accumulate_grad_batches",
+    ),
+    "average.first_epoch": (_averager(swa_epoch_start=0), "swa_epoch_start"),
+    "average.no_rate": (_averager(swa_lrs=0.0), "swa_lrs"),
+    "average.rates": (_averager(swa_lrs=[0.0]), "swa_lrs"),
+    "average.device": (_averager(device=1.5), "device"),
+    "average.share_without_end": (
+        replace(_averager(), calls=(fit(_THREE, max_epochs=-1, max_steps=4),)),
+        "swa_epoch_start",
+    ),
+    "average.two_optimizers": (
+        replace(_averager(), manual=True, idioms=Idioms(optimizers="two")),
+        "optimizer",
+    ),
+    "pruning.no_method": (_pruner(pruning_fn=3), "pruning_fn"),
+    "pruning.global_structure": (_pruner(pruning_fn="random_structured", pruning_dim=0), "use_global_unstructured"),
+    "pruning.verbosity": (_pruner(verbose=3), "verbose"),
+    "pruning.absent_parameter": (replace(_pruner(parameters_to_prune="wieght"), backbone=Backbone()), "wieght"),
+    "pruning.no_parameters": (_pruner(parameters_to_prune=[("a", "b")]), "parameters_to_prune"),
+    "search.absent_size": (replace(_callback("BatchSizeFinder", batch_arg_name="rows"), provider="module"), "rows"),
+}
+# The trainer's own error names the hook. Python's, from the call that does not fit, comes too late.
+_SIGNATURES = {
+    "step_without_index": _written(evaluate("test", _ONE, _ONE), without_index="test_step"),
+    "hook_without_index": _written(evaluate("test", _ONE, _ONE), without_index="on_test_batch_end"),
+    "predict_step_without_index": _written(evaluate("predict", _ONE, _ONE), without_index="predict_step"),
+    "predict_hook_without_index": _written(evaluate("predict", _ONE, _ONE), without_index="on_predict_batch_end"),
+}
+# These show only once a step has run.
+_MISTAKES = {
+    "step.no_loss": (_written(step_returns="no loss"), "loss"),
+    "step.text": (_written(step_returns="text"), "training_step"),
+    "step.text_in_manual": (replace(_written(step_returns="text"), manual=True), "training_step"),
+    "log.reduction": (_written(logs=({"on_epoch": True, "reduce_fx": "median"},)), "reduce_fx"),
+    "log.own_reduction": (_written(logs=({"on_epoch": True, "reduce_fx": abs},)), "reduce_fx"),
+    "log.other_options": (_written(logs=({"on_epoch": True}, {"on_epoch": False})), "extra"),
+    "log.nowhere": (_written(logs=({"on_step": False, "on_epoch": False},)), "on_step"),
+    "stopping.monitor": (_callback("EarlyStopping", monitor="unheard_of"), "unheard_of"),
+    "schedule.monitor": (
+        replace(_written(schedule={"monitor": "unheard_of"}), scheduler="epoch", monitor="score"),
+        "unheard_of",
+    ),
+}
+# Each is at the edge of what is allowed.
+_SOUND = {
+    "interval_of_an_epoch": _settings(val_check_interval=3),
+    "no_steps": _settings(max_steps=0),
+    "no_epochs": _settings(max_epochs=0),
+    "average.first_epoch": _averager(swa_epoch_start=1),
+    "average.whole_run": _averager(swa_epoch_start=0.0, swa_lrs=0.2),
+    "average.last_epoch": _averager(swa_epoch_start=1.0, swa_lrs=[0.1]),
+    "finished_run": _calls(_FIT, SAVE, replace(_FIT, resume=True)),
+    "no_limit": _written(replace(_FIT, stop_at=Moment("module.training_step", 2)), trainer={"max_epochs": None}),
+    "no_logging": replace(_settings(log_every_n_steps=0), logs="in steps", logger=True),
+    "prepared_once": replace(_written(attributes={"prepare_data_per_node": False}), provider="datamodule"),
 }
 _WEIGHTS_ONLY = replace(SAVE, weights_only=True)
 _BEST = replace(again(_TEST), resume_from="best")
@@ -89,6 +168,7 @@ _UNLOADABLE = {
     "other_model": (_rebuilding("mismatched"), "earlier later"),
     "hparams_file": (_rebuilding("other file"), "hparams_file"),
     "best_of_none": (_calls(_FIT, _BEST, checkpointing=Checkpointing(save_top_k=0)), "best"),
+    "past_the_limit": (_calls(_FIT, SAVE, replace(fit(_THREE, max_epochs=1), resume=True)), "max_epochs"),
 }
 
 
@@ -102,6 +182,15 @@ def checks() -> Iterator[Check]:
     reason = "A loader that cannot be built again is used as it is or refused by name, or its settings are lost."
     for kind in ("forgetful", "closed"):
         yield Check(f"refusals/own_loader.{kind}", Level.SHOULD, reason, partial(_own_loader, kind))
+    reason = "A hook that cannot take its loader's index is refused at once, or the call dies midway."
+    for name, each in _SIGNATURES.items():
+        yield Check(f"refusals/signature.{name}", Level.SHOULD, reason, partial(_unfit_signature, each))
+    reason = "A result, an option or a monitor that cannot be used is refused by name, or the run goes on in vain."
+    for name, (each, words) in _MISTAKES.items():
+        yield Check(f"refusals/{name}", Level.SHOULD, reason, partial(_named, each, words))
+    reason = "A setting at the edge of its range is accepted, or a sound program cannot run."
+    for name, each in _SOUND.items():
+        yield Check(f"refusals/accepted.{name}", Level.SHOULD, reason, partial(_accepted, each))
 
 
 def _own_loader(kind: Any, judge: Judge) -> None:
@@ -114,7 +203,23 @@ def _own_loader(kind: Any, judge: Judge) -> None:
         expect_sequence("the batches", range(3), seen, ledger)
 
 
-def _refused(each: Scenario, words: str, judge: Judge) -> None:
+def _unfit_signature(each: Scenario, judge: Judge) -> None:
+    _named(each, "dataloader_idx", judge)
+    ledger = judge.attempt(each)
+    early = [entry.name for entry in ledger.select(Kind.ENTER) if entry.name.endswith("_batch_start")]
+    expect(not early, "the error to come before any batch", f"it came after {early[:1]}", ledger)
+
+
+def _accepted(each: Scenario, judge: Judge) -> None:
+    judge.require_feature(Feature.CHECKED_SETTINGS)
+    ledger = judge.run(each)
+    if plan(ledger).steps:
+        steps_of(ledger)
+    else:
+        expect(not ledger.select(Kind.STEP), "no step", len(ledger.select(Kind.STEP)), ledger)
+
+
+def _named(each: Scenario, words: str, judge: Judge) -> None:
     judge.require_feature(Feature.CHECKED_SETTINGS)
     ledger, last = judge.attempt(each), len(each.calls) - 1
     outcome, names = ledger.outcomes[max(ledger.outcomes)], words.split()
@@ -122,5 +227,10 @@ def _refused(each: Scenario, words: str, judge: Judge) -> None:
     text = (outcome.error or "").lower().replace("model", "")  # Most errors have that word, which is not `mode`.
     is_named = any(name in text for name in names)
     expect(is_named, f"an error with {' or '.join(map(repr, names))}", outcome.error or "none", ledger)
-    steps = ledger.select(Kind.STEP, "train", last)
+
+
+def _refused(each: Scenario, words: str, judge: Judge) -> None:
+    _named(each, words, judge)
+    ledger = judge.attempt(each)
+    steps = ledger.select(Kind.STEP, "train", len(each.calls) - 1)
     expect(not steps, "the error to come before any training", f"it came after {len(steps)} steps", ledger)

@@ -12,7 +12,7 @@ from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, Scenario
 from conformance.scenario.builtins import Always, BuiltIn, Checkpointing, EarlyStop, InEpochs, built_in, score
 from conformance.scenario.matrix import ENTRY_POINTS, SAVE, again, evaluate, fit, scenario
-from conformance.scenario.models import DATA_HYPERPARAMETERS, HYPERPARAMETERS, OVERRIDDEN, Backbone, State
+from conformance.scenario.models import DATA_HYPERPARAMETERS, EDITED, HYPERPARAMETERS, OVERRIDDEN, Backbone, State
 from conformance.trace import Kind
 from spec import Level
 
@@ -63,6 +63,7 @@ _CALLBACKS = {
     "moving_average": built_in("EMAWeightAveraging", decay=0.5),
     "stochastic_average.begun": built_in("StochasticWeightAveraging", swa_epoch_start=2, **_STOCHASTIC),
     "stochastic_average.ahead": built_in("StochasticWeightAveraging", swa_epoch_start=5, **_STOCHASTIC),
+    "stochastic_average.scheduled": built_in("StochasticWeightAveraging", swa_epoch_start=2, **_STOCHASTIC),
     "pruning": built_in("ModelPruning", **_PRUNING),
     "pruning.masks": built_in("ModelPruning", **_PRUNING, make_pruning_permanent=False),
 }
@@ -107,6 +108,8 @@ def _rebuilding_checks() -> Iterator[Check]:
         plain("overridden", _EPOCH, SAVE, replace(_TEST, rebuilt="overridden")),
         plain("lenient", _EPOCH, SAVE, replace(_TEST, rebuilt="lenient")),
         plain("logged_file", _EPOCH, SAVE, replace(_TEST, rebuilt="logged file"), file_logger=True),
+        plain("edited_file", _EPOCH, SAVE, replace(_TEST, rebuilt="edited file")),
+        plain("edited_table", _EPOCH, SAVE, replace(_TEST, rebuilt="edited table")),
     ]
     for each in scenarios:
         yield Check(f"state/rebuilt.{each.name}", Level.MUST, reason, partial(_rebuilt, each))
@@ -148,10 +151,15 @@ def _restarted(name: str, callback: BuiltIn, judge: Judge) -> None:
     }
     if name == "ranking":
         options |= {"checkpointing": Checkpointing(save_top_k=-1, save_last=True), "early_stop": EarlyStop(patience=4)}
+    if name.endswith("scheduled"):
+        options |= {"scheduler": "epoch"}
     whole = judge.run(_whole(name, _VALIDATED, **options))
     crashing = replace(_VALIDATED, fault_at=Moment("module.training_step", 3 * _BATCHES + 1))
     ledger = judge.run(_whole(name, crashing, replace(_VALIDATED, resume_from="last", despite_error=True), **options))
-    _expect_course(course(whole)[3 * _BATCHES :], course(ledger, 1), ledger)
+    expected = course(whole)[3 * _BATCHES :]
+    if name.endswith("scheduled"):  # Averaging has retired the module's scheduler. Its own shows in the rates.
+        expected = [only(state, [part for part in state if part != "schedule"]) for state in expected]
+    _expect_course(expected, course(ledger, 1), ledger)
 
 
 def _after_exception(way: Any, judge: Judge) -> None:
@@ -218,6 +226,8 @@ def _rebuilt(each: Scenario, judge: Judge) -> None:
     _expect_reading(ledger, "module hyperparameters", 0, saved)
     if each.calls[-1].rebuilt in ("overridden", "table"):
         saved |= OVERRIDDEN
+    elif each.calls[-1].rebuilt in ("edited file", "edited table"):
+        saved = EDITED
     _expect_reading(ledger, "module arguments", 2, saved, exactly=False)
     _expect_reading(ledger, "module hyperparameters", 2, saved)
 

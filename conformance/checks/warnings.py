@@ -1,14 +1,16 @@
-"""A trainer does not warn of a mistake that the program has not made. People stop reading warnings that are false."""
+"""A trainer warns of the mistakes that a program makes, and of no others. People stop reading false warnings."""
 
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+from conformance.checks import due_warnings
 from conformance.judging.judge import Check, Judge, expect, steps_of
 from conformance.scenario import STAGES, Loader, Moment, Scenario
 from conformance.scenario.builtins import Checkpointing, EarlyStop
 from conformance.scenario.calls import differs
+from conformance.scenario.idioms import Idioms
 from conformance.scenario.matrix import MATRIX, RANKS_FIT, SAVE, SIZED, VAL, again, evaluate, fit, scenario
 from conformance.trace import Kind
 from spec import Level
@@ -87,6 +89,8 @@ _RESUMED = replace(_VALIDATED, resume=True)
 _FIRST_EPOCH = fit(SIZED, val=(VAL,), max_epochs=1)
 _SCENARIOS = (
     scenario("logging", fit(SIZED, val=(VAL,), num_sanity_val_steps=1), logs="in steps", logger=True),
+    scenario("one_batch", fit(Loader(1)), logger=True),
+    scenario("empty_folder", _FIRST_EPOCH, checkpointing=Checkpointing(), idioms=Idioms(makes_folder=True)),
     scenario("datamodule", _VALIDATED, provider="datamodule", transfer="default"),
     scenario("step_limit", fit(SIZED, max_epochs=-1, max_steps=2)),
     scenario("debug_run", fit(SIZED, val=(VAL,), max_epochs=-1, fast_dev_run=2, log_every_n_steps=9), logger=True),
@@ -121,6 +125,7 @@ FALSE_WARNING = "No warning blames the program for what it has not done, or peop
 def checks() -> Iterator[Check]:
     for each in _SCENARIOS:
         yield Check(f"warnings/{each.name}", Level.SHOULD, FALSE_WARNING, partial(expect_true_warnings, each))
+    yield from due_warnings.checks()
 
 
 def expect_true_warnings(each: Scenario, judge: Judge) -> None:

@@ -23,7 +23,7 @@ from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, Scenario
 from conformance.scenario.arithmetic import LEARNING_RATE
 from conformance.scenario.builtins import Always, BuiltIn, Checkpointing, built_in
-from conformance.scenario.matrix import again, evaluate, fit, scenario
+from conformance.scenario.matrix import ENTRY_POINTS, again, evaluate, fit, scenario
 from conformance.scenario.models import LINEAR, NORM, Backbone, State, norm_input_mean
 from spec import Level
 
@@ -81,6 +81,8 @@ _STOCHASTIC: dict[str, tuple[dict[str, Any], str | None]] = {
     "scheduled": ({"swa_epoch_start": 2}, "epoch"),
     "statistics": ({"swa_epoch_start": 2}, None),
 }
+_AVERAGED_EPOCHS = 4
+_ANNEALED_RATE = 0.01
 # Each with the zeros among the layer's eight weights after each epoch.
 _PRUNED = (
     (_pruning("share", amount=0.5, verbose=2), (4, 6, 7)),
@@ -117,10 +119,16 @@ def checks() -> Iterator[Check]:
     for each, zeros in _PRUNED:
         yield Check(f"weights/pruned.{each.name}", Level.MUST, reason, partial(_pruned, each, zeros))
     reason = "Each pruning for a lottery ticket puts the first weights back, or the experiment is another one."
-    yield Check("weights/pruned.lottery_ticket", Level.MUST, reason, _lottery_ticket)
+    yield Check("weights/pruned.lottery_ticket", Level.MUST, reason, partial(_lottery_ticket, 3))
+    yield Check("weights/pruned.lottery_ticket.first", Level.MUST, reason, partial(_lottery_ticket, 1))
+    reason = "A lottery ticket that is resampled starts from new weights, or the control experiment is no control."
+    yield Check("weights/pruned.resampled", Level.MUST, reason, _resampled)
     reason = "A search for a rate or a batch size leaves no trace in the run, or that starts from the search's state."
     for name, callback in _SEARCHES.items():
         yield Check(f"weights/after_search.{name}", Level.MUST, reason, partial(_after_search, callback))
+    reason = "A search for a batch size runs before an evaluation, which is then whole, or its scores are of a part."
+    for stage, name in ENTRY_POINTS.items():
+        yield Check(f"weights/after_search.{name}", Level.MUST, reason, partial(_search_in_evaluation, stage))
 
 
 def _averaging_checks() -> Iterator[Check]:
@@ -138,6 +146,8 @@ def _averaging_checks() -> Iterator[Check]:
         yield Check(f"weights/stochastic_average.{name}", Level.MUST, reason, partial(_stochastic, name))
     reason = "The last checkpoint of a fit with stochastic averaging holds the average, or it is lost with the process."
     yield Check("weights/stochastic_average.saved", Level.MUST, reason, _stochastic_saved)
+    reason = "The statistics that stochastic averaging takes are those of the average alone, or they do not fit it."
+    yield Check("weights/stochastic_average.running_mean", Level.MUST, reason, _statistics_of_average)
 
 
 def _expect_learning(ledger: Ledger, prefix: str, steps: range, parts: Sequence[str] = ("weights",)) -> None:
@@ -219,24 +229,36 @@ def _average_loaded(each: Scenario, judge: Judge) -> None:
     expect_state("the average", only(left_by(ledger)), states_of(ledger, "test", 1)[0], ledger, _COUNTS)
 
 
-def _stochastic(name: str, judge: Judge) -> None:
-    """The second epoch is the first to count. A trainer may take each epoch's weights at its start or at its end."""
-    (options, scheduler), epochs, rate = _STOCHASTIC[name], 4, 0.01
-    callback = built_in("StochasticWeightAveraging", swa_lrs=rate, annealing_epochs=1, **options)
+def _averaging_stochastically(name: str) -> Scenario:
+    options, scheduler = _STOCHASTIC[name]
+    callback = built_in("StochasticWeightAveraging", swa_lrs=_ANNEALED_RATE, annealing_epochs=1, **options)
     backbone = Backbone(keeps_statistics=name == "statistics")
-    ledger = judge.run(
-        _whole(name, fit(_TWO, max_epochs=epochs), using=callback, scheduler=scheduler, backbone=backbone)
-    )
+    return _whole(name, fit(_TWO, max_epochs=_AVERAGED_EPOCHS), using=callback, scheduler=scheduler, backbone=backbone)
+
+
+def _epoch_means(ledger: Ledger) -> list[State]:
+    """The second epoch is the first to count. A trainer may take each epoch's weights at its start or at its end."""
+    ends = [entry["state"] for entry in ledger.entries("callback.on_train_epoch_end")][:_AVERAGED_EPOCHS]
+    expect(len(ends) == _AVERAGED_EPOCHS, f"{_AVERAGED_EPOCHS} epochs", len(ends), ledger)
+    return [only(_combined(taken, fmean), ["weights"]) for taken in (ends[:-1], ends, ends[1:])]
+
+
+def _stochastic(name: str, judge: Judge) -> None:
+    ledger, epochs, rate = judge.run(_averaging_stochastically(name)), _AVERAGED_EPOCHS, _ANNEALED_RATE
     states, final = states_of(ledger), left_by(ledger)
     expect(len(states) >= epochs * _BATCHES, f"{epochs} epochs of training", f"{len(states)} steps", ledger)
     last_rate = states[epochs * _BATCHES - 1]["optimizer"]["weight.lr"]
     expect(is_close(last_rate, [rate]), f"the rate to be annealed to {rate}", last_rate[0], ledger)
-    ends = [entry["state"] for entry in ledger.entries("callback.on_train_epoch_end")][:epochs]
-    means = [only(_combined(taken, fmean), ["weights"]) for taken in (ends[:-1], ends, ends[1:])]
+    means = _epoch_means(ledger)
     if all(differences(mean, final) for mean in means):
         expect_state("the fit to end with the mean of the epochs' weights", means[0], final, ledger)
-    if backbone.keeps_statistics:
-        _expect_fitting_statistics(final, ledger)
+    if name == "statistics":
+        _expect_fitting_statistics([final], ledger)
+
+
+def _statistics_of_average(judge: Judge) -> None:
+    ledger = judge.run(_averaging_stochastically("statistics"))
+    _expect_fitting_statistics(_epoch_means(ledger), ledger)
 
 
 def _stochastic_saved(judge: Judge) -> None:
@@ -251,10 +273,13 @@ def _stochastic_saved(judge: Judge) -> None:
     )
 
 
-def _expect_fitting_statistics(final: State, ledger: Ledger) -> None:
-    batch_means = [norm_input_mean(final["weights"], number) for number in range(_BATCHES)]
-    expected, seen = list(map(fmean, zip(*batch_means, strict=True))), final["buffers"][f"{NORM}running_mean"]
-    expect(is_close(expected, seen), f"the running mean of the averaged model, {expected}", seen, ledger)
+def _expect_fitting_statistics(models: list[State], ledger: Ledger) -> None:
+    """The fit ends with the running mean of one of these models."""
+    by_batch = [[norm_input_mean(each["weights"], number) for number in range(_BATCHES)] for each in models]
+    means = [list(map(fmean, zip(*each, strict=True))) for each in by_batch]
+    seen = left_by(ledger)["buffers"][f"{NORM}running_mean"]
+    fits = any(is_close(mean, seen) for mean in means)
+    expect(fits, f"the running mean of the averaged model, {means[0]}", seen, ledger)
 
 
 def _zeros(state: State) -> set[int]:
@@ -273,14 +298,30 @@ def _pruned(each: Scenario, zeros: tuple[int, ...], judge: Judge) -> None:
     expect_state("the last file to hold the pruned model", final, saved_model(ledger, "last", final), ledger)
 
 
-def _lottery_ticket(judge: Judge) -> None:
+def _lottery_ticket(epochs: int, judge: Judge) -> None:
     ledger = judge.run(_pruning("lottery_ticket", amount=1, use_lottery_ticket_hypothesis=True))
     name, (first, *later) = f"{LINEAR}weight", course(ledger)[::_BATCHES]
     expect(len(later) == 3, "3 epochs", len(later), ledger)
-    for epoch, state in enumerate(later, start=1):
+    for epoch, state in enumerate(later[:epochs], start=1):
         kept = [0 if place in _zeros(state) else value for place, value in enumerate(first["weights"][name])]
         expected = {"weights": state["weights"] | {name: kept}}
         expect_state(f"the first weights to be back after epoch {epoch}", expected, state, ledger)
+
+
+def _resampled(judge: Judge) -> None:
+    ledger = judge.run(_pruning("resampled", amount=1, use_lottery_ticket_hypothesis=True, resample_parameters=True))
+    name, states = f"{LINEAR}weight", course(ledger)
+    first, trained, drawn = (states[step]["weights"][name] for step in (0, _BATCHES - 1, _BATCHES))
+    for what, earlier in (("first", first), ("trained", trained)):
+        is_near = all(abs(old - new) < 0.1 for old, new in zip(earlier, drawn, strict=True) if new)
+        expect(not is_near, "new weights after the first epoch", f"the {what} ones", ledger)
+
+
+def _search_in_evaluation(stage: str, judge: Judge) -> None:
+    ledger = judge.run(_whole("search", evaluate(stage, _TWO), using=_SEARCHES["batch_size"], provider="module"))
+    seen = [step["batches"][0].number for step in steps_of(ledger, stage)]
+    expect(len(seen) > _BATCHES, "the search to take steps before the call's own", f"{len(seen)} in all", ledger)
+    expect_sequence("the call to end with the batches", range(_BATCHES), seen[-_BATCHES:], ledger)
 
 
 def _after_search(callback: BuiltIn, judge: Judge) -> None:

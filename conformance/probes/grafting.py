@@ -12,6 +12,7 @@ from spec import REGISTRY, Owner, Site
 from spec.signatures import signature_of
 
 _Parameter = inspect.Parameter
+_kept_signature = functools.lru_cache(maxsize=512)(signature_of)  # Each scenario grafts the same hooks.
 
 
 def graft(bodies: Bodies, owner: Owner, base: type, host: int) -> type:
@@ -45,7 +46,7 @@ def _declared(site: Site) -> Callable[..., Any]:
 def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int) -> Callable[..., Any]:
     is_step = site.owner is Owner.MODULE and site.hook.is_step
     # Any other hook keeps the trainer's own signature, which in some releases has more parameters than the spec's.
-    signature = _step_signature(_style(bodies.scenario, site), site) if is_step else signature_of(inherited)
+    signature = _step_signature(_style(bodies.scenario, site), site) if is_step else _signature(inherited)
 
     def method(*args: Any, **kwargs: Any) -> Any:
         bound = signature.bind(*args, **kwargs)
@@ -60,6 +61,10 @@ def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int
     method.__signature__ = signature  # type: ignore[attr-defined]
     is_decorated = bodies.scenario.steps == "decorated" or bodies.scenario.decorates_steps
     return _decorated(method) if is_step and is_decorated else method
+
+
+def _signature(inherited: Callable[..., Any]) -> inspect.Signature:
+    return _kept_signature(inherited) if inspect.isfunction(inherited) else signature_of(inherited)
 
 
 def _style(scenario: Scenario, site: Site) -> str:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from conformance.contract import Feature
 from conformance.scenario.builtins import BuiltIn, Checkpointing, EarlyStop
 from conformance.scenario.calls import SPEC_STAGE, STAGES, Call, Loader, Moment, Settings, differs, needs_of
+from conformance.scenario.idioms import Idioms
 from conformance.scenario.models import Backbone
 from spec import REGISTRY, Calling, Default, Hook, Owner, Site, Stage
 from spec.registry import STANDARD_KEYS
@@ -148,6 +149,7 @@ class Scenario:
     """How the module takes the suite's hyperparameters, and which of them it saves."""
     file_logger: bool = False
     """The trainer has its own CSV logger."""
+    idioms: Idioms | None = None
 
     @property
     def counts_updates(self) -> bool:
@@ -157,7 +159,7 @@ class Scenario:
     @property
     def reads_console(self) -> bool:
         """Whether what the trainer prints is evidence."""
-        return self.console and bool(self.built_ins)
+        return bool(self.idioms or (self.console and self.built_ins))
 
     def __str__(self) -> str:
         options = _changes(self, "name", "calls")
@@ -235,6 +237,7 @@ class Scenario:
             Feature.BUILT_IN_CALLBACKS: self.built_ins,
             Feature.ENDS_WITH_BEST: self.ends_with_best,
             Feature.HYPERPARAMETERS: self.hyperparameters or self.file_logger,
+            Feature.IDIOMS: self.idioms,
         }
         own = {feature for feature, needed in needs.items() if needed}
         return own.union(*map(needs_of, self.calls), self.checkpointing.needs() if self.checkpointing else ())
@@ -273,7 +276,7 @@ def _changes(record: Any, *leave_out: str) -> str:
             continue
         if isinstance(value, Settings):
             parts.append(_changes(value))
-        elif isinstance(value, Checkpointing | EarlyStop | Backbone):
+        elif isinstance(value, Checkpointing | EarlyStop | Backbone | Idioms):
             parts.append(f"{each.name}=[{_changes(value)}]")
         elif isinstance(value, Moment):
             parts.append(f"{each.name}={value.site} #{value.nth}")
@@ -281,7 +284,7 @@ def _changes(record: Any, *leave_out: str) -> str:
             parts.append(f"{each.name}={value.name}")
         elif each.name == "built_ins":
             parts += map(str, value)
-        elif isinstance(value, tuple):
+        elif isinstance(value, tuple) and each.name in STAGES:
             parts.append(f"{each.name}=" + "+".join(f"[{_changes(loader)}]" for loader in value))
         else:
             parts.append(f"{each.name}={value}")

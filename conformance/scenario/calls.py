@@ -9,6 +9,8 @@ from spec import Stage
 
 SPEC_STAGE = {stage.short_name: stage for stage in Stage}
 STAGES = tuple(SPEC_STAGE)
+_FromFile = Literal["logged file", "table", "other file", "edited file", "edited table", "absent file"]
+_Rebuilding = Literal["plain", "overridden", "lenient", "mismatched", _FromFile]
 
 
 @dataclass(frozen=True)
@@ -149,10 +151,10 @@ class Call:
     """How the checkpoint to load is named, if not by an argument: as `trainer.ckpt_path`; by an argument, while that
     attribute names another; as `"hpc"`, beside one with a lower number; or not at all, and then an evaluation is given
     no module either."""
-    rebuilt: Literal["plain", "overridden", "lenient", "mismatched", "logged file", "table", "other file"] | None = None
+    rebuilt: _Rebuilding | None = None
     """The module and the datamodule come from `load_from_checkpoint`: by itself; with another argument; into a
     class with other buffers, with `strict=False` or without; or with an `hparams_file`: the logger's YAML file, a CSV
-    file, or one of neither kind."""
+    file, one of neither kind, either kind with other values, or one that does not exist."""
 
     def loaders(self, stage: str) -> tuple[Loader, ...]:
         loaders: tuple[Loader, ...] = getattr(self, stage)

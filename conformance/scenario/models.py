@@ -21,6 +21,8 @@ HYPERPARAMETERS: dict[str, Any] = {"width": 7, "label": "first", "rate": 1e-08, 
 DATA_HYPERPARAMETERS: dict[str, Any] = {"source": "train.csv", "share": 0.25}
 OVERRIDDEN: dict[str, Any] = {"width": 9}
 """What a user passes beside a checkpoint, in place of what it holds."""
+EDITED: dict[str, Any] = {"width": 9, "label": "second", "rate": 0.5, "sizes": [4], "cap": 3}
+"""What a user writes into a file of hyperparameters."""
 
 
 @dataclass(frozen=True)

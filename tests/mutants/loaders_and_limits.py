@@ -138,7 +138,7 @@ def given_batch_size_is_guessed_again(log, module, *args, **options):
     log(module, *args, **options)
 
 
-@mutant(background, "_copy", fails="checkpoints/kept.background_steps", spares="checkpoints/kept.steps")
+@mutant(background, "copy_to_host", fails="checkpoints/kept.background_steps", spares="checkpoints/kept.steps")
 def weights_change_while_they_are_written(_, checkpoint):
     return copy.copy(checkpoint)
 

@@ -7,6 +7,7 @@ import pytest
 from conformance.checks import all_checks
 from tests.mutants import (
     builtins,
+    idioms,
     lightning,
     loaders_and_limits,
     reference_data,
@@ -21,7 +22,8 @@ from tests.mutants.mutation import other_than, sound_judge
 REFERENCE = [*reference_data.mutant, *reference_devices.mutant, *reference_hooks.mutant, *reference_state.mutant]
 REFERENCE += [*builtins.mutant, *reference_retries.mutant, *loaders_and_limits.mutant, *whole_states.mutant]
 LIGHTNING = [*lightning.mutant, *builtins.lightning_mutant, *loaders_and_limits.lightning_mutant]
-LIGHTNING += whole_states.lightning_mutant
+REFERENCE += idioms.mutant
+LIGHTNING += [*whole_states.lightning_mutant, *idioms.lightning_mutant]
 MUTANTS = [
     *(pytest.param(each, id=f"reference-{each.name}") for each in REFERENCE),
     *(pytest.param(each, id=f"lightning-{each.name}") for each in LIGHTNING),

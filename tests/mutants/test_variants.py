@@ -50,7 +50,9 @@ def _matching(patterns):
 @pytest.mark.parametrize("name", VARIANTS)
 def test_a_sound_variant_passes_when_declared(name):
     trainer, truth, affected, _ = VARIANTS[name]
-    assert other_than("pass", new_judge(adapter_for(trainer, **truth)), _matching(affected)) == {}
+    declined = _matching("arguments/dataloader_iter.*several")  # The reference trainer refuses those programs.
+    judged = [each for each in _matching(affected) if each not in declined]
+    assert other_than("pass", new_judge(adapter_for(trainer, **truth)), judged) == {}
 
 
 @pytest.mark.parametrize("name", VARIANTS)
@@ -76,7 +78,8 @@ def test_a_trainer_that_does_nothing_fails_every_check():
     judge = new_judge(adapter_for(Idle, features=frozenset(Feature)))
     damaged = _matching("resume/damaged.*")  # It has saved no file that could be damaged.
     # The trainer lacks these callbacks and files, so the adapter declines before any entry point.
-    declined = _matching("*/*fine_tuning.* */*prun* state/after_exception.* state/rebuilt.table")
+    declined = _matching("*/*fine_tuning.* */*prun* state/after_exception.* state/rebuilt.*table")
+    declined += _matching("*/*.fine_tuning */*.added_group */*.thawed_twice monitors/functions monitors/spike.*")
     # A constructor can refuse a setting, and those are not idle.
     others = all_checks().keys() - {*damaged, *declined, *_matching("refusals/*")}
     assert other_than("fail", judge, [*others, *_matching("refusals/loading.* refusals/data.* refusals/own_*")]) == {}

@@ -21,6 +21,10 @@ SCRIPTS = sorted((ROOT / "docs" / "examples" / "findings").glob("*/*.py"))
 RESULTS = {"pytorch-lightning": recorded.releases()[-1], **{name: name for name in recorded.OTHER_TRAINERS}}
 
 LAST_LINES = {
+    "lightning/epoch_start_skipped_on_resume": "expected the epochs [1, 2] to start, seen [2]",
+    "lightning/eval_mode_after_predict_error": "expected training=True, seen False",
+    "lightning/loader_argument_dropped": "expected [10, 20], seen [1, 2]",
+    "keras/validation_order_replayed": "expected 5, seen 1",
     "lightning/average_not_tested": "expected a test of the average 2.0, seen 3.0",
     "lightning/average_starts_untrained": "seen [0.0, 0.0]",
     "lightning/backbone_frozen_again": "seen no change",

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from packaging.version import Version
 
+from conformance.checks import all_checks
+
 FOLDER = Path(__file__).parent / "results"
 TESTED_TRAINERS = ("ignite", "transformers", "torchtnt")
 """Those that the default test run has installed."""
@@ -32,11 +34,14 @@ def condense(report):
 
 
 def updated(committed, report):
-    """The committed results, with the verdicts of a report on some of the checks in place of theirs."""
+    """The committed results, with the verdicts of a report on some of the checks in place of theirs.
+
+    They are then for today's checks, so the report has to have all that are new.
+    """
     found, judged = condense(report), {result.id for result in report.results}
     for status in ("error", "fail", "unsupported"):
-        found[status] = sorted({*committed[status]} - judged | {*found[status]})
-    return found | {"checks": committed["checks"]}
+        found[status] = sorted(({*committed[status]} & all_checks().keys()) - judged | {*found[status]})
+    return found | {"checks": len(all_checks())}
 
 
 def status(results, check_id):

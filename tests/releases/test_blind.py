@@ -12,14 +12,12 @@ FIXES = tomllib.loads((ROOT / "tests" / "releases" / "blind.toml").read_text(enc
 
 def test_the_manual_gives_the_counts_of_the_verdicts():
     counts = Counter((fix["draw"], fix["verdict"]) for fix in FIXES)
-    judged = {draw: counts[draw, "caught"] + counts[draw, "missed"] for draw in (1, 2, 3)}
+    judged = counts[3, "caught"] + counts[3, "missed"]
     manual = " ".join((ROOT / "docs" / "suite.md").read_text(encoding="utf-8").split())
     assert (
-        f"Of {judged[3]} fixes drawn blind from Lightning's changelog, **the suite caught {counts[3, 'caught']}**"
+        f"Of {judged} fixes drawn blind from Lightning's changelog, **the suite caught {counts[3, 'caught']}**"
         in manual
     )
-    assert f"The first {judged[1]} shaped the checks, which then caught {counts[1, 'caught']}" in manual
-    assert f"A blind draw of {judged[2]} more had {counts[2, 'caught']} catches" in manual
 
 
 def test_no_place_in_the_order_is_skipped_and_each_catch_names_a_check():

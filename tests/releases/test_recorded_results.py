@@ -41,9 +41,10 @@ def test_the_only_module_hooks_unprofiled_in_current_lightning_are_the_real_gaps
 
 
 def test_recording_a_selection_keeps_the_other_verdicts():
-    committed = {"checks": 9, "error": [], "fail": ["a/fixed", "b/kept"], "unsupported": ["a/new", "b/absent"]}
-    found = recorded.updated(committed, report_of({"a/fixed": "pass", "a/new": "fail"}, complete=False))
-    assert (found["checks"], found["fail"], found["unsupported"]) == (9, ["a/new", "b/kept"], ["b/absent"])
+    fixed, new, kept, absent = sorted(all_checks())[:4]
+    committed = {"checks": 9, "error": [], "fail": [fixed, kept, "removed/check"], "unsupported": [new, absent]}
+    found = recorded.updated(committed, report_of({fixed: "pass", new: "fail"}, complete=False))
+    assert (found["checks"], found["fail"], found["unsupported"]) == (len(all_checks()), [new, kept], [absent])
 
 
 def test_a_changed_verdict_is_noticed_in_both_directions():

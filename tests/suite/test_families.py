@@ -9,7 +9,7 @@ from conformance import checks
 from spec import Hook, Parameter
 
 HOOK = Hook(name="on_thing", doc="Runs.", owners=("module", "callback"), parameters=(Parameter(name="loss"),))
-PARTS = ("reported", "second_fit")  # Of `logging` and of `resume`.
+PARTS = ("reported", "second_fit", "due_warnings")  # Of `logging`, `resume` and `warnings`.
 
 
 def test_every_file_is_a_family_that_runs():

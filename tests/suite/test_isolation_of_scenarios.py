@@ -149,3 +149,11 @@ def test_without_sound_forks_a_fresh_process_is_a_new_one():
     with closing(Sandbox(adapter_file(WEARS_OUT), timeout=60)) as sandbox:
         sandbox._forks_are_sound = False
         assert [len(sandbox.run_fresh(MATRIX["sized"]).select(Kind.STEP)) for _ in range(2)] == [6, 6]
+
+
+def test_a_fault_in_a_loader_hook_leaves_lightnings_patches_to_no_later_scenario():
+    before = dict(vars(torch.utils.data.DataLoader))
+    judge = Judge(Runner("pytorch-lightning"))
+    assert judge.verdict(all_checks()["errors/datamodule.train_dataloader"])[0].status == "pass"
+    assert dict(vars(torch.utils.data.DataLoader)) == before
+    assert judge.verdict(all_checks()["loaders/own_class.nested.argument"])[0].status == "fail"
