@@ -92,7 +92,10 @@ RESUMED = (
         events=_SAVING,
     ),
     Exemption("Those saves are timed.", features="checkpoints twice", events="span *"),
-    Exemption("A resumed run may ask for it as it sets itself up.", events="* val_dataloader"),
+    Exemption(
+        "A resumed run may ask for it as it sets itself up, and a profiler then times it there.",
+        events="* val_dataloader, span *.val_dataloader",
+    ),
 )
 RESTARTED_COUNTERS = (Exemption("The trainer counts its steps from 0 in each fit.", fields="counters"),)
 """Beside `RESUMED`, for a trainer with that convention."""
