@@ -5,19 +5,19 @@ both sides, and the suite would prove nothing.
 """
 
 from spec.model import Owner, Stage
-from spec.tree import Call, Condition, Node, Repeat, Sequence, Unordered, When
+from spec.tree import Condition, HookCall, Node, Repeat, Sequence, Unordered, When
 
 
 def _nodes(body: tuple[Node | str, ...]) -> tuple[Node, ...]:
-    return tuple(Call(hook=member) if isinstance(member, str) else member for member in body)
+    return tuple(HookCall(hook=member) if isinstance(member, str) else member for member in body)
 
 
-def around(hook: str, *body: Node | str) -> Call:
-    return Call(hook=hook, body=_nodes(body))
+def around(hook: str, *body: Node | str) -> HookCall:
+    return HookCall(hook=hook, body=_nodes(body))
 
 
-def only(owner: Owner, hook: str) -> Call:
-    return Call(hook=hook, owner=owner)
+def only(owner: Owner, hook: str) -> HookCall:
+    return HookCall(hook=hook, owner=owner)
 
 
 def sequence(label: str, *body: Node | str) -> Sequence:
@@ -65,7 +65,7 @@ def _training_step(*body: Node) -> tuple[Node | str, ...]:
     return step, "strategy.post_training_step"
 
 
-def _optimizer_step(*body: Node | str) -> Call:
+def _optimizer_step(*body: Node | str) -> HookCall:
     return around("strategy.optimizer_step", around("precision.optimizer_step", *body))
 
 

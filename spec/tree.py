@@ -35,7 +35,7 @@ class Condition(StrEnum):
     FULL_CHECKPOINT = "the checkpoint is not weights-only"
 
 
-class Call(Record):
+class HookCall(Record):
     """A hook, called on its owners in the record's order. `body` runs inside the last of them."""
 
     kind: Literal["call"] = "call"
@@ -75,12 +75,12 @@ class Unordered(Record):
     body: tuple[Node, ...]
 
 
-Node = Annotated[Call | Sequence | Repeat | When | Unordered, Field(discriminator="kind")]
+Node = Annotated[HookCall | Sequence | Repeat | When | Unordered, Field(discriminator="kind")]
 
 
-def calls(node: Node, path: tuple[Node, ...] = ()) -> Iterator[tuple[Call, tuple[Node, ...]]]:
+def calls(node: Node, path: tuple[Node, ...] = ()) -> Iterator[tuple[HookCall, tuple[Node, ...]]]:
     """Every call at or under `node`, each with the nodes that enclose it, outermost first."""
-    if isinstance(node, Call):
+    if isinstance(node, HookCall):
         yield node, path
     for child in node.body:
         yield from calls(child, (*path, node))

@@ -71,7 +71,7 @@ _AROUND_STEPS = {
     for entry_point in REGISTRY.lifecycle
     for call, path in tree.calls(entry_point)
     for node in (*path, call)
-    if REGISTRY.hook(call.hook).is_step and isinstance(node, tree.Call)
+    if REGISTRY.hook(call.hook).is_step and isinstance(node, tree.HookCall)
 }
 
 

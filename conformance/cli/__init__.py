@@ -16,7 +16,7 @@ from conformance.cli.new_adapter import SHAPES, write_adapter
 from conformance.cli.pytest_run import RunOptions, run_checks, run_measured
 from conformance.contract import AdapterError
 from conformance.execution.targets import SHIPPED, locate
-from conformance.explore.session import DEFAULT_BUDGET
+from conformance.explore.explorer import DEFAULT_BUDGET
 from conformance.rehearsing import command as rehearse_command
 from conformance.report import terminal
 from conformance.report.diff import compare

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from _pytest.mark.expression import Expression
 
 from conformance.execution.sandbox import Sandbox
-from conformance.explore.session import Request, Session, parse_id
+from conformance.explore.explorer import Explorer, Request, parse_id
 from conformance.report.files import UsageError
 from conformance.report.known_failures import KnownFailures
 from conformance.report.terminal import Progress
@@ -68,12 +68,12 @@ def explore_trainer(arguments: argparse.Namespace, registry: Registry) -> tuple[
             return sandbox
 
         with ThreadPoolExecutor(count) as pool:
-            session = Session(list(pool.map(start, range(count))), request)
+            explorer = Explorer(list(pool.map(start, range(count))), request)
         try:
-            session.run(Progress(verbose=bool(arguments.v)).show)
+            explorer.run(Progress(verbose=bool(arguments.v)).show)
         except KeyboardInterrupt:
             interrupted = True
-    report = session.report()
+    report = explorer.report()
     if not (report.results or interrupted):
         what = (
             f"-k {arguments.k!r} matches no rule in any scenario"

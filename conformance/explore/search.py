@@ -13,7 +13,9 @@ from conformance.explore.rulebook import RULES
 from conformance.judging.judge import Failure, FreshRuns, IsolatingSource, Judge, ScenarioSource
 
 
-class Outcome(Enum):
+class Ruling(Enum):
+    """What came of holding one scenario to one rule."""
+
     HELD = auto()
     FAILED = auto()
     ERROR = auto()
@@ -24,12 +26,12 @@ class Outcome(Enum):
     NOT_JUDGED = auto()
 
 
-_WITH_A_CAUSE = (Outcome.FAILED, Outcome.ERROR, Outcome.DECLINED)
+_WITH_A_CAUSE = (Ruling.FAILED, Ruling.ERROR, Ruling.DECLINED)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    outcome: Outcome
+    ruling: Ruling
     problem: Exception | None = None
 
 
@@ -98,14 +100,14 @@ class Examination:
     def _confirm(self, rule: str, case: Case) -> None:
         """Replace a failure by what fresh processes show, and raise if that is not the rule's failure."""
         first = self._verdict(rule, case)
-        if first.outcome is not Outcome.FAILED or not isinstance(self._source, IsolatingSource):
+        if first.ruling is not Ruling.FAILED or not isinstance(self._source, IsolatingSource):
             return
         fresh, verdicts = self._in_fresh_processes()
         fresh.replay(rule, case)
         self._verdicts.update(verdicts)
-        if verdicts[rule, case].outcome is Outcome.HELD:
+        if verdicts[rule, case].ruling is Ruling.HELD:
             self._findings.unconfirmed.append(Cause(rule, case, first))
-        if verdicts[rule, case].outcome is not Outcome.FAILED:
+        if verdicts[rule, case].ruling is not Ruling.FAILED:
             self._source.restart()
             raise _Unconfirmed
 
@@ -113,9 +115,9 @@ class Examination:
         """After each failure, the rules that it touches are tried again without it, so that it hides no other."""
         chance, pending = random.Random(label(case)), list(rules)
         while pending:
-            outcomes = {rule: self._verdict(rule, case).outcome for rule in pending}
-            self._findings.held[case] = [rule for rule, outcome in outcomes.items() if outcome is Outcome.HELD]
-            pending = [rule for rule, outcome in outcomes.items() if outcome in (*_WITH_A_CAUSE, Outcome.HIDDEN)]
+            rulings = {rule: self._verdict(rule, case).ruling for rule in pending}
+            self._findings.held[case] = [rule for rule, ruling in rulings.items() if ruling is Ruling.HELD]
+            pending = [rule for rule, ruling in rulings.items() if ruling in (*_WITH_A_CAUSE, Ruling.HIDDEN)]
             causes = {rule: self._cause(self._culprit(rule, case), case) for rule in pending}
             # A cause that needs no feature cannot be left out.
             pending, rest = [rule for rule in pending if causes[rule].case], case
@@ -137,38 +139,38 @@ class Examination:
     def _judged(self, name: str, case: Case) -> Verdict:
         rule = RULES[name]
         if not rule.applies(case):
-            return Verdict(Outcome.NOT_JUDGED)
+            return Verdict(Ruling.NOT_JUDGED)
         for first in filter(lambda each: RULES[each].applies(case), rule.after.split()):
             verdict = self._verdict(first, case)
-            if verdict.outcome in (*_WITH_A_CAUSE, Outcome.HIDDEN):
-                return Verdict(Outcome.HIDDEN)
-            if verdict.outcome is Outcome.NOT_JUDGED and first == rule.after.split()[0]:
+            if verdict.ruling in (*_WITH_A_CAUSE, Ruling.HIDDEN):
+                return Verdict(Ruling.HIDDEN)
+            if verdict.ruling is Ruling.NOT_JUDGED and first == rule.after.split()[0]:
                 return verdict
         try:
             rule.judge(case, self._judge)
         except Unsupported as lack:
-            return Verdict(Outcome.NOT_JUDGED if rule.after else Outcome.DECLINED, Unsupported(str(lack)))
+            return Verdict(Ruling.NOT_JUDGED if rule.after else Ruling.DECLINED, Unsupported(str(lack)))
         except Failure as failure:
             failure.__context__ = None
-            return Verdict(Outcome.FAILED, failure.with_traceback(None))  # Its frames hold the evidence.
+            return Verdict(Ruling.FAILED, failure.with_traceback(None))  # Its frames hold the evidence.
         except AdapterError as error:
-            return Verdict(Outcome.ERROR, AdapterError(str(error)))
-        return Verdict(Outcome.HELD)
+            return Verdict(Ruling.ERROR, AdapterError(str(error)))
+        return Verdict(Ruling.HELD)
 
     def _culprit(self, rule: str, case: Case) -> str:
-        if self._verdict(rule, case).outcome is not Outcome.HIDDEN:
+        if self._verdict(rule, case).ruling is not Ruling.HIDDEN:
             return rule
-        wrong = (*_WITH_A_CAUSE, Outcome.HIDDEN)
+        wrong = (*_WITH_A_CAUSE, Ruling.HIDDEN)
         return self._culprit(
-            next(each for each in RULES[rule].after.split() if self._verdict(each, case).outcome in wrong), case
+            next(each for each in RULES[rule].after.split() if self._verdict(each, case).ruling in wrong), case
         )
 
     def _cause(self, rule: str, case: Case) -> Cause:
-        outcome = self._verdict(rule, case).outcome
+        ruling = self._verdict(rule, case).ruling
         for cause in self._known:
-            if cause.rule == rule and cause.case <= case and cause.verdict.outcome is outcome:
+            if cause.rule == rule and cause.case <= case and cause.verdict.ruling is ruling:
                 return cause
-        smallest = shrunk(case, lambda part: self._verdict(rule, part).outcome is outcome)
+        smallest = shrunk(case, lambda part: self._verdict(rule, part).ruling is ruling)
         self._confirm(rule, smallest)
         cause = Cause(rule, smallest, self._verdict(rule, smallest))
         self._known.append(cause)

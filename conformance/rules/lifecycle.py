@@ -23,7 +23,7 @@ def lifecycle_of(entry_point: str) -> Node:
     return next(each for each in REGISTRY.lifecycle if each.label == entry_point)
 
 
-def called_sites(node: tree.Call, defined: Callable[[Site], bool]) -> list[Site]:
+def called_sites(node: tree.HookCall, defined: Callable[[Site], bool]) -> list[Site]:
     """The defined hooks that run, in order, where the lifecycle places this call."""
     hook = _hook(node.hook)
     sites = list(filter(defined, (Site(owner, hook) for owner in hook.owners if node.owner in (None, owner))))

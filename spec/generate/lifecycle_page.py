@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 from spec.generate.reference_page import NOTICE
 from spec.registry import Registry
-from spec.tree import Call, Node, Repeat, Sequence, Unordered, When
+from spec.tree import HookCall, Node, Repeat, Sequence, Unordered, When
 
 
 def _caption(registry: Registry, node: Node) -> str:
     match node:
-        case Call():
+        case HookCall():
             hook = registry.hook(node.hook)
             owners = ", ".join([node.owner] if node.owner else hook.owners)
             return hook.key if hook.key != hook.name else f"{hook.name}  [{owners}]"

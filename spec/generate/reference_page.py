@@ -3,7 +3,7 @@
 from spec.generate.interfaces import parameter_list
 from spec.model import Calling, Hook, LoggingOptions, Site
 from spec.registry import Registry
-from spec.tree import Call, Node, Sequence, When, calls
+from spec.tree import HookCall, Node, Sequence, When, calls
 
 NOTICE = "<!-- Generated from the registry of trainer-hookspec: do not edit. -->"
 _CALLING = {
@@ -34,7 +34,7 @@ def _place(path: tuple[Node, ...]) -> str:
     for node in path:
         if isinstance(node, Sequence):
             words = [node.label]
-        elif isinstance(node, Call):
+        elif isinstance(node, HookCall):
             words.append(f"inside `{node.hook}`")
         elif isinstance(node, When):
             words.append(f"if {node.condition}")

@@ -1,4 +1,4 @@
-"""The findings page lists what each trainer fails, and each script shows its finding without the suite."""
+"""Each trainer's page of findings lists what it fails, and each script shows its finding without the suite."""
 
 import ast
 import fnmatch
@@ -12,11 +12,11 @@ import pytest
 
 from conformance.checks import all_checks
 from conformance.execution.runner import Runner
-from conformance.explore.session import Request, Session
+from conformance.explore.explorer import Explorer, Request
 from tests.conftest import ROOT
 from tests.releases import recorded
 
-PAGE = ROOT / "docs" / "findings.md"
+PAGES = ROOT / "docs" / "findings"
 SCRIPTS = sorted((ROOT / "docs" / "examples" / "findings").glob("*/*.py"))
 RESULTS = {"pytorch-lightning": recorded.releases()[-1], **{name: name for name in recorded.OTHER_TRAINERS}}
 
@@ -173,10 +173,18 @@ each_script = pytest.mark.parametrize("script", SCRIPTS, ids=name_of)
 each_trainer = pytest.mark.parametrize("trainer", RESULTS)
 
 
+def sections(trainer):
+    """What the trainer's page says of `run`, and what it says of `explore`."""
+    page = (PAGES / f"{trainer}.md").read_text(encoding="utf-8")
+    of_run, _, of_explore = page.partition("## What `explore` adds\n")
+    return of_run, of_explore
+
+
 def rows(trainer):
     """The level, the ids of the failing checks and the script link of each row of the trainer's table."""
     results = recorded.read(RESULTS[trainer])
-    section = PAGE.read_text(encoding="utf-8").split(f"## {trainer} {results['version']}\n")[1].split("\n## ")[0]
+    section, _ = sections(trainer)
+    assert section.startswith(f"# Findings: {trainer} {results['version']}\n")
     judged = all_checks().keys() - set(results["unsupported"])
     for line in [line for line in section.splitlines() if line.startswith("|")][2:]:
         _, level, checks, link = (cell.strip() for cell in line.strip("|").split("|"))
@@ -224,35 +232,24 @@ def test_page_gives_each_row_its_gravest_level(trainer):
         assert min(all_checks()[check_id].level for check_id in ids) == level, link
 
 
-def explored_section():
-    return PAGE.read_text(encoding="utf-8").split("## What `explore` adds for Lightning\n")[1].split("\n## ")[0]
-
-
-def test_each_explored_finding_replays():
-    ids = re.findall(r"`(explore/[^`]+)`", explored_section())
-    session = Session([Runner("pytorch-lightning")], Request(budget=0, replays=ids))
-    session.run(lambda *progress: None)
+@pytest.mark.parametrize("trainer", ["pytorch-lightning", *recorded.TESTED_TRAINERS])
+def test_each_explored_finding_replays(trainer):
+    ids = re.findall(r"`(explore/[^`]+)`", sections(trainer)[1])
+    explorer = Explorer([Runner(trainer)], Request(budget=0, replays=ids))
+    explorer.run(lambda *progress: None)
     assert ids
-    assert {result.id: result.status for result in session.report().results} == dict.fromkeys(ids, "fail")
+    assert {result.id: result.status for result in explorer.report().results} == dict.fromkeys(ids, "fail")
 
 
-def explored_for_others():
-    return PAGE.read_text(encoding="utf-8").split("## What `explore` adds for the other trainers\n")[1]
-
-
-@pytest.mark.parametrize("trainer", recorded.TESTED_TRAINERS)
-def test_each_explored_finding_of_another_trainer_replays(trainer):
-    ids = re.findall(rf"(?m)^\| {trainer} \|.*`(explore/[^`]+)`", explored_for_others())
-    session = Session([Runner(trainer)], Request(budget=0, replays=ids))
-    session.run(lambda *progress: None)
-    assert ids
-    assert {result.id: result.status for result in session.report().results} == dict.fromkeys(ids, "fail")
-
-
-def test_page_links_every_script():
-    links = re.findall(r"\]\((.+\.py)\)", explored_section() + explored_for_others())
-    explored = {PAGE.parent / link for link in links}
-    assert sorted(PAGE.parent / link for trainer in RESULTS for _, _, link in rows(trainer) if link) == [
+def test_pages_link_every_script():
+    links = [link for trainer in RESULTS for link in re.findall(r"\]\((.+\.py)\)", sections(trainer)[1])]
+    explored = {(PAGES / link).resolve() for link in links}
+    assert sorted((PAGES / link).resolve() for trainer in RESULTS for _, _, link in rows(trainer) if link) == [
         each for each in SCRIPTS if each not in explored
     ]
     assert set(map(name_of, SCRIPTS)) == set(LAST_LINES)
+
+
+def test_the_index_links_each_page():
+    index = PAGES.with_suffix(".md").read_text(encoding="utf-8")
+    assert sorted(re.findall(r"\(findings/(.+)\.md\)", index)) == sorted(RESULTS)

@@ -4,7 +4,7 @@ import tomllib
 from collections import Counter
 
 from conformance.checks import all_checks
-from conformance.explore.session import parse_id
+from conformance.explore.explorer import parse_id
 from tests.conftest import ROOT
 
 FIXES = tomllib.loads((ROOT / "tests" / "releases" / "blind.toml").read_text(encoding="utf-8"))["fix"]

@@ -12,7 +12,7 @@ from pytorch_lightning.trainer.connectors.logger_connector.fx_validator import _
 
 from spec import REGISTRY, Hook, LoggingOptions, Owner, Parameter, Registry, RemovedHook, interfaces
 from spec.generate import generated_files
-from spec.tree import Call, Sequence
+from spec.tree import HookCall, Sequence
 from tests.conftest import ROOT
 
 NEW_HOOK = Hook(name="on_lunch", doc="Time to eat.", owners=(Owner.CALLBACK, Owner.MODULE))
@@ -92,11 +92,11 @@ def test_removed_hooks_are_gone_from_lightning(removed):
         ),
         ({"hooks": (*REGISTRY.hooks, NEW_HOOK)}, "callback.on_lunch has no place in the lifecycle"),
         (
-            {"hooks": (*REGISTRY.hooks, NEW_HOOK), "lifecycle": placing(Call(hook="on_lunch", owner="callback"))},
+            {"hooks": (*REGISTRY.hooks, NEW_HOOK), "lifecycle": placing(HookCall(hook="on_lunch", owner="callback"))},
             "module.on_lunch has no place in the lifecycle",
         ),
-        ({"lifecycle": placing(Call(hook="on_lunch"))}, "places on_lunch, which is not declared"),
-        ({"lifecycle": placing(Call(hook="training_step", owner="callback"))}, "does not own it"),
+        ({"lifecycle": placing(HookCall(hook="on_lunch"))}, "places on_lunch, which is not declared"),
+        ({"lifecycle": placing(HookCall(hook="training_step", owner="callback"))}, "does not own it"),
     ],
 )
 def test_an_inconsistent_registry_is_refused(fields, message):
@@ -134,7 +134,7 @@ def test_a_default_outside_the_allowed_values_is_refused(option):
 
 
 def test_a_new_hook_needs_a_place_or_an_event():
-    placed = changed(hooks=(*REGISTRY.hooks, NEW_HOOK), lifecycle=placing(Call(hook="on_lunch")))
+    placed = changed(hooks=(*REGISTRY.hooks, NEW_HOOK), lifecycle=placing(HookCall(hook="on_lunch")))
     driven = changed(hooks=(*REGISTRY.hooks, NEW_HOOK.model_copy(update={"event_driven": True})))
     for registry in (placed, driven):
         texts = {path.name: text for path, text in generated_files(registry).items()}

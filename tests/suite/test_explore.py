@@ -13,10 +13,10 @@ from conformance.contract import Feature, Unsupported
 from conformance.execution.runner import Runner
 from conformance.explore import exemptions, features, scenarios
 from conformance.explore.covering import Covering, groups
+from conformance.explore.explorer import Explorer, Request, parse_id
 from conformance.explore.grouping import grouped
 from conformance.explore.rulebook import RULES
-from conformance.explore.search import Examination, Outcome, shrunk
-from conformance.explore.session import Request, Session, parse_id
+from conformance.explore.search import Examination, Ruling, shrunk
 from conformance.report.diff import compare
 from conformance.report.known_failures import KnownFailures
 from conformance.report.terminal import summary
@@ -63,9 +63,9 @@ def causes(adapter, text, rules=RULES):
 
 def explored(adapter, seed=0):
     request = Request(seed, budget=12, selects=lambda text: "weights" in text and "workers" not in text)
-    session = Session([Runner(adapter)], request)
-    session.run(lambda *progress: None)
-    return session.report()
+    explorer = Explorer([Runner(adapter)], request)
+    explorer.run(lambda *progress: None)
+    return explorer.report()
 
 
 def test_every_name_in_the_tables_is_a_feature_or_a_rule():
@@ -109,10 +109,10 @@ def test_a_declined_feature_is_no_failure_and_does_not_cost_the_others():
                 raise Unsupported("It needs a length.")
             return super().run(scenario, kit)
 
-    found = {cause.id: cause.verdict.outcome for cause in causes(Picky, "unsized accumulation clipping", ["weights"])}
+    found = {cause.id: cause.verdict.ruling for cause in causes(Picky, "unsized accumulation clipping", ["weights"])}
     assert found == {
-        "explore/finishes.unsized": Outcome.DECLINED,
-        "explore/weights.accumulation+clipping": Outcome.FAILED,
+        "explore/finishes.unsized": Ruling.DECLINED,
+        "explore/weights.accumulation+clipping": Ruling.FAILED,
     }
 
 

@@ -11,7 +11,7 @@ from reference_trainer._base.batches import cast_floats
 from reference_trainer._distributed.sharding.units import is_gathered
 
 
-class Call:
+class InPlaceOfForward:
     """What a unit is to run in place of its module. Older releases of torch need an argument for it on a GPU."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
@@ -32,7 +32,7 @@ class Root(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         call: Callable[..., Any] = self.module
-        if args and isinstance(args[0], Call):
+        if args and isinstance(args[0], InPlaceOfForward):
             call = args[0].function
             args = args[1:]
         return call(*self.cast(args), **self.cast(kwargs))
@@ -42,7 +42,7 @@ class Root(nn.Module):
 
     def run(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Call it with the parameters gathered. They stay so, for a backward pass."""
-        return self(Call(call), *args, **kwargs)
+        return self(InPlaceOfForward(call), *args, **kwargs)
 
     def gather_on_demand(self, layers: list[nn.Module]) -> None:
         """Let these layers be called outside `run`: in a manual step, in a hook, or after training."""

@@ -22,7 +22,7 @@ from reference_trainer._distributed.host_group import HostGroup
 from reference_trainer._distributed.parallelism import Parallelism, State
 from reference_trainer._distributed.sharding import gradients, replicas
 from reference_trainer._distributed.sharding.lending import Lending
-from reference_trainer._distributed.sharding.root import Call, Root
+from reference_trainer._distributed.sharding.root import InPlaceOfForward, Root
 from reference_trainer._distributed.sharding.scaling import agreeing_on_overflows
 from reference_trainer._distributed.sharding.units import Units
 from reference_trainer._distributed.window import SHARDED_GRADIENTS, whole_gradients
@@ -218,7 +218,7 @@ class Sharding(Parallelism):
         attributes["_sharded_step"] = lambda call: call.function()
         try:
             register_fsdp_forward_method(self.module, "_sharded_step")
-            return attributes["_sharded_step"](Call(step))
+            return attributes["_sharded_step"](InPlaceOfForward(step))
         finally:
             del attributes["_sharded_step"]
 

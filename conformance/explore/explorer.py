@@ -11,7 +11,7 @@ from conformance.explore.covering import Covering, groups
 from conformance.explore.features import CHOICES, Case, completed, label, parse
 from conformance.explore.grouping import grouped
 from conformance.explore.rulebook import RULES
-from conformance.explore.search import Cause, Examination, Findings, Outcome, Verdict, Verdicts
+from conformance.explore.search import Cause, Examination, Findings, Ruling, Verdict, Verdicts
 from conformance.judging.judge import Failure, FreshRuns, IsolatingSource, Judge, ScenarioSource
 from conformance.results import EXPLORED, UNCONFIRMED, Detail, Exploration, Report, Result, Status, TrainerName
 from spec import REGISTRY
@@ -19,7 +19,7 @@ from spec import REGISTRY
 DEFAULT_BUDGET = 600
 # Cases are examined in rounds, each knowing the causes from the rounds before, so workers do not change the report.
 _ROUND = 12
-_STATUS = {Outcome.HELD: Status.PASS, Outcome.FAILED: Status.FAIL, Outcome.ERROR: Status.ERROR}
+_STATUS = {Ruling.HELD: Status.PASS, Ruling.FAILED: Status.FAIL, Ruling.ERROR: Status.ERROR}
 
 
 def parse_id(text: str) -> tuple[str, Case] | None:
@@ -41,7 +41,9 @@ class Request:
     stops_at: Callable[[Result], bool] = lambda result: False
 
 
-class Session:
+class Explorer:
+    """Generates scenarios, shares them out among the sources, and collects the causes of their failures."""
+
     def __init__(self, sources: Sequence[ScenarioSource], request: Request) -> None:
         self._request, self._judge = request, Judge(sources[0])
         self._workers = len(sources)
@@ -117,9 +119,9 @@ class Session:
         else:
             verdict = self._examination(source, ()).replay(rule, case)
         self._idle.put(source)
-        if self._verdicts[rule, case].outcome is Outcome.HIDDEN:
-            verdict = Verdict(Outcome.NOT_JUDGED, Exception(f"Another rule fails first: {verdict.problem}"))
-        elif verdict.outcome is Outcome.FAILED:
+        if self._verdicts[rule, case].ruling is Ruling.HIDDEN:
+            verdict = Verdict(Ruling.NOT_JUDGED, Exception(f"Another rule fails first: {verdict.problem}"))
+        elif verdict.ruling is Ruling.FAILED:
             self._causes[Cause(rule, case, verdict)] = None
         self._replayed[text] = (rule, verdict)
         return _result(text, rule, verdict)
@@ -130,7 +132,7 @@ class Session:
         self._unconfirmed += findings.unconfirmed
         new = [cause for cause in findings.causes if cause not in self._causes]
         self._causes |= dict.fromkeys(new)
-        return [_result(each.id, each.rule, each.verdict) for each in new if each.verdict.outcome in _STATUS]
+        return [_result(each.id, each.rule, each.verdict) for each in new if each.verdict.ruling in _STATUS]
 
     def report(self) -> Report:
         """Of what has been judged so far."""
@@ -138,15 +140,15 @@ class Session:
         verdicts = {cause.id: (cause.rule, cause.verdict) for cause in self._fewest()} | self._replayed
         results = [_result(text, *each) for text, each in verdicts.items()]
         results += self._rules_without_failures(
-            {rule for rule, each in verdicts.values() if each.outcome is Outcome.FAILED}
+            {rule for rule, each in verdicts.values() if each.ruling is Ruling.FAILED}
         )
         for cause in {cause.id: cause for cause in self._unconfirmed if cause.id not in verdicts}.values():
             note = Exception(f"{UNCONFIRMED}{cause.verdict.problem}")
-            results.append(_result(cause.id, cause.rule, Verdict(Outcome.HELD, note)))
+            results.append(_result(cause.id, cause.rule, Verdict(Ruling.HELD, note)))
         details = {
             text: _detail(text, *each)
             for text, each in verdicts.items()
-            if each[1].outcome in (Outcome.FAILED, Outcome.ERROR)
+            if each[1].ruling in (Ruling.FAILED, Ruling.ERROR)
         }
         return Report(
             spec=REGISTRY.version,
@@ -165,9 +167,7 @@ class Session:
         """A cause is left out if a part of its features breaks the same rule, or they do on their usual basis."""
         for cause in self._causes:
             same = (
-                each
-                for each in self._causes
-                if (each.rule, each.verdict.outcome) == (cause.rule, cause.verdict.outcome)
+                each for each in self._causes if (each.rule, each.verdict.ruling) == (cause.rule, cause.verdict.ruling)
             )
             simpler = {completed(cause.case - {name}) for name in cause.case} - {cause.case}
             if not any(each.case < cause.case or each.case in simpler for each in same):
@@ -190,7 +190,7 @@ class Session:
         ran = [
             case
             for case, rules in self._held.items()
-            if rules and self._verdicts["finishes", case].outcome is Outcome.HELD
+            if rules and self._verdicts["finishes", case].ruling is Ruling.HELD
         ]
         pairs, triples = set(self._covering.pairs), set(self._covering.triples())
         return Exploration(
@@ -206,7 +206,7 @@ class Session:
 
 
 def _result(text: str, rule: str, verdict: Verdict) -> Result:
-    status = _STATUS.get(verdict.outcome, Status.UNSUPPORTED)
+    status = _STATUS.get(verdict.ruling, Status.UNSUPPORTED)
     message = str(verdict.problem or "The rule is not about this scenario." * (status is Status.UNSUPPORTED))
     level = RULES[rule].level_of(parse(text.partition(".")[2]) or frozenset())
     return Result(id=text, level=level, status=status, message=message)
