@@ -1,4 +1,8 @@
-"""Gives checks their evidence, and turns what they conclude into results."""
+"""Gives checks their evidence, and turns what they conclude into results.
+
+A check is a function of a `Judge`. It asks for a scenario with `judge.run`, reads the `Ledger` that comes back, and
+states what must hold with `expect`. The judge runs each scenario once, however many checks ask for it.
+"""
 
 from __future__ import annotations
 
@@ -25,6 +29,8 @@ _ABOUT_LENGTH = re.compile(r"\b(len|__len__|length|sized|unsized)\b", re.IGNOREC
 
 @dataclass(frozen=True)
 class Check:
+    """One thing that a trainer owes, and the function that finds out whether it keeps to it."""
+
     id: str
     level: Level
     reason: str
@@ -34,6 +40,8 @@ class Check:
 
 
 class Failure(Exception):
+    """The trainer broke the check. The message gives what was expected, what was seen, and the scenario."""
+
     def __init__(
         self,
         expected: str,
@@ -67,6 +75,7 @@ def _refuse_to_run(scenario: Scenario) -> Ledger:
 
 
 def expect(holds: object, expected: str, seen: object, ledger: Ledger) -> None:
+    """Fail the check unless `holds` is true."""
     if not holds:
         raise Failure(expected, str(seen), ledger.scenario)
 
@@ -79,17 +88,21 @@ def expect_sequence(what: str, expected: Sequence[Any], observed: Sequence[Any],
 
 
 def expect_none(violations: Iterable[Violation], ledger: Ledger) -> None:
+    """Fail the check with the first violation, if there is one."""
     for violation in violations:
         raise Failure(violation.expected, violation.seen, ledger.scenario, traces=violation.traces)
 
 
 def steps_of(ledger: Ledger, stage: str | None = None) -> list[Event]:
-    """The steps that ran. It fails if there are none, since nothing passes for lack of evidence."""
-    expect(steps := ledger.select(Kind.STEP, stage), "steps", "none", ledger)
+    """Return the steps that ran. Fail if there are none, since nothing passes for lack of evidence."""
+    steps = ledger.select(Kind.STEP, stage)
+    expect(steps, "steps", "none", ledger)
     return steps
 
 
 class ScenarioSource(Protocol):
+    """Whatever runs scenarios on one trainer, in this process or in another."""
+
     capabilities: Capabilities
 
     def run(self, scenario: Scenario) -> Ledger: ...
@@ -118,6 +131,7 @@ class FreshRuns:
 
 
 _Evidence = dict[tuple[str, Scenario], Ledger | AdapterError | Unsupported | TrainerDied]
+"""What came of each scenario that has run: its ledger, or the reason why it has none."""
 
 
 class Judge:
@@ -133,25 +147,30 @@ class Judge:
         self._fresh_evidence: _Evidence = {}
         declared = source.capabilities
         self._seen = conventions.observe(self._sound_run) if declared.works_out_conventions else {}
+        # What the adapter declares stands, whatever was seen.
         assumed = self._seen.keys() - declared.model_fields_set - conventions.COSTLY
         self.capabilities = declared.model_copy(update={name: self._seen[name] for name in assumed})
 
     def conventions(self) -> tuple[str, ...]:
-        """The conventions that were worked out and are not the default, as an adapter would declare them."""
+        """Return the conventions that were worked out and are not the default, as an adapter would declare them."""
         declared = self._source.capabilities
         changed = [name for name in self._seen if getattr(self.capabilities, name) != getattr(declared, name)]
         return tuple(f"{name}={self._seen[name]!r}" for name in changed)
 
     def _sound_run(self, scenario: Scenario) -> Ledger:
+        """Run a scenario that shows a convention. One that goes wrong shows none, and fails no check here."""
         if not any(isinstance(each, TrainerDied) for each in self._evidence.values()):  # A hang is waited for once.
             with suppress(Failure, AdapterError):
                 return self.run(scenario)
         raise Unsupported
 
     def _advice(self, check: Check) -> str:
-        """Names the conventions, if any, under which a failed check would not fail."""
+        """Return a sentence on the conventions under which a failed check would not fail, or "" if there are none."""
         others = {name: value for name, value in self._seen.items() if value != getattr(self.capabilities, name)}
-        for change in [{name: value} for name, value in others.items()] + [others] * (len(others) > 1):
+        changes = [{name: value} for name, value in others.items()]
+        if len(others) > 1:
+            changes.append(others)
+        for change in changes:
             trial = copy.copy(self)
             trial.capabilities = self.capabilities.model_copy(update=change)
             with suppress(Failure, AdapterError):
@@ -166,52 +185,65 @@ class Judge:
         first, detail = self._verdict(check)
         if first.status is not Status.FAIL or not isinstance(self._source, IsolatingSource):
             return first, detail
-        # Ranks are fresh processes already.
-        self._fresh_evidence |= {key: evidence for key, evidence in self._evidence.items() if key[1].ranks > 1}
+        for (name, scenario), evidence in self._evidence.items():
+            if scenario.ranks > 1:  # Ranks are fresh processes already.
+                self._fresh_evidence[name, scenario] = evidence
         fresh = copy.copy(self)
         vars(fresh).update(_source=FreshRuns(self._source), _evidence=self._fresh_evidence)
         result, detail = fresh.verdict(check)
         self._evidence |= self._fresh_evidence
         if result.status is not Status.FAIL:
-            self._source.restart()
+            self._source.restart()  # An earlier scenario has left something in the shared process.
         if result.status is Status.PASS:
             result = result.model_copy(update={"message": UNCONFIRMED + first.message})
         return result, detail
 
     def _verdict(self, check: Check) -> tuple[Result, Detail | None]:
-        status, message, detail = Status.PASS, "", None
+        """Judge the check once, on the evidence of this judge's source."""
+
+        def result(status: Status, message: str = "") -> Result:
+            return Result(id=check.id, level=check.level, status=status, message=message)
+
         try:
             check.judge(self)
         except Unsupported as lack:
-            status, message = Status.UNSUPPORTED, str(lack)
+            return result(Status.UNSUPPORTED, str(lack)), None
         except Failure as failure:
-            status, message = Status.FAIL, str(failure)
+            message = str(failure)
             if advice := self._advice(check):
                 message = message.replace(". Scenario ", f". {advice}Scenario ", 1)
             detail = Detail(cause=failure.cause or check.reason, traces=failure.traces, traceback=failure.traceback)
+            return result(Status.FAIL, message), detail
         except AdapterError as error:
-            status, message, detail = Status.ERROR, str(error), Detail(cause=str(error))
-        return Result(id=check.id, level=check.level, status=status, message=message), detail
+            return result(Status.ERROR, str(error)), Detail(cause=str(error))
+        return result(Status.PASS), None
 
     def has(self, site: object) -> bool:
+        """Return whether the adapter declares that hook, as in `module.training_step`."""
         return str(site) in self.capabilities.hooks
 
     def require(self, *sites: object) -> None:
+        """End the check as unsupported unless the adapter declares all of these hooks."""
         if missing := [str(site) for site in sites if not self.has(site)]:
             raise self.unsupported(missing)
 
     def require_feature(self, feature: Feature) -> None:
+        """End the check as unsupported unless the adapter declares the feature."""
         if feature not in self.capabilities.features:
             raise self.unsupported([feature])
 
     def require_spans(self) -> None:
+        """End the check as unsupported unless the profiler says when each record began and ended."""
         if self.capabilities.profile_detail != "spans":
             raise Unsupported("The trainer's profiler gives totals, not spans.")
 
     def unsupported(self, missing: Sequence[str]) -> Unsupported:
-        """The suite cannot tell whether the trainer lacks something or only its adapter, unless the adapter says."""
+        """Return the exception that ends a check for the lack of these features or hooks.
+
+        It blames the adapter, unless that gives a reason: the suite cannot tell whether the trainer lacks them too.
+        """
         reasons = {str(feature): reason for feature, reason in self.capabilities.reasons.items()}
-        reason = next((reasons[each] for each in missing if each in reasons), None)
+        reason = next((reasons[name] for name in missing if name in reasons), None)
         lack = _Undeclared(reason or f"The adapter does not declare {missing[0]}.")
         lack.missing = missing
         return lack
@@ -219,10 +251,13 @@ class Judge:
     def wanted_feature(self, check: Check) -> Feature | None:
         """Return the feature that alone keeps the check from being judged, unless the adapter has ruled it out."""
         missing = set(self._undeclared_for(check, self.capabilities.features) or ())
-        feature = missing.pop() if len(missing) == 1 else None
+        if len(missing) != 1:
+            return None
+        feature = missing.pop()
         if not isinstance(feature, Feature) or feature in self.capabilities.reasons:
             return None
-        return feature if self._undeclared_for(check, self.capabilities.features | {feature}) is None else None
+        still_missing = self._undeclared_for(check, self.capabilities.features | {feature})
+        return feature if still_missing is None else None
 
     def _undeclared_for(self, check: Check, features: frozenset[Feature]) -> Sequence[str] | None:
         """Return what the check would still lack with these features, or `None` if it could be judged. Nothing runs."""
@@ -237,11 +272,12 @@ class Judge:
         return None
 
     def lacks(self, scenario: Scenario) -> list[str]:
+        """Return the features and hooks that the scenario needs and the adapter does not declare."""
         hooks = [moment.site for moment in scenario.moments() if not self.has(moment.site)]
         return sorted(scenario.needs() - self.capabilities.features) + hooks
 
     def attempt(self, scenario: Scenario) -> Ledger:
-        """The scenario's evidence, whether or not the trainer raised."""
+        """Return the scenario's evidence, whether or not the trainer raised."""
         if missing := self.lacks(scenario):
             raise self.unsupported(missing)
         key = (scenario.name, scenario)
@@ -260,29 +296,37 @@ class Judge:
         return self._under_conventions(evidence)
 
     def _under_conventions(self, ledger: Ledger) -> Ledger:
-        events, calls = ledger.events, ledger.scenario.calls
+        """Return the ledger as checks read it: with this judge's capabilities, and without what those excuse."""
+        events = ledger.events
         if self.capabilities.fit_hooks_around_evaluation and not ledger.scenario.profiled:
+            calls = ledger.scenario.calls
             events = [
-                each
-                for each in events
-                if calls[each.call].entry_point == "fit" or not each.name.endswith(conventions.FIT_HOOKS)
+                event
+                for event in events
+                if calls[event.call].entry_point == "fit" or not event.name.endswith(conventions.FIT_HOOKS)
             ]
         peers = list(map(self._under_conventions, ledger.peers))
         return replace(ledger, capabilities=self.capabilities, events=events, peers=peers)
 
     def run(self, scenario: Scenario) -> Ledger:
-        """The evidence of a scenario in which the trainer has no excuse to raise, but for a planted fault."""
+        """Return the scenario's evidence. Fail the check if the trainer raised in a call without a planted fault."""
         ledger = self.attempt(scenario)
-        for index, outcome in (each for rank in ledger.ranks() for each in rank.outcomes.items()):
-            if outcome.error and not scenario.calls[index].fault_at:
-                expected, cause = f"{scenario.calls[index].entry_point} to finish", "The trainer raised "
-                seen = outcome.error.rstrip(".")
-                raise Failure(expected, seen, scenario, cause=cause + outcome.error, traceback=outcome.traceback)
+        for rank in ledger.ranks():
+            for index, outcome in rank.outcomes.items():
+                call = scenario.calls[index]
+                if outcome.error and not call.fault_at:
+                    raise Failure(
+                        f"{call.entry_point} to finish",
+                        outcome.error.rstrip("."),
+                        scenario,
+                        cause=f"The trainer raised {outcome.error}",
+                        traceback=outcome.traceback,
+                    )
         return ledger
 
 
 def _refusal_of_unsized(ledger: Ledger) -> str | None:
-    """An error that asks for a length, before any step on a loader that has none."""
+    """Return the error with which a trainer asked for a length, before any step on a loader that has none."""
     for index, outcome in ledger.outcomes.items():
         call = ledger.scenario.calls[index]
         stages = [stage for stage in STAGES if not all(loader.sized for loader in call.loaders(stage))]
