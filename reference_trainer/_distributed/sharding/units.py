@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
+from reference_trainer._distributed.sharding.heap import Heap
 from reference_trainer._distributed.sharding.writes import Gathered
 from reference_trainer.profilers import Profiler
 from spec.profiling.phases import EXCHANGE_ROW, GATHER_ROW, GATHERED_ROW
@@ -36,6 +37,7 @@ class Units:
         self._kept_whole: set[Any] = set()
         """The units that a backward pass has made a graph of. Its own backward pass uses them without notice."""
         self._compares_values = False
+        self._heap = Heap(_gathered_on_host(self._units))
 
     def __len__(self) -> int:
         return len(self._units)
@@ -174,9 +176,12 @@ class Units:
             self._free(unit)
 
     def _free(self, unit: Any) -> None:
-        for parameter in self._gathered.get(unit, ()) if unit.is_unsharded else ():
+        was_whole = unit.is_unsharded
+        for parameter in self._gathered.get(unit, ()) if was_whole else ():
             parameter.keep_changes()
         type(unit)._to_sharded(unit)
+        if was_whole:
+            self._heap.note_freed(_gathered_on_host([unit]))
 
     def _after_backward(
         self, unit: Any, plain: Callable[[], None], exchange: Callable[[], None], fills_in: bool, *unused: Any
@@ -238,6 +243,11 @@ def _units_of(state: Any) -> list[Any]:
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
+
+
+def _gathered_on_host(units: Iterable[Any]) -> Iterator[Tensor]:
+    """Yield the sharded parameters of the units that compute on the CPU. An offloaded one is gathered on its GPU."""
+    return (record.sharded_param for unit in units if unit.device.type == "cpu" for record in unit.fsdp_params)
 
 
 def _pending(record: Any) -> Tensor | None:
