@@ -1,8 +1,7 @@
 """A sharded step on two ranks beside a hand-written FSDP2 loop's and Lightning's, and each rank's memory beside DDP's.
 
 Run it as `python -m tests.benchmarks.sharding`. Ranks wait for each other, so steps are timed by the wall clock. Each
-run is compared with the loops just before and after it. Memory is read from Linux's `/proc`. It includes the freed
-blocks that glibc keeps, unless `MALLOC_MMAP_THRESHOLD_=131072` is set.
+run is compared with the loops just before and after it. Memory is read from Linux's `/proc`.
 """
 
 import argparse
