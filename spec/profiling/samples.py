@@ -126,12 +126,14 @@ def _add(weights: dict[Sight, _Weight], sight: Sight, weight: _Weight) -> None:
 
 
 def _without_rare_parts(weights: Mapping[Sight, _Weight]) -> dict[Sight, _Weight]:
-    samples: Counter[Part | None] = Counter()
+    """Give a part's samples back to their span if they are few there, since one alone would take all of its time."""
+    samples: Counter[RowPath] = Counter()
     for sight, weight in weights.items():
-        samples[sight.part] += weight.samples
+        samples[sight.own_path] += weight.samples
     kept: dict[Sight, _Weight] = {}
     for sight, weight in weights.items():
-        _add(kept, sight if samples[sight.part] >= LEAST_SAMPLES else sight._replace(part=None), weight)
+        is_rare = samples[sight.own_path] < LEAST_SAMPLES
+        _add(kept, sight._replace(part=None) if is_rare else sight, weight)
     return kept
 
 

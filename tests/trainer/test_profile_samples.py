@@ -18,6 +18,7 @@ from spec.profiling.growth import History
 from spec.profiling.node import SoFar
 from spec.profiling.record import Growth, Spot
 from spec.profiling.rows import Row
+from spec.profiling.samples import LEAST_SAMPLES, Part, Samples, Sight
 from tests.programs import Regression, loader, trainer, with_hooks
 from tests.suite.commands import ENVIRONMENT
 
@@ -231,3 +232,16 @@ def test_a_damaged_spot_is_refused_with_its_place(damage):
     Path("saved.json").write_text(json.dumps(saved))
     with pytest.raises(ValueError, match=rf"damaged at `spots\.0\.{next(iter(damage))}`"):
         Profile.load("saved.json")
+
+
+@pytest.mark.parametrize(("seen_in_step", "has_row"), [(1, False), (LEAST_SAMPLES, True)])
+def test_a_few_samples_take_no_span_whole_however_common_their_work_is_elsewhere(seen_in_step, has_row):
+    part = Part("loading (sampled)", "fetch")
+    samples = Samples()
+    for path in [(FIT,)] * 10 + [STEP] * seen_in_step:
+        samples.add(Sight(path, part), seconds=0.01, now=0.0)
+    measured = [Row((FIT,), 1, 3.0, 1.0, 0.0, 0.0, {}), Row(STEP, 1, 2.0, 2.0, 0.0, 0.0, {})]
+    self_times = {row.path: row.self_time for row in samples.shares(measured, str).rows}
+    assert self_times[FIT, part.row] == pytest.approx(1)
+    assert ((*STEP, part.row) in self_times) == has_row
+    assert self_times[STEP] == pytest.approx(0 if has_row else 2)
