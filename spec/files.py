@@ -35,7 +35,6 @@ NESTING_LIMIT = 32
 WORD_LIMIT = 1000
 """The characters of a number or an unquoted key in TOML."""
 
-_ENCODINGS = ("utf-8", "windows-1252", "utf-16le", "utf-16be")
 _EMPTY = (b"", codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 # Closing quotes are optional and nothing backtracks, so damaged text is also scanned once.
 _JSON_STRING = r'"(?:[^"\\]++|\\.)*+"?'
@@ -58,13 +57,14 @@ def read_bytes(path: Path, mebibytes: int = JSON_LIMITS.mebibytes) -> bytes:
 
 
 def decode(raw: bytes, path: Path) -> str:
-    """Text as editors and shells save it: what its byte order mark says, else UTF-8, else Windows-1252."""
+    """Return the text of a user's file: Unicode, with or without a byte order mark, or Windows-1252."""
     from bs4.dammit import UnicodeDammit  # Here, because most programs read no file and the import is slow.
 
     if raw in _EMPTY:
         return ""
-    text = UnicodeDammit(raw, user_encodings=_ENCODINGS[:2])
-    if text.unicode_markup is None or text.original_encoding not in _ENCODINGS or text.contains_replacement_characters:
+    text = UnicodeDammit(raw, user_encodings=[json.detect_encoding(raw), "windows-1252"])
+    is_a_guess = not str(text.original_encoding).startswith(("utf-", "windows-1252"))
+    if text.unicode_markup is None or text.contains_replacement_characters or is_a_guess:
         raise FileError(f"{path} is not text. Save it as UTF-8.")
     return text.unicode_markup
 
@@ -85,7 +85,9 @@ def parse_json(text: str, path: Path, limits: Limits = JSON_LIMITS, *, unique_ke
 
 def parse_toml(text: str, path: Path, limits: Limits = TOML_LIMITS) -> dict[str, Any]:
     """The document in the text of `path`."""
-    import tomli  # Not `tomllib`, which refuses the TOML 1.1 escapes that tomlkit can write.
+    # Every TOML file is read here. tomlkit, which rewrites a file and keeps its comments, is about 50 times slower, and
+    # `tomllib` refuses the TOML 1.1 escapes that tomlkit can write.
+    import tomli
 
     bare = _without(_TOML_STRING_OR_COMMENT, text, path, limits)
     _check_counts(bare, path, limits, ",=.")

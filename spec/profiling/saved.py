@@ -7,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, BeforeValidator, Field, PlainValidator, ValidationError
 
 from spec import Phase
-from spec.files import FileError, Limits, parse_json, read_bytes, write_text
+from spec.files import FileError, Limits, decode, parse_json, read_bytes, write_text
 from spec.profiling.record import Clock, Growth, ProfileRecord, Spot, Stall
 from spec.profiling.rows import Row
 
@@ -168,7 +168,7 @@ def _read_json(path: Path) -> Any:
     if not raw.strip():
         raise ValueError(f"{path} is empty.")
     try:
-        return parse_json(raw.decode(json.detect_encoding(raw)), path, LIMITS)  # Also UTF-16 without its mark.
-    except (FileError, UnicodeError) as error:
+        return parse_json(decode(raw, path), path, LIMITS)
+    except FileError as error:
         cause = "is cut short or damaged" if KIND.encode() in raw else "is not a saved profile"
         raise ValueError(f"{path} {cause}: {error}") from None

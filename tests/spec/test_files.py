@@ -35,6 +35,12 @@ def test_even_the_shortest_text_reads_the_same_in_each_encoding(text, mark, enco
     assert not caplog.records
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_utf_16_needs_no_byte_order_mark(encoding):
+    FILE.write_text("a = 'Größe 名前'\n", encoding=encoding)
+    assert read_text(FILE) == "a = 'Größe 名前'\n"
+
+
 def test_bytes_of_no_supported_encoding_are_refused_not_guessed_at():
     FILE.write_bytes("、これは日本語の文章です。".encode("shift_jis") * 20)
     with pytest.raises(FileError, match="file is not text"):

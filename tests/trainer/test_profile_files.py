@@ -33,7 +33,7 @@ def record(monkeypatch):
     return run
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_a_saved_profile_reads_back_however_an_editor_saved_it(record, encoding):
     profile = record("new/run.json", [(FETCH, 1), (FETCH, 0.25), (FETCH, 0.5), ("naïve/名前 \udc80", 2)])
     path = Path("new/run.json")
