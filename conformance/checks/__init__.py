@@ -1,6 +1,10 @@
-"""Every check. The one with the id `<family>/<name>` is in the file `<family>.py`.
+"""Every check of `run`. The one with the id `<family>/<name>` is in the file `<family>.py`.
 
 A family's `checks()` yields its checks. If it has some for each custom hook, `custom_checks(hook)` yields those.
+
+Each file reads in the same order: its scenarios, then `checks()`, which gives each an id, a level and a reason, and
+then the functions that judge them. Such a function takes the `Judge` last, and calls its scenario `case`, since
+`scenario(...)` builds one. Those named `expect_...` are shared with other families, or with `explore`.
 """
 
 from functools import cache
@@ -19,7 +23,7 @@ FAMILIES = (
 
 @cache
 def all_checks(custom_hooks: tuple[Hook, ...] = ()) -> dict[str, Check]:
-    """The checks by id, family after family, and then those of each custom hook."""
+    """Return the checks by id, family after family, and then those of each custom hook."""
     families = [import_module(f"{__name__}.{name}") for name in FAMILIES]
     checks = [check for family in families for check in family.checks()]
     extensible = [family for family in families if hasattr(family, "custom_checks")]

@@ -19,6 +19,7 @@ from conformance.scenario.matrix import MATRIX, SIZED, VAL, evaluate, fit, from_
 from conformance.trace import Event
 from spec import Hook, Level, Site
 
+# The parameters whose values depend on where in the run the hook is called.
 _POSITIONAL = ("batch", "outputs", "batch_idx", "dataloader_idx", "epoch")
 _VARIED = from_matrix(
     "several_validation_loaders sanity_check validation_interval unsized limit_below manual validate_several",
@@ -27,6 +28,7 @@ _VARIED = from_matrix(
     "validate_several_unsized test_several_unsized predict_several_unsized predict_several_limit",
 )
 _STEPS = {"fit": "validation", "train": "sized", "test": "test_sized", "predict": "predict_sized"}
+# What the training step returns, and whether it optimizes by itself.
 _RETURNED: dict[str, tuple[Any, bool]] = {
     "tensor": ("tensor", False),
     "dict": ("dict", False),
@@ -45,12 +47,12 @@ def checks() -> Iterator[Check]:
     for site in USER_SITES:
         if site.hook.parameters:
             reason = "A hook's arguments have the values that its parameters promise, or it acts on the wrong thing."
-            yield Check(f"arguments/{site}", site.hook.level, reason, partial(_hook, site))
-    for name, each in _VARIED.items():
+            yield Check(f"arguments/{site}", site.hook.level, reason, partial(_hook_arguments, site))
+    for name, case in _VARIED.items():
         reason = "The batch, `batch_idx` and `dataloader_idx` agree in every hook, whatever the loaders and flags."
-        yield Check(f"arguments/positions.{name}", Level.MUST, reason, partial(expect_positions, each))
+        yield Check(f"arguments/positions.{name}", Level.MUST, reason, partial(expect_positions, case))
+    reason = "A step may leave out the parameters that it does not use, as much real code does."
     for name, matrix_name in _STEPS.items():
-        reason = "A step may leave out the parameters that it does not use, as much real code does."
         shortened = replace(MATRIX[matrix_name], steps="shortened")
         yield Check(f"arguments/shortened.{name}", Level.MUST, reason, partial(expect_planned_batches, shortened))
     reason = "A step that leaves out `batch_idx` is still called for each batch, and its gradients still accumulate."
@@ -60,23 +62,23 @@ def checks() -> Iterator[Check]:
     for name in ("sized", "accumulation"):
         opened = replace(MATRIX[name], steps="open")
         yield Check(f"arguments/open.{name}", Level.MUST, reason, partial(expect_weights_by_hand, opened))
+    reason = "A step behind a `functools.wraps` decorator gets the same arguments as a bare one."
     for name, matrix_name in {**_STEPS, "several": "test_several"}.items():
-        reason = "A step behind a `functools.wraps` decorator gets the same arguments as a bare one."
         decorated = replace(MATRIX[matrix_name], steps="decorated")
         yield Check(f"arguments/decorated.{name}", Level.MUST, reason, partial(expect_positions, decorated))
-    for each in (MATRIX["dataloader_iter"], replace(MATRIX["validation"], name="shortened", steps="shortened")):
-        decorated = replace(each, decorates_steps=True)
-        yield Check(f"arguments/decorated.{each.name}", Level.MUST, reason, partial(expect_planned_batches, decorated))
+    for case in (MATRIX["dataloader_iter"], replace(MATRIX["validation"], name="shortened", steps="shortened")):
+        decorated = replace(case, decorates_steps=True)
+        yield Check(f"arguments/decorated.{case.name}", Level.MUST, reason, partial(expect_planned_batches, decorated))
     reason = (
         "The hook after a training step gets what that returned, without its graph, or it is blind or leaks memory."
     )
     for name, (returned, manual) in _RETURNED.items():
-        each = replace(MATRIX["sized"], manual=manual, idioms=Idioms(step_returns=returned))
-        yield Check(f"arguments/outputs.{name}", Level.MUST, reason, partial(_outputs, each))
+        case = replace(MATRIX["sized"], manual=manual, idioms=Idioms(step_returns=returned))
+        yield Check(f"arguments/outputs.{name}", Level.MUST, reason, partial(_outputs, case))
     reason = "The hook after a step that takes `dataloader_iter` gets the batch that it took, or acts on another one."
     for name, call in _FROM_ITERATOR.items():
-        each = scenario(name, call, steps="dataloader_iter")
-        yield Check(f"arguments/dataloader_iter.{name}", Level.SHOULD, reason, partial(_after_own_fetch, each))
+        case = scenario(name, call, steps="dataloader_iter")
+        yield Check(f"arguments/dataloader_iter.{name}", Level.SHOULD, reason, partial(_after_own_fetch, case))
     reason = "A step that takes several batches gets each one once in an epoch, or data is repeated or left out."
     yield Check("arguments/dataloader_iter.two_batches", Level.MUST, reason, _two_batches)
 
@@ -87,12 +89,14 @@ def custom_checks(hook: Hook) -> Iterator[Check]:
         yield Check(f"arguments/{site}", hook.level, reason, partial(_custom, site))
 
 
-def _from_step(parameter: str, step: PlannedStep) -> Any:
+def _from_step(parameter: str, step: PlannedStep) -> object:
+    """Return what a parameter has to hold in a planned step. `batch` and `outputs` both name its batches."""
     values = {"batch_idx": step.batch_idx, "dataloader_idx": step.batches[0].loader, "epoch": step.epoch}
     return values.get(parameter, step.batches)
 
 
-def _from_call(parameter: str, entry: Event, ledger: Ledger) -> Any:
+def _from_call(parameter: str, entry: Event, ledger: Ledger) -> object:
+    """Return what a parameter has to hold wherever in the call its hook runs."""
     call = ledger.scenario.calls[entry.call]
     values = {
         "stage": call.entry_point,
@@ -105,7 +109,7 @@ def _from_call(parameter: str, entry: Event, ledger: Ledger) -> Any:
 
 
 def _reaching(site: Site, steps: list[PlannedStep]) -> list[PlannedStep]:
-    """The steps in which a hook runs: two of them run once in each accumulation window."""
+    """Return the steps in which a hook runs. Two hooks run only once in each accumulation window."""
     if site.hook.name == "optimizer_step":
         return [step for step in steps if step.updates]
     if site.hook.name == "optimizer_zero_grad":
@@ -113,7 +117,8 @@ def _reaching(site: Site, steps: list[PlannedStep]) -> list[PlannedStep]:
     return steps
 
 
-def _expect_positions(site: Site, ledger: Ledger) -> None:
+def _expect_hook_positions(site: Site, ledger: Ledger) -> None:
+    """Expect each call of one hook to get the batch, the indices and the epoch of its planned step."""
     entries = ledger.entries(site, call=0)
     for parameter in [name for name in _POSITIONAL if entries and name in entries[0]["arguments"]]:
         seen = [entry["arguments"][parameter] for entry in entries]
@@ -128,49 +133,56 @@ def _expect_positions(site: Site, ledger: Ledger) -> None:
         expect_sequence(f"{site} to get `{parameter}` as", expected, seen, ledger)
 
 
-def _hook(site: Site, judge: Judge) -> None:
+def _hook_arguments(site: Site, judge: Judge) -> None:
+    """Expect every argument of a hook to be right, in each run that reaches the hook."""
     ledgers = runs_of(judge, site)
     if not ledgers[0].entries(site)[0]["arguments"]:
         raise Unsupported(f"The trainer's {site} has none of the spec's parameters.")
     for ledger in ledgers:
-        _expect_positions(site, ledger)
+        _expect_hook_positions(site, ledger)
         for entry in ledger.entries(site):
             for parameter, seen in entry["arguments"].items():
                 expected = _from_call(parameter, entry, ledger)
                 if parameter in _POSITIONAL or (expected is None and parameter.startswith("gradient_clip")):
                     continue  # With clipping off, trainers spell "off" in different ways.
-                wanted, got = (
-                    (f"the run's own `{parameter}`", "another") if expected is True else (repr(expected), repr(seen))
-                )
+                if expected is True:
+                    wanted = f"the run's own `{parameter}`"
+                    got = "another"
+                else:
+                    wanted = repr(expected)
+                    got = repr(seen)
                 expect(seen == expected, f"{site} to get {wanted} for `{parameter}`", got, ledger)
 
 
-def expect_positions(scenario: Scenario, judge: Judge) -> None:
-    ledger = judge.run(scenario)
+def expect_positions(case: Scenario, judge: Judge) -> None:
+    """Expect every hook of the scenario to get the batch, the indices and the epoch of its planned step."""
+    ledger = judge.run(case)
     steps_of(ledger)
     for site in USER_SITES:
-        _expect_positions(site, ledger)
+        _expect_hook_positions(site, ledger)
 
 
-def _outputs(each: Scenario, judge: Judge) -> None:
-    expect_weights_by_hand(each, judge)
-    ledger = judge.run(each)
-    assert each.idioms is not None
-    others = {"note": 7.0} if each.idioms.step_returns == "dict" else {}
+def _outputs(case: Scenario, judge: Judge) -> None:
+    """Expect `on_train_batch_end` to get what the step returned, as a dict and without its graph."""
+    expect_weights_by_hand(case, judge)
+    ledger = judge.run(case)
+    assert case.idioms is not None
+    others = {"note": 7.0} if case.idioms.step_returns == "dict" else {}
     expected = [{"loss": loss, **others} for loss in readings(ledger, "returned loss")]
-    if each.idioms.step_returns == "nothing":
+    if case.idioms.step_returns == "nothing":
         expected = [{} for _ in expected]
     expect(expected, "training steps", "none", ledger)
     expect_sequence("`on_train_batch_end` to get", expected, readings(ledger, "outputs"), ledger)
     expect(not any(readings(ledger, "outputs have a graph")), "outputs without a graph", "one that has it", ledger)
 
 
-def _after_own_fetch(each: Scenario, judge: Judge) -> None:
-    error = judge.attempt(each).outcomes[0].error or ""
-    if "several" in each.name and "loaders" in error:
+def _after_own_fetch(case: Scenario, judge: Judge) -> None:
+    """Expect the hook after a step that takes `dataloader_iter` to get the batch that the step drew."""
+    error = judge.attempt(case).outcomes[0].error or ""
+    if "several" in case.name and "loaders" in error:
         raise Unsupported(f"The trainer refuses such a step for several loaders: {error}")
-    expect_planned_batches(each, judge)
-    ledger = judge.run(each)
+    expect_planned_batches(case, judge)
+    ledger = judge.run(case)
     stage = plan(ledger).steps[0].stage
     ends = [entry["arguments"] for entry in ledger.entries(f"callback.on_{stage}_batch_end")]
     expected = [(step.batches, step.batch_idx, step.batches[0].loader) for step in plan(ledger).steps]
@@ -179,6 +191,7 @@ def _after_own_fetch(each: Scenario, judge: Judge) -> None:
 
 
 def _two_batches(judge: Judge) -> None:
+    """Expect steps that draw two batches at a time to see each batch once in each epoch."""
     ledger = judge.run(scenario("two_batches", fit(SIZED), steps="dataloader_iter", idioms=Idioms(takes_two=True)))
     pairs = zip((step["batches"] for step in steps_of(ledger)), readings(ledger, "second batch"), strict=True)
     seen = [batch.number for first, second in pairs for batch in (*first, *second)]
@@ -186,6 +199,7 @@ def _two_batches(judge: Judge) -> None:
 
 
 def _custom(site: Site, judge: Judge) -> None:
+    """Expect a custom hook to get the arguments that the step passed."""
     judge.require_feature(Feature.CUSTOM_HOOKS)  # Otherwise only the trainer knows what it passes.
     (ledger,) = runs_of(judge, site)
     seen = [entry["arguments"] for entry in ledger.entries(site)]
