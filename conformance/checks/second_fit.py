@@ -22,6 +22,7 @@ from conformance.trace import Event, Kind
 from spec import Level
 
 _ABOUT_THE_END = "epoch|step|iteration|finish|complete|already|left|remain|nothing|done|reached|trained|once|again"
+# An error that Python raises for a bug is no refusal, whatever its words.
 _REFUSAL = re.compile(rf"(?!Type|Key|Index|Attribute|Name|Unbound)\w+: .*(?<![a-z])({_ABOUT_THE_END})", re.IGNORECASE)
 
 
@@ -41,13 +42,14 @@ def checks() -> Iterator[Check]:
 
 
 def is_refusal(error: str | None) -> bool:
-    """Whether the error says that nothing is left to train."""
+    """Return whether the error says that nothing is left to train."""
     return bool(_REFUSAL.match(error or ""))
 
 
 def _twice(name: str, call: Call, judge: Judge, **options: Any) -> tuple[Ledger, list[Event]]:
-    """The run, and the training steps of its second call."""
+    """Make the call twice on one trainer. Return the ledger, and the training steps of the second call."""
     ledger = judge.attempt(scenario(f"second_fit_{name}", call, again(call), **options))
+    # Any error but a refusal to train further fails the check, which `judge.run` sees to.
     if ledger.call == 0 or not is_refusal(ledger.outcomes[1].error):
         judge.run(ledger.scenario)
     steps_of(ledger, "train")
@@ -55,7 +57,7 @@ def _twice(name: str, call: Call, judge: Judge, **options: Any) -> tuple[Ledger,
 
 
 def starts_anew(judge: Judge) -> bool:
-    """Whether the trainer's second fit is a whole run again."""
+    """Return whether the trainer's second fit is a whole run again."""
     with suppress(Unsupported):
         ledger, second = _twice("plain", fit(SIZED), judge)
         return len(second) == len(ledger.select(Kind.STEP, "train", 0))
@@ -63,6 +65,7 @@ def starts_anew(judge: Judge) -> bool:
 
 
 def _batches(judge: Judge) -> None:
+    """Expect a second fit that trains at all to take the batches of the first."""
     ledger, second = _twice("plain", fit(SIZED), judge)
     if second:
         first = [step["batches"] for step in ledger.select(Kind.STEP, "train", 0)]
@@ -70,6 +73,7 @@ def _batches(judge: Judge) -> None:
 
 
 def _schedule(judge: Judge, *, by_epoch: bool) -> None:
+    """Expect a second fit's rates to be the first one's, or to go on from where those ended."""
     call = fit(SIZED)
     ledger, second = _twice("scheduled", call, judge, scheduler="epoch" if by_epoch else "step")
     first = ledger.select(Kind.STEP, "train", 0)
@@ -84,10 +88,12 @@ def _schedule(judge: Judge, *, by_epoch: bool) -> None:
 
 
 def _window(judge: Judge) -> None:
+    """Expect a second fit's first update to be that of a new window, or to close the one that was left open."""
     ledger, second = _twice("accumulated", fit(SIZED, max_epochs=1, accumulate_grad_batches=2), judge)
     if not second:
         return
-    first, start = ledger.select(Kind.STEP, "train", 0), second[0]["weights"]
+    first = ledger.select(Kind.STEP, "train", 0)
+    start = second[0]["weights"]
     # The velocity is the first fit's last move. That fit ends with one batch, whose window may have stayed open.
     is_open = start == first[-1]["weights"]
     earlier = first[0 if is_open else -1]["weights"]
@@ -96,7 +102,7 @@ def _window(judge: Judge) -> None:
 
 
 def _expect_first_update(windows: list[tuple[int, ...]], velocity: list[float], ledger: Ledger) -> None:
-    """The second fit's first update is that of one of the windows, with the first fit's velocity or with none."""
+    """Expect the second fit's first update to be that of one of the windows, with this velocity or with none."""
     start, *later = (step["weights"] for step in ledger.select(Kind.STEP, "train", 1))
     sound = []
     for numbers, kept in product(windows, (velocity, [0.0, 0.0])):
@@ -106,11 +112,19 @@ def _expect_first_update(windows: list[tuple[int, ...]], velocity: list[float], 
     seen = next((weights for weights in later if weights != start), start)
     rounded = [round(weight, 4) for weight in sound[0]]
     expected = f"the second fit's first update to be that of the batches {list(windows[0])}, such as {rounded}"
-    expect(any(math.dist(each, seen) < 1e-4 for each in sound), expected, [round(each, 4) for each in seen], ledger)
+    expect(
+        any(math.dist(weights, seen) < 1e-4 for weights in sound),
+        expected,
+        [round(weight, 4) for weight in seen],
+        ledger,
+    )
 
 
 def _after_fault(window: int, judge: Judge) -> None:
-    """The first fit fails with the gradient of its first batch in place, before any update."""
+    """Expect a fit after a failed one to train, and no stale gradient to spoil its first update.
+
+    The first fit fails with the gradient of its first batch in place, before any update.
+    """
     before_update = ("callback.on_after_backward", "callback.on_before_optimizer_step")
     moment = Moment(next(filter(judge.has, before_update), before_update[0]))
     call = fit(Loader(4), accumulate_grad_batches=window)
@@ -127,9 +141,11 @@ def _after_fault(window: int, judge: Judge) -> None:
 
 
 def _after_resume(judge: Judge) -> None:
+    """Expect a second fit to take as many steps after a resumed fit as after a plain one."""
     call = fit(SIZED)
     plain = len(_twice("plain", call, judge)[1])
-    saving, resuming = replace(call, save_at=Moment("callback.on_train_epoch_end")), replace(call, resume=True)
+    saving = replace(call, save_at=Moment("callback.on_train_epoch_end"))
+    resuming = replace(call, resume=True)
     ledger = judge.attempt(scenario("second_fit_after_resuming", saving, resuming, again(call)))
     if ledger.call < 2 or not is_refusal(ledger.outcomes[2].error):
         judge.run(ledger.scenario)

@@ -17,7 +17,8 @@ from conformance.trace import Kind
 from spec import Level
 
 _BATCHES = 2
-_ONE, _TWO = Loader(1), Loader(_BATCHES)
+_ONE = Loader(1)
+_TWO = Loader(_BATCHES)
 _EPOCH = fit(_TWO, max_epochs=1)
 _TEST = evaluate("test", _ONE)
 _SAVING = replace(fit(_TWO, max_epochs=3), save_at=Moment("callback.on_train_epoch_end", 1))
@@ -34,22 +35,23 @@ _EXCEPTIONS = (
 )
 
 
-def _whole(name: str, *calls: Call, **options: Any) -> Scenario:
+def _with_state(name: str, *calls: Call, **options: Any) -> Scenario:
+    """Build a scenario in which the whole state is read at each step and after each call."""
     return scenario(name, *calls, **{"backbone": Backbone(), **options})
 
 
 _RESUMED = (
-    _whole("plain", _SAVING, _RESUMING),
-    _whole("adam", _SAVING, _RESUMING, backbone=Backbone("adam")),
-    _whole("groups", _SAVING, _RESUMING, backbone=Backbone("groups")),
-    _whole("schedule", _SAVING, _RESUMING, scheduler="step"),
-    _whole("frozen", _SAVING, _RESUMING, backbone=Backbone(frozen=True)),
-    _whole("by_attribute", _SAVING, replace(_RESUMING, named_by="attribute")),
-    _whole("by_argument", _SAVING, replace(_RESUMING, named_by="both")),
-    _whole("by_number", _SAVING, replace(_RESUMING, named_by="number")),
+    _with_state("plain", _SAVING, _RESUMING),
+    _with_state("adam", _SAVING, _RESUMING, backbone=Backbone("adam")),
+    _with_state("groups", _SAVING, _RESUMING, backbone=Backbone("groups")),
+    _with_state("schedule", _SAVING, _RESUMING, scheduler="step"),
+    _with_state("frozen", _SAVING, _RESUMING, backbone=Backbone(frozen=True)),
+    _with_state("by_attribute", _SAVING, replace(_RESUMING, named_by="attribute")),
+    _with_state("by_argument", _SAVING, replace(_RESUMING, named_by="both")),
+    _with_state("by_number", _SAVING, replace(_RESUMING, named_by="number")),
 )
 _THAWING = replace(_SAVING, thaw_at=Moment("module.training_step", 2))
-_THAWED = _whole("thawed_by_hook", _THAWING, _RESUMING, backbone=Backbone(frozen=True))
+_THAWED = _with_state("thawed_by_hook", _THAWING, _RESUMING, backbone=Backbone(frozen=True))
 
 _PRUNING = {"pruning_fn": "l1_unstructured", "parameters_to_prune": "weight", "apply_pruning": InEpochs((0,))}
 _STOCHASTIC = {"swa_lrs": 0.01, "annealing_epochs": 3}
@@ -73,8 +75,8 @@ _STYLES: tuple[Any, ...] = ("arguments", "named", "ignoring", "keywords", "dict"
 
 def checks() -> Iterator[Check]:
     reason = "A resumed run has the whole state of the uninterrupted one at every step, or it trains another model."
-    for each in _RESUMED:
-        yield Check(f"state/resumed.{each.name}", Level.MUST, reason, partial(_resumed, each))
+    for case in _RESUMED:
+        yield Check(f"state/resumed.{case.name}", Level.MUST, reason, partial(_resumed, case))
     reason = "A part that a hook has thawed is still trainable after resuming, or it silently stops learning."
     yield Check("state/resumed.thawed_by_hook", Level.SHOULD, reason, partial(_resumed, _THAWED))
     reason = "The trainer's own callbacks go on after a crash as they would have without it, or their work is undone."
@@ -85,24 +87,25 @@ def checks() -> Iterator[Check]:
         yield Check(f"state/after_exception.{name}", Level.MUST, reason, partial(_after_exception, way))
     reason = "An evaluation of a checkpoint has all of its weights and buffers, or the scores are another model's."
     for stage, entry_point in ENTRY_POINTS.items():
-        each = _whole(entry_point, _EPOCH, SAVE, replace(evaluate(stage, _ONE), resume=True))
-        yield Check(f"state/loaded.{entry_point}", Level.MUST, reason, partial(_loaded, each, stage))
-    each = _whole("weights_only", _EPOCH, replace(SAVE, weights_only=True), replace(_TEST, resume=True))
-    yield Check("state/loaded.weights_only", Level.MUST, reason, partial(_loaded, each, "test"))
+        case = _with_state(entry_point, _EPOCH, SAVE, replace(evaluate(stage, _ONE), resume=True))
+        yield Check(f"state/loaded.{entry_point}", Level.MUST, reason, partial(_loaded, case, stage))
+    case = _with_state("weights_only", _EPOCH, replace(SAVE, weights_only=True), replace(_TEST, resume=True))
+    yield Check("state/loaded.weights_only", Level.MUST, reason, partial(_loaded, case, "test"))
     for name in ("best", "last", "implied"):
         yield Check(f"state/loaded.{name}", Level.MUST, reason, partial(_loaded_by_name, name))
     reason = "The best file holds all the weights and buffers that were scored, or it is not the model that won."
     for name, settings in (("whole", Checkpointing()), ("weights_only", Checkpointing(save_weights_only=True))):
-        each = _whole(f"file_{name}", _VALIDATED, checkpointing=settings)
-        yield Check(f"state/best_file.{name}", Level.MUST, reason, partial(expect_best_file, each))
+        case = _with_state(f"file_{name}", _VALIDATED, checkpointing=settings)
+        yield Check(f"state/best_file.{name}", Level.MUST, reason, partial(expect_best_file, case))
     yield from _rebuilding_checks()
 
 
 def _rebuilding_checks() -> Iterator[Check]:
+    """Yield the checks of hyperparameters, and of what is built from a checkpoint."""
     reason = "A module that is built from a checkpoint has its hyperparameters, weights and buffers, or it is another."
     rebuilt = replace(_TEST, rebuilt="plain")
-    scenarios = [_whole(style, _EPOCH, SAVE, rebuilt, hyperparameters=style) for style in _STYLES]
-    plain = partial(_whole, hyperparameters="arguments")
+    scenarios = [_with_state(style, _EPOCH, SAVE, rebuilt, hyperparameters=style) for style in _STYLES]
+    plain = partial(_with_state, hyperparameters="arguments")
     scenarios += [
         plain("weights_only", _EPOCH, replace(SAVE, weights_only=True), rebuilt),
         plain("overridden", _EPOCH, SAVE, replace(_TEST, rebuilt="overridden")),
@@ -111,39 +114,46 @@ def _rebuilding_checks() -> Iterator[Check]:
         plain("edited_file", _EPOCH, SAVE, replace(_TEST, rebuilt="edited file")),
         plain("edited_table", _EPOCH, SAVE, replace(_TEST, rebuilt="edited table")),
     ]
-    for each in scenarios:
-        yield Check(f"state/rebuilt.{each.name}", Level.MUST, reason, partial(_rebuilt, each))
+    for case in scenarios:
+        yield Check(f"state/rebuilt.{case.name}", Level.MUST, reason, partial(_rebuilt, case))
     reason = "Hyperparameters come back from the trainer's own CSV file as they were, or the module gets other values."
-    each = plain("table", _EPOCH, SAVE, replace(_TEST, rebuilt="table"))
-    yield Check("state/rebuilt.table", Level.SHOULD, reason, partial(_rebuilt, each))
-    each = plain("datamodule", _EPOCH, SAVE, rebuilt, provider="datamodule", logger=True)
+    case = plain("table", _EPOCH, SAVE, replace(_TEST, rebuilt="table"))
+    yield Check("state/rebuilt.table", Level.SHOULD, reason, partial(_rebuilt, case))
+    case = plain("datamodule", _EPOCH, SAVE, rebuilt, provider="datamodule", logger=True)
     reason = "A datamodule that is built from a checkpoint has its hyperparameters and its state, or the data differs."
-    yield Check("state/rebuilt.datamodule", Level.MUST, reason, partial(_rebuilt_datamodule, each))
+    yield Check("state/rebuilt.datamodule", Level.MUST, reason, partial(_rebuilt_datamodule, case))
     reason = (
         "A logger gets the hyperparameters of the module and the datamodule, or the run cannot be told from others."
     )
-    each = plain("logged", _EPOCH, provider="datamodule", logger=True)
-    yield Check("state/logged_hyperparameters", Level.MUST, reason, partial(_logged, each))
+    case = plain("logged", _EPOCH, provider="datamodule", logger=True)
+    yield Check("state/logged_hyperparameters", Level.MUST, reason, partial(_logged, case))
 
 
 def _expect_course(expected: list[State], seen: list[State], ledger: Ledger) -> None:
+    """Expect the resumed run to go through these states, and no others."""
     steps = len(expected) - 1
-    for number, (one, other) in enumerate(zip(expected, seen, strict=False), start=1):
+    for number, (expected_state, seen_state) in enumerate(zip(expected, seen, strict=False), start=1):
         when = "its end" if number > steps else f"step {number}"
         expect_state(
-            f"the resumed run to have the uninterrupted one's state at {when}", one, other, ledger, _EXCEPTIONS
+            f"the resumed run to have the uninterrupted one's state at {when}",
+            expected_state,
+            seen_state,
+            ledger,
+            _EXCEPTIONS,
         )
     expect(len(seen) == len(expected), f"{steps} steps after resuming", len(seen) - 1, ledger)
 
 
-def _resumed(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
-    if each.calls[0].thaw_at:
+def _resumed(case: Scenario, judge: Judge) -> None:
+    """Expect the resumed run to have the uninterrupted one's states from the second epoch on."""
+    ledger = judge.run(case)
+    if case.calls[0].thaw_at:
         require_suites_optimizer(ledger)
     _expect_course(course(ledger, 0)[_BATCHES:], course(ledger, 1), ledger)
 
 
 def _restarted(name: str, callback: BuiltIn, judge: Judge) -> None:
+    """Expect a job with this callback to go on, after a crash, through the states of one that had none."""
     options = {
         "built_ins": (callback,),
         "backbone": Backbone(trainable_only=True),
@@ -153,9 +163,11 @@ def _restarted(name: str, callback: BuiltIn, judge: Judge) -> None:
         options |= {"checkpointing": Checkpointing(save_top_k=-1, save_last=True), "early_stop": EarlyStop(patience=4)}
     if name.endswith("scheduled"):
         options |= {"scheduler": "epoch"}
-    whole = judge.run(_whole(name, _VALIDATED, **options))
+    whole = judge.run(_with_state(name, _VALIDATED, **options))
     crashing = replace(_VALIDATED, fault_at=Moment("module.training_step", 3 * _BATCHES + 1))
-    ledger = judge.run(_whole(name, crashing, replace(_VALIDATED, resume_from="last", despite_error=True), **options))
+    ledger = judge.run(
+        _with_state(name, crashing, replace(_VALIDATED, resume_from="last", despite_error=True), **options)
+    )
     expected = course(whole)[3 * _BATCHES :]
     if name.endswith("scheduled"):  # Averaging has retired the module's scheduler. Its own shows in the rates.
         expected = [only(state, [part for part in state if part != "schedule"]) for state in expected]
@@ -163,82 +175,104 @@ def _restarted(name: str, callback: BuiltIn, judge: Judge) -> None:
 
 
 def _after_exception(way: Any, judge: Judge) -> None:
-    """Which batch comes next is for `resume` to judge."""
+    """Expect the restarted job's first step to have the state that the exception left.
+
+    Which batch comes next is for `resume` to judge.
+    """
     crashing = replace(fit(_TWO, max_epochs=3), fault_at=Moment("module.training_step", 4))
     restart = replace(_RESUMING, despite_error=True, named_by=way)
-    ledger = judge.run(_whole("after_exception", crashing, restart, built_ins=(built_in("OnExceptionCheckpoint"),)))
+    ledger = judge.run(
+        _with_state("after_exception", crashing, restart, built_ins=(built_in("OnExceptionCheckpoint"),))
+    )
     first = states_of(ledger, call=1)[0]
     expect_state("the state that the exception left", left_by(ledger), first, ledger, _EXCEPTIONS)
 
 
-def _loaded(each: Scenario, stage: str, judge: Judge) -> None:
-    _expect_loaded(judge.run(each), stage)
+def _loaded(case: Scenario, stage: str, judge: Judge) -> None:
+    """Run the scenario, and expect its evaluation to use the saved model."""
+    _expect_loaded(judge.run(case), stage)
 
 
 def _expect_loaded(ledger: Ledger, stage: str) -> None:
+    """Expect the third call's first step to have the weights and buffers that the first call left."""
     expect_state("the model that was saved", only(left_by(ledger)), states_of(ledger, stage, 2)[0], ledger)
 
 
 def scored_states(ledger: Ledger) -> list[State]:
-    """The model at each validation of the first call, from the lowest score to the highest."""
+    """Return the model at each validation of the first call, from the lowest score to the highest."""
     return sorted(map(only, states_of(ledger, "val")), key=lambda state: score(int(state["buffers"]["updates"][0])))
 
 
 def _loaded_by_name(name: Any, judge: Judge) -> None:
-    """Every validation leaves a file, so that the last is not in doubt."""
+    """Expect a test of the `best` or the `last` checkpoint to use that model. An `implied` one is the best.
+
+    Every validation leaves a file, so that the last is not in doubt.
+    """
     if name == "last":
         judge.require_feature(Feature.FOUND_CHECKPOINTS)
-    evaluation = replace(again(_TEST), resets_weights=True)
-    evaluation = replace(evaluation, named_by="nothing") if name == "implied" else replace(evaluation, resume_from=name)
-    ledger = judge.run(_whole(name, _VALIDATED, evaluation, checkpointing=Checkpointing(save_top_k=-1, save_last=True)))
-    expected = only(left_by(ledger)) if name == "last" else scored_states(ledger)[0]
-    what = f"the {'last' if name == 'last' else 'best'} model"
+    test = replace(again(_TEST), resets_weights=True)
+    evaluation = replace(test, named_by="nothing") if name == "implied" else replace(test, resume_from=name)
+    ledger = judge.run(
+        _with_state(name, _VALIDATED, evaluation, checkpointing=Checkpointing(save_top_k=-1, save_last=True))
+    )
+    if name == "last":
+        what = "the last model"
+        expected = only(left_by(ledger))
+    else:
+        what = "the best model"
+        expected = scored_states(ledger)[0]
     expect_state(what, expected, states_of(ledger, "test", 1)[0], ledger)
 
 
 def saved_model(ledger: Ledger, which: str, like: State) -> State:
-    """What the `best` or the `last` file holds under the names of `like`. A trainer may put anything before them."""
+    """Return what the `best` or the `last` file holds under the names of `like`."""
     files = ledger.select(Kind.FILES)[-1]
     saved = files["models"].get(files[which])
     expect(saved, f"a {which} checkpoint", "none", ledger)
+    # A trainer may put anything before a name. The shortest key that ends with it comes last, and so wins.
     keys = sorted(saved, key=len, reverse=True)
     return {part: {name: saved[key] for name in like[part] for key in keys if key.endswith(name)} for part in like}
 
 
-def expect_best_file(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def expect_best_file(case: Scenario, judge: Judge) -> None:
+    """Expect the best file to hold the weights and buffers of the validation that scored best."""
+    ledger = judge.run(case)
     best = scored_states(ledger)[0]
     expect_state("the best file to hold the model that scored best", best, saved_model(ledger, "best", best), ledger)
 
 
 def _expect_reading(ledger: Ledger, name: str, call: int, expected: dict[str, Any], *, exactly: bool = True) -> None:
+    """Expect the call's latest reading of that name to have these entries and, if `exactly`, no others."""
     readings = ledger.select(Kind.READING, name, call)
     seen = readings[-1]["value"] if readings else {}
     shown = [(key, seen[key]) for key in sorted(seen) if exactly or key in expected]
     expect_sequence(f"the {name}", sorted(expected.items()), shown, ledger)
 
 
-def _rebuilt(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def _rebuilt(case: Scenario, judge: Judge) -> None:
+    """Expect a module from a checkpoint to have the saved model, and the saved or overriding hyperparameters."""
+    ledger = judge.run(case)
     _expect_loaded(ledger, "test")
-    names = _SAVED_NAMES.get(each.name, HYPERPARAMETERS)
+    names = _SAVED_NAMES.get(case.name, HYPERPARAMETERS)
     saved = {name: HYPERPARAMETERS[name] for name in names}
     _expect_reading(ledger, "module hyperparameters", 0, saved)
-    if each.calls[-1].rebuilt in ("overridden", "table"):
+    if case.calls[-1].rebuilt in ("overridden", "table"):
         saved |= OVERRIDDEN
-    elif each.calls[-1].rebuilt in ("edited file", "edited table"):
+    elif case.calls[-1].rebuilt in ("edited file", "edited table"):
         saved = EDITED
     _expect_reading(ledger, "module arguments", 2, saved, exactly=False)
     _expect_reading(ledger, "module hyperparameters", 2, saved)
 
 
-def _rebuilt_datamodule(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def _rebuilt_datamodule(case: Scenario, judge: Judge) -> None:
+    """Expect a datamodule from a checkpoint to get its saved arguments and its state."""
+    ledger = judge.run(case)
     _expect_loaded(ledger, "test")
     _expect_reading(ledger, "datamodule arguments", 2, DATA_HYPERPARAMETERS)
     states = [entry["arguments"]["state_dict"] for entry in ledger.entries("datamodule.load_state_dict", 2)]
     expect_sequence("the datamodule to load the state of", ["datamodule0"], states, ledger)
 
 
-def _logged(each: Scenario, judge: Judge) -> None:
-    _expect_reading(judge.run(each), "logged hyperparameters", 0, HYPERPARAMETERS | DATA_HYPERPARAMETERS)
+def _logged(case: Scenario, judge: Judge) -> None:
+    """Expect the logger to get the hyperparameters of the module and the datamodule together."""
+    _expect_reading(judge.run(case), "logged hyperparameters", 0, HYPERPARAMETERS | DATA_HYPERPARAMETERS)
