@@ -15,8 +15,9 @@ from conformance.trace import Event, Kind
 from spec import Level
 
 
-def _monitored(each: Scenario) -> Scenario:
-    return replace(each, device_stats=True, logger=True)
+def _monitored(case: Scenario) -> Scenario:
+    """Return the scenario with the trainer's device monitor on, and a logger for it."""
+    return replace(case, device_stats=True, logger=True)
 
 
 _STAGES = {"train": "sized", "val": "validate_sized", "test": "test_sized"}
@@ -31,29 +32,31 @@ def checks() -> Iterator[Check]:
         reason = "What is measured of a device reaches the logger unchanged, as finite numbers, or its curves mislead."
         level = Level.MUST if stage == "train" else Level.SHOULD
         yield Check(f"devices/values.{stage}", level, reason, partial(_values, _monitored(MATRIX[name])))
-    for each in map(_monitored, _SPARSE):
+    for case in map(_monitored, _SPARSE):
         reason = "Device stats are logged at just the steps that other values are, or their curves do not line up."
-        yield Check(f"devices/steps.{each.name}", Level.MUST, reason, partial(_steps, each))
+        yield Check(f"devices/steps.{case.name}", Level.MUST, reason, partial(_steps, case))
         reason = "A device is asked only for stats that get logged, since asking can stall it."
-        yield Check(f"devices/sampling.{each.name}", Level.SHOULD, reason, partial(_sampling, each))
+        yield Check(f"devices/sampling.{case.name}", Level.SHOULD, reason, partial(_sampling, case))
     reason = "Watching a device leaves training as it was, or a run cannot be repeated without the monitor."
     yield Check("devices/weights", Level.MUST, reason, partial(_weights, _monitored(MATRIX["accumulation"])))
 
 
 def _samples(ledger: Ledger) -> list[Event]:
-    samples = [each for each in ledger.select(Kind.SAMPLE) if each["stats"]]
+    """Return the measurements of the device. Fail if there are none."""
+    samples = [sample for sample in ledger.select(Kind.SAMPLE) if sample["stats"]]
     expect(samples, "the device to be measured", "it never was", ledger)
     return samples
 
 
 def _rows(ledger: Ledger) -> list[Event]:
-    """The logger's rows of device stats. A trainer may put a prefix before each key."""
+    """Return the logger's rows of device stats. A trainer may put a prefix before each key."""
     keys = tuple(_samples(ledger)[0]["stats"])
     return [row for row in ledger.select(Kind.ROW) if any(name.endswith(keys) for name in row["metrics"])]
 
 
-def _values(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def _values(case: Scenario, judge: Judge) -> None:
+    """Expect each row to hold the latest measurement, unchanged and finite."""
+    ledger = judge.run(case)
     rows = _rows(ledger)
     expect(rows, "device stats at the logger", "none", ledger)
     for row in rows:
@@ -65,18 +68,23 @@ def _values(each: Scenario, judge: Judge) -> None:
             expect(is_same and math.isfinite(measured), f"`{key}` as it was just measured", "something else", ledger)
 
 
-def _steps(each: Scenario, judge: Judge) -> None:
-    ledger, every = judge.run(each), each.calls[0].settings.log_every_n_steps
+def _steps(case: Scenario, judge: Judge) -> None:
+    """Expect device stats at just the steps that `log_every_n_steps` makes due."""
+    ledger = judge.run(case)
+    every = case.calls[0].settings.log_every_n_steps
     due = [step.global_step for step in plan(ledger).steps if step.updates and (step.global_step + 1) % every == 0]
     expect_sequence("device stats at the steps", due, list(dict.fromkeys(row["step"] for row in _rows(ledger))), ledger)
 
 
-def _sampling(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
-    samples, rows = len(_samples(ledger)), len(_rows(ledger))
+def _sampling(case: Scenario, judge: Judge) -> None:
+    """Expect as many measurements as there are rows of them."""
+    ledger = judge.run(case)
+    samples = len(_samples(ledger))
+    rows = len(_rows(ledger))
     expect(samples == rows, f"{rows} measurements, one for each row that is logged", samples, ledger)
 
 
-def _weights(each: Scenario, judge: Judge) -> None:
-    _samples(judge.run(each))
-    expect_weights_by_hand(each, judge)
+def _weights(case: Scenario, judge: Judge) -> None:
+    """Expect a run whose device is measured to train as the hand calculation does."""
+    _samples(judge.run(case))
+    expect_weights_by_hand(case, judge)

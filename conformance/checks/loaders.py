@@ -65,30 +65,30 @@ def checks() -> Iterator[Check]:
     for name, loader in _CLASSES.items():
         predicting = scenario(f"predict_{name}", evaluate("predict", loader), provider="module")
         sharded = scenario(f"ranks_{name}", fit(loader, max_epochs=1), provider="datamodule", ranks=2)
-        for where, each in (("predict", predicting), ("ranks", sharded)):
-            yield Check(f"loaders/own_class.{name}.{where}", Level.MUST, reason, partial(_own_class, each))
+        for where, case in (("predict", predicting), ("ranks", sharded)):
+            yield Check(f"loaders/own_class.{name}.{where}", Level.MUST, reason, partial(_own_class, case))
     for name in ("own_names", "array", "nested", "sampler"):
-        each = scenario(f"given_{name}", evaluate("predict", _CLASSES[name]))
-        yield Check(f"loaders/own_class.{name}.argument", Level.MUST, reason, partial(_given_class, each))
+        case = scenario(f"given_{name}", evaluate("predict", _CLASSES[name]))
+        yield Check(f"loaders/own_class.{name}.argument", Level.MUST, reason, partial(_given_class, case))
     reason = "Sharding keeps the order that a loader's own sampler gives, or a curriculum or a bucketing is undone."
     for stage in ("train", "val"):
         yield Check(f"loaders/order.{stage}", Level.SHOULD, reason, partial(_order_on_ranks, stage))
-    for each in _SHUFFLING:
-        yield Check(f"loaders/shuffled.{each.name}", Level.MUST, SHUFFLED, partial(expect_shuffled, each))
-    for each in _OVERFITTING:
-        yield Check(f"loaders/overfit.{each.name}", Level.MUST, OVERFIT, partial(expect_same_batches, each))
+    for case in _SHUFFLING:
+        yield Check(f"loaders/shuffled.{case.name}", Level.MUST, SHUFFLED, partial(expect_shuffled, case))
+    for case in _OVERFITTING:
+        yield Check(f"loaders/overfit.{case.name}", Level.MUST, OVERFIT, partial(expect_same_batches, case))
     reason = "A sampler is told the epoch before workers draw from it, or an epoch repeats another's order."
-    for each in _TOLD:
-        yield Check(f"loaders/epoch.{each.name}", Level.MUST, reason, partial(_epochs, each))
+    for case in _TOLD:
+        yield Check(f"loaders/epoch.{case.name}", Level.MUST, reason, partial(_epochs, case))
     reason = "Combined loaders give the batches that their mode calls for, or data is left out or counted twice."
-    for each in _combinations():
-        yield Check(f"loaders/combined.{each.name}", Level.MUST, reason, partial(expect_planned_batches, each))
+    for case in _combinations():
+        yield Check(f"loaders/combined.{case.name}", Level.MUST, reason, partial(expect_planned_batches, case))
     reason = "The steps over combined loaders are numbered as over one, or hooks take one batch for another."
-    for each in _combinations():
-        yield Check(f"loaders/numbered.{each.name}", Level.MUST, reason, partial(_numbered, each))
+    for case in _combinations():
+        yield Check(f"loaders/numbered.{case.name}", Level.MUST, reason, partial(_numbered, case))
     reason = "Evaluation loaders are started one after another, or all their workers hold memory at once."
     yield Check("loaders/in_turn", Level.SHOULD, reason, _started_in_turn)
-    for each in (
+    for case in (
         scenario("one", evaluate("predict", SIZED)),
         scenario("several", evaluate("predict", VAL, _DESCENDING)),
         scenario("limit", evaluate("predict", Loader(5), limit_predict_batches=2)),
@@ -98,8 +98,8 @@ def checks() -> Iterator[Check]:
         scenario("not_returned", replace(evaluate("predict", VAL, SIZED), keeps_predictions=False)),
         scenario("ranks", evaluate("predict", Loader(5)), ranks=2),
     ):
-        writing = replace(each, prediction_writer=True)
-        yield Check(f"loaders/written.{each.name}", Level.MUST, WRITTEN, partial(expect_written, writing))
+        writing = replace(case, prediction_writer=True)
+        yield Check(f"loaders/written.{case.name}", Level.MUST, WRITTEN, partial(expect_written, writing))
     reason = "A prediction writer is called at the interval that it asks for, and no other, or its files are wrong."
     for interval in ("batch", "epoch"):
         yield Check(f"loaders/written.by_{interval}", Level.MUST, reason, partial(_written_by, interval))
@@ -108,6 +108,7 @@ def checks() -> Iterator[Check]:
 
 
 def _combinations() -> Iterator[Scenario]:
+    """Yield a scenario for each way to combine loaders that the matrix leaves out."""
     yield scenario("train.max_size", fit(VAL, Loader(4)), combine="max_size")
     yield scenario("predict.sequential", evaluate("predict", VAL, SIZED), combine_evaluation="sequential")
     for mode in ("min_size", "max_size_cycle", "max_size", "sequential"):
@@ -117,40 +118,46 @@ def _combinations() -> Iterator[Scenario]:
         yield scenario(f"test.{mode}", testing, combine_evaluation=mode)
 
 
-def _numbers(rank: Ledger, stage: str | None = None) -> list[int]:
+def _sample_numbers(rank: Ledger, stage: str | None = None) -> list[int]:
+    """Return the number of each step's sample, from the first loader where there are several."""
     return [step["batches"][0].number for step in steps_of(rank, stage)]
 
 
-def _numbered(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def _numbered(case: Scenario, judge: Judge) -> None:
+    """Expect each step to get the planned `batch_idx`."""
+    ledger = judge.run(case)
     seen = [step["batch_idx"] for step in steps_of(ledger)]
     expect_sequence("steps with the `batch_idx`", [step.batch_idx for step in plan(ledger).steps], seen, ledger)
 
 
-def _own_class(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
-    (loader,) = each.calls[0].train or each.calls[0].predict
-    used = [number for rank in ledger.ranks() for number in _numbers(rank)]
+def _own_class(case: Scenario, judge: Judge) -> None:
+    """Expect each sample once from a loader of the user's own class, and any copy of it to keep its argument."""
+    ledger = judge.run(case)
+    (loader,) = case.calls[0].train or case.calls[0].predict
+    used = [number for rank in ledger.ranks() for number in _sample_numbers(rank)]
     expect_sequence("steps on the samples", range(loader.batches), sorted(used), ledger)
-    if each.ranks == 1:
-        expect_planned_batches(each, judge)
-    for start in ledger.select(Kind.ITER) if loader.subclass else ():
-        expect(start["label"] == "given", "a loader with the argument that it was given", start["label"], ledger)
+    if case.ranks == 1:
+        expect_planned_batches(case, judge)
+    if loader.subclass:
+        for start in ledger.select(Kind.ITER):
+            expect(start["label"] == "given", "a loader with the argument that it was given", start["label"], ledger)
 
 
-def _given_class(each: Scenario, judge: Judge) -> None:
+def _given_class(case: Scenario, judge: Judge) -> None:
+    """Expect the same as `_own_class`, of a loader that is passed as an argument."""
     judge.require_feature(Feature.OWN_LOADERS)  # Another trainer may take just the dataset.
-    _own_class(each, judge)
+    _own_class(case, judge)
 
 
 def _order_on_ranks(stage: str, judge: Judge) -> None:
+    """Expect the first rank's shard to be in the descending order of the loader's own sampler."""
     ledger = judge.run(scenario("ranks_order", fit(_DESCENDING, val=(_DESCENDING,), max_epochs=1), ranks=2))
-    seen = _numbers(ledger, stage)
+    seen = _sample_numbers(ledger, stage)
     expect_sequence(f"the first rank's {stage} samples", sorted(seen, reverse=True), seen, ledger)
 
 
 def _by_epoch(ledger: Ledger) -> list[list[int]]:
-    """The first loader's samples in each epoch, rank after rank."""
+    """Return the first loader's samples in each epoch, rank after rank."""
     epochs: dict[int, list[int]] = {}
     for rank in ledger.ranks():
         for step in steps_of(rank, "train"):
@@ -158,26 +165,32 @@ def _by_epoch(ledger: Ledger) -> list[list[int]]:
     return list(epochs.values())
 
 
-def expect_shuffled(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(replace(each, uses_counters=True))
-    epochs, call = _by_epoch(ledger), each.calls[-1]
+def expect_shuffled(case: Scenario, judge: Judge) -> None:
+    """Expect each epoch to have every sample once, in an order that no other epoch has."""
+    ledger = judge.run(replace(case, uses_counters=True))
+    epochs = _by_epoch(ledger)
+    call = case.calls[-1]
     expect(len(epochs) == call.settings.max_epochs, f"{call.settings.max_epochs} epochs", len(epochs), ledger)
     for numbers in epochs:
         expect_sequence("an epoch with the samples", range(call.train[0].batches), sorted(numbers), ledger)
     expect(len(set(map(tuple, epochs))) == len(epochs), "another order in each epoch", epochs, ledger)
 
 
-def expect_same_batches(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(replace(each, uses_counters=True))
-    epochs, settings = [sorted(numbers) for numbers in _by_epoch(ledger)], each.calls[0].settings
-    count = (settings.overfit_batches or 0) * each.ranks
+def expect_same_batches(case: Scenario, judge: Judge) -> None:
+    """Expect each epoch to train on the same few batches, in any order."""
+    ledger = judge.run(replace(case, uses_counters=True))
+    epochs = [sorted(numbers) for numbers in _by_epoch(ledger)]
+    settings = case.calls[0].settings
+    count = (settings.overfit_batches or 0) * case.ranks
     expect(len(set(epochs[0])) == count, f"{count} different batches in an epoch", epochs[0], ledger)
     expect_sequence("epochs with the samples", epochs[:1] * settings.max_epochs, epochs, ledger)
 
 
-def _epochs(each: Scenario, judge: Judge) -> None:
-    ledger, first = judge.run(require_told_samplers(each, judge)), judge.capabilities.first_sampler_epoch
-    expected = [first + step.epoch for step in plan(ledger, each.calls[-1]).of("train")]
+def _epochs(case: Scenario, judge: Judge) -> None:
+    """Expect each training batch to be drawn while the sampler is at that batch's epoch."""
+    ledger = judge.run(require_told_samplers(case, judge))
+    first = judge.capabilities.first_sampler_epoch
+    expected = [first + step.epoch for step in plan(ledger, case.calls[-1]).of("train")]
     seen = [told_epoch(ledger, step) for step in steps_of(ledger, "train")]
     # A sampler is at its first epoch from the start.
     seen = [first if epoch is None else epoch for epoch in seen]
@@ -185,42 +198,48 @@ def _epochs(each: Scenario, judge: Judge) -> None:
 
 
 def _started_in_turn(judge: Judge) -> None:
+    """Expect the second loader not to be started before the first step."""
     ledger = judge.run(scenario("test_in_turn", evaluate("test", SIZED, VAL)))
     first_step = steps_of(ledger)[0]
     early = [start["loader"] for start in ledger.select(Kind.ITER) if start.at < first_step.at]
     expect(set(early) == {0}, "only the first loader to be started before the first step", early, ledger)
 
 
-def expect_written(each: Scenario, judge: Judge) -> None:
-    last = len(each.calls) - 1
-    if each.transfer == "default":
+def expect_written(case: Scenario, judge: Judge) -> None:
+    """Expect each rank's writer to get that rank's predictions and their indices, by batch and by epoch."""
+    last = len(case.calls) - 1
+    if case.transfer == "default":
         raise Unsupported("The predictions do not say which batches they are for.")
-    for rank in judge.run(each).ranks():
+    for rank in judge.run(case).ranks():
         steps = [step["batches"][0] for step in steps_of(rank) if step.call == last]
         for interval in ("batch", "epoch"):
             written = rank.select(Kind.WRITTEN, interval, last)
-            seen: list[Any] = [batch for each in written for batch in each["batches"]]
+            seen: list[Any] = [batch for write in written for batch in write["batches"]]
             expect_sequence(f"the writer to get, by {interval}, predictions for", steps, seen, rank)
-            if all(loader.is_indexed for loader in each.calls[last].predict):
-                seen = [index for each in written for index in each["indices"]]
+            if all(loader.is_indexed for loader in case.calls[last].predict):
+                seen = [index for write in written for index in write["indices"]]
                 expected = [batch.number for batch in steps]
                 expect_sequence(f"the writer to get, by {interval}, the indices", expected, seen, rank)
 
 
 def _written_by(interval: str, judge: Judge) -> None:
+    """Expect the writer to get each prediction once, at the interval that it asked for."""
     call = replace(evaluate("predict", SIZED), keeps_predictions=False)
     ledger = judge.run(scenario(interval, call, prediction_writer=True, idioms=Idioms(writes_by=interval)))
-    expected = [(interval, number, number) for number in _numbers(ledger)]
+    expected = [(interval, number, number) for number in _sample_numbers(ledger)]
     seen = [
-        (each.name, batch.number, index)
-        for each in ledger.select(Kind.WRITTEN)
-        for batch, index in zip_longest(each["batches"], each["indices"], fillvalue=BatchId("", 0, -1))
+        (write.name, batch.number, index)
+        for write in ledger.select(Kind.WRITTEN)
+        for batch, index in zip_longest(write["batches"], write["indices"], fillvalue=BatchId("", 0, -1))
     ]
     expect_sequence("the intervals, batches and indices", expected, seen, ledger)
 
 
 def _predicted_once(judge: Judge) -> None:
-    """With a writer on each rank. A trainer that gathers the predictions itself may pad, and drop the padding."""
+    """Expect the ranks together to predict each sample once.
+
+    Each has a writer, since a trainer that gathers the predictions itself may pad, and drop the padding.
+    """
     ledger = judge.run(scenario("ranks", evaluate("predict", Loader(5)), ranks=2, prediction_writer=True))
-    used = sorted(number for rank in ledger.ranks() for number in _numbers(rank))
+    used = sorted(number for rank in ledger.ranks() for number in _sample_numbers(rank))
     expect_sequence("predictions for the samples", range(5), used, ledger)

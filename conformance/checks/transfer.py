@@ -14,12 +14,13 @@ from conformance.trace import Kind
 from spec import Level
 
 ONCE = "Each transfer hook runs once for each batch, or augmentations and copies are repeated or missed."
-_ONCE = {name: each for name, each in MATRIX.items() if each.steps != "dataloader_iter"}
+_ONCE = {name: case for name, case in MATRIX.items() if case.steps != "dataloader_iter"}
 _STAGES = {"train": "sized", "val": "validation", "test": "test_sized", "predict": "predict_sized"}
 _CORNERS = from_matrix(
     "unsized_validation accumulation_validation sanity_check_several datamodule_several combined_cycled manual",
     "workers step_limit validate_several_unsized test_several_unsized predict_several_unsized",
 )
+# Each with the name of the class that the step has to get.
 _CONTAINERS = {
     "named_tuple": "NamedBatch",
     "dataclass": "DataBatch",
@@ -32,9 +33,8 @@ _DEFAULT = "Without overrides, each batch is moved to the device once, since eve
 
 
 def checks() -> Iterator[Check]:
-    for name, scenario in _ONCE.items():
-        reason = ONCE
-        yield Check(f"transfer/once.{name}", Level.MUST, reason, partial(expect_transferred_once, scenario))
+    for name, case in _ONCE.items():
+        yield Check(f"transfer/once.{name}", Level.MUST, ONCE, partial(expect_transferred_once, case))
     for stage, name in _STAGES.items():
         yield Check(
             f"transfer/results.{stage}", Level.MUST, _RESULTS, partial(expect_transfer_results, stage, MATRIX[name])
@@ -51,8 +51,8 @@ def checks() -> Iterator[Check]:
         yield Check(f"transfer/default.{stage}", Level.SHOULD, _DEFAULT, partial(_default, MATRIX[name]))
         reason = "The hooks around a step get the transferred batch too, or they read it on the wrong device."
         yield Check(f"transfer/around.{stage}", Level.SHOULD, reason, partial(_around, stage, MATRIX[name]))
-    for name, scenario in _CORNERS.items():
-        yield Check(f"transfer/results.{name}", Level.MUST, _RESULTS, partial(expect_transfer_results, None, scenario))
+    for name, case in _CORNERS.items():
+        yield Check(f"transfer/results.{name}", Level.MUST, _RESULTS, partial(expect_transfer_results, None, case))
     for name in ("unsized_validation", "combined_cycled", "sanity_check_several", "predict_several"):
         yield Check(f"transfer/default.{name}", Level.SHOULD, _DEFAULT, partial(_default, MATRIX[name]))
     reason = "A batch is moved whatever its container, and keeps that type, or a step fails or reads the wrong device."
@@ -66,44 +66,51 @@ def checks() -> Iterator[Check]:
     reason = "A datamodule's transfer hooks take the place of the module's, or a batch is transformed twice."
     yield Check("transfer/precedence", Level.MUST, reason, _precedence)
     reason = "On every rank, each transfer hook runs once for each batch, or copies are repeated or missed."
-    for name, each in (("fit", RANKS_FIT), ("test", RANKS_TEST)):
-        yield Check(f"transfer/ranks.{name}", Level.MUST, reason, partial(_once_on_ranks, each))
+    for name, case in (("fit", RANKS_FIT), ("test", RANKS_TEST)):
+        yield Check(f"transfer/ranks.{name}", Level.MUST, reason, partial(_once_on_ranks, case))
 
 
-def _sites(judge: Judge, scenario: Scenario) -> list[str]:
-    owner = "datamodule" if scenario.provider == "datamodule" else "module"
+def _require_transfer_sites(judge: Judge, case: Scenario) -> list[str]:
+    """Return the declared transfer hooks that the scenario uses. With none, the check is unsupported."""
+    owner = "datamodule" if case.provider == "datamodule" else "module"
     if sites := [f"{owner}.{name}" for name in TRANSFER_HOOKS if judge.has(f"{owner}.{name}")]:
         return sites
-    raise judge.unsupported([*judge.lacks(scenario), f"a transfer hook of the {owner}"])
+    raise judge.unsupported([*judge.lacks(case), f"a transfer hook of the {owner}"])
 
 
-def expect_transferred_once(scenario: Scenario, judge: Judge) -> None:
-    _sites(judge, scenario)
-    _expect_once(judge, judge.run(scenario))
+def expect_transferred_once(case: Scenario, judge: Judge) -> None:
+    """Run the scenario, and expect each transfer hook to run once for each batch."""
+    _require_transfer_sites(judge, case)
+    _expect_once(judge, judge.run(case))
 
 
 def _expect_once(judge: Judge, ledger: Ledger) -> None:
-    sites, declared = _sites(judge, ledger.scenario), judge.capabilities
+    """Expect each transfer hook to run once for each batch, allowing for a declared lookahead."""
+    sites = _require_transfer_sites(judge, ledger.scenario)
+    declared = judge.capabilities
     steps_of(ledger)
     lookahead = max(declared.sized_lookahead, declared.unsized_lookahead) * declared.transfers_lookahead
     for site in sites:
         expect_none(TransferOnce(site, lookahead)(ledger), ledger)
 
 
-def expect_transfer_results(stage: str | None, scenario: Scenario, judge: Judge) -> None:
-    names = [site.partition(".")[2] for site in _sites(judge, scenario)]
-    ledger = judge.run(scenario)
+def expect_transfer_results(stage: str | None, case: Scenario, judge: Judge) -> None:
+    """Expect each step's batch to have passed through every transfer hook, in order."""
+    names = [site.partition(".")[2] for site in _require_transfer_sites(judge, case)]
+    ledger = judge.run(case)
     for step in steps_of(ledger, stage):
+        # Each hook stamps the batch with a digit: its place among the transfer hooks, from 1.
         for digits in step["stamps"] or [""]:
             passed = [TRANSFER_HOOKS[int(digit) - 1] for digit in digits]
             expect_sequence(f"the {step.name} step's batch to be the result of", names, passed, ledger)
 
 
-def _around(stage: str, scenario: Scenario, judge: Judge) -> None:
-    _sites(judge, scenario)
+def _around(stage: str, case: Scenario, judge: Judge) -> None:
+    """Expect the hooks that follow the transfer, around a step, to get the batch that the step gets."""
+    _require_transfer_sites(judge, case)
     moments = ("start", "end") if judge.capabilities.transfers_before_batch_start else ("end",)
-    sites = [f"{owner}.on_{SPEC_STAGE[stage]}_batch_{each}" for owner in ("module", "callback") for each in moments]
-    ledger = judge.run(scenario)
+    sites = [f"{owner}.on_{SPEC_STAGE[stage]}_batch_{moment}" for owner in ("module", "callback") for moment in moments]
+    ledger = judge.run(case)
     expected = [step["stamps"] for step in steps_of(ledger, stage)]
     given = [site for site in sites if any("batch" in entry["arguments"] for entry in ledger.entries(site))]
     if not given and (any(map(ledger.entries, sites)) or not any(map(judge.has, sites))):
@@ -113,23 +120,28 @@ def _around(stage: str, scenario: Scenario, judge: Judge) -> None:
         expect_sequence(f"{site} to get batches with the transfer stamps", expected, seen, ledger)
 
 
-def _point(stage: str, scenario: Scenario, judge: Judge) -> None:
+def _point(stage: str, case: Scenario, judge: Judge) -> None:
+    """Expect each batch to meet its transfer and its start hook in the order that the adapter declares."""
     starts = [f"{owner}.on_{SPEC_STAGE[stage]}_batch_start" for owner in ("module", "callback")]
-    transfer, start = _sites(judge, scenario)[-1], next(filter(judge.has, starts), starts[0])
+    transfer = _require_transfer_sites(judge, case)[-1]
+    start = next(filter(judge.has, starts), starts[0])
     judge.require(start)
-    ledger = judge.run(scenario)
+    ledger = judge.run(case)
     stepped = [step["batches"] for step in steps_of(ledger, stage)]
-    entries = [each for each in ledger.select(Kind.ENTER) if each.name in (transfer, start)]
+    entries = [entry for entry in ledger.select(Kind.ENTER) if entry.name in (transfer, start)]
     expected = [transfer, start] if judge.capabilities.transfers_before_batch_start else [start, transfer]
     # A start hook that is not given the batch belongs to the step that follows it.
-    following = {each.at: next((s["batches"] for s in steps_of(ledger) if s.at > each.at), None) for each in entries}
+    following = {
+        entry.at: next((step["batches"] for step in steps_of(ledger) if step.at > entry.at), None) for entry in entries
+    }
     for batch in dict.fromkeys(stepped):
-        seen = [each.name for each in entries if each["arguments"].get("batch", following[each.at]) == batch]
+        seen = [entry.name for entry in entries if entry["arguments"].get("batch", following[entry.at]) == batch]
         expect_sequence(f"the batch {'+'.join(map(str, batch))} to meet", expected * stepped.count(batch), seen, ledger)
 
 
-def _default(scenario: Scenario, judge: Judge) -> None:
-    ledger = judge.run(replace(scenario, transfer="default"))
+def _default(case: Scenario, judge: Judge) -> None:
+    """Expect `.to()` once on each batch that a step gets, and on no other."""
+    ledger = judge.run(replace(case, transfer="default"))
     stepped = [batch for step in steps_of(ledger) for batch in step["batches"]]
     moved = [batch for move in ledger.select(Kind.MOVE) for batch in move["batches"]]
     if not moved:
@@ -139,6 +151,7 @@ def _default(scenario: Scenario, judge: Judge) -> None:
 
 
 def _container(container: Any, type_name: str, judge: Judge) -> None:
+    """Expect a batch in that container to be moved, and to reach the step as the same type."""
     ledger = judge.run(replace(MATRIX["validation"], transfer="default", container=container))
     moved = {batch for move in ledger.select(Kind.MOVE) for batch in move["batches"]}
     for step in steps_of(ledger):
@@ -147,22 +160,26 @@ def _container(container: Any, type_name: str, judge: Judge) -> None:
 
 
 def _reshaped(judge: Judge) -> None:
-    scenario = replace(MATRIX["validation"], transfer="reshape")
-    expect_transferred_once(scenario, judge)
-    ledger = judge.run(scenario)
+    """Expect the steps to get the tuple that a transfer hook made of the batch."""
+    case = replace(MATRIX["validation"], transfer="reshape")
+    expect_transferred_once(case, judge)
+    ledger = judge.run(case)
     containers = ", ".join(sorted({step["container"] for step in steps_of(ledger)}))
     # A trainer that unpacks its batches gives the step the tuple's first member.
     expect(containers in ("tuple", "Tensor"), "steps to get the tuple that a hook returned", containers, ledger)
 
 
 def _precedence(judge: Judge) -> None:
-    scenario = COVERAGE["datamodule_fit"]
-    sites, ledger = _sites(judge, scenario), judge.run(scenario)
+    """Expect the datamodule's transfer hooks to run, and none of the module's."""
+    case = COVERAGE["datamodule_fit"]
+    sites = _require_transfer_sites(judge, case)
+    ledger = judge.run(case)
     ran = {entry.name: None for entry in ledger.select(Kind.ENTER) if entry.name.partition(".")[2] in TRANSFER_HOOKS}
     expect_sequence("these transfer hooks to run:", sorted(sites), sorted(ran), ledger)
 
 
 def _split(judge: Judge) -> None:
+    """Expect the datamodule's one transfer hook to run between the module's other two."""
     expected = list(map("{}.{}".format, ("module", "datamodule", "module"), TRANSFER_HOOKS))
     judge.require(*expected)
     ledger = judge.run(replace(MATRIX["datamodule"], transfer="split"))
@@ -170,6 +187,7 @@ def _split(judge: Judge) -> None:
     expect_sequence("the transfer hooks", expected * len(steps_of(ledger)), ran, ledger)
 
 
-def _once_on_ranks(each: Scenario, judge: Judge) -> None:
-    for rank in judge.run(each).ranks():
+def _once_on_ranks(case: Scenario, judge: Judge) -> None:
+    """Expect each transfer hook to run once for each batch, on every rank."""
+    for rank in judge.run(case).ranks():
         _expect_once(judge, rank)
