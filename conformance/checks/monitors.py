@@ -23,15 +23,19 @@ _BATCHES = 3
 _TRAIN = Loader(_BATCHES)
 _FIT = fit(_TRAIN)
 _VALIDATED = fit(_TRAIN, val=(Loader(2),), num_sanity_val_steps=1)
-_INSTANT, _DAY = timedelta(microseconds=1), 86_400
-_SAMPLES, _ITEMS = 5, 7
+_INSTANT = timedelta(microseconds=1)
+_DAY = 86_400
+_SAMPLES = 5
+_ITEMS = 7
 
 
 def _using(name: str, callback: BuiltIn, *calls: Call, **options: Any) -> Scenario:
+    """Build a scenario with one of the trainer's own callbacks."""
     return scenario(name, *calls, built_ins=(callback,), **options)
 
 
 def _rates(name: str, optimizer: Any, scheduler: Any, **options: Any) -> Scenario:
+    """Build a fit with a rate monitor that has these options."""
     callback = built_in("LearningRateMonitor", **options)
     return _using(name, callback, _FIT, backbone=Backbone(optimizer), scheduler=scheduler, logger=True)
 
@@ -57,8 +61,8 @@ _BARS = {"text": built_in("TQDMProgressBar"), "rich": built_in("RichProgressBar"
 
 def checks() -> Iterator[Check]:
     reason = "The rate monitor logs what the optimizer has in each group, or a schedule is tuned by false curves."
-    for each in _RATES:
-        yield Check(f"monitors/rates.{each.name}", Level.MUST, reason, partial(_logged_rates, each))
+    for case in _RATES:
+        yield Check(f"monitors/rates.{case.name}", Level.MUST, reason, partial(_logged_rates, case))
     reason = "A timer stops a run at its first chance once time is up, and no sooner, or a job is cut off or overruns."
     for name, (timer, steps) in _DURATIONS.items():
         yield Check(f"monitors/timer.{name}", Level.MUST, reason, partial(_stops_in_time, timer, steps))
@@ -74,8 +78,8 @@ def checks() -> Iterator[Check]:
     calls = {"train": _VALIDATED} | {stage: evaluate(stage, Loader(2), _TRAIN) for stage in ENTRY_POINTS}
     for kind, bar in _BARS.items():
         for stage, call in calls.items():
-            each = _using(f"bar_{kind}", bar, call, console=True, logs="on the bar", file_logger=stage == "train")
-            yield Check(f"monitors/bar.{kind}.{stage}", Level.SHOULD, reason, partial(_bar, each, stage))
+            case = _using(f"bar_{kind}", bar, call, console=True, logs="on the bar", file_logger=stage == "train")
+            yield Check(f"monitors/bar.{kind}.{stage}", Level.SHOULD, reason, partial(_bar, case, stage))
     reason = "The summary counts trainable and frozen parameters rightly, or a frozen layer goes unnoticed."
     for kind, name in (("text", "ModelSummary"), ("rich", "RichModelSummary")):
         yield Check(f"monitors/summary.{kind}", Level.SHOULD, reason, partial(_summary, summarizing(name)))
@@ -86,14 +90,18 @@ def checks() -> Iterator[Check]:
         yield Check(f"monitors/spike.{returned}", Level.MUST, reason, partial(_spike, returned))
 
 
-def _logged_rates(each: Scenario, judge: Judge) -> None:
-    """A trainer names the values as it likes, so each row is compared as a sorted list."""
-    ledger, options = judge.run(each), each.built_ins[0].options
+def _logged_rates(case: Scenario, judge: Judge) -> None:
+    """Expect the rate monitor to log what the optimizer's groups held at each step that is due.
+
+    A trainer names the values as it likes, so each row is compared as a sorted list.
+    """
+    ledger = judge.run(case)
+    options = case.built_ins[0].options
     keys = ["lr", *["momentum", "betas"] * options.get("log_momentum", 0)]
     keys += ["weight_decay"] * options.get("log_weight_decay", 0)
-    groups = ("weight", f"{LINEAR}weight") if each.backbone == Backbone("groups") else ("weight",)
+    groups = ("weight", f"{LINEAR}weight") if case.backbone == Backbone("groups") else ("weight",)
     names = [f"{group}.{key}" for group in groups for key in keys]
-    every = 1 if options.get("logging_interval", each.scheduler) == "step" else _BATCHES
+    every = 1 if options.get("logging_interval", case.scheduler) == "step" else _BATCHES
     expected = [
         (step, sorted(round(state["optimizer"][name][0], 7) for name in names if name in state["optimizer"]))
         for step, state in enumerate(states_of(ledger))
@@ -106,6 +114,7 @@ def _logged_rates(each: Scenario, judge: Judge) -> None:
 
 
 def _stops_in_time(timer: BuiltIn, steps: int, judge: Judge) -> None:
+    """Expect the timer to allow that many steps. One that has time to spare has to account for its day."""
     ledger = judge.run(_using("timer", timer, _FIT))
     seen = len(steps_of(ledger, "train"))
     expect(seen == steps, f"{steps} training steps", seen, ledger)
@@ -116,19 +125,25 @@ def _stops_in_time(timer: BuiltIn, steps: int, judge: Judge) -> None:
 
 
 def _elapsed(judge: Judge) -> None:
-    """Only lower bounds are judged, which hold on a machine of any speed."""
-    first, resumed = fit(Loader(1), val=(Loader(1),), max_epochs=4), fit(Loader(1), val=(Loader(1),), max_epochs=5)
+    """Expect the timer's time for each stage to include its steps, and training's from before resuming.
+
+    Only lower bounds are judged, which hold on a machine of any speed.
+    """
+    first = fit(Loader(1), val=(Loader(1),), max_epochs=4)
+    resumed = fit(Loader(1), val=(Loader(1),), max_epochs=5)
     calls = (first, SAVE, replace(resumed, resume=True), again(evaluate("test", Loader(1))))
     ledger = judge.run(_using("elapsed", built_in("Timer"), *calls))
     steps_of(ledger, "train")
     for stage, site, call in (("train", "training", 2), ("validate", "validation", 2), ("test", "test", 3)):
         least = sum(entry["seconds"] for entry in ledger.entries(f"module.{site}_step", call))
-        least += reading(ledger, "timer")["train"] if stage == "train" else 0
+        if stage == "train":
+            least += reading(ledger, "timer")["train"]
         seen = reading(ledger, "timer", call)[stage]
         expect(seen >= least > 0, f"the time to {stage} to include all of its steps", "less than they took", ledger)
 
 
 def _throughput(stage: str, call: Call, judge: Judge) -> None:
+    """Expect a row after each step, with the running totals of batches, samples and items."""
     monitor = built_in("ThroughputMonitor", batch_size_fn=Always(_SAMPLES), length_fn=Always(_ITEMS))
     ledger = judge.run(_using("throughput", monitor, call, logger=True))
     counts = range(1, len(steps_of(ledger, stage)) + 1)
@@ -139,7 +154,10 @@ def _throughput(stage: str, call: Call, judge: Judge) -> None:
 
 
 def _speeds(judge: Judge) -> None:
-    """With a window of 2, a rate is that of the latest update. Rows are due only once an update is complete."""
+    """Expect the rates of samples and operations to be that of batches, times what a batch holds.
+
+    With a window of 2, a rate is that of the latest update. Rows are due only once an update is complete.
+    """
     flops = 1000
     monitor = built_in("ThroughputMonitor", batch_size_fn=Always(_SAMPLES), window_size=2)
     call = fit(Loader(4), max_epochs=1, accumulate_grad_batches=2)
@@ -154,15 +172,17 @@ def _speeds(judge: Judge) -> None:
 
 
 def _spike(returned: Any, judge: Judge) -> None:
+    """Expect the run to end with an error at the step whose loss is infinite."""
     detector = built_in("SpikeDetection", atol=1e6)
-    each = _using("spike", detector, fit(Loader(5)), overflowing_batch=3, idioms=Idioms(step_returns=returned))
-    ledger = judge.attempt(each)
+    case = _using("spike", detector, fit(Loader(5)), overflowing_batch=3, idioms=Idioms(step_returns=returned))
+    ledger = judge.attempt(case)
     error = ledger.outcomes[0].error or "none"
     expect("spike" in error.lower(), "an error that names the spike", error, ledger)
     expect(len(steps_of(ledger)) == 4, "the run to end with its fourth step", len(steps_of(ledger)), ledger)
 
 
 def _functions(judge: Judge) -> None:
+    """Expect a callback's functions to be called just where the same hooks of another callback run."""
     hooks = ("on_train_start", "on_train_batch_end", "on_validation_end")
     ledger = judge.run(_using("functions", built_in("LambdaCallback", **dict.fromkeys(hooks)), _VALIDATED))
     steps_of(ledger)
@@ -171,8 +191,9 @@ def _functions(judge: Judge) -> None:
     expect_sequence("calls of the functions for", expected, readings(ledger, "function for a hook"), ledger)
 
 
-def _bar(each: Scenario, stage: str, judge: Judge) -> None:
-    ledger = judge.run(each)
+def _bar(case: Scenario, stage: str, judge: Judge) -> None:
+    """Expect the bar to reach its total and not pass it, and to show just the values that were logged for it."""
+    ledger = judge.run(case)
     steps_of(ledger, stage)
     text = console(ledger)
     shown = [(int(done), int(total)) for done, total in re.findall(r"(\d+)/(\d+)", text)]
@@ -187,9 +208,11 @@ def _bar(each: Scenario, stage: str, judge: Judge) -> None:
         expect("unlisted" not in text, "no value on the bar that was not logged for it", "unlisted", ledger)
 
 
-def _summary(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
-    state, text = states_of(ledger)[0], console(ledger)
+def _summary(case: Scenario, judge: Judge) -> None:
+    """Expect the summary to give the numbers of trainable and of frozen parameters."""
+    ledger = judge.run(case)
+    state = states_of(ledger)[0]
+    text = console(ledger)
     total = sum(map(len, state["weights"].values()))
     trainable = sum(len(values) for name, values in state["weights"].items() if state["trainability"][name] == [1])
     for label, count in (("(?<!-)trainable", trainable), ("(?:non-trainable|frozen)", total - trainable)):
