@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from itertools import chain, repeat
-from typing import Any
+from typing import Any, NamedTuple
 
 from conformance.contract import Feature, Unsupported
 from conformance.judging.coverage import called_owners, custom_scenario
@@ -94,44 +94,39 @@ NO_INFERENCE = "With inference mode turned off no step runs in it, or one that n
 
 
 def checks() -> Iterator[Check]:
-    for each in _WEIGHTS:
-        reason = WEIGHTS
-        yield Check(f"effects/weights.{each.name}", Level.MUST, reason, partial(expect_weights_by_hand, each))
+    for case in _WEIGHTS:
+        yield Check(f"effects/weights.{case.name}", Level.MUST, WEIGHTS, partial(expect_weights_by_hand, case))
     reason = "A schedule of windows is followed from its first epoch to its last, or updates have another size."
     yield Check("effects/weights.scheduled_windows", Level.MUST, reason, _scheduled_windows)
-    for each in _SCHEDULES:
+    for case in _SCHEDULES:
         reason = "The learning rate at every step is the one that the scheduler's interval and frequency give."
-        yield Check(f"effects/schedule.{each.name}", Level.MUST, reason, partial(_schedule, each))
-    for each in _PLATEAUS:
+        yield Check(f"effects/schedule.{case.name}", Level.MUST, reason, partial(_schedule, case))
+    for case in _PLATEAUS:
         reason = (
             "A plateau scheduler steps once an epoch, on that epoch's own metric, or the rate falls at wrong times."
         )
-        yield Check(f"effects/schedule.{each.name}", Level.MUST, reason, partial(_plateau, each))
+        yield Check(f"effects/schedule.{case.name}", Level.MUST, reason, partial(_plateau, case))
     reason = "Each call of an optimizer's closure runs the step afresh, or L-BFGS and its kind get wrong gradients."
-    for each in _CLOSURES:
-        yield Check(f"effects/closure.{each.name}", Level.MUST, reason, partial(_closure, each))
+    for case in _CLOSURES:
+        yield Check(f"effects/closure.{case.name}", Level.MUST, reason, partial(_closure, case))
     for name in _ESTIMATES:
-        reason = ESTIMATE
-        yield Check(f"effects/estimate.{name}", Level.MUST, reason, partial(expect_estimate, MATRIX[name]))
-    for each in _ESTIMATES_BY_STEPS:
-        yield Check(f"effects/estimate.{each.name}", Level.MUST, reason, partial(expect_estimate, each))
+        yield Check(f"effects/estimate.{name}", Level.MUST, ESTIMATE, partial(expect_estimate, MATRIX[name]))
+    for case in _ESTIMATES_BY_STEPS:
+        yield Check(f"effects/estimate.{case.name}", Level.MUST, ESTIMATE, partial(expect_estimate, case))
     for name in ("sized", "accumulation", "manual", "validation_interval", "skipped_step", *_COUNTED):
-        reason = COUNTERS
-        yield Check(f"effects/counters.{name}", Level.MUST, reason, partial(expect_counters, MATRIX[name]))
+        yield Check(f"effects/counters.{name}", Level.MUST, COUNTERS, partial(expect_counters, MATRIX[name]))
     reason = "Epoch hooks and validation see the epoch that they belong to, or checkpoints and logs are misnumbered."
     yield Check("effects/counters.in_hooks", Level.MUST, reason, _epoch_in_hooks)
-    for name, each in _IN_MODES.items():
-        reason = MODES
-        yield Check(f"effects/modes.{name}", Level.MUST, reason, partial(expect_modes, each))
+    for name, case in _IN_MODES.items():
+        yield Check(f"effects/modes.{name}", Level.MUST, MODES, partial(expect_modes, case))
     reason = "Evaluation builds no graph for gradients, which costs memory and time."
     yield Check("effects/modes.no_gradients", Level.SHOULD, reason, _no_gradients)
     for name in ("validation", "validate_sized", "test_sized", "predict_sized"):
         (call,) = MATRIX[name].calls
-        each = scenario(name, replace(call, settings=replace(call.settings, inference_mode=False)))
-        yield Check(f"effects/modes.no_inference.{name}", Level.MUST, NO_INFERENCE, partial(expect_no_inference, each))
+        case = scenario(name, replace(call, settings=replace(call.settings, inference_mode=False)))
+        yield Check(f"effects/modes.no_inference.{name}", Level.MUST, NO_INFERENCE, partial(expect_no_inference, case))
     for name in ("sized", "unsized", "several_limit", "several_unsized"):
-        reason = PREDICTIONS
-        yield Check(f"effects/predictions.{name}", Level.MUST, reason, partial(_predictions, f"predict_{name}"))
+        yield Check(f"effects/predictions.{name}", Level.MUST, PREDICTIONS, partial(_predictions, f"predict_{name}"))
     reason = "Each optimizer step uses the mean gradient of all ranks, or the replicas drift apart."
     yield Check("effects/ranks", Level.MUST, reason, _ranks_weights)
     reason = "Ranks that were built with different weights go on from the first one's, or they are different models."
@@ -145,9 +140,19 @@ def custom_checks(hook: Hook) -> Iterator[Check]:
         yield Check(f"effects/custom.{hook.name}", hook.level, reason, partial(_custom, hook))
 
 
-def _clipped(gradient: _Vector, each: Scenario) -> _Vector:
-    settings = each.calls[0].settings
-    limit = settings.gradient_clip_val or each.manual_clip_norm
+class _Calculation(NamedTuple):
+    """What SGD with momentum makes of a run's training steps."""
+
+    weights: list[_Vector]
+    """Before each training step, and at the end."""
+    gradients: list[_Vector]
+    """That of each update, before clipping."""
+
+
+def _clipped(gradient: _Vector, case: Scenario) -> _Vector:
+    """Return the gradient after the scenario's clipping, by value or by norm."""
+    settings = case.calls[0].settings
+    limit = settings.gradient_clip_val or case.manual_clip_norm
     if not limit:
         return gradient
     if settings.gradient_clip_algorithm == "value":
@@ -155,62 +160,75 @@ def _clipped(gradient: _Vector, each: Scenario) -> _Vector:
     return [part * min(1.0, limit / (math.hypot(*gradient) or limit)) for part in gradient]
 
 
-def _by_hand(ledger: Ledger, steps: list[PlannedStep] | None = None) -> tuple[list[_Vector], list[_Vector]]:
-    """SGD with momentum: the weights before each training step and at the end, and each update's gradient.
+def _by_hand(ledger: Ledger, steps: list[PlannedStep] | None = None) -> _Calculation:
+    """Work out the run's training without torch, from the planned steps.
 
     Under a scheduler, the rate is the one that the step saw, which the checks of schedules judge.
     """
-    each = ledger.scenario
-    weights, velocity = list(arithmetic.INITIAL_WEIGHTS), [0.0, 0.0]
-    rates = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")] if each.scheduler else []
+    case = ledger.scenario
+    weights = list(arithmetic.INITIAL_WEIGHTS)
+    velocity = [0.0, 0.0]
+    rates = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")] if case.scheduler else []
     if None in rates or (rates and any(update.data.get("from_weights") for update in ledger.select(Kind.UPDATE))):
         raise Unsupported("The rates of the trainer's own optimizer are read from the weights, and judged instead.")
-    history, gradients, window = [], [], []
-    for step, rate in zip(
-        steps or plan(ledger).of("train"), chain(rates, repeat(arithmetic.LEARNING_RATE)), strict=False
-    ):
+    history = []
+    gradients = []
+    window = []
+    steps = steps or plan(ledger).of("train")
+    for step, rate in zip(steps, chain(rates, repeat(arithmetic.LEARNING_RATE)), strict=False):
         history.append(weights)
-        if step.batches[0].number != each.skipped_batch:
+        if step.batches[0].number != case.skipped_batch:
             window += [(batch.number, step.window) for batch in step.batches]
         if step.updates:
-            if window and all(number != each.overflowing_batch for number, _ in window):
+            # A window without a gradient, or with an infinite one, moves nothing.
+            if window and all(number != case.overflowing_batch for number, _ in window):
                 parts = [[part / size for part in arithmetic.gradient(weights, number)] for number, size in window]
                 gradients.append([sum(axis) for axis in zip(*parts, strict=True)])
-                weights, velocity = arithmetic.updated(weights, velocity, _clipped(gradients[-1], each), rate)
+                weights, velocity = arithmetic.updated(weights, velocity, _clipped(gradients[-1], case), rate)
             window = []
-    return [*history, weights], gradients
+    return _Calculation([*history, weights], gradients)
 
 
-def expect_gradients(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def expect_gradients(case: Scenario, judge: Judge) -> None:
+    """Expect the hook before each update to see the gradient of the hand calculation."""
+    ledger = judge.run(case)
     sites = [f"{owner}.on_before_optimizer_step" for owner in ("module", "callback")]
+    # One witness is enough: the module if its hook ran, or else the first callback.
     entries = [entry for entry in next(filter(None, map(ledger.entries, sites)), []) if not entry["host"]]
     if not entries:
         raise judge.unsupported(sites)
-    for expected, entry in zip(_by_hand(ledger)[1], entries, strict=False):
+    for expected, entry in zip(_by_hand(ledger).gradients, entries, strict=False):
         seen = entry.data.get("gradient")
         # A trainer may clip before the hook or after it.
-        is_right = seen and any(math.dist(one, seen) < 1e-3 for one in (expected, _clipped(expected, each)))
+        is_right = seen and any(math.dist(one, seen) < 1e-3 for one in (expected, _clipped(expected, case)))
         expect(is_right, f"{entry.name} to see the gradient {[round(part, 4) for part in expected]}", seen, ledger)
 
 
-def expect_weights_by_hand(each: Scenario, judge: Judge) -> None:
-    expect_weights(judge.run(each))
+def expect_weights_by_hand(case: Scenario, judge: Judge) -> None:
+    """Run the scenario, and expect the weights of the hand calculation throughout."""
+    expect_weights(judge.run(case))
 
 
 def expect_weights(ledger: Ledger, steps: list[PlannedStep] | None = None) -> None:
-    """`steps` are the training steps, where they are not those of the ledger's plan."""
-    expected = _by_hand(ledger, steps)[0]
+    """Expect the weights of the hand calculation before each training step, and at the end.
+
+    `steps` are the training steps, where they are not those of the ledger's plan.
+    """
+    expected = _by_hand(ledger, steps).weights
     seen = [*(step["weights"] for step in ledger.select(Kind.STEP, "train")), ledger.outcomes[0].weights]
     # The trainer works in float32, so weights that agree to 1e-4, or large ones to five digits, count as the same.
     for index, (ours, theirs) in enumerate(zip(expected, seen, strict=False)):
         if math.dist(ours, theirs) < 1e-4 * max(1.0, math.hypot(*ours) / 10):
             seen[index] = ours
-    rounded = ([tuple(round(part, 5) for part in vector) for vector in both] for both in (expected, seen))
-    expect_sequence("the weights before each step, and at the end,", next(rounded), next(rounded), ledger)
+    expect_sequence("the weights before each step, and at the end,", _rounded(expected), _rounded(seen), ledger)
+
+
+def _rounded(vectors: list[_Vector]) -> list[tuple[float, ...]]:
+    return [tuple(round(part, 5) for part in vector) for vector in vectors]
 
 
 def _scheduled_windows(judge: Judge) -> None:
+    """Expect the weights that follow from a window whose size changes twice."""
     windows = built_in("GradientAccumulationScheduler", scheduling={0: 2, 1: 1, 3: 4})
     ledger = judge.run(scenario("scheduled_windows", fit(Loader(4), max_epochs=5), built_ins=(windows,)))
     sizes = [2, 1, 1, 4, 4]
@@ -221,30 +239,43 @@ def _scheduled_windows(judge: Judge) -> None:
     expect_weights(ledger, steps)
 
 
-def _closure(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
-    planned = [step.batches for step in plan(ledger).steps for _ in range(1 + (each.closure == "twice"))]
+def _closure(case: Scenario, judge: Judge) -> None:
+    """Expect one step for each call of the closure, and the final weights of a plain run."""
+    ledger = judge.run(case)
+    planned = [step.batches for step in plan(ledger).steps for _ in range(1 + (case.closure == "twice"))]
     expect_sequence("steps on", planned, [step["batches"] for step in steps_of(ledger)], ledger)
-    expected, seen = _by_hand(ledger)[0][-1], ledger.outcomes[0].weights
+    expected = _by_hand(ledger).weights[-1]
+    seen = ledger.outcomes[0].weights
     expect(math.dist(expected, seen) < 1e-4, f"the weights {[round(part, 4) for part in expected]}", seen, ledger)
 
 
-def _schedule(each: Scenario, judge: Judge) -> None:
-    expect_rates(judge.run(each))
-    if each.scheduler == "step" and each.scheduler_frequency > 1:
-        accumulating = replace(each, calls=(fit(Loader(6), accumulate_grad_batches=2),))
+def _schedule(case: Scenario, judge: Judge) -> None:
+    """Expect the scheduler's rates. A frequency in steps is also tried where updates and batches differ."""
+    expect_rates(judge.run(case))
+    if case.scheduler == "step" and case.scheduler_frequency > 1:
+        accumulating = replace(case, calls=(fit(Loader(6), accumulate_grad_batches=2),))
         if not judge.lacks(accumulating):
             expect_rates(judge.run(accumulating))
 
 
 def expect_rates(ledger: Ledger) -> None:
-    """A frequency counts optimizer updates, or epochs, from the start of the run. A manual step has its own."""
-    each, rate, expected = ledger.scenario, arithmetic.LEARNING_RATE, []
+    """Expect each training step to have the rate that the scheduler's interval and frequency give.
+
+    A frequency counts optimizer updates, or epochs, from the start of the run. A manual step has its own.
+    """
+    case = ledger.scenario
+    rate = arithmetic.LEARNING_RATE
+    expected = []
     for step in plan(ledger).of("train"):
         expected.append(rate)
-        updates = step.updates and step.batches[0].number != each.overflowing_batch
-        due, elapsed = (updates, step.global_step) if each.scheduler == "step" else (step.ends_epoch, step.epoch)
-        if due and not each.manual and (elapsed + 1) % each.scheduler_frequency == 0:
+        updates = step.updates and step.batches[0].number != case.overflowing_batch
+        if case.scheduler == "step":
+            due = updates
+            elapsed = step.global_step
+        else:
+            due = step.ends_epoch
+            elapsed = step.epoch
+        if due and not case.manual and (elapsed + 1) % case.scheduler_frequency == 0:
             rate *= arithmetic.DECAY
     seen = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")]
     if seen and not any(seen):
@@ -254,18 +285,22 @@ def expect_rates(ledger: Ledger) -> None:
     expect_sequence("the learning rates", expected, seen, ledger)
 
 
-def _plateau(each: Scenario, judge: Judge) -> None:
-    """The metric always rises, so the first look at it sets the best value and each later one halves the rate."""
-    ledger = judge.run(each)
-    elapsed = [step.global_step if each.scheduler == "step" else step.epoch for step in plan(ledger).of("train")]
-    halvings = [max(0, count // each.scheduler_frequency - 1) for count in elapsed]
+def _plateau(case: Scenario, judge: Judge) -> None:
+    """Expect the rates of a plateau scheduler that looks at its metric just when it is due.
+
+    The metric always rises, so the first look at it sets the best value and each later one halves the rate.
+    """
+    ledger = judge.run(case)
+    elapsed = [step.global_step if case.scheduler == "step" else step.epoch for step in plan(ledger).of("train")]
+    halvings = [max(0, count // case.scheduler_frequency - 1) for count in elapsed]
     expected = [arithmetic.LEARNING_RATE * arithmetic.DECAY**count for count in halvings]
     seen = [step["learning_rate"] for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("the learning rates", expected, seen, ledger)
 
 
-def expect_estimate(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(replace(each, reads_estimated_steps=True))
+def expect_estimate(case: Scenario, judge: Judge) -> None:
+    """Expect the estimate to be the number of updates, and asking for it to cost no batch."""
+    ledger = judge.run(replace(case, reads_estimated_steps=True))
     seen = [event["steps"] for event in ledger.select(Kind.ESTIMATE)]
     expect_sequence("the estimate", [sum(step.updates for step in plan(ledger).steps)], seen, ledger)
     expected = [step.batches for step in plan(ledger).steps]
@@ -273,21 +308,26 @@ def expect_estimate(each: Scenario, judge: Judge) -> None:
     expect_sequence("steps, after the estimate, on", expected, seen, ledger)
 
 
-def expect_counters(each: Scenario, judge: Judge) -> None:
-    expect_counted(judge.run(replace(each, uses_counters=True)))
+def expect_counters(case: Scenario, judge: Judge) -> None:
+    """Run the scenario with its counters read, and expect them to be those of the plan."""
+    expect_counted(judge.run(replace(case, uses_counters=True)))
 
 
 def expect_counted(ledger: Ledger) -> None:
-    by_batch, steps = ledger.capabilities.counts_batches, plan(ledger).of("train")
+    """Expect the planned epoch and global step in each training step."""
+    by_batch = ledger.capabilities.counts_batches
+    steps = plan(ledger).of("train")
     expected = [(step.epoch, place if by_batch else step.global_step) for place, step in enumerate(steps)]
     seen = [tuple(step["counters"]) for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("(epoch, global step) at each step", expected, seen, ledger)
 
 
 def _epoch_in_hooks(judge: Judge) -> None:
+    """Expect the hooks around epochs and validations to see their own epoch's number."""
     ledger = judge.run(replace(MATRIX["validation"], uses_counters=True))
     hooks = ("on_train_epoch_start", "on_validation_start", "on_validation_end", "on_train_epoch_end")
     sites = [f"{owner}.{hook}" for owner in ("module", "callback") for hook in hooks]
+    # With none declared, the first of them makes the check unsupported.
     for site in list(filter(judge.has, sites)) or sites:
         judge.require(site)
         seen = [entry["counters"][0] for entry in ledger.entries(site)]
@@ -295,28 +335,34 @@ def _epoch_in_hooks(judge: Judge) -> None:
         expect_sequence(f"{site} to see the epochs", range(first, first + plan(ledger).runs["train"]), seen, ledger)
 
 
-def expect_modes(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def expect_modes(case: Scenario, judge: Judge) -> None:
+    """Expect train mode and gradients in training steps, and neither in the others."""
+    ledger = judge.run(case)
     for step in steps_of(ledger):
-        wanted, modes = step.name == "train", (step["modes"]["training"], step["modes"]["grad"])
-        seen = f"training={modes[0]}, grad={modes[1]}"
-        grad = wanted or (judge.capabilities.evaluates_with_gradients and modes[1])
-        expect(modes == (wanted, grad), f"training={wanted}, grad={grad} in a {step.name} step", seen, ledger)
+        is_training = step.name == "train"
+        training = step["modes"]["training"]
+        grad = step["modes"]["grad"]
+        wanted_grad = is_training or (judge.capabilities.evaluates_with_gradients and grad)
+        expected = f"training={is_training}, grad={wanted_grad} in a {step.name} step"
+        expect(training == is_training and grad == wanted_grad, expected, f"training={training}, grad={grad}", ledger)
 
 
-def expect_no_inference(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def expect_no_inference(case: Scenario, judge: Judge) -> None:
+    """Expect no step to run in inference mode, and the other modes to be as usual."""
+    ledger = judge.run(case)
     for step in steps_of(ledger):
         expect(not step["in_inference_mode"], f"inference mode off in a {step.name} step", "on", ledger)
-    expect_modes(each, judge)
+    expect_modes(case, judge)
 
 
 def _no_gradients(judge: Judge) -> None:
+    """Expect grad mode to be off in validation, whatever the adapter declares."""
     ledger = judge.run(MATRIX["validation"])
     expect(not any(step["modes"]["grad"] for step in steps_of(ledger, "val")), "grad mode off", "on", ledger)
 
 
 def _predictions(name: str, judge: Judge) -> None:
+    """Expect `predict` to return one result for each planned step, in order."""
     judge.require_feature(Feature.RETURNED_PREDICTIONS)
     ledger = judge.run(MATRIX[name])
     expected = [step.batches[0] for step in plan(ledger).steps]
@@ -324,9 +370,13 @@ def _predictions(name: str, judge: Judge) -> None:
 
 
 def _ranks_weights(judge: Judge) -> None:
-    """The shards may be shuffled, so the calculation follows the batches that were seen."""
+    """Expect every rank to end with the weights that the mean of the ranks' gradients gives.
+
+    The shards may be shuffled, so the calculation follows the batches that were seen.
+    """
     ledger = judge.run(RANKS_FIT)
-    weights, velocity = list(arithmetic.INITIAL_WEIGHTS), [0.0, 0.0]
+    weights = list(arithmetic.INITIAL_WEIGHTS)
+    velocity = [0.0, 0.0]
     together = list(zip(*(rank.select(Kind.STEP, "train") for rank in ledger.ranks()), strict=False))
     expect(together, "training steps", "none", ledger)
     for steps in together:
@@ -334,17 +384,19 @@ def _ranks_weights(judge: Judge) -> None:
         mean = [sum(parts) / len(steps) for parts in zip(*gradients, strict=True)]
         weights, velocity = arithmetic.updated(weights, velocity, mean)
     for number, rank in enumerate(ledger.ranks()):
-        expected, seen = ([round(part, 4) for part in each] for each in (weights, rank.outcomes[0].weights))
+        expected, seen = ([round(part, 4) for part in vector] for vector in (weights, rank.outcomes[0].weights))
         expect(math.dist(expected, seen) < 1e-3, f"rank {number} to end with the weights {expected}", seen, ledger)
 
 
 def _start_together(call: Call, judge: Judge) -> None:
+    """Expect both ranks to take their first step with the first rank's weights."""
     ledger = judge.run(scenario("ranks_apart", call, ranks=2, ranks_start_apart=True))
     seen = [tuple(steps_of(rank)[0]["weights"]) for rank in ledger.ranks()]
     expect_sequence("the ranks' first steps to have the weights", [arithmetic.INITIAL_WEIGHTS] * 2, seen, ledger)
 
 
 def _custom(hook: Hook, judge: Judge) -> None:
+    """Expect the caller of a custom hook to get the result of its provider, or of the module."""
     judge.require_feature(Feature.CUSTOM_HOOKS)
     giver = called_owners(hook)[0] if hook.calling is Calling.PROVIDER else Site(Owner.MODULE, hook)
     ledger = judge.run(custom_scenario(hook, with_datamodule=Site(Owner.DATAMODULE, hook) in called_owners(hook)))

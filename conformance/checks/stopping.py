@@ -22,10 +22,12 @@ _ONE = (Loader(1),)
 
 
 def _fit(batches: int = 2, **settings: Any) -> Call:
+    """Build a validated fit that is long enough for early stopping to cut it short."""
     return fit(Loader(batches), val=_ONE, **{"max_epochs": 8, **settings})
 
 
 def _stopping(name: str, *calls: Call, **options: Any) -> Scenario:
+    """Build a scenario with early stopping, with `options` as its `EarlyStop`."""
     return scenario(name, *calls, early_stop=EarlyStop(**{"patience": 2, **options}))
 
 
@@ -61,7 +63,8 @@ _SCENARIOS = (
     _stopping("unsized", replace(_fit(), train=(Loader(2, sized=False),))),
     _stopping("after_validate", replace(evaluate("val", *_ONE), settings=_fit().settings), again(_fit())),
 )
-_INSTANT, _DAY = timedelta(microseconds=1), timedelta(days=1)
+_INSTANT = timedelta(microseconds=1)
+_DAY = timedelta(days=1)
 _LIMITS = {
     "steps_alone": fit(SIZED, val=(VAL,), max_epochs=-1, max_steps=7),
     "steps_alone_unsized": fit(UNSIZED, max_epochs=-1, max_steps=7, accumulate_grad_batches=2),
@@ -84,18 +87,18 @@ STOP = "Early stopping ends the run just when its patience is spent, or training
 
 
 def checks() -> Iterator[Check]:
-    for each in _SCENARIOS:
-        yield Check(f"stopping/{each.name}", Level.MUST, STOP, partial(expect_stop, each))
+    for case in _SCENARIOS:
+        yield Check(f"stopping/{case.name}", Level.MUST, STOP, partial(expect_stop, case))
     reason = "A run takes just the steps that its limits allow, or it trains too little or does not end."
     for name, call in _LIMITS.items():
         yield Check(f"stopping/limit.{name}", Level.MUST, reason, partial(expect_planned_batches, scenario(name, call)))
     reason = "A run whose time is up stops as soon as its minimum allows, or a job outlasts its allocation."
-    for each, steps in _TIMED:
-        yield Check(f"stopping/time.{each.name}", Level.MUST, reason, partial(_out_of_time, each, steps))
+    for case, steps in _TIMED:
+        yield Check(f"stopping/time.{case.name}", Level.MUST, reason, partial(_out_of_time, case, steps))
 
 
 def _validations(ledger: Ledger) -> Iterator[tuple[int, float]]:
-    """For each validation after the first training step: how many training steps came before it, and its score."""
+    """Yield, for each validation but the sanity check, the number of training steps before it and its score."""
     trained = 0
     for stage, group in groupby(ledger.select(Kind.STEP), lambda step: step.name):
         steps = list(group)
@@ -107,11 +110,17 @@ def _validations(ledger: Ledger) -> Iterator[tuple[int, float]]:
 
 
 def _due_after(ledger: Ledger, stop: EarlyStop) -> int | None:
-    """The number of training steps after which the run has to stop, if any."""
-    sign, best, waited = (1 if stop.mode == "min" else -1), float("inf"), 0
+    """Return the number of training steps after which the run has to stop, if any."""
+    sign = 1 if stop.mode == "min" else -1  # With it, lower is better in either mode.
+    best = math.inf
+    waited = 0
     for trained, measured in _validations(ledger):
         value = sign * measured
-        best, waited = (value, 0) if value < best - stop.min_delta else (best, waited + 1)
+        if value < best - stop.min_delta:
+            best = value
+            waited = 0
+        else:
+            waited += 1
         is_enough = stop.stopping_threshold is not None and value < sign * stop.stopping_threshold
         has_diverged = stop.divergence_threshold is not None and value > sign * stop.divergence_threshold
         if waited >= max(1, stop.patience) or is_enough or has_diverged or math.isnan(value):
@@ -119,20 +128,28 @@ def _due_after(ledger: Ledger, stop: EarlyStop) -> int | None:
     return None
 
 
-def expect_stop(each: Scenario, judge: Judge) -> None:
-    assert each.early_stop is not None
-    for ledger in judge.run(each).ranks():
-        settings, whole = each.calls[-1].settings, plan(ledger, each.calls[-1]).of("train")
+def expect_stop(case: Scenario, judge: Judge) -> None:
+    """Expect each rank to train until the stop is due and the minimum is reached, or else to the end."""
+    assert case.early_stop is not None
+    for ledger in judge.run(case).ranks():
+        settings = case.calls[-1].settings
+        whole = plan(ledger, case.calls[-1]).of("train")
         least = sum(
             step.epoch < (settings.min_epochs or 0) or step.global_step < (settings.min_steps or 0) for step in whole
         )
-        due, seen = _due_after(ledger, each.early_stop), len(steps_of(ledger, "train"))
-        expected = len(whole) // each.ranks if due is None else max(due, least)
-        why = "with no cause to stop" if due is None else f"as the stop is due after {due}"
+        due = _due_after(ledger, case.early_stop)
+        seen = len(steps_of(ledger, "train"))
+        if due is None:
+            expected = len(whole) // case.ranks
+            why = "with no cause to stop"
+        else:
+            expected = max(due, least)
+            why = f"as the stop is due after {due}"
         expect(seen == expected, f"{expected} training steps, {why}", seen, ledger)
 
 
-def _out_of_time(each: Scenario, steps: int, judge: Judge) -> None:
-    for ledger in judge.run(each).ranks():
+def _out_of_time(case: Scenario, steps: int, judge: Judge) -> None:
+    """Expect each rank to take just that many training steps."""
+    for ledger in judge.run(case).ranks():
         seen = len(steps_of(ledger, "train"))
         expect(seen == steps, f"{steps} training steps", seen, ledger)
