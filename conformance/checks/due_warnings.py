@@ -22,6 +22,8 @@ from spec import Level
 
 
 class _Mistake(NamedTuple):
+    """A scenario that makes a mistake, and its twin that does not."""
+
     words: str
     """A pattern that a warning or an error has to match."""
     made: Scenario
@@ -43,38 +45,46 @@ _RESUMES = _run(_FIT, replace(_LONGER, resume_from="last"), checkpointing=_LAST)
 
 
 def _rebuilding(way: Any) -> Scenario:
+    """Build a test of a module that is built from its checkpoint in that way."""
     return _run(fit(VAL, max_epochs=1), SAVE, replace(_TEST, rebuilt=way), hyperparameters="arguments")
 
 
 def _stopping(monitor: str) -> Scenario:
+    """Build a fit whose early stopping only warns if its monitor is missing."""
     callback = built_in("EarlyStopping", monitor=monitor, strict=False, verbose=True)
     return _run(_FIT, built_ins=(callback,), logs="values")
 
 
 def _plateau(monitor: str) -> Scenario:
+    """Build a fit whose plateau scheduler only warns if its monitor is missing."""
     idioms = Idioms(schedule={"monitor": monitor, "strict": False})
     return _run(_FIT, scheduler="epoch", monitor="score", idioms=idioms)
 
 
 def _momentum(optimizers: Any) -> Scenario:
+    """Build a fit that logs the momentum of these optimizers."""
     monitor = built_in("LearningRateMonitor", log_momentum=True)
     return _run(fit(_ONE), built_ins=(monitor,), logger=True, idioms=Idioms(optimizers=optimizers))
 
 
 def _overfitting(order: Any) -> Scenario:
+    """Build a fit that is to overfit on a loader with that order."""
     return _run(fit(Loader(4, order=order), overfit_batches=2))
 
 
 def _averaging(interval: Any) -> Scenario:
+    """Build a fit with stochastic averaging, beside a scheduler with that interval."""
     callback = built_in("StochasticWeightAveraging", swa_lrs=0.01, swa_epoch_start=2)
     return _run(fit(VAL, max_epochs=3), built_ins=(callback,), scheduler=interval)
 
 
 def _writing(loader: Loader) -> Scenario:
+    """Build a prediction whose writer needs the loader's indices."""
     return _run(evaluate("predict", loader), prediction_writer=True)
 
 
 def _thawing(*, trainable_only: bool) -> Scenario:
+    """Build a fit that thaws a backbone, which the optimizer already has unless `trainable_only`."""
     callback = built_in("BackboneFinetuning", unfreeze_backbone_at_epoch=1)
     return _run(
         fit(VAL), built_ins=(callback,), backbone=Backbone(keeps_statistics=False, trainable_only=trainable_only)
@@ -134,17 +144,19 @@ def checks() -> Iterator[Check]:
     for name, mistake in _MISTAKES.items():
         yield Check(f"warnings/due.{name}", Level.SHOULD, reason, partial(_warned, mistake))
     reason = "A trainer that repeats or leaves out batches says so, or a wrong result is taken for a right one."
-    for name, (words, each, batches) in _SHORTCOMINGS.items():
-        yield Check(f"warnings/due.{name}", Level.SHOULD, reason, partial(_right_or_warned, words, each, batches))
+    for name, (words, case, batches) in _SHORTCOMINGS.items():
+        yield Check(f"warnings/due.{name}", Level.SHOULD, reason, partial(_right_or_warned, words, case, batches))
 
 
 def _naming(words: str, ledger: Ledger) -> list[str]:
-    said = [each.name for each in ledger.select(Kind.NOTICE)]
+    """Return what the pattern matches in the run's warnings and errors."""
+    said = [notice.name for notice in ledger.select(Kind.NOTICE)]
     said += [outcome.error or "" for outcome in ledger.outcomes.values()]
     return [found[0] for text in said if (found := re.search(words, text))]
 
 
 def _warned(mistake: _Mistake, judge: Judge) -> None:
+    """Expect the mistake to be named, with no other error, and its twin not to be blamed."""
     judge.require_feature(Feature.CHECKED_SETTINGS)
     ledger = judge.attempt(mistake.made)
     if mistake.made.frozen_part and steps_of(ledger)[0]["modes"]["frozen part training"]:
@@ -160,9 +172,10 @@ def _warned(mistake: _Mistake, judge: Judge) -> None:
     expect(not blame, "no warning of a mistake that was not made", blame[:1], twin)
 
 
-def _right_or_warned(words: str, each: Scenario, batches: list[int], judge: Judge) -> None:
+def _right_or_warned(words: str, case: Scenario, batches: list[int], judge: Judge) -> None:
+    """Expect the last call to take just these batches, or else a warning that matches `words`."""
     judge.require_feature(Feature.CHECKED_SETTINGS)
-    ledger = judge.run(each)
-    steps = [step for rank in ledger.ranks() for step in steps_of(rank) if step.call == len(each.calls) - 1]
+    ledger = judge.run(case)
+    steps = [step for rank in ledger.ranks() for step in steps_of(rank) if step.call == len(case.calls) - 1]
     seen = sorted(step["batches"][0].number for step in steps)
     expect(seen == batches or _naming(words, ledger), f"the batches {batches}, or a warning", seen, ledger)

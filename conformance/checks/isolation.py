@@ -97,33 +97,38 @@ def checks() -> Iterator[Check]:
 
 
 def _sequel(name: str, calls: tuple[Call, Call], judge: Judge, provider: str = "argument") -> None:
+    """Expect the second call to take the steps that it would take on a new trainer."""
     ledger = judge.run(scenario(name, *calls, provider=provider))
     expect_steps("the second call's steps", plan(ledger, calls[1]).steps, ledger, call=1)
 
 
 def _whole_evaluation(name: str, calls: tuple[Call, ...], judge: Judge) -> None:
+    """Expect the last call to take all of its steps, whatever came before it."""
     ledger = judge.run(scenario(name, *calls))
     expect_steps("the last call's steps", plan(ledger, calls[-1]).steps, ledger, call=len(calls) - 1)
 
 
 def _checkpoint_path(judge: Judge) -> None:
+    """Expect a test after a resumed fit to use that fit's weights, and not the checkpoint's."""
     calls = (fit(SIZED, max_epochs=1), SAVE, replace(fit(SIZED), resume=True), again(evaluate("test", VAL)))
     ledger = judge.run(scenario("test_after_resuming", *calls))
-    expected, seen = ledger.outcomes[2].weights, steps_of(ledger, "test")[0]["weights"]
+    expected = ledger.outcomes[2].weights
+    seen = steps_of(ledger, "test")[0]["weights"]
     expect(seen == expected, f"a test of the weights {expected}", seen, ledger)
 
 
 def _prepared_once(judge: Judge) -> None:
+    """Expect `prepare_data` to run on the first of two ranks only."""
     sites = ("datamodule.prepare_data", "module.prepare_data")
     judge.require(*sites)
     ledger = judge.run(replace(RANKS_FIT, provider="datamodule"))
     for site in sites:
-        expect_sequence(
-            f"{site} to run, by rank,", [1, 0], [len(rank.entries(site)) for rank in ledger.ranks()], ledger
-        )
+        counts = [len(rank.entries(site)) for rank in ledger.ranks()]
+        expect_sequence(f"{site} to run, by rank,", [1, 0], counts, ledger)
 
 
 def _state(name: str, judge: Judge) -> None:
+    """Expect an evaluation to leave the weights unchanged, and grad mode on."""
     ledger = judge.run(replace(MATRIX[name], keeps_defaults=True))
     steps_of(ledger)
     outcome = ledger.outcomes[0]
@@ -132,6 +137,7 @@ def _state(name: str, judge: Judge) -> None:
 
 
 def _mode(name: str, judge: Judge) -> None:
+    """Expect an evaluation to put every part of the module back in training mode."""
     ledger = judge.run(replace(MATRIX[name], keeps_defaults=True))
     steps_of(ledger)
     modes = ledger.outcomes[0].modes
@@ -139,6 +145,7 @@ def _mode(name: str, judge: Judge) -> None:
 
 
 def _stop_request(judge: Judge) -> None:
+    """Expect a fit to train after one that was asked to stop."""
     stopping = MATRIX["stop_request"].calls[0]
     ledger = judge.run(scenario("fit_after_a_stop", stopping, again(replace(stopping, stop_at=None))))
     steps = len(ledger.select(Kind.STEP, "train", 1))
@@ -146,12 +153,15 @@ def _stop_request(judge: Judge) -> None:
 
 
 def _metrics(judge: Judge) -> None:
+    """Expect each of two tests to sum its own steps' values alone."""
     ledger = judge.run(scenario("test_twice", evaluate("test", VAL), again(evaluate("test", VAL)), logs="values"))
     sums = [event["values"].get("test_sum") for event in ledger.select(Kind.METRICS)]
+    # Each step logs its place among all the steps of the scenario.
     expect_sequence("the two calls' sums", [1.0 + 2.0, 3.0 + 4.0], sums, ledger)
 
 
 def _metrics_after_a_fault(judge: Judge) -> None:
+    """Expect the value that a failed test logged to be left out of the next one's sum."""
     sound = evaluate("test", VAL)
     calls = (replace(sound, fault_at=Moment("module.test_step", 2)), replace(again(sound), despite_error=True))
     ledger = judge.run(scenario("test_after_a_fault", *calls, logs="values"))
@@ -160,44 +170,51 @@ def _metrics_after_a_fault(judge: Judge) -> None:
 
 
 def _weights_kept(judge: Judge) -> None:
+    """Expect a fit on a new trainer to start from the weights that the module was left with."""
     ledger = judge.run(scenario("fit_on_a_new_trainer", *_SEQUELS["fit_on_a_new_trainer"]))
-    first, left = _training_steps(ledger, "weights", 1)[0], ledger.outcomes[0].weights
+    first = _in_training_steps(ledger, "weights", 1)[0]
+    left = ledger.outcomes[0].weights
     expect(first == left, f"the second fit to start from {left}", first, ledger)
 
 
 def _sanity_metrics(judge: Judge) -> None:
+    """Expect no metric of the sanity check to be left at the first training step."""
     ledger = judge.run(replace(MATRIX["sanity_check"], logs="values", logger=True))
     expect(ledger.select(Kind.STEP, "val"), "a sanity check", "no validation step", ledger)
-    left = _training_steps(ledger, "metrics")[0]
+    left = _in_training_steps(ledger, "metrics")[0]
     expect(not left, "no metrics at the first training step", left, ledger)
 
 
-def _training_steps(ledger: Ledger, key: str, call: int = 0) -> list[object]:
+def _in_training_steps(ledger: Ledger, key: str, call: int = 0) -> list[object]:
+    """Return what each of a call's training steps recorded under `key`. Fail if there are none."""
     values = [step[key] for step in ledger.select(Kind.STEP, "train", call)]
     expect(values, "training steps", "none", ledger)
     return values
 
 
 def _frozen_part(judge: Judge) -> None:
+    """Expect a part that starts in eval mode to be in it at every training step."""
     ledger = judge.run(replace(MATRIX["validation"], frozen_part=True, keeps_defaults=True))
     thawed = [step["modes"]["frozen part training"] for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("the part's training mode at each step", [False] * len(plan(ledger).of("train")), thawed, ledger)
 
 
 def _sanity_randomness(judge: Judge) -> None:
+    """Expect training to draw the same random numbers with a sanity check and without."""
     with_check = fit(SIZED, val=(VAL,), num_sanity_val_steps=2)
     ledger = judge.run(scenario("with_and_without_sanity_check", _FIT, with_check))
-    draws = [_training_steps(ledger, "random_draw", call) for call in (0, 1)]
+    draws = [_in_training_steps(ledger, "random_draw", call) for call in (0, 1)]
     expect_sequence("the training steps to draw", draws[0], draws[1], ledger)
 
 
 def expect_nothing_left(ledger: Ledger) -> None:
+    """Expect the process's global settings to be as they were before the scenario."""
     left = ", ".join(f"{name} left {value}" for name, value in ledger.left_behind.items())
     expect(not left, "the process's settings as before the call", left, ledger)
 
 
 def _global_state(judge: Judge) -> None:
-    """Judge each kind of step that the trainer has, in each precision, with and without a fault in it."""
+    """Expect global settings to be put back after each kind of step, in each precision, with a fault or without."""
     steps_of(judge.run(MATRIX["sized"]))
     for name, call in _STEPPING.items():
         failing = replace(call, fault_at=Moment(f"module.{name}_step", 2))
@@ -208,5 +225,6 @@ def _global_state(judge: Judge) -> None:
 
 
 def _sigterm_handler(judge: Judge) -> None:
+    """Expect the earlier SIGTERM handler to be back after a run that got the signal."""
     ledger = after_sigterm(judge)
     expect(ledger.outcomes[0].restored_handler, "the earlier handler afterwards", "the trainer's own", ledger)

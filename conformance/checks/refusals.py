@@ -16,17 +16,20 @@ from conformance.scenario.models import Backbone
 from conformance.trace import Kind
 from spec import Level
 
-_ONE, _THREE = Loader(1), Loader(3)
+_ONE = Loader(1)
+_THREE = Loader(3)
 _NO_LOADER = Loader(1, subclass="no loader")
 _FIT = fit(_THREE, val=(_ONE,))
 _TEST = evaluate("test", _ONE)
 
 
-def _settings(**settings: Any) -> Scenario:
+def _with_settings(**settings: Any) -> Scenario:
+    """Build a fit with these settings of the trainer."""
     return scenario("refused", fit(_THREE, val=(_ONE,), **settings))
 
 
-def _callback(name: str, /, **options: Any) -> Scenario:
+def _with_callback(name: str, /, **options: Any) -> Scenario:
+    """Build a fit with one of the trainer's own callbacks."""
     return scenario("refused", _FIT, built_ins=(built_in(name, **options),))
 
 
@@ -35,28 +38,33 @@ def _calls(*calls: Call, **options: Any) -> Scenario:
 
 
 def _written(call: Call = _FIT, **idioms: Any) -> Scenario:
+    """Build a call of a program that is written with these idioms."""
     return _calls(call, idioms=Idioms(**idioms))
 
 
 def _rebuilding(way: Any) -> Scenario:
+    """Build a test of a module that is built from its checkpoint in that way."""
     return _calls(_FIT, SAVE, replace(_TEST, rebuilt=way), hyperparameters="arguments")
 
 
-_saver = partial(_callback, "ModelCheckpoint")
-_pruner = partial(_callback, "ModelPruning", pruning_fn="l1_unstructured")
-_averager = partial(_callback, "StochasticWeightAveraging", swa_lrs=0.1)
-_monitor = _callback("LearningRateMonitor")
-_windows = partial(_callback, "GradientAccumulationScheduler")
+_saver = partial(_with_callback, "ModelCheckpoint")
+_pruner = partial(_with_callback, "ModelPruning", pruning_fn="l1_unstructured")
+_averager = partial(_with_callback, "StochasticWeightAveraging", swa_lrs=0.1)
+_monitor = _with_callback("LearningRateMonitor")
+_windows = partial(_with_callback, "GradientAccumulationScheduler")
 
 # Each with words of which the error has to have one.
 _NONSENSE = {
-    "settings.reloads": (_settings(reload_dataloaders_every_n_epochs=-1), "reload_dataloaders"),
-    "settings.validation_epochs": (_settings(check_val_every_n_epoch=1.5), "check_val_every_n_epoch"),
-    "settings.share_without_epochs": (_settings(check_val_every_n_epoch=None, val_check_interval=0.5), "val_check"),
-    "settings.interval_above_length": (_settings(val_check_interval=4), "val_check_interval"),
-    "settings.share_of_no_batch": (_settings(limit_val_batches=0.1), "limit_val_batches"),
+    "settings.reloads": (_with_settings(reload_dataloaders_every_n_epochs=-1), "reload_dataloaders"),
+    "settings.validation_epochs": (_with_settings(check_val_every_n_epoch=1.5), "check_val_every_n_epoch"),
+    "settings.share_without_epochs": (
+        _with_settings(check_val_every_n_epoch=None, val_check_interval=0.5),
+        "val_check",
+    ),
+    "settings.interval_above_length": (_with_settings(val_check_interval=4), "val_check_interval"),
+    "settings.share_of_no_batch": (_with_settings(limit_val_batches=0.1), "limit_val_batches"),
     "settings.share_of_a_stream": (_calls(fit(Loader(3, sized=False), limit_train_batches=0.5)), "limit_train_batches"),
-    "settings.steps": (_settings(max_steps=-2), "max_steps"),
+    "settings.steps": (_with_settings(max_steps=-2), "max_steps"),
     "settings.combination": (_calls(fit(_THREE, _ONE), combine="longest"), "longest"),
     "data.no_loader": (_calls(fit(_NO_LOADER)), "loader"),
     "data.no_loader_from_hook": (_calls(fit(_NO_LOADER), provider="module"), "loader"),
@@ -70,10 +78,10 @@ _NONSENSE = {
     "checkpoints.epochs": (_saver(every_n_epochs=-1), "every_n_epochs"),
     "checkpoints.two_triggers": (_saver(every_n_epochs=1, every_n_train_steps=1), "every_n_"),
     "checkpoints.mode": (_saver(monitor="score", mode="best"), "mode"),
-    "stopping.mode": (_callback("EarlyStopping", monitor="score", mode="best"), "mode"),
-    "timer.duration": (_callback("Timer", duration="10 minutes"), "duration"),
-    "timer.interval": (_callback("Timer", interval="hour"), "interval"),
-    "rates.interval": (_callback("LearningRateMonitor", logging_interval="hour"), "logging_interval"),
+    "stopping.mode": (_with_callback("EarlyStopping", monitor="score", mode="best"), "mode"),
+    "timer.duration": (_with_callback("Timer", duration="10 minutes"), "duration"),
+    "timer.interval": (_with_callback("Timer", interval="hour"), "interval"),
+    "rates.interval": (_with_callback("LearningRateMonitor", logging_interval="hour"), "logging_interval"),
     "rates.no_logger": (_monitor, "logger"),
     "accumulation.epoch": (_windows(scheduling={-1: 2}), "epoch"),
     "accumulation.window": (_windows(scheduling={1: 0}), "accumulat scheduling"),
@@ -86,9 +94,9 @@ _NONSENSE = {
     "pruning.norm": (_pruner(pruning_fn="ln_structured", pruning_dim=0), "pruning_norm"),
     "pruning.amount": (_pruner(amount="half"), "amount"),
     "pruning.names": (_pruner(parameter_names=["wieght"]), "parameter_names"),
-    "search.rate_mode": (_callback("LearningRateFinder", mode="random"), "mode"),
-    "search.size_mode": (_callback("BatchSizeFinder", mode="random"), "mode"),
-    "search.fixed_loader": (_callback("BatchSizeFinder"), "loader"),
+    "search.rate_mode": (_with_callback("LearningRateFinder", mode="random"), "mode"),
+    "search.size_mode": (_with_callback("BatchSizeFinder", mode="random"), "mode"),
+    "search.fixed_loader": (_with_callback("BatchSizeFinder"), "loader"),
     "settings.epochs": (_written(trainer={"max_epochs": -2}), "max_epochs"),
     "settings.share_of_an_unsized_epoch": (
         _calls(fit(Loader(3, sized=False), val=(_ONE,), val_check_interval=0.5)),
@@ -97,7 +105,7 @@ _NONSENSE = {
     "settings.sequential_training": (_calls(fit(_THREE, _ONE), combine="sequential"), "sequential"),
     "data.no_test_loader": (_calls(evaluate("test", _NO_LOADER)), "loader"),
     "data.no_predict_loader": (_calls(evaluate("predict", _NO_LOADER)), "loader"),
-    "devices.no_logger": (_callback("DeviceStatsMonitor"), "logger"),
+    "devices.no_logger": (_with_callback("DeviceStatsMonitor"), "logger"),
     "rates.same_names": (
         replace(_monitor, logger=True, backbone=Backbone("groups"), idioms=Idioms(optimizers="same names")),
         "head",
@@ -124,7 +132,10 @@ _NONSENSE = {
     "pruning.verbosity": (_pruner(verbose=3), "verbose"),
     "pruning.absent_parameter": (replace(_pruner(parameters_to_prune="wieght"), backbone=Backbone()), "wieght"),
     "pruning.no_parameters": (_pruner(parameters_to_prune=[("a", "b")]), "parameters_to_prune"),
-    "search.absent_size": (replace(_callback("BatchSizeFinder", batch_arg_name="rows"), provider="module"), "rows"),
+    "search.absent_size": (
+        replace(_with_callback("BatchSizeFinder", batch_arg_name="rows"), provider="module"),
+        "rows",
+    ),
 }
 # The trainer's own error names the hook. Python's, from the call that does not fit, comes too late.
 _SIGNATURES = {
@@ -142,7 +153,7 @@ _MISTAKES = {
     "log.own_reduction": (_written(logs=({"on_epoch": True, "reduce_fx": abs},)), "reduce_fx"),
     "log.other_options": (_written(logs=({"on_epoch": True}, {"on_epoch": False})), "extra"),
     "log.nowhere": (_written(logs=({"on_step": False, "on_epoch": False},)), "on_step"),
-    "stopping.monitor": (_callback("EarlyStopping", monitor="unheard_of"), "unheard_of"),
+    "stopping.monitor": (_with_callback("EarlyStopping", monitor="unheard_of"), "unheard_of"),
     "schedule.monitor": (
         replace(_written(schedule={"monitor": "unheard_of"}), scheduler="epoch", monitor="score"),
         "unheard_of",
@@ -150,15 +161,15 @@ _MISTAKES = {
 }
 # Each is at the edge of what is allowed.
 _SOUND = {
-    "interval_of_an_epoch": _settings(val_check_interval=3),
-    "no_steps": _settings(max_steps=0),
-    "no_epochs": _settings(max_epochs=0),
+    "interval_of_an_epoch": _with_settings(val_check_interval=3),
+    "no_steps": _with_settings(max_steps=0),
+    "no_epochs": _with_settings(max_epochs=0),
     "average.first_epoch": _averager(swa_epoch_start=1),
     "average.whole_run": _averager(swa_epoch_start=0.0, swa_lrs=0.2),
     "average.last_epoch": _averager(swa_epoch_start=1.0, swa_lrs=[0.1]),
     "finished_run": _calls(_FIT, SAVE, replace(_FIT, resume=True)),
     "no_limit": _written(replace(_FIT, stop_at=Moment("module.training_step", 2)), trainer={"max_epochs": None}),
-    "no_logging": replace(_settings(log_every_n_steps=0), logs="in steps", logger=True),
+    "no_logging": replace(_with_settings(log_every_n_steps=0), logs="in steps", logger=True),
     "prepared_once": replace(_written(attributes={"prepare_data_per_node": False}), provider="datamodule"),
 }
 _WEIGHTS_ONLY = replace(SAVE, weights_only=True)
@@ -174,26 +185,27 @@ _UNLOADABLE = {
 
 def checks() -> Iterator[Check]:
     reason = "A setting that cannot mean anything is refused by name before any training, or it is silently ignored."
-    for name, (each, words) in _NONSENSE.items():
-        yield Check(f"refusals/{name}", Level.SHOULD, reason, partial(_refused, each, words))
+    for name, (case, words) in _NONSENSE.items():
+        yield Check(f"refusals/{name}", Level.SHOULD, reason, partial(_refused, case, words))
     reason = "A checkpoint that lacks what a call needs is refused, or the call goes on from a state that nobody meant."
-    for name, (each, words) in _UNLOADABLE.items():
-        yield Check(f"refusals/loading.{name}", Level.SHOULD, reason, partial(_refused, each, words))
+    for name, (case, words) in _UNLOADABLE.items():
+        yield Check(f"refusals/loading.{name}", Level.SHOULD, reason, partial(_refused, case, words))
     reason = "A loader that cannot be built again is used as it is or refused by name, or its settings are lost."
     for kind in ("forgetful", "closed"):
         yield Check(f"refusals/own_loader.{kind}", Level.SHOULD, reason, partial(_own_loader, kind))
     reason = "A hook that cannot take its loader's index is refused at once, or the call dies midway."
-    for name, each in _SIGNATURES.items():
-        yield Check(f"refusals/signature.{name}", Level.SHOULD, reason, partial(_unfit_signature, each))
+    for name, case in _SIGNATURES.items():
+        yield Check(f"refusals/signature.{name}", Level.SHOULD, reason, partial(_unfit_signature, case))
     reason = "A result, an option or a monitor that cannot be used is refused by name, or the run goes on in vain."
-    for name, (each, words) in _MISTAKES.items():
-        yield Check(f"refusals/{name}", Level.SHOULD, reason, partial(_named, each, words))
+    for name, (case, words) in _MISTAKES.items():
+        yield Check(f"refusals/{name}", Level.SHOULD, reason, partial(_named, case, words))
     reason = "A setting at the edge of its range is accepted, or a sound program cannot run."
-    for name, each in _SOUND.items():
-        yield Check(f"refusals/accepted.{name}", Level.SHOULD, reason, partial(_accepted, each))
+    for name, case in _SOUND.items():
+        yield Check(f"refusals/accepted.{name}", Level.SHOULD, reason, partial(_accepted, case))
 
 
 def _own_loader(kind: Any, judge: Judge) -> None:
+    """Expect a loader that cannot be built again to give its batches, or to be refused by its class's name."""
     judge.require_feature(Feature.CHECKED_SETTINGS)
     ledger = judge.attempt(_calls(evaluate("predict", Loader(3, subclass=kind))))
     if error := ledger.outcomes[0].error:
@@ -203,34 +215,40 @@ def _own_loader(kind: Any, judge: Judge) -> None:
         expect_sequence("the batches", range(3), seen, ledger)
 
 
-def _unfit_signature(each: Scenario, judge: Judge) -> None:
-    _named(each, "dataloader_idx", judge)
-    ledger = judge.attempt(each)
+def _unfit_signature(case: Scenario, judge: Judge) -> None:
+    """Expect an error that names `dataloader_idx`, before any batch starts."""
+    _named(case, "dataloader_idx", judge)
+    ledger = judge.attempt(case)
     early = [entry.name for entry in ledger.select(Kind.ENTER) if entry.name.endswith("_batch_start")]
     expect(not early, "the error to come before any batch", f"it came after {early[:1]}", ledger)
 
 
-def _accepted(each: Scenario, judge: Judge) -> None:
+def _accepted(case: Scenario, judge: Judge) -> None:
+    """Expect the run to finish, and to take steps just if its plan has any."""
     judge.require_feature(Feature.CHECKED_SETTINGS)
-    ledger = judge.run(each)
+    ledger = judge.run(case)
     if plan(ledger).steps:
         steps_of(ledger)
     else:
         expect(not ledger.select(Kind.STEP), "no step", len(ledger.select(Kind.STEP)), ledger)
 
 
-def _named(each: Scenario, words: str, judge: Judge) -> None:
+def _named(case: Scenario, words: str, judge: Judge) -> None:
+    """Expect the last call, and no earlier one, to raise an error that has one of the words."""
     judge.require_feature(Feature.CHECKED_SETTINGS)
-    ledger, last = judge.attempt(each), len(each.calls) - 1
-    outcome, names = ledger.outcomes[max(ledger.outcomes)], words.split()
+    ledger = judge.attempt(case)
+    last = len(case.calls) - 1
+    outcome = ledger.outcomes[max(ledger.outcomes)]
+    names = words.split()
     expect(last in ledger.outcomes, "the earlier calls to finish", outcome.error, ledger)
     text = (outcome.error or "").lower().replace("model", "")  # Most errors have that word, which is not `mode`.
     is_named = any(name in text for name in names)
     expect(is_named, f"an error with {' or '.join(map(repr, names))}", outcome.error or "none", ledger)
 
 
-def _refused(each: Scenario, words: str, judge: Judge) -> None:
-    _named(each, words, judge)
-    ledger = judge.attempt(each)
-    steps = ledger.select(Kind.STEP, "train", len(each.calls) - 1)
+def _refused(case: Scenario, words: str, judge: Judge) -> None:
+    """Expect an error that has one of the words, before any training step of the last call."""
+    _named(case, words, judge)
+    ledger = judge.attempt(case)
+    steps = ledger.select(Kind.STEP, "train", len(case.calls) - 1)
     expect(not steps, "the error to come before any training", f"it came after {len(steps)} steps", ledger)

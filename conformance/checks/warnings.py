@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 from conformance.checks import due_warnings
 from conformance.judging.judge import Check, Judge, expect, steps_of
@@ -16,73 +17,88 @@ from conformance.trace import Kind
 from spec import Level
 
 
-def _loaders(each: Scenario) -> list[Loader]:
-    return [loader for call in each.calls for stage in STAGES for loader in call.loaders(stage)]
+class _Claim(NamedTuple):
+    """Something that a warning may blame the program for."""
+
+    what: str
+    words: str
+    """A pattern that shows a warning to make this claim."""
+    has_cause: Callable[[Scenario], object]
+    """Whether the scenario gives any cause for it."""
 
 
-def _may_save_within_epoch(each: Scenario) -> bool:
-    at_hooks = any(call.save_at and "on_train_epoch_end" not in call.save_at.site for call in each.calls)
-    is_cut = any(call.settings.max_steps >= 0 or call.settings.max_time or call.stop_at for call in each.calls)
-    is_early = any(differs(call.settings.val_check_interval, 1.0) for call in each.calls)
-    saving = each.checkpointing
+def _loaders(case: Scenario) -> list[Loader]:
+    return [loader for call in case.calls for stage in STAGES for loader in call.loaders(stage)]
+
+
+def _may_save_within_epoch(case: Scenario) -> bool:
+    """Return whether anything in the scenario could lead to a checkpoint before an epoch's end."""
+    at_hooks = any(call.save_at and "on_train_epoch_end" not in call.save_at.site for call in case.calls)
+    is_cut = any(call.settings.max_steps >= 0 or call.settings.max_time or call.stop_at for call in case.calls)
+    is_early = any(differs(call.settings.val_check_interval, 1.0) for call in case.calls)
+    saving = case.checkpointing
     return bool(at_hooks or is_cut or (saving and (is_early or saving != Checkpointing(save_last=True))))
 
 
-def _may_lack_score(each: Scenario) -> bool:
-    settings = each.calls[-1].settings
-    is_cut = settings.max_steps >= 0 or settings.max_time or each.calls[-1].stop_at
+def _may_lack_score(case: Scenario) -> bool:
+    """Return whether the monitored score could be looked for before a validation has logged it."""
+    settings = case.calls[-1].settings
+    is_cut = settings.max_steps >= 0 or settings.max_time or case.calls[-1].stop_at
     is_sparse = settings.check_val_every_n_epoch != 1 or isinstance(settings.val_check_interval, int)
-    return bool(is_cut or is_sparse or (each.checkpointing and each.checkpointing.every_n_train_steps))
+    return bool(is_cut or is_sparse or (case.checkpointing and case.checkpointing.every_n_train_steps))
 
 
-def _may_give_other_batches(each: Scenario) -> bool:
-    """A batch says in which epoch its loader was built, which a resumed run may do in a later one."""
-    is_rebuilt = any(call.resume and call.settings.reload_dataloaders_every_n_epochs > 1 for call in each.calls)
-    return is_rebuilt or any(one.shuffles for one in _loaders(each))
+def _may_give_other_batches(case: Scenario) -> bool:
+    """Return whether a loader could give other batches a second time.
+
+    A batch says in which epoch its loader was built, which a resumed run may do in a later one.
+    """
+    is_rebuilt = any(call.resume and call.settings.reload_dataloaders_every_n_epochs > 1 for call in case.calls)
+    return is_rebuilt or any(loader.shuffles for loader in _loaders(case))
 
 
-def _skips_updates(each: Scenario) -> bool:
-    return each.skipped_batch is not None or each.overflowing_batch is not None
+def _skips_updates(case: Scenario) -> bool:
+    """Return whether some batch leaves no gradient to apply."""
+    return case.skipped_batch is not None or case.overflowing_batch is not None
 
 
-# What a warning claims, the words that show it, and whether the scenario gives any cause for that claim.
-_CLAIMS: tuple[tuple[str, str, Callable[[Scenario], object]], ...] = (
-    ("no limit is set", r"max_epochs\W* (was|is) not set", lambda each: False),
-    ("the callbacks are not those that saved", r"callbacks used to create the checkpoint", lambda each: False),
-    (
+_CLAIMS = (
+    _Claim("no limit is set", r"max_epochs\W* (was|is) not set", lambda case: False),
+    _Claim("the callbacks are not those that saved", r"callbacks used to create the checkpoint", lambda case: False),
+    _Claim(
         "a value is not synced",
         r"sync_dist",
-        lambda each: each.ranks > 1 and each.logs not in ("synced", "metric objects"),
+        lambda case: case.ranks > 1 and case.logs not in ("synced", "metric objects"),
     ),
-    ("a loader shuffles", r"shuffl", _may_give_other_batches),
-    ("the program copies a tensor wrongly", r"copy construct from a tensor", lambda each: False),
-    ("a batch size is guessed", r"infer the .?batch.size", lambda each: each.logs == "no batch size"),
-    ("a checkpoint is from within an epoch", r"mid-epoch|before the epoch ended", _may_save_within_epoch),
-    (
+    _Claim("a loader shuffles", r"shuffl", _may_give_other_batches),
+    _Claim("the program copies a tensor wrongly", r"copy construct from a tensor", lambda case: False),
+    _Claim("a batch size is guessed", r"infer the .?batch.size", lambda case: case.logs == "no batch size"),
+    _Claim("a checkpoint is from within an epoch", r"mid-epoch|before the epoch ended", _may_save_within_epoch),
+    _Claim(
         "a part is in eval mode",
         r"in eval mode",
-        lambda each: each.frozen_part or any(call.fault_at for call in each.calls),
+        lambda case: case.frozen_part or any(call.fault_at for call in case.calls),
     ),
-    ("a step returned nothing", r"returned .?None", _skips_updates),
-    ("a schedule ran ahead of its optimizer", r"lr_scheduler.step\(\)\W* before", _skips_updates),
-    ("a monitored value is missing", r"could not find the monitored|which is not available", _may_lack_score),
-    ("a folder has files", r"is not empty", lambda each: len(each.calls) > 1 or each.ranks > 1),
-    (
+    _Claim("a step returned nothing", r"returned .?None", _skips_updates),
+    _Claim("a schedule ran ahead of its optimizer", r"lr_scheduler.step\(\)\W* before", _skips_updates),
+    _Claim("a monitored value is missing", r"could not find the monitored|which is not available", _may_lack_score),
+    _Claim("a folder has files", r"is not empty", lambda case: len(case.calls) > 1 or case.ranks > 1),
+    _Claim(
         "a stream has a length",
         r"has .?__len__",
-        lambda each: any(one.sized and not one.is_indexed for one in _loaders(each)),
+        lambda case: any(loader.sized and not loader.is_indexed for loader in _loaders(case)),
     ),
-    (
+    _Claim(
         "two owners have a transfer hook",
         r"overridden .* in (both|.\w+Module)",
-        lambda each: each.provider == "datamodule" and each.transfer != "default",
+        lambda case: case.provider == "datamodule" and case.transfer != "default",
     ),
-    (
+    _Claim(
         "an epoch is too short to log",
         r"logging interval",
-        lambda each: each.calls[0].settings.in_effect().log_every_n_steps > 1,
+        lambda case: case.calls[0].settings.in_effect().log_every_n_steps > 1,
     ),
-    ("ranks may repeat samples", r"replicates some samples|multi-device", lambda each: each.ranks > 1),
+    _Claim("ranks may repeat samples", r"replicates some samples|multi-device", lambda case: case.ranks > 1),
 )
 _VALIDATED = fit(SIZED, val=(VAL,))
 _RESUMED = replace(_VALIDATED, resume=True)
@@ -123,15 +139,16 @@ FALSE_WARNING = "No warning blames the program for what it has not done, or peop
 
 
 def checks() -> Iterator[Check]:
-    for each in _SCENARIOS:
-        yield Check(f"warnings/{each.name}", Level.SHOULD, FALSE_WARNING, partial(expect_true_warnings, each))
+    for case in _SCENARIOS:
+        yield Check(f"warnings/{case.name}", Level.SHOULD, FALSE_WARNING, partial(expect_true_warnings, case))
     yield from due_warnings.checks()
 
 
-def expect_true_warnings(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def expect_true_warnings(case: Scenario, judge: Judge) -> None:
+    """Expect no warning to make a claim for which the scenario gives no cause."""
+    ledger = judge.run(case)
     steps_of(ledger)
     for warning in ledger.select(Kind.NOTICE):
-        for claim, words, has_cause in _CLAIMS:
-            is_false = re.search(words, warning.name) and not has_cause(each)
-            expect(not is_false, f"no warning that {claim}", repr(" ".join(warning.name.split())[:160]), ledger)
+        for claim in _CLAIMS:
+            is_false = re.search(claim.words, warning.name) and not claim.has_cause(case)
+            expect(not is_false, f"no warning that {claim.what}", repr(" ".join(warning.name.split())[:160]), ledger)
