@@ -27,8 +27,8 @@ _SCORES = [str(int(score(updates))) for updates in (2, 4)]
 _PRUNING = {"pruning_fn": "l1_unstructured", "parameters_to_prune": "weight", "amount": 2}
 # Each with what only a verbose run may print, and has to.
 _VERBOSE = {
-    "stopping": (built_in("EarlyStopping", monitor="score", mode="max"), [rf"score.*\b{each}" for each in _SCORES]),
-    "checkpoints": (built_in("ModelCheckpoint", monitor="score", mode="max"), [rf"\b{each}\b" for each in _SCORES]),
+    "stopping": (built_in("EarlyStopping", monitor="score", mode="max"), [rf"score.*\b{shown}" for shown in _SCORES]),
+    "checkpoints": (built_in("ModelCheckpoint", monitor="score", mode="max"), [rf"\b{shown}\b" for shown in _SCORES]),
     "timer": (built_in("Timer", duration=timedelta(microseconds=1), interval="epoch"), [r"(?i)\btime\b"]),
     "pruning": (built_in("ModelPruning", **_PRUNING), [r"(?i)l1.*\b0/.*\b2/", r"\b2/.*\b4/"]),
     "fine_tuning": (built_in("BackboneFinetuning", unfreeze_backbone_at_epoch=1), [r"\b0\.005\b", r"\b0\.01\b"]),
@@ -38,8 +38,8 @@ _VERBOSE = {
 def checks() -> Iterator[Check]:
     reason = "An evaluation prints each result beside its name, loader after loader, or its reader is misled."
     for name, call in _EVALUATIONS.items():
-        each = scenario(name, call, logs="in steps", idioms=Idioms())
-        yield Check(f"console/results.{name}", Level.SHOULD, reason, partial(_results, each))
+        case = scenario(name, call, logs="in steps", idioms=Idioms())
+        yield Check(f"console/results.{name}", Level.SHOULD, reason, partial(_results, case))
     reason = "A callback says what it does if it is verbose, and only then, or people miss it or drown in it."
     for name, (callback, patterns) in _VERBOSE.items():
         yield Check(f"console/verbose.{name}", Level.SHOULD, reason, partial(_verbose, callback, patterns))
@@ -49,13 +49,15 @@ def checks() -> Iterator[Check]:
 
 
 def summarizing(callback: str) -> Scenario:
+    """Build a fit in which the named callback prints a summary of a model with a frozen part."""
     summary = built_in(callback, max_depth=-1)
     call = fit(_ONE, max_epochs=1)
     return scenario("summary", call, built_ins=(summary,), console=True, backbone=Backbone(frozen=True))
 
 
-def _results(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
+def _results(case: Scenario, judge: Judge) -> None:
+    """Expect each result's values to be printed on the rows that have its name, in the loaders' order."""
+    ledger = judge.run(case)
     by_name: dict[str, list[float]] = {}
     for result in ledger.outcomes[0].results or ():
         for name, value in result.items():
@@ -64,12 +66,14 @@ def _results(each: Scenario, judge: Judge) -> None:
     text = re.sub(r"/dataloader_idx_\d+", "", console(ledger))
     for name, values in by_name.items():
         rows = " ".join(re.findall(rf"\b{name}\b(.*)", text))
+        # Digits in a word or after a bracket belong to a label.
         seen = [float(number) for number in re.findall(r"(?<![\w(])-?\d+(?:\.\d+)?", rows)]
         is_same = len(seen) == len(values) and all(map(partial(math.isclose, rel_tol=1e-2), seen, values))
         expect(is_same, f"`{name}` to be printed with {[round(value, 3) for value in values]}", seen, ledger)
 
 
 def _verbose(callback: BuiltIn, patterns: list[str], judge: Judge) -> None:
+    """Expect the patterns to be printed when the callback is verbose, and none of them when it is not."""
     call = fit(VAL, val=(_ONE,), max_epochs=3)
     plain = scenario("verbose", call, idioms=Idioms(), backbone=Backbone(trainable_only=True))
     if callback.name == "ModelCheckpoint":
@@ -78,10 +82,10 @@ def _verbose(callback: BuiltIn, patterns: list[str], judge: Judge) -> None:
         plain = replace(plain, checkpointing=Checkpointing(save_top_k=0))  # It has the score logged.
     for verbose in (True, False):
         if plain.checkpointing and callback.name == "ModelCheckpoint":
-            each = replace(plain, checkpointing=replace(plain.checkpointing, verbose=verbose))
+            case = replace(plain, checkpointing=replace(plain.checkpointing, verbose=verbose))
         else:
-            each = replace(plain, built_ins=(built_in(callback.name, **callback.options, verbose=verbose),))
-        ledger = judge.run(each)
+            case = replace(plain, built_ins=(built_in(callback.name, **callback.options, verbose=verbose),))
+        ledger = judge.run(case)
         steps_of(ledger, "train")
         for pattern in patterns:
             found = re.search(pattern, console(ledger))
@@ -89,9 +93,11 @@ def _verbose(callback: BuiltIn, patterns: list[str], judge: Judge) -> None:
             expect(bool(found) == verbose, expected, found[0] if found else "none", ledger)
 
 
-def _layers(each: Scenario, judge: Judge) -> None:
-    ledger = judge.run(each)
-    weights, text = states_of(ledger)[0]["weights"], console(ledger)
+def _layers(case: Scenario, judge: Judge) -> None:
+    """Expect the summary to have its headings, each layer's class and size, and no wrong total."""
+    ledger = judge.run(case)
+    weights = states_of(ledger)[0]["weights"]
+    text = console(ledger)
     for layer, kind in (("backbone.linear", "Linear"), ("backbone.norm", "BatchNorm1d")):
         count = sum(len(values) for name, values in weights.items() if name.startswith(layer))
         row = re.search(rf"{layer}\W+{kind}\W+(\d+)", text)

@@ -29,6 +29,7 @@ from spec import REGISTRY, Hook, Level, Owner, Site, tree
 FETCH_SPANS = "Every fetch happens inside a span of its stage's fetch row, or a slow loader goes unnoticed."
 COVERED = "A hook that has a row is counted and enclosed by it whatever the flags, or the profile misleads."
 BALANCED = "Every span that starts also stops, inside the span around it, or times are wrong."
+# The stage whose fetches are judged, and the scenario's name in the matrix.
 _FETCHES = {
     "train": ("train", "sized"),
     "train.unsized": ("train", "unsized"),
@@ -47,7 +48,11 @@ _FETCHES = {
     "val.validate": ("val", "validate_sized"),
     "val.unsized": ("val", "validate_unsized"),
     **{stage: (stage, f"{stage}_sized") for stage in ("test", "predict")},
-    **{f"{of}.{kind}": (of, f"{of}_{kind}") for of in ("test", "predict") for kind in ("unsized", "several")},
+    **{
+        f"{stage}.{kind}": (stage, f"{stage}_{kind}")
+        for stage in ("test", "predict")
+        for kind in ("unsized", "several")
+    },
 }
 _VARIED = {
     **from_matrix("unsized accumulation step_limit manual skipped_step stop_request dataloader_iter test_several"),
@@ -76,13 +81,15 @@ _AROUND_STEPS = {
 
 
 def _check_of(site: Site) -> Check:
+    """Return the check that this hook has a profiler row."""
     reason = "A hook has a profiler row that counts and encloses each of its calls, or its time is hidden."
     if site.owner.is_component:
         reason = "A strategy's or precision's hook has a profiler row, which splits a step's time further."
     level = site.hook.level_for(site.owner)
     if str(site) == "module.clip_gradients":
-        level, reason = Level.SHOULD, "A helper that another hook calls has a row too, which splits that hook's time."
-    return Check(f"profiling/{site}", level, reason, partial(_hook, site))
+        level = Level.SHOULD
+        reason = "A helper that another hook calls has a row too, which splits that hook's time."
+    return Check(f"profiling/{site}", level, reason, partial(_hook_has_a_row, site))
 
 
 def checks() -> Iterator[Check]:
@@ -96,18 +103,15 @@ def checks() -> Iterator[Check]:
         check_id = f"profiling/default_transfer.{name.removesuffix('_sized')}"
         yield Check(check_id, Level.MUST, reason, partial(_default_transfer, MATRIX[name]))
     for name, (stage, scenario_name) in _FETCHES.items():
-        reason = FETCH_SPANS
         yield Check(
             f"profiling/fetch.{name}",
             Level.MUST,
-            reason,
+            FETCH_SPANS,
             partial(expect_profiled_fetches, stage, MATRIX[scenario_name]),
         )
     for name, varied in _VARIED.items():
-        reason = COVERED
-        yield Check(f"profiling/counts.{name}", Level.MUST, reason, partial(expect_profiled_counts, varied))
-        reason = BALANCED
-        yield Check(f"profiling/balance.{name}", Level.MUST, reason, partial(expect_balanced_spans, varied))
+        yield Check(f"profiling/counts.{name}", Level.MUST, COVERED, partial(expect_profiled_counts, varied))
+        yield Check(f"profiling/balance.{name}", Level.MUST, BALANCED, partial(expect_balanced_spans, varied))
         reason = (
             "A hook's or a fetch's span holds no step that is not part of it, or time is put down to the wrong row."
         )
@@ -125,17 +129,30 @@ def custom_checks(hook: Hook) -> Iterator[Check]:
 
 
 def _rows(ledger: Ledger, subject: str) -> list[ProfileRow]:
+    """Return the profile's rows that time a subject, such as `module.training_step` or `fetch.train`."""
     assert ledger.profile is not None
     return [row for row in ledger.profile.rows if subject in row.subjects]
 
 
 def _hook_rows(ledger: Ledger, site: Site) -> list[ProfileRow]:
+    """Return the rows that time a hook. For a step, the strategy's row around it will do."""
     own = _rows(ledger, str(site))
-    return own or (_rows(ledger, f"{Owner.STRATEGY}.{site.hook.name}") if site.hook.via_strategy else [])
+    if own or not site.hook.via_strategy:
+        return own
+    return _rows(ledger, f"{Owner.STRATEGY}.{site.hook.name}")
+
+
+def _timed_sites(ledger: Ledger) -> list[Site]:
+    """Return the hooks that ran and have a row. Fail if there are none."""
+    sites = [site for site in USER_SITES if ledger.entries(site) and _hook_rows(ledger, site)]
+    expect(sites, "profiler rows for the hooks that ran", "none", ledger)
+    return sites
 
 
 def _expect_covered(judge: Judge, ledger: Ledger, site: Site) -> None:
-    entries, rows = ledger.entries(site), _hook_rows(ledger, site)
+    """Expect the hook to have rows that count each of its calls, and enclose it or include its time."""
+    entries = ledger.entries(site)
+    rows = _hook_rows(ledger, site)
     expect(entries, f"{site} to run", "it never did", ledger)
     how_often = "once" if len(entries) == 1 else f"{len(entries)} times"
     expect(rows, f"a profiler row for {site}, which ran {how_often}", "no such row", ledger)
@@ -152,39 +169,43 @@ def _expect_covered(judge: Judge, ledger: Ledger, site: Site) -> None:
 
 
 def _calls(rows: list[ProfileRow]) -> int | None:
+    """Return how many calls the rows count together, or `None` if any of them keeps no count."""
     counts = [row.calls for row in rows if row.calls is not None]
     return sum(counts) if len(counts) == len(rows) else None
 
 
 def _expect_delay(ledger: Ledger, site: Site) -> None:
+    """Expect the hook's rows to hold at least the time that was spent inside it."""
     inside = sum(entry["seconds"] for entry in ledger.entries(site))
     recorded = sum(row.total_time for row in _hook_rows(ledger, site))
     expect(recorded >= inside, f"the row of {site} to include a delay planted in it", "less time than that", ledger)
 
 
 def _planted_delay(judge: Judge) -> None:
+    """Expect the rows of hooks that take a moment to include that time."""
     ledger = judge.run(scenario("delayed", fit(Loader(2), max_epochs=1), profiled=True, delayed=True))
-    with_rows = [site for site in USER_SITES if ledger.entries(site) and _hook_rows(ledger, site)]
-    expect(with_rows, "profiler rows for the hooks that ran", "none", ledger)
-    for site in with_rows:
+    for site in _timed_sites(ledger):
         _expect_delay(ledger, site)
 
 
-def _hook(site: Site, judge: Judge) -> None:
+def _hook_has_a_row(site: Site, judge: Judge) -> None:
+    """Expect the hook to be covered in each run that reaches it, and counted alike when spans are not watched."""
     for ledger in runs_of(judge, site, profiled=True):
         _expect_covered(judge, ledger, site)
         plain = _unwatched(ledger, judge)
-        expected, seen = (_calls(_hook_rows(each, site)) for each in (ledger, plain))
+        expected, seen = (_calls(_hook_rows(run, site)) for run in (ledger, plain))
         expect(expected == seen, f"{expected} calls of {site} in the unmodified profiler too", seen, plain)
 
 
 def _manual_backward(judge: Judge) -> None:
+    """Expect a backward pass that the step starts itself to be covered by the row of `backward`."""
     site = Site(Owner.MODULE, REGISTRY.hook("backward"))
     judge.require(site)
     _expect_covered(judge, judge.run(replace(MATRIX["manual"], profiled=True)), site)
 
 
 def _default_transfer(unprofiled: Scenario, judge: Judge) -> None:
+    """Expect a row around each move to the device, where no transfer hook is overridden."""
     judge.require("module.transfer_batch_to_device")
     ledger = judge.run(replace(unprofiled, profiled=True, transfer="default"))
     moves = ledger.select(Kind.MOVE)
@@ -196,27 +217,33 @@ def _default_transfer(unprofiled: Scenario, judge: Judge) -> None:
 
 
 def expect_profiled_fetches(stage: str, unprofiled: Scenario, judge: Judge) -> None:
+    """Expect the stage's fetch row to enclose each pull, or include its time, and to count the fetches."""
     ledger = judge.run(replace(unprofiled, profiled=True))
-    pulls, rows = ledger.select(Kind.PULL, stage), _rows(ledger, f"fetch.{stage}")
+    pulls = ledger.select(Kind.PULL, stage)
+    rows = _rows(ledger, f"fetch.{stage}")
     expect(pulls, f"the {stage} loader to be used", "no batch was pulled", ledger)
     expect(rows, f"a profiler row for the {len(pulls)} {stage} fetches", "no row for that stage", ledger)
     if judge.capabilities.profile_detail == "spans":
         expect_none(SpanCover({row.name for row in rows}, Kind.PULL, stage)(ledger), ledger)
     else:
-        inside, recorded = sum(pull["seconds"] for pull in pulls), sum(row.total_time for row in rows)
+        inside = sum(pull["seconds"] for pull in pulls)
+        recorded = sum(row.total_time for row in rows)
         expect(recorded >= inside, "the fetch row to include a delay planted in the dataset", "less time", ledger)
     # Finding that a loader has ended takes a fetch too.
-    calls, passes = _calls(rows), len(ledger.select(Kind.ITER, stage))
+    calls = _calls(rows)
+    passes = len(ledger.select(Kind.ITER, stage))
     fetches = len(pulls) // (len(unprofiled.calls[0].train) if unprofiled.combine else 1)
     is_counted = calls is None or fetches <= calls <= len(pulls) + passes
     expect(is_counted, f"{fetches} {stage} fetches in the profile", calls, ledger)
 
 
 def expect_profiled_counts(unprofiled: Scenario, judge: Judge) -> None:
+    """Run the scenario under the profiler, and expect its hooks to be covered."""
     _expect_counts(judge, judge.run(replace(unprofiled, profiled=True)))
 
 
 def _expect_counts(judge: Judge, ledger: Ledger) -> None:
+    """Expect each hook that ran to be covered, unless another check reports that it has no row."""
     ran = [site for site in USER_SITES if ledger.entries(site)]
     expect(any(_hook_rows(ledger, site) for site in ran), "profiler rows for the hooks that ran", "none", ledger)
     for site in ran:
@@ -225,36 +252,37 @@ def _expect_counts(judge: Judge, ledger: Ledger) -> None:
             _expect_covered(judge, ledger, site)
 
 
-def expect_rows_are_right(each: Scenario, judge: Judge) -> None:
-    """A hook without any row is left to its own check."""
-    ledger = judge.run(each)
-    with_rows = [site for site in USER_SITES if ledger.entries(site) and _hook_rows(ledger, site)]
-    expect(with_rows, "profiler rows for the hooks that ran", "none", ledger)
-    for site in with_rows:
+def expect_rows_are_right(case: Scenario, judge: Judge) -> None:
+    """Expect each hook that has a row to be covered by it. One without any is left to its own check."""
+    ledger = judge.run(case)
+    for site in _timed_sites(ledger):
         _expect_covered(judge, ledger, site)
 
 
 def _unwatched(ledger: Ledger, judge: Judge, **options: Any) -> Ledger:
-    """Watching a profiler's spans can turn off the code that users' runs are timed by."""
+    """Return the same run with the profiler as users get it.
+
+    Watching a profiler's spans can turn off the code that users' runs are timed by.
+    """
     if judge.capabilities.profile_detail != "spans":
         return ledger
     return judge.run(replace(ledger.scenario, unwatched_profiler=True, **options))
 
 
-def _unmodified(each: Scenario, judge: Judge) -> None:
-    watched = judge.run(replace(each, profiled=True))
+def _unmodified(case: Scenario, judge: Judge) -> None:
+    """Expect the profiler, when its spans are not watched, to include planted delays and to count the same."""
+    watched = judge.run(replace(case, profiled=True))
     ledger = _unwatched(watched, judge, delayed=True)
-    with_rows = [site for site in USER_SITES if watched.entries(site) and _hook_rows(watched, site)]
-    expect(with_rows, "profiler rows for the hooks that ran", "none", watched)
+    with_rows = _timed_sites(watched)
     for site in with_rows:
         _expect_delay(ledger, site)
     for subject in (*map(str, with_rows), *(f"fetch.{stage}" for stage in STAGES)):
-        expected, seen = (_calls(_rows(one, subject)) for one in (watched, ledger))
+        expected, seen = (_calls(_rows(run, subject)) for run in (watched, ledger))
         expect(expected == seen, f"{expected} calls of {subject}, as when the profiler is watched", seen, ledger)
 
 
 def _usually_has_a_row(judge: Judge, site: Site) -> bool:
-    """If not, the hook's own check reports that."""
+    """Return whether the hook has a row in the plain runs. If not, the hook's own check reports that."""
     try:
         return all(_hook_rows(ledger, site) for ledger in runs_of(judge, site, profiled=True))
     except (Failure, Unsupported):
@@ -262,9 +290,11 @@ def _usually_has_a_row(judge: Judge, site: Site) -> bool:
 
 
 def _tight(unprofiled: Scenario, judge: Judge) -> None:
+    """Expect no step inside the span of a fetch, or of a hook that does not run one."""
     ledger = judge.run(replace(unprofiled, profiled=True))
     judge.require_spans()
-    steps, spans = ledger.select(Kind.STEP), list(ledger.spans())
+    steps = ledger.select(Kind.STEP)
+    spans = list(ledger.spans())
     expect(steps and spans, "steps and spans", f"{len(steps)} steps and {len(spans)} spans", ledger)
     beside_steps = [str(site) for site in USER_SITES if site.hook.key not in _AROUND_STEPS]
     subjects = [*beside_steps, *(f"fetch.{stage}" for stage in STAGES)]
@@ -276,6 +306,7 @@ def _tight(unprofiled: Scenario, judge: Judge) -> None:
 
 
 def expect_balanced_spans(unprofiled: Scenario, judge: Judge) -> None:
+    """Expect every span to stop, inside the span around it."""
     ledger = judge.run(replace(unprofiled, profiled=True))
     judge.require_spans()
     expect(ledger.select(Kind.SPAN_START), "spans", "none", ledger)
@@ -283,5 +314,6 @@ def expect_balanced_spans(unprofiled: Scenario, judge: Judge) -> None:
 
 
 def _ranks(judge: Judge) -> None:
+    """Expect each rank's own profile to cover that rank's hooks."""
     for rank in judge.run(replace(RANKS_FIT, profiled=True)).ranks():
         _expect_counts(judge, rank)
