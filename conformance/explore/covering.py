@@ -15,12 +15,16 @@ _Group = tuple[str, ...]
 
 
 def groups(case: Case, size: int) -> Iterator[_Group]:
+    """Yield each pair or triple of the case's features, sorted."""
     return combinations(sorted(case), size)
 
 
 class Covering:
+    """Draws cases from the features that a trainer can run, and remembers which pairs and triples they have had."""
+
     def __init__(self, names: Iterable[str], is_possible: Callable[[Case], bool], seed: int) -> None:
-        self._is_possible, self._random = is_possible, random.Random(seed)
+        self._is_possible = is_possible
+        self._random = random.Random(seed)
         self.names = [name for name in sorted(names) if self._allows(completed([name]))]
         self.pairs = [pair for pair in combinations(self.names, 2) if self._allows(completed(pair))]
         self._partners: dict[str, set[str]] = {name: set() for name in self.names}
@@ -30,36 +34,37 @@ class Covering:
         self._covered: set[_Group] = set()
 
     def cases(self) -> Iterator[Case]:
-        """Without an end, unless the triples run out."""
+        """Yield cases until every pair has been in one, and then until the triples run out."""
+        cheap = [name for name in self.names if name not in COSTLY]
         pairs = self._random.sample(self.pairs, len(self.pairs))
-        for pair in sorted(pairs, key=lambda each: not COSTLY.isdisjoint(each)):
+        # Pairs with a costly feature come last, and no case gains one that it did not start with.
+        for pair in sorted(pairs, key=lambda pair: not COSTLY.isdisjoint(pair)):
             if pair not in self._covered:
-                yield self._grown(completed(pair), 2, [each for each in self.names if each not in COSTLY])
-        cheap = [each for each in self.names if each not in COSTLY]
-        triples = [each for each in self.triples() if COSTLY.isdisjoint(each)]
+                yield self._grown(completed(pair), 2, cheap)
+        triples = [triple for triple in self.triples() if COSTLY.isdisjoint(triple)]
         for triple in self._random.sample(triples, len(triples)):
             if triple not in self._covered and self._allows(completed(triple)):
                 yield self._grown(completed(triple), 3, cheap)
 
     def triples(self) -> Iterator[_Group]:
-        """Those whose pairs are all possible."""
+        """Yield the triples whose pairs are all possible."""
         for one, other in self.pairs:
-            yield from (
-                (one, other, each) for each in sorted(self._partners[one] & self._partners[other]) if each > other
-            )
+            for third in sorted(self._partners[one] & self._partners[other]):
+                if third > other:
+                    yield (one, other, third)
 
     def _allows(self, case: Case) -> bool:
         return is_consistent(case) and self._is_possible(case)
 
     def _grown(self, case: Case, size: int, names: Sequence[str]) -> Case:
-        """Adds, each time, the feature that makes the most groups which no case has had."""
+        """Fill the case up, each time with the feature that makes the most groups which no case has had."""
         candidates = self._random.sample(names, len(names))
         while len(case) < _FEATURES_IN_A_CASE:
-            candidates = [each for each in candidates if each not in case and case <= self._partners[each]]
+            candidates = [name for name in candidates if name not in case and case <= self._partners[name]]
             if not candidates:
                 break
             rests = list(groups(case, size - 1))
-            best = max(candidates, key=lambda name: sum(_joined(each, name) not in self._covered for each in rests))
+            best = max(candidates, key=lambda name: sum(_joined(rest, name) not in self._covered for rest in rests))
             candidates.remove(best)
             if self._allows(grown := completed(case | {best})):
                 case = grown

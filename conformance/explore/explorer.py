@@ -23,14 +23,18 @@ _STATUS = {Ruling.HELD: Status.PASS, Ruling.FAILED: Status.FAIL, Ruling.ERROR: S
 
 
 def parse_id(text: str) -> tuple[str, Case] | None:
-    """The rule and the case that an id names, if it is such an id."""
+    """Return the rule and the case that an id names, if it is such an id."""
     rule, _, features = text.removeprefix(EXPLORED).partition(".")
     case = parse(features)
-    return (rule, case) if text.startswith(EXPLORED) and rule in RULES and case is not None else None
+    if text.startswith(EXPLORED) and rule in RULES and case is not None:
+        return rule, case
+    return None
 
 
 @dataclass
 class Request:
+    """What to explore, and when to stop."""
+
     seed: int = 0
     budget: int = DEFAULT_BUDGET
     """The number of generated scenarios."""
@@ -45,7 +49,8 @@ class Explorer:
     """Generates scenarios, shares them out among the sources, and collects the causes of their failures."""
 
     def __init__(self, sources: Sequence[ScenarioSource], request: Request) -> None:
-        self._request, self._judge = request, Judge(sources[0])
+        self._request = request
+        self._judge = Judge(sources[0])
         self._workers = len(sources)
         self._idle: SimpleQueue[ScenarioSource] = SimpleQueue()
         for source in sources:
@@ -60,17 +65,21 @@ class Explorer:
         self._unfinished: str | None = "The run was interrupted."
 
     def run(self, progress: Callable[[Sequence[Result], int, int], None]) -> None:
-        """`progress` is told the new results, how many scenarios are done, and how many there will be."""
+        """Judge the replays, and then the generated cases, round by round.
+
+        `progress` is told the new results, how many scenarios are done, and how many there will be.
+        """
         request = self._request
         progress(list(map(self._replay, request.replays)), 0, 0)
         cases = self._generate() if request.budget else []
         pool = ThreadPoolExecutor(self._workers)
         try:
             for start in range(0, len(cases), _ROUND):
-                batch, known = cases[start : start + _ROUND], list(self._causes)
-                found = [self._record(each) for each in pool.map(self._examine, batch, [known] * len(batch))]
+                batch = cases[start : start + _ROUND]
+                known = list(self._causes)
+                found = [self._record(findings) for findings in pool.map(self._examine, batch, [known] * len(batch))]
                 self._cases += batch
-                results = [result for each in found for result in each]
+                results = [result for of_case in found for result in of_case]
                 progress(results, len(self._cases), len(cases))
                 if any(map(request.stops_at, results)) and len(self._cases) < len(cases):
                     self._unfinished = f"{len(cases) - len(self._cases)} scenarios were not judged: -x stopped the run"
@@ -80,7 +89,10 @@ class Explorer:
         self._unfinished = None
 
     def _generate(self) -> list[Case]:
-        """Each feature comes alone first, if the budget is large, since such failures need no shrinking."""
+        """Return the cases to examine.
+
+        Each feature comes alone first, if the budget is large, since such failures need no shrinking.
+        """
         request = self._request
         self._covering = covering = Covering(CHOICES, self._is_possible, request.seed)
         singles = [frozenset[str](), *(completed([name]) for name in covering.names)]
@@ -88,11 +100,16 @@ class Explorer:
         return [*first, *islice(covering.cases(), request.budget - len(first))]
 
     def _is_possible(self, case: Case) -> bool:
+        """Return whether the adapter declares all that the case's scenarios need."""
         wanted = [scenarios.whole(case)]
-        wanted += [scenarios.resumed(case, 2)] if "resume" in case else []
-        wanted += [scenarios.faulty(case)] if "fault" in case else []
-        wanted += [scenarios.ended_early(case)] if case & {"early_end", "stop_in_validation"} else []
-        wanted += [scenarios.on_ranks(wanted[0])] if "ranks" in case else []
+        if "resume" in case:
+            wanted.append(scenarios.resumed(case, 2))
+        if "fault" in case:
+            wanted.append(scenarios.faulty(case))
+        if case & {"early_end", "stop_in_validation"}:
+            wanted.append(scenarios.ended_early(case))
+        if "ranks" in case:
+            wanted.append(scenarios.on_ranks(wanted[0]))
         if "earlier_call" in case:
             if scenarios.later(case) is None and "earlier_fit" in case:
                 return False
@@ -103,7 +120,9 @@ class Explorer:
         return Examination(source, self._judge.capabilities, self._verdicts, known)
 
     def _examine(self, case: Case, known: Sequence[Cause]) -> Findings:
-        selects, source = self._request.selects, self._idle.get()
+        """Hold one case to the selected rules, on a source that no other thread is using."""
+        selects = self._request.selects
+        source = self._idle.get()
         try:
             rules = [rule for rule in RULES if not selects or selects(f"{EXPLORED}{rule}.{label(case)}")]
             return self._examination(source, known).examine(case, rules)
@@ -111,7 +130,9 @@ class Explorer:
             self._idle.put(source)
 
     def _replay(self, text: str) -> Result:
-        parsed, source = parse_id(text), self._idle.get()
+        """Judge one id as it is, without shrinking, and in fresh processes where the source has them."""
+        parsed = parse_id(text)
+        source = self._idle.get()
         assert parsed is not None
         rule, case = parsed
         if isinstance(source, IsolatingSource):
@@ -127,28 +148,29 @@ class Explorer:
         return _result(text, rule, verdict)
 
     def _record(self, findings: Findings) -> list[Result]:
+        """Take in what one case showed, and return a result for each cause that is new."""
         for case, rules in findings.held.items():
             self._held.setdefault(case, set()).update(rules)
         self._unconfirmed += findings.unconfirmed
         new = [cause for cause in findings.causes if cause not in self._causes]
         self._causes |= dict.fromkeys(new)
-        return [_result(each.id, each.rule, each.verdict) for each in new if each.verdict.ruling in _STATUS]
+        return [_result(cause.id, cause.rule, cause.verdict) for cause in new if cause.verdict.ruling in _STATUS]
 
     def report(self) -> Report:
-        """Of what has been judged so far."""
-        declared, request = self._judge.capabilities, self._request
+        """Return the report of what has been judged so far."""
+        declared = self._judge.capabilities
+        request = self._request
         verdicts = {cause.id: (cause.rule, cause.verdict) for cause in self._fewest()} | self._replayed
-        results = [_result(text, *each) for text, each in verdicts.items()]
-        results += self._rules_without_failures(
-            {rule for rule, each in verdicts.values() if each.ruling is Ruling.FAILED}
-        )
+        results = [_result(text, rule, verdict) for text, (rule, verdict) in verdicts.items()]
+        failed = {rule for rule, verdict in verdicts.values() if verdict.ruling is Ruling.FAILED}
+        results += self._rules_without_failures(failed)
         for cause in {cause.id: cause for cause in self._unconfirmed if cause.id not in verdicts}.values():
             note = Exception(f"{UNCONFIRMED}{cause.verdict.problem}")
             results.append(_result(cause.id, cause.rule, Verdict(Ruling.HELD, note)))
         details = {
-            text: _detail(text, *each)
-            for text, each in verdicts.items()
-            if each[1].ruling in (Ruling.FAILED, Ruling.ERROR)
+            text: _detail(text, rule, verdict)
+            for text, (rule, verdict) in verdicts.items()
+            if verdict.ruling in (Ruling.FAILED, Ruling.ERROR)
         }
         return Report(
             spec=REGISTRY.version,
@@ -164,26 +186,38 @@ class Explorer:
         )
 
     def _fewest(self) -> Iterator[Cause]:
-        """A cause is left out if a part of its features breaks the same rule, or they do on their usual basis."""
+        """Yield the causes that no simpler one explains.
+
+        A cause is left out if a part of its features breaks the same rule, or they do on their usual basis.
+        """
         for cause in self._causes:
             same = (
-                each for each in self._causes if (each.rule, each.verdict.ruling) == (cause.rule, cause.verdict.ruling)
+                other
+                for other in self._causes
+                if (other.rule, other.verdict.ruling) == (cause.rule, cause.verdict.ruling)
             )
             simpler = {completed(cause.case - {name}) for name in cause.case} - {cause.case}
-            if not any(each.case < cause.case or each.case in simpler for each in same):
+            if not any(other.case < cause.case or other.case in simpler for other in same):
                 yield cause
 
     def _rules_without_failures(self, failed: set[str]) -> Iterator[Result]:
-        for name, rule in RULES.items() if self._cases else ():
+        """Yield one result for each rule that never failed: a pass, or unsupported if no case called for it."""
+        if not self._cases:
+            return
+        for name, rule in RULES.items():
             count = sum(name in rules for rules in self._held.values())
-            if name not in failed and (count or not self._request.selects):
-                message = (
-                    f"It held in {count} scenarios." if count else "No scenario that the trainer ran calls for it."
-                )
-                status = Status.PASS if count else Status.UNSUPPORTED
-                yield Result(id=EXPLORED + name, level=rule.level, status=status, message=message)
+            if name in failed or (self._request.selects and not count):
+                continue
+            if count:
+                status = Status.PASS
+                message = f"It held in {count} scenarios."
+            else:
+                status = Status.UNSUPPORTED
+                message = "No scenario that the trainer ran calls for it."
+            yield Result(id=EXPLORED + name, level=rule.level, status=status, message=message)
 
     def _exploration(self) -> Exploration | None:
+        """Return how many of the pairs and triples were covered, or `None` if nothing was generated."""
         if self._covering is None:
             return None
         # Only a scenario that the trainer got through covers anything.
@@ -192,15 +226,16 @@ class Explorer:
             for case, rules in self._held.items()
             if rules and self._verdicts["finishes", case].ruling is Ruling.HELD
         ]
-        pairs, triples = set(self._covering.pairs), set(self._covering.triples())
+        pairs = set(self._covering.pairs)
+        triples = set(self._covering.triples())
         return Exploration(
             seed=self._request.seed,
             budget=self._request.budget,
             scenarios=len(self._cases),
             features=len(self._covering.names),
-            pairs=(len(pairs & {each for case in self._cases for each in groups(case, 2)}), len(pairs)),
-            triples=(len(triples & {each for case in self._cases for each in groups(case, 3)}), len(triples)),
-            finished_pairs=len(pairs & {each for case in ran for each in groups(case, 2)}),
+            pairs=(len(pairs & {group for case in self._cases for group in groups(case, 2)}), len(pairs)),
+            triples=(len(triples & {group for case in self._cases for group in groups(case, 3)}), len(triples)),
+            finished_pairs=len(pairs & {group for case in ran for group in groups(case, 2)}),
             held={"+".join(sorted(case)): " ".join(sorted(rules)) for case, rules in self._held.items() if rules},
         )
 

@@ -56,4 +56,5 @@ def _divergence(expected: str, seen: str) -> Hashable:
 
 
 def _shape(text: str) -> str:
+    """Return the text without its numbers and the names of its stages."""
     return _STAGE.sub("stage", _NUMBERS.sub("#", text))

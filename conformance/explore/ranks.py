@@ -17,15 +17,19 @@ from conformance.trace import Event, Kind
 
 
 def _runs(case: Case, judge: Judge) -> tuple[Ledger, Ledger]:
-    each = scenarios.whole(case)
-    return judge.run(each), judge.run(scenarios.on_ranks(each))
+    """Return the case's run in one process, and its run on two ranks."""
+    scenario = scenarios.whole(case)
+    return judge.run(scenario), judge.run(scenarios.on_ranks(scenario))
 
 
 def finishes(case: Case, judge: Judge) -> None:
+    """Expect both runs to finish."""
     _runs(case, judge)
 
 
 def same_steps(case: Case, judge: Judge) -> None:
+    """Expect each rank's steps to have the stages, indices, counters and rates of one process's."""
+
     def place(step: Event) -> dict[str, Any]:
         return {
             "stage": step.name,
@@ -41,6 +45,7 @@ def same_steps(case: Case, judge: Judge) -> None:
 
 
 def whole(case: Case, judge: Judge) -> None:
+    """Expect all that each rank records to be as in one process, apart from the exemptions."""
     one, both = _runs(case, judge)
     for number, rank in enumerate(both.ranks()):
         allowed = exemptions.RANKS + exemptions.LATER_RANKS * (number > 0)
@@ -48,9 +53,10 @@ def whole(case: Case, judge: Judge) -> None:
 
 
 def disjoint_batches(case: Case, judge: Judge) -> None:
-    """Each pass of a loader is compared with the same pass on the other rank."""
+    """Expect no batch of a sharded loader to be used twice in a pass, by the same rank or by both."""
     ledger = _runs(case, judge)[1]
-    call, used = ledger.scenario.calls[0], Counter[tuple[Any, ...]]()
+    call = ledger.scenario.calls[0]
+    used = Counter[tuple[Any, ...]]()
     for rank in ledger.ranks():
         passes = 0
         for step in steps_of(rank):
@@ -65,7 +71,10 @@ def disjoint_batches(case: Case, judge: Judge) -> None:
 
 
 def mean_gradients(case: Case, judge: Judge) -> None:
-    """The shards may be shuffled, so the calculation follows the batches that were seen."""
+    """Expect each rank's weights to follow from the mean of both ranks' gradients.
+
+    The shards may be shuffled, so the calculation follows the batches that were seen.
+    """
     one, both = _runs(case, judge)
     together = zip(plan(one).of("train"), *(steps_of(rank, "train") for rank in both.ranks()), strict=False)
     steps = [
@@ -77,9 +86,11 @@ def mean_gradients(case: Case, judge: Judge) -> None:
 
 
 def resumed(case: Case, judge: Judge) -> None:
+    """Expect each resumed rank to take the batches, with the weights, that it had left in the whole run."""
     relations.resumed_finishes(case, judge)
     left = len(relations.Resumed(case, judge).expected)
-    whole, ledger = _runs(case, judge)[1], judge.run(scenarios.on_ranks(relations.resumed_scenario(case, judge)))
+    whole = _runs(case, judge)[1]
+    ledger = judge.run(scenarios.on_ranks(relations.resumed_scenario(case, judge)))
     last = len(ledger.scenario.calls) - 1
     for number, ranks in enumerate(zip(whole.ranks(), ledger.ranks(), strict=True)):
         steps = steps_of(ranks[0], "train")

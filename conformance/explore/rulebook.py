@@ -32,6 +32,8 @@ _Judging = Callable[[Case, Judge], object]
 
 @dataclass(frozen=True)
 class CaseRule:
+    """Something that has to hold of every case to which it applies."""
+
     name: str
     reason: str
     judge: _Judging
@@ -45,23 +47,27 @@ class CaseRule:
     level: Level = Level.MUST
 
     def level_of(self, case: Case) -> Level:
-        """What a failed call leaves behind is a `should`, as in `run`."""
+        """Return the rule's level for a case. What a failed call leaves behind is a `should`, as in `run`."""
         return Level.SHOULD if "earlier_fault" in case else self.level
 
     def applies(self, case: Case) -> bool:
-        has_all = all(not case.isdisjoint(each.split("|")) for each in self.needs.split())
-        return has_all and not any(case.issuperset(each.split("+")) for each in self.unless.split())
+        """Return whether the case has all that the rule needs, and nothing that rules it out."""
+        has_all = all(not case.isdisjoint(term.split("|")) for term in self.needs.split())
+        return has_all and not any(case.issuperset(term.split("+")) for term in self.unless.split())
 
 
 def _alone(judging: Callable[[Scenario, Judge], object]) -> _Judging:
+    """Make a rule of a function that judges a scenario, by giving it the case's own call."""
     return lambda case, judge: judging(scenarios.alone(case), judge)
 
 
 def _finishes(scenario: Callable[[Case], Scenario]) -> _Judging:
+    """Make a rule that the case's scenario of this kind raises nothing."""
     return lambda case, judge: judge.run(scenario(case))
 
 
 def _paired(scenario: Callable[[Case, Judge], Scenario]) -> _Judging:
+    """Make a rule that each start hook has its end in the case's scenario of this kind."""
     return lambda case, judge: relations.starts_have_ends(judge.run(scenario(case, judge)))
 
 
@@ -304,106 +310,91 @@ _RULES = (
     ),
     CaseRule("state", isolation.RESTORED, oracles.state_restored, after="finishes", level=Level.SHOULD),
     CaseRule("resumes", "A run can be saved and resumed.", relations.resumed_finishes, needs="resume"),
-    *(
-        CaseRule(f"resumed_{name}", f"A resumed run {reason}", judge, after=after, needs=f"resume {needs}", level=level)
-        for name, reason, judge, after, needs, level in (
-            (
-                "steps",
-                "goes on at the next batch with the same counters, or steps are repeated or lost.",
-                relations.resumed_steps,
-                "resumes",
-                "",
-                Level.MUST,
-            ),
-            (
-                "batches",
-                "trains on the batches that were still to come, or data is repeated and skipped.",
-                relations.resumed_batches,
-                "resumed_steps",
-                "",
-                Level.MUST,
-            ),
-            (
-                "rates",
-                "goes on with its schedule, or it trains at other rates than the uninterrupted run.",
-                relations.resumed_rates,
-                "resumed_steps",
-                _SCHEDULERS,
-                Level.MUST,
-            ),
-            (
-                "weights",
-                "ends with the weights of the uninterrupted one, or some state was lost.",
-                partial(relations.resumed_weights, inside_window=False),
-                "resumed_batches resumed_rates",
-                "",
-                Level.MUST,
-            ),
-            (
-                "gradients",
-                "keeps the gradients of an open accumulation window, or its batches are lost.",
-                partial(relations.resumed_weights, inside_window=True),
-                "resumed_batches resumed_rates",
-                "accumulation",
-                Level.SHOULD,
-            ),
-            (
-                "randomness",
-                "goes on with the random generator, or shuffling and dropout make it another run.",
-                relations.resumed_randomness,
-                "resumed_steps",
-                "",
-                Level.SHOULD,
-            ),
-            (
-                "validation",
-                "validates where the uninterrupted one would, or monitors see extra or missing results.",
-                relations.resumed_validation,
-                "resumed_steps",
-                "validation",
-                Level.MUST,
-            ),
-            (
-                "logging",
-                "logs on from its step, or it overwrites or shifts its own curves.",
-                relations.resumed_logging,
-                "resumed_steps resumed_validation",
-                "logs",
-                Level.MUST,
-            ),
-            (
-                "epochs",
-                "starts and ends just the epochs that are left, or epoch hooks act twice or not at all.",
-                relations.resumed_epoch_ends,
-                "resumed_steps",
-                "",
-                Level.MUST,
-            ),
-            (
-                "sampler",
-                "tells the sampler its epoch, or it repeats another epoch's order.",
-                relations.resumed_sampler,
-                "resumed_steps sampler",
-                _SAMPLERS,
-                Level.MUST,
-            ),
-            (
-                "loaders",
-                "reloads where the uninterrupted one would, or an epoch trains on stale data.",
-                relations.resumed_loaders,
-                "resumed_steps",
-                "reloads",
-                Level.MUST,
-            ),
-            (
-                "pairs",
-                "has an end for each start hook, or what that opened is never closed.",
-                _paired(relations.resumed_scenario),
-                "resumes pairs",
-                "",
-                Level.MUST,
-            ),
-        )
+    CaseRule(
+        "resumed_steps",
+        "A resumed run goes on at the next batch with the same counters, or steps are repeated or lost.",
+        relations.resumed_steps,
+        after="resumes",
+        needs="resume",
+    ),
+    CaseRule(
+        "resumed_batches",
+        "A resumed run trains on the batches that were still to come, or data is repeated and skipped.",
+        relations.resumed_batches,
+        after="resumed_steps",
+        needs="resume",
+    ),
+    CaseRule(
+        "resumed_rates",
+        "A resumed run goes on with its schedule, or it trains at other rates than the uninterrupted run.",
+        relations.resumed_rates,
+        after="resumed_steps",
+        needs=f"resume {_SCHEDULERS}",
+    ),
+    CaseRule(
+        "resumed_weights",
+        "A resumed run ends with the weights of the uninterrupted one, or some state was lost.",
+        partial(relations.resumed_weights, inside_window=False),
+        after="resumed_batches resumed_rates",
+        needs="resume",
+    ),
+    CaseRule(
+        "resumed_gradients",
+        "A resumed run keeps the gradients of an open accumulation window, or its batches are lost.",
+        partial(relations.resumed_weights, inside_window=True),
+        after="resumed_batches resumed_rates",
+        needs="resume accumulation",
+        level=Level.SHOULD,
+    ),
+    CaseRule(
+        "resumed_randomness",
+        "A resumed run goes on with the random generator, or shuffling and dropout make it another run.",
+        relations.resumed_randomness,
+        after="resumed_steps",
+        needs="resume",
+        level=Level.SHOULD,
+    ),
+    CaseRule(
+        "resumed_validation",
+        "A resumed run validates where the uninterrupted one would, or monitors see extra or missing results.",
+        relations.resumed_validation,
+        after="resumed_steps",
+        needs="resume validation",
+    ),
+    CaseRule(
+        "resumed_logging",
+        "A resumed run logs on from its step, or it overwrites or shifts its own curves.",
+        relations.resumed_logging,
+        after="resumed_steps resumed_validation",
+        needs="resume logs",
+    ),
+    CaseRule(
+        "resumed_epochs",
+        "A resumed run starts and ends just the epochs that are left, or epoch hooks act twice or not at all.",
+        relations.resumed_epoch_ends,
+        after="resumed_steps",
+        needs="resume",
+    ),
+    CaseRule(
+        "resumed_sampler",
+        "A resumed run tells the sampler its epoch, or it repeats another epoch's order.",
+        relations.resumed_sampler,
+        after="resumed_steps sampler",
+        needs=f"resume {_SAMPLERS}",
+    ),
+    CaseRule(
+        "resumed_loaders",
+        "A resumed run reloads where the uninterrupted one would, or an epoch trains on stale data.",
+        relations.resumed_loaders,
+        after="resumed_steps",
+        needs="resume reloads",
+    ),
+    CaseRule(
+        "resumed_pairs",
+        "A resumed run has an end for each start hook, or what that opened is never closed.",
+        _paired(relations.resumed_scenario),
+        after="resumes pairs",
+        needs="resume",
     ),
     CaseRule(
         "resumed_files",

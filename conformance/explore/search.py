@@ -31,12 +31,16 @@ _WITH_A_CAUSE = (Ruling.FAILED, Ruling.ERROR, Ruling.DECLINED)
 
 @dataclass(frozen=True)
 class Verdict:
+    """A ruling, with the failure or the reason behind it."""
+
     ruling: Ruling
     problem: Exception | None = None
 
 
 @dataclass(frozen=True)
 class Cause:
+    """A rule, and a smallest case that breaks it."""
+
     rule: str
     case: Case
     verdict: Verdict = field(compare=False)
@@ -48,6 +52,8 @@ class Cause:
 
 @dataclass
 class Findings:
+    """What came of examining one case."""
+
     causes: list[Cause] = field(default_factory=list)
     held: dict[Case, list[str]] = field(default_factory=dict)
     """The rules that held of each case that was run."""
@@ -63,7 +69,7 @@ class _Unconfirmed(Exception):
 
 
 class Examination:
-    """Of one case and its parts. `verdicts` is shared: each depends on its rule and case alone."""
+    """Judges one case and its parts. `verdicts` is shared, since each depends on its rule and case alone."""
 
     def __init__(
         self, source: ScenarioSource, settled: Capabilities, verdicts: Verdicts, known: Iterable[Cause]
@@ -93,6 +99,7 @@ class Examination:
             return findings
 
     def _in_fresh_processes(self) -> tuple["Examination", Verdicts]:
+        """Return an examination that runs each scenario in a fresh process, and the verdicts that it fills in."""
         assert isinstance(self._source, IsolatingSource)
         verdicts: Verdicts = {}
         return Examination(FreshRuns(self._source), self._judge.capabilities, verdicts, self._known), verdicts
@@ -112,15 +119,20 @@ class Examination:
             raise _Unconfirmed
 
     def _examine(self, case: Case, rules: Iterable[str]) -> Findings:
-        """After each failure, the rules that it touches are tried again without it, so that it hides no other."""
-        chance, pending = random.Random(label(case)), list(rules)
+        """Judge the case by each rule, and find the cause of each failure.
+
+        After each failure, the rules that it touches are tried again without it, so that it hides no other.
+        """
+        chance = random.Random(label(case))
+        pending = list(rules)
         while pending:
             rulings = {rule: self._verdict(rule, case).ruling for rule in pending}
             self._findings.held[case] = [rule for rule, ruling in rulings.items() if ruling is Ruling.HELD]
             pending = [rule for rule, ruling in rulings.items() if ruling in (*_WITH_A_CAUSE, Ruling.HIDDEN)]
             causes = {rule: self._cause(self._culprit(rule, case), case) for rule in pending}
             # A cause that needs no feature cannot be left out.
-            pending, rest = [rule for rule in pending if causes[rule].case], case
+            pending = [rule for rule in pending if causes[rule].case]
+            rest = case
             for cause in (causes[rule] for rule in pending):
                 if cause.case <= rest:
                     rest = without(rest, [chance.choice(label(cause.case).split("+"))])
@@ -128,19 +140,21 @@ class Examination:
         return self._findings
 
     def replay(self, rule: str, case: Case) -> Verdict:
-        """The rule's verdict, or that of the rule which hides it."""
+        """Return the rule's verdict, or that of the rule which hides it."""
         return self._verdict(self._culprit(rule, case), case)
 
     def _verdict(self, rule: str, case: Case) -> Verdict:
+        """Return the rule's verdict on the case, and judge it if that has not been done."""
         if (rule, case) not in self._verdicts:
             self._verdicts[rule, case] = self._judged(rule, case)
         return self._verdicts[rule, case]
 
     def _judged(self, name: str, case: Case) -> Verdict:
+        """Judge the case by one rule, unless one of those that have to hold first does not."""
         rule = RULES[name]
         if not rule.applies(case):
             return Verdict(Ruling.NOT_JUDGED)
-        for first in filter(lambda each: RULES[each].applies(case), rule.after.split()):
+        for first in filter(lambda earlier: RULES[earlier].applies(case), rule.after.split()):
             verdict = self._verdict(first, case)
             if verdict.ruling in (*_WITH_A_CAUSE, Ruling.HIDDEN):
                 return Verdict(Ruling.HIDDEN)
@@ -158,14 +172,15 @@ class Examination:
         return Verdict(Ruling.HELD)
 
     def _culprit(self, rule: str, case: Case) -> str:
+        """Return the rule that really fails: this one, or the earlier one that hides it."""
         if self._verdict(rule, case).ruling is not Ruling.HIDDEN:
             return rule
         wrong = (*_WITH_A_CAUSE, Ruling.HIDDEN)
-        return self._culprit(
-            next(each for each in RULES[rule].after.split() if self._verdict(each, case).ruling in wrong), case
-        )
+        hiding = next(earlier for earlier in RULES[rule].after.split() if self._verdict(earlier, case).ruling in wrong)
+        return self._culprit(hiding, case)
 
     def _cause(self, rule: str, case: Case) -> Cause:
+        """Return a known cause that explains the failure, or else shrink the case to a new one."""
         ruling = self._verdict(rule, case).ruling
         for cause in self._known:
             if cause.rule == rule and cause.case <= case and cause.verdict.ruling is ruling:
@@ -179,10 +194,11 @@ class Examination:
 
 
 def shrunk(case: Case, still_fails: Callable[[Case], bool]) -> Case:
-    """A part of the case that fails, and from which no one feature can go. Whole runs of features are tried first."""
+    """Return a part of the case that fails, and from which no one feature can go. Longer runs are tried first."""
     size = max(1, len(case) // 3)
     while True:
-        before, names = case, in_order(case)[::-1]
+        before = case
+        names = in_order(case)[::-1]
         for start in range(0, len(names), size):
             rest = without(case, names[start : start + size])
             if rest != case and still_fails(rest):

@@ -68,6 +68,8 @@ class Part(NamedTuple):
 
 @dataclass
 class _Record:
+    """What is compared of one event."""
+
     title: str
     fields: dict[str, Any]
     steps_before: int = field(compare=False)
@@ -92,7 +94,8 @@ def expect_same_run(how: str, expected: Part, seen: Part, exemptions: Iterable[E
     # Each ends with the end of its call, so neither is the other's beginning.
     at = next(index for index, (one, other) in enumerate(zip(ours, theirs, strict=False)) if one != other)
     traces = Traces(expected=tuple(map(str, ours)), observed=tuple(map(str, theirs)), first_difference=at)
-    one, other = ours[at], theirs[at]
+    one = ours[at]
+    other = theirs[at]
     place = f"after {one.steps_before} step{'s' * (one.steps_before != 1)}"
     if one.title != other.title:
         raise Failure(f"the {one.title} {place}, {how}", f"the {other.title}", seen.ledger.scenario, traces=traces)
@@ -120,7 +123,7 @@ def _records(part: Part, other: Ledger, allowed: Exemption) -> list[_Record]:
 
 
 def _is_empty_row(record: _Record) -> bool:
-    """Whether it is a logger's row that was sent only for values that are exempt."""
+    """Return whether it is a logger's row that was sent only for values that are exempt."""
     return record.title == _NOUNS[Kind.ROW] and record.fields.keys() <= {"step", "metrics.epoch"}
 
 
@@ -129,7 +132,7 @@ def _is_exempt(title: str, name: str, fields: str) -> bool:
 
 
 def _could_be_in(ledger: Ledger, event: Event) -> bool:
-    """Whether the event is about no hook, or about one to which that ledger's scenario gives a body too."""
+    """Return whether the event is about no hook, or about one to which that ledger's scenario gives a body too."""
     site = _SITES.get(event.name)
     if site is None:
         return True
@@ -140,12 +143,14 @@ def _could_be_in(ledger: Ledger, event: Event) -> bool:
 
 
 def _title(event: Event) -> str:
+    """Return what messages and exemptions call the event. A provider's hook has the same title on either owner."""
     site = _SITES.get(event.name)
     name = site.hook.name if site and site.hook.calling is Calling.PROVIDER else event.name
     return f"{_NOUNS.get(event.kind) or event.kind.name.lower().replace('_', ' ')} {name}".strip()
 
 
 def _flattened(data: dict[Any, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yield each value in the nested data that is not `None`, with its dotted name."""
     for name, value in data.items():
         if isinstance(value, dict):
             yield from _flattened(value, f"{prefix}{name}.")

@@ -69,7 +69,7 @@ def explored(adapter, seed=0):
 
 
 def test_every_name_in_the_tables_is_a_feature_or_a_rule():
-    texts = [text for each in features.CHOICES.values() for text in (each.on, each.without)]
+    texts = [text for choice in features.CHOICES.values() for text in (choice.builds_on, choice.not_with)]
     texts += [text for rule in RULES.values() for text in (rule.needs, rule.unless)]
     lists = (exemptions.NEUTRAL, exemptions.LATER, exemptions.RESUMED, exemptions.RANKS, exemptions.LATER_RANKS)
     texts += [exemption.features for listed in lists for exemption in listed]
