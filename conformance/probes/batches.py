@@ -13,21 +13,22 @@ from conformance.probes.containers import DataBatch, FrozenBatch, MovableBatch
 from conformance.scenario import STAGES
 from conformance.trace import BatchId, Kind
 
+# What each column of a batch's identifying tensor, its tag, holds.
 _STAGE, _LOADER, _NUMBER, _MADE_AT, _STAMPS = _COLUMNS = range(5)
 
 
 def make_sample(batch_id: BatchId, made_at: int) -> dict[str, Tensor]:
-    """`made_at` is the epoch in which the sample's loader was built."""
+    """Return a sample that says which it is. `made_at` is the epoch in which its loader was built."""
     return {"id": torch.tensor([STAGES.index(batch_id.stage), batch_id.loader, batch_id.number, made_at, 0])}
 
 
 def as_tuple(sample: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-    """An input and a target, for trainers that unpack their batches. The target means nothing."""
+    """Return an input and a target, for trainers that unpack their batches. The target means nothing."""
     return sample["id"], torch.zeros(1)
 
 
 def collate_unevenly(samples: list[Any]) -> Any:
-    """A batch with as many rows as its number, from 1."""
+    """Return a batch with as many rows as its number, from 1."""
     (tag,) = tags(default_collate(samples))
     return default_collate(samples * (int(tag[0, _NUMBER]) + 1))
 
@@ -37,7 +38,7 @@ def _is_tag(value: Any) -> bool:
 
 
 def tags(batch: Any) -> Iterator[Tensor]:
-    """The identifying tensors in a batch, however the trainer has wrapped them."""
+    """Yield the identifying tensors in a batch, however the trainer has wrapped them."""
     if _is_tag(batch):
         yield batch
     elif isinstance(batch, Mapping | list | tuple):
@@ -48,21 +49,23 @@ def tags(batch: Any) -> Iterator[Tensor]:
 
 
 def identify(batch: Any) -> tuple[BatchId, ...]:
+    """Return which batch each part of a batch is."""
     rows = [tag[0].tolist() for tag in tags(batch)]
     return tuple(BatchId(STAGES[row[_STAGE]], row[_LOADER], row[_NUMBER]) for row in rows)
 
 
 def made_at(batch: Any) -> list[int]:
+    """Return the epoch in which the loader of each part of the batch was built."""
     return [int(tag[0, _MADE_AT]) for tag in tags(batch)]
 
 
 def stamps(batch: Any) -> list[str]:
-    """For each part of the batch, the stamps on it, oldest first."""
+    """Return the stamps on each part of the batch, oldest first."""
     return [str(int(tag[0, _STAMPS]) or "") for tag in tags(batch)]
 
 
 def changed(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    """A copy of the batch with `change` applied to each identifying tensor."""
+    """Return a copy of the batch with `change` applied to each identifying tensor."""
     if _is_tag(batch):
         return change(batch)
     if isinstance(batch, Mapping):
@@ -73,10 +76,11 @@ def changed(batch: Any, change: Callable[[Tensor], Tensor]) -> Any:
 
 
 def stamped(batch: Any, digit: int) -> Any:
-    """A stamped copy. The original is unchanged, so a trainer that drops a hook's result loses the stamp."""
+    """Return a stamped copy. The original is unchanged, so a trainer that drops a hook's result loses the stamp."""
 
     def stamp(tag: Tensor) -> Tensor:
         copy = tag.clone()
+        # The stamps are the digits of one number, of which the oldest go before it can overflow.
         copy[0, _STAMPS] = copy[0, _STAMPS] % 10**12 * 10 + digit
         return copy
 

@@ -27,6 +27,8 @@ _MONITORING_HOOKS = ("callback.on_train_epoch_end", "callback.on_validation_end"
 
 @dataclass
 class Invocation:
+    """One call of a hook by the trainer."""
+
     site: Site
     host: int
     """Which of several callbacks this is."""
@@ -36,7 +38,7 @@ class Invocation:
 
 
 def idle_default(hook: Hook) -> Callable[..., Any]:
-    """What a hook does where the trainer has no implementation of its own."""
+    """Return what a hook does where the trainer has no implementation of its own."""
     return lambda *values: values[0] if hook.default is Default.PASS_THROUGH else None
 
 
@@ -44,7 +46,10 @@ class Bodies:
     """The hook bodies of one scenario, with the network, the optimizer and the loaders that they work on."""
 
     def __init__(self, ledger: Ledger, controls: Controls, callers: Callers) -> None:
-        self.ledger, self.scenario, self.callers, self._controls = ledger, ledger.scenario, callers, controls
+        self.ledger = ledger
+        self.scenario = ledger.scenario
+        self.callers = callers
+        self._controls = controls
         self.network = Network(ledger)
         self.sigterm = faults.Sigterm()
         self.fault: BaseException | None = None
@@ -55,13 +60,15 @@ class Bodies:
         self._values = LoggedValues(ledger, controls)
 
     def run(self, invocation: Invocation) -> Any:
-        site, name = invocation.site, str(invocation.site)
+        """Be the hook: note its entry, do what the scenario asks for and what the hook is for, and note its exit."""
+        site = invocation.site
+        name = str(invocation.site)
         self.callers.note(site)
-        declared = [] if site.owner.is_component else [each.name for each in site.hook.parameters]
-        given = {each: invocation.arguments[each] for each in declared if each in invocation.arguments}
+        declared = [] if site.owner.is_component else [parameter.name for parameter in site.hook.parameters]
+        given = {key: invocation.arguments[key] for key in declared if key in invocation.arguments}
         # A custom hook's parameters mean nothing to the suite, whatever their names.
         is_custom = site.hook == self.scenario.custom_hook
-        seen = {each: _plain(value) if is_custom else self._observe(each, value) for each, value in given.items()}
+        seen = {key: _plain(value) if is_custom else self._observe(key, value) for key, value in given.items()}
         stamps = batches.stamps(invocation.arguments.get("batch"))
         entry = self.ledger.add(Kind.ENTER, name, host=invocation.host, arguments=seen, stamps=stamps)
         if self.scenario.uses_counters and site.hook.stage and Owner.CALLBACK in site.hook.owners:
@@ -82,16 +89,15 @@ class Bodies:
             self._values.log_in_hook(site, invocation.host, now.nth)
             log_calls.try_every_option(self.ledger, self._controls, site)
             result = self._behave(invocation)
-            log_calls.try_every_option(
-                self.ledger, self._controls, site
-            )  # Again: the hooks that ran inside must not change the rules.
+            # Again, since the hooks that ran inside must not have changed the rules.
+            log_calls.try_every_option(self.ledger, self._controls, site)
             return -1 if now == self.ledger.current_call.end_epoch_at else result
         finally:
             entry.data["seconds"] = time.perf_counter() - started
             entry.data["exit"] = self.ledger.add(Kind.EXIT, name).at
 
     def _observe(self, parameter: str, value: Any) -> Any:
-        """An argument as plain data. Where only the suite can tell whether it is right, that answer."""
+        """Return an argument as plain data or, where only the suite can tell whether it is right, that answer."""
         match parameter:
             case "batch" | "outputs":
                 return batches.identify(value)
@@ -118,12 +124,17 @@ class Bodies:
         return _plain(value)
 
     def _is_the_saved(self, checkpoint: Mapping[str, Any]) -> bool:
-        """Only a module's `on_save_checkpoint` marks a checkpoint. Without one, any contents will do."""
+        """Return whether this is the checkpoint that the scenario saved.
+
+        Only a module's `on_save_checkpoint` marks a checkpoint. Without one, any contents will do.
+        """
         is_marked = self.ledger.entries("module.on_save_checkpoint")
         return _CHECKPOINT_MARK in checkpoint if is_marked else bool(checkpoint)
 
     def _act(self, name: str) -> Moment:
-        call, controls = self.ledger.current_call, self._controls
+        """Count this run of the hook, and stop, freeze, save, signal or raise if the scenario says so."""
+        call = self.ledger.current_call
+        controls = self._controls
         self._runs[self.ledger.call, name] += 1
         now = Moment(name, self._runs[self.ledger.call, name])
         if now == call.stop_at:
@@ -143,6 +154,7 @@ class Bodies:
         return now
 
     def _behave(self, invocation: Invocation) -> Any:
+        """Do the hook's own job, as a user's implementation would, and return its result."""
         owner, hook = invocation.site
         if hook.name == "state_dict":
             return {"saved_by": f"{owner}{invocation.host}"}
@@ -171,6 +183,7 @@ class Bodies:
         return batch
 
     def build_loaders(self, stage: str) -> Any:
+        """Return the stage's loaders in the form that a user gives them: one, a list, a combination or `None`."""
         call = self.ledger.current_call
         made_at = self._controls.counters()[0] if call.settings.reload_dataloaders_every_n_epochs else 0
         wanted = enumerate(call.loaders(stage))
@@ -179,9 +192,12 @@ class Bodies:
             return self._controls.combine(loaders, self.scenario.combine)
         if stage != "train" and self.scenario.combine_evaluation and len(loaders) > 1:
             return self._controls.combine(loaders, self.scenario.combine_evaluation)
-        return loaders[0] if len(loaders) == 1 else loaders or None
+        if len(loaders) == 1:
+            return loaders[0]
+        return loaders or None
 
     def configure_optimizers(self) -> Any:
+        """Return a new optimizer, alone or in a dict with the scenario's scheduler."""
         scenario = self.scenario
         if scenario.reads_estimated_steps:
             self.ledger.add(Kind.ESTIMATE, steps=self._controls.estimated_steps())
@@ -204,10 +220,12 @@ class Bodies:
         self._optimizer = self.scheduler = None
 
     def state(self) -> State:
+        """Read the whole state of the run as it is now."""
         callbacks = self._controls.callback_states() if self.scenario.built_ins else {}
         return whole_state(self.network, self._optimizer, self.scheduler, callbacks)
 
     def _step(self, stage: str, arguments: dict[str, Any]) -> Any:
+        """Note the batch and all that the step can see, log, and return the loss or the prediction."""
         scenario = self.scenario
         if not arguments.keys() & {"batch", "dataloader_iter"}:
             raise AdapterError(f"The {stage} step got no `batch`. Pass it the trainer's batch first.")
@@ -258,5 +276,6 @@ class Bodies:
 
 
 def _plain(value: Any) -> Any:
+    """Return a number, a text or `None` as it is, and anything else as the name of its type."""
     value = getattr(value, "value", value)  # Some trainers pass enums for strings.
     return value if isinstance(value, int | float | str | None) else type(value).__name__

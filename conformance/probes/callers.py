@@ -15,6 +15,8 @@ _WRAPPER_PACKAGES = sys.stdlib_module_names | {"torch", "conformance"}
 
 
 class _Author(Enum):
+    """Whose code a frame runs."""
+
     WRAPPER = auto()
     ADAPTER = auto()
     ADAPTERS_FILE = auto()
@@ -27,7 +29,7 @@ class Callers:
 
     def __init__(self, adapter_class: type, outermost: str) -> None:
         self._outermost = outermost
-        self._classes = [each for each in adapter_class.__mro__ if hasattr(each, "describe")]
+        self._classes = [cls for cls in adapter_class.__mro__ if hasattr(cls, "describe")]
         self._authors: dict[CodeType, _Author] = {}
         self._callers: list[tuple[Site, set[_Author]]] = []
         self._called_from: dict[FrameType, dict[str, bool]] = {}
@@ -37,6 +39,7 @@ class Callers:
         return threading.current_thread() is not self._thread
 
     def note(self, site: Site) -> None:
+        """Remember whose code is under this call of a hook, up to the first frame of the trainer's."""
         if self.on_another_thread():
             return  # Its stack does not show who handed it the work.
         authors: set[_Author] = set()
@@ -44,12 +47,14 @@ class Callers:
         while frame and frame.f_globals.get("__name__") != self._outermost and _Author.TRAINER not in authors:
             author = self._author(frame)
             if author in (_Author.ADAPTER, _Author.ADAPTERS_FILE) and authors <= {_Author.WRAPPER}:
+                # This is the adapter's frame that is nearest to the hook.
                 self._called_from.setdefault(frame, {})[str(site)] = site.hook.is_step
             authors.add(author)
             frame = frame.f_back
         self._callers.append((site, authors))
 
     def is_adapters_typo(self, error: BaseException) -> bool:
+        """Return whether the error is a slip in the adapter's own code, and so not the trainer's."""
         if not isinstance(error, AttributeError | KeyError | NameError | TypeError):
             return False
         # A function that is called with the wrong arguments has no frame, but the message names it.
@@ -59,7 +64,9 @@ class Callers:
         return authors[-1] is _Author.ADAPTER or (authors[-1] is _Author.ADAPTERS_FILE and _Author.TRAINER in authors)
 
     def check(self) -> None:
+        """Raise if a hook had no code of the trainer under it, or the adapter called one beside a step."""
         steps = [authors for site, authors in self._callers if site.hook.is_step]
+        # A trainer that shares the adapter's file cannot be told from it, so that file then counts as the trainer.
         trainer_is_elsewhere = bool(steps) and all(_Author.TRAINER in authors for authors in steps)
         trainers = {_Author.TRAINER} if trainer_is_elsewhere else {_Author.TRAINER, _Author.ADAPTERS_FILE}
         for site, authors in self._callers:
@@ -78,13 +85,14 @@ class Callers:
 
     @staticmethod
     def _prefixes(classes: list[type]) -> tuple[str, ...]:
-        return tuple(f"{each.__qualname__}." for each in classes)
+        return tuple(f"{cls.__qualname__}." for cls in classes)
 
     def _author(self, frame: FrameType) -> _Author:
+        """Return whose code the frame runs."""
         code = frame.f_code
         if code not in self._authors:
             module = frame.f_globals.get("__name__", "")
-            neighbours = [each for each in self._classes if each.__module__ == module]
+            neighbours = [cls for cls in self._classes if cls.__module__ == module]
             if code.co_qualname.startswith(self._prefixes(neighbours)):
                 self._authors[code] = _Author.ADAPTER
             elif neighbours:

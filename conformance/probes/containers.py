@@ -40,4 +40,5 @@ CONTAINERS: dict[str, Callable[[Tensor], Any]] = {
 
 
 def collate_into(container: str, collate: Callable[[list[Any]], Any], samples: list[Any]) -> Any:
+    """Collate the samples, and put the identifying tensor into that kind of container."""
     return CONTAINERS[container](collate(samples)["id"])

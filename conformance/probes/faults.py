@@ -29,6 +29,7 @@ class StructuredFault(Exception):
 
 
 def planted(kind: str, site: str) -> BaseException:
+    """Return an exception of the kind that `Call.fault` names."""
     if kind == "structured":
         return StructuredFault(site=site)
     if kind == "no_message":
@@ -42,7 +43,7 @@ def planted(kind: str, site: str) -> BaseException:
 
 @contextmanager
 def hearing_output(hear: Callable[[str], object]) -> Iterator[None]:
-    """Afterwards, `hear` gets all that the block printed or logged."""
+    """Capture all that the block prints or logs, and hand it to `hear` afterwards."""
     text = io.StringIO()
     logs = patch.object(logging.Logger, "handle", lambda logger, record: print(record.getMessage(), file=text))
     try:
@@ -53,7 +54,7 @@ def hearing_output(hear: Callable[[str], object]) -> Iterator[None]:
 
 
 def is_same(error: object, fault: BaseException | None) -> bool:
-    """Whether it is the fault, or one of its type that keeps its message and adds context."""
+    """Return whether the error is the fault, or one of its type that keeps its message and adds context."""
     return fault is not None and (error is fault or (type(error) is type(fault) and str(fault) in str(error)))
 
 
@@ -77,11 +78,11 @@ class Sigterm:
 
 def damage(checkpoint: Path, how: str, weights: list[float]) -> Path:
     """Damage the checkpoint or, in a folder, the file that holds the weights. Return that file."""
-    files = [each for each in (checkpoint, *sorted(checkpoint.rglob("*"))) if each.is_file()]
+    files = [path for path in (checkpoint, *sorted(checkpoint.rglob("*"))) if path.is_file()]
     if not files:
         raise Unsupported("Nothing was saved at `kit.checkpoint_path`, so there is nothing to damage.")
     packed = struct.pack(f"={len(weights)}f", *weights)
-    holders = [each for each in files if packed in each.read_bytes()]
+    holders = [path for path in files if packed in path.read_bytes()]
     if not holders and (how == "flipped" or len(files) > 1):
         raise Unsupported("The trainer's checkpoint does not hold the weights as plain bytes.")
     # A folder may keep earlier copies, and any of them may be the one that is read.

@@ -14,21 +14,23 @@ _MOVING_HOOK = "transfer_batch_to_device"
 
 
 def find_site(registry: Registry, name: str) -> Site:
+    """Return the site of that name, or raise with the nearest one."""
     sites = {str(site): site for site in registry.sites()}
     if name not in sites:
-        close = [each for each in sites if each.endswith(f".{name}")] or closest(name, sites)
+        close = [known for known in sites if known.endswith(f".{name}")] or closest(name, sites)
         hint = f"Did you mean {close[0]!r}?" if close else "Write it as `<owner>.<hook>`."
         raise AdapterError(f"{name!r} is not in the registry. {hint} A hook of your own needs `--spec FILE`.")
     return sites[name]
 
 
 def as_function(bodies: Bodies, site: Site, host: int, default: Callable[..., Any] | None) -> Callable[..., Any]:
+    """Return a function that takes the hook's parameters, and runs its body or else just the default."""
     names = [parameter.name for parameter in site.hook.parameters]
     fallback = _move if site.hook.name == _MOVING_HOOK else idle_default(site.hook)
 
     def function(*args: Any, **kwargs: Any) -> Any:
         if len(args) > len(names) or not kwargs.keys() <= set(names[len(args) :]):
-            given = ", ".join([*(type(each).__name__ for each in args), *(f"{name}=..." for name in kwargs)])
+            given = ", ".join([*(type(argument).__name__ for argument in args), *(f"{name}=..." for name in kwargs)])
             raise AdapterError(
                 f"{site} takes any of ({', '.join(names)}), but got ({given}). "
                 "Wrap it in a function that picks those out of what the trainer passes."
@@ -53,4 +55,5 @@ def as_function(bodies: Bodies, site: Site, host: int, default: Callable[..., An
 
 
 def _move(batch: Any, *others: Any) -> Any:
+    """Move the batch, as a trainer's own transfer would."""
     return batches.changed(batch, lambda tag: tag.to("cpu"))

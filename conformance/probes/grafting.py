@@ -16,7 +16,7 @@ _kept_signature = functools.lru_cache(maxsize=512)(signature_of)  # Each scenari
 
 
 def graft(bodies: Bodies, owner: Owner, base: type, host: int) -> type:
-    """A subclass of `base` with a body for each hook that `base` has and the scenario defines."""
+    """Return a subclass of `base` with a body for each hook that `base` has and the scenario defines."""
     methods = {
         site.hook.name: _method(bodies, site, getattr(base, site.hook.name), host)
         for site in REGISTRY.sites(owner)
@@ -32,18 +32,19 @@ def graft(bodies: Bodies, owner: Owner, base: type, host: int) -> type:
 
 
 def _declared(site: Site) -> Callable[..., Any]:
-    """Stands in for the base class's method, for a hook that only the registry knows."""
+    """Return a stand-in for the base class's method, for a hook that only the registry knows."""
 
     def nothing(*args: Any, **kwargs: Any) -> None:
         return None
 
-    names = ["self", *(each.name for each in site.hook.parameters_for(site.owner))]
+    names = ["self", *(parameter.name for parameter in site.hook.parameters_for(site.owner))]
     parameters = [_Parameter(name, _Parameter.POSITIONAL_OR_KEYWORD) for name in names]
     nothing.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return nothing
 
 
 def _method(bodies: Bodies, site: Site, inherited: Callable[..., Any], host: int) -> Callable[..., Any]:
+    """Return a method that runs the hook's body, with `inherited` as its default."""
     is_step = site.owner is Owner.MODULE and site.hook.is_step
     # Any other hook keeps the trainer's own signature, which in some releases has more parameters than the spec's.
     signature = _step_signature(_style(bodies.scenario, site), site) if is_step else _signature(inherited)
@@ -68,24 +69,28 @@ def _signature(inherited: Callable[..., Any]) -> inspect.Signature:
 
 
 def _style(scenario: Scenario, site: Site) -> str:
-    """Only the step of the entry point's own stage takes `dataloader_iter`."""
+    """Return the form of a step's signature.
+
+    Only the step of the entry point's own stage takes `dataloader_iter`.
+    """
     is_own = (site.hook.stage == "train") == bool(scenario.calls[0].train)
     return "full" if scenario.steps == "dataloader_iter" and not is_own else scenario.steps
 
 
 def _step_signature(style: str, site: Site) -> inspect.Signature:
+    """Return the signature that a user's step of that style has."""
     parameters = [_Parameter("self", _Parameter.POSITIONAL_OR_KEYWORD)]
-    for each in site.hook.parameters:
+    for parameter in site.hook.parameters:
         if style == "dataloader_iter":
             return inspect.Signature([*parameters, _Parameter("dataloader_iter", _Parameter.POSITIONAL_OR_KEYWORD)])
-        if not (each.omittable and style == "shortened"):
-            default = each.default if each.optional else _Parameter.empty
-            parameters.append(_Parameter(each.name, _Parameter.POSITIONAL_OR_KEYWORD, default=default))
+        if not (parameter.omittable and style == "shortened"):
+            default = parameter.default if parameter.optional else _Parameter.empty
+            parameters.append(_Parameter(parameter.name, _Parameter.POSITIONAL_OR_KEYWORD, default=default))
     return inspect.Signature(parameters + [_Parameter("unused", _Parameter.VAR_KEYWORD)] * (style == "open"))
 
 
 def _decorated(method: Callable[..., Any]) -> Callable[..., Any]:
-    """`method` as an ordinary decorator leaves it: taking anything, with the real signature behind `__wrapped__`."""
+    """Wrap `method` as an ordinary decorator does: taking anything, with its signature behind `__wrapped__`."""
 
     @functools.wraps(method, updated=())
     def wrapper(*args: Any, **kwargs: Any) -> Any:

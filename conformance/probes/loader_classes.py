@@ -8,7 +8,10 @@ from torch.utils.data import BatchSampler, DataLoader
 
 @contextmanager
 def restored_loader_classes() -> Iterator[None]:
-    """After a fault in a loader hook, Lightning keeps its patches, which hide from later scenarios what it loses."""
+    """Undo, after the block, whatever it did to the attributes of loader and batch sampler classes.
+
+    After a fault in a loader hook, Lightning keeps its patches, which hide from later scenarios what it loses.
+    """
     before = {kind: dict(vars(kind)) for base in (DataLoader, BatchSampler) for kind in _family(base)}
     try:
         yield
@@ -22,6 +25,7 @@ def restored_loader_classes() -> Iterator[None]:
 
 
 def _family(kind: type) -> Iterator[type]:
+    """Yield the class and all that derive from it."""
     yield kind
     subclasses: list[type] = kind.__subclasses__()
     for subclass in subclasses:

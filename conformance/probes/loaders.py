@@ -26,6 +26,8 @@ from conformance.trace import BatchId, Kind
 
 
 class _Samples:
+    """The part that all datasets share: it makes samples, and writes to the ledger."""
+
     def __init__(self, ledger: Ledger, loader: Loader, stage: str, position: int, made_at: int) -> None:
         self.ledger = ledger
         self.loader = loader
@@ -59,6 +61,8 @@ class _Indexed(_Samples, Dataset[Any]):
 
 
 class _Unsized(_Samples, IterableDataset[Any]):
+    """A stream. It starts again with each pass, unless its loader is to go on or has been given a state."""
+
     upcoming = 0
     resuming = False
 
@@ -117,11 +121,15 @@ class _StatefulLoader(WatchedLoader):
         return {"upcoming": self.dataset.upcoming % self.dataset.loader.batches}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        self.dataset.upcoming, self.dataset.resuming = state["upcoming"], True
+        self.dataset.upcoming = state["upcoming"]
+        self.dataset.resuming = True
 
 
 def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made_at: int) -> Any:
-    kind = _Indexed if loader.is_indexed else _Sized if loader.sized else _Unsized
+    """Return a real loader that is as `loader` describes. `position` is its place among the stage's loaders."""
+    kind: type[_Samples] = _Sized if loader.sized else _Unsized
+    if loader.is_indexed:
+        kind = _Indexed
     dataset: Any = kind(ledger, loader, stage, position, made_at)
     collate: Any = collate_unevenly if ledger.scenario.logs == "no batch size" else None
     if ledger.scenario.container:
@@ -134,6 +142,7 @@ def build_loader(ledger: Ledger, loader: Loader, stage: str, position: int, made
 
 
 def _sampling(loader: Loader, dataset: Any, batch_size: int) -> dict[str, Any]:
+    """Return the arguments of `DataLoader` that decide which samples make each batch."""
     match loader.batch_sampler:
         case "own":
             return {"batch_sampler": _EpochBatchSampler(SequentialSampler(dataset), 1, drop_last=False)}
@@ -155,7 +164,7 @@ def _sampling(loader: Loader, dataset: Any, batch_size: int) -> dict[str, Any]:
 
 
 def watching_other_loaders() -> AbstractContextManager[Any]:
-    """Also writes down each `iter()` of a `DataLoader` that the trainer built around one of the suite's datasets."""
+    """Note each `iter()` of a `DataLoader` that the trainer itself has built around one of the suite's datasets."""
     start = DataLoader.__iter__
 
     def watched(loader: DataLoader[Any]) -> Any:

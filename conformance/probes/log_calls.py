@@ -13,6 +13,7 @@ _OPTIONS = [
 
 
 def try_every_option(ledger: Ledger, controls: Controls, site: Site) -> None:
+    """Try to log with each pair of options, and note which the trainer accepts."""
     if ledger.scenario.logs != "every option" or site.owner.is_component:
         return
     for on_step, on_epoch in _OPTIONS:
@@ -30,16 +31,17 @@ def try_every_option(ledger: Ledger, controls: Controls, site: Site) -> None:
 
 
 def log_in_hook(ledger: Ledger, controls: Controls, site: Site, nth: int) -> None:
-    """Each hook around a batch or an epoch logs how often it has run."""
+    """Log how often the hook has run, if it is one around a batch or an epoch."""
     if ledger.scenario.logs == "values in hooks" and site.hook.name in LOGGING_HOOKS:
         controls.log(str(site), float(nth), on_step=False, on_epoch=True, batch_size=1)
 
 
 def log_values(ledger: Ledger, controls: Controls, step: Event) -> None:
-    """Each step logs its own place in the scenario, from 1, weighted by its batch's number, from 1."""
+    """Log the step's place in the scenario, from 1, weighted by its batch's number, from 1."""
     if not step["batches"] or step.name == "predict":
         return
-    batch, value = step["batches"][0], float(len(ledger.select(Kind.STEP)))
+    batch = step["batches"][0]
+    value = float(len(ledger.select(Kind.STEP)))
     weight = batch.number + 1
     if ledger.scenario.logs == "values":
         controls.log(f"{step.name}_mean", value, on_step=False, on_epoch=True, batch_size=weight)

@@ -18,12 +18,17 @@ _EPOCH = {"on_step": False, "on_epoch": True}
 
 
 class LoggedValues:
+    """Logs what `scenario.logs` asks for, and notes each value with its options."""
+
     def __init__(self, ledger: Ledger, controls: Controls) -> None:
-        self._ledger, self._controls, self._scenario = ledger, controls, ledger.scenario
+        self._ledger = ledger
+        self._controls = controls
+        self._scenario = ledger.scenario
         self._steps: Counter[int] = Counter()
         self._reused = torch.zeros(())
 
     def log_in_hook(self, site: Site, host: int, nth: int) -> None:
+        """Log how often the hook has run, once with its default options and once as a sum."""
         if self._scenario.logs != "in hooks" or host or site.hook.name not in (*LOGGING_HOOKS, *_AROUND_BACKWARD):
             return
         options = site.hook.logging
@@ -34,11 +39,13 @@ class LoggedValues:
         self._log(str(site), f"{site}.sum", nth, **_EPOCH, reduce_fx="sum")
 
     def log_in_step(self, step: Event, network: Network) -> None:
-        """Each step logs its own place in the call, from 1, weighted by its batch's number, from 1."""
+        """Log the step's place in the call, from 1, weighted by its batch's number, from 1."""
         if not step["batches"] or step.name == "predict":
             return
         self._steps[step.call] += 1
-        stage, batch, value = step.name, step["batches"][0], self._steps[step.call]
+        stage = step.name
+        batch = step["batches"][0]
+        value = self._steps[step.call]
         weight = {"batch_size": batch.number + 1}
         if self._scenario.counts_updates and stage == "val" and not batch.loader:
             self._log_score(network.score())
@@ -84,15 +91,17 @@ class LoggedValues:
                 self._log(stage, f"{stage}_equal", value + 10 * rank, **_EPOCH, sync_dist=True)
 
     def _log_score(self, score: float) -> None:
+        """Log the model's score under each name that something monitors."""
         if Feature.LOGGING not in self._ledger.capabilities.features:
             return  # The adapter reports `kit.network.score()` in the trainer's own way.
         saving = self._scenario.checkpointing
         watchers = (None if saving and saving.by_counter else saving, self._scenario.early_stop, self._scenario)
-        names = {each.monitor for each in watchers if each and each.monitor} - {"train_mean", "val_mean"}
+        names = {watcher.monitor for watcher in watchers if watcher and watcher.monitor} - {"train_mean", "val_mean"}
         for name, value in (*((name, score) for name in sorted(names)), ("score_doubled", 2 * score)):
             self._controls.log(name, value, **_EPOCH, batch_size=1, add_dataloader_idx=False)
 
     def _log_tensors(self, stage: str, value: int) -> None:
+        """Log tensors that a trainer gets wrong if it sums in their own type, or keeps them without copying."""
         # bfloat16 holds each of these values exactly, and not their sum.
         coarse = 129 + 2 * (value % 60)
         self._log(stage, f"{stage}_coarse", coarse, torch.tensor(coarse, dtype=torch.bfloat16), **_EPOCH)
@@ -103,11 +112,13 @@ class LoggedValues:
             self._log(stage, f"{stage}_fine", 2**30 + value, **_EPOCH)
 
     def _log_synced_tensors(self, stage: str, value: int) -> None:
+        """Log tensors that the ranks reduce, and note what each holds afterwards."""
         for name, tensor in ((f"{stage}_float", torch.tensor(float(value))), (f"{stage}_whole", torch.tensor(value))):
             self._log(stage, name, value, tensor, on_step=True, on_epoch=False, sync_dist=True)
             self._ledger.select(Kind.VALUE)[-1].data["afterwards"] = tensor.item()
 
     def _log_object(self, stage: str, name: str, value: int, network: Network) -> None:
+        """Add the value to a metric object of the network, and log that object."""
         import torchmetrics  # Only these scenarios need it.
 
         if not hasattr(network, name):
@@ -118,6 +129,7 @@ class LoggedValues:
         self._log(stage, name, value, metric, **_EPOCH, metric_attribute=f"network.{name}")
 
     def _log(self, where: str, metric: str, value: float, logged: Any = None, **options: Any) -> None:
+        """Note `value`, and log it. `logged` is the form that the trainer gets it in, if not a float."""
         is_object = isinstance(logged, torch.nn.Module)
         self._note(where, metric, value, {**options, "reduce_fx": "sum"} if is_object else options)
         self._controls.log(metric, float(value) if logged is None else logged, **{"batch_size": 1, **options})

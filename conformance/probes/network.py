@@ -20,6 +20,8 @@ class HalvingSchedule(_LRScheduler):  # Trainers from before torch 2 know no oth
 
 
 class _EvaluatesTwice(torch.optim.SGD):
+    """Calls its closure twice in each step, as L-BFGS may."""
+
     def step(self, closure: Any = None) -> Any:
         with torch.enable_grad():
             closure()
@@ -27,6 +29,8 @@ class _EvaluatesTwice(torch.optim.SGD):
 
 
 class _EvaluatesWithoutGradients(torch.optim.SGD):
+    """Calls its closure with grad mode off."""
+
     def step(self, closure: Any = None) -> Any:
         with torch.no_grad():
             loss = closure()
@@ -73,21 +77,21 @@ class Network(torch.nn.Module):
                 counter.zero_()
 
     def count_updates(self) -> int | None:
-        """The updates behind the weights, which go with them into a checkpoint, if the scenario counts them."""
+        """Return the updates behind the weights, if the scenario counts them. The count goes into checkpoints."""
         return int(self.get_buffer("updates")) if self._ledger.scenario.counts_updates else None
 
     def score(self) -> float:
-        """What checkpoints are ranked by, and what early stopping watches."""
+        """Return what checkpoints are ranked by, and what early stopping watches."""
         updates = self.count_updates() or 0
         return math.nan if updates == self._ledger.scenario.diverges_at else builtins.score(updates)
 
     def number_format(self) -> dict[str, Any]:
-        """The type that a matrix product has here, and the weights as that product sees them."""
+        """Return the type that a matrix product has here, and the weights as that product sees them."""
         product = self.weight @ torch.eye(2).to(self.weight)
         return {"dtype": str(product.dtype), "weights": product.tolist(), "grad": product.requires_grad}
 
     def forward(self, batches: tuple[BatchId, ...]) -> Tensor:
-        """The loss of a batch, summed over its parts."""
+        """Return the loss of a batch, summed over its parts."""
         loss = self.weight.sum() * 0
         for batch in batches:
             inputs, target = arithmetic.example(batch.number)
@@ -105,7 +109,8 @@ class Network(torch.nn.Module):
         self._ledger.add(Kind.BACKWARD, scale=float(gradient))
 
     def build_optimizer(self) -> torch.optim.Optimizer:
-        scenario, rate = self._ledger.scenario, arithmetic.LEARNING_RATE
+        scenario = self._ledger.scenario
+        rate = arithmetic.LEARNING_RATE
         optimizer: torch.optim.Optimizer
         if scenario.backbone and scenario.backbone.optimizer == "adam":
             optimizer = torch.optim.Adam(self._to_optimize(), lr=rate)
@@ -115,16 +120,21 @@ class Network(torch.nn.Module):
         return optimizer
 
     def _to_optimize(self) -> list[Any]:
+        """Return the parameters, or the groups of them, that the optimizer gets."""
         backbone = self._ledger.scenario.backbone
         if backbone and backbone.optimizer == "groups":
             return [{"params": [self.weight]}, {"params": self.backbone.parameters(), "lr": 0.02, "weight_decay": 0.1}]
-        return [each for each in self.parameters() if each.requires_grad or not (backbone and backbone.trainable_only)]
+        return [
+            parameter
+            for parameter in self.parameters()
+            if parameter.requires_grad or not (backbone and backbone.trainable_only)
+        ]
 
     def _after_step(self, *step_arguments: Any) -> None:
         self.note_update()
 
     def build_scaler(self) -> torch.amp.GradScaler:
-        """One whose scale changes every few steps, so that it shows if its state is lost."""
+        """Return a scaler whose scale changes every few steps, so that it shows if its state is lost."""
         return torch.amp.GradScaler("cpu", init_scale=64.0, growth_interval=3)
 
     def note_update(self) -> Event:
@@ -133,6 +143,7 @@ class Network(torch.nn.Module):
         return self._ledger.add(Kind.UPDATE)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        """Return the state, or raise where the scenario wants a save to fail."""
         if self._ledger.current_call.save_fails and self._ledger.select(Kind.SAVE, call=self._ledger.call):
             self._ledger.add(Kind.FAULT, "saving")
             raise OSError("planted in saving")

@@ -26,13 +26,16 @@ class BatchSamplerWithArguments(BatchSampler):
 
     def __init__(self, sampler: Any, size: int, descending: bool = False) -> None:
         super().__init__(sampler, size, drop_last=False)
-        self.size, self.descending = size, descending
+        self.size = size
+        self.descending = descending
 
     def __iter__(self) -> Iterator[list[int]]:
         return iter(list(super().__iter__())[:: -1 if self.descending else 1])
 
 
 class WatchedLoader(DataLoader[Any]):
+    """Notes each `iter()`, with the value that the loader's own argument has then."""
+
     dataset: Any
     label: Any = None
     # Lightning 1.7.0 patches constructors in the order of a set, and fails by chance on a chain of inherited ones.
@@ -45,9 +48,12 @@ class WatchedLoader(DataLoader[Any]):
 
 
 class _OwnNames(WatchedLoader):
+    """Its first argument is its own, and it has another name for the dataset."""
+
     def __init__(self, label: str, samples: Any, **options: Any) -> None:
         super().__init__(options.pop("dataset", samples), **options)
-        self.label, self.samples = label, samples
+        self.label = label
+        self.samples = samples
 
 
 class _Labelled:
@@ -101,6 +107,7 @@ class _Closed(WatchedLoader):
 
 
 def build_subclass(kind: bool | str, dataset: Any, options: dict[str, Any]) -> Any:
+    """Return a loader of the kind that `Loader.subclass` names."""
     match kind:
         case "mixin":
             return _WithMixin(dataset, label=LABEL, **options)

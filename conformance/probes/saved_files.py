@@ -11,12 +11,18 @@ from conformance.trace import Kind
 
 
 def note_saved_files(ledger: Ledger, controls: Controls, folder: Path) -> None:
-    """Each file is named by its path in `folder`, and known by the number of updates behind its weights."""
+    """Write to the ledger which checkpoints there are, and which the trainer calls best and last.
+
+    Each file is named by its path in `folder`, and known by the number of updates behind its weights.
+    """
     folder = folder.resolve()
     ranking = controls.ranking()
 
     def name(path: Any) -> str | None:
-        return Path(os.path.relpath(Path(path).parent.resolve() / Path(path).name, folder)).as_posix() if path else None
+        if not path:
+            return None
+        # Only the folder is resolved, so that a link keeps its own name.
+        return Path(os.path.relpath(Path(path).parent.resolve() / Path(path).name, folder)).as_posix()
 
     # The first rank may be in its next call by now, and replacing the files.
     is_later_rank = ledger.scenario.ranks > 1 and os.environ["RANK"] != "0"
@@ -37,6 +43,7 @@ def note_saved_files(ledger: Ledger, controls: Controls, folder: Path) -> None:
 
 
 def _updates(controls: Controls, path: Path) -> int | None:
+    """Return the number of updates behind a file's weights."""
     if not path.exists():  # A link to nothing.
         return None
     return next(int(value) for key, value in controls.saved_weights(path).items() if key.endswith("updates"))

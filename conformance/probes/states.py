@@ -9,6 +9,7 @@ from conformance.scenario.models import State
 
 
 def whole_state(network: torch.nn.Module, optimizer: Any, scheduler: Any, callbacks: Mapping[str, Any]) -> State:
+    """Return all the numbers of the model, its optimizer, its scheduler and the callbacks."""
     names = {parameter: name.removesuffix("_orig") for name, parameter in network.named_parameters()}
     buffers = dict(network.named_buffers())
     # A pruned parameter counts as the layer uses it.
@@ -16,7 +17,7 @@ def whole_state(network: torch.nn.Module, optimizer: Any, scheduler: Any, callba
     optimized: dict[str, Any] = {}
     for group in optimizer.param_groups if optimizer else ():
         options = {key: value for key, value in group.items() if key != "params"}
-        optimized |= {names[each]: options | optimizer.state.get(each, {}) for each in group["params"]}
+        optimized |= {names[parameter]: options | optimizer.state.get(parameter, {}) for parameter in group["params"]}
     parts = {
         "weights": weights,
         "buffers": buffers,
@@ -29,16 +30,16 @@ def whole_state(network: torch.nn.Module, optimizer: Any, scheduler: Any, callba
 
 
 def numbers(nested: Mapping[Any, Any], prefix: str = "") -> Iterator[tuple[str, list[float]]]:
-    """Each number, tensor or list of numbers in there, with its dotted name. Text and `None` are left out."""
+    """Yield each number, tensor or list of numbers in there, with its dotted name. Text and `None` are left out."""
     for key, value in nested.items():
         name = f"{prefix}{key}"
         if isinstance(value, Mapping):
             yield from numbers(value, f"{name}.")
         elif hasattr(value, "tolist"):
-            yield name, [float(each) for each in value.reshape(-1).tolist()]
+            yield name, [float(member) for member in value.reshape(-1).tolist()]
         elif isinstance(value, int | float):
             yield name, [float(value)]
-        elif isinstance(value, list | tuple) and all(isinstance(each, int | float) for each in value):
-            yield name, [float(each) for each in value]
+        elif isinstance(value, list | tuple) and all(isinstance(member, int | float) for member in value):
+            yield name, [float(member) for member in value]
         elif isinstance(value, list | tuple):
             yield from numbers(dict(enumerate(value)), f"{name}.")

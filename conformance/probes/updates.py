@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 from conformance.ledger import Ledger
 from conformance.probes.network import Network
@@ -14,11 +15,20 @@ _NOISE = 1e-5
 """A smaller move of float32 weights does not show its rate."""
 
 
+class _Fit(NamedTuple):
+    """The rate that best explains a move of the weights."""
+
+    unexplained: float
+    """The length of the part of the move that it leaves."""
+    rate: float
+
+
 class UpdateWatcher:
     """Takes a change of the weights after a backward pass for an update, unless the suite's optimizer announces it."""
 
     def __init__(self, ledger: Ledger, network: Callable[[], Network]) -> None:
-        self._ledger, self._network = ledger, network
+        self._ledger = ledger
+        self._network = network
         self._before: _Vector | None = None
         self._updates: list[tuple[Event, _Vector]] = []
 
@@ -36,6 +46,7 @@ class UpdateWatcher:
             self._fill_in_rates()
 
     def _look(self, upcoming: Kind) -> None:
+        """Before an event is added, note an update if the weights have changed since the latest backward pass."""
         if upcoming is Kind.UPDATE:
             self._before = None
         elif self._before is not None and (weights := self._network().weight.tolist()) != self._before:
@@ -46,20 +57,26 @@ class UpdateWatcher:
             self._before = self._network().weight.tolist()
 
     def _fill_in_rates(self) -> None:
-        """SGD applies the rate to the velocity, as torch does, or to the gradient. The run as a whole says which."""
-        readings = [list(self._read_rates(scales_velocity=each)) for each in (True, False)]
-        # Gradients that all point one way fit both, and then rates of the schedule are the likelier.
-        best = min(readings, key=lambda read: sum((rest > 1e-5) + (rate not in _RATES) for _, rest, rate in read))
-        for step, _, rate in best:
-            step.data["learning_rate"] = rate
+        """Give each step that updates the rate that its move shows.
 
-    def _read_rates(self, *, scales_velocity: bool) -> Iterator[tuple[Event, float, float]]:
-        """Each step that updates, with how much of its move is unexplained, and its rate."""
+        SGD applies the rate to the velocity, as torch does, or to the gradient. The run as a whole says which.
+        """
+        readings = [list(self._read_rates(scales_velocity=way)) for way in (True, False)]
+        # Gradients that all point one way fit both, and then rates of the schedule are the likelier.
+        best = min(readings, key=lambda reading: sum(sum(_doubts(fit)) for _, fit in reading))
+        for step, fit in best:
+            step.data["learning_rate"] = fit.rate
+
+    def _read_rates(self, *, scales_velocity: bool) -> Iterator[tuple[Event, _Fit]]:
+        """Yield each step that updates, with the rate that fits its move."""
         steps = self._ledger.select(Kind.STEP, "train", self._ledger.call)
         size = self._ledger.current_call.settings.accumulate_grad_batches
-        velocity, last_move, start = [0.0, 0.0], [0.0, 0.0], -1
+        velocity = [0.0, 0.0]
+        last_move = [0.0, 0.0]
+        start = -1
         for update, weights in self._updates:
-            window, start = [step for step in steps if start < step.at < update.at], update.at
+            window = [step for step in steps if start < step.at < update.at]
+            start = update.at
             if not window:
                 continue
             before = window[0]["weights"]
@@ -67,23 +84,31 @@ class UpdateWatcher:
             move = _plus(before, -1, weights)
             scaled = move if scales_velocity else _plus(move, -arithmetic.MOMENTUM, last_move)
             fits = []
+            # A short window's loss may be divided by the full size, or by its own.
             for divisor in dict.fromkeys((size, len(window))):
-                slope = [sum(each[axis] for each in slopes) / divisor for axis in range(len(before))]
+                slope = [sum(gradient[axis] for gradient in slopes) / divisor for axis in range(len(before))]
                 faster = _plus(slope, arithmetic.MOMENTUM, velocity)
-                fits.append((*_fit(scaled, faster if scales_velocity else slope), faster))
-            rest, rate, velocity = min(fits, key=lambda each: (each[0] > 1e-5, each[1] not in _RATES, each[0]))
+                fits.append((_fit(scaled, faster if scales_velocity else slope), faster))
+            fit, velocity = min(fits, key=lambda pair: (*_doubts(pair[0]), pair[0].unexplained))
             last_move = move
             if math.hypot(*scaled) > _NOISE:
-                yield window[-1], rest, rate
+                yield window[-1], fit
+
+
+def _doubts(fit: _Fit) -> tuple[bool, bool]:
+    """Return whether the fit leaves more than noise unexplained, and whether its rate is none of the schedule's."""
+    return fit.unexplained > _NOISE, fit.rate not in _RATES
 
 
 def _plus(vector: _Vector, factor: float, other: _Vector) -> _Vector:
+    """Return `vector + factor * other`."""
     return [one + factor * two for one, two in zip(vector, other, strict=True)]
 
 
-def _fit(move: _Vector, direction: _Vector) -> tuple[float, float]:
-    """How much of the move the best rate leaves unexplained, and that rate, without float32's noise."""
+def _fit(move: _Vector, direction: _Vector) -> _Fit:
+    """Return the rate by which `direction` best gives `move`, without float32's noise."""
     length = math.hypot(*direction)
     rate = sum(one * two for one, two in zip(move, direction, strict=True)) / length**2 if length else 0.0
     rest = round(math.hypot(*_plus(move, -rate, direction)), 6)
-    return rest, next((each for each in _RATES if math.isclose(each, rate, rel_tol=0.05)), round(rate, 6))
+    scheduled = (known for known in _RATES if math.isclose(known, rate, rel_tol=0.05))
+    return _Fit(rest, next(scheduled, round(rate, 6)))

@@ -11,8 +11,12 @@ from torch.utils.data import DataLoader
 
 @contextmanager
 def ending_workers() -> Iterator[None]:
-    """Left to the garbage collector, each pass's workers take 5 seconds to end, out of a later scenario's time."""
-    start, passes = DataLoader.__iter__, WeakSet[Any]()
+    """End, after the block, the workers of every pass that it started.
+
+    Left to the garbage collector, each pass's workers take 5 seconds to end, out of a later scenario's time.
+    """
+    start = DataLoader.__iter__
+    passes = WeakSet[Any]()
 
     def remembered(loader: DataLoader[Any]) -> Any:
         iterator = start(loader)
