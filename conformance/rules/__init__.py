@@ -14,6 +14,8 @@ _LONGEST_EXCERPT = 110
 
 
 class Violation(NamedTuple):
+    """What a rule expected, and what it saw instead."""
+
     expected: str
     seen: str
     traces: Traces | None = None
@@ -23,11 +25,12 @@ class Rule(ABC):
     """A function from one trace to its violations. A running program can instead `see` each event as it happens."""
 
     @abstractmethod
-    def see(self, event: Event) -> None: ...
+    def see(self, event: Event) -> None:
+        """Take in the trace's next event."""
 
     @abstractmethod
     def violations(self) -> Iterator[Violation]:
-        """What is wrong if the trace ends here."""
+        """Yield what is wrong if the trace ends here."""
 
     def __call__(self, trace: Iterable[Event]) -> list[Violation]:
         for event in trace:
@@ -36,7 +39,7 @@ class Rule(ABC):
 
 
 def difference(what: str, expected: Sequence[Any], observed: Sequence[Any]) -> Iterator[Violation]:
-    """A violation that shows where the sequences first differ, if they do."""
+    """Yield a violation that shows where the sequences first differ, if they do."""
     if list(expected) == list(observed):
         return
     traces = _traces(expected, observed)
@@ -49,7 +52,8 @@ def difference(what: str, expected: Sequence[Any], observed: Sequence[Any]) -> I
         parts = ["..."] * (start > 0) + list(items[start:stop]) + ["..."] * (stop < len(items))
         return f"[{', '.join(parts)}] ({len(items)} in all)"
 
-    ours, theirs = excerpt(traces.expected), excerpt(traces.observed)
+    ours = excerpt(traces.expected)
+    theirs = excerpt(traces.observed)
     is_long = max(len(ours), len(theirs)) > _LONGEST_EXCERPT
     is_replaced = len(expected) == len(observed) and (start > 0 or stop < len(expected))
     # Neighbours show what has been repeated or left out. Otherwise they only bury the difference.
@@ -62,7 +66,7 @@ def difference(what: str, expected: Sequence[Any], observed: Sequence[Any]) -> I
 def field_difference(
     where: str, expected: Sequence[Mapping[str, Any]], observed: Sequence[Mapping[str, Any]]
 ) -> Iterator[Violation]:
-    """A violation that names the first field in which two sequences of records differ, if they do.
+    """Yield a violation that names the first field in which two sequences of records differ, if they do.
 
     `where` says what a record is, with `{}` for its number, as in "step {} after resuming".
     """
@@ -76,12 +80,15 @@ def field_difference(
     elif at == len(observed):
         yield Violation(f"{place} ({len(expected)} in all)", f"only {at}", traces)
     else:
-        ours, theirs = expected[at], observed[at]
+        ours = expected[at]
+        theirs = observed[at]
         name = next(name for name in (*ours, *theirs) if ours.get(name, ...) != theirs.get(name, ...))
         yield Violation(f"the {name} {ours.get(name)} at {place}", str(theirs.get(name)), traces)
 
 
 def _traces(expected: Sequence[Any], observed: Sequence[Any]) -> Traces:
+    """Return both sequences as lines of text, with the place of their first difference."""
+
     def line(item: Any) -> str:
         return ", ".join(f"{name} {value}" for name, value in item.items()) if isinstance(item, dict) else str(item)
 

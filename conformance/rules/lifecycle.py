@@ -20,11 +20,12 @@ _hook = cache(REGISTRY.hook)
 
 
 def lifecycle_of(entry_point: str) -> Node:
-    return next(each for each in REGISTRY.lifecycle if each.label == entry_point)
+    """Return the lifecycle's tree for `fit`, `validate`, `test` or `predict`."""
+    return next(root for root in REGISTRY.lifecycle if root.label == entry_point)
 
 
 def called_sites(node: tree.HookCall, defined: Callable[[Site], bool]) -> list[Site]:
-    """The defined hooks that run, in order, where the lifecycle places this call."""
+    """Return the defined hooks that run, in order, where the lifecycle places this call."""
     hook = _hook(node.hook)
     sites = list(filter(defined, (Site(owner, hook) for owner in hook.owners if node.owner in (None, owner))))
     return sites[:1] if hook.calling is Calling.PROVIDER else sites
@@ -39,7 +40,10 @@ class LifecycleOrder(Rule):
     def __init__(
         self, entry_point: str, facts: Facts, *, defined: Callable[[Site], bool], judged: Set[str], nested: bool
     ) -> None:
-        self._entry_point, self._facts, self._defined, self._judged = entry_point, facts, defined, judged
+        self._entry_point = entry_point
+        self._facts = facts
+        self._defined = defined
+        self._judged = judged
         self._prefixes = {Kind.ENTER: "", Kind.EXIT: "end of "} if nested else {Kind.ENTER: ""}
         self._choices_after: dict[frozenset[_Place], dict[str, frozenset[_Place]]] = {}
         self._matched: deque[str] = deque(maxlen=KEPT)
@@ -51,7 +55,7 @@ class LifecycleOrder(Rule):
             self.take(self._prefixes[event.kind] + event.name)
 
     def take(self, token: str) -> bool:
-        """As `see`, for a hook that is judged. It answers whether all have come in turn so far."""
+        """Take in a hook that is judged, as `see` does, and return whether all have come in turn so far."""
         if not self._unmatched and (places := self._choices.get(token)):
             self._matched.append(token)
             self._choices = self._choices_after.get(places) or self._choices_at(places)
@@ -66,14 +70,17 @@ class LifecycleOrder(Rule):
 
     def violations(self) -> Iterator[Violation]:
         if self._unmatched or _END not in self._choices:
-            matched, choices = tuple(self._matched), " or ".join(self._choices)
-            after, observed = matched[-1] if matched else f"the start of {self._entry_point}", self._unmatched
+            matched = tuple(self._matched)
+            choices = " or ".join(self._choices)
+            after = matched[-1] if matched else f"the start of {self._entry_point}"
+            observed = self._unmatched
             traces = Traces(expected=(*matched, choices), observed=(*matched, *observed), first_difference=len(matched))
             yield Violation(f"{choices} after {after}", [*observed, _END][0], traces)
 
     def _choices_at(self, places: frozenset[_Place]) -> dict[str, frozenset[_Place]]:
-        """What may come next, and where each choice would stand. No place at all is the start."""
+        """Work out what may come next, and where each choice would stand. No place at all is the start."""
         self._choices = self._choices_after[places] = {}
+        # The places themselves, and every node on the way to them.
         self._around = {place[:length] for place in places for length in range(len(place) + 1)}
         self._token(_END, (_END,), self._node(lifecycle_of(self._entry_point), (), not places))
         return self._choices
@@ -81,28 +88,33 @@ class LifecycleOrder(Rule):
     # Each of these is told whether its part may start now, and answers whether it may have ended by now.
 
     def _token(self, token: str, place: _Place, may_start: bool) -> bool:
+        """Offer one entry or exit as a choice, if it may come now."""
         if may_start:
             self._choices[token] = self._choices.get(token, frozenset()) | {place}
         return place in self._around
 
     def _sequence(self, body: Sequence[Node], place: _Place, may_start: bool) -> bool:
+        """Walk nodes that run one after another. Each may start once the one before it may have ended."""
         for index, node in enumerate(body):
             if may_start or (*place, index) in self._around:
                 may_start = self._node(node, (*place, index), may_start)
         return may_start
 
     def _node(self, node: Node, place: _Place, may_start: bool) -> bool:
+        """Walk one node of the lifecycle, and offer each of its hooks that may come now."""
         match node:
             case tree.Sequence():
                 return self._sequence(node.body, place, may_start)
             case tree.Unordered():
                 orders = enumerate(permutations(node.body))
+                # A list, and not `any`, since every order has to offer its choices.
                 return True in [self._sequence(order, (*place, index), may_start) for index, order in orders]
             case tree.When():
                 holds = self._facts.get(node.condition)
                 return (holds is not False and self._sequence(node.body, place, may_start)) or (may_start and not holds)
             case tree.Repeat():
                 if (ended := self._sequence(node.body, place, may_start)) and not may_start:
+                    # A round has ended, so another may begin.
                     self._sequence(node.body, place, True)
                 return ended or may_start
         sites = [site for site in map(str, called_sites(node, self._defined)) if site in self._judged]

@@ -4,7 +4,7 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 
 from conformance.rules import KEPT, Rule, Violation, difference
-from conformance.trace import Event, Kind
+from conformance.trace import BatchId, Event, Kind
 
 
 class TransferOnce(Rule):
@@ -15,20 +15,29 @@ class TransferOnce(Rule):
     """
 
     def __init__(self, site: str, lookahead: int = 0) -> None:
-        self._site, self._lookahead = site, lookahead
+        self._site = site
+        self._lookahead = lookahead
         self._stepped: dict[str, deque[str]] = defaultdict(deque)
         self._received: dict[str, deque[str]] = defaultdict(deque)
 
     def see(self, event: Event) -> None:
-        is_step, is_transfer = event.kind is Kind.STEP, event.kind is Kind.ENTER and event.name == self._site
-        if parts := event["batches"] if is_step else is_transfer and event["arguments"]["batch"]:
-            stage = parts[0].stage
-            if len(batches := (self._stepped if is_step else self._received)[stage]) < KEPT:
-                batches.append("+".join(map(str, parts)))
-            stepped, received = self._stepped.get(stage, deque()), self._received[stage]
-            # Old batches that agree are forgotten, so the first pair that does not stays.
-            if min(len(stepped), len(received)) > KEPT // 2 and stepped[0] == received[0]:
-                del stepped[0], received[0]
+        if event.kind is Kind.STEP:
+            self._note(event["batches"], self._stepped)
+        elif event.kind is Kind.ENTER and event.name == self._site:
+            self._note(event["arguments"]["batch"], self._received)
+
+    def _note(self, parts: tuple[BatchId, ...], by_stage: dict[str, deque[str]]) -> None:
+        """Add a batch to those that its stage's steps got, or to those that the hook got."""
+        if not parts:
+            return
+        stage = parts[0].stage
+        if len(by_stage[stage]) < KEPT:
+            by_stage[stage].append("+".join(map(str, parts)))
+        stepped = self._stepped.get(stage, deque())
+        received = self._received[stage]
+        # Old batches that agree are forgotten, so the first pair that does not stays.
+        if min(len(stepped), len(received)) > KEPT // 2 and stepped[0] == received[0]:
+            del stepped[0], received[0]
 
     def violations(self) -> Iterator[Violation]:
         for stage, stepped in self._stepped.items():

@@ -25,17 +25,19 @@ LOGGING_HOOKS = [
 
 
 def stage_of(hook: Hook) -> str:
-    """The short name of the hook's stage. One that has none runs in training too."""
+    """Return the short name of the hook's stage. One that has none runs in training too."""
     return (hook.stage or Stage.TRAIN).short_name
 
 
 def custom_arguments(hook: Hook) -> dict[str, str]:
-    """What a step passes to a custom hook."""
-    return {each.name: f"the value of {each.name}" for each in hook.parameters}
+    """Return what a step passes to a custom hook."""
+    return {parameter.name: f"the value of {parameter.name}" for parameter in hook.parameters}
 
 
 @dataclass(frozen=True)
 class Scenario:
+    """The calls to make of a trainer, and how the program around them is written."""
+
     name: str = field(compare=False)
     calls: tuple[Call, ...]
     provider: Literal["argument", "module", "datamodule"] = "argument"
@@ -167,7 +169,7 @@ class Scenario:
         return f"{self.name}: {calls}" + (f", with {options}" if options else "")
 
     def defines(self, site: Site) -> bool:
-        """Whether the suite gives this hook a body here."""
+        """Return whether the suite gives this hook a body here."""
         owner, hook = site
         if hook.key not in STANDARD_KEYS and hook != self.custom_hook:
             return False
@@ -193,6 +195,7 @@ class Scenario:
         return not (hook.calling is Calling.PROVIDER and self.transfer == "default")
 
     def needs(self) -> set[Feature]:
+        """Return the features that an adapter has to declare before it is given this scenario."""
         # Such a step has no `batch_idx`, which a trainer may insist on in evaluation.
         evaluates_from_iterator = self.steps == "dataloader_iter" and not self.calls[0].train
         needs = {
@@ -243,7 +246,7 @@ class Scenario:
         return own.union(*map(needs_of, self.calls), self.checkpointing.needs() if self.checkpointing else ())
 
     def is_basic(self) -> bool:
-        """Whether it only trains on one ordinary loader, which no adapter may decline."""
+        """Return whether it only trains on one ordinary loader, which no adapter may decline."""
         ordinary = all(loader == Loader(loader.batches) for call in self.calls for loader in call.train)
         undisturbed = not any(call.terminate_at for call in self.calls)
         return (
@@ -256,6 +259,7 @@ class Scenario:
         )
 
     def moments(self) -> Iterator[Moment]:
+        """Yield each moment at which a hook stops, saves, ends an epoch, raises or sends a signal."""
         for call in self.calls:
             yield from filter(None, (call.stop_at, call.save_at, call.end_epoch_at, call.fault_at, call.terminate_at))
 
@@ -264,28 +268,29 @@ _REPLACEMENTS = {hook.replaced_by for hook in REGISTRY.hooks}
 
 
 def _only_notifies(hook: Hook) -> bool:
+    """Return whether the hook tells the module and the callbacks of something, and has no result."""
     return hook.name.startswith("on_") and hook.calling is Calling.BROADCAST and Owner.CALLBACK in hook.owners
 
 
 def _changes(record: Any, *leave_out: str) -> str:
-    """The fields that differ from their defaults, as text."""
+    """Return the fields that differ from their defaults, as text."""
     parts = []
-    for each in fields(record):
-        value = getattr(record, each.name)
-        if each.name in leave_out or not differs(value, each.default):
+    for member in fields(record):
+        value = getattr(record, member.name)
+        if member.name in leave_out or not differs(value, member.default):
             continue
         if isinstance(value, Settings):
             parts.append(_changes(value))
         elif isinstance(value, Checkpointing | EarlyStop | Backbone | Idioms):
-            parts.append(f"{each.name}=[{_changes(value)}]")
+            parts.append(f"{member.name}=[{_changes(value)}]")
         elif isinstance(value, Moment):
-            parts.append(f"{each.name}={value.site} #{value.nth}")
+            parts.append(f"{member.name}={value.site} #{value.nth}")
         elif isinstance(value, Hook):
-            parts.append(f"{each.name}={value.name}")
-        elif each.name == "built_ins":
+            parts.append(f"{member.name}={value.name}")
+        elif member.name == "built_ins":
             parts += map(str, value)
-        elif isinstance(value, tuple) and each.name in STAGES:
-            parts.append(f"{each.name}=" + "+".join(f"[{_changes(loader)}]" for loader in value))
+        elif isinstance(value, tuple) and member.name in STAGES:
+            parts.append(f"{member.name}=" + "+".join(f"[{_changes(loader)}]" for loader in value))
         else:
-            parts.append(f"{each.name}={value}")
+            parts.append(f"{member.name}={value}")
     return ", ".join(parts)

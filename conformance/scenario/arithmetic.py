@@ -8,12 +8,12 @@ DECAY = 0.5
 
 
 def example(number: int) -> tuple[tuple[float, float], float]:
-    """The input and the target of a loader's batch. The loss is `(weights @ input - target) ** 2`."""
+    """Return the input and the target of a loader's batch. The loss is `(weights @ input - target) ** 2`."""
     return (1.0 + number / 4, 1.0 - number / 2), 2.0 - number % 3
 
 
 def gradient(weights: list[float], number: int) -> list[float]:
-    """The gradient of one batch's loss."""
+    """Return the gradient of one batch's loss."""
     inputs, target = example(number)
     error = sum(weight * value for weight, value in zip(weights, inputs, strict=True)) - target
     return [2 * error * value for value in inputs]
@@ -22,6 +22,6 @@ def gradient(weights: list[float], number: int) -> list[float]:
 def updated(
     weights: list[float], velocity: list[float], slope: list[float], rate: float = LEARNING_RATE
 ) -> tuple[list[float], list[float]]:
-    """The weights and the velocity after one step of SGD with momentum."""
+    """Return the weights and the velocity after one step of SGD with momentum."""
     velocity = [MOMENTUM * old + new for old, new in zip(velocity, slope, strict=True)]
     return [old - rate * move for old, move in zip(weights, velocity, strict=True)], velocity

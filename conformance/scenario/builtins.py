@@ -11,7 +11,7 @@ _SCORES = (50, 47, 58, 41, 63, 36, 52, 66, 31, 55, 44, 71, 39, 27, 60, 49, 74, 3
 
 
 def score(updates: int) -> float:
-    """What the model scores after this many optimizer updates, so a checkpoint's true score follows from the file."""
+    """Return what the model scores after this many updates, so a checkpoint's true score follows from the file."""
     return _SCORES[updates % len(_SCORES)] + updates // len(_SCORES) / 4
 
 
@@ -50,13 +50,15 @@ class Checkpointing:
     """After each call, the ranking is written to YAML, and read from there."""
 
     def as_arguments(self) -> dict[str, Any]:
+        """Return the fields that are set, and are arguments of the callback."""
         others = ("default_folder", "by_counter", "last_apart", "in_home", "background", "full_disk", "exported")
         return {name: value for name, value in asdict(self).items() if value is not None and name not in others}
 
     def needs(self) -> set[Feature]:
+        """Return the features that an adapter has to declare for these settings."""
         switches = (self.save_weights_only, self.by_counter, self.last_apart, self.in_home, self.default_folder)
         options = (self.train_time_interval, self.auto_insert_metric_name, self.enable_version_counter, self.verbose)
-        has_options = any(switches) or self.exported or any(each is not None for each in options)
+        has_options = any(switches) or self.exported or any(option is not None for option in options)
         needs = {
             Feature.RANKED_CHECKPOINTS: True,
             Feature.LINKED_CHECKPOINTS: self.save_last == "link",

@@ -15,6 +15,8 @@ _Rebuilding = Literal["plain", "overridden", "lenient", "mismatched", _FromFile]
 
 @dataclass(frozen=True)
 class Loader:
+    """What a loader is like. `probes/loaders.py` builds it."""
+
     batches: int
     sized: bool = True
     claims: int | None = None
@@ -77,11 +79,12 @@ class Settings:
     inference_mode: bool | None = None
 
     def as_arguments(self) -> dict[str, Any]:
+        """Return the settings by name, without those that are `None` and have no other default."""
         defaults = asdict(Settings())
         return {name: value for name, value in asdict(self).items() if (value, defaults[name]) != (None, None)}
 
     def in_effect(self) -> "Settings":
-        """With the settings that stand for others spelt out."""
+        """Return the settings with those that stand for others spelt out."""
         if count := self.fast_dev_run:
             limits: dict[str, Any] = {f"limit_{stage}_batches": count for stage in STAGES}
             return Settings(max_steps=count, accumulate_grad_batches=self.accumulate_grad_batches, **limits)
@@ -92,7 +95,7 @@ class Settings:
         return limit
 
     def batch_limit(self, stage: str) -> int | None:
-        """The stage's limit as a number of batches, or `None`. Without `Feature.FRACTIONS`, it is one or the other."""
+        """Return the stage's limit as a number of batches, or `None`. Without `Feature.FRACTIONS` it is no share."""
         limit = self.limit(stage)
         return limit if isinstance(limit, int) else None
 
@@ -162,6 +165,7 @@ class Call:
 
 
 def needs_of(call: Call) -> set[Feature]:
+    """Return the features that an adapter has to declare before it is given this call."""
     settings = call.settings
     amounts = (settings.val_check_interval, *map(settings.limit, STAGES))
     loaders = [loader for stage in STAGES for loader in call.loaders(stage)]
@@ -193,7 +197,7 @@ def needs_of(call: Call) -> set[Feature]:
         Feature.RELOADS: settings.reload_dataloaders_every_n_epochs,
         Feature.BATCH_LIMITS: differs(settings.limit_train_batches, 1.0),
         Feature.EVALUATION_LIMITS: any(differs(settings.limit(stage), 1.0) for stage in STAGES[1:]),
-        Feature.FRACTIONS: any(isinstance(each, float) and each != 1.0 for each in amounts),
+        Feature.FRACTIONS: any(isinstance(amount, float) and amount != 1.0 for amount in amounts),
         Feature.STEP_LIMIT: settings.max_steps >= 0,
         Feature.VALIDATION_WITHIN_EPOCHS: differs(settings.val_check_interval, 1.0),
         Feature.VALIDATION_EVERY_N_EPOCHS: (settings.check_val_every_n_epoch or 1) > 1,
@@ -207,5 +211,8 @@ def needs_of(call: Call) -> set[Feature]:
 
 
 def differs(value: Any, default: Any) -> bool:
-    """As a limit or an interval, 1 is one batch and 1.0 is all of them."""
+    """Return whether the value is another than the default, or of another type.
+
+    As a limit or an interval, 1 is one batch and 1.0 is all of them.
+    """
     return value != default or type(value) is not type(default)

@@ -13,25 +13,28 @@ ENTRY_POINTS: dict[str, Any] = {"val": "validate", "test": "test", "predict": "p
 
 
 def fit(*train: Loader, val: tuple[Loader, ...] = (), **settings: Any) -> Call:
+    """Return a call of `fit` on these training loaders, for two epochs unless `settings` say otherwise."""
     return Call("fit", Settings(**{"max_epochs": 2, **settings}), train=train, val=val)
 
 
 def evaluate(stage: str, *loaders: Loader, **settings: Any) -> Call:
+    """Return a call of the entry point whose stage is `val`, `test` or `predict`."""
     by_stage: dict[str, Any] = {stage: loaders}
     return Call(ENTRY_POINTS[stage], Settings(**settings), **by_stage)
 
 
 def again(call: Call) -> Call:
-    """The call, on the previous call's trainer and module."""
+    """Return the call, on the previous call's trainer and module."""
     return replace(call, new_trainer=False, new_module=False)
 
 
 def scenario(name: str, *calls: Call, **options: Any) -> Scenario:
+    """Return a scenario of these calls, with `options` as its other fields."""
     return Scenario(name, calls, **options)
 
 
 def _by_name(*scenarios: Scenario) -> dict[str, Scenario]:
-    return {each.name: each for each in scenarios}
+    return {case.name: case for case in scenarios}
 
 
 _FULL_FIT = fit(SIZED, val=(VAL,), num_sanity_val_steps=1, gradient_clip_val=0.5, gradient_clip_algorithm="norm")
@@ -147,7 +150,7 @@ MATRIX = _by_name(
 
 
 def from_matrix(*names: str) -> dict[str, Scenario]:
-    """Some of the matrix. Each argument holds one name, or several with spaces between them."""
+    """Return some of the matrix. Each argument holds one name, or several with spaces between them."""
     return {name: MATRIX[name] for name in " ".join(names).split()}
 
 

@@ -12,7 +12,8 @@ State = dict[str, dict[str, list[float]]]
 The parts are `weights`, `buffers`, `trainability`, `optimizer`, `schedule` and `callbacks`.
 """
 
-LINEAR, NORM = "backbone.linear.", "backbone.norm."
+LINEAR = "backbone.linear."
+NORM = "backbone.norm."
 LINEAR_WEIGHTS = ((0.3, -0.7, 0.2, 0.9), (-0.4, 0.6, 0.8, -0.1))
 LINEAR_BIAS = INITIAL_WEIGHTS
 """Two parameters start out equal, as many do in a real model, so that one is not taken for the other."""
@@ -40,15 +41,16 @@ class Backbone:
 
 
 def backbone_inputs(number: int) -> list[list[float]]:
-    """The three samples that the backbone gets for a loader's batch."""
+    """Return the three samples that the backbone gets for a loader's batch."""
     return [[math.sin(1 + number + 2 * sample + column**2) for column in range(4)] for sample in range(3)]
 
 
 def norm_input_mean(weights: dict[str, list[float]], number: int) -> list[float]:
-    """The mean, over a batch, of what the normalisation gets under these weights."""
-    flat, samples = weights[LINEAR + "weight"], backbone_inputs(number)
+    """Return the mean, over a batch, of what the normalisation gets under these weights."""
+    flat = weights[LINEAR + "weight"]
+    samples = backbone_inputs(number)
     means = []
     for row, bias in zip((flat[:4], flat[4:]), weights[LINEAR + "bias"], strict=True):
-        sums = [bias + sum(weight * value for weight, value in zip(row, each, strict=True)) for each in samples]
+        sums = [bias + sum(weight * value for weight, value in zip(row, sample, strict=True)) for sample in samples]
         means.append(sum(map(math.tanh, sums)) / len(samples))
     return means
