@@ -230,21 +230,25 @@ class Controls(Protocol):
     """What hook bodies ask of the running trainer. Each is needed only with its feature."""
 
     def counters(self) -> tuple[int, int]:
-        """The trainer's own current epoch and global step."""
+        """Return the trainer's own current epoch and global step."""
 
-    def progress(self) -> Progress: ...
+    def progress(self) -> Progress:
+        """Return what the trainer says that it is doing."""
 
-    def log(self, name: str, value: Any, **options: Any) -> None: ...
+    def log(self, name: str, value: Any, **options: Any) -> None:
+        """Log a value from the hook that is running, with the options of `self.log`."""
 
     def metrics(self) -> Mapping[str, Any]:
-        """The logged values that callbacks can read."""
+        """Return the logged values that callbacks can read."""
 
     def optimize(self, loss: Any, clip_norm: float | None) -> None:
         """Under manual optimization: clear gradients, run the backward pass, clip if asked, and step."""
 
-    def combine(self, loaders: Iterable[Any], mode: str) -> Any: ...
+    def combine(self, loaders: Iterable[Any], mode: str) -> Any:
+        """Return the loaders as one, combined in that mode."""
 
-    def request_stop(self) -> None: ...
+    def request_stop(self) -> None:
+        """Ask the trainer to stop, as early stopping does."""
 
     def save_checkpoint(self) -> None:
         """Save a file or a folder at `kit.checkpoint_path`: now, or before the next training step."""
@@ -253,14 +257,16 @@ class Controls(Protocol):
         """With `scenario.checkpointing`: each checkpoint that is now under `kit.folder / "kept"`, at any depth."""
 
     def saved_weights(self, checkpoint: Path) -> Mapping[str, Any]:
-        """The model's `state_dict` in one of those."""
+        """Return the model's `state_dict` in one of those."""
 
-    def ranking(self) -> Ranking: ...
+    def ranking(self) -> Ranking:
+        """Return which of those the trainer calls best and last."""
 
     def callback_states(self) -> Mapping[str, Any]:
         """With `scenario.built_ins`: the `state_dict` of each of the trainer's own callbacks, by its name."""
 
-    def estimated_steps(self) -> float: ...
+    def estimated_steps(self) -> float:
+        """Return how many optimizer steps the trainer expects to take."""
 
     def call_hook(self, name: str, *args: Any) -> Any:
         """Have the trainer call a custom hook of `kit.registry`."""

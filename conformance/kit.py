@@ -43,7 +43,9 @@ class Kit:
     """
 
     controls: Any = None
-    learning_rate, momentum, decay = arithmetic.LEARNING_RATE, arithmetic.MOMENTUM, arithmetic.DECAY
+    learning_rate = arithmetic.LEARNING_RATE
+    momentum = arithmetic.MOMENTUM
+    decay = arithmetic.DECAY
 
     def __init__(self, ledger: Ledger, registry: Registry, callers: Callers, folder: Path) -> None:
         self.scenario = ledger.scenario
@@ -69,35 +71,23 @@ class Kit:
         return any(call.entry_point == "save_checkpoint" for call in self.scenario.calls[self._ledger.call + 1 :][:1])
 
     def calls(self) -> Iterator[Call]:
-        """The calls to make, in order. They end early if the trainer raises."""
+        """Yield the calls to make, in order. They end early if the trainer raises."""
         ledger = self._ledger
         for index, call in enumerate(self.scenario.calls):
-            if call.despite_error or not any(outcome.error for outcome in ledger.outcomes.values()):
-                ledger.call = index
-                if call.new_module:
-                    self.network = Network(ledger)
-                    if self.scenario.backbone:  # The state that is read has to be of this network alone.
-                        self._bodies.forget_optimizer()
-                    rank = int(os.environ["RANK"]) if self.scenario.ranks_start_apart else 0
-                    self.network.weight.data += rank
-                    torch.manual_seed(rank)
-                if call.resets_weights:
-                    self.network.reset_weights()
-                if call.damage:
-                    file = faults.damage(Path(self.checkpoint_path), call.damage, ledger.outcomes[index - 1].weights)
-                    ledger.add(Kind.FAULT, "damage", names=(file.name, Path(self.checkpoint_path).name))
-                if call.entry_point == "save_checkpoint":
-                    ledger.add(Kind.SAVE)
-                yield call
-                if index not in ledger.outcomes:
-                    raise AdapterError(f"`run` did not make its {call.entry_point} call. Make it in `kit.attempt`.")
+            if not call.despite_error and any(outcome.error for outcome in ledger.outcomes.values()):
+                continue
+            ledger.call = index
+            self._prepare(call)
+            yield call
+            if index not in ledger.outcomes:
+                raise AdapterError(f"`run` did not make its {call.entry_point} call. Make it in `kit.attempt`.")
 
     def graft(self, owner: Owner | str, base: type, index: int = 0) -> type:
-        """A subclass of `base` whose hooks are the suite's. `index` tells several callbacks apart."""
+        """Return a subclass of `base` whose hooks are the suite's. `index` tells several callbacks apart."""
         return graft(self._bodies, Owner(owner), base, index)
 
     def hook(self, site: str, *, index: int = 0, default: Callable[..., Any] | None = None) -> Callable[..., Any]:
-        """The suite's body for `<owner>.<hook>`, as a function for the trainer to call.
+        """Return the suite's body for `<owner>.<hook>`, as a function for the trainer to call.
 
         It takes the hook's parameters, by position or by name; leave out those that the trainer does not give.
         `default` is the trainer's own implementation, which it calls with the same arguments.
@@ -105,30 +95,31 @@ class Kit:
         return as_function(self._bodies, find_site(self.registry, site), index, default)
 
     def optimizer(self) -> torch.optim.Optimizer:
-        """A new optimizer for `network`, where the trainer has no `configure_optimizers` hook."""
+        """Return a new optimizer for `network`, where the trainer has no `configure_optimizers` hook."""
         configured = self._bodies.configure_optimizers()
         return cast(torch.optim.Optimizer, configured["optimizer"] if isinstance(configured, dict) else configured)
 
     def scheduler(self) -> Any:
-        """The scheduler of the latest `optimizer()`, or `None` unless `scenario.scheduler` is set."""
+        """Return the scheduler of the latest `optimizer()`, or `None` unless `scenario.scheduler` is set."""
         return self._bodies.scheduler
 
     def loaders(self, stage: str) -> Any:
-        """The loader or loaders to pass for `train`, `val`, `test` or `predict`; `None` if there are none to pass."""
+        """Return the loader or loaders to pass for `train`, `val`, `test` or `predict`, or `None` if there are none."""
         if stage not in STAGES:
             raise AdapterError(f"There is no stage {stage!r}. Use one of {', '.join(STAGES)}.")
         return self._bodies.build_loaders(stage) if self.scenario.provider == "argument" else None
 
     def dataset(self, stage: str) -> Any:
-        """The stage's dataset, for a trainer that builds its own loader. Keep its order, and `scenario.batch_size`."""
+        """Return the dataset for a trainer that builds its own loader. Keep its order, and `scenario.batch_size`."""
         loader = self.loaders(stage)
-        if any(each.epoch_sampler or each.order for each in self._ledger.current_call.loaders(stage)):
+        if any(wanted.epoch_sampler or wanted.order for wanted in self._ledger.current_call.loaders(stage)):
             raise Unsupported("The trainer builds its own loaders, so it takes no sampler.")
         return None if loader is None else loader.dataset
 
     def attempt(self, trainer_call: Callable[[], Any]) -> None:
         """Run the current call. What it raises is held against the trainer; anything else, against the adapter."""
-        returned, error = None, None
+        returned = None
+        error = None
         self._bodies.sigterm.remember()
         try:
             with ExitStack() as watchers:
@@ -153,7 +144,7 @@ class Kit:
             error = raised
         if self.scenario.logs:
             metrics = self._controls.metrics()
-            self._ledger.add(Kind.METRICS, values={name: float(each) for name, each in metrics.items()})
+            self._ledger.add(Kind.METRICS, values={name: float(value) for name, value in metrics.items()})
         if self.scenario.backbone:
             self._ledger.add(Kind.STATE, state=self._bodies.state())
         if self.scenario.checkpointing:
@@ -175,6 +166,7 @@ class Kit:
         self._ledger.add(Kind.SPAN_START, name)
 
     def span_stopped(self, name: str) -> None:
+        """Call this as the trainer's profiler stops a span."""
         self._ledger.add(Kind.SPAN_STOP, name)
 
     def logger_received(self, metrics: Mapping[str, Any], step: int | None) -> None:
@@ -204,12 +196,31 @@ class Kit:
         """Call this each time that the trainer measures its device, if `scenario.device_stats`."""
         self._ledger.add(Kind.SAMPLE, stats={name: float(value) for name, value in stats.items()})
 
+    def _prepare(self, call: Call) -> None:
+        """Put the network and the checkpoint into the state that the call starts from."""
+        ledger = self._ledger
+        if call.new_module:
+            self.network = Network(ledger)
+            if self.scenario.backbone:  # The state that is read has to be of this network alone.
+                self._bodies.forget_optimizer()
+            rank = int(os.environ["RANK"]) if self.scenario.ranks_start_apart else 0
+            self.network.weight.data += rank
+            torch.manual_seed(rank)
+        if call.resets_weights:
+            self.network.reset_weights()
+        if call.damage:
+            file = faults.damage(Path(self.checkpoint_path), call.damage, ledger.outcomes[ledger.call - 1].weights)
+            ledger.add(Kind.FAULT, "damage", names=(file.name, Path(self.checkpoint_path).name))
+        if call.entry_point == "save_checkpoint":
+            ledger.add(Kind.SAVE)
+
     def _traceback(self, error: BaseException) -> str:
+        """Return the end of the error's traceback, without what differs from run to run."""
         text = "".join(traceback.format_exception(error, limit=-30)).replace(str(self.folder), "<folder>")
         return re.sub(r"0x[0-9a-fA-F]{6,}", "0x...", text)[-10_000:]
 
     def _describe(self, error: BaseException) -> str:
-        """The error in one line that is the same from run to run."""
+        """Return the error in one line that is the same from run to run."""
         text = " ".join(f"{type(error).__name__}: {error}".replace(str(self.folder), "<folder>").split())
         return re.sub(r"0x[0-9a-fA-F]{6,}", "0x...", text)[:300]
 
@@ -218,7 +229,8 @@ class _RequiredControls:
     """`kit.controls`, where a missing method is the adapter's mistake and not the trainer's."""
 
     def __init__(self, kit: Kit, ledger: Ledger) -> None:
-        self._kit, self._ledger = kit, ledger
+        self._kit = kit
+        self._ledger = ledger
 
     def save_checkpoint(self) -> None:
         self._required("save_checkpoint")()
@@ -239,12 +251,17 @@ class _RequiredControls:
 
 
 def _flat(nested: Any) -> Iterator[int]:
-    for each in nested or ():
-        yield from _flat(each) if isinstance(each, list | tuple) else (int(each),)
+    """Yield the numbers in nested lists."""
+    for member in nested or ():
+        if isinstance(member, list | tuple):
+            yield from _flat(member)
+        else:
+            yield int(member)
 
 
 def _as_results(returned: Any) -> list[dict[str, float]] | None:
+    """Return what a call returned as the metrics of each loader, or `None` if it is something else."""
     try:
-        return [{str(name): float(value) for name, value in each.items()} for each in returned]
+        return [{str(name): float(value) for name, value in result.items()} for result in returned]
     except (AttributeError, TypeError, ValueError, RuntimeError):
         return None

@@ -32,6 +32,8 @@ class Outcome:
 # The model and the datasets hold it. With slots, a trainer that puts their attributes back leaves the evidence alone.
 @dataclass(slots=True)
 class Ledger(Trace):
+    """A trace, with the scenario that it is of and the outcome of each call."""
+
     scenario: Scenario
     capabilities: Capabilities
     outcomes: dict[int, Outcome] = field(default_factory=dict)
@@ -56,8 +58,10 @@ class Ledger(Trace):
         return self.scenario.calls[self.call]
 
     def ranks(self) -> list[Ledger]:
+        """Return the ledger of each rank, starting with this one."""
         return [self, *self.peers]
 
     def pause(self) -> None:
+        """Sleep for the planted delay, if there is one."""
         if self.planted_delay:
             time.sleep(self.planted_delay)

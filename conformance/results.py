@@ -176,6 +176,8 @@ class NextFeature(_Model):
 
 
 class Cause(NamedTuple):
+    """Failures that look like one defect."""
+
     sentence: str
     results: list[Result]
     """The one with the smallest scenario is first."""
@@ -208,21 +210,26 @@ class Report(_Model):
     @field_validator("details", mode="before")
     @classmethod
     def _one_by_one(cls, details: Any) -> Any:
-        return {id: Detail.model_validate(each) for id, each in details.items()} if type(details) is dict else details
+        """Validate the details one at a time, so that the first mistake ends it."""
+        return (
+            {id: Detail.model_validate(detail) for id, detail in details.items()} if type(details) is dict else details
+        )
 
     def count(self) -> Counter[Status]:
         return Counter(result.status for result in self.results)
 
     def causes(self) -> list[Cause]:
-        """Errors, then `must` failures, then `should` ones. Among those, crashes, and then what fails most checks."""
+        """Return the failures, grouped by cause, in the order in which to read them.
+
+        That is errors, then `must` failures, then `should` ones. Among those, crashes, and then what fails most checks.
+        """
         failures = [result for result in self.results if result.status in (Status.FAIL, Status.ERROR)]
         details = {result.id: self.details.get(result.id) or Detail(cause=result.message) for result in failures}
         groups: dict[tuple[bool, bool, str], list[Result]] = defaultdict(list)
         for result in failures:
             detail = details[result.id]
-            groups[result.status is Status.FAIL, result.level is Level.SHOULD, detail.group or detail.cause].append(
-                result
-            )
+            key = (result.status is Status.FAIL, result.level is Level.SHOULD, detail.group or detail.cause)
+            groups[key].append(result)
 
         def size(result: Result) -> tuple[bool, int, int]:
             scenario = result.message.rpartition(" Scenario ")[2]
@@ -236,13 +243,14 @@ class Report(_Model):
         return [Cause(details[results[0].id].cause, results) for results in ordered]
 
     def extent(self) -> str:
-        """How much was judged, so that a trainer that supports little does not read as conformant."""
+        """Say how much was judged, so that a trainer that supports little does not read as conformant."""
         counts = self.count()
         judged = counts.total() - counts[Status.UNSUPPORTED] - counts[Status.ERROR]
         return f"{judged} of {counts.total()} checks judged{'' if self.complete else '; not all checks ran'}"
 
     def adapter_notes(self) -> list[str]:
-        notes = [*(f"Overridden: {each}" for each in self.overrides), *(f"Bridged: {each}" for each in self.bridges)]
+        """Return lines on what the adapter overrides and bridges, and on the conventions that were seen."""
+        notes = [*(f"Overridden: {text}" for text in self.overrides), *(f"Bridged: {text}" for text in self.bridges)]
         starts = range(0, len(self.conventions), 4)
         return notes + [f"Conventions seen: {', '.join(self.conventions[start : start + 4])}" for start in starts]
 
@@ -258,9 +266,12 @@ class Report(_Model):
         )
 
     def verdict(self, *, strict: bool) -> str:
+        """Return `ERROR`, `FAILED`, `UNFINISHED` or `PASSED`. If `strict`, a `should` fails the run too."""
         if self.count()[Status.ERROR]:
             return "ERROR"
-        failed = [each for each in self.results if each.status is Status.FAIL and (strict or each.level is Level.MUST)]
+        failed = [
+            result for result in self.results if result.status is Status.FAIL and (strict or result.level is Level.MUST)
+        ]
         if failed or self.known_failure_problems:
             return "FAILED"
         return "UNFINISHED" if self.unfinished else "PASSED"

@@ -24,7 +24,7 @@ def conformance_test(
     strict: bool = False,
     registry: Registry = REGISTRY,
 ) -> Callable[[Check], None]:
-    """A test function with one case for each check. Assign it to a name that starts with `test`.
+    """Return a test function with one case for each check. Assign it to a name that starts with `test`.
 
     Args:
         adapter: An adapter, its class, or a target as `--trainer` takes it.

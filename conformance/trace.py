@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 
 class BatchId(NamedTuple):
+    """Which batch: its stage, its loader's place in that stage, and its place in the loader."""
+
     stage: str
     loader: int
     number: int
@@ -16,19 +18,28 @@ class BatchId(NamedTuple):
 
 
 class Kind(Enum):
+    """What happened. Each kind says what its events are named after, and what their data holds."""
+
     ENTER = auto()
     """A hook was entered. Named `<owner>.<hook>`, with its `arguments`, its `host` and, later, its `exit`."""
     EXIT = auto()
+    """A hook returned or raised."""
     STEP = auto()
     """A step got its batch. Named after the stage."""
     ITER = auto()
+    """A pass over a `loader` was started. Named after the stage, as the next two are."""
     PULL = auto()
+    """A `batch` was taken from a dataset."""
     SET_EPOCH = auto()
+    """The sampler of a `loader` was told an `epoch`."""
     MOVE = auto()
     """`.to()` was called on a batch's tensor."""
     BACKWARD = auto()
+    """A backward pass reached the model's loss, which had been multiplied by `scale`."""
     UPDATE = auto()
+    """An optimizer stepped."""
     SPAN_START = auto()
+    """The profiler started a span. Named after its row, as its stop is."""
     SPAN_STOP = auto()
     LOG = auto()
     """The suite tried to log, and the trainer `accepted` it or not."""
@@ -37,6 +48,7 @@ class Kind(Enum):
     REPORT = auto()
     """The trainer reported a loss or a metric of its own: a `value`, perhaps at a `step`."""
     METRICS = auto()
+    """A call ended, and left these `values` for callbacks."""
     SAMPLE = auto()
     """The trainer measured its device, and got `stats`."""
     ESTIMATE = auto()
@@ -46,7 +58,9 @@ class Kind(Enum):
     NOTICE = auto()
     """The trainer called the scenario's stray method, or gave a warning. Named after that, or its text."""
     SAVE = auto()
+    """The suite asked for a checkpoint."""
     FAULT = auto()
+    """The suite raised, sent a signal or damaged a file. Named after the place."""
     VALUE = auto()
     """The suite logged a `value` as a `metric`, with some `options`. Named after the hook that did."""
     FILES = auto()
@@ -65,6 +79,8 @@ class Kind(Enum):
 
 @dataclass(slots=True)
 class Event:
+    """One thing that happened. `event[key]` reads its data."""
+
     kind: Kind
     name: str
     call: int
@@ -78,6 +94,8 @@ class Event:
 
 @dataclass(kw_only=True, slots=True)
 class Trace:
+    """The events of one run."""
+
     events: list[Event] = field(default_factory=list)
     call: int = 0
     """Which call of an entry point, from 0, new events belong to."""
@@ -91,22 +109,24 @@ class Trace:
         return event
 
     def select(self, kind: Kind, name: str | None = None, call: int | None = None) -> list[Event]:
+        """Return the events of a kind, in order. `name` and `call` narrow them down."""
         return [
-            each
-            for each in self.events
-            if each.kind is kind and name in (None, each.name) and call in (None, each.call)
+            event
+            for event in self.events
+            if event.kind is kind and name in (None, event.name) and call in (None, event.call)
         ]
 
     def entries(self, site: object, call: int | None = None) -> list[Event]:
+        """Return the events at which a hook was entered."""
         return self.select(Kind.ENTER, str(site), call)
 
     def spans(self) -> Iterator[tuple[str, int, int | None]]:
-        """Each profiler span with its start and its stop, which is `None` if it was left open."""
+        """Yield each profiler span's name, its start and its stop, which is `None` if it was left open."""
         started: list[Event] = []
         for event in self.events:
             if event.kind is Kind.SPAN_START:
                 started.append(event)
-            elif event.kind is Kind.SPAN_STOP and (matches := [each for each in started if each.name == event.name]):
+            elif event.kind is Kind.SPAN_STOP and (matches := [start for start in started if start.name == event.name]):
                 started.remove(matches[-1])
                 yield event.name, matches[-1].at, event.at
         yield from ((event.name, event.at, None) for event in started)
