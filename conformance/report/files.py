@@ -35,7 +35,7 @@ def write_text(path: Path, text: str) -> None:
 
 
 def render_json(report: Report, *, strict: bool) -> str:
-    """The same whether or not the run is strict, since it holds no verdict."""
+    """Return the report as JSON. It is the same whether or not the run is strict, since it holds no verdict."""
     return report.model_dump_json(indent=1, exclude_none=True) + "\n"
 
 
@@ -48,6 +48,7 @@ def read_report(path: Path) -> Report:
 
 
 def report_of(document: Any, path: Path) -> Report:
+    """Return the report that a parsed file holds, or raise a `UsageError` that says why it is none."""
     try:
         return Report.model_validate(document)
     except ValidationError as error:

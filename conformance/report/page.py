@@ -11,11 +11,14 @@ _WORST_FIRST = (*_AMISS, Status.UNSUPPORTED, Status.PASS)
 
 
 def render_page(report: Report, *, strict: bool = False, opening: str = "") -> str:
-    """`opening` is HTML that goes above the checks."""
+    """Return the page. `opening` is HTML that goes above the checks."""
     by_id = {result.id: result for result in report.results}
-    custom = (each.removeprefix("order/custom.") for each in by_id if each.startswith("order/custom."))
+    custom = (id.removeprefix("order/custom.") for id in by_id if id.startswith("order/custom."))
+    # For each hook and each owner, the results of the families that have a check for every hook.
     grid = {
-        name: [list(filter(None, (by_id.get(f"{each}/{owner}.{name}") for each in _HOOK_FAMILIES))) for owner in Owner]
+        name: [
+            list(filter(None, (by_id.get(f"{family}/{owner}.{name}") for family in _HOOK_FAMILIES))) for owner in Owner
+        ]
         for name in (*(hook.name for hook in REGISTRY.hooks), *custom)
     }
     results = sorted(report.results, key=lambda result: (_WORST_FIRST.index(result.status), result.level))

@@ -24,7 +24,7 @@ _PROBLEMS_SHOWN = 5
 
 
 def plain(text: str) -> str:
-    """Text from a trainer or a file, without the control characters that could drive a terminal."""
+    """Return text from a trainer or a file without the control characters that could drive a terminal."""
     return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
@@ -40,19 +40,25 @@ class Progress:
         self.show([result], done, total, "checks")
 
     def show(self, results: Sequence[Result], done: int, total: int, unit: str = "scenarios") -> None:
-        before, self._done = self._done, done
+        """Print the new results if verbose, and otherwise how far the run has come."""
+        before = self._done
+        self._done = done
         if self._verbose:
             text = "".join(
-                f"{each.status:<11} {each.id}{'  ' * bool(each.message)}{plain(each.message)}\n" for each in results
+                f"{result.status:<11} {result.id}{'  ' * bool(result.message)}{plain(result.message)}\n"
+                for result in results
             )
         elif self._stream.isatty() and os.environ.get("TERM") != "dumb":
             text = f"\r{done}/{total} {unit}" + ("\r\033[K" if done == total else "")
+        elif total >= 100 and done * 10 // total > before * 10 // total:
+            text = f"{done}/{total} {unit}\n"
         else:
-            text = f"{done}/{total} {unit}\n" if total >= 100 and done * 10 // total > before * 10 // total else ""
+            text = ""
         print(text, end="", file=self._stream, flush=True)
 
 
 def _wrapped(text: str, indent: str, lines: int | None = None) -> list[str]:
+    """Return the text as indented lines, cut off after `lines` of them."""
     options: dict[str, Any] = {"initial_indent": indent, "subsequent_indent": indent, "placeholder": " ..."}
     return textwrap.wrap(
         plain(text), _WIDTH, max_lines=lines, break_long_words=False, break_on_hyphens=False, **options
@@ -60,6 +66,7 @@ def _wrapped(text: str, indent: str, lines: int | None = None) -> list[str]:
 
 
 def _table(report: Report) -> Iterator[str]:
+    """Yield the table of how many checks of each family have each status."""
     families: dict[str, Counter[Status]] = defaultdict(Counter)
     for result in report.results:
         families[result.family][result.status] += 1
@@ -76,6 +83,7 @@ def _label(cause: Cause) -> str:
 
 
 def _whole(report: Report, cause: Cause, *, verbose: bool = False) -> list[str]:
+    """Return all that the summary says of one cause: its sentence, its first message and its checks."""
     first = cause.results[0]
     detail = report.details.get(first.id)
     lines = _wrapped(f"{_label(cause)} {cause.sentence}", "")
@@ -123,17 +131,15 @@ def _causes(report: Report, causes: list[Cause], room: int) -> list[str]:
 
 
 def run_command(command: str = "run") -> str:
-    """How the user would type the command, given how they started this program."""
+    """Return how the user would type the command, given how they started this program."""
     if (wrapper := os.environ.get(WRAPPER_VARIABLE)) and command == "run":
         return wrapper
     if "TOX_ENV_NAME" in os.environ:
         # Not tox itself: without the user's `-x` options, it would remake the environment and lose the trainer.
         return f"{shlex.quote(sys.executable)} -m conformance {command}"
-    return (
-        f"hook-conformance {command}"
-        if sys.argv[0].endswith("hook-conformance")
-        else f"python -m conformance {command}"
-    )
+    if sys.argv[0].endswith("hook-conformance"):
+        return f"hook-conformance {command}"
+    return f"python -m conformance {command}"
 
 
 def summary(
@@ -145,6 +151,7 @@ def summary(
     verbose: bool = False,
     command: str = "run",
 ) -> str:
+    """Return the text that ends a run: the causes, how to rerun one, and the verdict."""
     causes = report.causes()
     found = f": {len(causes)} cause{'s' * (len(causes) > 1)} of failure" * bool(causes)
     lines = [f"{plain(str(report.trainer))}, against spec {report.spec}{found}"]
@@ -177,5 +184,5 @@ def _ending(report: Report, *, strict: bool) -> list[str]:
     must = sum(result.status is Status.FAIL and result.level is Level.MUST for result in report.results)
     tally = f"{counts[Status.PASS]} passed, {counts[Status.FAIL]} failed{f' ({must} must)' * bool(counts[Status.FAIL])}"
     others = (Status.KNOWN, Status.UNSUPPORTED, Status.ERROR)
-    tally += "".join(f", {counts[each]} {each}" for each in others if counts[each])
+    tally += "".join(f", {counts[status]} {status}" for status in others if counts[status])
     return [*lines, "", f"{report.verdict(strict=strict)} ({report.extent()}): {tally}"]
