@@ -68,6 +68,7 @@ def _count(text: str) -> int:
 
 
 def _add_judging_options(command: argparse.ArgumentParser, workers: str) -> None:
+    """Add the options that `run` and `explore` share."""
     targets = f"{', '.join(SHIPPED)}, an entry point, package.module:Class or file.py:Class (default: reference)"
     command.add_argument("--trainer", default="reference", metavar="TARGET", help=targets)
     for name, what in (("json", "JSON"), ("html", "one HTML page"), ("junitxml", "JUnit XML")):
@@ -152,6 +153,7 @@ def _registry(arguments: argparse.Namespace) -> Registry:
 
 
 def _refuse_wrong_usage(arguments: argparse.Namespace) -> None:
+    """Raise now for a wrong target or file, so that no run is lost to it."""
     locate(arguments.trainer)
     updating = arguments.update_known_failures
     if updating and not arguments.known_failures:
@@ -199,6 +201,7 @@ def _explore(arguments: argparse.Namespace) -> int:
 def _conclude(
     report: Report, known: KnownFailures | None, arguments: argparse.Namespace, command: str, *, interrupted: bool
 ) -> int:
+    """Apply the known failures, write the reports, print the summary, and return the exit status."""
     unwritten: list[str] = []
     if known:
         if arguments.update_known_failures:
@@ -232,7 +235,7 @@ def _conclude(
 
 @contextmanager
 def _noting_failure(failures: list[str]) -> Iterator[None]:
-    """A file that cannot be written does not cost the run its other files, or its summary."""
+    """Note a file that cannot be written, so that it does not cost the run its other files or its summary."""
     try:
         yield
     except (UsageError, FileError) as error:

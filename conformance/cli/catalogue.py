@@ -53,6 +53,7 @@ def _columns(rows: list[tuple[str, Level, str]]) -> str:
 
 
 def explanation(check_id: str, registry: Registry = REGISTRY) -> str:
+    """Return a check's level, its reason, and the first scenario that it runs."""
     checks = all_checks(registry.custom_hooks())
     check = checks.get(check_id)
     if check is None:
@@ -72,6 +73,7 @@ def render_watch_table() -> str:
 
 
 def render_catalogue() -> str:
+    """Return the manual's page of all checks."""
     groups: dict[str, dict[tuple[str, str], list[Check]]] = defaultdict(lambda: defaultdict(list))
     for check in all_checks().values():
         groups[check.id.partition("/")[0]][check.level, check.reason].append(check)

@@ -21,6 +21,7 @@ _MOST_WORKERS = 8  # One process judges what they all bring.
 
 
 def read_known_failures(arguments: argparse.Namespace, ids: Collection[str]) -> KnownFailures | None:
+    """Return the file of known failures, if one was named. `ids` are those that this run has judged."""
     if not arguments.known_failures:
         return None
     # An id that this run did not judge is not stale.
@@ -30,6 +31,7 @@ def read_known_failures(arguments: argparse.Namespace, ids: Collection[str]) -> 
 
 
 def _selector(keyword: str) -> Callable[[str], bool]:
+    """Return a function that says whether an id matches the expression of `-k`."""
     try:
         expression = Expression.compile(keyword)
     except Exception:  # Its type depends on pytest's version.
@@ -40,6 +42,7 @@ def _selector(keyword: str) -> Callable[[str], bool]:
 
 
 def _request(arguments: argparse.Namespace) -> Request:
+    """Return what to explore. An id as `-k` is only replayed."""
     if parse_id(arguments.k):
         return Request(budget=0, replays=[arguments.k])
     known = read_known_failures(arguments, ())
@@ -48,16 +51,17 @@ def _request(arguments: argparse.Namespace) -> Request:
 
     def stops_at(result: Result) -> bool:
         counts = arguments.strict or result.level is Level.MUST or result.status is Status.ERROR
-        return bool(arguments.x and counts and not any(fnmatchcase(result.id, each) for each in listed))
+        return bool(arguments.x and counts and not any(fnmatchcase(result.id, pattern) for pattern in listed))
 
     # Listed failures are replayed, so that one which has been mended shows under any seed.
-    replays = [each for each in listed if parse_id(each) and (not selects or selects(each))]
+    replays = [pattern for pattern in listed if parse_id(pattern) and (not selects or selects(pattern))]
     return Request(arguments.seed, arguments.budget, replays, selects, stops_at)
 
 
 def explore_trainer(arguments: argparse.Namespace, registry: Registry) -> tuple[Report, bool]:
-    """The report, and whether Ctrl-C cut the run short."""
-    request, interrupted = _request(arguments), False
+    """Explore the trainer. Return the report, and whether Ctrl-C cut the run short."""
+    request = _request(arguments)
+    interrupted = False
     wanted = int(arguments.n) if arguments.n.isdecimal() else _MOST_WORKERS
     count = max(1, min(wanted, _MOST_WORKERS, os.cpu_count() or 1, request.budget))
     with ExitStack() as cleanup:
@@ -75,10 +79,8 @@ def explore_trainer(arguments: argparse.Namespace, registry: Registry) -> tuple[
             interrupted = True
     report = explorer.report()
     if not (report.results or interrupted):
-        what = (
-            f"-k {arguments.k!r} matches no rule in any scenario"
-            if arguments.k
-            else "--budget 0 leaves nothing to judge"
-        )
+        what = "--budget 0 leaves nothing to judge"
+        if arguments.k:
+            what = f"-k {arguments.k!r} matches no rule in any scenario"
         raise UsageError(f"{what}. An id is explore/RULE.FEATURE+FEATURE.")
     return report, interrupted

@@ -25,11 +25,13 @@ SOURCE = pytest.StashKey[Sandbox]()
 _HERE = Path(__file__).parent
 _FEATURES_SUGGESTED = 3
 
-Progress = Callable[[Result, int, int], None]
+_OnResult = Callable[[Result, int, int], None]
 """Is told each result, how many there are so far, and how many there will be."""
 
 
 class RunOptions(BaseModel):
+    """What `run` was asked to do. It reaches pytest's workers as JSON."""
+
     target: str
     timeout: float
     strict: bool = False
@@ -55,7 +57,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 class _Collector:
-    def __init__(self, checks: dict[str, Check], sandbox: Sandbox, progress: Progress) -> None:
+    """A pytest plugin that gathers each check's result, and whatever kept pytest from judging them all."""
+
+    def __init__(self, checks: dict[str, Check], sandbox: Sandbox, progress: _OnResult) -> None:
         self._checks = checks
         self.results: dict[str, Result] = {}
         self.details: dict[str, Detail] = {}
@@ -96,16 +100,21 @@ class _Collector:
             self.note_trouble(f"a worker was lost: {error}")
 
     def note_trouble(self, text: str) -> None:
+        """Keep the last line of the text, unless something has gone wrong before."""
         self.trouble = self.trouble or text.strip().rpartition("\n")[2].removeprefix("E ").strip()
 
     def next_features(self) -> tuple[NextFeature, ...] | None:
+        """Return the undeclared features that would have the most further checks judged."""
         ranked = sorted(self._wanted_features.items(), key=lambda item: (-item[1], item[0]))[:_FEATURES_SUGGESTED]
         return (
             tuple(NextFeature(name=name, meaning=Feature[name].value, checks=count) for name, count in ranked) or None
         )
 
     def why_unfinished(self, exit_first: bool) -> str | None:
-        """Decided by counting results, since pytest has ways to end early with any exit status."""
+        """Say why some of the selected checks were not judged, if any were not.
+
+        That is decided by counting results, since pytest has ways to end early with any exit status.
+        """
         left = self.selected - len(self.results)
         if self.interrupted:
             return "The run was interrupted."
@@ -120,10 +129,12 @@ class _Collector:
         if check.id in self.results or not (sent or report.failed):
             return
         if isinstance(sent, list):
-            self.conventions = tuple(sent[2])
-            self._wanted_features.update(filter(None, sent[3:]))
-            result = Result.model_validate_json(sent[0])
-            detail = sent[1] and Detail.model_validate_json(sent[1])
+            sent_result, sent_detail, conventions, wanted_feature = sent  # As `suite.py` lists them.
+            self.conventions = tuple(conventions)
+            if wanted_feature:
+                self._wanted_features[wanted_feature] += 1
+            result = Result.model_validate_json(sent_result)
+            detail = sent_detail and Detail.model_validate_json(sent_detail)
         else:
             crash = getattr(report.longrepr, "reprcrash", None)
             message = f"The check could not be carried out: {crash.message if crash else report.longrepr}"
@@ -135,7 +146,7 @@ class _Collector:
         self._progress(result, len(self.results), self.selected)
 
 
-def run_measured(options: RunOptions, package: str, progress: Progress) -> tuple[Report, bool]:
+def run_measured(options: RunOptions, package: str, progress: _OnResult) -> tuple[Report, bool]:
     """As `run_checks`, and add to the report what ran of the named package or, without a name, of the trainer's."""
     with closing(options.start_sandbox()) as sandbox:
         source = sandbox.find_source(package)
@@ -145,8 +156,8 @@ def run_measured(options: RunOptions, package: str, progress: Progress) -> tuple
         return report.model_copy(update={"coverage": read_reach(measurement)}), interrupted
 
 
-def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
-    """The report, and whether Ctrl-C cut the run short."""
+def run_checks(options: RunOptions, progress: _OnResult) -> tuple[Report, bool]:
+    """Run the selected checks. Return the report, and whether Ctrl-C cut the run short."""
     sandbox = options.start_sandbox()
     collector = _Collector(options.checks, sandbox, progress)
     arguments = [
@@ -167,11 +178,11 @@ def run_checks(options: RunOptions, progress: Progress) -> tuple[Report, bool]:
     if not collector.results and not collector.interrupted:
         if collector.trouble:
             raise UsageError(f"pytest stopped before any check ran: {collector.trouble}")
+        if not options.keyword:
+            raise UsageError(f"pytest ended with status {status} before any check ran.")
         problem = "matches no check" if status == pytest.ExitCode.NO_TESTS_COLLECTED else "could not be used"
         raise UsageError(
             f"-k {options.keyword!r} {problem}. Join parts of ids with and, or, not; `list` shows the ids."
-            if options.keyword
-            else f"pytest ended with status {status} before any check ran."
         )
     capabilities = sandbox.capabilities
     report = Report(

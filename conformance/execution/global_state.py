@@ -17,6 +17,8 @@ import torch
 
 
 class _Setting(NamedTuple):
+    """One piece of the process's global state, and how to read and write it."""
+
     name: str
     read: Callable[[], Any]
     write: Callable[[Any], object]
@@ -70,16 +72,22 @@ def _autocast_settings(device: str) -> Iterator[_Setting]:
     enabled = partial(torch.is_autocast_enabled, device)
     yield _Setting(f"autocast for {device}", enabled, partial(torch.set_autocast_enabled, device))
     dtype = partial(torch.get_autocast_dtype, device)
-    yield _Setting(f"autocast's dtype for {device}", dtype, partial(torch.set_autocast_dtype, device), False)
+    yield _Setting(
+        f"autocast's dtype for {device}", dtype, partial(torch.set_autocast_dtype, device), is_reported=False
+    )
 
 
 def _autocast_depth() -> int:
+    """Return how many `autocast` blocks are open. torch tells that only as it counts one up or down."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
 
 
 def _set_autocast_depth(depth: int) -> None:
-    """torch drops the weights that it has cast only when the outermost `autocast` ends."""
+    """Put the count of open `autocast` blocks back.
+
+    torch drops the weights that it has cast only when the outermost `autocast` ends.
+    """
     while _autocast_depth() > depth:
         torch.autocast_decrement_nesting()
     while _autocast_depth() < depth:
@@ -106,6 +114,7 @@ def _set_environment(variables: dict[str, str]) -> None:
 
 
 def _numpy_state() -> tuple[Any, ...]:
+    """Return the state of NumPy's generator in a form that `==` can compare."""
     kind, keys, *position = numpy.random.get_state()
     return kind, numpy.asarray(keys).tolist(), *position
 
@@ -115,7 +124,9 @@ def _handler_setting(number: signal.Signals) -> _Setting:
         signal.signal(number, signal.SIG_DFL if handler is None else handler)  # `None` was not set from Python.
 
     # `isolation/sigterm_handler` is about that one.
-    return _Setting(f"the {number.name} handler", partial(signal.getsignal, number), write, number != signal.SIGTERM)
+    return _Setting(
+        f"the {number.name} handler", partial(signal.getsignal, number), write, is_reported=number != signal.SIGTERM
+    )
 
 
 _SETTINGS = (
@@ -125,8 +136,8 @@ _SETTINGS = (
     _Setting("inference mode", torch.is_inference_mode_enabled, lambda _: None),
     *_autocast_settings("cpu"),
     *_autocast_settings("cuda"),
-    _Setting("autocast's depth", _autocast_depth, _set_autocast_depth, False),
-    _Setting("autocast's cache", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, False),
+    _Setting("autocast's depth", _autocast_depth, _set_autocast_depth, is_reported=False),
+    _Setting("autocast's cache", torch.is_autocast_cache_enabled, torch.set_autocast_cache_enabled, is_reported=False),
     _Setting("anomaly detection", torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     _Setting("deterministic algorithms", _determinism, _set_determinism),
     _Setting("the matmul precision", torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
@@ -137,15 +148,15 @@ _SETTINGS = (
     _Setting("the working folder", os.getcwd, os.chdir),
     # torch sets that one up once in a process, to notice a loader's worker that dies.
     *(_handler_setting(number) for number in signal.Signals if number.name != "SIGCHLD"),
-    _Setting("the environment", lambda: dict(os.environ), _set_environment, False),
-    _Setting("Python's generator", random.getstate, random.setstate, False),
-    _Setting("NumPy's generator", _numpy_state, numpy.random.set_state, False),
-    _Setting("the disabled log level", lambda: logging.root.manager.disable, logging.disable, False),
+    _Setting("the environment", lambda: dict(os.environ), _set_environment, is_reported=False),
+    _Setting("Python's generator", random.getstate, random.setstate, is_reported=False),
+    _Setting("NumPy's generator", _numpy_state, numpy.random.set_state, is_reported=False),
+    _Setting("the disabled log level", lambda: logging.root.manager.disable, logging.disable, is_reported=False),
     _Setting(
         "the start method",
         partial(multiprocessing.get_start_method, allow_none=True),
         partial(multiprocessing.set_start_method, force=True),
-        False,
+        is_reported=False,
     ),
     *(_attribute(f"sys.{name}", sys, name, is_reported=False) for name in ("stdout", "stderr", "excepthook")),
 )

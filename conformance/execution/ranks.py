@@ -21,7 +21,7 @@ _GRACE = 20.0
 
 
 def run_on_ranks(count: int, run: Callable[[], Ledger], pickle_run: Callable[[], bytes]) -> Ledger:
-    """The first rank's ledger, with the others' as its `peers`.
+    """Run the ranks, and return the first one's ledger, with the others' as its `peers`.
 
     Each rank is a fork that calls `run`. Where a fork could not train, it is a new interpreter instead, which calls
     the function that `pickle_run` gives.
@@ -38,7 +38,8 @@ def run_on_ranks(count: int, run: Callable[[], Ledger], pickle_run: Callable[[],
         for rank in range(count):
             connection, far_end = Pipe()
             cleanup.enter_context(connection)
-            pending[connection], environment = rank, _environment(rank, count, port)
+            pending[connection] = rank
+            environment = _environment(rank, count, port)
             with far_end:
                 child = _start_anew(environment, pickled, far_end) if pickled else _fork(environment, run, far_end)
             cleanup.callback(child.wait if isinstance(child, subprocess.Popen) else child.join)
@@ -54,7 +55,9 @@ def run_on_ranks(count: int, run: Callable[[], Ledger], pickle_run: Callable[[],
 
 
 def forks_can_train() -> bool:
-    """Where any device exists, a process's first backward pass starts threads, and torch refuses autograd in its forks.
+    """Return whether a fork of this process can run a backward pass.
+
+    Where any device exists, a process's first backward pass starts threads, and torch refuses autograd in its forks.
 
     torch has no way to ask whether that has happened, so a fork tries.
     """
@@ -71,6 +74,8 @@ def forks_can_train() -> bool:
 
 
 def _fork(environment: dict[str, str], run: Callable[[], Ledger], connection: Connection) -> Any:
+    """Start a rank as a fork of this process."""
+
     def serve() -> None:
         os.environ.update(environment)
         _serve(run, connection)
@@ -81,8 +86,8 @@ def _fork(environment: dict[str, str], run: Callable[[], Ledger], connection: Co
 
 
 def _start_anew(environment: dict[str, str], pickled: bytes, connection: Connection) -> subprocess.Popen[bytes]:
-    """Not through multiprocessing, which would run the user's main script again."""
-    variables = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(each or "." for each in sys.path)}
+    """Start a rank as a new interpreter. That is not left to multiprocessing, which would run the user's script."""
+    variables = {**os.environ, **environment, "PYTHONPATH": os.pathsep.join(entry or "." for entry in sys.path)}
     code = f"from {__name__} import _serve_standard_input as serve; serve({connection.fileno()})"
     with tempfile.TemporaryFile() as job:
         job.write(pickled)
@@ -93,6 +98,8 @@ def _start_anew(environment: dict[str, str], pickled: bytes, connection: Connect
 
 
 def _serve_standard_input(descriptor: int) -> None:
+    """In a new interpreter, run the job that was pickled into its standard input."""
+
     def run() -> Ledger:
         try:
             job: Callable[[], Ledger] = pickle.load(sys.stdin.buffer)
@@ -104,6 +111,7 @@ def _serve_standard_input(descriptor: int) -> None:
 
 
 def _environment(rank: int, count: int, port: int) -> dict[str, str]:
+    """Return the variables that `torchrun` sets for a rank."""
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     return {
         **{name: str(number) for name, number in numbers.items()},
@@ -115,6 +123,7 @@ def _environment(rank: int, count: int, port: int) -> dict[str, str]:
 
 
 def _receive(connection: Any, rank: int) -> Ledger:
+    """Return a rank's ledger, or raise what it sent instead."""
     try:
         reply: Ledger | Exception = connection.recv()
     except EOFError:
@@ -125,6 +134,7 @@ def _receive(connection: Any, rank: int) -> Ledger:
 
 
 def _serve(run: Callable[[], Ledger], connection: Connection) -> None:
+    """In a rank's process, run the job and send back its ledger or its refusal."""
     try:
         connection.send(run())
     except (AdapterError, Unsupported) as problem:

@@ -38,6 +38,8 @@ _PLANTED_DELAY = 0.002
 
 
 class Runner:
+    """Loads an adapter, and checks what it declares and what it returns."""
+
     def __init__(
         self,
         source: Adapter | Callable[[], Adapter] | str,
@@ -66,6 +68,7 @@ class Runner:
         self.capabilities = described
 
     def run(self, scenario: Scenario) -> Ledger:
+        """Run the scenario in a new folder, here or on its ranks, and return its evidence."""
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             job = (scenario, Path(folder))
             if scenario.ranks == 1:
@@ -79,6 +82,7 @@ class Runner:
         return running_source(partial(self.run, MATRIX["sized"]), type(self._adapter).__module__)
 
     def _pickled_run(self, scenario: Scenario, folder: Path) -> bytes:
+        """Return the job of one rank, pickled for a new interpreter."""
         module = sys.modules.get(type(self._adapter).__module__)
         if module and module.__name__ != "__main__" and not PathFinder.find_spec(module.__name__.partition(".")[0]):
             cloudpickle.register_pickle_by_value(module)  # It was loaded by its path, as pytest can load a test file.
@@ -92,8 +96,9 @@ class Runner:
             ) from None
 
     def run_here(self, scenario: Scenario, folder: Path) -> Ledger:
-        """The evidence of this process alone, which may be one rank of several."""
-        callers, started = Callers(type(self._adapter), outermost=__name__), time.perf_counter()
+        """Run the scenario in this process alone, which may be one rank of several."""
+        callers = Callers(type(self._adapter), outermost=__name__)
+        started = time.perf_counter()
         needs_delay = scenario.delayed or (scenario.profiled and self.capabilities.profile_detail == "totals")
         ledger = Ledger(scenario, self.capabilities, planted_delay=_PLANTED_DELAY * needs_delay)
         if self._meter:
@@ -121,6 +126,7 @@ class Runner:
         return ledger
 
     def _checked(self, profile: object, seconds: float) -> Profile:
+        """Return the adapter's profile, unless it is missing, names no known hook, or outlasts the run."""
         if not isinstance(profile, Profile):
             raise AdapterError(
                 "The adapter declares a profiler, but its `run` returned no profile. "
@@ -137,6 +143,7 @@ class Runner:
         return profile
 
     def _check_names(self, field: str, names: Set[str]) -> None:
+        """Raise, with advice, for the first of the names that is not in the registry."""
         for name in sorted(names - set(map(str, self._registry.sites()))):
             try:
                 find_site(self._registry, name)
@@ -182,7 +189,9 @@ def _as_adapter_error(activity: str) -> Iterator[None]:
             "under tox, add `-x testenv:conformance.deps+=PACKAGE` before the `--`."
         ) from error
     except ValidationError as error:
-        problems = "; ".join(f"`{'.'.join(map(str, each['loc']))}`: {each['msg']}" for each in error.errors()[:3])
+        problems = "; ".join(
+            f"`{'.'.join(map(str, problem['loc']))}`: {problem['msg']}" for problem in error.errors()[:3]
+        )
         raise AdapterError(f"{activity} built an invalid `{error.title}`. Correct {problems}.") from error
     except (Exception, SystemExit) as error:
         place = "" if isinstance(error, SyntaxError) else f" at {_place(error)}"
@@ -190,8 +199,8 @@ def _as_adapter_error(activity: str) -> Iterator[None]:
 
 
 def _place(error: BaseException) -> str:
-    """The innermost line under the working folder, which is the user's own, or else the innermost of all."""
-    frames = [(Path(each.filename), each.lineno) for each in traceback.extract_tb(error.__traceback__)]
+    """Return the error's innermost line under the working folder, which is the user's own, or else of all."""
+    frames = [(Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__)]
     own = [
         (path.resolve().relative_to(Path.cwd()), line)
         for path, line in frames

@@ -62,6 +62,7 @@ class Sandbox:
         self._child(trains=True).close()
 
     def _child(self, *, trains: bool) -> "_Child":
+        """Return the child that trains in its own process, or the one that only forks."""
         if trains not in self._serving:  # The first kind to come gets the child that is up already.
             self._serving[trains] = self._children[len(self._serving)]
         return self._serving[trains]
@@ -80,7 +81,7 @@ class Sandbox:
 
 
 class _Child:
-    """It serves scenario after scenario, and is replaced when it is lost."""
+    """A process that serves scenario after scenario, and is replaced when it is lost."""
 
     def __init__(self, target: str, timeout: float, registry: Registry, measurement: Measurement | None) -> None:
         self._target = target
@@ -110,6 +111,7 @@ class _Child:
         self._process = None
 
     def start(self) -> Capabilities:
+        """Start the process, and return what its adapter declares."""
         context: Any = multiprocessing.get_context("spawn")
         if "forkserver" in multiprocessing.get_all_start_methods():
             context = multiprocessing.get_context("forkserver")
@@ -130,6 +132,7 @@ class _Child:
         return capabilities
 
     def _receive(self, timeout: float, grace: float = 0.0) -> Any:
+        """Return the child's reply. If it dies or hangs, end it and raise `TrainerDied`."""
         child = self._process
         ready = wait([self._connection, child.sentinel], timeout + grace)
         if self._connection in ready:
@@ -141,14 +144,13 @@ class _Child:
         if ready:
             child.join(5)
         self.close()
-        raise TrainerDied(
-            f"its process ended with exit code {child.exitcode}"
-            if ready
-            else f"it was still running after {timeout:g} s"
-        )
+        if ready:
+            raise TrainerDied(f"its process ended with exit code {child.exitcode}")
+        raise TrainerDied(f"it was still running after {timeout:g} s")
 
 
 def _serve(target: str, registry: Registry, measurement: Measurement | None, connection: Connection) -> None:
+    """In the child, load the adapter and then answer requests until the process is killed."""
     from conformance.execution.runner import Runner  # Only the child imports torch.
 
     _detach()
@@ -164,6 +166,7 @@ def _serve(target: str, registry: Registry, measurement: Measurement | None, con
 
 
 def _answer(request: Callable[[], object], connection: Connection) -> None:
+    """Send back what the request returns, or the refusal that it raises."""
     try:
         connection.send(request())
     except (AdapterError, Unsupported, TrainerDied) as problem:
@@ -181,7 +184,7 @@ def _end(process: Any) -> None:
 
 
 def _forks_are_sound(runner: object) -> bool:
-    """Whether a fork of this process can do all that a new one can. It cannot if an import has touched a GPU."""
+    """Return whether a fork of this process can do all that a new one can. It cannot once a GPU has been touched."""
     import torch
 
     if "fork" not in multiprocessing.get_all_start_methods() or not forks_can_train():
@@ -195,6 +198,8 @@ def _forks_are_sound(runner: object) -> bool:
 
 
 def _run_in_fork(scenario: Scenario, runner: Any) -> Ledger:
+    """In the child that never trains, run the scenario in a fork, and return its ledger."""
+
     def serve() -> None:
         _detach()
         _answer(partial(runner.run, scenario), far_end)

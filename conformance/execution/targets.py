@@ -29,8 +29,8 @@ SHIPPED = {
 
 
 def locate(target: str) -> tuple[str, str]:
-    """The module or file, and the class in it. This imports nothing, so a typo is reported at once."""
-    known = {each.name: each.value for each in entry_points(group=ENTRY_POINT_GROUP)} | SHIPPED
+    """Return the module or file, and the class in it. This imports nothing, so a typo is reported at once."""
+    known = {point.name: point.value for point in entry_points(group=ENTRY_POINT_GROUP)} | SHIPPED
     where, _, name = known.get(target, target).rpartition(":")
     if not where or not name.isidentifier():
         raise AdapterError(
@@ -43,6 +43,7 @@ def locate(target: str) -> tuple[str, str]:
 
 
 def load_adapter(target: str) -> Adapter:
+    """Import the target's class, and return an instance of it."""
     where, name = locate(target)
     module = _import_file(Path(where)) if where.endswith(".py") else _import_module(where)
     adapter_class: Any = getattr(module, name, None)
