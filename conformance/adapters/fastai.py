@@ -114,14 +114,18 @@ class _Controls:
         kit = self._kit
         if call.new_trainer:
             self._build()
-        learner, self._call, self._stopping = self._learner, call, False
+        learner = self._learner
+        self._call = call
+        self._stopping = False
         if call.entry_point == "save_checkpoint":
             return self.save_checkpoint()
         learner.dls = DataLoaders(*(_or_empty(kit.loaders(stage)) for stage in ("train", "val")), device="cpu")
         learner.model.evaluation_stage = stage = EVALUATION_STAGE[call.entry_point]
         if call.resume:
             learner.load(kit.checkpoint_path.stem)
-        callbacks = [_callback(kit, stage if call.val or not call.train else None, i) for i in range(self._count)]
+        callbacks = [
+            _callback(kit, stage if call.val or not call.train else None, index) for index in range(self._count)
+        ]
         last = {"order": 100, "after_batch": self._batch_ended, "after_epoch": self._epoch_ended}
         callbacks.append(type("Last", (Callback,), last | {"before_validate": self._skip_missing_validation})())
         if call.entry_point == "predict":
@@ -137,7 +141,8 @@ class _Controls:
         def score(prediction: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
             return torch.tensor(kit.network.score())
 
-        self._count, self._best = kit.scenario.callbacks, None
+        self._count = kit.scenario.callbacks
+        self._best = None
         if ranked := best_only(kit.scenario):
             self._best = SaveModelCallback("score", _IS_BETTER[ranked.mode], fname=f"{kept_folder(kit).name}/best")
         elif kit.scenario.ends_with_best:
@@ -155,10 +160,12 @@ class _Controls:
         self._learner.transfer = lambda batch, default: kit.hook(TRANSFER, default=default)(batch)
         self._learner.recorder.smooth_loss.beta = 0  # No smoothing.
         self._learner.logger = lambda row: None
-        self._learner.remove_cbs([each for each in self._learner.cbs if each.name == "progress"])
+        self._learner.remove_cbs([callback for callback in self._learner.cbs if callback.name == "progress"])
 
     def _training_callbacks(self) -> list[Any]:
-        kit, settings = self._kit, self._call.settings
+        """Return fastai's own callbacks for the call's ranking, stopping, accumulation, clipping and schedule."""
+        kit = self._kit
+        settings = self._call.settings
         window = settings.accumulate_grad_batches
 
         def rate(progress: float) -> float:
@@ -166,15 +173,16 @@ class _Controls:
             elapsed = batches // (self._learner.n_iter if kit.scenario.scheduler == "epoch" else window)
             return float(kit.learning_rate * kit.decay**elapsed)
 
-        trackers = [self._best] if self._best else []
+        callbacks = [self._best] if self._best else []
         if stop := plain_early_stop(kit.scenario):
-            trackers.append(EarlyStoppingCallback("score", _IS_BETTER[stop.mode], stop.min_delta, stop.patience))
-        return [
-            *trackers,
-            *[GradientAccumulation(window * kit.scenario.batch_size)] * (window > 1),
-            *[GradientClip(settings.gradient_clip_val)] * bool(settings.gradient_clip_val),
-            *[ParamScheduler({"lr": rate})] * bool(kit.scenario.scheduler),
-        ]
+            callbacks.append(EarlyStoppingCallback("score", _IS_BETTER[stop.mode], stop.min_delta, stop.patience))
+        if window > 1:
+            callbacks.append(GradientAccumulation(window * kit.scenario.batch_size))
+        if settings.gradient_clip_val:
+            callbacks.append(GradientClip(settings.gradient_clip_val))
+        if kit.scenario.scheduler:
+            callbacks.append(ParamScheduler({"lr": rate}))
+        return callbacks
 
     def counters(self) -> tuple[int, int]:
         return self._learner.epoch, self._learner.train_iter
@@ -219,6 +227,8 @@ def _or_empty(loader: Any) -> Any:
 
 
 def _callback(kit: Kit, evaluation_stage: str | None, index: int) -> Any:
+    """Return a fastai callback whose events call the suite's hooks."""
+
     def around_batch(side: str) -> Callable[[Any], None]:
         def method(self: Any) -> None:
             stage = "train" if self.training else evaluation_stage

@@ -84,7 +84,9 @@ class IgniteAdapter:
 
 class _Controls:
     def __init__(self, kit: Kit, call: Call) -> None:
-        self._kit, self._call, self._first = kit, call, call
+        self._kit = kit
+        self._call = call
+        self._first = call
         self._model = idist.auto_model(StepModule(kit)) if kit.scenario.ranks > 1 else StepModule(kit)
         self._saved: dict[str, Any] = {"model": self._model}
         self.engines = {"train": self._trainer(call), "validation": self._evaluator()}
@@ -97,7 +99,8 @@ class _Controls:
                     is_last = index == kit.scenario.callbacks - 1
                     told = _exception_handler(kit.hook(_ON_EXCEPTION, index=index), raises=is_last)
                     engine.add_event_handler(Events.EXCEPTION_RAISED, told)
-        trainer, settings = self.engines["train"], call.settings
+        trainer = self.engines["train"]
+        settings = call.settings
         trainer.add_event_handler(Events.EPOCH_COMPLETED(every=settings.check_val_every_n_epoch), self._validate)
         if kit.scenario.reports:
             trainer.add_event_handler(Events.ITERATION_COMPLETED(every=settings.log_every_n_steps), self._log_output)
@@ -106,7 +109,9 @@ class _Controls:
             self.engines["validation"].add_event_handler(Events.COMPLETED, handler)
 
     def _score_handlers(self) -> dict[str, Any]:
-        kit, handlers = self._kit, dict[str, Any]()
+        """Return Ignite's own handlers for ranking and early stopping, by the names that they are saved under."""
+        kit = self._kit
+        handlers = dict[str, Any]()
         if ranked := best_only(kit.scenario):
             self._sign = 1 if ranked.mode == "max" else -1  # It keeps the highest.
             saver = DiskSaver(kept_folder(kit), require_empty=False)
@@ -124,7 +129,8 @@ class _Controls:
         return moved, batch["id"]
 
     def _trainer(self, call: Call) -> Engine:
-        kit, window = self._kit, call.settings.accumulate_grad_batches
+        kit = self._kit
+        window = call.settings.accumulate_grad_batches
         optimizer = kit.optimizer()
         trainer = create_supervised_trainer(
             self._model,
@@ -147,14 +153,17 @@ class _Controls:
         return create_supervised_evaluator(self._model, metrics, prepare_batch=self._prepare)
 
     def entry_point(self, call: Call) -> Callable[[], Any]:
+        """Return a function that makes the call, or decline it."""
         if call.entry_point == "save_checkpoint":
             return self.save_checkpoint
         refuse_other_settings(call, self._first)
-        self._call, self._val_loader = call, self._loader("val")
-        self._val_length, settings = _epoch_length(call, "val"), call.settings
+        self._val_loader = self._loader("val")
+        self._call = call
+        self._val_length = _epoch_length(call, "val")
+        settings = call.settings
         if not call.train:
             return partial(self._resuming, {"model": self._model}, self._validate)
-        limits = {each.settings.max_steps >= 0 for each in self._kit.scenario.calls if each.train}
+        limits = {other.settings.max_steps >= 0 for other in self._kit.scenario.calls if other.train}
         if call.resume and len(limits) > 1:
             raise Unsupported("The trainer cannot change between a limit on steps and one on epochs as it resumes.")
         if settings.max_steps > settings.max_epochs * (settings.batch_limit("train") or call.train[0].batches):
@@ -169,6 +178,7 @@ class _Controls:
         return idist.auto_dataloader(self._kit.dataset(stage), shuffle=False)
 
     def _resuming(self, objects: dict[str, Any], run: Callable[[], Any]) -> None:
+        """Load these objects from the checkpoint if the call resumes, and then run."""
         if self._call.resume:
             Checkpoint.load_objects(objects, self._kit.checkpoint_path)
         run()
@@ -181,7 +191,7 @@ class _Controls:
                 self._kit.reported("val_loss", evaluator.state.metrics["loss"])
 
     def _log_output(self, engine: Engine) -> None:
-        """What the `OutputHandler` of each of Ignite's loggers writes."""
+        """Report what the `OutputHandler` of each of Ignite's loggers writes."""
         self._kit.reported("train_loss", engine.state.output, engine.state.iteration)
 
     def counters(self) -> tuple[int, int]:
@@ -209,6 +219,7 @@ class _Controls:
 
 
 def _epoch_length(call: Call, stage: str) -> int | None:
+    """Return the stage's limit as an engine's `epoch_length`, or decline one that is no exact length."""
     limit = call.settings.batch_limit(stage)
     if limit is not None and call.loaders(stage) and not 0 < limit <= call.loaders(stage)[0].batches:
         raise Unsupported("The trainer has an exact epoch length, which cannot be zero or more than there is.")
@@ -220,6 +231,8 @@ def _to_cpu(batch: Any) -> Any:
 
 
 def _handler(hook: Callable[..., Any], *, with_batch: bool) -> Callable[[Engine], None]:
+    """Return an event handler that calls the hook."""
+
     def handler(engine: Engine) -> None:
         hook(**({"batch": engine.state.batch} if with_batch else {}))
 
@@ -238,6 +251,7 @@ def _exception_handler(hook: Callable[..., Any], *, raises: bool) -> Callable[[E
 
 
 def _profile(profilers: list[tuple[str, HandlersTimeProfiler]]) -> Profile:
+    """Return the rows of all engines' profilers as one profile."""
     times: dict[tuple[str, str], list[float]] = defaultdict(list)
     for stage, profiler in profilers:
         times[f"Processing ({stage})", _STEPS[stage]] += profiler.processing_times
@@ -247,7 +261,7 @@ def _profile(profilers: list[tuple[str, HandlersTimeProfiler]]) -> Profile:
                 times[name, name] += handlers[name]
     return Profile(
         rows=tuple(
-            ProfileRow(name=name, subjects=(subject,), calls=len(each), total_time=sum(each))
-            for (name, subject), each in times.items()
+            ProfileRow(name=name, subjects=(subject,), calls=len(durations), total_time=sum(durations))
+            for (name, subject), durations in times.items()
         )
     )

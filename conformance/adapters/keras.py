@@ -105,11 +105,15 @@ class _Model(keras.Model):  # type: ignore[misc]
 
 class _Controls:
     def __init__(self, kit: Kit, call: Call) -> None:
-        self._kit, self._first, settings = kit, call, call.settings
+        self._kit = kit
+        self._first = call
+        settings = call.settings
         if kit.scenario.scheduler == "step" and settings.accumulate_grad_batches > 1:
             raise Unsupported("The trainer's schedules count batches, not optimizer steps.")
-        self._epoch, self._saving = 0, False
-        self._backup, self._best = kit.folder / "backup", None
+        self._epoch = 0
+        self._saving = False
+        self._backup = kit.folder / "backup"
+        self._best = None
         if ranked := best_only(kit.scenario):
             options: dict[str, Any] = {"save_best_only": True, "save_weights_only": True, "mode": ranked.mode}
             self._best = keras.callbacks.ModelCheckpoint(kept_folder(kit) / "best.weights.h5", "score", **options)
@@ -123,7 +127,10 @@ class _Controls:
         self._model.compile(keras.optimizers.SGD(rate, kit.momentum, **options), jit_compile=False)
 
     def entry_point(self, call: Call) -> Callable[[], Any]:
-        kit, model, limit = self._kit, self._model, partial(_steps, call)
+        """Return a function that makes the call."""
+        kit = self._kit
+        model = self._model
+        limit = partial(_steps, call)
         if call.entry_point == "save_checkpoint":
             return self._keep_backup
         model.evaluation_stage = EVALUATION_STAGE[call.entry_point]
@@ -147,6 +154,7 @@ class _Controls:
         )
 
     def _own_callbacks(self, call: Call) -> list[Any]:
+        """Return Keras's own callbacks for the call's ranking, schedule, stopping and checkpoints."""
         kit = self._kit
         callbacks = [self._best] if self._best else []
         if kit.scenario.scheduler == "epoch":
@@ -166,7 +174,8 @@ class _Controls:
         return callbacks
 
     def _evaluate(self, call: Call, options: dict[str, Any]) -> Any:
-        kit, model = self._kit, self._model
+        kit = self._kit
+        model = self._model
         if call.resume:
             model.optimizer.build(model.trainable_variables)
             model.load_weights(next(kit.checkpoint_path.glob("*.weights.h5")))
@@ -233,24 +242,30 @@ class _Batches(keras.utils.PyDataset):  # type: ignore[misc]
 
 
 def _data(kit: Kit, stage: str) -> Any:
-    """Keras shares out a `PyDataset` among ranks, and refuses a torch loader there."""
+    """Return the stage's data in a form that Keras takes.
+
+    Keras shares out a `PyDataset` among ranks, and refuses a torch loader there.
+    """
     if kit.scenario.ranks == 1 or (dataset := kit.dataset(stage)) is None:
         return kit.loaders(stage)
     return _Batches(dataset)
 
 
 def _steps(call: Call, stage: str) -> int | None:
+    """Return the stage's limit as Keras's number of steps, or decline one that it cannot keep to."""
     limit = call.settings.batch_limit(stage)
     if limit is not None and call.loaders(stage) and not 0 < limit <= call.loaders(stage)[0].batches:
         raise Unsupported("The trainer has an exact number of steps, which cannot be zero or more than there is.")
     # Only from a loader's length does it know when to start it again.
-    unknown = [each.batches for each in call.loaders(stage) if each.claims or not each.sized]
+    unknown = [loader.batches for loader in call.loaders(stage) if loader.claims or not loader.sized]
     if limit and stage == "train" and unknown and unknown[0] < limit * call.settings.max_epochs:
         raise Unsupported("The trainer asks for data that lasts for the steps of all epochs.")
     return limit
 
 
 def _callback(kit: Kit, index: int) -> Any:
+    """Return a Keras callback whose methods call the suite's hooks."""
+
     def around_batch(site: str) -> Callable[..., None]:
         return lambda self, batch, logs=None: kit.hook(site, index=index)(batch_idx=batch)
 

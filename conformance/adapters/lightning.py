@@ -76,7 +76,8 @@ class LightningAdapter(LightningLikeAdapter):
 
     def describe(self) -> Capabilities:
         arguments = inspect.signature(self.classes.trainer.__init__).parameters
-        every_n_epochs, saver = arguments["check_val_every_n_epoch"], self.classes.callbacks.ModelCheckpoint
+        every_n_epochs = arguments["check_val_every_n_epoch"]
+        saver = self.classes.callbacks.ModelCheckpoint
         present = {
             Feature.CUSTOM_HOOKS: False,
             Feature.ENDS_WITH_BEST: False,
@@ -119,13 +120,15 @@ class LightningAdapter(LightningLikeAdapter):
         return profile and _without_shared_claims(profile)
 
     def _decline_own_samplers(self, scenario: Scenario) -> None:
+        """Decline a sampler of the user's own on several ranks, where the release cannot share one out."""
         loaders = [loader for call in scenario.calls for stage in STAGES for loader in call.loaders(stage)]
-        has_own = any(each.order in ("weighted", "descending") and not each.batch_sampler for each in loaders)
+        has_own = any(loader.order in ("weighted", "descending") and not loader.batch_sampler for loader in loaders)
         wrapper = "overrides.distributed:UnrepeatedDistributedSamplerWrapper"
         if scenario.ranks > 1 and has_own and not self._find(wrapper):
             raise Unsupported("This release says that it cannot share out a sampler of the user's own.")
 
     def _decline_evaluation_steps(self, scenario: Scenario) -> None:
+        """Decline the signatures of evaluation steps that earlier releases do not take."""
         if self._evaluates_without_index:
             return
         if scenario.steps == "shortened" and any(call.val or call.test or call.predict for call in scenario.calls):
@@ -137,16 +140,20 @@ class LightningAdapter(LightningLikeAdapter):
             raise Unsupported("Before release 2.0, the adapter hands `dataloader_iter` to training steps only.")
 
     def _decline_idioms(self, scenario: Scenario) -> None:
+        """Decline validation by time, and a search before an evaluation, where the release cannot do them."""
         arguments = (scenario.idioms or Idioms()).trainer or {}
         takes = inspect.signature(self.classes.trainer).parameters["val_check_interval"].annotation
         if isinstance(arguments.get("val_check_interval"), timedelta) and "timedelta" not in str(takes):
             raise Unsupported("This release does not validate by time.")
-        searches = any(each.name == "BatchSizeFinder" for each in scenario.built_ins)
+        searches = any(callback.name == "BatchSizeFinder" for callback in scenario.built_ins)
         if searches and not scenario.calls[0].train and not self._names_precisions:
             raise Unsupported("This release's search before an evaluation needs a Python before 3.11.")
 
     def _forget_warnings(self) -> None:
-        """Lightning gives some warnings once in a process, so a verdict would depend on the scenarios before."""
+        """Have each warning given again.
+
+        Lightning gives some warnings once in a process, so a verdict would depend on the scenarios before.
+        """
         for given in _warning_caches(self._package, len(sys.modules)):
             given.clear()
 
@@ -173,7 +180,7 @@ class LightningAdapter(LightningLikeAdapter):
         return super().subjects(row_name) or _PLAIN_ROWS.get(row_name, tuple(same_name))
 
     def _find(self, *places: str) -> Any:
-        """The first of `module:name` that this release has."""
+        """Return the first of `module:name` that this release has, or `None`."""
         for module, _, name in (place.partition(":") for place in places):
             with suppress(ImportError, AttributeError):
                 return getattr(importlib.import_module(f"{self._package}.{module}"), name)
@@ -186,14 +193,17 @@ class PyTorchLightningAdapter(LightningAdapter):
 
 @lru_cache(maxsize=1)
 def _warning_caches(package: str, imported: int) -> list[set[str]]:
-    """The search takes as long as a short scenario, so it is repeated only when the number of modules has changed."""
+    """Return the sets in which Lightning remembers the warnings that it has given.
+
+    The search takes as long as a short scenario, so it is repeated only when the number of modules has changed.
+    """
     modules = [module for name, module in list(sys.modules.items()) if name.startswith(package)]
     owners = [*modules, *(vars(module)["Closure"] for module in modules if "Closure" in vars(module))]
     return [given for owner in owners if isinstance(given := vars(owner).get("warning_cache"), set)]
 
 
 def _without_shared_claims(profile: Profile) -> Profile:
-    """A row that is named after a hook alone stands only for the owners that have no row of their own."""
+    """Return the profile, in which a row that is named after a hook alone stands only for owners without a row."""
     owned = {subject for row in profile.rows if row.name.startswith("[") for subject in row.subjects}
     return Profile(
         rows=tuple(
@@ -211,7 +221,10 @@ def _is_installed(package: str) -> bool:
 
 
 def _with_indexed_evaluation(probe: Any) -> type:
-    """Some releases hand an evaluation step `batch_idx` beside `dataloader_iter`, whether or not it asks for that."""
+    """Return a subclass whose evaluation steps take `batch_idx` too, and ignore it.
+
+    Some releases hand an evaluation step `batch_idx` beside `dataloader_iter`, whether or not it asks for that.
+    """
 
     def indexed(step: Any) -> Any:
         return lambda self, dataloader_iter, batch_idx: step(self, dataloader_iter)
@@ -222,7 +235,10 @@ def _with_indexed_evaluation(probe: Any) -> type:
 
 
 def _with_returned_state(probe: Any) -> type:
-    """Some releases call a callback's `on_load_checkpoint` only if its `on_save_checkpoint` returned state."""
+    """Return a subclass whose `on_save_checkpoint` returns a state.
+
+    Some releases call a callback's `on_load_checkpoint` only if its `on_save_checkpoint` returned state.
+    """
 
     def on_save_checkpoint(self: Any, trainer: Any, pl_module: Any, checkpoint: Any) -> Any:
         probe.on_save_checkpoint(self, trainer, pl_module, checkpoint)

@@ -13,6 +13,8 @@ import torch
 
 
 class Bridges:
+    """Finds out which bridges a release needs, and applies them."""
+
     def __init__(self, library: ModuleType) -> None:
         self._states = importlib.import_module(f"{library.__name__}.trainer.states")
         # Such a release builds attribute names, and profiler rows, by formatting a stage.
@@ -28,6 +30,7 @@ class Bridges:
 
     @contextmanager
     def applied(self, own_folder: Path) -> Iterator[None]:
+        """Apply the bridges for the block. Only files in `own_folder` are loaded with their objects."""
         real_load = torch.load
 
         def load(source: Any, *args: Any, **kwargs: Any) -> Any:

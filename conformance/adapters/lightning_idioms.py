@@ -35,6 +35,7 @@ def set_attributes(owner: Any, idioms: Idioms) -> None:
 
 
 def _training_step(step: _Method, idioms: Idioms, kit: Kit) -> _Method:
+    """Wrap the step so that it waits, logs, takes a second batch and returns as the idioms say."""
     taken = 0
 
     @wraps(step)
@@ -60,6 +61,8 @@ def _training_step(step: _Method, idioms: Idioms, kit: Kit) -> _Method:
 
 
 def _reading_outputs(hook: _Method, kit: Kit) -> _Method:
+    """Wrap `on_train_batch_end` so that it notes the outputs that it gets."""
+
     @wraps(hook)
     def reading(self: Any, outputs: Any, *args: Any, **kwargs: Any) -> Any:
         named = outputs if isinstance(outputs, Mapping) else {"loss": outputs}
@@ -71,6 +74,8 @@ def _reading_outputs(hook: _Method, kit: Kit) -> _Method:
 
 
 def _configure_optimizers(configure: _Method, idioms: Idioms, kit: Kit) -> _Method:
+    """Wrap the hook so that it returns the optimizers and the schedule that the idioms say."""
+
     @wraps(configure)
     def changed(self: Any) -> Any:
         configured = configure(self)
@@ -90,8 +95,9 @@ def _configure_optimizers(configure: _Method, idioms: Idioms, kit: Kit) -> _Meth
 
 
 def _without_index(hook: _Method) -> _Method:
+    """Return the hook with a signature that has no `dataloader_idx`."""
     parameters = inspect.signature(hook).parameters.values()
-    signature = inspect.Signature([each for each in parameters if each.name != "dataloader_idx"])
+    signature = inspect.Signature([parameter for parameter in parameters if parameter.name != "dataloader_idx"])
 
     def changed(*args: Any, **kwargs: Any) -> Any:
         signature.bind(*args, **kwargs)
@@ -102,8 +108,12 @@ def _without_index(hook: _Method) -> _Method:
 
 
 def second_logger(base: Any, kit: Kit) -> Any:
+    """Return a logger whose rows and checkpoints become readings, apart from the first logger's."""
+
     class Second(base):  # type: ignore[misc]
-        name, version, experiment = "second", 0, None
+        name = "second"
+        version = 0
+        experiment = None
 
         def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
             kit.read("second logger's row", (step, {name: float(value) for name, value in metrics.items()}))

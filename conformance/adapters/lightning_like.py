@@ -57,10 +57,11 @@ class LightningLikeAdapter:
         raise NotImplementedError
 
     def profile_rows(self, profiler: Any) -> Iterable[tuple[str, int, float]]:
-        """The name, the calls and the total time of each row that the profiler holds."""
+        """Return the name, the calls and the total time of each row that the profiler holds."""
         raise NotImplementedError
 
     def subjects(self, row_name: str) -> tuple[str, ...]:
+        """Return the hook or the fetch that a row of that name times."""
         if hook_row := _HOOK_ROW.fullmatch(row_name):
             return (f"{hook_row[1].lower()}.{hook_row[2]}",)
         if fetch_row := _FETCH_ROW.fullmatch(row_name):
@@ -68,10 +69,11 @@ class LightningLikeAdapter:
         return ()
 
     def build(self, kit: Kit, owner: Owner, index: int = 0) -> Any:
-        """A new instance of the trainer's class for `owner`, with the suite's hooks."""
+        """Return a new instance of the trainer's class for `owner`, with the suite's hooks."""
         return kit.graft(owner, self.classes.owners[owner], index)()
 
     def trainer_arguments(self, kit: Kit, call: Call) -> dict[str, Any]:
+        """Return the arguments of a new trainer for the call."""
         scenario = kit.scenario
         arguments: dict[str, Any] = {
             **_QUIET,
@@ -96,11 +98,11 @@ class LightningLikeAdapter:
             arguments |= {"enable_progress_bar": True, "enable_model_summary": True}
         if call.settings.max_epochs < 0 and not scenario.reads_estimated_steps:  # Users leave it out, or give -1.
             del arguments["max_epochs"]
-        schedules_windows = any(each.name == "GradientAccumulationScheduler" for each in scenario.built_ins)
+        schedules_windows = any(callback.name == "GradientAccumulationScheduler" for callback in scenario.built_ins)
         if scenario.later_window or schedules_windows:  # Some releases refuse even its default beside a schedule.
             del arguments["accumulate_grad_batches"]
         arguments["callbacks"] += lightning_parts.built_in_callbacks(self.classes.callbacks, kit, call)
-        saves = bool(scenario.checkpointing) or any("Checkpoint" in each.name for each in scenario.built_ins)
+        saves = bool(scenario.checkpointing) or any("Checkpoint" in callback.name for callback in scenario.built_ins)
         arguments |= self.precision_arguments(kit) | {"enable_checkpointing": saves}
         if scenario.checkpointing and scenario.checkpointing.full_disk:
             arguments["plugins"] = [lightning_parts.failing_background_saving(self.classes.checkpoint_io)]
@@ -119,6 +121,7 @@ class LightningLikeAdapter:
         return {"precision": kit.scenario.precision} if kit.scenario.precision else {}
 
     def _module(self, kit: Kit) -> Any:
+        """Return a new module, with the suite's network and hooks."""
         module = self.build(kit, Owner.MODULE)
         module.network = kit.network
         module.automatic_optimization = not kit.scenario.manual
@@ -159,6 +162,8 @@ class LightningLikeAdapter:
 
 
 class _Controls:
+    """Makes the calls, and is the `Controls` through which hook bodies reach the trainer."""
+
     trainer: Any = None
     module: Any = None
 
@@ -169,12 +174,13 @@ class _Controls:
         self._built_ins: list[Any] = []
 
     def make_call(self, call: Call, trainer_arguments: dict[str, Any] | None, datamodule: Any) -> Any:
+        """Build what the call needs anew, call its entry point, and read what the scenario asks for afterwards."""
         kit = self._kit
         earlier = self.ranking() if call.resume_from else None
         follows_fault = call.resume_from and call.despite_error and self.trainer.interrupted
         if trainer_arguments is not None:
             callbacks = self._classes.callbacks
-            self._built_ins = [lightning_parts.construct(callbacks, each, kit) for each in kit.scenario.built_ins]
+            self._built_ins = [lightning_parts.construct(callbacks, wanted, kit) for wanted in kit.scenario.built_ins]
             trainer_arguments["callbacks"] += self._built_ins
         if kit.scenario.hyperparameters and call.new_module:
             self.module, datamodule = self._with_hyperparameters(call, datamodule)
@@ -205,18 +211,24 @@ class _Controls:
             checkpoint = self._name_otherwise(call, checkpoint)
         module = None if call.named_by == "nothing" and call.entry_point != "fit" else self.module
         returned = entry_point(module, *map(kit.loaders, stages), datamodule=datamodule, ckpt_path=checkpoint)
-        for timer in (each for each in self._built_ins if hasattr(each, "time_elapsed")):
-            lightning_parts.read_timer(timer, kit)
+        self._read_after(call, returned)
+        return returned
+
+    def _read_after(self, call: Call, returned: Any) -> None:
+        """Hand the kit what the scenario wants to know of the trainer once a call has ended."""
+        kit = self._kit
+        for callback in self._built_ins:
+            if hasattr(callback, "time_elapsed"):
+                lightning_parts.read_timer(callback, kit)
         if kit.scenario.checkpointing and kit.scenario.checkpointing.exported:
             lightning_parts.read_exported_ranking(self.trainer.checkpoint_callback, kit)
         if kit.scenario.idioms:
             lightning_readings.read_attributes(self.trainer, self.module, kit)
         if kit.scenario.idioms and call.predict:
             lightning_readings.read_predictions(returned, kit)
-        return returned
 
     def _with_hyperparameters(self, call: Call, datamodule: Any) -> tuple[Any, Any]:
-        """A module and a datamodule that have the hooks of the plain ones."""
+        """Return a module and a datamodule that save hyperparameters, and have the hooks of the plain ones."""
         kit = self._kit
         kind = lightning_loading.module_class(type(self.module), kit)
         if datamodule is not None:
@@ -226,7 +238,7 @@ class _Controls:
         return lightning_loading.new_module(kind, kit), datamodule
 
     def _name_otherwise(self, call: Call, checkpoint: str | None) -> str | None:
-        """What is left to pass as `ckpt_path`."""
+        """Name the checkpoint in the call's other way, and return what is left to pass as `ckpt_path`."""
         if call.named_by in ("attribute", "both"):
             if not getattr(getattr(type(self.trainer), "ckpt_path", None), "fset", None):
                 raise Unsupported("The trainer's `ckpt_path` cannot be set.")
@@ -238,8 +250,12 @@ class _Controls:
         return checkpoint if call.named_by == "both" else None
 
     def callback_states(self) -> Mapping[str, Any]:
-        own = [each for each in getattr(self.trainer, "callbacks", ()) if not type(each).__name__.startswith("Probe")]
-        return {type(each).__name__: each.state_dict() for each in own if hasattr(each, "state_dict")}
+        own = [
+            callback
+            for callback in getattr(self.trainer, "callbacks", ())
+            if not type(callback).__name__.startswith("Probe")
+        ]
+        return {type(callback).__name__: callback.state_dict() for callback in own if hasattr(callback, "state_dict")}
 
     def counters(self) -> tuple[int, int]:
         return self.trainer.current_epoch, self.trainer.global_step
@@ -286,8 +302,8 @@ class _Controls:
         if self.trainer is None:
             return Ranking(None, None)
         savers = self.trainer.checkpoint_callbacks
-        best = next((each for each in savers if each.save_top_k), savers[0])
-        last = next((each for each in savers if each.save_last), best)
+        best = next((saver for saver in savers if saver.save_top_k), savers[0])
+        last = next((saver for saver in savers if saver.save_last), best)
         return Ranking(best.best_model_path, best.best_model_score, last.last_model_path)
 
     def estimated_steps(self) -> float:

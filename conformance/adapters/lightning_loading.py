@@ -13,7 +13,7 @@ from conformance.scenario.models import DATA_HYPERPARAMETERS, EDITED, HYPERPARAM
 
 
 def module_class(probe: Any, kit: Kit) -> Any:
-    """A subclass that takes the suite's hyperparameters, and saves them in the scenario's way."""
+    """Return a subclass that takes the suite's hyperparameters, and saves them in the scenario's way."""
     style = kit.scenario.hyperparameters
 
     class FromArguments(probe):  # type: ignore[misc]
@@ -43,6 +43,7 @@ def module_class(probe: Any, kit: Kit) -> Any:
 
 
 def _built(module: Any, kit: Kit, arguments: Mapping[str, Any]) -> None:
+    """Finish a module's constructor, and note what it was given and what it has saved."""
     module.network = kit.network
     if kit.scenario.calls[-1].rebuilt in ("lenient", "mismatched"):  # Each module has a buffer that the other lacks.
         module.register_buffer("later" if kit.checkpoint_path.exists() else "earlier", torch.zeros(1))
@@ -51,13 +52,17 @@ def _built(module: Any, kit: Kit, arguments: Mapping[str, Any]) -> None:
 
 
 def new_module(kind: Any, kit: Kit) -> Any:
+    """Return a module of that class, given the hyperparameters in the form that it takes."""
     if kit.scenario.hyperparameters == "namespace":
         return kind(Namespace(**HYPERPARAMETERS))
     return kind(dict(HYPERPARAMETERS)) if kit.scenario.hyperparameters == "dict" else kind(**HYPERPARAMETERS)
 
 
 def rebuilt_module(kind: Any, kit: Kit, call: Call, saving: Any) -> Any:
-    """`saving` is the trainer's module with `save_hparams_to_tags_csv`, if it has one."""
+    """Return a module from the checkpoint, loaded in the way that `call.rebuilt` names.
+
+    `saving` is the trainer's module with `save_hparams_to_tags_csv`, if it has one.
+    """
     options: dict[str, Any] = {}
     if call.rebuilt == "overridden":
         options = OVERRIDDEN
@@ -82,6 +87,8 @@ def rebuilt_module(kind: Any, kit: Kit, call: Call, saving: Any) -> Any:
 
 
 def datamodule(probe: Any, kit: Kit, call: Call) -> Any:
+    """Return a datamodule that saves its hyperparameters: a new one, or one from the checkpoint."""
+
     class FromArguments(probe):  # type: ignore[misc]
         def __init__(self, source: str = "", share: float = 0) -> None:
             super().__init__()

@@ -22,6 +22,7 @@ _LONGEST_WRITE_SECONDS = 2
 
 
 def built_in_callbacks(callbacks: Any, kit: Kit, call: Call) -> Iterator[Any]:
+    """Yield the trainer's own callbacks that the scenario's fields ask for. `callbacks` is their module."""
     scenario = kit.scenario
     if saving := scenario.checkpointing:
         folder = f"~/kept/{call.subfolder}" if saving.in_home else kit.folder / "kept" / call.subfolder
@@ -40,12 +41,13 @@ def built_in_callbacks(callbacks: Any, kit: Kit, call: Call) -> Iterator[Any]:
 
 
 def construct(callbacks: Any, wanted: BuiltIn, kit: Kit) -> Any:
-    """The trainer's own callback. It declines if the trainer lacks that class, or one of its arguments."""
+    """Build the trainer's own callback, or decline if the trainer lacks that class or one of its arguments."""
     if wanted.name not in callbacks.__all__:
         raise Unsupported(f"The trainer has no {wanted.name}.")
-    kind, options = getattr(callbacks, wanted.name), copy.deepcopy(wanted.options)
+    kind = getattr(callbacks, wanted.name)
+    options = copy.deepcopy(wanted.options)
     parameters = inspect.signature(kind).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     if not takes_any and (lacking := sorted(options.keys() - parameters.keys())):
         raise Unsupported(f"The trainer's {wanted.name} has no `{lacking[0]}`.")
     if wanted.name == "OnExceptionCheckpoint":
@@ -77,6 +79,8 @@ def read_exported_ranking(saver: Any, kit: Kit) -> None:
 
 
 def _forwarding_writer(base: Any, kit: Kit) -> Any:
+    """Return a prediction writer that passes what it gets to the kit."""
+
     class Writer(base):  # type: ignore[misc]
         def write_on_batch_end(self, trainer: Any, module: Any, prediction: Any, indices: Any, *rest: Any) -> None:
             kit.predictions_written("batch", prediction, indices)
@@ -88,7 +92,10 @@ def _forwarding_writer(base: Any, kit: Kit) -> Any:
 
 
 def slow_background_saving(checkpoint_io: Any, *, removes_files: bool) -> Any:
-    """The first write lasts until a file is removed, so that a removal which overtakes it does so on any machine."""
+    """Return a plugin that writes in the background, to a slow disk.
+
+    The first write lasts until a file is removed, so that a removal which overtakes it does so on any machine.
+    """
     may_write = threading.Event()
 
     class SlowDisk(checkpoint_io.TorchCheckpointIO):  # type: ignore[misc]
@@ -106,6 +113,8 @@ def slow_background_saving(checkpoint_io: Any, *, removes_files: bool) -> Any:
 
 
 def failing_background_saving(checkpoint_io: Any) -> Any:
+    """Return a plugin that writes in the background, to a full disk."""
+
     class FullDisk(checkpoint_io.TorchCheckpointIO):  # type: ignore[misc]
         def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
             raise OSError("planted: no space left")
@@ -114,6 +123,8 @@ def failing_background_saving(checkpoint_io: Any) -> Any:
 
 
 def watched_profiler(base: Any, kit: Kit) -> Any:
+    """Return a profiler that tells the kit when each span starts and stops."""
+
     class Watched(base):  # type: ignore[misc]
         def start(self, action_name: str) -> None:
             super().start(action_name)
@@ -127,6 +138,7 @@ def watched_profiler(base: Any, kit: Kit) -> Any:
 
 
 def watch_measurements(accelerator: Any, kit: Kit) -> None:
+    """Have the accelerator tell the kit each time that it measures its device."""
     measure = accelerator.get_device_stats
 
     def watched(device: Any) -> Any:
@@ -138,8 +150,12 @@ def watch_measurements(accelerator: Any, kit: Kit) -> None:
 
 
 def forwarding_logger(base: Any, kit: Kit, reports: Set[str]) -> Any:
+    """Return a logger that passes all that it gets to the kit."""
+
     class Forwarding(base):  # type: ignore[misc]
-        name, version, experiment = "conformance", 0, None
+        name = "conformance"
+        version = 0
+        experiment = None
 
         def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
             kit.logger_received(metrics, step)

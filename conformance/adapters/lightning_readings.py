@@ -14,9 +14,9 @@ _OF_TRAINER = ("logged_metrics", "progress_bar_metrics", "max_epochs", "accumula
 
 
 def read_attributes(trainer: Any, module: Any, kit: Kit) -> None:
-    """Each of the trainer's own callbacks gives a reading, which is named after its class."""
+    """Read the trainer, the module, the files, and each callback under the name of its class."""
     kit.read("trainer", {name: _plain(getattr(trainer, name), kit) for name in _OF_TRAINER})
-    momenta = [each.momentum for each in module.modules() if isinstance(each, torch.nn.BatchNorm1d)]
+    momenta = [layer.momentum for layer in module.modules() if isinstance(layer, torch.nn.BatchNorm1d)]
     kit.read("module", {"momenta": momenta, "batch_size": getattr(module, "batch_size", None)})
     for callback in trainer.callbacks:
         public = {name: value for name, value in vars(callback).items() if not name.startswith("_")}
@@ -26,12 +26,15 @@ def read_attributes(trainer: Any, module: Any, kit: Kit) -> None:
 
 
 def read_counts(kit: Kit) -> None:
+    """Read the counts of steps, batches and epochs in the checkpoint."""
     checkpoint = torch.load(kit.checkpoint_path, weights_only=False)
     counts = {name: checkpoint[name] for name in ("global_step", "loops") if name in checkpoint}
     kit.read("counts in the checkpoint", dict(numbers(counts)))
 
 
 def read_predictions(returned: Any, kit: Kit) -> None:
+    """Read which batches the predictions are for, in the lists that they came in."""
+
     def nested(value: Any) -> Any:
         return list(map(nested, value)) if isinstance(value, list) else identify(value)
 
@@ -39,10 +42,11 @@ def read_predictions(returned: Any, kit: Kit) -> None:
 
 
 def _plain(value: Any, kit: Kit) -> Any:
+    """Return the value as plain data, with paths that start from the folder of checkpoints."""
     if isinstance(value, Mapping):
-        return {_plain(key, kit): _plain(each, kit) for key, each in value.items()}
+        return {_plain(key, kit): _plain(member, kit) for key, member in value.items()}
     if isinstance(value, list):
-        return [_plain(each, kit) for each in value]
+        return [_plain(member, kit) for member in value]
     if isinstance(value, torch.Tensor):
         return value.tolist()
     if isinstance(value, Enum):

@@ -125,9 +125,12 @@ class _Model(BaseModel):  # type: ignore[misc]
         super().__init__(data_preprocessor=_Preprocessor())
         if is_new:  # The runner has each part of a new model set its first weights.
             part: Any = torch.nn.Module()
-            part.init_weights, self.part = kit.network.reset_weights, part
+            part.init_weights = kit.network.reset_weights
+            self.part = part
         self.data_preprocessor.transfer = kit.hook(TRANSFER, default=self.data_preprocessor.cast_data)
-        self.network, self.evaluation_stage, self._kit = kit.network, "validation", kit
+        self.network = kit.network
+        self.evaluation_stage = "validation"
+        self._kit = kit
 
     def forward(self, batch: Any, mode: str) -> Any:
         loss = self._kit.hook(f"module.{'training' if mode == 'loss' else self.evaluation_stage}_step")(batch)["loss"]
@@ -145,18 +148,22 @@ class _Mean(BaseMetric):  # type: ignore[misc]
         self.results.extend(data_samples)
 
     def compute_metrics(self, results: list[dict[str, float]]) -> dict[str, float]:
-        return {name: sum(each[name] for each in results) / max(1, len(results)) for name in ("value", "score")}
+        return {name: sum(result[name] for result in results) / max(1, len(results)) for name in ("value", "score")}
 
 
 class Controls:
     def __init__(self, kit: Kit, call: Call) -> None:
-        self._kit, self._first, scenario, settings = kit, call, kit.scenario, call.settings
+        self._kit = kit
+        self._first = call
+        scenario = kit.scenario
+        settings = call.settings
         self._model = model = _Model(kit, is_new=call.new_module)
-        _, *later = dropwhile(lambda each: each is not call, scenario.calls)
-        self._fit = next(
-            (each for each in (call, *takewhile(lambda each: not each.new_trainer, later)) if each.train), None
-        )
-        every, name = settings.log_every_n_steps, uuid.uuid4().hex  # Loggers and message hubs are global, by name.
+        # A runner is built with its training loop, so it needs the fit that it will make, in this call or a later one.
+        _, *later = dropwhile(lambda other: other is not call, scenario.calls)
+        own_calls = (call, *takewhile(lambda other: not other.new_trainer, later))
+        self._fit = next((own for own in own_calls if own.train), None)
+        every = settings.log_every_n_steps
+        name = uuid.uuid4().hex  # Loggers and message hubs are global, by name.
         reporter = type("Reporter", (Hook,), {"after_val_epoch": self._validated})()
         self._runner = _Runner(
             MMDistributedDataParallel(module=model) if scenario.ranks > 1 else model,
@@ -209,7 +216,9 @@ class Controls:
         return DataLoader(dataset, sampler=DefaultSampler(dataset, shuffle=False, seed=0))
 
     def _training(self, call: Call) -> dict[str, Any]:
-        kit, settings = self._kit, call.settings
+        """Return the runner's arguments for training."""
+        kit = self._kit
+        settings = call.settings
         limit = settings.gradient_clip_val
         by_value = settings.gradient_clip_algorithm == "value"
         clipping = {"type": "value", "clip_value": limit} if by_value else {"max_norm": limit}
@@ -223,10 +232,12 @@ class Controls:
         }
 
     def _training_loop(self, runner: Any, call: Call) -> Any:
-        epochs, every = call.settings.max_epochs, call.settings.check_val_every_n_epoch
+        epochs = call.settings.max_epochs
+        every = call.settings.check_val_every_n_epoch
         return EpochBasedTrainLoop(runner, self._loader("train"), epochs, val_interval=every)
 
     def _evaluation(self, stage: str, call: Call) -> dict[str, Any]:
+        """Return the runner's arguments for the stage, if the call has a loader for it."""
         if not call.loaders(stage):
             return {}
         folders = [str(self._kit.folder / "collected")]
@@ -242,11 +253,12 @@ class Controls:
         refuse_other_settings(call, self._fit or call)
         if (call.val, call.test) != (self._first.val, self._first.test):
             raise Unsupported("The trainer's data is fixed when it is built.")
-        self._model.evaluation_stage, self._trains = EVALUATION_STAGE[call.entry_point], bool(call.train)
+        self._model.evaluation_stage = EVALUATION_STAGE[call.entry_point]
+        self._trains = bool(call.train)
         {"fit": runner.train, "validate": runner.val, "test": runner.test}[call.entry_point]()
 
     def close(self) -> None:
-        """Each runner opens a log file, and keeps it open."""
+        """Close the log file, which each runner opens and keeps open."""
         for handler in self._runner.logger.handlers:
             handler.close()
 
@@ -267,7 +279,8 @@ class Controls:
         self._use_checkpoint_of(self._runner.epoch)
 
     def _use_checkpoint_of(self, epoch: int) -> None:
-        (hook,) = (each for each in self._runner.hooks if isinstance(each, CheckpointHook))
+        """Point the kit at the file that `CheckpointHook` saves after that epoch."""
+        (hook,) = (hook for hook in self._runner.hooks if isinstance(hook, CheckpointHook))
         self._kit.checkpoint_path = Path(hook.out_dir, f"epoch_{epoch}.pth")
 
     def checkpoints(self) -> list[Path]:
@@ -290,6 +303,7 @@ class Controls:
 
 
 def _stopper(scenario: Scenario) -> list[Any]:
+    """Return the hook for the scenario's early stopping, as a list that is empty without one."""
     if not (stop := scenario.early_stop):
         return []
     if stop.divergence_threshold is not None:

@@ -50,7 +50,8 @@ class _IterationControls(Controls):
     _length = 1
 
     def _training_loop(self, runner: Any, call: Call) -> Any:
-        settings, loader = call.settings, self._loader("train")
+        settings = call.settings
+        loader = self._loader("train")
         self._length = len(loader)
         limits = [settings.max_epochs * self._length, *[settings.max_steps] * (settings.max_steps >= 0)]
         every = interval_across_epochs(call) or self._length * (settings.check_val_every_n_epoch or 1)

@@ -12,7 +12,8 @@ from conformance.scenario import Call, Scenario
 from conformance.scenario.builtins import Checkpointing, EarlyStop
 
 TRANSFER = "module.transfer_batch_to_device"
-EPOCH_END, BATCH_END = "callback.on_train_epoch_end", "callback.on_train_batch_end"
+EPOCH_END = "callback.on_train_epoch_end"
+BATCH_END = "callback.on_train_batch_end"
 VALIDATION_END = "callback.on_validation_end"
 EVALUATION_STAGE = {"fit": "validation", "validate": "validation", "test": "test", "predict": "predict"}
 
@@ -31,13 +32,13 @@ class StepModule(torch.nn.Module):
 
 
 def predictions(outputs: Mapping[str, Any]) -> torch.Tensor:
-    """What a predict step returned, as one tensor."""
+    """Return what a predict step returned, as one tensor."""
     tensor: torch.Tensor = outputs.get("id", [torch.zeros(1)])[0]
     return tensor
 
 
 def methods(kit: Kit, sites: Mapping[str, str], index: int) -> dict[str, Callable[..., None]]:
-    """For each of a callback's method names, one that calls its hook without arguments."""
+    """Return, for each of a callback's method names, a method that calls its hook without arguments."""
 
     def method(hook: Callable[..., Any]) -> Callable[..., None]:
         return lambda *ignored, **others: hook()
@@ -46,8 +47,9 @@ def methods(kit: Kit, sites: Mapping[str, str], index: int) -> dict[str, Callabl
 
 
 def interval_across_epochs(call: Call) -> int | None:
-    """The batches between two validations, for a trainer that counts them from the start of the run."""
-    settings, loader = call.settings, call.train[0]
+    """Return the batches between two validations, for a trainer that counts them from the start of the run."""
+    settings = call.settings
+    loader = call.train[0]
     interval = settings.val_check_interval
     if not (call.val and isinstance(interval, int)):
         return None
@@ -58,13 +60,13 @@ def interval_across_epochs(call: Call) -> int | None:
 
 
 def refuse_other_settings(call: Call, first: Call) -> None:
-    """For a later call on a trainer whose settings were fixed when it was built."""
+    """Decline a later fit with other settings or data, on a trainer that fixes them when it is built."""
     if call.entry_point == "fit" and (call.settings, call.train, call.val) != (first.settings, first.train, first.val):
         raise Unsupported("The trainer's settings and data are fixed when it is built.")
 
 
 def refuse_what_is_fixed(call: Call, saves_at: Container[str]) -> None:
-    """For a trainer that is built around its model, and can save only at these hooks."""
+    """Decline a new module on an old trainer, and a save at any hook but these."""
     if call.new_module and not call.new_trainer:
         raise Unsupported("The trainer is built around one model.")
     if call.save_at and call.save_at.site not in saves_at:
@@ -72,7 +74,7 @@ def refuse_what_is_fixed(call: Call, saves_at: Container[str]) -> None:
 
 
 def plain_early_stop(scenario: Scenario) -> EarlyStop | None:
-    """For a trainer whose early stopping has a patience and a least change, and no thresholds."""
+    """Return the scenario's early stopping, or decline if it needs more than a patience and a least change."""
     stop = scenario.early_stop
     if stop and (stop.stopping_threshold, stop.divergence_threshold) != (None, None):
         raise Unsupported("The trainer's early stopping has no such threshold.")
@@ -84,8 +86,12 @@ def plain_early_stop(scenario: Scenario) -> EarlyStop | None:
 
 
 def best_only(scenario: Scenario) -> Checkpointing | None:
-    """For a trainer that keeps one best checkpoint, under a name that a new run is meant to write over."""
-    ranked, (_, *later) = scenario.checkpointing, scenario.calls
+    """Return the scenario's checkpointing, or decline if it needs more than one run's best checkpoint.
+
+    It is for a trainer that keeps one best checkpoint, under a name that a new run is meant to write over.
+    """
+    ranked = scenario.checkpointing
+    (_, *later) = scenario.calls
     is_new_run = (call.resume_from or (call.new_trainer and not call.resume) for call in later)
     if ranked and (ranked != Checkpointing(mode=ranked.mode) or any(is_new_run)):
         raise Unsupported("The trainer's ranking keeps one run's best checkpoint, and no more.")

@@ -89,7 +89,8 @@ class _OwnLoss(torch.nn.Module):
 
 class _Controls:
     def __init__(self, kit: Kit, call: Call) -> None:
-        self._kit, self._loaders = kit, dict[Any, Any]()
+        self._kit = kit
+        self._loaders = dict[Any, Any]()
         self._stopping = self._saving = False
         self._checkpoint = Checkpoint(monitor=self._is_save_due, dirname=str(kit.checkpoint_path), event_name=None)
         ranked = best_only(kit.scenario)
@@ -107,7 +108,8 @@ class _Controls:
         ).initialize()
 
     def _callbacks(self, call: Call) -> list[Any]:
-        kit, scenario = self._kit, self._kit.scenario
+        kit = self._kit
+        scenario = self._kit.scenario
         callbacks = [LoadInitState(self._checkpoint)] * call.resume
         callbacks += [_callback(kit, index) for index in range(scenario.callbacks)]
         if call.settings.gradient_clip_val:
@@ -173,7 +175,8 @@ class _Controls:
         return self._loaders[dataset]
 
     def _is_save_due(self, net: Any) -> bool:
-        due, self._saving = self._saving, False
+        due = self._saving
+        self._saving = False
         return due
 
     def _batch_ended(self, net: Any, *, training: bool, **others: Any) -> None:
@@ -192,7 +195,7 @@ class _Controls:
 
 
 def _accelerated_net(*args: Any, **options: Any) -> Any:
-    """A net for several ranks, as skorch's guide to accelerate sets one up."""
+    """Return a net for several ranks, as skorch's guide to accelerate sets one up."""
     from accelerate import Accelerator  # type: ignore[import-not-found, import-untyped, unused-ignore]
     from skorch.hf import AccelerateMixin
 
@@ -206,6 +209,8 @@ def _accelerated_net(*args: Any, **options: Any) -> Any:
 
 
 def _callback(kit: Kit, index: int) -> Any:
+    """Return a skorch callback whose methods call the suite's hooks."""
+
     def around_batch(side: str) -> Callable[..., None]:
         def method(self: Any, net: Any, *, batch: Any, training: bool, **others: Any) -> None:
             kit.hook(f"callback.on_{'train' if training else 'validation'}_batch_{side}", index=index)(batch=batch)

@@ -105,7 +105,9 @@ class TorchTNTAdapter:
 
 class _Unit(AutoUnit):  # type: ignore[misc]
     def __init__(self, kit: Kit, call: Call) -> None:
-        self._kit, self._call, settings = kit, call, call.settings
+        self._kit = kit
+        self._call = call
+        settings = call.settings
         clipping = "clip_grad_value" if settings.gradient_clip_algorithm == "value" else "clip_grad_norm"
         super().__init__(
             module=StepModule(kit),
@@ -160,6 +162,8 @@ class _Unit(AutoUnit):  # type: ignore[misc]
 
 
 def _callback(kit: Kit, index: int) -> Any:
+    """Return a TorchTNT callback whose methods call the suite's hooks."""
+
     def method(site: str) -> Callable[..., None]:
         hook = kit.hook(site, index=index)
         return lambda self, state, unit, *exception: hook(*exception)
@@ -169,7 +173,7 @@ def _callback(kit: Kit, index: int) -> Any:
 
 
 def _loader(kit: Kit, stage: str) -> Any:
-    """The trainer leaves sharding to its user."""
+    """Return the stage's loader, sharded here since the trainer leaves that to its user."""
     if kit.scenario.ranks == 1 or (dataset := kit.dataset(stage)) is None:
         return kit.loaders(stage)
     if len(dataset) % kit.scenario.ranks:
@@ -178,7 +182,9 @@ def _loader(kit: Kit, stage: str) -> Any:
 
 
 def _entry_point(unit: _Unit, call: Call, loaders: dict[str, Any]) -> Callable[..., None]:
-    settings, limit = call.settings, call.settings.batch_limit
+    """Return TorchTNT's function for the call, with all its arguments but the callbacks and the timer."""
+    settings = call.settings
+    limit = call.settings.batch_limit
     if call.entry_point == "validate":
         return partial(evaluate, unit, loaders["val"], max_steps_per_epoch=limit("val"))
     if call.entry_point == "predict":

@@ -42,7 +42,7 @@ _SAMPLES_IN_ORDER = hasattr(TrainingArguments, "train_sampling_strategy")
 class TransformersAdapter:
     def describe(self) -> Capabilities:
         stages = ("validation", "predict")
-        evaluation = (each for stage in stages for each in (f"module.{stage}_step", f"callback.on_{stage}_batch_end"))
+        evaluation = (site for stage in stages for site in (f"module.{stage}_step", f"callback.on_{stage}_batch_end"))
         return Capabilities(
             name="transformers",
             version=transformers.__version__,
@@ -82,7 +82,8 @@ class TransformersAdapter:
 
 
 def _refuse_what_it_lacks(call: Call) -> None:
-    settings, window = call.settings, call.settings.accumulate_grad_batches
+    settings = call.settings
+    window = call.settings.accumulate_grad_batches
     if not call.train:
         if call.resume:
             raise Unsupported("The trainer loads checkpoints for training only.")
@@ -101,13 +102,15 @@ def _refuse_what_it_lacks(call: Call) -> None:
 
 class _Controls:
     def __init__(self, kit: Kit, call: Call) -> None:
-        self._kit, self._first = kit, call
+        self._kit = kit
+        self._first = call
         self._model = (_OpenModel if kit.scenario.steps == "open" else _Model)(kit)
         self._arguments = _arguments(call, kit)
         self._optimizers = (kit.optimizer(), kit.scheduler())
         self._datasets = {"train_dataset": kit.dataset("train"), "eval_dataset": kit.dataset("val")}
         self._trainer: Any = None
-        self._saving, self._epochs_ended = False, 0
+        self._saving = False
+        self._epochs_ended = 0
 
     def _build(self) -> None:
         kit = self._kit
@@ -130,7 +133,10 @@ class _Controls:
         trainer.hook = kit.hook
 
     def _with_labels(self, samples: list[Any]) -> Any:
-        """The trainer computes an evaluation's loss, and counts a window's items, only where there are labels."""
+        """Collate the samples, and add labels unless they are for prediction.
+
+        The trainer computes an evaluation's loss, and counts a window's items, only where there are labels.
+        """
         labels = {"labels": torch.zeros(len(samples), dtype=torch.int64)}
         return default_collate(samples) | ({} if self._model.evaluation_stage == "predict" else labels)
 
@@ -179,10 +185,10 @@ class _Controls:
         return load_file(checkpoint / "model.safetensors")
 
     def ranking(self) -> Ranking:
-        """Beside the best checkpoint, the trainer keeps the latest one."""
+        """Return the best checkpoint, and the latest one, which the trainer keeps beside it."""
         state = self._trainer.state
-        others = (each for each in self.checkpoints() if str(each) != state.best_model_checkpoint)
-        latest = next((each for each in others if each.name == f"checkpoint-{state.global_step}"), None)
+        others = (path for path in self.checkpoints() if str(path) != state.best_model_checkpoint)
+        latest = next((path for path in others if path.name == f"checkpoint-{state.global_step}"), None)
         return Ranking(state.best_model_checkpoint, state.best_metric, latest)
 
     def _logged(self, args: Any, state: Any, control: Any, logs: Any, **others: Any) -> None:
@@ -217,18 +223,22 @@ class _OpenModel(_Model):
 
 
 def _callback(kit: Kit, model: _Model, index: int) -> Any:
+    """Return a `TrainerCallback` whose events call the suite's hooks."""
+
     def on_pre_optimizer_step(self: Any, *progress: Any, optimizer: Any, **others: Any) -> None:
         kit.hook(_CALLBACK_HOOKS["on_pre_optimizer_step"], index=index)(optimizer)
 
     def on_prediction_step(self: Any, *progress: Any, **others: Any) -> None:
         kit.hook(f"callback.on_{model.evaluation_stage}_batch_end", index=index)()
 
-    own = {each.__name__: each for each in (on_pre_optimizer_step, on_prediction_step)}
+    own = {method.__name__: method for method in (on_pre_optimizer_step, on_prediction_step)}
     return type(f"Probe{index}", (TrainerCallback,), methods(kit, _CALLBACK_HOOKS, index) | own)()
 
 
 def _arguments(call: Call, kit: Kit) -> Any:
-    settings, scenario = call.settings, kit.scenario
+    """Return the call's settings as `TrainingArguments`."""
+    settings = call.settings
+    scenario = kit.scenario
     workers = {loader.workers for loader in (*call.train, *call.val, *call.predict)}
     interval = interval_across_epochs(call) if call.train else None
     ranked = best_only(scenario)
@@ -238,6 +248,9 @@ def _arguments(call: Call, kit: Kit) -> Any:
     saving = "epoch" if kit.saves_after_call or ranked else "no"
     if scenario.ends_with_best:  # The trainer asks for the same strategy as in evaluation, and for no more.
         saving = "steps" if interval else "epoch"
+    evaluating = "epoch" if call.train and call.val else "no"
+    if interval:
+        evaluating = "steps"
     return TrainingArguments(
         output_dir=str(kept_folder(kit)),
         use_cpu=True,
@@ -250,7 +263,7 @@ def _arguments(call: Call, kit: Kit) -> Any:
         gradient_accumulation_steps=settings.accumulate_grad_batches,
         max_grad_norm=settings.gradient_clip_val or 0,
         lr_scheduler_type="constant",
-        eval_strategy="steps" if interval else "epoch" if call.train and call.val else "no",
+        eval_strategy=evaluating,
         eval_steps=interval,
         save_strategy=saving,
         save_total_limit=1 if ranked else None,
