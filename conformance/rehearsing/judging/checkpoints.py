@@ -50,10 +50,12 @@ def locate(restart: Run, saves: list[Save], uninterrupted: Run) -> Save | None:
 
 
 def _writer_of(path: str, saves: list[Save]) -> Save:
+    """Return the latest save that has written this checkpoint."""
     return next(save for save in reversed(saves) if path in save.checkpoints)
 
 
 def _has_counter_of(restart: Run, save: Save, uninterrupted: Run) -> bool:
+    """Return whether a restart begins with the loop's counter as it was after this save."""
     feed = uninterrupted.first.feed_at(save.feeds)
     states = [None if feed is None else feed.state, restart.first.feeds[0].state]
     counters = [state.counter.value for state in states if state is not None and state.counter is not None]

@@ -22,6 +22,8 @@ Samples = Callable[[BatchDigest], tuple[int, ...]]
 
 
 class _Compared(NamedTuple):
+    """A restart's batch, beside the one that the uninterrupted run has at that position."""
+
     pair: Pair
     expected: BatchDigest
     seen: BatchDigest
@@ -32,6 +34,7 @@ class _Compared(NamedTuple):
 
 
 def judge_data(trial: RestartTrial) -> Iterator[Finding]:
+    """Judge whether a restart repeats or skips samples."""
     epochs = Epochs(trial.reference)
     compared = _compared(trial, trial.restart, epochs)
     if not compared:
@@ -72,6 +75,7 @@ def judge_rest_of_epoch(finished: RankHistory, extended: RankHistory) -> Iterato
 
 
 def judge_random_state(trial: RestartTrial, *, has_lost_data: bool) -> Iterator[Finding]:
+    """Judge whether the generators that training draws from have come back."""
     first = next(trial.pairs(trial.restart), None)
     if first is None:
         return
@@ -112,6 +116,7 @@ def _compared(trial: RestartTrial, run: Run, epochs: Epochs) -> list[_Compared]:
 
 
 def _update(trial: RestartTrial, position: int) -> int:
+    """Return the number of the update that the uninterrupted run's feed at this position belongs to."""
     return trial.reference.feeds[position].updates
 
 
@@ -153,6 +158,7 @@ def _broken_epoch(trial: RestartTrial, epochs: Epochs) -> str:
 
 
 def _repeats(trial: RestartTrial, run: Run, epochs: Epochs, key: Samples) -> str:
+    """Return how a restart trains on samples again that its epoch has had, or nothing."""
     epoch = epochs.epoch_at(trial.start)
     before = {sample for position in epoch if position < trial.start for sample in key(epochs.batches[position])}
     rest = [entry for entry in _compared(trial, run, epochs) if entry.pair.position in epoch]
@@ -174,6 +180,7 @@ def _repeats(trial: RestartTrial, run: Run, epochs: Epochs, key: Samples) -> str
 
 
 def _other_length(trial: RestartTrial, epochs: Epochs) -> str:
+    """Return how the resumed epoch is shorter or longer than it should be, or nothing."""
     if not epochs.loader:
         return ""
     epoch = epochs.epoch_at(trial.start)
@@ -243,13 +250,15 @@ def _shift(trial: RestartTrial, epochs: Epochs, stretch: list[_Compared]) -> str
                 f"From update {_update(trial, here)} on, it gets the batches of update {_update(trial, here + offset)}"
             )
             if epochs.is_boundary(here) and epochs.is_boundary(here + offset):
-                numbers = epochs.number_at(here), epochs.number_at(here + offset)
-                return f"{text} and after: epoch {numbers[0]} has the order of epoch {numbers[1]}."
+                epoch = epochs.number_at(here)
+                other_epoch = epochs.number_at(here + offset)
+                return f"{text} and after: epoch {epoch} has the order of epoch {other_epoch}."
             return f"{text} and after, so some are {'repeated' if offset < 0 else 'skipped'}."
     return ""
 
 
 def _other_contents(trial: RestartTrial, epochs: Epochs, stretch: list[_Compared]) -> str:
+    """Return how a stretch of batches comes from another loader or has other contents, or nothing."""
     first = stretch[0]
     is_seeded_alike = epochs.is_boundary(first.pair.position) and not first.expected.has_lasting_workers
     if not trial.has_repeatable_data or (first.expected.has_workers and not is_seeded_alike):

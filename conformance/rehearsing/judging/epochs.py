@@ -10,7 +10,10 @@ _MOST = 0.7
 
 
 class Epochs:
-    """A position is a number of feeds. Only the batches of the job's main loader count."""
+    """One rank's batches, divided into epochs.
+
+    A position is a number of feeds. Only the batches of the job's main loader count.
+    """
 
     def __init__(self, trace: RankHistory, loader: str | None = None) -> None:
         batches = {index: feed.batch for index, feed in enumerate(trace.feeds) if feed.batch is not None}
@@ -32,9 +35,11 @@ class Epochs:
         return sum(epoch[-1] < position for epoch in self.epochs)
 
     def epoch_at(self, position: int) -> list[int]:
+        """Return the positions of the epoch that the next batch belongs to."""
         return next((epoch for epoch in self.epochs if epoch[-1] >= position), [])
 
     def is_boundary(self, position: int) -> bool:
+        """Return whether the next batch is the first of its epoch."""
         epoch = self.epoch_at(position)
         return bool(epoch) and epoch[0] >= position
 
@@ -50,6 +55,7 @@ class Epochs:
         return {row for index in epoch for row in self.batches[index].rows}
 
     def _inferred(self) -> list[list[int]]:
+        """Find epochs without a loader: one begins at a batch most of whose rows have been seen."""
         epochs: list[list[int]] = [[]]
         seen: set[int] = set()
         for index, batch in self.batches.items():

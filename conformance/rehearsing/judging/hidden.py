@@ -15,6 +15,7 @@ _MOST_SUSPECTS = 3
 
 
 def judge_hidden_state(trial: RestartTrial) -> Iterator[Finding]:
+    """Judge whether equal causes have equal effects after a restart, in the mended one first."""
     if trial.expected is None:
         return
     for run in filter(None, (trial.mended, trial.restart)):
@@ -39,6 +40,7 @@ class _Walk:
         """The latest pair with states, since which all has been alike."""
 
     def findings(self) -> Iterator[Finding]:
+        """Compare each feed's loss and each update whose causes were alike, up to the first that differs."""
         pairs = list(self._trial.pairs(self._run))
         is_window_alike = not self._trial.is_inside_window
         for pair, following in zip(pairs, [*pairs[1:], None], strict=False):
@@ -58,6 +60,7 @@ class _Walk:
                 is_window_alike = True
 
     def _at_opening(self, pair: Pair) -> Iterator[Finding]:
+        """Work out whether the state is alike as a feed opens, and yield what has drifted since it last was."""
         expected = pair.expected.state
         seen = pair.seen.state
         if expected is None or seen is None:
@@ -94,6 +97,7 @@ class _Walk:
             yield Finding(catalogue.BUFFERS, text, cause="not persistent")
 
     def _has_same_inputs(self, pair: Pair) -> bool:
+        """Return whether a feed has the expected batch, flags and random state."""
         expected = pair.expected.fed
         seen = pair.seen.fed
         assert expected is not None
@@ -148,6 +152,7 @@ class _Walk:
         return [update.weights for update in expected] == [update.weights for update in seen]
 
     def _other_update(self, pair: Pair) -> str:
+        """Return how the next update differs although its losses were equal, or nothing."""
         expected_updates = self._trial.reference.updates[pair.expected.updates :]
         seen_updates = self._run.traces[self._trial.rank].updates[pair.seen.updates :]
         if not (expected_updates and seen_updates) or expected_updates[0].optimizer != seen_updates[0].optimizer:
@@ -187,8 +192,9 @@ class _Walk:
         expected, seen = now if _other_variables(*now) else (trial.expected, first)
         words = []
         for name in sorted(names, key=likelihood, reverse=True)[:_MOST_SUSPECTS]:
-            texts = seen.values[name].text, expected.values[name].text
-            words.append(f"`{name}` ({texts[0]}, not {texts[1]})" if all(texts) else f"`{name}`")
+            found = seen.values[name].text
+            wanted = expected.values[name].text
+            words.append(f"`{name}` ({found}, not {wanted})" if found and wanted else f"`{name}`")
         return f" These differ: {', '.join(words)}." if words else ""
 
 

@@ -28,6 +28,7 @@ class Habits:
 
 
 def find_habits(first: Run, repeats: Sequence[Run]) -> Habits:
+    """Work out from runs from the start which logged names keep their moments, and which their values."""
     irregular: set[str] = set()
     regular: set[str] = set()
     repeating: set[str] = set()
@@ -37,7 +38,10 @@ def find_habits(first: Run, repeats: Sequence[Run]) -> Habits:
         theirs = _by_name(run.first, feeds)
         for name, rows in ours.items():
             has_same_moments = [position for position, _ in rows] == [position for position, _ in theirs[name]]
-            (regular if has_same_moments else irregular).add(name)
+            if has_same_moments:
+                regular.add(name)
+            else:
+                irregular.add(name)
             if repr(rows) == repr(theirs[name]) and not _OF_THE_PROCESS.search(name):
                 repeating.add(name)
     return Habits(frozenset(regular - irregular), frozenset(repeating - irregular))

@@ -23,6 +23,8 @@ _ENOUGH_SAMPLES = 8
 
 
 class Quantity(Enum):
+    """What two runs can first differ in, in the order in which a feed comes to them."""
+
     INITIAL_WEIGHTS = auto()
     ORDER = auto()
     CONTENTS = auto()
@@ -30,6 +32,8 @@ class Quantity(Enum):
 
 
 class FeedParting(NamedTuple):
+    """The first difference between two runs."""
+
     position: int
     rank: int
     quantity: Quantity
@@ -59,6 +63,7 @@ def have_same_batches(first: Run, second: Run, start: int = 0) -> bool:
 
 
 def _parting(first: RankHistory, second: RankHistory, rank: int) -> FeedParting | None:
+    """Return the first difference between one rank's histories in two runs."""
     for position, (ours, theirs) in enumerate(zip(first.feeds, second.feeds, strict=False)):
         if position == 0 and (names := _other_weights(ours, theirs)):
             return FeedParting(0, rank, Quantity.INITIAL_WEIGHTS, f"the initial values of {some_of(names, 'tensors')}")
@@ -84,6 +89,7 @@ def _parting(first: RankHistory, second: RankHistory, rank: int) -> FeedParting 
 
 
 def _other_update(first: RankHistory, second: RankHistory, number: int) -> str:
+    """Return what differs in two runs' update of that number, or nothing."""
     ours = first.updates[number]
     theirs = second.updates[number]
     if other_setting(ours, theirs):
@@ -94,6 +100,7 @@ def _other_update(first: RankHistory, second: RankHistory, number: int) -> str:
 
 
 def _other_weights(ours: Feed, theirs: Feed) -> list[str]:
+    """Return the names of the tensors in use that differ when two feeds open."""
     if ours.state is None or theirs.state is None:
         return []
     return [
@@ -105,6 +112,7 @@ def _other_weights(ours: Feed, theirs: Feed) -> list[str]:
 
 
 def _is_elsewhere(batch: BatchDigest, trace: RankHistory) -> bool:
+    """Return whether a batch without indices is made of rows that the other run has at some time."""
     rows = {row for feed in trace.feeds if feed.batch is not None for row in feed.batch.rows}
     return not batch.indices and rows.issuperset(batch.rows)
 
@@ -121,9 +129,7 @@ def judge_repetition(first: Run, plain: Run, seeded: Run, twin: Run | None) -> I
         yield Finding(catalogue.SAME_RUN)
         return
     if parting is not None and (names := _unseeded(first, plain, seeded, parting)):
-        calls = " and ".join(dict.fromkeys(_SEEDING[name] for name in names))
-        cause = f"{' and '.join(names)} {'are' if names[1:] else 'is'} drawn from without a seed, or before it"
-        yield _finding("Two runs", parting, f"The generator{'s' * (len(names) > 1)} of {cause}: call {calls} first.")
+        yield _finding("Two runs", parting, _advice_on_seeding(names))
         subject = "With those generators seeded, two runs"
     else:
         subject = "Two runs"
@@ -138,6 +144,14 @@ def judge_repetition(first: Run, plain: Run, seeded: Run, twin: Run | None) -> I
         yield _finding(subject, last or remaining, _unknown_source(first, twin or seeded, last or remaining))
 
 
+def _advice_on_seeding(names: list[str]) -> str:
+    calls = " and ".join(dict.fromkeys(_SEEDING[name] for name in names))
+    advice = f"drawn from without a seed, or before it: call {calls} first."
+    if len(names) == 1:
+        return f"The generator of {names[0]} is {advice}"
+    return f"The generators of {' and '.join(names)} are {advice}"
+
+
 def _finding(subject: str, parting: FeedParting, source: str) -> Finding:
     rank = f" on rank {parting.rank}" if parting.rank else ""
     return Finding(catalogue.SAME_RUN, f"{subject} first differ{rank} in {parting.text}. {source}", cause=source)
@@ -147,7 +161,8 @@ def _other_generators(first: Run, second: Run, parting: FeedParting) -> list[str
     """Return the generators that differ when two runs part, or right after that."""
     names: set[str] = set()
     for position in (parting.position, parting.position + 1):
-        ours, theirs = (run.traces[parting.rank].feed_at(position) for run in (first, second))
+        ours = first.traces[parting.rank].feed_at(position)
+        theirs = second.traces[parting.rank].feed_at(position)
         if ours is not None and theirs is not None:
             states = theirs.random
             names |= {name for name, state in ours.random.items() if states.get(name, state) != state}
@@ -155,6 +170,7 @@ def _other_generators(first: Run, second: Run, parting: FeedParting) -> list[str
 
 
 def _unseeded(first: Run, plain: Run, seeded: Run, parting: FeedParting) -> list[str]:
+    """Return the global generators to blame for a parting, which is none if seeding them does not move it."""
     remaining = find_parting(first, seeded)
     if remaining is not None and remaining[:3] == parting[:3]:
         return []  # Seeding them has changed nothing.
@@ -163,6 +179,7 @@ def _unseeded(first: Run, plain: Run, seeded: Run, parting: FeedParting) -> list
 
 
 def _unknown_source(first: Run, second: Run, parting: FeedParting) -> str:
+    """Return a sentence on what may cause a parting that seeding the global generators has not removed."""
     if names := _other_generators(first, second, parting):
         return f"The state of {' and '.join(names)} differs, so it has no seed, or one from the clock or the system."
     batch = first.traces[parting.rank].feeds[parting.position].batch
@@ -188,6 +205,7 @@ def judge_labels(first: Run, seeded: Run, others: list[Run], *, depends_on_hashi
             if len(pairs) < _ENOUGH_SAMPLES:
                 continue
             changed = [pair for pair in pairs if pair[0] != pair[1]]
+            # The two runs' labels map one to one, and there are few enough for them to be classes.
             is_renumbered = len(set(pairs)) == len(dict(pairs)) == len({pair[1] for pair in pairs}) <= len(pairs) / 2
             is_lasting = other is seeded and by_key is ours.by_row and ours.is_stable
             if changed and (is_renumbered or is_lasting):
@@ -221,9 +239,8 @@ def _relabelled(changed: list[tuple[int, int]], total: int, place: str) -> str:
     example = ""
     if all(abs(label) < 2**16 for label in changed[0]):
         example = f": what is {changed[0][0]} in one is {changed[0][1]} in the other"
-    return f"{place}: {len(changed)} of {total} samples have another label in another process{example}.".removeprefix(
-        ": "
-    )
+    text = f"{len(changed)} of {total} samples have another label in another process{example}."
+    return f"{place}: {text}".removeprefix(": ")
 
 
 def _is_encoded_otherwise(first: Run, second: Run) -> bool:

@@ -15,6 +15,7 @@ _SCHEDULED = ("lr", "momentum", "betas", "weight_decay", "eps")
 
 
 def judge_schedule(trial: RestartTrial, *, has_lost_data: bool = False) -> Iterator[Finding]:
+    """Judge whether a restart's rates, and its optimizers' other settings, go on as in the uninterrupted run."""
     if not trial.is_on_course or not trial.restart.updates:
         return
     text = _rates(trial, trial.restart, only_first=has_lost_data) or _schedulers(trial)
@@ -41,6 +42,10 @@ def other_setting(expected: Updated, seen: Updated) -> str:
 
 
 def _rates(trial: RestartTrial, run: Run, *, only_first: bool) -> str:
+    """Return a sentence on the first update with a wrong setting, or nothing.
+
+    With `only_first`, just the first update of each optimizer is compared.
+    """
     reference = trial.reference
     expected_updates = reference.updates[trial.save.updates :]
     forecasts = trial.seen.forecasts if trial.seen else {}
@@ -54,9 +59,8 @@ def _rates(trial: RestartTrial, run: Run, *, only_first: bool) -> str:
         # A rate that follows a score may rightly be another, once the weights are.
         is_fixed = bool(forecasts.get(seen.optimizer)) or follows_the_step
         is_first = seen.optimizer not in stepped
-        if (is_first or (not only_first and (has_same_weights or is_fixed))) and (
-            wrong := other_setting(expected, seen)
-        ):
+        is_comparable = is_first or (not only_first and (has_same_weights or is_fixed))
+        if is_comparable and (wrong := other_setting(expected, seen)):
             number = trial.save.updates + offset
             return f"Update {number} has {wrong}.{_shifted(reference.updates, number, seen)}"
         stepped.add(seen.optimizer)
@@ -65,6 +69,7 @@ def _rates(trial: RestartTrial, run: Run, *, only_first: bool) -> str:
 
 
 def _shifted(updates: list[Updated], number: int, seen: Updated) -> str:
+    """Return a sentence on where the uninterrupted run has the settings that were seen, if it has."""
     alike = [index for index, other in enumerate(updates) if other.optimizer == seen.optimizer]
     alike = [index for index in alike if not other_setting(updates[index], seen)]
     if not alike:
@@ -94,6 +99,7 @@ def _schedulers(trial: RestartTrial) -> str:
 
 
 def _forecasts(expected: State, seen: State) -> str:
+    """Return a sentence on the first coming rate in which the two states' schedulers differ, or nothing."""
     for optimizer, ours in expected.forecasts.items():
         for steps, (wanted, got) in enumerate(zip(ours, seen.forecasts.get(optimizer, ()), strict=False), 1):
             if not math.isclose(wanted, got, rel_tol=1e-4, abs_tol=1e-4 * max(ours)):
@@ -102,6 +108,7 @@ def _forecasts(expected: State, seen: State) -> str:
 
 
 def judge_progress(trial: RestartTrial) -> Iterator[Finding]:
+    """Judge whether a restart trains on as many further batches as the uninterrupted run."""
     if not trial.is_on_course:
         return
     counter = _other_counter(trial)
@@ -125,6 +132,7 @@ def judge_progress(trial: RestartTrial) -> Iterator[Finding]:
 
 
 def _other_counter(trial: RestartTrial) -> str:
+    """Return a sentence on the loop's counter if a restart has it wrong, or nothing."""
     feed = trial.reference.feed_at(trial.start)
     expected = feed.state.counter if feed and feed.state else None
     seen = trial.seen.counter if trial.seen else None
@@ -139,6 +147,7 @@ def _other_counter(trial: RestartTrial) -> str:
 
 
 def has_counter_of_the_start(first: State | None, seen: State | None) -> bool:
+    """Return whether the loop's counter is back at the value that the job began with."""
     if first is None or seen is None or first.counter is None or seen.counter is None:
         return False
     return first.counter.value == seen.counter.value

@@ -20,6 +20,7 @@ _CHECKS = {
 
 
 def judge_state(trial: RestartTrial) -> Iterator[Finding]:
+    """Judge the tensors, scalers, gradients, modes and frozen parameters with which a restart begins."""
     expected = trial.expected or trial.saved
     seen = trial.seen
     if expected is None or seen is None:
@@ -70,6 +71,7 @@ def _is_kept_apart(name: str, expected: State, seen: State, reference: RankHisto
 
 
 def _tensors(trial: RestartTrial, expected: State, seen: State) -> Iterator[Finding]:
+    """Judge the weights, buffers and optimizers' states. Each model that has lost some gets a finding."""
     lost: dict[Check, list[str]] = {catalogue.WEIGHTS: [], catalogue.BUFFERS: [], catalogue.AFTER_SAVE: []}
     if any(value.role is TensorRole.OPTIMIZER for value in expected.values.values()):
         lost[catalogue.OPTIMIZER] = []
@@ -98,13 +100,16 @@ def _tensors(trial: RestartTrial, expected: State, seen: State) -> Iterator[Find
                 holders = (path for title, path in expected.held_in.items() if f" {title}." in f" {own[0]}")
                 where = "".join(f", in `{path}`," for path in holders)
                 subject = f"{own[0]}{where} did not come back: {detail}."
-                more = (
-                    f" {len(own) - 1} more tensors differ too." if own[2:] else f" Nor did {own[-1]}." * (len(own) - 1)
-                )
+                more = ""
+                if len(own) > 2:
+                    more = f" {len(own) - 1} more tensors differ too."
+                elif len(own) == 2:
+                    more = f" Nor did {own[1]}."
                 yield Finding(check, subject + more, cause=model)
 
 
 def _by_model(names: list[str], expected: State) -> dict[str, list[str]]:
+    """Group tensors' names by the optimizer or the model that they belong to."""
     models: dict[str, list[str]] = {}
     for name in names:
         models.setdefault(expected.values[name].optimizer or name.replace("[", ".").split(".")[0], []).append(name)
@@ -112,6 +117,7 @@ def _by_model(names: list[str], expected: State) -> dict[str, list[str]]:
 
 
 def _what_it_is(name: str, expected: Value, seen: State, reference: RankHistory) -> str:
+    """Return words on what a restart has in place of a tensor, such as an earlier value."""
     value = seen.values.get(name)
     if value is None:
         return "the optimizer has nothing for it"
@@ -135,6 +141,7 @@ def _scalers(expected: State, seen: State) -> Iterator[Finding]:
 
 
 def _flags(trial: RestartTrial) -> Iterator[Finding]:
+    """Judge whether a restart has the same parameters frozen, and the same layers in eval mode."""
     feds = [(pair.expected.fed, pair.seen.fed) for pair in trial.pairs(trial.restart)]
     known = [(expected, seen) for expected, seen in feds if expected is not None and seen is not None]
     if not known:
@@ -151,8 +158,10 @@ def _flags(trial: RestartTrial) -> Iterator[Finding]:
     ):
         names = _lasting(wrong)
         text = ""
-        if names:
-            text = f"{some_of(names)} {'are' if names[1:] else 'is'} {words} {'them' if names[1:] else 'it'}."
+        if len(names) == 1:
+            text = f"{names[0]} is {words} it."
+        elif names:
+            text = f"{some_of(names)} are {words} them."
         yield Finding(check, text, cause=words)
 
 

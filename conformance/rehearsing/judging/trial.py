@@ -19,6 +19,8 @@ class Pair(NamedTuple):
 
 @dataclass(frozen=True)
 class RestartTrial:
+    """A restart and the uninterrupted run, as one rank has seen them."""
+
     rank: int
     save: Save
     """The one from which the restart goes on."""
@@ -36,6 +38,7 @@ class RestartTrial:
 
     @property
     def reference(self) -> RankHistory:
+        """This rank's history in the uninterrupted run."""
         return self.uninterrupted.traces[self.rank]
 
     @property
@@ -56,11 +59,13 @@ class RestartTrial:
 
     @property
     def is_inside_window(self) -> bool:
+        """Whether the restart begins between two feeds of one update."""
         before = self.reference.feed_at(self.start - 1)
         return before is not None and before.updates == self.save.updates
 
     @cached_property
     def saved(self) -> State | None:
+        """This rank's state at the moment of the save."""
         return self.save.states.get(self.rank)
 
     @cached_property
@@ -77,13 +82,16 @@ class RestartTrial:
 
     @property
     def seen(self) -> State | None:
+        """The restart's state at its first feed."""
         feed = self.restart.traces[self.rank].feed_at(0)
         return None if feed is None else feed.state
 
     def pairs(self, run: Run) -> Iterator[Pair]:
         """Yield the complete feeds of a restart that the uninterrupted run has too."""
+        if not self.is_on_course:
+            return
         feeds = zip(self.reference.feeds[self.start :], run.traces[self.rank].feeds, strict=False)
-        for position, (expected, seen) in enumerate(feeds if self.is_on_course else (), self.start):
+        for position, (expected, seen) in enumerate(feeds, self.start):
             if expected.fed is not None and seen.fed is not None:
                 yield Pair(position, expected, seen)
 
@@ -101,7 +109,7 @@ class RestartTrial:
         return {name for name in names if len({state.get(name) for state in states}) > 1}
 
     def other_generators(self, pair: Pair) -> list[str]:
-        """Return those of them that a restart has in another state."""
+        """Return the generators of `drawn_from` that a restart has in another state."""
         expected = pair.expected.random
         return sorted(name for name in self.drawn_from if expected.get(name) != pair.seen.random.get(name))
 
