@@ -9,6 +9,8 @@ _A_RESTART = "a restart that goes on from a checkpoint"
 
 @dataclass(frozen=True)
 class Check:
+    """One thing that has to hold, with the words that a report says about it."""
+
     id: str
     holds: str
     harm: str

@@ -68,6 +68,7 @@ def with_resume_joined(words: list[str]) -> list[str]:
 
 
 def run(options: argparse.Namespace) -> int:
+    """Rehearse the job, write the reports, and return the exit status."""
     launch = launch_of(options, "rehearse")
     job = Job(launch.command, _split(options.resume))
     _refuse_wrong_usage(options, launch)
@@ -195,6 +196,7 @@ def _ending_in_order() -> Iterator[None]:
 
 
 def _write(report: Report, options: argparse.Namespace) -> None:
+    """Write each report that was asked for, even if another cannot be written."""
     problems = []
     for path, render in ((options.json, render_json), (options.html, render_page), (options.junitxml, render_junit)):
         try:

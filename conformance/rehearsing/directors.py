@@ -77,6 +77,7 @@ class Uninterrupted(Director):
         return Order(keep_random=str(self._keepsakes.random(rank, run.traces[rank].fed, moment)), copy_batches=True)
 
     def at_opening(self, run: Run, rank: int) -> Order:
+        """Have the state described and kept where a restart may come to need it, as far as there is room."""
         trace = run.traces[rank]
         index = trace.fed
         saves = run.saves

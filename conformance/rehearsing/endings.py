@@ -20,8 +20,10 @@ def how_it_ended(run: Run) -> str:
         return f"is ended by signal {-run.status} ({signal.strsignal(-run.status)})."
     lines = [line.strip() for line in _STYLE.sub("", run.output).splitlines() if line.strip()]
     errors = [index for index, line in enumerate(lines) if _ERROR.match(line) and "ChildFailedError" not in line]
+    if not lines:
+        return f"exits with status {run.status}."
     if not errors:
-        return f"exits with status {run.status}" + (f": {lines[-1][:_LONGEST]}" if lines else ".")
+        return f"exits with status {run.status}: {lines[-1][:_LONGEST]}"
     frames = [frame for line in lines[: errors[-1]] if (frame := _FRAME.search(line))]
     own = [frame for frame in frames if not _LIBRARY.search(frame["file"])]
     place = f" at {own[-1]['file']}:{own[-1]['line']}" if own else ""

@@ -24,6 +24,8 @@ def paths_in(words: Collection[str]) -> list[str]:
 
 
 class FirstRun:
+    """Starts the job until it starts afresh, hiding more of what earlier runs have left each time."""
+
     def __init__(self, stage: RunStarter, keepsakes: Keepsakes, limit: int, patience: float) -> None:
         self._stage = stage
         self._keepsakes = keepsakes
@@ -32,6 +34,7 @@ class FirstRun:
         self._may_hide = stage.disk.protection is Protection.VIEW
 
     def get(self) -> Run:
+        """Return the uninterrupted run. If hiding does not help, it is one from which nothing was hidden."""
         disk = self._stage.disk
         run = self._try()
         for _ in range(_MOST_TRIES):

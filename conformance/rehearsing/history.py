@@ -97,6 +97,8 @@ class Kill:
 
 @dataclass
 class Run:
+    """One start of the job, from its first line to its end or its kill."""
+
     traces: defaultdict[int, RankHistory] = field(default_factory=lambda: defaultdict(RankHistory))
     writes: dict[int, Save] = field(default_factory=dict)
     """By the number of feeds before them."""
@@ -148,6 +150,7 @@ class Run:
         return saves
 
     def add(self, rank: int, message: Message) -> None:
+        """Take in what a rank has told."""
         trace = self.traces[rank]
         match message:
             case messages.Opening():
@@ -181,6 +184,7 @@ class Run:
                 self.faults.append(message.text)
 
     def _add_write(self, rank: int, message: messages.Saving | messages.Wrote) -> None:
+        """Add a message to the save at this position. The files of one in the background may come feeds later."""
         trace = self.traces[rank]
         save = self.writes.setdefault(trace.fed, Save(trace.fed, len(trace.updates)))
         if isinstance(message, messages.Saving):

@@ -31,6 +31,7 @@ class Killer:
         self._bytes = 0
 
     def consider(self, run: Run, *, is_last_chance: bool = False) -> None:
+        """Add a kill to the run, if enough updates have followed a save that is worth one."""
         saves = run.full_saves
         if not saves or saves[-1].feeds == self._passed or len(run.kills) >= self._most:
             return
@@ -77,6 +78,7 @@ def choose(run: Run, kills: list[Kill]) -> list[Kill]:
 
 
 def _kind(run: Run, save: Save) -> Hashable:
+    """Return what makes saves alike, so that a long run keeps kills only after those of a new kind."""
     epochs = Epochs(run.first)
     return epochs.is_boundary(save.feeds), min(epochs.number_at(save.feeds), 3), _name_length(save)
 

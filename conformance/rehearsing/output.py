@@ -16,6 +16,8 @@ _OUTPUT_LINES = 15
 
 
 def make_report(outcome: RehearsalResult, *, program: str, own_folder: str, required: Collection[str] = ()) -> Report:
+    """Return a report with a result for each check. One that is `required` fails if it had nothing to observe."""
+
     def shortened(text: str) -> str:
         text = text.replace(own_folder, OWN_FOLDER)
         if os.getcwd() == os.sep:
@@ -44,6 +46,7 @@ def make_report(outcome: RehearsalResult, *, program: str, own_folder: str, requ
 
 
 def _result(check: Check, findings: list[Finding], outcome: RehearsalResult) -> Result:
+    """Return a check's result: it fails on any finding with a text, and is unsupported without a finding."""
     first: dict[tuple[bool, str], str] = {}
     for finding in findings:
         if finding.text:
@@ -63,6 +66,7 @@ def _result(check: Check, findings: list[Finding], outcome: RehearsalResult) -> 
 
 
 def summary(report: Report, outcome: RehearsalResult, *, strict: bool) -> str:
+    """Return the text for the terminal: the findings, the obstacles and the verdict."""
     lines = list(finding_lines(report, shows_levels=True))
     for family, reason in outcome.obstacles.items():
         lines += ["", f"UNSUPPORTED {family}/*", *wrapped(reason, "  ")]

@@ -23,6 +23,8 @@ _LEAST_PATIENCE = 60.0
 
 @dataclass
 class RehearsalResult:
+    """All that a rehearsal has found so far."""
+
     trainer: tuple[str, str] = ("no training seen", "")
     findings: list[Finding] = field(default_factory=list)
     obstacles: dict[str, str] = field(default_factory=dict)
@@ -45,6 +47,8 @@ class _Terminated:
 
 
 class Rehearsal:
+    """Runs a job without interruption, repeats it, and then kills and restarts it."""
+
     def __init__(self, stage: RunStarter, shared: Path, limit: int, patience: float) -> None:
         self.outcome = RehearsalResult()
         """It grows with each experiment, so that an interrupted rehearsal has a report too."""
@@ -96,6 +100,7 @@ class Rehearsal:
         outcome.faults = [fault for run in self._stage.runs if run is not seeded for fault in run.faults]
 
     def _note_first(self, first: Run) -> None:
+        """Note what the uninterrupted run shows by itself: its trainer, and why it ended if that was not in order."""
         outcome = self.outcome
         outcome.faults = first.faults
         if first.first.feeds:
@@ -116,6 +121,7 @@ class Rehearsal:
             outcome.stopped = f"The job was cut short after {first.updates} updates."
 
     def _advice(self, run: Run) -> str:
+        """Return a sentence on an option that may help, if the rehearsal's own limits may have made the job fail."""
         disk = self._stage.disk
         if run.has_stalled:
             return " If it may be silent for longer, raise `--timeout`."
@@ -133,6 +139,8 @@ class Rehearsal:
         return ""
 
     def _repeat(self, title: str, first: Run, seeds: Seeds, *, probes: bool = False, is_last: bool = False) -> Run:
+        """Run the job from the start again. If it handles SIGTERM, one such run is ended with that."""
+
         def may_terminate(run: Run) -> bool:
             is_handled = run.first.feeds[-1].opening.handles_sigterm
             return is_handled and self._terminated is None and (is_last or find_parting(first, run) is None)
@@ -146,6 +154,7 @@ class Rehearsal:
         return run
 
     def _resume(self, first: Run, resuming: Resuming, end: Kill | None) -> None:
+        """Restart the job after kills, after SIGTERM and after its end, as far as its saves allow each."""
         terminated = self._terminated
         has_saved_on_signal = terminated is not None and any(
             save.updates >= terminated.at and save.feeds < first.first.fed for save in terminated.kill.saves[-1:]
@@ -203,6 +212,7 @@ def _updates_to_repeat(first: Run) -> int:
 
 
 def _judge_sigterm(terminated: _Terminated, first: Run) -> Finding:
+    """Judge whether a job that handles SIGTERM has stopped, and has not reported success with its work unsaved."""
     run = terminated.run
     opening = f"Sent SIGTERM at update {terminated.at}, the job"
     if run.has_stalled:

@@ -52,6 +52,8 @@ class _Unresumed:
 
 
 class Resuming:
+    """Restarts the job on the files of its kills, and collects what the restarts show."""
+
     def __init__(self, stage: RunStarter, keepsakes: Keepsakes, setting: Setting) -> None:
         self.restarts: list[Run] = []
         """Those that were left to themselves."""
@@ -74,6 +76,7 @@ class Resuming:
         return any(finding.check is catalogue.RESTART and not finding.text for finding in self._findings)
 
     def findings(self) -> list[Finding]:
+        """Return what the restarts have shown, with what can be judged only once all of them are known."""
         findings = list(self._findings)
         series = set(map(series_of, self._loaded))
         for unresumed in self._unresumed:
@@ -88,9 +91,11 @@ class Resuming:
         return findings
 
     def usable(self, kill: Kill) -> bool:
+        """Return whether the files that the restart's arguments name had been written by the time of a kill."""
         return all(self._stage.disk.has(kill.snapshot, name) for name in self._named)
 
     def after_kills(self) -> None:
+        """Restart the job after a few of its kills, and then after the kills of those restarts."""
         kills = [kill for kill in self._reference.kills if self.usable(kill)]
         for kill in choose(self._reference, self._with_distinct_sources(kills))[::-1]:
             self.restart(f"Killed at update {kill.updates}", kill)
@@ -108,6 +113,7 @@ class Resuming:
         return kills[:1] + [later for earlier, later in pairwise(kills) if source(later) != source(earlier)]
 
     def _expected_source(self, kill: Kill) -> Save:
+        """Return the save that a restart should go on from: the latest that its arguments name, or else the latest."""
         for save in reversed(kill.saves):
             if any(map(save.touches, self._named)):
                 return save
@@ -175,6 +181,7 @@ class Resuming:
 
     @property
     def _is_extended(self) -> bool:
+        """Whether the restart's arguments set how long the job trains."""
         return _LENGTH.search(" ".join(word for word in self._stage.resume if "/" not in word)) is not None
 
     def _run(self, title: str, director: Director, kill: Kill, seeds: Seeds | None = None) -> Run:
@@ -194,10 +201,10 @@ class Resuming:
     def _mended(self, trial: RestartTrial, kill: Kill, *, keeps_kill: bool) -> RestartTrial:
         """Return the trial with a second restart that is put right, if the first has left the course."""
         trials = _of_each_rank(trial)
-        has_lost_state = any(finding.text for own in trials for finding in judge_state(own))
-        if not trial.is_on_course or (all(own.has_same_losses for own in trials) and not has_lost_state):
+        has_lost_state = any(finding.text for of_rank in trials for finding in judge_state(of_rank))
+        if not trial.is_on_course or (all(of_rank.has_same_losses for of_rank in trials) and not has_lost_state):
             return trial
-        has_lost_data = any(finding.text for own in trials for finding in judge_data(own))
+        has_lost_data = any(finding.text for of_rank in trials for finding in judge_data(of_rank))
         is_inside_epoch = not Epochs(self._reference.first).is_boundary(trial.start)
         if has_lost_data and is_inside_epoch and self._has_mended and self._has_failed(catalogue.DATA):
             return trial
@@ -230,6 +237,7 @@ class Resuming:
         return [finding for finding in findings if finding.check is not catalogue.HIDDEN_STATE]
 
     def _keep_second_kill(self, trial: RestartTrial, kill: Kill) -> None:
+        """Keep the kill of a sound restart for another restart, with its saves counted from the job's start."""
         run = trial.closest
         start = _of_each_rank(trial)[0].start
         if not run.kills or not have_same_batches(self._reference, run, start):
@@ -251,6 +259,7 @@ class Resuming:
         return Finding(catalogue.RESTART)
 
     def _not_resumed(self, title: str, kill: Kill, run: Run) -> Finding:
+        """Return the finding for a restart that has failed, ended at once, or started afresh."""
         save = kill.saves[-1]
         file = max(save.checkpoints, key=len, default="a checkpoint")
         opening = f"{save.place}: {title}, with {file} saved after {save.updates} updates.".removeprefix(": ")
@@ -268,23 +277,24 @@ def _of_each_rank(trial: RestartTrial) -> list[RestartTrial]:
 
 
 def _judge(trial: RestartTrial, logs: Habits) -> list[Finding]:
+    """Return all that a restart shows, rank by rank."""
     findings = []
-    for own in _of_each_rank(trial):
-        of_data = list(judge_data(own))
+    for of_rank in _of_each_rank(trial):
+        of_data = list(judge_data(of_rank))
         has_lost_data = any(finding.text for finding in of_data)
         found = [
-            *judge_state(own),
+            *judge_state(of_rank),
             *of_data,
-            *judge_random_state(own, has_lost_data=has_lost_data),
-            *judge_schedule(own, has_lost_data=has_lost_data),
-            *judge_progress(own),
-            *judge_hidden_state(own),
-            *checkpoints.judge_best(own),
+            *judge_random_state(of_rank, has_lost_data=has_lost_data),
+            *judge_schedule(of_rank, has_lost_data=has_lost_data),
+            *judge_progress(of_rank),
+            *judge_hidden_state(of_rank),
+            *checkpoints.judge_best(of_rank),
         ]
-        if not own.rank:
-            found += _judge_side_work(own, logs, failed={finding.check for finding in found if finding.text})
+        if not of_rank.rank:
+            found += _judge_side_work(of_rank, logs, failed={finding.check for finding in found if finding.text})
         else:
-            found = [finding.opened_with(f"On rank {own.rank}:") for finding in found]
+            found = [finding.opened_with(f"On rank {of_rank.rank}:") for finding in found]
         findings += found
     return findings
 

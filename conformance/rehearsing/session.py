@@ -39,6 +39,8 @@ class Director:
 
 
 class Supervisor:
+    """Starts one run, takes in its processes' messages, and answers them with the director's orders."""
+
     def __init__(self, director: Director, shared: Path, show_progress: Callable[[Run], None]) -> None:
         self._director = director
         self._shared = shared
@@ -75,6 +77,7 @@ class Supervisor:
         return self._run
 
     def _serve(self, listener: socket.socket, keeper: Keeper) -> None:
+        """Listen until the job ends, the director ends it, or it has been silent for too long."""
         run = self._run
         while True:
             sources: list[Any] = [listener, *self._connections]
@@ -101,6 +104,7 @@ class Supervisor:
                 return
 
     def _receive(self, connection: "Connection[Any, Any]") -> None:
+        """Take one message. A rank that opens a new feed gets no answer until all ranks are waiting."""
         try:
             envelope = Envelope.model_validate_json(connection.recv_bytes())
         except (EOFError, OSError):
@@ -136,6 +140,7 @@ class Supervisor:
         self._waiting = [rank for rank in self._waiting if rank in self._trainers]
 
     def _are_all_waiting(self) -> bool:
+        """Return whether to answer the ranks that wait: all have come, or the others are not going to."""
         if not self._waiting:
             return False
         if len(self._waiting) >= self._world_size:

@@ -48,6 +48,8 @@ class Seeds(NamedTuple):
 
 
 class RunStarter:
+    """Starts each run of a rehearsal, and keeps them all."""
+
     def __init__(self, job: Job, disk: Disk, shared: Path) -> None:
         self.disk = disk
         self.command = [word.replace(OWN_FOLDER, str(disk.own_folder)) for word in job.command]
@@ -74,14 +76,15 @@ class RunStarter:
         return run
 
     def _environment(self, seeds: Seeds) -> dict[str, str]:
+        """Return the variables of a run: its seeds, the agent, and those that keep trackers and the network off."""
         disk = self.disk
         settings = Settings(stall_seconds=86_400, announces=False, companions=[_AGENT])
         environment = environment_of(str(self._shared), settings) | _NO_TRACKERS
         environment[PRELUDE_VARIABLE] = prelude.__file__
         environment[prelude.SEED_VARIABLE] = str(seeds.generators)
-        environment["MLFLOW_TRACKING_URI"] = environment[prelude.MLFLOW_VARIABLE] = (
-            disk.temporary_folder / "mlruns"
-        ).as_uri()
+        mlflow_store = (disk.temporary_folder / "mlruns").as_uri()
+        environment["MLFLOW_TRACKING_URI"] = mlflow_store
+        environment[prelude.MLFLOW_VARIABLE] = mlflow_store
         environment["PYTHONUNBUFFERED"] = "1"
         if "SLURM_JOB_ID" in environment:  # By this name, trainers leave the real job's requeueing alone.
             environment["SLURM_JOB_NAME"] = "interactive"

@@ -17,6 +17,8 @@ from conformance.rehearsing.isolation.view import View
 
 
 class Protection(Enum):
+    """How the user's files are kept from the job."""
+
     VIEW = auto()
     """The job may write anywhere, and all of it goes to layers."""
     FENCE = auto()
@@ -25,6 +27,8 @@ class Protection(Enum):
 
 
 class Disk:
+    """The files that a job has written, apart from the user's."""
+
     def __init__(self, workspace: Path, shared: Path, protection: Protection, *, has_network: bool) -> None:
         self.protection = protection
         self.has_network = has_network

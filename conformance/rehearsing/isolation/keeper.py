@@ -59,6 +59,7 @@ class Keeper:
         return int(answer)
 
     def _keep(self, command: "Connection[Any, Any]") -> None:
+        """Be the keeper's process: run the job, and then kill all that is left of it."""
         self.connection.close()
         os.setsid()  # Ctrl-C is for the command, which then lets go.
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
@@ -71,6 +72,7 @@ class Keeper:
             os._exit(0)
 
     def _run(self, command: "Connection[Any, Any]") -> None:
+        """Start the job, send its status or why it did not start, and return when the command lets go."""
         try:
             log = self._log.open("wb")
             if sys.platform == "linux":

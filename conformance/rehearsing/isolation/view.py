@@ -33,6 +33,8 @@ def layer_name(folder: str) -> str:
 
 @dataclass(frozen=True)
 class View:
+    """Where a view keeps its changes, and what it leaves out."""
+
     layers: Path
     scratch: Path
     """An empty folder on the same file system."""
@@ -70,6 +72,8 @@ class View:
 
 
 class _Builder:
+    """Mounts the view under a new root."""
+
     def __init__(self, view: View, root: str, written: list[str]) -> None:
         self._view = view
         self._root = root
@@ -107,6 +111,7 @@ class _Builder:
                 linux.mount("tmpfs", self._root + _SHARED_MEMORY, "tmpfs")
 
     def _overlay(self, folder: str, layers: Path, scratch: Path | None = None) -> None:
+        """Show a folder with a layer over it, or raise `OSError`."""
         if not os.path.isdir(folder):
             raise NotADirectoryError(folder)
         upper = self._layer(folder, layers)
@@ -162,6 +167,7 @@ class _Builder:
 
 
 def _unshare(namespaces: int) -> None:
+    """Enter new namespaces. Without the right to, enter a user namespace too, as the same user."""
     try:
         linux.call("unshare", namespaces)
     except PermissionError:

@@ -62,6 +62,8 @@ class _Flags:
 
 
 class Agent(Follower):
+    """Tells the command of each feed, update, save and logged value, and carries out its orders."""
+
     def __init__(self, context: Context, sensors: Sensors, folder: Path) -> None:
         super().__init__(context, sensors, folder)
         self._saves = Saves(context, self, str(folder))
@@ -147,6 +149,7 @@ class Agent(Follower):
                 self._set_random(order, self._look())
 
     def on_opening(self, model: nn.Module | None, *, is_again: bool) -> None:
+        """Tell of a feed that begins, wait for the command's order, and carry that out."""
         self._saves.flush()
         self._send_faults()
         self._logs.find_loggers()
@@ -176,6 +179,7 @@ class Agent(Follower):
             os.kill(os.getpid(), signal.SIGTERM)
 
     def on_call(self, model: nn.Module, args: Arguments, kwargs: Keywords) -> None:
+        """Note a model's call: what it evaluates, a copy for the experiments, and how its layers are set."""
         self._called.add(id(model))
         if self.feed is None:
             self._has_evaluated_since_saving |= not model.training
@@ -199,6 +203,7 @@ class Agent(Follower):
                         self._flags.learns[names[id(tensor)]] = tensor.requires_grad
 
     def on_fed(self, feed: OpenFeed, loss: float, roots: list[torch.Tensor]) -> None:
+        """Tell of a feed that has reached its backward pass, after any experiments on its model."""
         targets = targets_of(roots)
         if self._to_probe is not None:
             with self._aside():
@@ -254,6 +259,7 @@ class Agent(Follower):
         self.send(updated)
 
     def _batch(self, feed: OpenFeed, targets: list[torch.Tensor]) -> BatchDigest | None:
+        """Describe a feed's batch: the first that a loader gave, or else the model's input."""
         if feed.batches:
             pulled = feed.batches[0]
             source = pulled.source
@@ -282,6 +288,7 @@ class Agent(Follower):
             return torch.load(path, weights_only=False)
 
     def _counter(self) -> Counter | None:
+        """Return the trainer's step if one is running, or else the counter of the user's own loop."""
         call = self.context.position.call
         counters = None if call is None else call.counters()
         if call is None or counters is None:
@@ -289,6 +296,7 @@ class Agent(Follower):
         return Counter(name="the trainer's step", value=counters[1], remaining=-counters[1], place=call.called_at)
 
     def _look(self) -> Holdings:
+        """Take the inventory anew. A module is in use if it was called in at least half of the feeds."""
         used = {module for module, feeds in self._calls.items() if 2 * feeds >= self._feeds}
         self._holdings = Holdings(self.sensors.models, list(self._stepped.values()), used)
         return self._holdings
@@ -338,6 +346,7 @@ def _ending_without_the_command() -> Iterator[None]:
 
 
 def _depends_on_mode(module: nn.Module) -> bool:
+    """Return whether the module computes something else in eval mode."""
     kind = type(module)
     if not module_of(kind).startswith("torch.nn."):
         code = code_of(getattr(kind, "forward", None))

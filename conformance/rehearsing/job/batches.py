@@ -21,6 +21,8 @@ _MOST_COPIES = 64
 
 
 class Batches:
+    """Stands between the job and its loaders, to copy batches or to replace them."""
+
     def __init__(self, pulls: Pulls, load: Callable[[str], Any]) -> None:
         self.is_copying = False
         self.replacements: dict[int, str] = {}

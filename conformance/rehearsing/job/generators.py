@@ -15,6 +15,8 @@ from conformance.watching.startup.imports import PRELUDE_MODULE
 
 
 class Generators:
+    """A process's random generators, by name."""
+
     def __init__(self, own: Mapping[str, Any]) -> None:
         """Take the global generators, and the program's `own` by their names."""
         self._generators = {"torch": torch.default_generator, "random": random, "numpy": np.random}
@@ -35,6 +37,7 @@ class Generators:
         }
 
     def keep(self, path: Path) -> None:
+        """Write their states to a file, for `restore`."""
         states = {name: _state_of(generator) for name, generator in self._generators.items()}
         plain = {name: state.numpy() if isinstance(state, torch.Tensor) else state for name, state in states.items()}
         path.write_bytes(pickle.dumps(plain))

@@ -34,6 +34,8 @@ class HeldTensor(NamedTuple):
 
 
 class Holdings:
+    """The tensors, optimizers and generators that the job has at one moment, each under its name."""
+
     def __init__(self, models: Models, stepped: Sequence[Optimizer], used: Collection[int]) -> None:
         """Look now. `stepped` has the optimizers that have stepped, and `used` the ids of the modules in training."""
         self._inventory = inventory = take_inventory()
@@ -67,6 +69,7 @@ class Holdings:
         return combine(map(summarize, self.trained())).digest
 
     def _add_model(self, path: str, model: nn.Module, used: Collection[int], *, has_optimizer: bool) -> None:
+        """Name a model's layers and tensors. A trained model goes by its class, and another by its variable."""
         if id(model) in self.names:
             return
         members = list(modules_of(model))
@@ -123,6 +126,7 @@ class Holdings:
                     self._add(f"{path}[{key!r}]", HeldTensor(tensor, TensorRole.WEIGHT))
 
     def describe(self, counter: Counter | None, *, forecast: bool = False) -> State:
+        """Return the state as digests. With `forecast`, it has the rates that the schedulers will set too."""
         values = dict(self._variables())
         size = 0
         for name, held in self.tensors.items():
@@ -207,6 +211,7 @@ class Holdings:
         return rates
 
     def keep(self, path: Path) -> None:
+        """Write the tensors, flags, optimizers' states and scalers to a file, for `restore`."""
         kept = {
             "tensors": {name: local_part(held.tensor).detach() for name, held in self.tensors.items()},
             "learns": {name: held.tensor.requires_grad for name, held in self.tensors.items()},

@@ -58,6 +58,7 @@ class Inventory:
 
 
 def take_inventory() -> Inventory:
+    """Walk breadth first from the program's variables, and list what training may depend on."""
     inventory = Inventory()
     waiting = deque(_roots())
     seen: dict[int, Any] = {}
@@ -126,6 +127,7 @@ def _variables(frame: FrameType) -> list[tuple[str, Any]]:
 
 
 def _file(found: FoundObject, inventory: Inventory) -> None:
+    """List an object in the part of the inventory for its kind, if there is one."""
     path = found.path
     value = found.value
     if is_a(value, nn.Module):
@@ -149,6 +151,7 @@ def _file(found: FoundObject, inventory: Inventory) -> None:
 
 
 def _items(value: Any, most: int) -> list[tuple[Any, Any]] | None:
+    """Return a container's first items with their keys, without running the user's code. `None` is no container."""
     if is_a(value, dict):
         return [(key, item) for key, item in islice(dict.items(value), most) if is_one_of(type(key), str, int)]
     for kind in (list, tuple, deque):
@@ -158,6 +161,7 @@ def _items(value: Any, most: int) -> list[tuple[Any, Any]] | None:
 
 
 def _inside(found: FoundObject) -> list[FoundObject]:
+    """Return the objects that this one leads to."""
     path, value, depth, is_own = found
     if (items := _items(value, _MOST_ITEMS)) is not None:
         return [FoundObject(f"{path}[{key!r}]", item, depth + 1, is_own) for key, item in items]

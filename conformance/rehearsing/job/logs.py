@@ -48,6 +48,8 @@ _METHODS: dict[str, tuple[str, str, _Reader]] = {
 
 
 class Logs:
+    """Wraps the methods that log, and sends their numbers to the command."""
+
     def __init__(self, context: Context, send: Callable[[Logged], None]) -> None:
         self._context = context
         self._send = send

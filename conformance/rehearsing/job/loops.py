@@ -42,6 +42,7 @@ def _outermost_loop(frame: FrameType) -> _Loop | None:
 
 
 def _counter_of(loop: _Loop, frame: FrameType) -> Counter | None:
+    """Return the first of the loop's variables whose value and bound are both known."""
     has_exit = any(isinstance(node, ast.Break | ast.Return) for node in ast.walk(loop))
     for variable, bound in _limits(loop):
         value = _evaluate(variable, frame)
@@ -88,6 +89,7 @@ def _limits(loop: _Loop) -> Iterator[tuple[ast.expr, ast.expr]]:
 
 
 def _evaluate(expression: ast.expr, frame: FrameType) -> int | None:
+    """Return an expression's value in the frame, if it has no call in it and gives an `int`."""
     source = ast.parse(ast.unparse(expression), mode="eval")
     if not all(isinstance(node, _HARMLESS) for node in ast.walk(source.body)):
         return None

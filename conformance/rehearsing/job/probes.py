@@ -69,6 +69,7 @@ def _random_states() -> list[torch.Tensor]:
 
 
 def _evaluation(replay: ForwardReplay) -> Iterator[Probed]:
+    """Find out whether the module gives one output for one batch in eval mode, and if not, what draws the numbers."""
     first = replay.run(seed=1)
     is_random = any(any(map(replay.differs, first.outputs, replay.run(seed=seed).outputs)) for seed in (2, 3, 4))
     draws = _Draws()
@@ -84,6 +85,7 @@ def _evaluation(replay: ForwardReplay) -> Iterator[Probed]:
 
 
 def _samples(replay: ForwardReplay, batches: list[Pulled], targets: list[torch.Tensor]) -> Iterator[Probed]:
+    """Find out whether a sample's output depends on the others in its batch."""
     main = _main_input(replay)
     if main.dim() == 0 or _is_graph(replay, len(main)):
         return
@@ -155,15 +157,19 @@ def _reordering(main: torch.Tensor, dimension: int, order: list[int]) -> Change:
 
 
 def _main_input(replay: ForwardReplay) -> torch.Tensor:
+    """Return the largest of the call's tensors that is no mask."""
     return max((tensor for tensor in replay.call.inputs if not _is_mask(tensor)), key=torch.numel)
 
 
 def _is_mask(tensor: torch.Tensor) -> bool:
+    """Return whether a tensor is boolean, or square and triangular."""
     is_square = tensor.dim() >= 2 and tensor.shape[-1] == tensor.shape[-2] > 1 and tensor.layout is torch.strided
     return tensor.dtype == torch.bool or (is_square and not (tensor.tril(-1).any() and tensor.triu(1).any()))
 
 
 def _sample(kept: int, size: int) -> Selection:
+    """Return the selection of one sample's part of an output, for a batch of `size`."""
+
     def select(output: torch.Tensor) -> list[torch.Tensor]:
         if output.dim() == 0 or (output.shape == (size, size) and not output.is_floating_point()):
             return []
@@ -213,6 +219,7 @@ class _Task(NamedTuple):
 
 
 def _next_token_task(replay: ForwardReplay, targets: list[torch.Tensor]) -> _Task | None:
+    """Return the model's task, if its targets are its inputs one position on."""
     inputs = replay.call.inputs
     # A decoder's input comes after an encoder's, and only labels have negative numbers.
     for tokens in [tensor for tensor in reversed(inputs) if tensor.is_floating_point() or not (tensor < 0).any()]:
@@ -252,6 +259,7 @@ def _by_time(tensor: torch.Tensor, time: int) -> torch.Tensor:
 
 
 def _causality(replay: ForwardReplay, targets: list[torch.Tensor]) -> Iterator[Probed]:
+    """Find out whether a model that predicts the next token gives other outputs when later tokens change."""
     task = _next_token_task(replay, targets)
     if task is None:
         return
@@ -276,6 +284,8 @@ def _causality(replay: ForwardReplay, targets: list[torch.Tensor]) -> Iterator[P
 
 
 def _replacing_from(cut: int, tokens: torch.Tensor, time: int) -> Change:
+    """Return the change that puts other tokens at the positions from `cut` on."""
+
     def change(tensor: torch.Tensor) -> torch.Tensor:
         changed = tensor.clone()
         if tensor.shape == tokens.shape and tensor.dtype == tokens.dtype and torch.equal(tensor, tokens):

@@ -19,6 +19,8 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 @dataclass(frozen=True)
 class ModelCall:
+    """A real call of a module, with copies of its arguments."""
+
     model: nn.Module
     args: Arguments
     kwargs: Keywords
@@ -51,6 +53,8 @@ class ReplayResult(NamedTuple):
 
 
 class ForwardReplay:
+    """Makes one call again and again on a copy of its module, so that the job's own stays as it is."""
+
     def __init__(self, call: ModelCall) -> None:
         self.call = call
         self.name = class_name(call.model)

@@ -33,6 +33,8 @@ _FLUSHES_WAITED = 8
 
 
 class Reporter(Protocol):
+    """What `Saves` needs of the agent."""
+
     is_aside: bool
 
     def send(self, message: Message) -> None: ...
@@ -49,6 +51,8 @@ class Reporter(Protocol):
 
 
 class Saves:
+    """Tells the command when trained weights are saved, which files that wrote, and which checkpoints are read."""
+
     def __init__(self, context: Context, job: Reporter, shared_folder: str) -> None:
         self._context = context
         self._job = job
@@ -123,6 +127,7 @@ class Saves:
             self._pickled_values = 0
 
     def _audit(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Take note of a file or a folder that Python opens, renames, links or lists."""
         if event not in _EVENTS or self._is_looking or self._is_off():
             return
         try:
@@ -140,6 +145,7 @@ class Saves:
             self._context.guard.fault()
 
     def _is_off(self) -> bool:
+        """Return whether what happens now is not the job's training: the agent's own work, or a loader worker's."""
         is_aside = self._job.is_aside and self._context.guard.is_watched_thread()
         return is_aside or self._context.guard.thread is None or torch.utils.data.get_worker_info() is not None
 
@@ -231,6 +237,7 @@ class Saves:
             self._announce()
 
     def _announce(self) -> None:
+        """Tell the command that weights are being saved, once between two feeds."""
         if self._is_off() or not self._job.trained():
             return
         self._job.note_saving()
