@@ -1,7 +1,13 @@
 """The trainer's own collectives.
 
-They run on the host, in a process group of their own, so they never wait for a device or pair up with a user's. Each
-is a meeting that names its occasion: ranks that have gone different ways get an error, not each other's data.
+They run on the host, in a process group of their own, so they never wait for a device or pair up with a user's.
+
+Each is a *meeting*: every rank sends a few numbers to all the others, and waits for theirs. One of the numbers stands
+for the *occasion*, the words with which the caller says what the meeting is for. The others count what the rank has
+done since the previous meeting. So ranks that have gone different ways get an error, and not each other's data.
+
+A *unit* is a sharded layer. A rank that needs one whole asks at a meeting, and the others *lend* their parts of it from
+whichever meeting they are waiting at.
 """
 
 from __future__ import annotations
@@ -44,15 +50,38 @@ _OTHER_LAYERS = (
 _NO_UNIT = -1
 
 
+class _Statement(NamedTuple):
+    """What one rank says at a meeting. The counts are since the previous meeting."""
+
+    occasion: int
+    """A checksum of its words."""
+    exchanges: int
+    """The backward passes that have exchanged gradients."""
+    collectives: int
+    """Those that it has begun in the program's own groups."""
+    gathers: int
+    """A checksum of the order in which it has gathered sharded layers."""
+    number: int
+    """What the caller wants the other ranks to know."""
+    unit: int
+    """The sharded layer that it asks for, or `_NO_UNIT`."""
+
+
 class _Answers(NamedTuple):
+    """What one round of a meeting has brought."""
+
     numbers: list[int]
+    """Each rank's `_Statement.number`."""
     wanted: int
     """The sharded layer that all ranks are to gather now for one that has asked, or `_NO_UNIT`."""
 
 
 class HostGroup:
+    """All ranks of the job, as a group that holds meetings and passes on a failure."""
+
     def __init__(self, store: dist.Store, timeout: timedelta, *, owns_default_group: bool) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self.failed = False
         """From then on, nothing here communicates."""
         self.agreed_exit: BaseException | None = None
@@ -67,12 +96,16 @@ class HostGroup:
         self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
         self._aborting = threading.Lock()
         self._exchanges = 0
+        """How many backward passes have exchanged gradients since the latest meeting."""
         self._gathers = 0
         """A checksum of the order in which sharded layers have been gathered since the latest meeting."""
         self._lend: Callable[[int], None] | None = None
         self._hangs_up = False
         self._latest = (0, self._collectives())
-        """How many meetings this rank has come to, and its collectives up to the latest."""
+        """How many meetings this rank has come to, and its collectives up to the latest.
+
+        They are one value because the watch's thread reads them, and must not find one changed without the other.
+        """
         self.watch = watch.Watch(store, self.rank, self.size, self._position, self._interrupt)
         self.mail = Mail(store, timeout, lambda: self.failed or self.watch.failure is not None)
 
@@ -91,7 +124,8 @@ class HostGroup:
     @contextmanager
     def timed_by(self, profiler: Profiler) -> Iterator[None]:
         """In this block, waiting for the other ranks has a row in the profile."""
-        outer, self._profiler = self._profiler, profiler
+        outer = self._profiler
+        self._profiler = profiler
         try:
             yield
         finally:
@@ -108,7 +142,8 @@ class HostGroup:
     @contextmanager
     def lending(self, lend: Callable[[int], None]) -> Iterator[None]:
         """In this block, `lend` takes part in the gathers that other ranks ask for, while this one is at a meeting."""
-        outer, self._lend = self._lend, lend
+        outer = self._lend
+        self._lend = lend
         try:
             yield
         finally:
@@ -120,7 +155,10 @@ class HostGroup:
         self._guarded(occasion, lambda: self._meet(occasion, 0, unit))
 
     def hang_up_on_failure(self) -> None:
-        """Sharded tensors keep their process groups alive, so destroying those would free no rank that waits in one."""
+        """Have a failure close this rank's sockets.
+
+        Sharded tensors keep their process groups alive, so destroying those would free no rank that waits in one.
+        """
         self._hangs_up = True
 
     @contextmanager
@@ -148,7 +186,7 @@ class HostGroup:
         return self._guarded(occasion, lambda: self._meet(occasion, number))
 
     def gather(self, occasion: str, value: _Value) -> list[_Value]:
-        """Every rank's `value`, by way of pickle."""
+        """Return every rank's `value`. They travel by way of pickle."""
         found: list[Any] = [None] * self.size
         self._then(occasion, lambda: dist.all_gather_object(found, value, self._group))
         return found
@@ -160,6 +198,7 @@ class HostGroup:
         return found or []
 
     def broadcast(self, occasion: str, value: _Value, source: int = 0) -> _Value:
+        """Return the `value` of the rank `source`."""
         box = [value]
         self._then(occasion, lambda: dist.broadcast_object_list(box, source, self._group))
         return box[0]
@@ -191,7 +230,10 @@ class HostGroup:
         self.close()
 
     def close(self) -> None:
-        """A group's sockets close with the last reference to it, which frees any rank that waits on them."""
+        """Leave the group, and stop the watch.
+
+        A group's sockets close with the last reference to it, which frees any rank that waits on them.
+        """
         self._release()
         if self.is_open():
             dist.destroy_process_group(None if self._owns_default_group else self._group)
@@ -199,63 +241,87 @@ class HostGroup:
         self.watch.stop()  # Last, since any of those steps can get stuck.
 
     def _release(self) -> None:
-        """While the group is registered. If DDP held the last reference, it would wait for gloo under the GIL."""
+        """Have the wrapper of the module let go of its process group.
+
+        That has to happen while the group is registered. If DDP held the last reference, it would wait for gloo under
+        the GIL.
+        """
         if self._before_closing is not None:
             self._before_closing()
 
     def _interrupt(self) -> None:
-        """Another rank has failed, and this one may be waiting for a device that waits for that rank."""
+        """Abort the collectives on the device. The watch's thread calls this.
+
+        Another rank has failed, and this one may be waiting for a device that waits for that rank.
+        """
         with self._aborting:
             if not self.failed:
                 process_groups.abort_collectives()
 
     def _then(self, occasion: str, exchange: Callable[[], Any]) -> None:
+        """Meet, and so make sure that all ranks are here for the same exchange, before running it."""
         self.meet(occasion)
         self._guarded(occasion, exchange)
 
     def _guarded(self, occasion: str, work: Callable[[], _Value]) -> _Value:
+        """Run a collective, unless the job is over. An error in it is the whole job's failure."""
         if self.failed or not self.is_open():
             raise RuntimeError(f"There is no collective for {occasion}: the job has failed, or its group is closed.")
         with self.watched(), torch.inference_mode(False):  # Gloo's threads could not write to tensors made in it.
             return work()
 
     def _meet(self, occasion: str, number: int, unit: int = _NO_UNIT) -> list[int]:
+        """Hold rounds of a meeting until no other rank's request for a sharded layer stands before this rank's own."""
         while (answers := self._compare(occasion, number, unit)).wanted != unit:
             assert self._lend is not None
             self._lend(answers.wanted)
         return answers.numbers
 
     def _compare(self, occasion: str, number: int, unit: int) -> _Answers:
-        (meetings, before), now = self._latest, self._collectives()
-        position = (meetings, now.total - before.total)
-        # A rank that is alone in a collective on the host never gets here. One that has only queued it does.
-        begun = position[1] if self.uneven else now.on_device - before.on_device
-        name = zlib.crc32(occasion.encode(errors="replace"))
-        own = torch.tensor([name, self._exchanges, begun, self._gathers, number, unit], device="cpu")
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        self._latest = (meetings + 1, now)
-        self._exchanges = self._gathers = 0
-        self._profiler.timed(WAITING_ROW, self._wait)(self._group.allgather([parts], [own]), occasion, position)
-        columns = zip(*(part.tolist() for part in parts), strict=True)
-        occasions, exchanges, collectives, gathers, numbers, units = columns
-        wanted = min(set(units) - {_NO_UNIT}, default=_NO_UNIT)
-        if len(set(occasions)) > 1 and wanted == _NO_UNIT:
-            names: list[Any] = [None] * self.size
-            dist.all_gather_object(names, (occasion, self.uneven), self._group)
-            other = next(rank for rank, code in enumerate(occasions) if code != occasions[0])
-            raise MisconfigurationException(
-                f"Rank 0 has come to {names[0][0]}, but rank {other} to {names[other][0]}. "
-                + (_UNEVEN if any(uneven for _, uneven in names) else _SAME_ON_ALL)
-                + (f" {_UNUSED}" if len(set(exchanges)) > 1 else "")
-            )
-        for counts in (exchanges, collectives):
+        """Hold one round of a meeting, and raise if the ranks have gone different ways."""
+        statements = self._exchange_statements(occasion, number, unit)
+        # If ranks ask for different layers, all serve the lowest first. The others ask again in the next round.
+        wanted = min({said.unit for said in statements} - {_NO_UNIT}, default=_NO_UNIT)
+        # A rank that asks for a layer is on its way to the others' occasion, so it may name another.
+        if wanted == _NO_UNIT and len({said.occasion for said in statements}) > 1:
+            raise self._at_different_occasions(statements, occasion)
+        for counts in ([said.exchanges for said in statements], [said.collectives for said in statements]):
             if len(set(counts)) > 1:
                 raise self._left_alone(counts.index(max(counts)), occasion)
-        if len(set(gathers)) > 1:
+        if len({said.gathers for said in statements}) > 1:
             raise MisconfigurationException(f"On their way to {occasion}, the ranks have {_OTHER_LAYERS}")
-        return _Answers(list(numbers), wanted)
+        return _Answers([said.number for said in statements], wanted)
+
+    def _exchange_statements(self, occasion: str, number: int, unit: int) -> list[_Statement]:
+        """Send this rank's statement, start its counts afresh, and return every rank's statement."""
+        meetings, before = self._latest
+        now = self._collectives()
+        all_begun = now.total - before.total
+        # A rank that is alone in a collective on the host never gets here. One that has only queued it does.
+        begun = all_begun if self.uneven else now.on_device - before.on_device
+        checksum = zlib.crc32(occasion.encode(errors="replace"))
+        own = torch.tensor(_Statement(checksum, self._exchanges, begun, self._gathers, number, unit), device="cpu")
+        received = [torch.empty_like(own) for _ in range(self.size)]
+        self._latest = (meetings + 1, now)
+        self._exchanges = 0
+        self._gathers = 0
+        wait = self._profiler.timed(WAITING_ROW, self._wait)
+        wait(self._group.allgather([received], [own]), occasion, (meetings, all_begun))
+        return [_Statement(*numbers.tolist()) for numbers in received]
+
+    def _at_different_occasions(self, statements: list[_Statement], occasion: str) -> MisconfigurationException:
+        """Return the error that says where two ranks are. All ranks call this, to exchange their occasions' words."""
+        places: list[Any] = [None] * self.size
+        dist.all_gather_object(places, (occasion, self.uneven), self._group)
+        words = [place for place, _ in places]
+        other = next(rank for rank, said in enumerate(statements) if said.occasion != statements[0].occasion)
+        advice = _UNEVEN if any(is_uneven for _, is_uneven in places) else _SAME_ON_ALL
+        if len({said.exchanges for said in statements}) > 1:
+            advice += f" {_UNUSED}"
+        return MisconfigurationException(f"Rank 0 has come to {words[0]}, but rank {other} to {words[other]}. {advice}")
 
     def _wait(self, work: Any, occasion: str, position: watch.Position) -> None:
+        """Wait for the other ranks' statements, and raise if one of them has failed or can no longer come."""
         suspect = None
         while True:
             with suppress(RuntimeError):
@@ -265,11 +331,14 @@ class HostGroup:
                 return
             if self.watch.failure is not None:
                 raise RuntimeError("Another rank has failed.")
-            earlier, suspect = suspect, self.watch.rank_ahead_of(position)
+            earlier = suspect
+            suspect = self.watch.rank_ahead_of(position)
+            # Only a rank that is found there twice in a row is taken to be stuck.
             if suspect is not None and suspect == earlier:
                 raise self._left_alone(suspect, occasion)
 
     def _left_alone(self, rank: int, occasion: str) -> MisconfigurationException:
+        """Return the error for a rank that is in a collective which no other rank will join."""
         return MisconfigurationException(
             f"Rank {rank} has begun a collective that the others passed on their way to {occasion}. "
             + (_UNEVEN if self.uneven else f"{_SAME_ON_ALL} {_UNUSED}")
@@ -280,5 +349,5 @@ class HostGroup:
         return meetings, self._collectives().total - before.total
 
     def _collectives(self) -> process_groups.Collectives:
-        """Those in the program's groups of all ranks."""
+        """Count the collectives that this rank has begun in the program's groups of all ranks."""
         return process_groups.count_collectives(self.size, but_for=self._group)
