@@ -28,6 +28,7 @@ class RankGradients(TypedDict):
 
 
 def pack(parameters: list[Tensor], units: Units) -> RankGradients:
+    """Return this rank's gradients of the parameters, exchanged or not, as plain tensors."""
     pending: list[Packed | None] = []
     for parameter in parameters:
         gradient = units.pending_gradient(parameter) if parameter in units else None
@@ -41,12 +42,14 @@ def pack(parameters: list[Tensor], units: Units) -> RankGradients:
 
 
 def fits(saved: RankGradients, parameters: list[Tensor], units: Units) -> bool:
+    """Whether the gradients were saved with the layout that the parameters have now."""
     if saved["shapes"] != _shapes(parameters):
         return False
     return all(own in units or pending is None for own, pending in zip(parameters, saved["pending"], strict=True))
 
 
 def unpack(saved: RankGradients, parameters: list[Tensor], units: Units) -> None:
+    """Put back what `pack` has returned."""
     if saved["owing"]:
         units.prepare_for_pending()
         units.expect_exchange(saved["owing"])
@@ -95,7 +98,8 @@ def _unpacked(packed: Packed, parameter: Any) -> Tensor:
         local_part(gradient).copy_(values)
         return gradient
     placements = _placements(parameter, packed["is_term"])
-    shape, stride = parameter.shape, parameter.stride()
+    shape = parameter.shape
+    stride = parameter.stride()
     return DTensor.from_local(values, parameter.device_mesh, placements, shape=shape, stride=stride)
 
 

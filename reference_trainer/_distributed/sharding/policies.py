@@ -29,6 +29,7 @@ class Plan:
     """Those of which every rank keeps a copy."""
 
     def shard(self, layer: nn.Module, leave_out: Iterable[nn.Parameter] = (), **options: Any) -> nn.Module:
+        """Make the layer a unit, less the parameters that are to stay whole. `options` are for `fully_shard`."""
         offload = CPUOffloadPolicy(pin_memory=self.mesh.device_type == "cuda") if self.offloads else OffloadPolicy()
         options = {"mesh": self.mesh, "mp_policy": self.dtypes, "offload_policy": offload, **options}
         scalars = {parameter for parameter in layer.parameters() if not parameter.dim()}  # FSDP cannot split one.

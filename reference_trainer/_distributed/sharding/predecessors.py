@@ -17,11 +17,13 @@ class _Predecessor(NamedTuple):
 
 
 class Predecessors:
+    """The parameters that a module had before it was sharded."""
+
     def __init__(self) -> None:
         self._by_place: dict[tuple[nn.Module, str], _Predecessor] = {}
 
     def note(self, module: nn.Module) -> None:
-        """Call this before anything shards the module."""
+        """Remember the module's parameters. Call this before anything shards it."""
         for prefix, layer in module.named_modules():
             for name, parameter in layer.named_parameters(recurse=False):
                 if type(parameter) is nn.Parameter:
@@ -29,17 +31,22 @@ class Predecessors:
                     self._by_place.setdefault((layer, name), noted)
 
     def pass_attributes_on(self) -> None:
-        """Models mark parameters with these, for instance to keep them from weight decay."""
+        """Copy the old parameters' attributes to the new ones.
+
+        Models mark parameters with these, for instance to keep them from weight decay.
+        """
         for (layer, name), predecessor in self._by_place.items():
             successor = getattr(layer, name, None) if predecessor.attributes else None
             if isinstance(successor, Tensor):
                 vars(successor).update(predecessor.attributes | vars(successor))
 
     def refuse_in(self, optimizers: Iterable[Optimizer], module: nn.Module) -> None:
-        """An optimizer that has one of them would train nothing, without a sign."""
+        """Raise if an optimizer has one of the old parameters. It would train nothing, without a sign."""
         groups = (group for optimizer in optimizers for group in optimizer.param_groups)
         outside = {parameter for group in groups for parameter in group["params"]} - set(module.parameters())
-        for predecessor in self._by_place.values() if outside else ():
+        if not outside:
+            return
+        for predecessor in self._by_place.values():
             if predecessor.parameter() in outside:
                 raise MisconfigurationException(
                     f"An optimizer has `{predecessor.name}` as it was before the module was sharded, and the module "

@@ -43,7 +43,7 @@ def copied(tensors: Iterable[Tensor], peers: range) -> list[Tensor]:
 
 
 def average_gradients(parameters: list[Tensor], data_group: Any) -> None:
-    """A rank that has no gradient for one of them counts as zeros."""
+    """Average the parameters' gradients over the group. A rank that has no gradient for one counts as zeros."""
     pending = []
     for parameter in parameters:
         if parameter.grad is None:

@@ -94,7 +94,9 @@ class _IndexWriter(FileSystemWriter):
 
 
 class ShardedSave:
-    """All ranks make one together. `write` then needs no collective, so it can run on another thread.
+    """One save of a checkpoint as a folder of shards.
+
+    All ranks make one together. `write` then needs no collective, so it can run on another thread.
 
     With `copies`, it keeps nothing that training goes on to change.
     """
@@ -115,7 +117,8 @@ class ShardedSave:
 
     def write(self) -> None:
         """Write this rank's files. The first rank then waits for the others', and makes them the checkpoint."""
-        group, subject = self._group, self._orders.subject
+        group = self._group
+        subject = self._orders.subject
         if group.rank:
             try:
                 with group.mail.working(group.rank):
@@ -175,6 +178,7 @@ class ShardedSave:
             raise OSError(f"Could not save rank {self._group.rank}'s part of {self._path} ({cause})") from error
 
     def _receipt_of(self, rank: int) -> _Receipt:
+        """Wait for word that the rank has written its files."""
         try:
             answer = self._group.mail.collect(self._orders.subject, rank)
         except (TimeoutError, RuntimeError) as error:
@@ -184,6 +188,8 @@ class ShardedSave:
         return answer
 
     def _commit(self, receipts: list[_Receipt]) -> None:
+        """Write the indexes of what all ranks have written, and put the checkpoint in its place."""
+
         def write_torchs_index(folder: Path) -> _Receipt:
             _IndexWriter(folder).finish(self._metadata, [receipt.results for receipt in receipts])
             size = (folder / TORCHS_INDEX).stat().st_size
@@ -229,6 +235,7 @@ def _take_apart(checkpoint: dict[str, Any]) -> tuple[dict[str, Any], dict[str, T
 
 
 def _found_in(state: dict[str, Any], is_wanted: Callable[[Any], bool]) -> dict[Place, Any]:
+    """Return the wanted values anywhere in the state, by their places."""
     found = {}
 
     def note(value: Any, place: Place) -> Any:
@@ -250,6 +257,7 @@ def _require_same_places(state: dict[str, Any], group: HostGroup) -> None:
 
 
 def _extent(path: Path, start: int, length: int) -> Extent:
+    """Describe a stretch of a file, with its checksum."""
     with path.open("rb") as file:
         file.seek(start)
         return Extent(path.name, start, length, zlib.crc32(file.read(length)))

@@ -26,6 +26,7 @@ def agreeing_on_overflows(scaler: Any, device: torch.device) -> Iterator[None]:
 
 
 def _unscale(unscale: Callable[..., Overflows], device: torch.device, optimizer: Any, *arguments: Any) -> Overflows:
+    """Run the scaler's own `unscale` on this rank's parts of the gradients, and agree on an overflow."""
     stand_ins = []
     for parameter in (parameter for group in optimizer.param_groups for parameter in group["params"]):
         if parameter.grad is not None:

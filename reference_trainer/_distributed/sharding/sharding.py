@@ -34,7 +34,10 @@ _GRADIENTS = "a checkpoint's gradients"
 
 
 class Sharding(Parallelism):
-    """`lay_out` makes the mesh once the ranks have met, and returns the `data_group`."""
+    """Gives each rank a part of the module's weights, and gathers them for the steps that use them.
+
+    `lay_out` makes the mesh once the ranks have met, and returns the `data_group`.
+    """
 
     allows_inference_mode = False  # FSDP keeps the tensors of its first gather, and later writes to them.
     _group: HostGroup
@@ -105,10 +108,11 @@ class Sharding(Parallelism):
             self._cleanup.enter_context(batch_norm.synchronized(self.module))
         if scaler is not None:
             self._cleanup.enter_context(agreeing_on_overflows(scaler, self._device))
-        for metric in metric_objects(self.module).values() if self.peers > 1 else ():
-            if metric.process_group is None:  # Over all ranks, it would count each sample once for every peer.
-                metric.process_group = self.data_group
-                self._cleanup.callback(setattr, metric, "process_group", None)
+        if self.peers > 1:
+            for metric in metric_objects(self.module).values():
+                if metric.process_group is None:  # Over all ranks, it would count each sample once for every peer.
+                    metric.process_group = self.data_group
+                    self._cleanup.callback(setattr, metric, "process_group", None)
 
     def cast(self, inputs: Any) -> Any:
         """Return a step's arguments in the dtype that the gathered parameters have."""
@@ -186,7 +190,9 @@ class Sharding(Parallelism):
         return {"gradients": [], SHARDED_GRADIENTS: OfEachRank(gradients.pack(parameters, self._units))}
 
     def load_gradient_state(self, parameters: list[Tensor], saved: State) -> bool:
-        group, units, is_automatic = self._group, self._units, self.module.automatic_optimization
+        group = self._group
+        units = self._units
+        is_automatic = self.module.automatic_optimization
         by_rank = saved.get(SHARDED_GRADIENTS, [])
         is_alike = len(by_rank) == group.size and gradients.fits(by_rank[group.rank], parameters, units)
         wholes = whole_gradients(saved, parameters, group.rank, group.size)
@@ -209,7 +215,10 @@ class Sharding(Parallelism):
         return self._group.size > self.peers
 
     def _inside_root(self, step: Callable[[], Any]) -> Any:
-        """A step may use any parameter of the outermost unit, without a call of that unit's `forward`."""
+        """Run a step with the outermost unit gathered.
+
+        A step may use any parameter of the outermost unit, without a call of that unit's `forward`.
+        """
         if self._root is not None:
             return self._root.run(step)
         if not issubclass(type(self.module), FSDPModule):
@@ -223,11 +232,17 @@ class Sharding(Parallelism):
             del attributes["_sharded_step"]
 
     def _clears_gradients_itself(self) -> bool:
-        """Such a hook runs between the step and its backward pass, and has to find the parameters that have them."""
+        """Whether the user has a hook for zeroing gradients.
+
+        Such a hook runs between the step and its backward pass, and has to find the parameters that have them.
+        """
         return self._hooks.is_replaced("optimizer_zero_grad") or self._hooks.is_replaced("on_before_zero_grad")
 
     def _find_copied(self) -> None:
-        """A hook may have added parameters, to which each rank has given values of its own."""
+        """Bring `_copied` up to date, and give all ranks the first one's values of what is new in it.
+
+        A hook may have added parameters, to which each rank has given values of its own.
+        """
         if not self._shares_data:
             return
         self._units.reshard()
@@ -255,6 +270,7 @@ class Sharding(Parallelism):
             self._profiler.timed(EXCHANGE_ROW, replicas.average_gradients)(used, self.data_group)
 
     def _unused_on_all(self, unused_here: list[Tensor]) -> set[Tensor]:
+        """Return those of the parameters that no other rank has used either."""
         if not all(self._group.meet("the end of a backward pass", len(unused_here))):
             return set()
         here = set(unused_here)
@@ -263,7 +279,10 @@ class Sharding(Parallelism):
         return {by_name[name] for name in names}
 
     def _after_update(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
-        """A forward pass since the backward pass may have left whole weights, which are now out of date."""
+        """Free the gathered weights after an optimizer's step.
+
+        A forward pass since the backward pass may have left whole weights, which are now out of date.
+        """
         if optimizer in self._settings.optimizers:
             self._units.reshard()
 

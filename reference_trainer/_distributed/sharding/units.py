@@ -21,7 +21,7 @@ _IS_MANAGED = "_is_fsdp_managed_module"
 
 
 class Units:
-    """All of a module's, in the same order on every rank."""
+    """All the units of a module, in the same order on every rank."""
 
     def __init__(self, root: nn.Module) -> None:
         self._states = list(dict.fromkeys(_states_in(root)))
@@ -112,8 +112,9 @@ class Units:
     def exchange_pending(self) -> None:
         """Exchange what earlier backward passes have left, in units that the latest did not go through."""
         self.set_exchanging(True)
-        for root in (state for state in self._states if state._is_root) if self._owing else ():
-            root._root_post_backward_final_callback()
+        if self._owing:
+            for root in (state for state in self._states if state._is_root):
+                root._root_post_backward_final_callback()
 
     def drop_pending(self) -> None:
         self._owing.clear()
@@ -155,13 +156,17 @@ class Units:
         return unused
 
     def _start_outermost_first(self, called: Any) -> None:
-        """FSDP takes the first unit that runs for an outermost one, and then refuses to run those around it."""
+        """Initialise FSDP from the unit that is around the called one.
+
+        FSDP takes the first unit that runs for an outermost one, and then refuses to run those around it.
+        """
         if called._is_root is None:
             around = (state for state in self._states if called in _states_in(state._modules[0]))
             outermost = next(around, called)
             type(outermost)._lazy_init(outermost)
 
     def _wait_for_gather(self, unit: Any, wait: Callable[[], None]) -> None:
+        """Complete the unit's gather, and note what its parameters hold, so that a write to one can be found."""
         if unit._all_gather_result is None:
             return
         with _outside_inference_mode():
@@ -176,9 +181,11 @@ class Units:
             self._free(unit)
 
     def _free(self, unit: Any) -> None:
+        """Shard the unit again, and keep what a step has written to its parameters."""
         was_whole = unit.is_unsharded
-        for parameter in self._gathered.get(unit, ()) if was_whole else ():
-            parameter.keep_changes()
+        if was_whole:
+            for parameter in self._gathered.get(unit, ()):
+                parameter.keep_changes()
         type(unit)._to_sharded(unit)
         if was_whole:
             self._heap.note_freed(_gathered_on_host([unit]))
@@ -186,6 +193,7 @@ class Units:
     def _after_backward(
         self, unit: Any, plain: Callable[[], None], exchange: Callable[[], None], fills_in: bool, *unused: Any
     ) -> None:
+        """Stand in for FSDP's `post_backward`, which is `plain`. `exchange` is the same function, timed."""
         if is_in_backward() and torch.is_grad_enabled():
             self._kept_whole.add(unit)
         if unit._training_state.name == "PRE_BACKWARD":
@@ -199,6 +207,7 @@ class Units:
         exchange()
 
     def _fill_in(self, unit: Any) -> None:
+        """Give zeros to each of the unit's parameters that this rank has no gradient for."""
         records = [record for record in unit.fsdp_params if record.sharded_param.requires_grad]
         added_up = [record.unsharded_accumulated_grad for record in records]
         dtype = next((gradient.dtype for gradient in added_up if gradient is not None), None)
@@ -239,7 +248,10 @@ def _states_in(root: nn.Module) -> Iterator[Any]:
 
 
 def _units_of(state: Any) -> list[Any]:
-    """In older releases of torch, a module has one at most."""
+    """Return the units of one sharded module.
+
+    In older releases of torch, a module has one at most.
+    """
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return [] if state._fsdp_param_group is None else [state._fsdp_param_group]
@@ -258,6 +270,7 @@ def _pending(record: Any) -> Tensor | None:
 
 
 def _gather(unit: Any, gather: Callable[[bool], None], announce: Callable[[], None], async_op: bool = False) -> None:
+    """Announce a gather and begin it, unless the unit is whole or on its way."""
     if not unit.is_unsharded and unit._all_gather_result is None:
         announce()
         with _outside_inference_mode():
@@ -276,11 +289,15 @@ def _both_forms(record: Any) -> Gathered:
 
 
 def _outside_inference_mode() -> AbstractContextManager[Any]:
-    """FSDP keeps the tensors of its first gather, and later writes to them."""
+    """Leave inference mode for a block, if it is on.
+
+    FSDP keeps the tensors of its first gather, and later writes to them.
+    """
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext()
 
 
 def _put_back(unit: Any, name: str, earlier: object) -> None:
+    """Undo the replacement of an instance's attribute. `earlier` is `None` if it had only its class's."""
     if earlier is None:
         delattr(unit, name)
     else:

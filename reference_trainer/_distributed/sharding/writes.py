@@ -51,6 +51,8 @@ class Gathered:
 
 
 class _Before(NamedTuple):
+    """What a gathered parameter was like before the step used it."""
+
     version: int
     address: int
     values: Tensor | None
