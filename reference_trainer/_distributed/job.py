@@ -42,6 +42,7 @@ class _Job:
         return self._ranks
 
     def _meet(self, layout: Layout, timeout: timedelta) -> dist.Store:
+        """Start the other ranks if no launcher has, and return a fresh part of the store that all have found."""
         if layout.cluster is None and torchrun_layout() is None:
             self._launch = Launch(layout.size, self._is_over, self._is_exiting)
         if self._store is None:

@@ -46,6 +46,7 @@ class Launch:
         atexit.register(self._wait_for_others)
 
     def _first_failure(self) -> str | None:
+        """Describe how a child has failed, if one has."""
         for rank, child in self._children.items():
             status = child.poll()
             if status is not None and status < 0:
@@ -55,6 +56,7 @@ class Launch:
         return None
 
     def _supervise(self) -> None:
+        """End the job if a child fails and this rank does not notice in time. It runs in a thread of its own."""
         while (failure := self._first_failure()) is None:
             time.sleep(watch.INTERVAL)
         time.sleep(watch.GRACE if self.joined else 0)
@@ -64,10 +66,12 @@ class Launch:
         watch.exit_now(failure, self._stop_status() or 1)
 
     def _wait_for_others(self) -> None:
+        """At exit, wait for the children, and fail this process if one of them has failed."""
         if os.getpid() != self._pid:  # A fork inherits the exit handlers.
             return
         self._exiting = True
-        crashed, deadline = hasattr(sys, "last_value"), float("inf")
+        crashed = hasattr(sys, "last_value")
+        deadline = float("inf")
         while any(child.poll() is None for child in self._children.values()) and time.monotonic() < deadline:
             if crashed or self._is_over() or self._first_failure():
                 deadline = min(deadline, time.monotonic() + watch.GRACE)
@@ -123,7 +127,7 @@ def _check_launchable() -> None:
 
 
 def describe_job(size: int, port: int, rank: int = 0) -> None:
-    """From here on, this process has the environment that `torchrun` would have given it."""
+    """Give this process the environment that `torchrun` would have given it."""
     numbers = {"RANK": rank, "LOCAL_RANK": rank, "GROUP_RANK": 0, "WORLD_SIZE": size, "LOCAL_WORLD_SIZE": size}
     os.environ.update({name: str(number) for name, number in numbers.items()})
     os.environ.update(MASTER_ADDR=LOOPBACK, MASTER_PORT=str(port), TORCHELASTIC_USE_AGENT_STORE="True")
@@ -135,7 +139,10 @@ def describe_job(size: int, port: int, rank: int = 0) -> None:
 
 
 def _start_others(size: int) -> dict[int, subprocess.Popen[bytes]]:
-    """In sessions of their own, so that Ctrl-C reaches only the first rank, which tells the others."""
+    """Start the other ranks, and return their processes by rank.
+
+    In sessions of their own, so that Ctrl-C reaches only the first rank, which tells the others.
+    """
     return {
         rank: subprocess.Popen(
             [sys.executable, *sys.orig_argv[1:]],

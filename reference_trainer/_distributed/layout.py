@@ -29,6 +29,8 @@ STARTED_BY_TRAINER = "REFERENCE_TRAINER_LAUNCHED"
 
 
 class Layout(NamedTuple):
+    """This process's place in its job."""
+
     rank: int
     local_rank: int
     devices: int
@@ -48,6 +50,8 @@ class Layout(NamedTuple):
 
 
 class Shape(NamedTuple):
+    """How many processes a launcher has started."""
+
     devices: int
     """On each node."""
     size: int
@@ -108,6 +112,7 @@ def _gives_ranks(environment: ClusterEnvironment) -> bool:
 
 
 def _from_cluster(environment: ClusterEnvironment, devices: int, nodes: int) -> Layout:
+    """Ask the environment for this process's place, and refuse one that does not fit the trainer's arguments."""
     environment.set_world_size(devices * nodes)
     environment.set_global_rank(environment.node_rank() * devices + environment.local_rank())
     environment.validate_settings(num_devices=devices, num_nodes=nodes)
@@ -122,6 +127,7 @@ def _from_cluster(environment: ClusterEnvironment, devices: int, nodes: int) -> 
 
 
 def _from_variables(devices: int, nodes: int) -> Layout:
+    """Read this process's place from `torchrun`'s variables. Without them, it is the first rank on one node."""
     asked = f"`Trainer(num_nodes={nodes}, devices={devices})`"
     launched = torchrun_layout()
     if launched is not None and (launched.devices, launched.nodes) != (devices, nodes):

@@ -17,7 +17,10 @@ SILENCE = 60.0
 
 
 class Mail:
-    """`has_failed` tells whether the job has, after which a message that is missing may never come."""
+    """Carries messages through the job's store.
+
+    `has_failed` tells whether the job has, after which a message that is missing may never come.
+    """
 
     def __init__(self, store: dist.Store, timeout: timedelta, has_failed: Callable[[], bool]) -> None:
         self._store = store
@@ -58,7 +61,8 @@ class Mail:
             if now > deadline:
                 raise TimeoutError(f"Rank {rank} has failed, or takes longer than {self._timeout}.")
             if now >= next_look:
-                earlier, signs = signs, self._store.add(f"mail/signs/{rank}", 0)
+                earlier = signs
+                signs = self._store.add(f"mail/signs/{rank}", 0)
                 next_look = now + SILENCE
                 if signs == earlier:
                     raise TimeoutError(f"Rank {rank} has given no sign of life for {SILENCE:g} seconds.")

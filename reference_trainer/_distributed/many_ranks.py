@@ -26,7 +26,12 @@ from reference_trainer.profilers import PassThroughProfiler, Profiler, SimplePro
 
 _Value = TypeVar("_Value")
 
-_ENDED, _LAST, _MORE = range(3)
+# What a rank says about the batch that it has tried to fetch. The lowest answer counts.
+_ENDED = 0
+_LAST = 1
+_MORE = 2
+_ANSWERS = 4
+"""Every answer is below this, so one number can carry both an answer and a signal's number."""
 _UNEQUAL = (
     "The ranks' training loaders differ in length, so the epoch ends with the shortest, and batches are left out."
 )
@@ -43,7 +48,10 @@ class RankParts(NamedTuple):
 
 
 class ManyRanks(OneRank):
-    """`join` makes the ranks meet, and gives their group. `call` names the entry point."""
+    """One of several ranks.
+
+    `join` makes the ranks meet, and gives their group. `call` names the entry point.
+    """
 
     _group: HostGroup
 
@@ -51,7 +59,9 @@ class ManyRanks(OneRank):
         self, layout: Layout, join: Callable[[], HostGroup], parallelism: Parallelism, call: str, parts: RankParts
     ) -> None:
         super().__init__(parts.signals)
-        self.rank, self.size, self._local_rank = layout.rank, layout.size, layout.local_rank
+        self.rank = layout.rank
+        self.size = layout.size
+        self._local_rank = layout.local_rank
         self.data_rank = layout.rank // parallelism.peers
         self.data_size = layout.size // parallelism.peers
         self._join = join
@@ -77,17 +87,18 @@ class ManyRanks(OneRank):
                 try:
                     yield
                 except SystemExit as stop:
-                    if (
-                        self._is_orderly(stop) and not group.failed
-                    ):  # The first to exit has the launcher end the others.
+                    # The first to exit has the launcher end the others.
+                    if self._is_orderly(stop) and not group.failed:
                         group.meet("a barrier (exiting)")
                     raise
             is_compared = isinstance(profiler, SimpleProfiler) and self.size > 1
-            if all(group.meet(occasion := f"the end of {self._call}", is_compared)):
+            occasion = f"the end of {self._call}"
+            if all(group.meet(occasion, is_compared)):
                 assert isinstance(profiler, SimpleProfiler)
                 profiler.describe_ranks(group.gather(occasion, profiler.snapshot()))
 
     def _is_orderly(self, error: BaseException) -> bool:
+        """Whether this is the exit that all ranks take for a signal. If so, the group learns that it is no failure."""
         if is_orderly := error is self._signals.orderly_exit:
             self._group.expect_exit(error)
         return is_orderly
@@ -119,7 +130,7 @@ class ManyRanks(OneRank):
         counts = self._group.meet("a training loader", -1 if count == math.inf else int(count))
         if len(set(counts)) > 1:
             warnings.warn(_UNEQUAL, stacklevel=1)
-        return min((each for each in counts if each >= 0), default=math.inf)
+        return min((length for length in counts if length >= 0), default=math.inf)
 
     def fetching_alone(self, fetch: Fetch) -> Fetch:
         return partial(self._fetch_despite_signal, fetch)
@@ -128,8 +139,15 @@ class ManyRanks(OneRank):
         return partial(self._fetch_together, batches)
 
     def _fetch_together(self, batches: LoaderPass) -> Any:
+        """Return the next training batch, or `END` as soon as any rank has none."""
         batch = self._fetch_despite_signal(batches.next_or_end)
-        states = self._vote("a training batch", _ENDED if batch is END else _LAST if batches.done else _MORE)
+        if batch is END:
+            state = _ENDED
+        elif batches.done:
+            state = _LAST
+        else:
+            state = _MORE
+        states = self._vote("a training batch", state)
         if self._signals.received:
             batches.put_back(batch)  # To a checkpoint, it is then one that was looked ahead to.
             self._signals.stop()
@@ -139,7 +157,10 @@ class ManyRanks(OneRank):
         return END if min(states) == _ENDED else batch
 
     def _fetch_despite_signal(self, fetch: Fetch) -> Any:
-        """`torchrun` signals a rank's loader workers too. The rank must still get to the vote that follows."""
+        """Fetch a batch, and take the death of the loader's workers by a signal for the end of the data.
+
+        `torchrun` signals a rank's loader workers too. The rank must still get to the vote that follows.
+        """
         try:
             return fetch()
         except Exception as error:
@@ -186,6 +207,7 @@ class ManyRanks(OneRank):
         return super().load_gradient_state(parameters, saved) if were_there is None else were_there
 
     def _vote_in_evaluation(self, occasion: str, has_batch: bool) -> list[int]:
+        """Return which ranks have a batch, or stop if any has had a signal."""
         answers = self._vote(occasion, has_batch)
         if self._signals.received:
             self._group.set_uneven(False)
@@ -193,7 +215,7 @@ class ManyRanks(OneRank):
         return answers
 
     def _vote(self, occasion: str, answer: int) -> list[int]:
-        """Every vote also passes on a signal that any rank has had."""
-        votes = [divmod(each, 4) for each in self._group.meet(occasion, 4 * self._signals.caught_here + answer)]
-        self._signals.count_votes([number for number, _ in votes])
-        return [each for _, each in votes]
+        """Return every rank's answer. Each vote also passes on a signal that any rank has had."""
+        votes = self._group.meet(occasion, _ANSWERS * self._signals.caught_here + answer)
+        self._signals.count_votes([vote // _ANSWERS for vote in votes])
+        return [vote % _ANSWERS for vote in votes]

@@ -34,6 +34,8 @@ class _Part(NamedTuple):
 
 
 class SharedMetrics:
+    """Makes the values that `self.log` is asked to synchronise the same on all ranks."""
+
     def __init__(self, ranks: HostGroup, store: MetricStore, parallelism: Parallelism, registry: Registry) -> None:
         self._store = store
         self._module = parallelism.module
@@ -44,7 +46,8 @@ class SharedMetrics:
 
     def logged(self, series: Series, sync_dist: bool, group: Any, rank_zero_only: bool) -> None:
         """Follow up a call of `self.log`."""
-        ranks, collection = self._ranks, self._store.collection
+        ranks = self._ranks
+        collection = self._store.collection
         call = f"`self.log({series.name!r})`"
         if group is not None and group.size() < ranks.size and group is not self._parallelism.data_group:
             raise MisconfigurationException(f"{call}: `sync_dist_group` is not supported. Log what `reduce` returns.")
@@ -68,27 +71,31 @@ class SharedMetrics:
             series.replace_latest(reduced.to(value.dtype))
 
     def end_epoch(self, collection: Collection) -> None:
-        """A rank without batches has logged nothing, and takes part all the same."""
-        attributes = {id(each): name for name, each in self._module.named_modules()}
+        """Settle each shared epoch value from all ranks' parts of it.
+
+        A rank without batches has logged nothing, and takes part all the same.
+        """
+        attributes = {id(layer): name for name, layer in self._module.named_modules()}
         own = {
             key: _Part(
-                each.hook.key,
-                each.meaning,
-                each.sums() if each.metric is None else None,
-                attributes.get(id(each.metric)),
-                *_describe_lists(each.metric),
+                series.hook.key,
+                series.meaning,
+                series.sums() if series.metric is None else None,
+                attributes.get(id(series.metric)),
+                *_describe_lists(series.metric),
             )
-            for key, each in collection.series.items()
-            if each.shared and each.on_epoch
+            for key, series in collection.series.items()
+            if series.shared and series.on_epoch
         }
         merged = defaultdict(list)
         for parts in self._gather("the end of an epoch", own):
             for key, part in parts.items():
                 merged[key].append(part)
         for key, found in merged.items():
-            self._require_equal_lists(key[1], found)
+            _, name, dataloader_idx = key
+            self._require_equal_lists(name, found)
             if key not in own:
-                collection.adopt(key[1], self._stand_in(key[1], key[2], found[0]))
+                collection.adopt(name, self._stand_in(name, dataloader_idx, found[0]))
             collection.series[key].settle([part.sums for part in found if part.sums is not None])
 
     @property
@@ -100,6 +107,7 @@ class SharedMetrics:
         return self._ranks.gather(occasion, value)[:: self._parallelism.peers]
 
     def _stand_in(self, name: str, dataloader_idx: int | None, part: _Part) -> Series:
+        """Return an empty series for a value that only other ranks have logged."""
         series = Series(self._registry.hook(part.hook), name, part.options, dataloader_idx)
         if part.sums is None and part.attribute is None:
             raise MisconfigurationException(
@@ -114,7 +122,7 @@ class SharedMetrics:
 
     def _require_equal_lists(self, name: str, parts: list[_Part]) -> None:
         lengths = parts[0].lengths
-        if any(each.lengths != lengths for each in parts) or (any(lengths.values()) and len(parts) < self._data_size):
+        if any(part.lengths != lengths for part in parts) or (any(lengths.values()) and len(parts) < self._data_size):
             raise MisconfigurationException(
                 f"The torchmetrics object of {name!r} needs as many entries on every rank, and the shards differ in "
                 "size. Give the loader a `DistributedSampler`, which pads."
@@ -128,7 +136,10 @@ class SharedMetrics:
 
 @contextmanager
 def kept_local(module: nn.Module) -> Iterator[None]:
-    """For a one-device run after a distributed one, whose process group torchmetrics would go on using."""
+    """In this block, the module's torchmetrics objects do not communicate.
+
+    That is for a one-device run after a distributed one, whose process group they would go on using.
+    """
     found = list(metric_objects(module).values()) if job.is_open() else []
     before = [metric.distributed_available_fn for metric in found]
     for metric in found:
@@ -141,7 +152,9 @@ def kept_local(module: nn.Module) -> Iterator[None]:
 
 
 def _describe_lists(metric: Any) -> tuple[dict[str, Tensor], dict[str, int]]:
-    blanks, lengths = {}, {}
+    """Return `_Part.blanks` and `_Part.lengths` for a torchmetrics object, or for `None`."""
+    blanks = {}
+    lengths = {}
     for name, state in ({} if metric is None else metric.metric_state).items():
         if not isinstance(state, list):
             continue

@@ -28,10 +28,12 @@ class Parallelism(ABC):
         """Surrounds the entry point. `is_profiled` says that all ranks have a profiler, and may meet for its sake."""
 
     @abstractmethod
-    def training_step(self, step: Callable[[], Any]) -> Any: ...
+    def training_step(self, step: Callable[[], Any]) -> Any:
+        """Run a training step inside whatever spreads the module, and return its result."""
 
     @abstractmethod
-    def pre_backward(self, loss: Tensor) -> None: ...
+    def pre_backward(self, loss: Tensor) -> None:
+        """Prepare for the backward pass of that loss."""
 
     @abstractmethod
     def exchange_pending(self) -> None:
@@ -39,7 +41,7 @@ class Parallelism(ABC):
 
     @abstractmethod
     def share_buffers(self) -> None:
-        """Give every rank the first one's, or each would evaluate with running statistics of its own."""
+        """Give every rank the first one's buffers, or each would evaluate with running statistics of its own."""
 
     def end_evaluation_loader(self) -> None:  # noqa: B027 (optional)
         """This rank has no more batches. If the group is `uneven`, others may."""
@@ -52,7 +54,8 @@ class Parallelism(ABC):
         return {}
 
     @abstractmethod
-    def load_state_dict(self, saved: State) -> None: ...
+    def load_state_dict(self, saved: State) -> None:
+        """Take up this rank's part of a checkpoint."""
 
     def gradient_state(self, parameters: list[Tensor]) -> State | None:
         """Return a checkpoint's entries for their gradients, or `None` if each parameter's `grad` is all there is."""

@@ -16,7 +16,7 @@ _NEVER_SENT = 2**30
 
 
 class Collectives(NamedTuple):
-    """How many a rank has begun."""
+    """How many collectives a rank has begun."""
 
     total: int
     on_device: int
@@ -28,7 +28,7 @@ def is_registered(group: Any) -> bool:
 
 
 def count_collectives(size: int, but_for: Any) -> Collectives:
-    """In the groups of `size` ranks. The back ends count on the host, so this waits for no device."""
+    """Count those in the groups of `size` ranks. The back ends count on the host, so this waits for no device."""
     total = on_device = 0
     for group, members in list(distributed_c10d._world.pg_group_ranks.items()):
         if len(members) == size and group is not but_for:
@@ -69,5 +69,8 @@ def default_store() -> dist.Store:
 
 
 def _backends(group: Any) -> dict[str, Any]:
-    """A group may have one for each kind of device, as with "cpu:gloo,cuda:nccl", and then no default one."""
+    """Return the group's back ends by name.
+
+    A group may have one for each kind of device, as with "cpu:gloo,cuda:nccl", and then no default one.
+    """
     return {backend.name(): backend for backend in map(group._get_backend, group._device_types)}

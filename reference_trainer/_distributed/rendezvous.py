@@ -18,7 +18,7 @@ from reference_trainer._distributed.stores import tcp_store
 
 
 def connect(layout: Layout, timeout: timedelta) -> dist.Store:
-    """As torch's "env://" does, which insists on libuv for a launcher's store."""
+    """Return the job's store, as torch's "env://" would, which however insists on libuv for a launcher's store."""
     if dist.is_initialized():
         return process_groups.default_store()
     if layout.cluster is not None and is_slurm(layout.cluster):
@@ -42,7 +42,8 @@ def new_attempt(store: dist.Store, layout: Layout, timeout: timedelta) -> dist.S
     The store outlives failures and `torchrun`'s restarts, and each node counts those for itself. So rank 0 makes up a
     name, and each other rank asks for it under a new token, to which no earlier attempt can have left an answer.
     """
-    store, name = dist.PrefixStore("trainer", store), uuid.uuid4().hex
+    store = dist.PrefixStore("trainer", store)
+    name = uuid.uuid4().hex
     if layout.rank == 0:
         _announce(store, name, layout.size, timeout)
     else:
@@ -55,8 +56,12 @@ def new_attempt(store: dist.Store, layout: Layout, timeout: timedelta) -> dist.S
 
 
 def _announce(store: dist.Store, name: str, size: int, timeout: timedelta) -> None:
-    """A token may be a dead process's, so answer each rank's latest until that rank confirms."""
-    absent, deadline = list(range(1, size)), time.monotonic() + timeout.total_seconds()
+    """Tell every other rank the name of this attempt.
+
+    A token may be a dead process's, so answer each rank's latest until that rank confirms.
+    """
+    absent = list(range(1, size))
+    deadline = time.monotonic() + timeout.total_seconds()
     while absent := [rank for rank in absent if not store.check([f"{name}/joined/{rank}"])]:
         if time.monotonic() > deadline:
             raise dist.DistStoreError(f"The ranks {absent} have not joined the job within {timeout}.")

@@ -32,11 +32,12 @@ class Shard(DistributedSampler[Any]):
         # The order of a user's own sampler may be what it is for, as in a curriculum.
         is_torchs = type(source).__module__ in _PLAIN_BATCHING
         super().__init__(source, size, rank, shuffle=training and is_torchs, seed=seed)
-        self.sampler, self._pads = source, training
+        self.sampler = source
+        self._pads = training
 
     @property
     def generator(self) -> Any:
-        """The source's, so that checkpoints find it."""
+        """The source's generator, so that checkpoints find it."""
         return getattr(self.sampler, "generator", getattr(getattr(self.sampler, "sampler", None), "generator", None))
 
     def __len__(self) -> int:
@@ -57,7 +58,10 @@ class Shard(DistributedSampler[Any]):
                 sampler.set_epoch(epoch)
 
     def _draw(self) -> Any:
-        """The ranks' generators differ, and shares of different draws would overlap."""
+        """Return all that the source gives in this epoch, drawn with a seed that the ranks have in common.
+
+        The ranks' generators differ, and shares of different draws would overlap.
+        """
         if type(self.sampler) is SequentialSampler:
             return range(len(self.sampler))
         with isolated_randomness(torch.device("cpu")):
@@ -79,7 +83,8 @@ def shard(given: Any, rank: int, size: int, training: bool, seed: int = 0) -> An
     batches: Any = given.batch_sampler
     sampler = given.sampler if batches is None else getattr(batches, "sampler", None)
     inner = getattr(sampler, "sampler", None)
-    if any(hasattr(each, "num_replicas") for each in (batches, sampler, inner)):
+    # The user has shared it out already.
+    if any(hasattr(source, "num_replicas") for source in (batches, sampler, inner)):
         return given
     changes: dict[str, Any] = {"_iterator": None}
     if batches is not None and type(batches).__module__ not in _PLAIN_BATCHING:
@@ -96,6 +101,7 @@ def shard(given: Any, rank: int, size: int, training: bool, seed: int = 0) -> An
 
 
 def _share_of(sampler: Any, dataset: Any, rank: int, size: int, training: bool, seed: int) -> DistributedSampler[Any]:
+    """Return the sampler of this rank's share. For a plain training loader, that is torch's own."""
     is_plain = type(sampler) in (SequentialSampler, RandomSampler) or type(sampler).__module__ == _PLAIN_BATCHING[1]
     if is_plain and not getattr(sampler, "replacement", False) and len(sampler) == length_of(dataset):
         if training:

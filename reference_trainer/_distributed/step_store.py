@@ -29,6 +29,7 @@ _POLL_SECONDS = 0.1
 
 
 def store_of_step(cluster: ClusterEnvironment, layout: Layout, timeout: timedelta) -> dist.Store:
+    """Host the step's store on rank 0, or find it from another rank."""
     names = ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")
     step = "step " + ".".join(os.environ.get(name, "0") for name in names)
     spares = [zlib.crc32(f"{step} {number}".encode()) % len(_SPARE_PORTS) for number in range(_SPARES)]
@@ -45,7 +46,10 @@ def store_of_step(cluster: ClusterEnvironment, layout: Layout, timeout: timedelt
 
 
 def _interface_for(host: str) -> str:
-    """A name may lead to loopback on its own node and to the network elsewhere, so only an address narrows it."""
+    """Return the address for rank 0 to listen on, which is empty for all.
+
+    A name may lead to loopback on its own node and to the network elsewhere, so only an address narrows it.
+    """
     try:
         return host if ipaddress.IPv4Address(host).is_loopback else ""
     except ValueError:
@@ -53,6 +57,7 @@ def _interface_for(host: str) -> str:
 
 
 def _host(address: str, ports: list[int], step: str, size: int, timeout: timedelta) -> dist.Store:
+    """Open the store, and greet each visitor with its port until all ranks have arrived."""
     store, port = store_on_free_port(address, timeout=timeout)
     deadline = time.monotonic() + timeout.total_seconds()
     with _listen_on_one_of(address, ports) as listener:
@@ -73,6 +78,7 @@ def _listen_on_one_of(address: str, ports: list[int]) -> socket.socket:
 
 
 def _ask_for_port(host: str, ports: list[int], step: str, timeout: timedelta) -> int:
+    """Return the store's port, from the first greeting that names this step."""
     deadline = time.monotonic() + timeout.total_seconds()
     while time.monotonic() < deadline:
         for port in ports:
@@ -84,6 +90,7 @@ def _ask_for_port(host: str, ports: list[int], step: str, timeout: timedelta) ->
 
 
 def _greeting(host: str, port: int) -> str:
+    """Return the line that whoever listens there sends, or nothing."""
     try:
         with socket.create_connection((host, port), _ANSWER_SECONDS) as connection, connection.makefile("rb") as stream:
             return stream.readline(200).decode(errors="replace")

@@ -13,6 +13,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def tcp_store(host: str, port: int, **options: Any) -> dist.Store:
+    """Return torch's `TCPStore`, with libuv where the build has it."""
     try:
         return dist.TCPStore(host, port, use_libuv=os.environ.get("USE_LIBUV", "1") == "1", **options)
     except RuntimeError as error:

@@ -32,7 +32,10 @@ class Watch:
         """The job's first, once it has been seen."""
         self.active = False
         """Between entry points, the store's host is free to exit."""
-        self._store, self._rank, self._size, self._position = store, rank, size, position
+        self._store = store
+        self._rank = rank
+        self._size = size
+        self._position = position
         self._interrupt = interrupt
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="watch ranks", daemon=True)
@@ -58,6 +61,7 @@ class Watch:
         return None
 
     def _run(self) -> None:
+        """Publish this rank's position and look for a failure, then see to it that a failure ends the process."""
         previous = published = None
         while self.failure is None and not self._stopped.wait(INTERVAL):
             if not self.active:
@@ -81,6 +85,7 @@ class Watch:
 
 
 def exit_now(reason: str, status: int = 1) -> NoReturn:
+    """Print the reason and end the process, without exit handlers and from any thread."""
     with suppress(OSError, ValueError):
         print(reason, file=sys.stderr, flush=True)
         sys.stdout.flush()

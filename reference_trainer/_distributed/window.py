@@ -13,8 +13,12 @@ def whole_gradients(saved: dict[str, Any], parameters: list[Tensor], rank: int, 
     by_rank = saved.get(SHARDED_GRADIENTS, [])
     if len(by_rank) == size == saved.get("data_size"):
         pairs = zip(by_rank[rank]["pending"], by_rank[rank]["gradients"], strict=True)
-        found = [packed["values"] if (packed := pending or exchanged) else None for pending, exchanged in pairs]
+        latest = [pending or exchanged for pending, exchanged in pairs]
+        found = [packed["values"] if packed else None for packed in latest]
     if len(found) != len(parameters):
         return []
-    fit = (each is None or each.shape == parameter.shape for each, parameter in zip(found, parameters, strict=True))
+    fit = (
+        gradient is None or gradient.shape == parameter.shape
+        for gradient, parameter in zip(found, parameters, strict=True)
+    )
     return found if all(fit) else []

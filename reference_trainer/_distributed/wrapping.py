@@ -20,7 +20,10 @@ from reference_trainer.profilers import Profiler
 
 
 class Wrapping(Parallelism):
-    """`options` are for torch's `DistributedDataParallel`."""
+    """Gives each rank a whole copy of the module, and averages their gradients.
+
+    `options` are for torch's `DistributedDataParallel`.
+    """
 
     _group: HostGroup
 
@@ -40,7 +43,8 @@ class Wrapping(Parallelism):
 
     @contextmanager
     def in_group(self, group: HostGroup, profiler: Profiler, *, is_profiled: bool) -> Iterator[None]:
-        self._group, self._is_profiled = group, is_profiled
+        self._group = group
+        self._is_profiled = is_profiled
         with self._cleanup:
             self._cleanup.callback(self._unwrap)
             yield
@@ -63,7 +67,8 @@ class Wrapping(Parallelism):
             self._barrier("a profiled step")
         if not self.module.automatic_optimization:
             return replica.manual_step(step)
-        closes_window, has_pending = self._position.closes_window, replica.has_own_gradients
+        closes_window = self._position.closes_window
+        has_pending = replica.has_own_gradients
         result = replica.step(step, exchange=closes_window)
         if result is None and closes_window and has_pending:
             self.exchange_pending()
@@ -95,9 +100,9 @@ class Wrapping(Parallelism):
         if (replica := self._latest) is not None:
             gradients = part.pop("gradients")
             if replica.has_own_gradients:
-                part["gradients"] = [None if each is None else each.to("cpu", copy=True) for each in gradients]
+                part["gradients"] = [None if grad is None else grad.to("cpu", copy=True) for grad in gradients]
             if not replica.buffers_are_due():
-                part["buffers"] = {name: each.to("cpu", copy=True) for name, each in replica.replicated_buffers()}
+                part["buffers"] = {name: buffer.to("cpu", copy=True) for name, buffer in replica.replicated_buffers()}
         return part
 
     def state_dict(self) -> State:
@@ -106,6 +111,7 @@ class Wrapping(Parallelism):
         return {"gradient_order": replica.gradient_order(), "buffers_due": replica.require_forward_param_sync}
 
     def load_state_dict(self, saved: State) -> None:
+        """Bring the replica into the state that it had when the checkpoint was saved."""
         if self._is_needed():  # The checkpoint has unfrozen parameters.
             self._wrap()
         if (replica := self.replica) is None:
@@ -113,7 +119,11 @@ class Wrapping(Parallelism):
         if self._group.size > 2:
             replica.rehearse(saved.get("gradient_order", []))
         if replica.find_unused_parameters:  # It exchanges only the gradients that it has seen arrive.
-            touch(each for each in self.module.parameters() if each.requires_grad and each.grad is not None)
+            touch(
+                parameter
+                for parameter in self.module.parameters()
+                if parameter.requires_grad and parameter.grad is not None
+            )
         has_own_gradients = bool(saved.get("gradients") or saved.get(SHARDED_GRADIENTS))
         replica.go_on(buffers_due=saved.get("buffers_due", True), has_own_gradients=has_own_gradients)
         with torch.no_grad():
@@ -136,11 +146,13 @@ class Wrapping(Parallelism):
             self._group.meet(f"a barrier ({name})")
 
     def _is_needed(self) -> bool:
+        """Whether a replica has to be made: there is none yet, or it lacks a parameter that is now trained."""
         if self.replica is None:  # Torch refuses a module with nothing to train.
-            return any(each.requires_grad for each in self.module.parameters())
+            return any(parameter.requires_grad for parameter in self.module.parameters())
         return self.replica.is_outgrown(look_for_new=not self._position.batches)
 
     def _wrap(self) -> None:
+        """Make a replica, in place of the one that there may be."""
         is_plain = self._settings.accumulate_grad_batches == 1 and self.module.automatic_optimization
         if self._options.get("static_graph") and not is_plain:
             raise MisconfigurationException(
