@@ -38,6 +38,8 @@ class _Watcher:
 
 
 class _LoadThenAct(Loader):
+    """A loader that calls `action` once the real one has run, and leaves no trace of itself on the module."""
+
     def __init__(self, spec: ModuleSpec, loader: Loader, action: Callable[[ModuleType], None]) -> None:
         self._spec = spec
         self._loader = loader

@@ -58,6 +58,7 @@ def move_to_device(batch: Any, device: torch.device) -> Any:
 
 
 def cast_floats(batch: Any, dtype: torch.dtype) -> Any:
+    """Return the batch with each floating-point tensor in that dtype."""
     if isinstance(batch, Tensor):
         return batch.to(dtype) if batch.is_floating_point() else batch
     return map_members(batch, cast_floats, dtype)
@@ -79,6 +80,7 @@ def batch_sizes(batch: Any) -> list[int]:
 
 
 def _members(batch: Any) -> Iterable[Any]:
+    """Return what a container holds, or nothing for any other value."""
     if isinstance(batch, Mapping):
         return batch.values()
     if _is_dataclass_instance(batch):

@@ -20,6 +20,7 @@ class FabricAsTrainer:
 
 
 def log_without_trainer(fabric: Any, values: dict[str, Any], *, to_logger: bool) -> None:
+    """Do `self.log` through Fabric, or warn that it is ignored if `fabric` is `None`."""
     if fabric is None:
         for name in values:
             warnings.warn(f"`self.log({name!r})` is ignored: the module is not attached to a `Trainer`.", stacklevel=3)
@@ -31,5 +32,8 @@ def log_without_trainer(fabric: Any, values: dict[str, Any], *, to_logger: bool)
 
 
 def clip_through(fabric: Any, module: Any, optimizer: Any, value: float | None, algorithm: str | None) -> None:
-    by_value = algorithm == "value"
-    fabric.clip_gradients(module, optimizer, clip_val=value if by_value else None, max_norm=None if by_value else value)
+    """Do `self.clip_gradients` through Fabric, by value or by norm."""
+    if algorithm == "value":
+        fabric.clip_gradients(module, optimizer, clip_val=value, max_norm=None)
+    else:
+        fabric.clip_gradients(module, optimizer, clip_val=None, max_norm=value)

@@ -45,20 +45,23 @@ def materialize(module: nn.Module, device_of: Callable[[Tensor], torch.device]) 
     """
     _refuse_empty_metrics(module)
     origins = take_origins(module)
-    empty = {(layer, name) for layer in module.modules() for name, each in own_parameters(layer) if each.is_meta}
+    empty = {
+        (layer, name) for layer in module.modules() for name, parameter in own_parameters(layer) if parameter.is_meta
+    }
     to_reset = [layer for layer in _inside_out(module, set()) if _needs_reset(layer)]
     initializers = {inner: initializer_of(outer) for outer in module.modules() for inner in _initialised_by(outer)}
     borrowed = {(layer, name) for layer, origin in origins.items() for name in origin.borrowed}
-    own = empty - borrowed - _later_users(layer for layer in initializers if layer not in origins)
+    # A tied parameter is filled once, by the layer that it belongs to.
+    to_fill = empty - borrowed - _later_users(layer for layer in initializers if layer not in origins)
     # A method that no constructor has called was written for this moment, so it has the last word.
     late = [layer for layer in to_reset if _has_reset_for_later(layer, origins.get(layer))]
     _give_memory(module, device_of)
     with torch.no_grad(), FillingWhole():
         for layer in to_reset:
             if layer not in late and (reset := reset_of(layer)):
-                _fill(layer, reset, own)
+                _fill(layer, reset, to_fill)
             if layer not in origins and (initializer := initializers.get(layer)):
-                _fill(layer, partial(initializer, layer), own)
+                _fill(layer, partial(initializer, layer), to_fill)
         _follow_recipes(origins, empty)
         for layer in late:
             _fill(layer, reset_of(layer), empty)
@@ -95,6 +98,7 @@ class FillingWhole(TorchFunctionMode):
         return self._passing_writes_on(func, [values, *map(whole, others)], kwargs)
 
     def _passing_writes_on(self, func: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Run the function. If it writes to the whole copy of a sharded tensor, that tensor takes its part again."""
         result = func(*args, **kwargs)
         if self._indexed and args and type(args[0]) is Tensor and _IN_PLACE.fullmatch(getattr(func, "__name__", "")):
             memory = args[0].untyped_storage()
@@ -104,6 +108,8 @@ class FillingWhole(TorchFunctionMode):
 
 
 def _give_memory(module: nn.Module, device_of: Callable[[Tensor], torch.device]) -> None:
+    """Move the module's tensors to their devices. Those from the meta device get memory that is marked as unset."""
+
     def placed(tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             return mark_unset(torch.empty_like(tensor, device=device_of(tensor)))
@@ -126,29 +132,38 @@ def _inside_out(module: nn.Module, seen: set[nn.Module]) -> Iterator[nn.Module]:
 
 
 def _needs_reset(layer: nn.Module) -> bool:
-    """A layer that only holds others is left alone if one of them has real weights, which may be pretrained."""
+    """Whether the layer has to be given first values.
+
+    A layer that only holds others is left alone if one of them has real weights, which may be pretrained.
+    """
     if any(tensor.is_meta for tensor in chain(layer.parameters(recurse=False), layer.buffers(recurse=False))):
         return True
     return {parameter.is_meta for parameter in layer.parameters()} == {True}
 
 
 def _has_reset_for_later(layer: nn.Module, origin: Origin | None) -> bool:
+    """Whether the layer holds others, and has a `reset_parameters` of the user's that no constructor has called."""
     reset = reset_of(layer)
     return bool(origin and reset and not origin.was_reset and not is_torchs(reset) and any(layer.children()))
 
 
 def _initialised_by(layer: nn.Module) -> list[nn.Module]:
+    """Return the layers that this one's `_init_weights` fills."""
     return list(layer.modules()) if initializer_of(layer) else []
 
 
 def _later_users(layers: Iterable[nn.Module]) -> Names:
     """Return the tied parameters' places after the first, since language models keep their embedding's values."""
     places = [(parameter, (layer, name)) for layer in layers for name, parameter in own_parameters(layer)]
-    return {place for _, place in places} - set(dict(reversed(places)).values())
+    first_places = dict(reversed(places))  # The last entry for a key is the one that stays.
+    return {place for _, place in places} - set(first_places.values())
 
 
 def _fill(layer: nn.Module, method: Any, empty: Names) -> None:
-    """Run it on whole copies of the layer's parameters, since many ways to fill one go wrong on a shard."""
+    """Run a method that fills the layer, and keep what it writes to the parameters in `empty`.
+
+    It runs on whole copies of the others, and of sharded ones, since many ways to fill a parameter go wrong on a shard.
+    """
     parameters = own_parameters(layer)
     try:
         for name, parameter in parameters:
@@ -164,6 +179,7 @@ def _fill(layer: nn.Module, method: Any, empty: Names) -> None:
 
 
 def _follow_recipes(origins: dict[nn.Module, Origin], empty: Names) -> None:
+    """Give the empty parameters that have a recipe their values, in the order in which the constructors did."""
     recipes = {
         layer.get_parameter(name): recipe
         for layer, origin in origins.items()

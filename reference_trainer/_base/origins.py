@@ -49,7 +49,10 @@ def parameters_on_meta() -> Iterator[None]:
         return replacement
 
     def added(parent: nn.Module, name: str, layer: nn.Module | None) -> None:
-        """A copy of a layer registers no parameters. Under `torch.device("meta")`, constructors leave steps out."""
+        """Note a layer that has been given a child.
+
+        A copy of a layer registers no parameters. Under `torch.device("meta")`, constructors leave steps out.
+        """
         if torch.get_default_device().type != "meta":
             layers.add(parent)
 
@@ -85,17 +88,23 @@ def note_lost_values(module: nn.Module) -> None:
         for child in module.children():
             note_lost_values(child)
         return
-    if not all(type(each) is nn.Parameter and each.is_meta for each in module.parameters()):
+    if not all(type(parameter) is nn.Parameter and parameter.is_meta for parameter in module.parameters()):
         return
-    writes = {name: each._version for name, each in own_parameters(module)}  # noqa: SLF001
+    writes = {name: parameter._version for name, parameter in own_parameters(module)}  # noqa: SLF001
     if writes and not any(module.children()):
-        reset()  # On the meta device, this only shows how many of the writes were its own.
-        lost = {name: each for name, each in own_parameters(module) if 2 * writes[name] > each._version}  # noqa: SLF001
-        vars(module)[_ORIGIN] = Origin({name: Recipe.without_steps(each) for name, each in lost.items()})
+        # On the meta device, `reset` only shows how many of the writes were its own. If it has made them all, a
+        # second run doubles their number.
+        reset()
+        lost = {
+            name: Recipe.without_steps(parameter)
+            for name, parameter in own_parameters(module)
+            if 2 * writes[name] > parameter._version  # noqa: SLF001
+        }
+        vars(module)[_ORIGIN] = Origin(lost)
 
 
 def take_origins(module: nn.Module) -> dict[nn.Module, Origin]:
-    """Return those of the layers that have one, which then no longer do."""
+    """Remove the layers' origins from them, and return those by layer."""
     return {layer: vars(layer).pop(_ORIGIN) for layer in module.modules() if _ORIGIN in vars(layer)}
 
 
@@ -104,6 +113,7 @@ def own_parameters(layer: nn.Module) -> list[tuple[str, nn.Parameter]]:
 
 
 def reset_of(layer: nn.Module) -> Callable[[], Any] | None:
+    """Return the layer's `reset_parameters`, under either of its names, if it has one that works."""
     if is_parametrized(layer):  # It would fill a weight that is worked out anew for each use.
         return None
     return next((getattr(layer, name) for name in RESETS if callable(getattr(layer, name, None))), None)
@@ -114,7 +124,9 @@ def initializer_of(layer: nn.Module) -> Callable[[nn.Module], Any] | None:
     method = getattr(layer, "_init_weights", None)
     if not callable(method) or reset_of(layer):
         return None
-    required = [each for each in inspect.signature(method).parameters.values() if each.default is each.empty]
+    required = [
+        argument for argument in inspect.signature(method).parameters.values() if argument.default is argument.empty
+    ]
     return method if len(required) == 1 else None
 
 
@@ -123,11 +135,20 @@ def is_torchs(reset: Callable[[], Any]) -> bool:
 
 
 def _note_origin(layer: nn.Module, recorder: Recorder, makers: dict[nn.Parameter, nn.Module]) -> None:
-    empty = {name: each for name, each in own_parameters(layer) if type(each) is nn.Parameter and each.is_meta}
-    recipes = {name: recorder.recipe_of(each) for name, each in empty.items()}
-    is_followed = any(each in makers or recipes[name].is_more_than_resets for name, each in empty.items())
+    """Give the layer an `Origin`, if the recorder has followed how its parameters were made."""
+    empty = {
+        name: parameter
+        for name, parameter in own_parameters(layer)
+        if type(parameter) is nn.Parameter and parameter.is_meta
+    }
+    recipes = {name: recorder.recipe_of(parameter) for name, parameter in empty.items()}
+    is_followed = any(parameter in makers or recipes[name].is_more_than_resets for name, parameter in empty.items())
     lacks_reset = is_parametrized(layer) or isinstance(layer, ParametrizationList)
-    if _ORIGIN in vars(layer) or (empty and not is_followed) or not any(each.is_meta for each in layer.parameters()):
+    if (
+        _ORIGIN in vars(layer)
+        or (empty and not is_followed)
+        or not any(parameter.is_meta for parameter in layer.parameters())
+    ):
         return
     reset = reset_of(layer)
     origin = vars(layer)[_ORIGIN] = Origin(was_reset=layer in recorder.reset_layers)
@@ -137,5 +158,5 @@ def _note_origin(layer: nn.Module, recorder: Recorder, makers: dict[nn.Parameter
         if recipe.is_more_than_resets or was_given or lacks_reset:
             origin.recipes[name] = recipe
         maker = makers.get(empty[name], layer)
-        if maker is not layer and any(each is empty[name] for _, each in own_parameters(maker)):
+        if maker is not layer and any(parameter is empty[name] for _, parameter in own_parameters(maker)):
             origin.borrowed.add(name)

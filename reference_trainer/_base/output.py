@@ -27,6 +27,7 @@ class GuardedOutput:
         self._is_hurried = False
 
     def start(self) -> None:
+        """Begin to guard each stream that is a real file."""
         for stream in _streams():
             buffer = getattr(stream, "buffer", None)
             raw = getattr(buffer, "raw", buffer)
@@ -50,6 +51,7 @@ class GuardedOutput:
                 _abandon_if_stuck(raw.fileno())
 
     def _write(self, raw: io.FileIO, data: Any) -> int:
+        """Write as `raw` would, but report success for what a reader that is gone or a full disk does not take."""
         content = memoryview(data).cast("B")
         try:
             if not self._is_hurried:
@@ -70,6 +72,7 @@ def _streams() -> list[Any]:
 
 
 def _abandon_if_stuck(descriptor: int) -> None:
+    """Give the stream up if it does not become ready for a write in time."""
     with suppress(OSError, ValueError):  # On Windows, only sockets can be asked.
         _, ready, _ = select.select([], [descriptor], [], _PATIENCE_SECONDS)
         if not ready:

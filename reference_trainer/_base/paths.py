@@ -35,20 +35,24 @@ def path_or_url(given: PathLike, argument: str) -> str:
 
 
 def location(given: PathLike, argument: str) -> Location:
-    return text if is_url(text := path_or_url(given, argument)) else Path(text)
+    """Return a user's argument as a `Path`, or as the text of a URL."""
+    text = path_or_url(given, argument)
+    return text if is_url(text) else Path(text)
 
 
 def source(given: PathLike | IO[bytes], argument: str) -> Source:
+    """Like `location`, but an open file passes as it is."""
     is_file_object = not isinstance(given, str | os.PathLike) and hasattr(given, "read")
     return given if is_file_object else location(given, argument)  # type: ignore[arg-type, return-value]
 
 
 def name_of(given: Source) -> str:
-    """For messages."""
+    """Return what a message calls the source."""
     return str(given if isinstance(given, str | Path) else getattr(given, "name", f"the {type(given).__name__}"))
 
 
 def as_file_name(text: str) -> str:
+    """Return the text without the characters that would make a path of it."""
     return re.sub(r"[/\\\0]", "_", text)
 
 
@@ -67,6 +71,7 @@ def is_file(place: Location) -> bool:
 
 
 def modified(place: Location) -> float:
+    """Return when the file was last written, or 0 if its file system does not say."""
     if not is_url(place):
         return os.path.getmtime(place)
     system, path = urls.file_system(str(place))
@@ -77,7 +82,7 @@ def modified(place: Location) -> float:
 
 
 def names_in(folder: Location) -> list[str]:
-    """Nothing, for a folder that is missing."""
+    """Return the names of the folder's entries, and nothing for a folder that is missing."""
     if is_url(folder):
         return urls.names_in(str(folder))
     return [entry.name for entry in Path(folder).glob("*")]

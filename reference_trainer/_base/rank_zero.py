@@ -17,7 +17,10 @@ _UTILITIES = "lightning_utilities.core.rank_zero"
 
 
 def _launchers_rank() -> int:
-    """Under `srun torchrun`, a task is a node. Under `srun` alone, `RANK` is at most what the batch script has set."""
+    """Return the rank that the launcher's variables give this process.
+
+    Under `srun torchrun`, a task is a node. Under `srun` alone, `RANK` is at most what the batch script has set.
+    """
     if slurm.is_task() and "LOCAL_WORLD_SIZE" not in os.environ:
         return slurm.number("SLURM_PROCID")
     return int(os.environ.get("RANK") or 0)
@@ -48,7 +51,10 @@ def set_rank(rank: int) -> None:
 
 
 def _give_first_rank(utilities: ModuleType) -> None:
-    """`lightning_utilities` has a decorator of its own, which fails until a trainer's package has told it the rank."""
+    """Tell `lightning_utilities` the rank.
+
+    `lightning_utilities` has a decorator of its own, which fails until a trainer's package has told it the rank.
+    """
     vars(utilities.rank_zero_only).setdefault("rank", rank_zero_only.rank)
 
 

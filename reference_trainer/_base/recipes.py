@@ -57,6 +57,7 @@ class Recipe:
         return min((step.number for step in self.steps), default=0)
 
     def values(self, device: torch.device) -> Tensor:
+        """Work the tensor's values out, by doing its steps again on real memory."""
         where = next((step.generator.device for step in self.steps if step.generator), device)
         memory = mark_unset(torch.empty(self.memory_bytes // self.dtype.itemsize, dtype=self.dtype, device=where))
         for step in self.steps:
@@ -84,6 +85,7 @@ class _Step:
     """That of the first time, so that a copy of a tensor gets the same values as the original."""
 
     def write(self, memory: Tensor) -> None:
+        """Do the call again, on real memory. It draws the same random numbers each time."""
         device = memory.device
         target = self.target.view_of(memory)
         args, kwargs = _mapped(lambda argument: self._made_real(argument, target), self.arguments)
@@ -98,6 +100,7 @@ class _Step:
             target.copy_(_leaves(result)[self.output])
 
     def _made_real(self, argument: Any, target: Tensor) -> Any:
+        """Return what to pass in place of an argument that was kept."""
         if argument is _TARGET:
             return target
         if isinstance(argument, Recipe):
@@ -133,24 +136,28 @@ class Recorder:
         resetting = _layers_being_reset()
         self.reset_layers.update(resetting)
         is_outside = not resetting and function is not _CAST
-        kept = _mapped(lambda each: _TARGET if each is target else self._kept(each, function), arguments)
-        sources = [step for each in _leaves(kept) if isinstance(each, Recipe) for step in each.steps]
+        kept = _mapped(lambda given: _TARGET if given is target else self._kept(given, function), arguments)
+        sources = [step for leaf in _leaves(kept) if isinstance(leaf, Recipe) for step in leaf.steps]
         if function in (_CAST, _COPY) and not sources:
             return
-        for source in sources if is_outside else ():  # Or the original would be reset, and differ from its copy.
-            source.is_outside_resets = True
+        if is_outside:  # Or the original would be reset, and differ from its copy.
+            for source in sources:
+                source.is_outside_resets = True
         is_outside |= any(source.is_outside_resets for source in sources)
         step = _Step(function, kept, Recipe.without_steps(target), output, next(self._numbers), is_outside)
         memory = target.untyped_storage()
         is_fresh = overwrites and target.nbytes == memory.nbytes()
         self._steps[memory] = (step,) if is_fresh else (*self._steps.get(memory, ()), step)
-        for generator in (each for each in _leaves(kept) if isinstance(each, torch.Generator)):
+        for generator in (leaf for leaf in _leaves(kept) if isinstance(leaf, torch.Generator)):
             step.generator = generator.clone_state()
             if is_outside:  # It has drawn nothing, and must not give its next user the same numbers.
                 generator.manual_seed(int(torch.randint(2**62, (), generator=generator, device=generator.device)))
 
     def _kept(self, argument: Any, function: Any) -> Any:
-        """Real vectors are kept. Real matrices would add up to the whole model, so they count as unset."""
+        """Return what a step keeps of an argument: a recipe, a copy, or the value itself.
+
+        Real vectors are kept. Real matrices would add up to the whole model, so they count as unset.
+        """
         if not isinstance(argument, Tensor):
             return argument
         if _TAKES_ONLY_FORM.match(function.__name__):
@@ -171,13 +178,13 @@ class _Operations:
         name = func.overloadpacket.__name__
         if name in _WITHOUT_VALUES or torch.Tag.inplace_view in func.tags:
             return result
-        inputs = [each for each in _leaves((args, kwargs)) if _is_plain_meta(each)]
+        inputs = [given for given in _leaves((args, kwargs)) if _is_plain_meta(given)]
         for output, tensor in enumerate(_leaves(result)):
             if not _is_plain_meta(tensor):
                 continue
-            if func._schema.is_mutable and any(tensor is each for each in inputs):  # noqa: SLF001
+            if func._schema.is_mutable and any(tensor is given for given in inputs):  # noqa: SLF001
                 self._recorder.note(func, (args, kwargs), tensor, None, overwrites=name in _OVERWRITING)
-            elif all(tensor.untyped_storage() is not each.untyped_storage() for each in inputs):
+            elif all(tensor.untyped_storage() is not given.untyped_storage() for given in inputs):
                 self._recorder.note(func, (args, kwargs), tensor, output, overwrites=True)
         return result
 
@@ -233,6 +240,7 @@ def _may_draw(function: Any) -> bool:
 
 
 def _layers_being_reset() -> list[nn.Module]:
+    """Return the layers whose `reset_parameters` is among the calls in progress."""
     owners = (frame.f_locals.get("self") for frame in _callers() if frame.f_code.co_name in RESETS)
     return [owner for owner in owners if isinstance(owner, nn.Module)]
 

@@ -28,6 +28,8 @@ def refusing(module: str, advice_by_names: Mapping[str, str]) -> Callable[[str],
 
 
 def missing_attribute(name: str, advice: str) -> property:
+    """Return a property that can be neither read nor assigned, and says what to do instead."""
+
     def refuse(self: object, *assigned: object) -> NoReturn:
         raise AttributeError(f"`{type(self).__name__}.{name}` is not part of the reference trainer. {advice}")
 

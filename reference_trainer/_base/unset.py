@@ -16,6 +16,7 @@ _UNSET_OTHER = 0xA5
 
 
 def mark_unset(tensor: Tensor) -> Tensor:
+    """Fill the tensor's memory with the mark, and return the tensor."""
     memory: Any = local_part(tensor).untyped_storage()
     memory.fill_(_UNSET_FLOAT if tensor.is_floating_point() else _UNSET_OTHER)
     return tensor
@@ -51,7 +52,10 @@ def require_initialised(module: nn.Module) -> None:
 
 
 def _is_unset(tensor: Tensor, *, any_nan: bool) -> bool:
-    """Casting or scaling an unset weight makes an ordinary NaN of it. In a buffer, that may be meant."""
+    """Whether the tensor still has the mark. With `any_nan`, every NaN counts as that.
+
+    Casting or scaling an unset weight makes an ordinary NaN of it. In a buffer, that may be meant.
+    """
     if nn.parameter.is_lazy(tensor):
         return False
     part = local_part(tensor)

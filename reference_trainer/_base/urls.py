@@ -26,7 +26,7 @@ def is_url(location: object) -> bool:
 
 
 def file_system(url: str) -> tuple[Any, str]:
-    """Its fsspec file system, and its path in that."""
+    """Return the URL's fsspec file system, and its path in that."""
     import fsspec  # Here, to keep it out of the package's import time.
 
     system, path = fsspec.core.url_to_fs(url)
@@ -103,7 +103,10 @@ class Mirror:
             self._seconds_uploading += time.monotonic() - started
 
     def push_if_cheap(self) -> None:
-        """Each upload sends a whole file, so they are spaced out. A failed one is made up for by the next."""
+        """Upload what has changed, unless uploads have had their share of the time.
+
+        Each upload sends a whole file, so they are spaced out. A failed one is made up for by the next.
+        """
         if self._seconds_uploading <= _FREE_SECONDS + _SHARE_OF_TIME * (time.monotonic() - self._began):
             self.try_to_push()
 
@@ -118,6 +121,7 @@ class Mirror:
 
 
 def _stamp(path: Path) -> tuple[int, int]:
+    """Return what tells whether a file has changed."""
     status = path.stat()
     return status.st_size, status.st_mtime_ns
 
