@@ -89,6 +89,7 @@ class BatchSizeFinder(Finder):
         self.scale_batch_size(trainer, pl_module)
 
     def scale_batch_size(self, trainer: Trainer, pl_module: Module) -> None:
+        """Search for the size, assign it, and have the loaders built again."""
         if trainer.fast_dev_run:
             warnings.warn("Under `fast_dev_run`, no batch size is searched for.", stacklevel=2)
             self.optimal_batch_size = None
@@ -112,6 +113,7 @@ class BatchSizeFinder(Finder):
         trainer.print(f"`{name}` is set to {size}.")
 
     def _check_source(self, trainer: Trainer, pl_module: Module) -> None:
+        """Refuse a search in which a new size would not reach the loaders."""
         hook = f"{_loader_name(trainer)}_dataloader"
         if hook in session_of(trainer).loaders.given:
             raise MisconfigurationException(
@@ -146,6 +148,7 @@ class BatchSizeFinder(Finder):
         return max(1, int(size * (1 - self._margin))) if self._mode == "binsearch" else size
 
     def _try(self, trial: Trial, trainer: Trainer, pl_module: Module, size: int) -> str | None:
+        """Run a few batches of that size. Return the error's text if memory runs out, or else `None`."""
         trial.start_over()
         _free_memory()
         assign(pl_module, self._batch_arg_name, size)

@@ -43,6 +43,8 @@ def moment_of(trainer: Trainer) -> Moment:
 
 
 class CheckpointFiles(Checkpoint):
+    """Names, writes and removes checkpoint files. Its subclasses decide which, and when."""
+
     CHECKPOINT_JOIN_CHAR = "-"
     CHECKPOINT_EQUALS_CHAR = "="
     CHECKPOINT_NAME_LAST = "last"
@@ -77,6 +79,7 @@ class CheckpointFiles(Checkpoint):
         return os.path.join(self.dirpath or "", name + version + self.FILE_EXTENSION)
 
     def file_exists(self, filepath: str, trainer: Trainer) -> bool:
+        """Whether the file is there, or will be once the writes in the background are done."""
         storage = trainer.strategy.checkpoint_io
         coming = storage.will_exist(filepath) if isinstance(storage, AsyncCheckpointIO) else None
         if coming is not None:
@@ -102,6 +105,7 @@ class CheckpointFiles(Checkpoint):
         return sorted(found, key=progress, reverse=True)
 
     def _files_named(self, pattern: str, folder: str | None, depth: int) -> dict[paths.Location, re.Match[str]]:
+        """Return the checkpoints whose names match the pattern, `depth` folders down, each with its match."""
         folder = folder or self.dirpath or ""
         names = paths.names_in(folder)
         for _ in range(depth):
@@ -124,6 +128,7 @@ class CheckpointFiles(Checkpoint):
         return self.last_model_path
 
     def _write_full_last(self, trainer: Trainer) -> None:
+        """Write `last.ckpt` with all that resuming needs, even under `save_weights_only`."""
         weights_only = self.save_weights_only
         self.save_weights_only = False
         try:
@@ -132,7 +137,10 @@ class CheckpointFiles(Checkpoint):
             self.save_weights_only = weights_only
 
     def _write_last(self, trainer: Trainer, path: str) -> None:
-        """It does not count as a save, so that the same files are ranked with it and without it."""
+        """Write `last.ckpt` at that path, in place of the previous one.
+
+        It does not count as a save, so that the same files are ranked with it and without it.
+        """
         state = {"last_model_path": path, "_last_written_at": moment_of(trainer)}
         self._replace(trainer, path, self.last_model_path, counts=False, **state)
 
@@ -148,7 +156,8 @@ class CheckpointFiles(Checkpoint):
         prefix: str | None = None,
         auto_insert_metric_name: bool = True,
     ) -> str:
-        join, equals = self.CHECKPOINT_JOIN_CHAR, self.CHECKPOINT_EQUALS_CHAR if auto_insert_metric_name else None
+        join = self.CHECKPOINT_JOIN_CHAR
+        equals = self.CHECKPOINT_EQUALS_CHAR if auto_insert_metric_name else None
         name = fill_template(filename or join.join(("{epoch}", "{step}")), metrics, equals)
         return name if prefix is None else prefix + join + name
 
@@ -168,6 +177,7 @@ class CheckpointFiles(Checkpoint):
     def _free_path(
         self, trainer: Trainer, candidates: Candidates, template: str | None, may_replace: Callable[[str], bool]
     ) -> str:
+        """Return the template's path, with the lowest version that is free or may be replaced."""
         plain = self.format_checkpoint_name(candidates, template, ver=None)
         path = plain
         version = self.STARTING_VERSION
@@ -181,11 +191,13 @@ class CheckpointFiles(Checkpoint):
         return session_of(trainer).ranks.from_first("naming a checkpoint", path)
 
     def _save_last_checkpoint(self, trainer: Trainer, monitor_candidates: Candidates) -> None:
+        """Bring `last.ckpt` up to date, as a file or as a link, if the settings ask for one."""
         if not self.save_last:
             if self._keeps_last_unasked:
                 self._write_full_last(trainer)
             return
-        previous, latest = self.last_model_path, self._last_checkpoint_saved
+        previous = self.last_model_path
+        latest = self._last_checkpoint_saved
         path = self._last_path(trainer, monitor_candidates)
         # Where no other file has the latest state, there is nothing to link to.
         has_target = latest not in ("", previous) and self._saved_after == session_of(trainer).position.total_batches
@@ -218,6 +230,7 @@ class CheckpointFiles(Checkpoint):
         self._remove_displaced(trainer, displaced, path)
 
     def _just_saved(self, trainer: Trainer, path: str) -> dict[str, Any]:
+        """Return the attributes that record a save to that path now."""
         return {
             "_last_global_step_saved": trainer.global_step,
             "_saved_after": session_of(trainer).position.total_batches,
@@ -240,7 +253,10 @@ class CheckpointFiles(Checkpoint):
             self._remove_checkpoint(trainer, path)
 
     def _should_remove_checkpoint(self, trainer: Trainer, previous: str, current: str) -> bool:
-        """Never a file that the user chose to resume from, nor one outside `dirpath`: a file can name any path."""
+        """Whether the previous file may go.
+
+        Never a file that the user chose to resume from, nor one outside `dirpath`: a file can name any path.
+        """
         if previous == current or not paths.is_inside(previous, self.dirpath or ""):
             return False
         if trainer.ckpt_path is None or self._is_restartable:
@@ -252,7 +268,10 @@ class CheckpointFiles(Checkpoint):
 
 
 def _was_saved_by_lost_run(trainer: Trainer, path: str) -> bool:
-    """A job that was killed does the steps after `last.ckpt` again, and should not end with two files for each."""
+    """Whether the file holds this very step and these weights, from an earlier attempt at the job.
+
+    A job that was killed does the steps after `last.ckpt` again, and should not end with two files for each.
+    """
     if trainer.ckpt_path is None or trainer.lightning_module is None or not trainer.is_global_zero:
         return False
     try:

@@ -17,7 +17,8 @@ def fill_template(template: str, metrics: Mapping[str, Any], equals: str | None)
     """Replace each `{name}` or `{name:format}`; with `equals`, by the name too. An unknown name counts as 0."""
 
     def fill(field: re.Match[str]) -> str:
-        name, value = field[1], metrics.get(field[1], 0)
+        name = field[1]
+        value = metrics.get(field[1], 0)
         try:
             text = format(value, field[2] or "")
         except ValueError as error:
@@ -42,7 +43,10 @@ def template_pattern(template: str, equals: str | None) -> str:
 
 
 def _kept_inside(name: str) -> str:
-    """`val/loss` makes a subfolder, as it does in Lightning, but no name leads out of the checkpoint folder."""
+    """Return a metric's name as it goes into a path.
+
+    `val/loss` makes a subfolder, as it does in Lightning, but no name leads out of the checkpoint folder.
+    """
     parts = re.split(r"[/\\]", name)
     return as_file_name(name) if any(not part.strip(". ") for part in parts) else name
 

@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 
 class CheckpointRanking(CheckpointFiles):
+    """Keeps the `save_top_k` best files."""
+
     monitor: str | None
     mode: str
     verbose: bool
@@ -67,6 +69,7 @@ class CheckpointRanking(CheckpointFiles):
         self._replace(trainer, path, previous if self.save_top_k == 1 else "", best_model_path=path)
 
     def _save_monitor_checkpoint(self, trainer: Trainer, monitor_candidates: Candidates) -> None:
+        """Save if the score earns a place. With a stale score, wait for a current one, unless all files are kept."""
         assert self.monitor is not None
         if (score := self._score(trainer, monitor_candidates.get(self.monitor))) is None:
             return
@@ -88,6 +91,7 @@ class CheckpointRanking(CheckpointFiles):
             trainer.print(f"Step {trainer.global_step}: {self.monitor} is {score:.5g}, {outcome}.")
 
     def _update_best_and_save(self, current: Tensor, trainer: Trainer, monitor_candidates: Candidates) -> None:
+        """Save with the new file in the ranking. If that is full, the file takes the worst one's place."""
         displaced = self._displaced()
         path = self._get_metric_interpolated_filepath_name(monitor_candidates, trainer, displaced or None)
         scores = dict(self.best_k_models)
@@ -95,12 +99,16 @@ class CheckpointRanking(CheckpointFiles):
         scores[path] = current
         best, worst = self._ranked(scores)
         state: dict[str, Any] = {"best_k_models": scores, "best_model_path": best, "best_model_score": scores[best]}
-        if len(scores) == (len(self.best_k_models) + 1 if self.save_top_k == -1 else self.save_top_k):
+        capacity = len(self.best_k_models) + 1 if self.save_top_k == -1 else self.save_top_k
+        if len(scores) == capacity:
             state |= {"kth_best_model_path": worst, "kth_value": scores[worst]}
         self._replace(trainer, path, displaced, current_score=current, **state)
 
     def _score(self, trainer: Trainer, value: Tensor | None) -> Tensor | None:
-        """The first rank's, so that all act alike on a value that was logged without `sync_dist`."""
+        """Return the score to rank by, with the worst possible in place of a NaN, or `None` if it was not logged.
+
+        It is the first rank's, so that all act alike on a value that was logged without `sync_dist`.
+        """
         own = None if value is None else torch.as_tensor(value).detach().squeeze().to("cpu", copy=True)
         score = session_of(trainer).ranks.from_first(f"a check of {self.monitor!r}", own)
         if score is None and self._has_validated:
@@ -116,11 +124,15 @@ class CheckpointRanking(CheckpointFiles):
     def _ranked(self, scores: dict[str, Tensor]) -> tuple[str, str]:
         """The best path and the worst. Among equals, each is the oldest."""
         numbers = self._as_numbers(scores)
-        lowest, highest = (choose(numbers, key=numbers.__getitem__) for choose in (min, max))
+        lowest = min(numbers, key=numbers.__getitem__)
+        highest = max(numbers, key=numbers.__getitem__)
         return (lowest, highest) if self.mode == "min" else (highest, lowest)
 
     def _as_numbers(self, scores: dict[str, Tensor]) -> dict[str, float]:
-        """Reading a tensor is slow, and each save needs every score twice. So those that are still there are kept."""
+        """Return the scores as floats.
+
+        Reading a tensor is slow, and each save needs every score twice. So those that are still there are kept.
+        """
         read, numbers = self._scores_read
         values = list(scores.values())
         if len(read) > len(values) or not all(map(operator.is_, read, values)):
@@ -130,6 +142,7 @@ class CheckpointRanking(CheckpointFiles):
         return dict(zip(scores, numbers, strict=True))
 
     def _lacks_current_score(self, trainer: Trainer, candidates: Candidates) -> bool:
+        """Whether `monitor` is missing on the first rank, or was measured before the latest training steps."""
         if self.monitor is None:
             return False
         lacks = self.monitor not in candidates or monitoring.is_stale(trainer, self.monitor)

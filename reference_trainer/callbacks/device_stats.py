@@ -89,6 +89,7 @@ class DeviceStatsMonitor(Callback):
         return accelerator.get_all_device_stats(device)
 
     def _filtered(self, stats: dict[str, float]) -> dict[str, float]:
+        """Return the stats that `filter_keys` asks for. The first time, warn of a pattern that matches none."""
         if self._patterns is None:
             return stats
         if not self._kept:

@@ -106,23 +106,27 @@ class EarlyStopping(Callback, KeepsResumeState):
         return {"judged": self._judged, "awaits_epoch_end": self._awaits_epoch_end, "criteria": self._criteria()}
 
     def load_resume_state(self, state: dict[str, Any]) -> None:
-        self._judged, self._awaits_epoch_end = state["judged"], state["awaits_epoch_end"]
+        self._judged = state["judged"]
+        self._awaits_epoch_end = state["awaits_epoch_end"]
         if state["criteria"] != self._criteria():
             self._forget_stop()
 
     def _forget_stop(self) -> None:
-        self.stopping_reason, self.stopping_reason_message = EarlyStoppingReason.NOT_STOPPED, None
+        self.stopping_reason = EarlyStoppingReason.NOT_STOPPED
+        self.stopping_reason_message = None
 
     def _criteria(self) -> list[float | None]:
+        """Return the settings by which a stop was decided, to tell whether a resumed run has changed them."""
         criteria = (self.min_delta, self.check_finite, self.stopping_threshold, self.divergence_threshold)
-        return [None if each is None else float(each) for each in criteria]
+        return [None if criterion is None else float(criterion) for criterion in criteria]
 
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         self._follows_validation |= self._check_on_train_epoch_end is None
         self._checks_at_epoch_end(trainer)
         if stage == "fit":
             self._forget_stop()
-            self._judged, self._awaits_epoch_end = None, False
+            self._judged = None
+            self._awaits_epoch_end = False
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         has_stopped = self.stopping_reason is not EarlyStoppingReason.NOT_STOPPED or self.stopping_reason_message
@@ -134,7 +138,8 @@ class EarlyStopping(Callback, KeepsResumeState):
             )
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: Module) -> None:
-        is_put_off, self._awaits_epoch_end = self._awaits_epoch_end, False
+        is_put_off = self._awaits_epoch_end
+        self._awaits_epoch_end = False
         if (is_put_off or self._checks_at_epoch_end(trainer)) and not self._should_skip_check(trainer):
             # A limit may end `fit` before the first validation, and there is then nothing left to stop.
             is_too_early = not trainer.is_last_batch and monitoring.read_score(trainer, self.monitor) is None
@@ -169,11 +174,13 @@ class EarlyStopping(Callback, KeepsResumeState):
         return False
 
     def _run_early_stopping_check(self, trainer: Trainer) -> None:
+        """Judge the latest score, and make or take back the request to stop."""
         if not monitoring.is_real_fit(trainer):
             return
         score = monitoring.read_score(trainer, self.monitor)  # The first rank's.
         logs = {name: value for name, value in trainer.callback_metrics.items() if name != self.monitor}
-        logs |= {} if score is None else {self.monitor: score}
+        if score is not None:
+            logs[self.monitor] = score
         if not self._validate_condition_metric(logs):
             return
         measured = session_of(trainer).metrics.measured_after.get(self.monitor)
@@ -184,13 +191,14 @@ class EarlyStopping(Callback, KeepsResumeState):
         stops, message = self._evaluate_stopping_criteria(logs[self.monitor])
         session_of(trainer).stop_requests.set_for(self, bool(stops))  # Until `min_epochs`, it can be taken back.
         if stops:
-            self.stopped_epoch, self.stopping_reason_message = trainer.current_epoch, message
+            self.stopped_epoch = trainer.current_epoch
+            self.stopping_reason_message = message
             self._warn_if_stale(trainer)
         else:
             self.stopped_epoch = 0
             self._forget_stop()
         if self.verbose and message:
-            self._log_info(trainer, message + " Stopping." * bool(stops), self.log_rank_zero_only)
+            self._log_info(trainer, f"{message} Stopping." if stops else message, self.log_rank_zero_only)
 
     def _warn_if_stale(self, trainer: Trainer) -> None:
         monitoring.warn_if_from_earlier_step(self, self.monitor, trainer)
@@ -203,16 +211,21 @@ class EarlyStopping(Callback, KeepsResumeState):
 
     def _evaluate_stopping_criteria(self, current: Tensor) -> tuple[bool, str | None]:
         """Whether to stop, and a sentence about this check."""
-        beats, reasons = self.monitor_op, EarlyStoppingReason
+        beats = self.monitor_op
+        reasons = EarlyStoppingReason
         if self.check_finite and not current.isfinite():
-            reason, finding = reasons.NON_FINITE_METRIC, "which is not finite"
+            reason = reasons.NON_FINITE_METRIC
+            finding = "which is not finite"
         elif self.stopping_threshold is not None and beats(current, self.stopping_threshold):
-            reason, finding = reasons.STOPPING_THRESHOLD, f"better than the threshold of {self.stopping_threshold}"
+            reason = reasons.STOPPING_THRESHOLD
+            finding = f"better than the threshold of {self.stopping_threshold}"
         elif self.divergence_threshold is not None and beats(-current, -self.divergence_threshold):
-            reason, finding = reasons.DIVERGENCE_THRESHOLD, f"worse than the threshold of {self.divergence_threshold}"
+            reason = reasons.DIVERGENCE_THRESHOLD
+            finding = f"worse than the threshold of {self.divergence_threshold}"
         elif beats(current - self.min_delta, self.best_score):
             message = self._improvement_message(current)
-            self.best_score, self.wait_count = current, 0
+            self.best_score = current
+            self.wait_count = 0
             return False, message
         else:
             self.wait_count += 1

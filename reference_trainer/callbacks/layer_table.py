@@ -37,7 +37,7 @@ class ModelSummary:
         self._flops: dict[str, int] = {}
         self.total_flops = 0
         self.total_parameters = _count(model.parameters())
-        self.trainable_parameters = _count(each for each in model.parameters() if each.requires_grad)
+        self.trainable_parameters = _count(parameter for parameter in model.parameters() if parameter.requires_grad)
         if model.example_input_array is not None:
             try:
                 self._run_example(counts_flops)
@@ -46,8 +46,8 @@ class ModelSummary:
 
     @property
     def model_size(self) -> float:
-        """Of the parameters, in megabytes."""
-        return sum(_count([each]) * each.element_size() for each in self._model.parameters()) / 1e6
+        """The size of the parameters, in megabytes."""
+        return sum(_count([parameter]) * parameter.element_size() for parameter in self._model.parameters()) / 1e6
 
     @property
     def total_training_modes(self) -> dict[str, int]:
@@ -66,16 +66,18 @@ class ModelSummary:
             ("Mode", ["train" if layer.training else "eval" for layer in layers.values()]),
             ("FLOPs", [f"{self._flops.get(name, 0):,}" for name in layers]),
         ]
-        for index, heading in enumerate(("In sizes", "Out sizes")) if self._sizes else ():
-            columns.append((heading, [self._sizes.get(name, "??")[index] for name in layers]))
+        if self._sizes:
+            sizes = [self._sizes.get(name, ("?", "?")) for name in layers]
+            columns.append(("In sizes", [inputs for inputs, _ in sizes]))
+            columns.append(("Out sizes", [outputs for _, outputs in sizes]))
         return columns
 
     def _run_example(self, counts_flops: bool) -> None:
+        """Run the module on its example in eval mode, with hooks that measure each layer, and undo all that."""
         model = self._model
         example = move_to_device(model.example_input_array, model.device)
-        precision = (
-            trainer.precision_plugin.forward_context() if (trainer := attached_trainer(model)) else nullcontext()
-        )
+        trainer = attached_trainer(model)
+        precision = trainer.precision_plugin.forward_context() if trainer else nullcontext()
         with ExitStack() as undo, torch.no_grad(), precision:
             for layer in model.modules():
                 undo.callback(setattr, layer, "training", layer.training)
@@ -87,10 +89,13 @@ class ModelSummary:
             model.eval()
             if isinstance(example, Mapping):
                 model(**example)
+            elif isinstance(example, list | tuple):
+                model(*example)
             else:
-                model(*example if isinstance(example, list | tuple) else [example])
+                model(example)
 
     def _count_flops(self, until: ExitStack) -> None:
+        """Count each layer's operations, as the difference in the total around its call, until the stack closes."""
         from torch.utils.flop_counter import FlopCounterMode  # Here, to keep it out of the import time.
 
         counter = until.enter_context(FlopCounterMode(display=False))
@@ -131,7 +136,7 @@ def summarize(lightning_module: Module, max_depth: int = 1) -> ModelSummary:
 
 
 def _count(parameters: Iterable[nn.Parameter]) -> int:
-    return sum(each.numel() for each in parameters if not nn.parameter.is_lazy(each))
+    return sum(parameter.numel() for parameter in parameters if not nn.parameter.is_lazy(parameter))
 
 
 def _size(value: Any) -> str:

@@ -70,6 +70,7 @@ class LearningRateFinder(Finder):
             warnings.warn("A resumed run goes on at its checkpoint's rate, so none is searched for.", stacklevel=1)
 
     def lr_find(self, trainer: Trainer, pl_module: Module) -> None:
+        """Sweep the rates in a trial that leaves no trace, and put the suggestion to use if `update_attr` says so."""
         if trainer.fast_dev_run:
             warnings.warn("Under `fast_dev_run`, no learning rate is searched for.", stacklevel=2)
             return
@@ -101,7 +102,10 @@ class LearningRateFinder(Finder):
         )
 
     def _train_at(self, trainer: Trainer, pl_module: Module, name: str, rate: float) -> None:
-        """It is up to `configure_optimizers` what the rate means for each group and for a schedule, if it reads it."""
+        """Assign the rate, and make the optimizer use it.
+
+        It is up to `configure_optimizers` what the rate means for each group and for a schedule, if it reads it.
+        """
         earlier = _base_rates(trainer)
         self._use(pl_module, name, rate)
         if not configure_optimizers_again(trainer) or _base_rates(trainer) == earlier:
@@ -110,7 +114,10 @@ class LearningRateFinder(Finder):
 
 
 class _SweepScheduler(LRScheduler):
-    """Goes by the steps that have been recorded, so it does not matter how often a manual step moves it."""
+    """Gives each step of a search its rate.
+
+    Goes by the steps that have been recorded, so it does not matter how often a manual step moves it.
+    """
 
     def __init__(self, optimizer: Optimizer, sweep: LearningRateSweep) -> None:
         self._sweep = sweep
@@ -126,6 +133,8 @@ class _SweepScheduler(LRScheduler):
 
 
 class _Recorder(Callback):
+    """Notes each step's rate and smoothed loss, and ends the search when the loss diverges."""
+
     def __init__(self, sweep: LearningRateSweep, scheduler: _SweepScheduler, threshold: float | None) -> None:
         self._sweep = sweep
         self._scheduler = scheduler
@@ -170,7 +179,10 @@ def _base_rates(trainer: Trainer) -> list[Any]:
 
 
 def _replace_rates(trainer: Trainer, rate: float) -> None:
-    """A scheduler that works from its base rates would otherwise bring the old ones back."""
+    """Put the rate into the optimizer's groups, and into its schedulers as their base.
+
+    A scheduler that works from its base rates would otherwise bring the old ones back.
+    """
     for group in trainer.optimizers[0].param_groups:
         group["lr"] = rate
         if "initial_lr" in group:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 
@@ -77,13 +77,20 @@ class LearningRateMonitor(Callback):
         session_of(trainer).loggers.send(row, step=session_of(trainer).position.logger_step)
 
 
+class _Source(NamedTuple):
+    """An optimizer, with the name and the interval of its scheduler if it has one."""
+
+    optimizer: Any
+    name: str | None = None
+    interval: str | None = None
+
+
 def _named_groups(trainer: Trainer) -> list[tuple[str, dict[str, Any], str | None]]:
     """Each parameter group, with its name and its scheduler's interval. Groups may be added during a run."""
-    configs = [each for each in trainer.lr_scheduler_configs if hasattr(each.scheduler, "optimizer")]
-    sources: list[tuple[Any, str | None, str | None]] = [
-        (each.scheduler.optimizer, each.name, each.interval) for each in configs
-    ]
-    sources += [(each, None, None) for each in trainer.optimizers if all(each is not seen for seen, _, _ in sources)]
+    configs = [config for config in trainer.lr_scheduler_configs if hasattr(config.scheduler, "optimizer")]
+    sources = [_Source(config.scheduler.optimizer, config.name, config.interval) for config in configs]
+    scheduled = {id(source.optimizer) for source in sources}
+    sources += [_Source(optimizer) for optimizer in trainer.optimizers if id(optimizer) not in scheduled]
     found = []
     earlier: Counter[type] = Counter()
     for optimizer, name, interval in sources:

@@ -29,16 +29,14 @@ if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
 
 _RANKING = ("best_model_score", "best_k_models", "kth_best_model_path", "kth_value", "last_model_path")
-_RHYTHM = {"last_saved": "_last_checkpoint_saved"} | {
-    key: f"_{key}"
-    for key in (
-        "last_global_step_saved",
-        "saved_after",
-        "triggered_at",
-        "waiting_since",
-        "has_validated",
-        "last_written_at",
-    )
+_RHYTHM = {
+    "last_saved": "_last_checkpoint_saved",
+    "last_global_step_saved": "_last_global_step_saved",
+    "saved_after": "_saved_after",
+    "triggered_at": "_triggered_at",
+    "waiting_since": "_waiting_since",
+    "has_validated": "_has_validated",
+    "last_written_at": "_last_written_at",
 }
 """The attributes that tell a resumed run which saves have been made and which are to come, by their key in a file."""
 _MOST_TENSOR_SCORES = 10
@@ -131,7 +129,7 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
             problem = f"`save_top_k={self.save_top_k}` needs a `monitor` to rank by"
         elif self.save_last not in (None, False, True, "link"):
             problem = f'`save_last` must be `True`, `False` or "link", not {self.save_last!r}'
-        elif not all(isinstance(each, int) and each >= 0 for each in triggers):
+        elif not all(isinstance(trigger, int) and trigger >= 0 for trigger in triggers):
             problem = "`every_n_epochs` and `every_n_train_steps` must be whole numbers from 0 up"
         elif interval is not None and not isinstance(interval, timedelta):
             problem = f"`train_time_interval` must be a `timedelta`, not {interval!r}"
@@ -244,7 +242,8 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         else:
             due = self._is_step_due(trainer)
         if due and not self._should_skip_saving_checkpoint(trainer):
-            self._triggered_at, candidates = trainer.global_step, self._monitor_candidates(trainer)
+            candidates = self._monitor_candidates(trainer)
+            self._triggered_at = trainer.global_step
             if self._lacks_current_score(trainer, candidates) and session_of(trainer).validation_schedule.is_due():
                 self._wait_for_score(trainer)
             else:
@@ -267,7 +266,8 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         self._save_if_due(trainer, for_epoch=self._should_save_on_train_epoch_end(trainer))
 
     def _is_step_due(self, trainer: Trainer) -> bool:
-        step, every = trainer.global_step, self._every_n_train_steps
+        step = trainer.global_step
+        every = self._every_n_train_steps
         return every > 0 and step % every == 0 and step != self._triggered_at
 
     def on_train_end(self, trainer: Trainer, pl_module: Module) -> None:
@@ -343,8 +343,12 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         return trainer.global_step == self._last_global_step_saved
 
     def _save_or_wait(self, trainer: Trainer, candidates: Candidates) -> None:
-        """Between epochs' ends, a `monitor` that has not been logged may be still to come."""
-        ranks, is_ranked = session_of(trainer).ranks, self.monitor is not None and self.save_top_k != 0
+        """Save now, unless the file is to be ranked and `monitor` has not been logged.
+
+        Between epochs' ends, a `monitor` that has not been logged may be still to come.
+        """
+        ranks = session_of(trainer).ranks
+        is_ranked = self.monitor is not None and self.save_top_k != 0
         if is_ranked and not ranks.from_first(f"a search for {self.monitor!r}", self.monitor in candidates):
             self._wait_for_score(trainer)
         else:
@@ -352,10 +356,14 @@ class ModelCheckpoint(CheckpointRanking, KeepsResumeState):
         self._save_last_checkpoint(trainer, candidates)
 
     def _save_if_due(self, trainer: Trainer, *, for_epoch: bool) -> None:
-        """After a validation or an epoch, which may have brought the value that an earlier save waits for."""
+        """Make the save that has waited for a current score, or else the epoch's own if `for_epoch` allows it.
+
+        This follows a validation or an epoch, which may have brought that score.
+        """
         if not monitoring.is_real_fit(trainer):
             return
-        candidates, batches = self._monitor_candidates(trainer), session_of(trainer).position.total_batches
+        candidates = self._monitor_candidates(trainer)
+        batches = session_of(trainer).position.total_batches
         if self._waiting_since is not None and not self._lacks_current_score(trainer, candidates):
             if self._waiting_since < batches:
                 self._warn_of_stale_score("The weights were ranked later, once it was current")

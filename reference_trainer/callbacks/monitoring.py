@@ -38,7 +38,10 @@ def is_stale(trainer: Trainer, monitor: str) -> bool:
 
 
 def warn_if_from_earlier_step(watcher: object, monitor: str, trainer: Trainer) -> None:
-    """Waiting would not help: such a value may never be current when it is needed."""
+    """Warn if the monitor is a step value that the latest batch has not logged.
+
+    Waiting would not help: such a value may never be current when it is needed.
+    """
     if session_of(trainer).metrics.is_from_earlier_step(monitor):
         warnings.warn(
             f"{type(watcher).__name__} goes by a stale {monitor!r}, which the latest batch has not logged yet. "
@@ -48,6 +51,7 @@ def warn_if_from_earlier_step(watcher: object, monitor: str, trainer: Trainer) -
 
 
 def is_real_fit(trainer: Trainer) -> bool:
+    """Whether this is `fit`, and neither its sanity check nor a `fast_dev_run`."""
     return trainer.state.fn is TrainerFn.FITTING and not trainer.sanity_checking and not trainer.fast_dev_run
 
 
@@ -57,4 +61,5 @@ def validates_once_an_epoch(trainer: Trainer) -> bool:
 
 
 def not_logged(watcher: object, monitor: str | None, trainer: Trainer) -> str:
+    """Return the message for a monitor that has no value."""
     return explain_missing(watcher, monitor, session_of(trainer).metrics)

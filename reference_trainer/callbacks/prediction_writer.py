@@ -34,7 +34,7 @@ class BasePredictionWriter(Callback):
 
     def __init__(self, write_interval: str = "batch") -> None:
         if write_interval not in list(WriteInterval):
-            known = [each.value for each in WriteInterval]
+            known = [interval.value for interval in WriteInterval]
             raise MisconfigurationException(f"`write_interval` must be one of {known}, not {write_interval!r}.")
         self.interval = WriteInterval(write_interval)
 

@@ -65,7 +65,8 @@ class ProgressBar(Callback):
         return _passes(self.trainer, "predict")[self._current_eval_dataloader_idx or 0]
 
     def has_dataloader_changed(self, dataloader_idx: int) -> bool:
-        earlier, self._current_eval_dataloader_idx = self._current_eval_dataloader_idx, dataloader_idx
+        earlier = self._current_eval_dataloader_idx
+        self._current_eval_dataloader_idx = dataloader_idx
         return earlier != dataloader_idx
 
     def reset_dataloader_idx_tracker(self) -> None:
@@ -83,8 +84,11 @@ class ProgressBar(Callback):
 
     def get_metrics(self, trainer: Trainer, pl_module: Module) -> dict[str, Any]:
         """What to show: the loggers' version, and what was logged with `prog_bar=True`."""
-        version = "_".join(dict.fromkeys(str(each.version) for each in trainer.loggers if each.version is not None))
-        return ({"v_num": version[-4:]} if version else {}) | trainer.progress_bar_metrics
+        version = "_".join(
+            dict.fromkeys(str(logger.version) for logger in trainer.loggers if logger.version is not None)
+        )
+        standard = {"v_num": version[-4:]} if version else {}
+        return standard | trainer.progress_bar_metrics
 
     def print(self, *args: Any, **kwargs: Any) -> None:
         print(*args, **kwargs)
@@ -102,9 +106,10 @@ class _StageLine:
         return self if bar is None else vars(bar)[self._name]
 
     def __set__(self, bar: TQDMProgressBar, line: Line) -> None:
-        earlier, vars(bar)[self._name] = vars(bar).get(self._name), line
+        earlier = vars(bar).get(self._name)
+        vars(bar)[self._name] = line
         lines = vars(bar)["_lines"]
-        places = [at for at, each in enumerate(lines) if each is earlier]  # tqdm's `==` compares positions.
+        places = [at for at, shown in enumerate(lines) if shown is earlier]  # tqdm's `==` compares positions.
         if places:
             lines[places[0]] = line
         else:
@@ -221,7 +226,7 @@ class TQDMProgressBar(ProgressBar):
             self._restart(self.total_train_batches, session_of(trainer).position.batches)
 
     def _begin_loaders(self, loaders: int, count_current: Callable[[], float]) -> None:
-        """One line counts the batches of them all."""
+        """Start an evaluation's line, which counts the batches of all its loaders."""
         self._restart(sum(count_current() for index in range(loaders) if self.has_dataloader_changed(index)), 0)
         self.reset_dataloader_idx_tracker()
 
@@ -242,7 +247,7 @@ class TQDMProgressBar(ProgressBar):
         return current % (self.refresh_rate or 1) == 0
 
     def _draw(self) -> None:
-        """The only place that reads metrics, which makes the host wait for the device."""
+        """Redraw the line. Only this reads metrics, which makes the host wait for the device."""
         line = self._lines[-1]
         if line.disable or not self.is_enabled:
             return

@@ -221,6 +221,7 @@ class StochasticWeightAveraging(Callback):
             layer.momentum = momentum
 
     def _begin(self, trainer: Trainer, pl_module: Module) -> AveragedModel:
+        """Put `SWALR` in the scheduler's place, and start the average."""
         optimizer = trainer.optimizers[0]
         rates: Any = self._swa_lrs
         if isinstance(rates, Real):
@@ -242,7 +243,10 @@ class StochasticWeightAveraging(Callback):
         return self._average_model
 
     def _resume(self, trainer: Trainer, pl_module: Module) -> None:
-        """The trainer goes on to load the optimizer's and the scheduler's state, so `SWALR` has to be in place."""
+        """Take up the average of a checkpoint.
+
+        The trainer goes on to load the optimizer's and the scheduler's state, so `SWALR` has to be in place.
+        """
         saved = self._loaded
         trainer.lr_scheduler_configs = []
         average = self._begin(trainer, pl_module)
@@ -253,6 +257,7 @@ class StochasticWeightAveraging(Callback):
         self._has_trained_average = self._latest_update_epoch > 0
 
     def _finish(self, trainer: Trainer, pl_module: Module) -> None:
+        """Give the module the average and its batch statistics, and have a checkpoint written with both."""
         assert self._average_model is not None
         # The module changes only afterwards: a signal in that pass must not save an average without statistics.
         statistics = self._take_statistics(trainer, pl_module) if self.pl_module_contains_batch_norm(pl_module) else {}
@@ -289,6 +294,8 @@ class StochasticWeightAveraging(Callback):
 
 
 class _StatisticsPass(Callback):
+    """Prepares the batch norm layers for the pass that takes their statistics."""
+
     def __init__(self, averaging: StochasticWeightAveraging, pl_module: Module) -> None:
         self._averaging = averaging
         self._has_begun = False
@@ -303,7 +310,10 @@ class _StatisticsPass(Callback):
 
 
 def _only_parameters(module: nn.Module) -> nn.Module:
-    """`AveragedModel` copies what it is given, and a module in training may hold things that cannot be copied."""
+    """Return a module that holds only this one's parameters.
+
+    `AveragedModel` copies what it is given, and a module in training may hold things that cannot be copied.
+    """
     return nn.ParameterList(module.parameters())
 
 

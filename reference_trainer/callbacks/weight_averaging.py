@@ -53,7 +53,8 @@ class WeightAveraging(Callback):
     def setup(self, trainer: Trainer, pl_module: Module, stage: str) -> None:
         self._trained_weights = None
         if stage == "fit":
-            self._latest_update_step, self._latest_update_epoch = trainer.global_step, trainer.current_epoch - 1
+            self._latest_update_step = trainer.global_step
+            self._latest_update_epoch = trainer.current_epoch - 1
 
     def on_fit_start(self, trainer: Trainer, pl_module: Module) -> None:
         if trainer.strategy.is_sharded:
@@ -63,10 +64,12 @@ class WeightAveraging(Callback):
             )
         device = pl_module.device if self._device is None else self._device
         average = AveragedModel(pl_module, device, use_buffers=self._use_buffers, **self._kwargs)
-        self._average_model, loaded, self._loaded = average, self._loaded, None
-        if loaded is not None:
-            average.module.load_state_dict(loaded[0], strict=loads_strictly(pl_module))
-            average.load_state_dict(loaded[1], strict=False)
+        self._average_model = average
+        if self._loaded is not None:
+            weights, averaging_state = self._loaded
+            self._loaded = None
+            average.module.load_state_dict(weights, strict=loads_strictly(pl_module))
+            average.load_state_dict(averaging_state, strict=False)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: Module, outputs: Any, batch: Any, batch_idx: int) -> None:
         step = trainer.global_step  # Under accumulation, it lasts several batches.
@@ -116,7 +119,8 @@ class WeightAveraging(Callback):
         averaged = self._average_model.module.state_dict() if self._has_average() else copy.copy(current)
         if self._is_swapped:
             current, averaged = averaged, current
-        checkpoint["state_dict"], checkpoint["current_model_state"] = averaged, current
+        checkpoint["state_dict"] = averaged
+        checkpoint["current_model_state"] = current
         checkpoint["averaging_state"] = {"n_averaged": self._average_model.n_averaged}
 
     def weights_to_save(self, current: dict[str, Any]) -> dict[str, Any]:
@@ -181,7 +185,8 @@ class EMAWeightAveraging(WeightAveraging):
         self.update_starting_at_epoch = update_starting_at_epoch
 
     def should_update(self, step_idx: int | None = None, epoch_idx: int | None = None) -> bool:
-        every, first_epoch = self.update_every_n_steps, self.update_starting_at_epoch
+        every = self.update_every_n_steps
+        first_epoch = self.update_starting_at_epoch
         if step_idx is not None and step_idx >= (self.update_starting_at_step or 0) and every > 0:
             return step_idx % every == 0
         return epoch_idx is not None and first_epoch is not None and epoch_idx >= first_epoch
@@ -197,4 +202,4 @@ def weights_on_host(module: nn.Module) -> dict[str, Any]:
 
 
 def _tensors(module: nn.Module) -> Iterator[Tensor]:
-    return (each.detach() for each in chain(module.parameters(), module.buffers()))
+    return (tensor.detach() for tensor in chain(module.parameters(), module.buffers()))
