@@ -36,6 +36,17 @@ class RowPlace(NamedTuple):
     checksum: int
 
 
+class _Table(NamedTuple):
+    """A file's text, taken apart."""
+
+    delimiter: str
+    titles: list[list[str]]
+    """The rows above the header."""
+    header: list[str]
+    rows: Iterator[list[str]]
+    """Those below it, which are parsed as they are taken."""
+
+
 class CSVFile:
     """Appends to a file that is as this class writes it. Any other is first rewritten, whole or not at all."""
 
@@ -47,6 +58,7 @@ class CSVFile:
         self._left_as: tuple[int, ...] | None = None
 
     def append(self, rows: Sequence[Mapping[str, Any]]) -> None:
+        """Add the rows, and a column for each new name. If the write fails, none of them is left in the file."""
         names = {name for row in rows for name in row}
         is_as_left = self._left_as is not None and self._left_as == self._stamp()
         end = self._end if is_as_left else None
@@ -68,10 +80,10 @@ class CSVFile:
         """Return how many rows the table has, and the last of them. Only the first call has to read the file."""
         if self._end is None or self._left_as is None or self._left_as != self._stamp():
             with _cells_of_any_length():
-                _, _, header, rows = _table(self._read()[1])
-                numbered = deque(enumerate(rows, start=1), maxlen=1)
+                table = _table(self._read()[1])
+                numbered = deque(enumerate(table.rows, start=1), maxlen=1)
             length, last = numbered[0] if numbered else (0, [])
-            self._end = TableEnd(length, dict(zip(header, last, strict=False)))
+            self._end = TableEnd(length, dict(zip(table.header, last, strict=False)))
         return self._end
 
     def cut_out(self, start: RowPlace, end: RowPlace | None, new_file: Callable[[], Path], *, searches: bool) -> bool:
@@ -100,6 +112,7 @@ class CSVFile:
         return first is not None
 
     def _stamp(self) -> tuple[int, ...] | None:
+        """Return what tells whether the file has changed, or `None` if there is none."""
         try:
             status = os.stat(self.path)
         except FileNotFoundError:
@@ -108,7 +121,8 @@ class CSVFile:
 
     def _widen(self, names: set[str]) -> bool:
         """Add columns without parsing a cell. Returns whether the table is plain enough for that."""
-        old, raw = self._columns, self.path.read_bytes()
+        old = self._columns
+        raw = self.path.read_bytes()
         new = sorted(names.difference(old))
         header, _, rows = raw.partition(b"\r\n")
         has_tidy_names = old == sorted(filter(None, map(str.strip, old))) and "" not in new
@@ -140,6 +154,7 @@ class CSVFile:
         self._columns = columns
 
     def _read(self) -> tuple[bytes, str]:
+        """Return the file's bytes and its text. One that is not text is moved aside, and counts as empty."""
         raw = self.path.read_bytes() if self.path.is_file() else b""
         try:
             # A write that was cut short can leave half a character, or zeros.
@@ -177,21 +192,22 @@ def _with_empty_cells(rows: bytes, width: int, places: list[int]) -> bytes:
     return np.insert(data, np.concatenate(offsets), ord(",")).tobytes()
 
 
-def _table(text: str) -> tuple[str, list[list[str]], list[str], Iterator[list[str]]]:
-    """The delimiter, the rows above the header, the header, and the other rows. Every header has a `step`."""
+def _table(text: str) -> _Table:
+    """Find the text's header, which is the first row with a `step` under any of the usual delimiters."""
     text = re.sub(r"\Asep=.\r?\n", "", text)
     for delimiter in ",;\t":
         rows = _rows(text, delimiter)
         titles: list[list[str]] = []
         for row in islice(rows, _MOST_TITLE_ROWS):
             if _KEY_COLUMN in map(str.strip, row):
-                return delimiter, titles, row, rows
+                return _Table(delimiter, titles, row, rows)
             titles.append(row)
     rows = _rows(text, ",")
-    return ",", [], next(rows, []), rows
+    return _Table(",", [], next(rows, []), rows)
 
 
 def _rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    """Yield the rows that are not blank. Under another delimiter than the comma, decimal commas become points."""
     lines = (line[0] for line in re.finditer(r"[^\r\n]*+(?:\r\n?|\n|\Z)", text))
     rows = (row for row in csv.reader(lines, delimiter=delimiter) if "".join(row).strip())
     if delimiter == ",":
@@ -205,6 +221,8 @@ def _rearranged(rows: Iterable[list[str]], header: list[str], columns: list[str]
     for place, name in enumerate(header):
         places.setdefault(name, []).append(place)
     width = len(header)
+    # A new column takes place -1, where an empty cell is put below. The last -1 makes `pick` give a tuple even for one
+    # column.
     pick = itemgetter(*(places[name].pop(0) if name in places else -1 for name in columns), -1)
     for row in rows:
         yield (*pick([*row, *[""] * (width - len(row)), ""])[:-1], *row[width:])

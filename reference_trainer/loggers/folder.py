@@ -57,8 +57,8 @@ class FolderLogger(Logger, Rewindable):
         return self._version
 
     def _get_next_version(self) -> int:
-        names = (re.fullmatch(r"version_(\d+)", each) for each in names_in(self.root_dir))
-        return max((int(name[1]) for name in names if name), default=-1) + 1
+        matches = (re.fullmatch(r"version_(\d+)", entry) for entry in names_in(self.root_dir))
+        return max((int(match[1]) for match in matches if match), default=-1) + 1
 
     def share_version(self, version: int | str) -> None:
         """Take the first rank's version, since another rank would take its folder for an earlier run's."""
@@ -112,7 +112,10 @@ class FolderLogger(Logger, Rewindable):
         self._publish()
 
     def _make_durable(self, files: list[Path]) -> None:
-        """A checkpoint is about to count on these: the run that resumes from it will not log their rows again."""
+        """Have the files outlast a crash.
+
+        A checkpoint is about to count on these: the run that resumes from it will not log their rows again.
+        """
         if self._mirror is not None:
             self._mirror.try_to_push()
             return
@@ -139,6 +142,7 @@ class FolderLogger(Logger, Rewindable):
 
     @property
     def _local_folder(self) -> Path:
+        """Where the files are written: `log_dir` itself, or its mirror if it is a URL."""
         if not is_url(self.log_dir):
             return Path(self.log_dir)
         if self._mirror is None or self._mirror.url != self.log_dir.rstrip("/"):

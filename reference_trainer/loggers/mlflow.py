@@ -101,15 +101,19 @@ class MLFlowLogger(TrackerLogger):
         if self._experiment_id is None:
             _mlflow().set_tracking_uri(self._tracking_uri)  # Artifacts that a server proxies are found through it.
             run = self._new_run() if self._run_id is None else client.get_run(self._run_id)
-            self._run_id, self._experiment_id = run.info.run_id, run.info.experiment_id
+            self._run_id = run.info.run_id
+            self._experiment_id = run.info.experiment_id
         return client
 
     def _new_run(self) -> Any:
-        client, name = self._mlflow_client, self._experiment_name
+        client = self._mlflow_client
+        name = self._experiment_name
         found = client.get_experiment_by_name(name)
         is_usable = found is not None and found.lifecycle_stage != "deleted"
         experiment_id = found.experiment_id if is_usable else client.create_experiment(name, self._artifact_location)
-        tags = {**(self.tags or {}), **({} if self._run_name is None else {"mlflow.runName": self._run_name})}
+        tags = dict(self.tags or {})
+        if self._run_name is not None:
+            tags["mlflow.runName"] = self._run_name
         return client.create_run(
             experiment_id, tags=importlib.import_module("mlflow.tracking.context.registry").resolve_tags(tags)
         )

@@ -83,7 +83,7 @@ class TensorBoardLogger(FolderLogger):
     def log_metrics(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         for name, value in self._prefixed(metrics).items():
             if isinstance(value, Mapping):  # `add_scalars` makes a folder of each name.
-                parts = {as_file_name(str(part)): each for part, each in value.items()}
+                parts = {as_file_name(str(part)): scalar for part, scalar in value.items()}
                 self.experiment.add_scalars(name.replace("\\", "_"), parts, step)
             else:
                 self.experiment.add_scalar(name, value, step)
@@ -137,7 +137,10 @@ class TensorBoardLogger(FolderLogger):
         return {"sizes": {name: file.stat().st_size for name, file in files.items()}}
 
     def rewind_to(self, mark: Mark, until: Mark | None, *, is_restart: bool) -> None:
-        """A purge step alone would not do: validation batches count their own steps, and some readers ignore it."""
+        """Cut the event files back to their sizes at the mark.
+
+        A purge step alone would not do: validation batches count their own steps, and some readers ignore it.
+        """
         writer = self.experiment
         sizes = mark["sizes"]
         if sizes.keys().isdisjoint(self._event_files()):

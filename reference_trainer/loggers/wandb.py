@@ -202,7 +202,7 @@ class WandbLogger(TrackerLogger):
     def download_artifact(
         artifact: str, save_dir: PathLike | None = None, artifact_type: str | None = None, use_artifact: bool = True
     ) -> Any:
-        """The folder that it was downloaded to."""
+        """Download the artifact, and return its folder."""
         run = _wandb().run if use_artifact else None
         found = _wandb().Api().artifact(artifact, type=artifact_type) if run is None else run.use_artifact(artifact)
         return found.download(root=save_dir and os.fspath(save_dir))
