@@ -1,8 +1,9 @@
-"""Phrases that several findings and reports use."""
+"""Phrases and names that several findings and reports use."""
 
 from collections.abc import Iterable
 
 _MOST_NAMED = 3
+_WRAPPERS = ("module", "_orig_mod")
 
 
 def listed(names: Iterable[str]) -> str:
@@ -12,6 +13,11 @@ def listed(names: Iterable[str]) -> str:
     if len(distinct) > _MOST_NAMED:
         text += f" and {len(distinct) - _MOST_NAMED:,} more"
     return text
+
+
+def unwrapped_name(name: str) -> tuple[str, ...]:
+    """Return the parts of a parameter's name, without those that wrappers of its model add."""
+    return tuple(word for word in name.split(".") if word not in _WRAPPERS)
 
 
 def counted(count: int, noun: str) -> str:

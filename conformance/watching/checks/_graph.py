@@ -3,7 +3,7 @@
 from conformance.watching.measures.graph import LossGraph, Operation
 
 RESHAPING = ("View", "UnsafeView", "ReshapeAlias", "Reshape")
-_SAME_VALUES = (*RESHAPING, "Clone", "ToCopy", "Alias", "Squeeze", "Unsqueeze", "T", "Transpose", "Permute")
+SAME_VALUES = (*RESHAPING, "Clone", "ToCopy", "Alias", "Squeeze", "Unsqueeze", "T", "Transpose", "Permute")
 _SCALING = ("ToCopy", "Clone", "Mul", "Div", "Neg")
 
 
@@ -14,7 +14,7 @@ def operands(operation: Operation) -> list[Operation]:
 def source_of(operation: Operation, position: int = 0) -> Operation | None:
     """Return what made the values of an operand, past any operations that only rearrange them."""
     source = operation.inputs[position] if position < len(operation.inputs) else None
-    while source is not None and source.kind in _SAME_VALUES:
+    while source is not None and source.kind in SAME_VALUES:
         source = source.inputs[0] if source.inputs else None
     return source
 
@@ -27,7 +27,7 @@ def whole_loss(graph: LossGraph) -> tuple[Operation, float | None]:
     while operation.kind in _SCALING and operation.shape == () and len(inner := operands(operation)) == 1:
         if operation.kind == "Mul" and operation.factor is None and is_scalers:
             is_scalers = False
-        elif factor is not None and not (is_scalers or operation.kind in _SAME_VALUES):
+        elif factor is not None and not (is_scalers or operation.kind in SAME_VALUES):
             own = -1.0 if operation.kind == "Neg" else operation.factor
             factor = None if own is None else factor * own
         operation = inner[0]

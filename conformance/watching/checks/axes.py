@@ -1,5 +1,7 @@
 """Torch broadcasts, reshapes and normalizes along any axis that it is given. Sizes show when that was the wrong one."""
 
+from math import prod
+
 from conformance.watching.check import Check, on
 from conformance.watching.checks._graph import (
     RESHAPING,
@@ -9,12 +11,13 @@ from conformance.watching.checks._graph import (
     operands,
     source_of,
 )
+from conformance.watching.checks._ranges import DISTANCES
+from conformance.watching.checks._softmax import is_attention, sums_along_other_axes
 from conformance.watching.events import START, PassStart, Shape
 from conformance.watching.measures.graph import LossGraph, Operation
 from conformance.watching.measures.layers import SequenceLayer
 
-_DISTANCES = ("MseLoss", "SmoothL1Loss", "HuberLoss")
-_ON_THE_WAY_TO_A_LOSS = ("Pow", "Abs", "Neg", "Minimum", "Maximum")
+_ON_THE_WAY_TO_A_LOSS = ("Pow", "Abs", "Neg", "Add", "Minimum", "Maximum")
 _ARRANGING = ("Cat", "ConstantPadNd", "Slice", "Transpose", "Permute")
 _FEWEST_ROWS = 3
 _MOST_LAYERS = 64
@@ -25,7 +28,10 @@ class Axes(Check):
     holds = "Samples, classes and positions stay on their own axes."
     needs = "a loss's graph, outside compiled code"
     fails_when = "A loss compares each prediction with every target, or its softmax runs across the samples"
-    sound = "Pairwise losses. A `batch_first` that does not fit, and a reshape in place of a transpose, are notes"
+    sound = (
+        "Pairwise losses. A `batch_first` that does not fit is a note, as are a reshape in place of a transpose, and "
+        "attention whose softmax is not along the keys"
+    )
     harm = "Values of different samples or positions are mixed, so the model is trained on something else."
     fix = "Give predictions and targets one shape, name the right `dim` or `batch_first`, and reorder with `permute`."
 
@@ -60,7 +66,9 @@ class Axes(Check):
             self.observed |= operation.shape is not None
             if operation.kind.startswith("NllLoss"):
                 self._judge_softmax(operation)
-            elif operation.kind in _DISTANCES:
+            elif operation.kind.endswith("CtcLoss"):
+                self._judge_alignment_loss(operation)
+            elif operation.kind in DISTANCES:
                 self._judge_distance(operation)
             elif operation.kind in ("Sub", "Mul"):
                 self._judge_broadcast(operation)
@@ -68,6 +76,9 @@ class Axes(Check):
             elif operation.kind in RESHAPING:
                 self._judge_reshape(operation)
         rows = _samples_of(event)
+        for operation in event.operations:
+            if operation.kind in ("Softmax", "LogSoftmax") and not any(self.findings()):
+                self._judge_sums(operation, self._batch_size or rows)
         while self._layers and rows is not None:
             layer = self._layers.pop(0)
             self._judge_layer(layer, rows)
@@ -96,6 +107,30 @@ class Axes(Check):
             shape = scores[0].shape or ()
             if len(shape) > 2 and classes in shape[1:-1] and shape[-1] % classes and shape[-1] > 1:
                 self._tell(f"scores of shape {shape} were reshaped so that {classes} classes come last", is_note=True)
+
+    def _judge_alignment_loss(self, loss: Operation) -> None:
+        softmax = source_of(loss)
+        given = loss.inputs[0] if loss.inputs else None
+        if softmax is None or not softmax.shape or softmax.axis is None or given is None or not given.shape:
+            return
+        if softmax.shape[softmax.axis] != (classes := given.shape[-1]):
+            self._tell(f"the softmax runs along axis {softmax.axis}, which is not that of the {classes} classes")
+
+    def _judge_sums(self, softmax: Operation, samples: int | None) -> None:
+        """Find weights that add up to 1 along one axis, and are used along another.
+
+        That is meant where a softmax assigns to classes or clusters, so judge only attention and the samples' axis.
+        """
+        shape = softmax.shape or ()
+        ends = sums_along_other_axes(softmax)
+        if not ends or len(shape) < 2 or softmax.axis is None or shape[softmax.axis] == 1:
+            return
+        seen = f"the softmax{layer_of(softmax)} runs along axis {softmax.axis} of {shape}"
+        is_over_pairs = len(shape) > 2 and (shape[-1] == shape[-2] or softmax.axis < len(shape) - 2)
+        if softmax.axis == 0 and shape[0] == samples != shape[1] and prod(shape[1:]) > 1:
+            self._tell(f"{seen}, which is that of the samples", is_note=True)
+        elif is_over_pairs and is_attention(softmax) and all(end.kind == "Bmm" for end in ends):
+            self._tell(f"{seen}, and attention adds its weights up along another", is_note=True)
 
     def _judge_single_row(self, product: Operation) -> None:
         """Find a loss that takes a batch for one sample.
@@ -176,7 +211,7 @@ def _is_outer(result: Shape | None, first: Shape | None, second: Shape | None) -
 
 def _leads_to_a_mean(operation: Operation) -> bool:
     """Return whether all its values go straight into one number."""
-    for _ in range(3):
+    for _ in range(4):
         if len(operation.users) != 1:
             return False
         operation = operation.users[0]

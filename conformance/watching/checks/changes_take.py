@@ -8,6 +8,7 @@ from conformance.watching.check import Check, Finding, on
 from conformance.watching.measures.settings import (
     FreezeMissed,
     GeneratorSpent,
+    IteratorSpent,
     ResultDropped,
     TrainNeverCalled,
     UnreadSetting,
@@ -36,7 +37,7 @@ class ChangesTake(Check):
     sound = (
         "Keys of your own in a group, a copy for logging, a decay that you apply by hand. A single such setting is a "
         "note, as are `requires_grad` on a module, a `train` of your own that is never called, a `clamp` or "
-        "`masked_fill` whose result is dropped, and a second loop over `parameters()`"
+        "`masked_fill` whose result is dropped, and a second loop over `parameters()` or over an iterator of batches"
     )
     harm = "The run goes on as if that line were not there."
     fix = 'Set `group["lr"]` or `group["weight_decay"]` for each group in `optimizer.param_groups`.'
@@ -73,6 +74,11 @@ class ChangesTake(Check):
     def _spent(self, event: GeneratorSpent) -> None:
         seen = f"`{event.name}` is a generator of parameters that has been used up, so this loop does nothing"
         self.report(seen, event.when, is_note=True, times=0, fix="Make a `list` of it first.")
+
+    @on(IteratorSpent)
+    def _spent_iterator(self, event: IteratorSpent) -> None:
+        seen = f"`{event.name}` is an iterator that the first epoch uses up, so later ones get no batch"
+        self.report(seen, event.when, is_note=True, times=0, fix="Make it anew in each epoch.")
 
     def findings(self) -> Iterator[Finding]:
         yield from super().findings()

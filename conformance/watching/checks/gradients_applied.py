@@ -8,7 +8,20 @@ from typing import NamedTuple
 
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
-from conformance.watching.events import Aspect, Backward, Clear, GradientUse, PassEnd, RunEnd, Update, Updater, When
+from conformance.watching.checks._last_batch import LastBatchOnly
+from conformance.watching.events import (
+    Aspect,
+    Backward,
+    Clear,
+    Forward,
+    GradientUse,
+    PassEnd,
+    RunEnd,
+    Update,
+    Updater,
+    When,
+)
+from conformance.watching.measures.graph import LossGraph
 from conformance.watching.measures.parameters import Windows
 
 _MOST_SIZES = 4
@@ -75,7 +88,10 @@ class GradientsApplied(Check):
     holds = "An update uses each backward pass."
     needs = "a backward pass that reaches an optimizer's parameters"
     fails_when = "An optimizer never steps, or whole backward passes are repeatedly cleared before any update"
-    sound = "Accumulation, a GAN, an attack on the input, a scaler's skipped step. Uneven windows are a note"
+    sound = (
+        "Accumulation, a GAN, an attack on the input, a scaler's skipped step. Uneven windows are a note, as is a "
+        "backward pass after the loop over the batches"
+    )
     harm = "The model learns nothing from those batches."
     fix = "Call `step()` after `backward()`, and `zero_grad()` only once a step has used the gradients."
     relies_on = frozenset({Aspect.GRADIENT_USE})
@@ -92,6 +108,15 @@ class GradientsApplied(Check):
         self._windows: Counter[int] = Counter()
         """By a number of backward passes, how many updates took so many."""
         self._first_windows: dict[int, When] = {}
+        self._last_batch = LastBatchOnly()
+
+    @on(Forward)
+    def _forward(self, event: Forward) -> None:
+        self._last_batch.note_forward(event)
+
+    @on(LossGraph)
+    def _graph(self, event: LossGraph) -> None:
+        self._last_batch.note_graph(event)
 
     @on(Backward)
     def _backward(self, event: Backward) -> None:
@@ -160,6 +185,7 @@ class GradientsApplied(Check):
 
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
+        self._last_batch.note_end(event)
         self._epochs += event.is_trained and event.is_complete
 
     @on(RunEnd)
@@ -180,6 +206,7 @@ class GradientsApplied(Check):
             self.report(seen, idle.since, is_note=not (had_time or self._lost))
 
     def findings(self) -> Iterator[Finding]:
+        yield from filter(None, [self._last_batch.finding()])
         yield from super().findings()
         yield from self._judge_windows()
         for line in list(self._lines.values()):

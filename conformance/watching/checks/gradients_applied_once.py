@@ -2,7 +2,12 @@ from collections.abc import Iterator
 
 from conformance.watching.bounds import KEPT
 from conformance.watching.check import Check, Finding, on
+from conformance.watching.checks._leftovers import Leftovers
 from conformance.watching.events import Aspect, Backward, Clear, Update
+
+_FIRST_UPDATES = 16
+"""In these, no call goes unexamined."""
+_REPEATEDLY = 3
 
 
 class GradientsAppliedOnce(Check):
@@ -10,7 +15,7 @@ class GradientsAppliedOnce(Check):
     holds = "No gradient is applied twice."
     needs = "an optimizer step"
     fails_when = "An update takes gradients that an earlier one took, or an optimizer has a parameter twice"
-    sound = "Zeroing them by hand"
+    sound = "Zeroing them by hand. Gradients that another optimizer's loss has left behind, as in a GAN, are a note"
     harm = "Old gradients move the weights again, so the updates are too large and point the wrong way."
     fix = "Call `zero_grad()` after each `step()`, and step once for each gradient."
     relies_on = frozenset({Aspect.GRADIENT_AGE})
@@ -18,14 +23,20 @@ class GradientsAppliedOnce(Check):
     def set_up(self) -> None:
         self._added_to: set[int] = set()
         self._unproven: Finding | None = None
+        self._leftovers = Leftovers()
+        self._updates = 0
+        self._mixtures = 0
 
     @on(Backward)
     def _backward(self, event: Backward) -> None:
+        if self._updates < _FIRST_UPDATES:
+            self._leftovers.note_backward(event)
         if len(self._added_to) < KEPT:
             self._added_to.update(event.added_to)
 
     @on(Clear)
     def _clear(self, event: Clear) -> None:
+        self._leftovers.forget(event.parameters)
         self._added_to.difference_update(event.parameters)
 
     @on(Update)
@@ -34,6 +45,13 @@ class GradientsAppliedOnce(Check):
             return
         self.observed = True
         name = event.updater.name
+        self._updates += 1
+        if self._updates <= _FIRST_UPDATES and self._leftovers.note_update(event):
+            self._mixtures += 1
+            if self._mixtures == _REPEATEDLY and not self.obstacle:
+                seen = f"{name} applied its own gradients together with those that another optimizer's loss had left"
+                fix = "Call its `zero_grad()` after the other's backward pass, and before its own."
+                self.report(seen, event.when, is_note=True, fix=fix)
         repeated = f"{name} applied gradients that an earlier step had applied"
         if event.listed_twice:
             seen = f"{name} has {event.listed_twice} parameters twice, and applied their gradients twice"

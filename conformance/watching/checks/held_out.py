@@ -1,6 +1,8 @@
 """Scoring the training set is sound. A set that is partly trained on, or that is meant to be held out, is not."""
 
 from collections.abc import Hashable
+from functools import reduce
+from operator import or_
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
@@ -59,6 +61,7 @@ class HeldOut(Check):
         if trained and len(event.rows) >= _FEWEST_ROWS and event.loader.stage != "predict":
             self.observed = True
             self._judge_overlap(event, trained)
+            self._judge_split(event, trained)
             self._judge_scale(event, trained)
             self._judge_repeat(event)
             if not any(samples.loader.source == event.loader.source for samples in trained):
@@ -150,7 +153,8 @@ class HeldOut(Check):
         latest = max(reversed(trained), key=lambda samples: len(samples.rows))
         repeats = 1 - len(set(latest.rows)) / max(1, len(latest.rows))
         # Whole numbers, and few values, are equal by chance about as often between the sets as within one.
-        by_chance = 0.0 if latest.spread is not None and len(own) > _NEARLY_ALL * len(evaluated.rows) else 10 * repeats
+        is_fine = latest.spread is not None and not latest.is_coarse
+        by_chance = 0.0 if is_fine and len(own) > _NEARLY_ALL * len(evaluated.rows) else 10 * repeats
         if shared < _FEWEST_SHARED or shared / len(own) < by_chance:
             return
         covered = min(1.0, len(latest.rows) / (latest.loader.size or len(latest.rows)))
@@ -168,6 +172,20 @@ class HeldOut(Check):
             seen = f"at least {seen}"
         is_proven = is_held_out and is_partial and share >= _MUCH and repeats < 0.01 and latest.spread is not None
         self._tell("overlap", seen, evaluated, is_note=not is_proven)
+
+    def _judge_split(self, evaluated: SamplesGiven, trained: list[SamplesGiven]) -> None:
+        """Compare the rows of two subsets of one dataset, which no augmentation hides."""
+        own = evaluated.split
+        if own is None or not (evaluated.is_named_held_out or evaluated.loader.stage in ("val", "test")):
+            return
+        others = [samples.split for samples in trained if samples.split and samples.split.whole == own.whole]
+        # One dataset may be switched between its splits, so two loaders of all of it prove nothing.
+        known = reduce(or_, (other.rows for other in others if not (other.is_all and own.is_all)), 0)
+        shared = (own.rows & known).bit_count()
+        size = own.rows.bit_count()
+        if shared >= max(_FEWEST_SHARED, _SOME * size):
+            seen = f"{shared:,} of the {size:,} samples of {evaluated.loader.name} are rows of its dataset"
+            self._tell("overlap", f"{seen} that training reads too", evaluated, is_note=True)
 
     def _judge_scale(self, evaluated: SamplesGiven, trained: list[SamplesGiven]) -> None:
         alike = [samples for samples in trained if samples.axes == evaluated.axes and len(samples.rows) >= _FEWEST_ROWS]

@@ -1,14 +1,26 @@
 from math import copysign
 
 from conformance.watching.check import Check, on
-from conformance.watching.checks._graph import classes_of, is_built_in_cross_entropy, operands, source_of, whole_loss
+from conformance.watching.checks._bounds import bounds_of
+from conformance.watching.checks._graph import (
+    classes_of,
+    is_built_in_cross_entropy,
+    layer_of,
+    operands,
+    source_of,
+    whole_loss,
+)
+from conformance.watching.checks._ranges import is_overlap, lacks_signs, unreachable_targets
 from conformance.watching.events import START
 from conformance.watching.measures.course import Pulse
 from conformance.watching.measures.graph import LossGraph, Operation
 
 _RAW = ("Addmm", "Mm", "Bmm", "Convolution", "Relu", "Linear")
 """Operations whose results are scores of any size."""
-_BOUNDED = {"Sigmoid": "a sigmoid", "Tanh": "a tanh", "Relu": "a ReLU"}
+_NARROW = 2
+"""Scores within such a range cannot make one class much likelier than another."""
+_REPEATS = {"Softmax": "Softmax", "LogSoftmax": "Softmax", "Logsumexp": "Softmax", "Sigmoid": "Sigmoid"}
+"""By an operation that takes scores, the one whose result it is not to be given."""
 _NEARLY_ALL = 0.9
 _FEWEST_STEPS = 4
 _SLACK = 0.1
@@ -21,12 +33,12 @@ class LossInputs(Check):
     holds = "A loss is given the kind of values that it is defined for."
     needs = "one of torch's classification losses, outside compiled code"
     fails_when = (
-        "`nll_loss` gets no log-probabilities; a cross-entropy gets probabilities for scores, a single class, or "
-        "targets outside 0 to 1"
+        "`nll_loss` or `ctc_loss` gets no log-probabilities; a cross-entropy gets probabilities for scores, a single "
+        "class, swapped arguments, or targets outside 0 to 1"
     )
     sound = (
-        "`log_softmax` twice, smoothed or masked targets. A sigmoid or a ReLU before a cross-entropy is a note, as are "
-        "tokens that are shifted twice or not at all"
+        "`log_softmax` twice, smoothed or masked targets. Scores in a narrow range are a note, as are targets that the "
+        "predictions cannot reach, 0 for -1 in a margin loss, and tokens that are shifted twice or not at all"
     )
     harm = "The loss measures something else, so the model learns slowly, wrongly or not at all."
     fix = (
@@ -52,8 +64,18 @@ class LossInputs(Check):
                 self._judge_binary(operation)
             elif operation.kind == "BinaryCrossEntropy":
                 self._judge_probabilities(operation)
+            elif operation.kind.endswith("CtcLoss"):
+                self._judge_transcript(operation)
+            elif operation.takes_signs:
+                self._judge_margin(operation)
             elif operation.kind == "Mul" and operation.constant is not None:
                 self._judge_soft_targets(operation)
+            elif seen := unreachable_targets(operation):
+                fix = "Scale the targets to that range, or leave the last activation out."
+                self.report(seen, event.when, is_note=True, times=0, fix=fix)
+        for operation in event.operations:
+            if operation.kind in _REPEATS:
+                self._judge_repeat(operation)
         self._judge_alignment([operation.matches for operation in event.operations if operation.matches])
 
     @on(Pulse)
@@ -65,6 +87,27 @@ class LossInputs(Check):
         elif self._factors == {-1}:
             seen = "the loss is a cross-entropy with its sign turned, so training makes it worse"
             self.report(seen, self._when, is_note=True, fix="Minimize the cross-entropy itself.")
+
+    def _judge_repeat(self, operation: Operation) -> None:
+        """Find a second softmax or sigmoid where no loss of torch's shows it, as in a loss by hand or in a policy."""
+        source = source_of(operation)
+        if source is not None and source.kind == _REPEATS[operation.kind] and not any(self.findings()):
+            name = source.kind.lower()
+            self._tell(f"the result of a {name}{layer_of(source)} is taken for scores by another {name}", is_note=True)
+
+    def _judge_transcript(self, loss: Operation) -> None:
+        self.observed = True
+        source = source_of(loss)
+        if source is not None and source.kind == "LogSoftmax":
+            self._judge_scores(source)
+        elif source is not None and source.kind in (*_RAW, "Softmax"):
+            self._tell("`ctc_loss` was given no log-probabilities")
+
+    def _judge_margin(self, operation: Operation) -> None:
+        self.observed = True
+        if lacks_signs(operation):
+            seen = "a margin loss takes targets of 1 and -1, and was given 0, which does not count as a negative"
+            self.report(seen, self._when, is_note=True, times=0, fix="Give it `2 * targets - 1`.")
 
     def _judge_probabilities(self, loss: Operation) -> None:
         self.observed = True
@@ -111,15 +154,17 @@ class LossInputs(Check):
             scores = source_of(scores)
         if scores is not None and scores.kind == "Softmax":
             self._tell("a cross-entropy was given the result of a softmax, and takes another softmax of it")
-        elif scores is not None and scores.kind in _BOUNDED:
-            self._tell(f"a cross-entropy was given the result of {_BOUNDED[scores.kind]} for scores", is_note=True)
+        elif (
+            scores is not None and (bounds := bounds_of(scores)) and (bounds.width <= _NARROW or scores.kind == "Relu")
+        ):
+            self._tell(f"a cross-entropy was given the result of {bounds.maker} for scores", is_note=True)
 
     def _judge_binary(self, loss: Operation) -> None:
         self.observed = True
         source = source_of(loss)
-        if source is not None and source.kind in ("Sigmoid", "Softmax"):
-            name = source.kind.lower()
-            self._tell(f"`binary_cross_entropy_with_logits` was given the result of a {name} for logits")
+        if (bounds := bounds_of(source)) is not None and bounds.width <= _NARROW:
+            seen = f"`binary_cross_entropy_with_logits` was given the result of {bounds.maker} for logits"
+            self._tell(seen, is_note=bounds.lowest < 0)
         elif source is not None and source.kind == "Relu":
             self._tell("the logits of a binary cross-entropy come from a ReLU, so none is below 0", is_note=True)
         targets = loss.constant
@@ -142,6 +187,15 @@ class LossInputs(Check):
                 )
             elif abs(targets.mean_sum - 1) > _SLACK and len(product.shape or ()) == 2:
                 self._tell("`cross_entropy` has float targets that do not add up to 1 for each sample", is_note=True)
+        elif source.kind in _RAW and product.inputs[0] is None and is_built_in_cross_entropy(product):
+            self._tell("`cross_entropy` was given the scores as its second argument, where the targets belong")
+        elif source.kind in _RAW and source.kind != "Relu" and is_in_range and is_overlap(product, source):
+            seen = "a Dice or Jaccard loss was given raw scores, and no probabilities"
+            self.report(seen, self._when, is_note=True, times=0, fix="Take their sigmoid or softmax first.")
+        elif source.kind == "LogSoftmax" and _is_divergence(product) and not is_in_range:
+            self._tell("`kl_div` takes its targets for probabilities, and these are outside 0 to 1", is_note=True)
+        elif _takes_logarithms(source) and targets.lowest > 0 and not is_in_range:
+            self._tell("`kl_div` has `log_target=True`, and targets that are no log-probabilities", is_note=True)
         elif _is_divergence(product) and is_in_range and abs(targets.mean_sum - 1) < _SLACK / 10:
             self.observed = True
             if source.kind == "Softmax":
@@ -153,6 +207,14 @@ class LossInputs(Check):
 def _keeps_the_last_axis(part: Operation) -> bool:
     wholes = [operand.shape for operand in operands(part)]
     return bool(part.shape and wholes and wholes[0] and part.shape[-1] == wholes[0][-1])
+
+
+def _takes_logarithms(difference: Operation) -> bool:
+    """Return whether log-probabilities are taken from a constant, as in `kl_div` with `log_target`."""
+    taken = source_of(difference, 1)
+    return (
+        difference.kind == "Sub" and difference.inputs[0] is None and taken is not None and taken.kind == "LogSoftmax"
+    )
 
 
 def _is_divergence(product: Operation) -> bool:

@@ -3,8 +3,10 @@ from itertools import pairwise
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
-from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures.samples import FirstBatch, SamplesGiven
+from conformance.watching.checks._graph import whole_loss
+from conformance.watching.events import Pass, PassEnd, PassStart
+from conformance.watching.measures.graph import LossGraph
+from conformance.watching.measures.samples import Cycled, FirstBatch, SamplesGiven
 from conformance.watching.words import counted
 
 _TELLING = 4
@@ -12,6 +14,9 @@ _TELLING = 4
 _FEWEST_SAMPLES = 32
 _FEWEST_BATCHES = 4
 _FEW = 256
+_FEWEST_ROWS = 8
+_FEWEST_GRAPHS = 8
+_MOST_GRAPHS = 12
 
 
 class SampleOrder(Check):
@@ -20,7 +25,8 @@ class SampleOrder(Check):
     needs = "a `DataLoader` that trains, with tensors on the CPU"
     fails_when = "A loader with `shuffle=True` opens two epochs with the same batch, as after seeding anew"
     sound = (
-        "A run that is repeated with a new optimizer. Samples that are sorted by label, or few and repeated, are a note"
+        "A run that is repeated with a new optimizer. Samples that are sorted by label, or few and repeated, are a "
+        "note, as is `itertools.cycle` over a shuffled loader"
     )
     harm = "Every epoch has the same batches, the same augmentations and the same dropout."
     fix = "Seed once, at the start. To seed an evaluation, use `torch.random.fork_rng`."
@@ -29,6 +35,35 @@ class SampleOrder(Check):
         self._openings: dict[Pass, tuple[int, ...]] = {}
         self._previous: dict[int, tuple[PassEnd, tuple[int, ...]]] = {}
         """By source."""
+        self._cycled: Pass | None = None
+        self._has_loader = False
+        self._classes: list[int | None] = []
+        """For each of the first losses: the one class of all its targets, if they have only one."""
+
+    @on(Cycled)
+    def _cycle(self, event: Cycled) -> None:
+        if event.loader.is_shuffled:
+            self._cycled = event.loader
+
+    @on(PassStart)
+    def _begin_pass(self, event: PassStart) -> None:
+        self._has_loader = True
+
+    @on(LossGraph)
+    def _judge_targets(self, event: LossGraph) -> None:
+        """Find sorted samples in a loop that cuts its own batches."""
+        if self._has_loader or len(self._classes) >= _MOST_GRAPHS:
+            return
+        loss, _ = whole_loss(event)
+        is_plain = loss.kind == "NllLoss" and not loss.has_positions and len(loss.rows) >= _FEWEST_ROWS
+        targets = {row[0] for row in loss.rows} if is_plain else set()
+        self._classes.append(targets.pop() if len(targets) == 1 else None)
+        alone = [label for label in self._classes if label is not None]
+        # Batches of real and of made samples take turns.
+        are_in_runs = sum(first != second for first, second in pairwise(alone[:_FEWEST_BATCHES])) <= 1
+        if len(alone) >= max(_FEWEST_GRAPHS, len(self._classes) - 2) and len(set(alone)) > 1 and are_in_runs:
+            seen = "nearly every batch has samples of only one class, so they are sorted by their label"
+            self.report(seen, event.when, is_note=True, times=0, fix="Shuffle the samples in each epoch.")
 
     @on(FirstBatch)
     def _opening(self, event: FirstBatch) -> None:
@@ -37,6 +72,9 @@ class SampleOrder(Check):
 
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
+        if event.loader is self._cycled and event.is_exhausted and event.is_trained:
+            seen = f"`itertools.cycle` keeps the batches of {event.loader.name}, and never shuffles or augments anew"
+            self.report(seen, event.loader.when, is_note=True, times=0, fix="Loop over the loader itself again.")
         rows = self._openings.pop(event.loader, None)
         if rows is None or not event.is_trained:
             return

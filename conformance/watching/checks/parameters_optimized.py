@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Backward, GraphSearch, Stray, Update, When
+from conformance.watching.measures.course import Pulse, Tally
+from conformance.watching.measures.settings import PlainTensors
 from conformance.watching.words import listed
 
 _IN_A_ROW = 12
@@ -22,7 +24,10 @@ class ParametersOptimized(Check):
     holds = "A parameter that gets gradients is in an optimizer."
     needs = "a backward pass after an optimizer step"
     fails_when = "Parameters get gradients, are in no optimizer, and never change"
-    sound = "A part in eval mode, batch normalization alone. Parameters that are new in each step are a note"
+    sound = (
+        "A part in eval mode, batch normalization alone. Parameters that are new in each step are a note, as is a "
+        "module's tensor that is no `nn.Parameter`"
+    )
     harm = "They keep their first values, and their gradients cost time and memory."
     fix = "Make the optimizer from the finished model, or freeze them with `requires_grad_(False)`."
     relies_on = frozenset({Aspect.OWNERSHIP})
@@ -37,6 +42,24 @@ class ParametersOptimized(Check):
         self._has_adopted = False
         self._reaches_an_optimizer = False
         """Whether a backward pass has. In first-order meta-learning, all of them end in copies of the model."""
+        self._plain: PlainTensors | None = None
+        self._backward_passes = 0
+
+    @on(PlainTensors)
+    def _plain_tensors(self, event: PlainTensors) -> None:
+        self._plain = self._plain or event
+
+    @on(Pulse)
+    def _pulse(self, event: Pulse) -> None:
+        self._backward_passes = event.backward_passes
+
+    @on(Tally)
+    def _tally(self, event: Tally) -> None:
+        # The tally also counts `autograd.grad`. With that, they may be the points at which a derivative is taken.
+        if self._plain is not None and event.backward_passes == self._backward_passes and not self.obstacle:
+            seen = f"{listed(self._plain.names)} got gradients as a plain tensor, which `parameters()` leaves out"
+            fix = "Make it an `nn.Parameter`, and call `to` on the model, not on the parameter."
+            self.report(seen, self._plain.when, is_note=True, fix=fix)
 
     @on(Backward)
     def _backward(self, event: Backward) -> None:

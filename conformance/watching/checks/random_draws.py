@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures.samples import Draws, WorkerDraws
+from conformance.watching.measures.samples import Draws, OwnDraws, WorkerDraws
 
 
 @dataclass
@@ -17,7 +17,10 @@ class RandomDraws(Check):
     holds = "Each worker, in each epoch, draws random numbers of its own."
     needs = "a training dataset that draws random numbers in a loader's workers"
     fails_when = "Workers draw from copies of one generator, or a global one is seeded alike in each epoch"
-    sound = "Seeding by the sample's index, one shuffle that a stream's workers share, evaluation"
+    sound = (
+        "Seeding by the sample's index, one shuffle that a stream's workers share, evaluation. A training process "
+        "that draws the same numbers in each epoch is a note"
+    )
     harm = "The same augmentations or samples come again and again, so the model sees far less variety than was meant."
     fix = "Use torch's global generator, or seed yours in `worker_init_fn` from `torch.initial_seed()`."
 
@@ -25,6 +28,30 @@ class RandomDraws(Check):
         self._open: dict[Pass, _Epoch] = {}
         self._previous: dict[int, _Epoch] = {}
         """By source."""
+        self._own: dict[Pass, dict[str, int]] = {}
+        self._own_before: dict[int, tuple[PassEnd, dict[str, int]]] = {}
+        """By source."""
+
+    @on(OwnDraws)
+    def _own_draws(self, event: OwnDraws) -> None:
+        self._own[event.loader] = event.states
+        forget_oldest(self._own)
+
+    @on(PassEnd)
+    def _judge_own_draws(self, event: PassEnd) -> None:
+        states = self._own.pop(event.loader, None)
+        if states is None:
+            return
+        earlier, earlier_states = self._own_before.get(event.loader.source, (event, {}))
+        self._own_before[event.loader.source] = event, states
+        forget_oldest(self._own_before)
+        if earlier.trained_by != event.trained_by or earlier.began.epoch == event.began.epoch:
+            return
+        for name, state in states.items():
+            # A shuffle that comes again shows the same for torch's, and that is for `samples/order`.
+            if state == earlier_states.get(name) and not (event.loader.is_shuffled and name.startswith("torch")):
+                seen = f"training drew the same numbers from {name} as in the last epoch, so it is seeded anew"
+                self.report(seen, event.began, is_note=True, times=0, fix="Seed once, or with the epoch in the seed.")
 
     @on(WorkerDraws)
     def _draws(self, event: WorkerDraws) -> None:

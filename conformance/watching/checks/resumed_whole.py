@@ -7,10 +7,19 @@ from math import isclose
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import SchedulerMade, SchedulerStep, When
+from conformance.watching.measures.numbers import ScaleUpdate
 from conformance.watching.measures.parameters import Rate
-from conformance.watching.measures.state import FileRead, FirstStep, OptimizerLoad, SavedOptimizer, WeightsLoad
+from conformance.watching.measures.state import (
+    FileRead,
+    FirstStep,
+    OptimizerLoad,
+    SavedOptimizer,
+    ScalerLoad,
+    WeightsLoad,
+)
 
 _JUMP = 0.1
+_LEAP = 1.5
 
 
 @dataclass
@@ -27,12 +36,24 @@ class _Resumed:
     is_settled: bool = False
 
 
+@dataclass
+class _ByHand:
+    """A restored optimizer whose rate no scheduler of torch's has set."""
+
+    saved_rate: float
+    when: When
+    first_rate: float | None = None
+
+
 class ResumedWhole(Check):
     id = "state/resumed_whole"
     holds = "A run that resumes restores the state that belongs to its weights."
     needs = "a checkpoint with an optimizer's state, read by `torch.load`"
     fails_when = "The optimizer is restored, and the schedule starts again although the checkpoint has its state"
-    sound = "A schedule that is moved on by hand. A saved optimizer's state that stays unused is a note"
+    sound = (
+        "A schedule that is moved on by hand. An optimizer's or a scaler's saved state that stays unused is a note, as "
+        "is a rate of your own making that starts again"
+    )
     harm = "The resumed run has other rates or other momentum, so it is another run."
     fix = "Save and load the `state_dict()` of the optimizer and of the scheduler, once both are made."
 
@@ -44,11 +65,15 @@ class ResumedWhole(Check):
         self._has_loaded_weights = False
         self._without_weights: When | None = None
         """Where an optimizer was restored, if no module has been."""
+        self._has_loaded_scaler = False
+        self._without_scaler: When | None = None
+        """Where an optimizer was restored from a file that has a scaler's state too."""
         self._never_saved: dict[int, tuple[str, When]] = {}
         """The new optimizers of weights whose file has a schedule, and no optimizer."""
         self._loaded: dict[int, None] = {}
         self._resumed: dict[int, _Resumed] = {}
         """By the optimizer's number, like the two tables above."""
+        self._by_hand: dict[int, _ByHand] = {}
         self._schedulers: dict[int, SchedulerMade] = {}
 
     @on(FileRead)
@@ -76,12 +101,28 @@ class ResumedWhole(Check):
             return
         self.observed = True
         self._loaded[event.updater.number] = None
+        if file.has_scaler:
+            self._without_scaler = event.when
         if file.has_weights and not self._has_loaded_weights:
             self._without_weights = event.when
         if saved.first_rate is not None:
             self._resumed[event.updater.number] = _Resumed(saved.rate, saved.first_rate, file, event.when)
+        elif saved.rate:
+            self._by_hand[event.updater.number] = _ByHand(saved.rate, event.when)
+        forget_oldest(self._by_hand)
         forget_oldest(self._loaded)
         forget_oldest(self._resumed)
+
+    @on(ScalerLoad)
+    def _load_scaler(self, event: ScalerLoad) -> None:
+        self._has_loaded_scaler = True
+
+    @on(ScaleUpdate)
+    def _scaled(self, event: ScaleUpdate) -> None:
+        if self._without_scaler is not None and not self._has_loaded_scaler:
+            seen = "the optimizer was restored, and the scaler began afresh though the file has its state"
+            self.report(seen, self._without_scaler, is_note=True, times=0, fix="Load the scaler's state too.")
+        self._without_scaler = None
 
     @on(FirstStep)
     def _first_step(self, event: FirstStep) -> None:
@@ -108,10 +149,31 @@ class ResumedWhole(Check):
 
     @on(Rate)
     def _rate(self, event: Rate) -> None:
+        if event.updater.number in self._by_hand:
+            self._judge_rate_by_hand(event)
         if resumed := self._resumed.get(event.updater.number):
             resumed.has_updated = True
             if resumed.restarted is not None and resumed.rate_after is None:
                 resumed.rate_after = event.rate
+
+    def _judge_rate_by_hand(self, event: Rate) -> None:
+        """Find a rate that leaps away from the saved one, and then heads back to it. A new stage keeps its own."""
+        resumed = self._by_hand[event.updater.number]
+        first = resumed.first_rate
+        if first is None:
+            resumed.first_rate = event.rate
+        if first is None or event.rate == first:
+            return
+        del self._by_hand[event.updater.number]
+        saved = resumed.saved_rate
+        has_scheduler = any(made.optimizer == event.updater.number for made in self._schedulers.values())
+        warms_up = first < min(event.rate, saved / _LEAP)
+        decays = first > max(event.rate, saved * _LEAP)
+        if (warms_up or decays) and not has_scheduler:
+            seen = f"the optimizer was restored with a rate of {saved:.3g}, and its schedule began again at {first:.3g}"
+            self.report(
+                seen, resumed.when, is_note=True, fix="Save the step that the rate follows from, and go on there."
+            )
 
     @on(SchedulerStep)
     def _stepped(self, event: SchedulerStep) -> None:

@@ -2,21 +2,24 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._course import Course, Point
+from conformance.watching.checks._curves import early_end_of_decay, end_of_cosine, is_warm_up, last_stretch, late_jump
 from conformance.watching.events import PassEnd, RunEnd, SchedulerMade, SchedulerStep, Update, Updater
 from conformance.watching.measures.course import Pulse
 from conformance.watching.measures.parameters import Rate
+from conformance.watching.measures.state import FirstStep
 from conformance.watching.words import counted
 
 _FEWEST_UPDATES = 16
 _LONG_ENOUGH = 50
 _COLLAPSED = 1e-3
 """Of the highest rate."""
+_SMALL = 0.01
+"""A schedule that gives the whole rate, as Noam's does, starts from one near 1."""
 _NEAR = 1.25
 """Two counts within this factor are taken for the same quantity."""
 
@@ -54,8 +57,8 @@ class ScheduleFits(Check):
         "other way round"
     )
     sound = (
-        "Cyclic schedules, an early stop. A rate that fades early, a run that ends in its warm-up, and a loss that is "
-        "taken for the epoch are notes"
+        "Cyclic schedules, an early stop. A rate that fades early is a note, as are a cosine that climbs again, a run "
+        "that ends in its warm-up, a rate that is taken for a factor, and a loss that is taken for the epoch"
     )
     harm = "The run trains at other rates than were meant, or not at all for much of its time."
     fix = "Size the schedule in the unit in which it steps: epochs, or updates after accumulation and across ranks."
@@ -63,6 +66,8 @@ class ScheduleFits(Check):
     def set_up(self) -> None:
         self._optimizers: dict[int, _Optimizer] = {}
         self._schedules: dict[int, _Schedule] = {}
+        self._given_rates: dict[int, float] = {}
+        """By the number of an optimizer that starts afresh: its rate before any schedule."""
         self._counts = _Counts()
         self._ranks = 1
         self._has_succeeded = False
@@ -73,6 +78,12 @@ class ScheduleFits(Check):
         optimizer.rates.add(event.updates, event.rate, event.when)
         forget_oldest(self._optimizers, 16)
         self.observed |= event.updates >= _FEWEST_UPDATES
+
+    @on(FirstStep)
+    def _first_step(self, event: FirstStep) -> None:
+        if event.settings.first_rate and not event.settings.has_state:
+            self._given_rates[event.updater.number] = event.settings.first_rate
+            forget_oldest(self._given_rates, 16)
 
     @on(Update)
     def _update(self, event: Update) -> None:
@@ -116,11 +127,29 @@ class ScheduleFits(Check):
             if points[-1].step < _FEWEST_UPDATES:
                 continue
             place = schedules[-1].made.when.place if schedules else optimizer.updater.made_at
-            found = [finding for schedule in schedules for finding in self._judge_length(schedule, optimizer.updates)]
+            turn = end_of_cosine(points)
+            found: list[Finding] = []
+            for schedule in schedules:
+                found += self._judge_length(schedule, optimizer.updates, has_turned=turn is not None)
+                found += self._judge_factor(schedule, points)
+            if turn is not None:
+                seen = f"the rate of {optimizer.updater.name} had done its cosine's fall by this update, and rose again"
+                found.append(Finding(seen, turn.when.at(place), is_note=True))
             found += self._judge_rates(optimizer.updater.name, points, place)
             yield from sorted(found, key=lambda finding: finding.is_note)[:1]
 
-    def _judge_length(self, schedule: _Schedule, updates: int) -> Iterator[Finding]:
+    def _judge_factor(self, schedule: _Schedule, points: list[Point]) -> Iterator[Finding]:
+        """Find a function that returns the rate, where a factor for it is wanted."""
+        given = self._given_rates.get(schedule.made.optimizer, 1.0)
+        highest = max(point.value for point in points)
+        is_squared = given <= _SMALL and highest <= _NEAR * given**2 <= highest * _NEAR**2
+        is_rising = len(points) < 2 or points[-2].value < points[-1].value == highest
+        if schedule.made.name == "LambdaLR" and schedule.first_position == 0 and is_squared and not is_rising:
+            seen = f"the rate was at most {highest:.3g}, the square of the {given:.3g} that the optimizer was given"
+            fix = "Have the function of `LambdaLR` return a factor, and not the rate."
+            yield Finding(seen, schedule.made.when, is_note=True, fix=fix)
+
+    def _judge_length(self, schedule: _Schedule, updates: int, *, has_turned: bool) -> Iterator[Finding]:
         made = schedule.made
         length = made.length
         # One that is told a fraction of the epoch steps with each batch.
@@ -134,7 +163,7 @@ class ScheduleFits(Check):
         epochs = min(self._counts.epochs, schedule.at_latest_step.epochs + 1) - schedule.at_start.epochs
         passes = schedule.at_latest_step.backward_passes - schedule.at_start.backward_passes
         seen = f"{made.name} is sized for {counted(length, 'step')}, and made {schedule.position:,}"
-        if made.turns_back and schedule.position >= 1.5 * length + 1:
+        if (made.turns_back or has_turned) and schedule.position >= 1.5 * length + 1:
             if abs(length - epochs) <= 1 < epochs and steps >= 3 * epochs and self._has_succeeded:
                 yield Finding(f"{seen}: one for each batch, in {counted(epochs, 'epoch')}", made.when)
             else:
@@ -160,58 +189,24 @@ class ScheduleFits(Check):
             yield Finding(f"the rate of {name} went below 0, to {negative.value:.3g}", negative.when.at(place))
         if highest <= 0:
             return  # That is for `outcome/parameters_learn`.
-        if (start := _last_stretch(points, 0.0)) and (share := 1 - start.step / updates) >= 0.25:
+        if (start := last_stretch(points, 0.0)) and (share := 1 - start.step / updates) >= 0.25:
             seen = f"the rate of {name} was 0 from this update on, for {share:.0%} of {updates:,}"
             others_go_on = any(other.rates.points[-1].value for other in list(self._optimizers.values()))
             is_proven = share > 0.5 and updates - start.step >= _FEWEST_UPDATES and not others_go_on
             yield Finding(seen, start.when.at(place), is_note=not is_proven)
-        elif (start := _last_stretch(points, _COLLAPSED * highest)) and (share := 1 - start.step / updates) >= 0.5:
+        elif (start := last_stretch(points, _COLLAPSED * highest)) and (share := 1 - start.step / updates) >= 0.5:
             seen = f"the rate of {name} was under a thousandth of its {highest:.3g} from this update on"
             yield Finding(f"{seen}, for {share:.0%} of {updates:,}", start.when.at(place), is_note=True)
-        elif start := _early_end_of_decay(points, highest):
+        elif start := early_end_of_decay(points, highest):
             seen = f"the rate of {name} had done all its decay by this update, from {highest:.3g} to {start.value:.3g}"
             yield Finding(seen, start.when.at(place), is_note=True)
-        elif jump := _late_jump(points):
+        elif jump := late_jump(points):
             seen = f"the rate of {name} has only ever jumped up, from {points[0].value:.3g} to {highest:.3g}"
             yield Finding(seen, jump.when.at(place), is_note=True)
-        elif self._has_succeeded and updates >= _LONG_ENOUGH and _is_warm_up(points):
+        elif self._has_succeeded and updates >= _LONG_ENOUGH and is_warm_up(points):
             seen = f"the rate of {name} was still rising after all {updates:,} updates, at {highest:.3g}"
             yield Finding(seen, points[-1].when.at(place), is_note=True)
 
 
 def _is_near(first: int, second: int) -> bool:
     return second / _NEAR <= first <= second * _NEAR
-
-
-def _last_stretch(points: list[Point], ceiling: float) -> Point | None:
-    """Return the point from which on no rate is above `ceiling`."""
-    start = None
-    for point in reversed(points):
-        if point.value > ceiling:
-            break
-        start = point
-    return start
-
-
-def _early_end_of_decay(points: list[Point], highest: float) -> Point | None:
-    """Return where the rate settled far below its highest, if that was early in a run of several epochs."""
-    last = points[-1]
-    start = _last_stretch(points, last.value)
-    if start is None or start.value != last.value or last.value > highest / 9:
-        return None
-    return start if start.step <= last.step / 7 and start.when.epoch < last.when.epoch - 1 else None
-
-
-def _late_jump(points: list[Point]) -> Point | None:
-    """Return the last rise of a rate that goes up in steep stairs, as a decay with the wrong sign does."""
-    changes = [(earlier, later) for earlier, later in pairwise(points) if earlier.value != later.value]
-    if len(changes) < 2 or not all(later.value >= 3 * earlier.value > 0 for earlier, later in changes):
-        return None
-    return changes[-1][1] if changes[-1][1].step > points[-1].step / 2 else None
-
-
-def _is_warm_up(points: list[Point]) -> bool:
-    """Return whether the rate has risen steadily to the end. A search for a rate rises much faster."""
-    middle = next(point for point in points if point.step >= points[-1].step / 2)
-    has_risen = all(earlier.value <= later.value for earlier, later in pairwise(points))
-    return has_risen and points[-2].value < points[-1].value <= 5 * middle.value

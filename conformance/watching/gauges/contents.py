@@ -15,9 +15,11 @@ from torch.utils.data import DataLoader
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.events import Pass
 from conformance.watching.gauges.batches import MOST_ROWS, BatchParts, row_checksums, some_columns, taken_apart
+from conformance.watching.gauges.draws import OwnDrawGauge
 from conformance.watching.gauges.lineage import Lineages
+from conformance.watching.gauges.splits import Splits
 from conformance.watching.gauges.tables import rows_beyond
-from conformance.watching.measures.samples import FirstBatch, SamplesGiven, ShortLength, UnusedLoader
+from conformance.watching.measures.samples import FirstBatch, SamplesGiven, ShortLength, Split, UnusedLoader
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here, programs_frames
@@ -34,12 +36,18 @@ _BATCHES_FOR_SCALE = 8
 _MOST_DIRECT_LOOKS = 64
 _FEWEST_DIRECT_ROWS = 32
 _OPENINGS = 4
+_COARSE = 32
 _HELD_OUT = re.compile(
     r"""^\s*(?![^=:]*train)[\w.\["']*?(?<![a-z])"""
     r"""(val|valid|validation|test)(?=loader|data|dl|[^a-z])[\w.\]"']*\s*[=:][^=]""",
     re.IGNORECASE,
 )
 """A line that gives its value a name such as `val_loader`, or a key such as `"test"`."""
+_OF_HELD_OUT = re.compile(
+    r"""DataLoader\(\s*(dataset\s*=\s*)?(?![^,)]*train)[\w.\["']*?(?<![a-z])(val|valid|validation|test)"""
+    r"""(?=set|data|ds|[^a-z])[\w.\]"']*\s*[,)]"""
+)
+"""A line that makes a loader of such as `val_set`."""
 
 
 @dataclass
@@ -48,6 +56,8 @@ class _Reading:
 
     is_named_held_out: bool
     updates_before: int
+    split: Split | None
+    is_coarse: bool = True
     weights: int | None = None
     batches: int = 0
     rows: list[int] = field(default_factory=list)
@@ -79,6 +89,8 @@ class ContentsGauge:
         self._openings: dict[int, int] = {}
         """By source: how many passes have had their first batch read."""
         self._numbers = count(1)
+        self._splits = Splits()
+        self._draws = OwnDrawGauge(context)
         self._has_trained_rows = False
         self._direct_looks_left = _MOST_DIRECT_LOOKS
 
@@ -88,7 +100,7 @@ class ContentsGauge:
     def _loader_made(self, args: Arguments, _: object, error: BaseException | None) -> None:
         frame = next((frame for frame in programs_frames() if is_users(frame.f_code.co_filename)), None)
         made = self._loaders[id(args[0])] = _Loader(ref(args[0]))
-        if frame is not None and _HELD_OUT.match(linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
+        if frame is not None and _names_held_out(linecache.getline(frame.f_code.co_filename, frame.f_lineno)):
             made.held_out_at = place(frame.f_code.co_filename, frame.f_lineno)
         forget_oldest(self._loaders)
 
@@ -102,10 +114,12 @@ class ContentsGauge:
         # A look at the data, or a sanity check, may come before the first whole pass.
         known.passes += 1
         if known.passes <= 2 and next(self._numbers) <= _MOST_READINGS:
-            self._readings[opened] = _Reading(
-                bool(known.held_out_at) or _has_held_out_name(loader), self._context.position.updates
-            )
             size = opened.loader.size
+            self._readings[opened] = _Reading(
+                bool(known.held_out_at) or _has_held_out_name(loader),
+                self._context.position.updates,
+                self._splits.split_of(loader, size),
+            )
             if size and (found := rows_beyond(dataset_of(loader), size)) is not None:
                 self._context.emit(ShortLength(opened.loader, found[0], opened.began.at(found[1])))
 
@@ -134,6 +148,10 @@ class ContentsGauge:
 
     def note_batch(self, opened: OpenPass, batch: Any) -> bool:
         """Return whether the pass's next batch is wanted too."""
+        is_wanted = self._draws.note_batch(opened)
+        return self._read_batch(opened, batch) or is_wanted
+
+    def _read_batch(self, opened: OpenPass, batch: Any) -> bool:
         reading = self._readings.get(opened)
         facts = opened.loader
         is_opening = opened.pulled == 1 and facts.is_shuffled and self._openings.get(facts.source, 0) < _OPENINGS
@@ -198,8 +216,15 @@ class ContentsGauge:
             axes=reading.axes,
             is_named_held_out=reading.is_named_held_out,
             when=opened.began,
+            split=reading.split,
+            is_coarse=reading.is_coarse,
         )
         self._context.emit(event)
+
+
+def _names_held_out(line: str) -> bool:
+    is_for_training = "train" in line.partition("DataLoader")[0].lower()
+    return bool(_HELD_OUT.match(line) or (_OF_HELD_OUT.search(line) and not is_for_training))
 
 
 def _has_held_out_name(loader: Any) -> bool:
@@ -218,7 +243,9 @@ def _read(reading: _Reading, batch: BatchParts) -> None:
         wanted = _BATCHES_FOR_SCALE * max(1, 32 // len(batch.inputs))
         if batch.inputs.is_floating_point() and len(reading.moments) < wanted:
             values = some_columns(batch.inputs[:MOST_ROWS]).double()
-            mean, mean_square = numbers_on_host(torch.stack([values.mean(), values.square().mean()]))
+            rest = (values - values.round().clamp(-_COARSE, _COARSE)).abs().max()
+            mean, mean_square, off = numbers_on_host(torch.stack([values.mean(), values.square().mean(), rest]))
+            reading.is_coarse &= off == 0
             reading.moments.append((mean, mean_square))
     if batch.labels is not None and len(reading.labels) < _MOST_LABELS:
         reading.labels += map(hash, numbers_on_host(batch.labels.detach().flatten()))

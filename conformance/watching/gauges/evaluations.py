@@ -60,6 +60,7 @@ class EvaluationGauge:
 
     def note_model(self, model: nn.Module, opened: OpenPass | None) -> None:
         """Say that an outermost module is about to run, on a batch of this pass."""
+        self._loads.files.note_model(model)
         updates = self._context.position.updates
         if not self._looks_left or not self._context.sampling.may_copy():
             return

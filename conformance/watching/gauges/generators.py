@@ -3,15 +3,16 @@
 import random
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from itertools import islice
-from types import FunctionType, ModuleType
+from types import CellType, FunctionType, MethodType, ModuleType
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 import torch
 
-from conformance.watching.runtime.static import attributes_of, bases_of, body_of, is_a, module_of, parts_of
+from conformance.watching.runtime.static import attributes_of, bases_of, body_of, is_a, is_one_of, module_of, parts_of
 from conformance.watching.runtime.values import bytes_on_host, unseen
 
 _MOST_OBJECTS = 512
@@ -24,8 +25,7 @@ _State = tuple[int, int]
 
 def before_first_fetch(makers: Any) -> Callable[[], list[tuple[str, int, int, bool]]]:
     """Return a function that gives the fields of a `Draws` for each generator that has been used since."""
-    shared = dict(zip(_GLOBAL, (random.random, np.random.rand, torch.default_generator.seed), strict=True))
-    generators = {name: method.__self__ for name, method in shared.items()}  # type: ignore[attr-defined]
+    generators = _global_generators()
     global_ids = set(map(id, generators.values()))
     generators |= {name: found for name, found in _generators_in(makers).items() if id(found) not in global_ids}
     before = {name: _state_of(generator) for name, generator in generators.items()}
@@ -37,6 +37,16 @@ def before_first_fetch(makers: Any) -> Callable[[], list[tuple[str, int, int, bo
         ]
 
     return after_first_fetch
+
+
+def global_states() -> dict[str, int]:
+    """Return a checksum of each global generator's state, by its name."""
+    return {name: _state_of(generator)[0] for name, generator in _global_generators().items()}
+
+
+def _global_generators() -> dict[str, Any]:
+    methods: list[Any] = [random.random, np.random.rand, torch.default_generator.seed]
+    return {name: method.__self__ for name, method in zip(_GLOBAL, methods, strict=True)}
 
 
 def _is_generator(value: Any) -> bool:
@@ -86,7 +96,7 @@ def _generators_in(makers: Any) -> dict[str, Any]:
 
 def _is_plain_data(value: Any) -> bool:
     is_built_in = module_of(type(value)).partition(".")[0] in ("builtins", "numpy")
-    return is_built_in and parts_of(value) is None and type(value) is not FunctionType
+    return is_built_in and parts_of(value) is None and not is_one_of(type(value), FunctionType, MethodType)
 
 
 def _held_by(value: Any) -> list[tuple[str, Any]]:
@@ -94,9 +104,21 @@ def _held_by(value: Any) -> list[tuple[str, Any]]:
         return [("[...]", part) for part in islice(parts, _MOST_PARTS)]
     if type(value) is FunctionType:
         names = [name for name in value.__code__.co_names if name in value.__globals__]
-        return [(name, value.__globals__[name]) for name in names]
+        cells = zip(value.__code__.co_freevars, map(_contents_of, value.__closure__ or ()), strict=True)
+        return [*((name, value.__globals__[name]) for name in names), *cells]
+    if type(value) is MethodType:
+        return [("self", value.__self__), ("method", value.__func__)]
+    if type(value) is partial:
+        return [("func", value.func), ("args", value.args), *value.keywords.items()]
     held = list(attributes_of(value).items())
     for base in bases_of(type(value)):
         if not module_of(base).startswith(("torch.", "builtins", "typing")):
             held += list(body_of(base).items())
     return held
+
+
+def _contents_of(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # The variable has no value yet.
+        return None

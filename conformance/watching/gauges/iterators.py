@@ -1,4 +1,4 @@
-"""Finds, in a function's source, a generator of parameters that is run through a second time."""
+"""Finds, in a function's source, a second loop over parameters or batches that can be run through only once."""
 
 import ast
 from collections.abc import Iterator
@@ -7,6 +7,7 @@ from typing import NamedTuple
 from conformance.watching.gauges.syntax import called_name, nodes_in
 
 GENERATORS = frozenset({"parameters", "named_parameters"})
+ITERATORS = frozenset({"iter", "enumerate", "zip", "map"})
 _ONLY_LOOKING = ("isinstance", "type", "print", "is_tensor", "next", "iter", "filter")
 
 
@@ -32,6 +33,22 @@ def spent_variables(scope: ast.AST) -> Iterator[tuple[str, int]]:
             name = node.targets[0].id
             if _bindings(scope, name) == 1 and (line := _line_of_second_loop(scope, name, node.lineno)):
                 yield name, line
+
+
+def spent_iterators(scope: ast.AST, made_at: int) -> Iterator[tuple[str, int]]:
+    """Yield a variable that this line gives an iterator, with the line of a loop that runs it out in each round."""
+    nodes = list(nodes_in(ast.iter_child_nodes(scope)))
+    made = [node for node in nodes if isinstance(node, ast.Assign) and node.lineno == made_at]
+    loops = [node for node in nodes if isinstance(node, ast.For | ast.While) and node.lineno > made_at]
+    for assignment in made:
+        name = ast.unparse(assignment.targets[0])
+        if called_name(assignment.value) not in ITERATORS or _bindings(scope, name) != 1:
+            continue
+        for inner in (node for outer in loops for node in nodes_in(outer.body) if isinstance(node, ast.For)):
+            ends_early = any(isinstance(node, ast.Break | ast.Return) for node in nodes_in(inner.body))
+            if ast.unparse(inner.iter) in (name, f"enumerate({name})", f"tqdm({name})") and not ends_early:
+                yield name, inner.lineno
+                return
 
 
 def spent_arguments(call: ast.Call, function: ast.FunctionDef) -> Iterator[tuple[str, int]]:

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.events import When
+from conformance.watching.gauges.files import FileGauge
 from conformance.watching.gauges.ledger import ParameterLedger, size_of
 from conformance.watching.gauges.states import (
     PROBES,
@@ -25,12 +26,20 @@ from conformance.watching.gauges.states import (
     tensors_of,
     versions_of,
 )
-from conformance.watching.measures.state import FileRead, LoadedNan, LoadUndone, OptimizerLoad, StaleSave, WeightsLoad
+from conformance.watching.measures.state import (
+    FileRead,
+    LoadedNan,
+    LoadUndone,
+    OptimizerLoad,
+    ScalerLoad,
+    StaleSave,
+    WeightsLoad,
+)
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import argument
-from conformance.watching.runtime.places import here
+from conformance.watching.runtime.places import here, users_call
 from conformance.watching.runtime.static import attributes_of, class_name, is_a
 from conformance.watching.runtime.tensors import (
     shape_of,
@@ -67,6 +76,7 @@ class LoadGauge:
         """How many states modules have loaded."""
         self.unconfirmed: dict[int, _Loaded] = {}
         """By the module's id: the loads since the last backward pass."""
+        self.files = FileGauge(context, courier, ledger)
         self._context = context
         self._courier = courier
         self._ledger = ledger
@@ -85,18 +95,22 @@ class LoadGauge:
         wrap(nn.Module, "state_dict", _outermost, self._after_taking)
         wrap(nn.Module, "load_state_dict", self._before_loading, self._after_loading)
         wrap(Optimizer, "load_state_dict", lambda args, _: args, self._after_loading_optimizer)
+        wrap(torch.amp.GradScaler, "load_state_dict", lambda *_: self._context.emit(ScalerLoad()))
 
     def _after_reading(self, _: object, contents: Any, error: BaseException | None) -> None:
         if error is not None:
             return
         tables = tables_in(contents)
+        self.files.note_file(tables)
         optimizers = tuple(filter(None, map(describe_optimizer, tables)))
         positions = [dict.get(table, "last_epoch") for table in tables]
         has_schedule = any(type(position) is int and position > 0 for position in positions)
         self._has_unused_file |= any(tensors_of(table) for table in tables)
         if optimizers or has_schedule:
             has_weights = any(name.endswith("weight") for table in tables for name in tensors_of(table))
-            self._context.emit(FileRead(optimizers, has_schedule, has_weights, self._context.position.when(here())))
+            has_scaler = any(dict.__contains__(table, "growth_interval") for table in tables)
+            when = self._context.position.when(here())
+            self._context.emit(FileRead(optimizers, has_schedule, has_weights, when, has_scaler))
 
     def _after_taking(self, module: nn.Module, state: Any, error: BaseException | None) -> None:
         tensors = list(tensors_of(state).values()) if error is None else []
@@ -133,13 +147,16 @@ class LoadGauge:
         forget_oldest(self._loads_by_place)
         self.unconfirmed.clear()  # Another load, of a part or of the whole, may change them on purpose.
         if not is_a(state, dict) or count > _MOST_LOADS:
+            self.files.note_load(module, state)
             return None
+        position = self._context.position
         event = WeightsLoad(
             id(module),
             class_name(module),
             given=dict.__len__(state),
             follows_a_file=self._has_unused_file,
-            when=self._context.position.when(place),
+            is_users_start=not position.updates and position.world_size == 1 and bool(users_call()),
+            when=position.when(place),
         )
         self._has_unused_file = False
         return module, state, self._with_own_memory(event, module, tensors_of(state))
@@ -157,6 +174,8 @@ class LoadGauge:
 
     def _after_loading(self, token: tuple[nn.Module, Any, WeightsLoad], keys: Any, error: BaseException | None) -> None:
         module, state, event = token
+        if error is None:
+            self.files.note_load(module, state)
         if error is not None or not is_a(keys, tuple):
             return
         missing_keys, unexpected_keys = keys
@@ -167,13 +186,14 @@ class LoadGauge:
             taken=event.given - len(unexpected_keys),
             missing=shapes_of(own, missing_keys),
             unexpected=shapes_of(given, unexpected_keys),
+            lacks_statistics=any(key.replace(".running_var", ".weight") in given for key in missing_keys),
             size=sum(map(size_of, own.values())),
         )
         self._context.emit(event)
         loaded = [name for name in own if name in given and len(shape_of(own[name]) or ()) > 1]
         probes = loaded[:: len(loaded) // PROBES + 1] if self._context.sampling.may_copy() else []
         values = {name: copy for name in probes if (copy := some_floats(own[name])) is not None}
-        if values and event.follows_a_file:
+        if values and (event.follows_a_file or event.is_users_start):
             self.unconfirmed[id(module)] = _Loaded(ref(module), values, event.when, self._context.position.updates)
             self._courier.send(list(values.values()), partial(self._look_for_nan, event))
 
@@ -206,6 +226,7 @@ class LoadGauge:
     def _after_loading_optimizer(self, args: Arguments, _: object, error: BaseException | None) -> None:
         saved = describe_optimizer(attributes_of(args[0])) if error is None else None
         if saved is not None:
+            self.files.note_optimizer_load()
             updater = self._optimizers.add(args[0]).updater
             self._context.emit(OptimizerLoad(updater, saved, self._context.position.when(here())))
 

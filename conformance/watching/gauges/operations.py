@@ -28,11 +28,13 @@ from conformance.watching.runtime.nodes import (
 )
 from conformance.watching.runtime.static import class_name, is_a
 from conformance.watching.runtime.tensors import readable
+from conformance.watching.runtime.torch_private import SAVED
 from conformance.watching.runtime.values import numbers_on_host, unseen
 
 _COMPILED = "CompiledFunctionBackward"
 _SOFTMAXES = ("Softmax", "LogSoftmax")
-_WITH_TARGETS = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropyWithLogits")
+_WITH_TARGETS = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropyWithLogits", "SoftMarginLoss")
+_HINGES = ("ClampMin", "Clamp", "Relu")
 _MOST_MEASURED = 4
 """Targets or factors whose values are summed up, in one graph."""
 _OF_PLAIN_NUMBERS = (torch.int64, torch.float64)
@@ -121,19 +123,21 @@ def _measure_constants(operations: dict[Node, Operation]) -> dict[Operation, tor
     """Enter the shapes of targets and factors, and return the spans of the first targets."""
     spans: dict[Operation, torch.Tensor] = {}
     for node, operation in operations.items():
+        operation.takes_signs = _takes_signs(operation)
         constant = _constant_of(node, operation)
         if constant is None:
             continue
         sizes = zip(constant.shape, constant.stride(), strict=True)
         operation.constant_shape = tuple(size if stride else 1 for size, stride in sizes)
-        if operation.shape == () and constant.is_cpu and constant.dtype in _OF_PLAIN_NUMBERS and not constant.dim():
+        is_a_number = constant.is_cpu and constant.dtype in _OF_PLAIN_NUMBERS and not constant.dim()
+        if is_a_number and operation.kind in ("Mul", "Div"):
             (number,) = numbers_on_host(constant)
             operation.factor = 1 / number if number and operation.kind == "Div" else number
         if len(spans) >= _MOST_MEASURED or not constant.numel():
             continue
         if _is_a_target(operation) and constant.is_floating_point():
             spans[operation] = _span_of(constant)
-        elif _spreads_a_loss(operation) and not constant.is_complex():
+        elif (operation.takes_signs or _spreads_a_loss(operation)) and not constant.is_complex():
             spans[operation] = _span_of(constant.float())
     return spans
 
@@ -160,7 +164,16 @@ def _describe(node: Node) -> Operation:
         operation.is_weighted = any(saved(node, name) is not None for name in ("weight", "pos_weight"))
     elif operation.kind == "Div":
         operation.is_built_in = class_name(node) == "DivBackward1"
+    elif operation.kind in ("Sum", "Mean", "Transpose", "Permute"):
+        operation.axes = _axes_of(node)
     return operation
+
+
+def _axes_of(node: Node) -> tuple[int, ...]:
+    named = [getattr(node, SAVED + name, None) for name in ("dim0", "dim1")]
+    axes = getattr(node, SAVED + "dim", None) or getattr(node, SAVED + "dims", None) or named
+    # Torch gives a negative one without its sign.
+    return tuple(axis - 2**64 if axis >= 2**63 else axis for axis in axes if type(axis) is int)
 
 
 def _constant_of(node: Node, operation: Operation) -> torch.Tensor | None:
@@ -171,7 +184,36 @@ def _constant_of(node: Node, operation: Operation) -> torch.Tensor | None:
         return saved(node, "self" if is_swapped else "target")
     if operation.kind in ("Mul", "Div") and len(inputs := inputs_of(node)) == 2 and None in inputs:
         return saved(node, "self" if inputs[0] is None else "other")
+    if _is_a_distance_by_hand(operation):
+        return saved(node, "self")
+    if operation.kind == "Add" and operation.takes_signs:
+        first, second = (saved(branch, "condition") for branch in inputs_of(node))
+        return None if first is None or second is None else first != second
     return None
+
+
+def _is_a_distance_by_hand(operation: Operation) -> bool:
+    if operation.kind not in ("Abs", "Pow") or not _is_added_up(operation) or not operation.inputs:
+        return False
+    difference = operation.inputs[0]
+    return difference is not None and difference.kind == "Sub" and None in difference.inputs
+
+
+def _is_added_up(operation: Operation) -> bool:
+    return any(user.kind in ("Sum", "Mean") and user.shape == () for user in operation.users)
+
+
+def _takes_signs(operation: Operation) -> bool:
+    """Know torch's margin losses by their graphs: a hinge of a product, or a choice between a hinge and a distance."""
+    if operation.kind == "Mul" and None in operation.inputs:
+        margins = [user for user in operation.users if sum(inner is not None for inner in user.inputs) == 1]
+        hinges = [user for margin in margins if margin.kind in ("Add", "Rsub") for user in margin.users]
+        return any(hinge.kind in _HINGES and _is_added_up(hinge) for hinge in hinges)
+    if operation.kind == "Add" and _is_added_up(operation):
+        choices = [branch for branch in operation.inputs if branch is not None and branch.kind == "Where"]
+        chosen = [inner for choice in choices for inner in choice.inputs if inner is not None]
+        return len(choices) == 2 and any(inner.kind == "ClampMin" for inner in chosen)
+    return operation.kind == "SoftMarginLoss" and operation.is_reduced
 
 
 def _is_a_target(operation: Operation) -> bool:
@@ -179,7 +221,7 @@ def _is_a_target(operation: Operation) -> bool:
     if operation.kind == "Mul":
         has_whole_shape = bool(operation.shape) and operation.constant_shape == operation.shape
         return has_whole_shape and any(user.kind in ("Sum", "Sub") for user in operation.users)
-    return operation.kind.startswith("BinaryCrossEntropy")
+    return operation.kind in (*_WITH_TARGETS, "BinaryCrossEntropy", "Abs", "Pow")
 
 
 def _spreads_a_loss(operation: Operation) -> bool:

@@ -2,9 +2,12 @@
 
 import linecache
 import re
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any
+from weakref import ref
 
+import torch
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
@@ -13,13 +16,13 @@ from conformance.watching.gauges.rates import plain_number, rate_of
 from conformance.watching.gauges.sources import turns_gradients_off
 from conformance.watching.gauges.syntax import reads_key
 from conformance.watching.measures.scores import PlateauStep
-from conformance.watching.measures.settings import FreezeMissed, UnreadSetting
+from conformance.watching.measures.settings import FreezeMissed, PlainTensors, UnreadSetting
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here, programs_frames
 from conformance.watching.runtime.reading import peek
 from conformance.watching.runtime.static import attributes_of, body_of, class_name, is_a, module_of, parts_of
-from conformance.watching.runtime.tensors import learns
+from conformance.watching.runtime.tensors import gradient_stamp, learns
 from conformance.watching.runtime.torch_private import IS_BETTER
 from conformance.watching.sensors.models import Named, modules_of, own_parameters
 from conformance.watching.sensors.updaters import Tracked, groups_of, innermost
@@ -35,6 +38,8 @@ _FREEZING = ("requires_grad", "require_grad", "required_grad", "requires_grads",
 _MOST_GROUPS = 16
 _MOST_MODELS = 4
 _MOST_PLATEAU_STEPS = 512
+_PILED_UP = 8
+"""Updates after which a gradient that nothing clears is told from one of a window."""
 _STEP = re.compile(r"\.step\(((?:[^()]|\([^()]*\))+)\)")
 
 
@@ -42,6 +47,9 @@ class SettingGauge:
     def __init__(self, context: Context) -> None:
         self._context = context
         self._models: set[int] = set()
+        self._to_search: list[ref[nn.Module]] = []
+        self._optimized: dict[int, frozenset[int]] = {}
+        """By the updater's number, the ids of its tensors."""
         self._plateau_steps = 0
         self._own_keys: dict[str, bool] = {}
 
@@ -51,6 +59,8 @@ class SettingGauge:
         self._context.patcher.wrap(ReduceLROnPlateau, name, self._before_comparing)
 
     def look_at_optimizer(self, tracked: Tracked) -> None:
+        if self._to_search:
+            self._look_for_plain_tensors(tracked)
         optimizer = innermost(tracked.holder()) if tracked.is_optimizer else None
         if not module_of(type(optimizer)).startswith("torch.optim."):
             return  # Another library's may read any key.
@@ -76,6 +86,20 @@ class SettingGauge:
                     where = form.format(key)
                     self._context.emit(UnreadSetting(tracked.updater, number, where, meant, given, in_use, when))
 
+    def _look_for_plain_tensors(self, tracked: Tracked) -> None:
+        self._optimized[tracked.number] = tracked.ids
+        forget_oldest(self._optimized)
+        if tracked.updates < _PILED_UP or not tracked.is_optimizer:
+            return
+        models = [model for held in self._to_search if (model := held()) is not None]
+        self._to_search = []
+        owned = frozenset().union(*self._optimized.values())
+        self._optimized = {}
+        passes = self._context.position.backward_passes
+        names = [name for model in models for name, tensor in _piling_up_in(model, passes) if id(tensor) not in owned]
+        if names:
+            self._context.emit(PlainTensors(tuple(names), self._context.position.when(tracked.updater.made_at)))
+
     def _is_read_by_the_program(self, key: str) -> bool:
         """Return whether the code that is making the update takes this key from a table."""
         if key in ("weight_decay", "momentum"):
@@ -91,6 +115,7 @@ class SettingGauge:
         if id(type(model)) in self._models or len(self._models) >= _MOST_MODELS or not parameters:
             return
         self._models.add(id(type(model)))
+        self._to_search.append(ref(model))
         suspects = [named for named in parameters if _may_have_a_flag(named.parameter)]
         flagged = [(named.name, flag) for named in suspects if (flag := _flag_of(named.parameter, [named.parameter]))]
         for path, module in modules_of(model):
@@ -142,6 +167,15 @@ class SettingGauge:
 def _meant_by(key: str) -> str | None:
     """Return the key that torch's optimizers read, if this one is like it."""
     return _SETTINGS.get(re.sub("[_ -]", "", key.lower()))
+
+
+def _piling_up_in(model: nn.Module, backward_passes: int) -> Iterator[tuple[str, torch.Tensor]]:
+    """Yield the plain tensors whose gradient each backward pass has added to, and nothing else has changed."""
+    for path, module in modules_of(model):
+        for name, value in attributes_of(module).items():
+            stamp = gradient_stamp(value) if type(value) is torch.Tensor else None
+            if stamp is not None and stamp.version == backward_passes - 1:
+                yield ".".join(filter(None, (class_name(model), path, name))), value
 
 
 def _may_have_a_flag(parameter: object) -> bool:

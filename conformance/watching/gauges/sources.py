@@ -1,17 +1,25 @@
 """Reads the source of the user's loops and models, once, for what no call of torch's shows."""
 
 import ast
+import dis
 import linecache
 import re
 from collections.abc import Iterator
 from dataclasses import replace
-from types import CodeType, FunctionType
+from itertools import cycle
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 from torch import nn
 
 from conformance.watching.events import Pass
-from conformance.watching.gauges.iterators import GENERATORS, spent_arguments, spent_variables
+from conformance.watching.gauges.iterators import (
+    GENERATORS,
+    ITERATORS,
+    spent_arguments,
+    spent_iterators,
+    spent_variables,
+)
 from conformance.watching.gauges.leftovers import leftovers_in
 from conformance.watching.gauges.loop import Loop
 from conformance.watching.gauges.syntax import (
@@ -25,7 +33,8 @@ from conformance.watching.gauges.syntax import (
 from conformance.watching.gauges.totals import totals_of, windows_of
 from conformance.watching.measures.loops import LoopRead
 from conformance.watching.measures.numbers import Guarded
-from conformance.watching.measures.settings import GeneratorSpent, ResultDropped
+from conformance.watching.measures.samples import Cycled
+from conformance.watching.measures.settings import GeneratorSpent, IteratorSpent, ResultDropped
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.places import defined_at, programs_frames
 from conformance.watching.runtime.static import bases_of, body_of, is_a, is_one_of, unwrapped
@@ -76,11 +85,19 @@ class SourceGauge:
         frame = next((frame for frame in programs_frames() if is_users(frame.f_code.co_filename)), None)
         if frame is None:
             return
+        if _calls_cycle(frame):
+            self._context.emit(Cycled(opened.loader))
         key = frame.f_code.co_filename, frame.f_lineno
         if key not in self._loops:
             self._loops[key] = _read_loop(frame.f_code, frame.f_lineno, opened.loader)
+            self._read_iterators(frame.f_code, frame.f_lineno)
         if (read := self._loops[key]) is not None:
             self._context.emit(replace(read, loader=opened.loader))
+
+    def _read_iterators(self, code: CodeType, made_at: int) -> None:
+        tree = None if ITERATORS.isdisjoint(code.co_names) else tree_of(code)
+        for name, line in spent_iterators(tree, made_at) if tree is not None else ():
+            self._context.emit(IteratorSpent(name, self._context.position.when(place(code.co_filename, line))))
 
     def note_model(self, model: nn.Module) -> None:
         """Read a model that learns, and the functions that are calling it."""
@@ -134,7 +151,7 @@ class SourceGauge:
                     self._read_code(inner, tables, depth)
         if not depth:
             return
-        for name in code.co_names:
+        for name in _names_used(code):
             for table in tables:
                 self._read_function(table.get(name), tables[-1], depth - 1)
 
@@ -164,6 +181,21 @@ def turns_gradients_off(model: nn.Module | None) -> bool:
         if is_decorated or not _WITHOUT_GRADIENTS.isdisjoint(method.__code__.co_names):
             return True
     return False
+
+
+def _names_used(code: CodeType) -> list[str]:
+    """Return the names that code reads. A module also has those of functions that it only defines."""
+    if code.co_name != "<module>":
+        return list(code.co_names)
+    loads = (step for step in dis.get_instructions(code) if step.opname in ("LOAD_NAME", "LOAD_GLOBAL", "LOAD_ATTR"))
+    return list(dict.fromkeys(step.argval for step in loads))
+
+
+def _calls_cycle(frame: FrameType) -> bool:
+    """Return whether the running line calls `itertools.cycle`. Many programs have a sound `cycle` of their own."""
+    line = linecache.getline(frame.f_code.co_filename, frame.f_lineno)
+    is_imported = frame.f_globals.get("cycle") is cycle
+    return "itertools.cycle(" in line or (is_imported and re.search(r"(?<![\w.])cycle\(", line) is not None)
 
 
 def _read_loop(code: CodeType, line: int, loader: Pass) -> LoopRead | None:

@@ -36,16 +36,22 @@ class Operation:
     """`None` for an operand that takes no gradient, or that lies deeper than the graph was read."""
     users: list["Operation"] = field(default_factory=list, repr=False)
     axis: int | None = None
+    """Of a softmax."""
+    axes: tuple[int, ...] = ()
+    """Those that a sum, a mean, a transpose or a permutation was given. They may count from the end."""
     is_reduced: bool = False
     """Whether a loss function takes the mean or the sum over all samples, with no weights that could mask some."""
     is_mean: bool = False
     factor: float | None = None
-    """What a scalar is multiplied by, if it is multiplied or divided by a plain number."""
+    """What the operand is multiplied by, if it is multiplied or divided by a plain number."""
     is_built_in: bool = False
     """Whether it divides by a number of torch's own, as the last step of `cross_entropy` with probabilities does."""
     constant_shape: Shape | None = None
     """Of the target, or of a factor that takes no gradient, with 1 for each axis that was broadcast."""
     constant: Span | None = None
+    """A distance that is written by hand keeps no target, so it has the span of its differences."""
+    takes_signs: bool = False
+    """Whether it is the part of a margin loss that takes targets of 1 and -1."""
     matches: tuple[float, ...] = ()
     """For a negative log-likelihood: the share of its targets that are the embedded token 0, 1 and 2 places on."""
     layer: str = ""

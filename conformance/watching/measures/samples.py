@@ -6,6 +6,16 @@ from typing import NamedTuple
 from conformance.watching.events import START, Event, Pass, Shape, When
 
 
+class Split(NamedTuple):
+    """Some rows of a dataset."""
+
+    whole: int
+    """Numbers the dataset."""
+    rows: int
+    """A bit for each row, which is set if the row is among them."""
+    is_all: bool = False
+
+
 @dataclass(frozen=True, slots=True)
 class SamplesGiven(Event):
     """Some of what the first pass over a loader gave. A pass that trains may be told of in several parts."""
@@ -26,6 +36,9 @@ class SamplesGiven(Event):
     is_named_held_out: bool = False
     """Whether the user's name for the loader says that it validates or tests."""
     when: When = START
+    split: Split | None = None
+    is_coarse: bool = False
+    """Whether its floats are a few whole numbers, such as flags or categories."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,6 +63,22 @@ class FirstBatch(Event):
 
     loader: Pass
     rows: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class OwnDraws(Event):
+    """The global generators that the training process itself has drawn from, in the first steps of a pass."""
+
+    loader: Pass
+    states: dict[str, int]
+    """By their names, checksums of their states at the first batch."""
+
+
+@dataclass(frozen=True, slots=True)
+class Cycled(Event):
+    """The pass was begun by `itertools.cycle`, which keeps its batches and gives those again."""
+
+    loader: Pass
 
 
 @dataclass(frozen=True, slots=True)

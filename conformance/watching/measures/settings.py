@@ -58,3 +58,19 @@ class GeneratorSpent(Event):
 
     name: str
     when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class IteratorSpent(Event):
+    """A loop inside another runs this variable to its end. It is an iterator over a loader, and is made only once."""
+
+    name: str
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class PlainTensors(Event):
+    """Modules hold these tensors, which are no parameters. Their gradients pile up, and no optimizer has them."""
+
+    names: tuple[str, ...]
+    when: When = START

@@ -40,6 +40,8 @@ class WeightsLoad(Event):
     missing: dict[str, Shape] = field(default_factory=dict)
     """The module's parameters that the state lacked."""
     unexpected: dict[str, Shape] = field(default_factory=dict)
+    lacks_statistics: bool = False
+    """Whether the state had the weights of a normalization, and not its running statistics."""
     size: int = 0
     """How many values the module's parameters have."""
     is_own_memory: bool = False
@@ -48,6 +50,16 @@ class WeightsLoad(Event):
     """For such a state, the updates since `state_dict()` made it."""
     follows_a_file: bool = False
     """Whether a file of weights has been read since the last load."""
+    is_users_start: bool = False
+    """Whether the user's own code loads before any update, so from elsewhere than this run."""
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class FileUnused(Event):
+    """A file had weights that fit this model. Nothing loaded them, and the model runs with others."""
+
+    name: str
     when: When = START
 
 
@@ -95,6 +107,12 @@ class FileRead(Event):
     """Whether it has the state of a scheduler that has stepped."""
     has_weights: bool = False
     when: When = START
+    has_scaler: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class ScalerLoad(Event):
+    """A gradient scaler is about to load a state."""
 
 
 @dataclass(frozen=True, slots=True)

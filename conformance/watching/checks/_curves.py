@@ -1,0 +1,75 @@
+"""Knows the shapes that the course of a learning rate has when its schedule does not fit the run."""
+
+from itertools import pairwise
+
+from conformance.watching.checks._course import Point
+
+_SHORTEST_FALL = 4
+_COSINE = {-0.5: 0.5, -0.25: 0.146, 0.25: 0.146, 0.5: 0.5}
+"""By the distance from its lowest point, the height of a cosine. Both are shares of its fall."""
+_SLACK = 0.07
+
+
+def last_stretch(points: list[Point], ceiling: float) -> Point | None:
+    """Return the point from which on no rate is above `ceiling`."""
+    start = None
+    for point in reversed(points):
+        if point.value > ceiling:
+            break
+        start = point
+    return start
+
+
+def early_end_of_decay(points: list[Point], highest: float) -> Point | None:
+    """Return where the rate settled far below its highest, if that was early in a run of several epochs."""
+    last = points[-1]
+    start = last_stretch(points, last.value)
+    if start is None or start.value != last.value or last.value > highest / 9:
+        return None
+    return start if start.step <= last.step / 7 and start.when.epoch < last.when.epoch - 1 else None
+
+
+def late_jump(points: list[Point]) -> Point | None:
+    """Return the last rise of a rate that goes up in steep stairs, as a decay with the wrong sign does."""
+    changes = [(earlier, later) for earlier, later in pairwise(points) if earlier.value != later.value]
+    if len(changes) < 2 or not all(later.value >= 3 * earlier.value > 0 for earlier, later in changes):
+        return None
+    return changes[-1][1] if changes[-1][1].step > points[-1].step / 2 else None
+
+
+def is_warm_up(points: list[Point]) -> bool:
+    """Return whether the rate has risen steadily to the end. A search for a rate rises much faster."""
+    middle = next(point for point in points if point.step >= points[-1].step / 2)
+    has_risen = all(earlier.value <= later.value for earlier, later in pairwise(points))
+    return has_risen and points[-2].value < points[-1].value <= 5 * middle.value
+
+
+def end_of_cosine(points: list[Point]) -> Point | None:
+    """Return where a cosine had done its fall, if the rate then climbs back along it.
+
+    Cycles that are meant rise with a jump, or along a straight line, or begin with a rise as long as their fall.
+    """
+    changes = [later for earlier, later in pairwise(points) if earlier.value != later.value]
+    pairs = list(pairwise([points[0], *changes]))
+    top = next((earlier for earlier, later in pairs if later.value < earlier.value), None)
+    if top is None:
+        return None
+    bottom = next(
+        (earlier for earlier, later in pairs if earlier.step > top.step and later.value > earlier.value), None
+    )
+    if bottom is None or (length := bottom.step - top.step) < _SHORTEST_FALL:
+        return None
+    if abs(top.step - points[0].step - length) <= length / 4:
+        return None
+    for distance, height in _COSINE.items():
+        rate = _rate_at(pairs, bottom.step + distance * length)
+        if rate is None or abs((rate - bottom.value) / (top.value - bottom.value) - height) > _SLACK:
+            return None
+    return bottom
+
+
+def _rate_at(pairs: list[tuple[Point, Point]], step: float) -> float | None:
+    for earlier, later in pairs:
+        if earlier.step <= step <= later.step:
+            return earlier.value + (later.value - earlier.value) * (step - earlier.step) / (later.step - earlier.step)
+    return None

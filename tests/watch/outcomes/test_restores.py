@@ -1,0 +1,193 @@
+"""Files whose state does not all arrive."""
+
+import copy
+import io
+import itertools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+from tests.watch.outcomes.helpers import Programs, X, Y, adam, classifier, evaluate, findings, train
+
+programs = Programs()
+LOADED, RESUMED = "state/weights_loaded", "state/resumed_whole"
+
+
+def through_a_file(contents):
+    file = io.BytesIO()
+    torch.save(contents, file)
+    file.seek(0)
+    return torch.load(file)
+
+
+def other_weights(*more):
+    return {name: torch.rand(tensor.shape) for name, tensor in classifier(*more).state_dict().items()}
+
+
+def renamed_head():
+    return through_a_file({name.replace("2.", "fc."): tensor for name, tensor in other_weights().items()})
+
+
+@programs.notes(LOADED, "never got them")
+def updates_the_state_dict():
+    model = classifier()
+    model.state_dict().update(through_a_file(other_weights()))
+    evaluate(model)
+
+
+@programs.notes(LOADED, "never got them")
+def swallows_the_error():
+    model = classifier()
+    with pytest.raises(RuntimeError):
+        model.load_state_dict(through_a_file({f"module.{name}": value for name, value in other_weights().items()}))
+    evaluate(model)
+
+
+@programs.sound
+def copies_by_hand():
+    model = classifier()
+    for name, tensor in through_a_file(other_weights()).items():
+        model.state_dict()[name].copy_(tensor)
+    evaluate(model)
+
+
+@programs.sound
+def looks_at_the_model_before_loading():
+    model = classifier()
+    state = through_a_file(other_weights())
+    evaluate(model)
+    model.load_state_dict(state)
+    evaluate(model)
+
+
+@programs.sound
+def loads_only_the_teacher():
+    classifier().load_state_dict(through_a_file(other_weights()))
+    train(epochs=1)
+
+
+@programs.notes(LOADED, "2.weight", "such as fc.weight")
+def evaluates_without_its_head():
+    model = classifier()
+    model.load_state_dict(renamed_head(), strict=False)
+    evaluate(model)
+
+
+@programs.sound
+def fine_tunes_a_new_head():
+    model = classifier()
+    model.load_state_dict(renamed_head(), strict=False)
+    train(model, epochs=1)
+
+
+@programs.notes(LOADED, "not their running statistics")
+def saved_only_the_parameters():
+    model = classifier(nn.BatchNorm1d(24))
+    model.load_state_dict(through_a_file(dict(model.named_parameters())), strict=False)
+    evaluate(model)
+
+
+@programs.notes(LOADED, "nothing but its own weights")
+def filters_out_a_whole_pretrained_model():
+    model = classifier()
+    own = model.state_dict()
+    model.load_state_dict(own | {name: value for name, value in other_weights().items() if f"net.{name}" in own})
+    train(model, epochs=1)
+
+
+def resumed(**more):
+    model = classifier()
+    optimizer = adam(model)
+    train(model, optimizer, epochs=1)
+    saved = through_a_file({"model": model.state_dict(), "optimizer": optimizer.state_dict(), **more})
+    model = classifier()
+    optimizer = adam(model)
+    model.load_state_dict(saved["model"])
+    optimizer.load_state_dict(saved["optimizer"])
+    return model, optimizer, saved
+
+
+def with_an_average(*, restores):
+    model, optimizer, saved = resumed(average=other_weights())
+    average = copy.deepcopy(model)
+    if restores:
+        average.load_state_dict(saved["average"])
+    train(model, optimizer, epochs=1)
+    evaluate(average)
+
+
+def with_a_scaler(*, restores):
+    scaler = torch.amp.GradScaler("cpu")
+    model, optimizer, saved = resumed(scaler=scaler.state_dict())
+    if restores:
+        scaler.load_state_dict(saved["scaler"])
+    optimizer.zero_grad()
+    scaler.scale(F.cross_entropy(model(X), Y)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+
+
+def with_rates(rate_at):
+    model, optimizer, _ = resumed()
+    steps = itertools.count()
+    train(model, optimizer, epochs=1, before_step=lambda: optimizer.param_groups[0].update(lr=rate_at(next(steps))))
+
+
+@programs.notes(LOADED, "never got them")
+def starts_its_average_again():
+    with_an_average(restores=False)
+
+
+@programs.notes(RESUMED, "the scaler began afresh")
+def starts_its_scaler_again():
+    with_a_scaler(restores=False)
+
+
+@programs.notes(RESUMED, "a rate of 0.01", "began again at 0.001")
+def warms_up_again():
+    with_rates(lambda step: 0.001 * min(10, step + 1))
+
+
+@programs.notes(RESUMED, "began again at 0.03")
+def decays_again():
+    with_rates(lambda step: 0.03 * 0.93**step)
+
+
+@programs.sound
+def restores_its_average():
+    with_an_average(restores=True)
+
+
+@programs.sound
+def restores_its_scaler():
+    with_a_scaler(restores=True)
+
+
+@programs.sound
+def goes_on_at_a_lower_rate():
+    with_rates(lambda step: 0.001 * 0.93**step)
+
+
+@pytest.mark.parametrize("name", programs)
+def test_program(name):
+    programs.judge(name)
+
+
+@pytest.mark.parametrize(("prefix", "expected"), [("", {}), ("_orig_mod.", {LOADED: "fail"})])
+def test_from_pretrained_has_to_take_something(tmp_path, prefix, expected):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 8, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    pretrained = transformers.BertModel(transformers.BertConfig(**sizes, intermediate_size=4))
+    pretrained.config.save_pretrained(tmp_path)
+    state = {prefix + name: tensor for name, tensor in pretrained.state_dict().items()}
+    torch.save(state, tmp_path / "pytorch_model.bin")
+
+    def program():
+        with_new_head = transformers.BertForSequenceClassification.from_pretrained(tmp_path)
+        with torch.no_grad():
+            with_new_head(torch.ones(1, 4, dtype=torch.long))
+
+    found, said = findings(program)
+    assert found == expected, said
