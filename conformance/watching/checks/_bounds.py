@@ -49,7 +49,8 @@ def bounds_of(operation: Operation | None, depth: int = _DEEPEST) -> Bounds | No
         if inner is None or operation.factor <= 0:
             return None
         return Bounds(inner.lowest * operation.factor, inner.highest * operation.factor, inner.maker)
-    if operation.kind != "Add" and operation.kind not in _WITHIN_THEIR_OPERANDS:
+    is_a_sum = operation.kind == "Add" and len(operation.inputs) == 2
+    if not is_a_sum and operation.kind not in _WITHIN_THEIR_OPERANDS:
         return None
     parts = []
     for operand in operation.inputs:
@@ -59,7 +60,7 @@ def bounds_of(operation: Operation | None, depth: int = _DEEPEST) -> Bounds | No
     if not parts:
         return None
     lows, highs, makers = zip(*parts, strict=True)
-    if operation.kind == "Add":
+    if is_a_sum:
         return Bounds(sum(lows), sum(highs), makers[0])
     return Bounds(min(lows), max(highs), makers[0])
 
