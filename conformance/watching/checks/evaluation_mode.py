@@ -1,15 +1,18 @@
 """An evaluation is a trainer's stage of that name, a pass without a backward pass, or `no_grad` outside any pass."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from conformance.watching.bounds import forget_oldest
-from conformance.watching.check import Check, on
+from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Forward, Pass, PassEnd, RunEnd, Update, When
 from conformance.watching.measures.layers import DropoutInEval
 
 _NO_LOADER = "no loader"
 _A_LOOK = 3
 """So many batches are a look at the data, and no evaluation."""
+_SAMPLES = 3
+"""So many passes over one dataset, with no update between them, draw samples of the predictions."""
 
 
 @dataclass
@@ -20,7 +23,8 @@ class _Suspect:
     """The user has asked for training mode since the last update, as for dropout at prediction."""
     is_meant: bool = False
     is_sampling: bool = False
-    """Single layers are on, and one input goes through repeatedly. That is dropout at prediction, beyond doubt."""
+    """Dropout was turned on, and one input goes through repeatedly. That is dropout at prediction, beyond doubt."""
+    source: int | None = None
 
 
 class EvaluationMode(Check):
@@ -29,8 +33,8 @@ class EvaluationMode(Check):
     needs = "an evaluation"
     fails_when = "A model with dropout or batch statistics is evaluated in training mode"
     sound = (
-        "Prediction, dropout alone, repeated passes, `train()` called after the last update. Dropout that ignores the "
-        "mode is a note"
+        "Dropout that is turned on for repeated passes. Prediction, dropout alone, `train()` after the last update, "
+        "and dropout that ignores the mode are notes"
     )
     harm = "Dropout makes the results noisy, and batch statistics learn from the evaluation data."
     fix = "Call `eval()` before evaluating."
@@ -39,8 +43,8 @@ class EvaluationMode(Check):
         self._in_passes: dict[Pass, _Suspect] = {}
         self._outside_passes: dict[str, _Suspect] = {}
         """By stage, or under `_NO_LOADER`."""
-        self._excused: _Suspect | None = None
-        """One that counts as meant only if no training follows."""
+        self._excused: dict[int | None, tuple[_Suspect, int]] = {}
+        """By source, with their number: those that count as meant only if no training follows."""
         self._evaluations_without_loader = 0
         self._updates = 0
 
@@ -56,6 +60,7 @@ class EvaluationMode(Check):
         suspect = first = _Suspect(f"{part} was evaluated in training mode", event.when, may_be_meant)
         if event.loader is not None:
             suspect = self._in_passes.setdefault(event.loader, suspect)
+            suspect.source = event.loader.source
             forget_oldest(self._in_passes)
         elif event.stage is not None:
             suspect = self._outside_passes.setdefault(event.stage, suspect)
@@ -66,7 +71,7 @@ class EvaluationMode(Check):
             suspect = self._outside_passes.setdefault(_NO_LOADER, suspect)
             suspect.is_meant |= self._evaluations_without_loader > self._updates / 2  # So does one at every step.
         is_partly_in_training = not event.mode.in_training
-        suspect.is_sampling |= is_partly_in_training and event.is_repeat
+        suspect.is_sampling |= (is_partly_in_training or may_be_meant) and event.is_repeat
         may_train_unseen = event.stage is None and event.has_grad and not self._updates
         suspect.is_meant |= event.stage == "predict" or is_partly_in_training or event.is_repeat or may_train_unseen
         if not event.has_grad or suspect is not first:  # Every training epoch begins with one such call.
@@ -82,9 +87,19 @@ class EvaluationMode(Check):
     def _update(self, event: Update) -> None:
         self._updates += event.times
         self._judge_those_outside_passes()
-        if self._excused is not None:
-            self.report(self._excused.seen, self._excused.when, times=0)
-            self._excused = None
+        if self._excused:
+            for suspect, passes in self._unexplained():
+                self.report(suspect.seen, suspect.when, is_note=suspect.is_meant, times=passes)
+            self._excused = {}
+
+    def _unexplained(self) -> list[tuple[_Suspect, int]]:
+        return [(suspect, passes) for suspect, passes in list(self._excused.values()) if passes < _SAMPLES]
+
+    def findings(self) -> Iterator[Finding]:
+        told = list(super().findings())
+        yield from told
+        if not told:
+            yield from (Finding(suspect.seen, suspect.when, is_note=True) for suspect, _ in self._unexplained()[:1])
 
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
@@ -104,6 +119,10 @@ class EvaluationMode(Check):
         self.observed = True
         if suspect.is_sampling:
             return
-        self.report(suspect.seen, suspect.when, is_note=suspect.is_meant or suspect.may_be_meant)
-        if suspect.may_be_meant and not suspect.is_meant:
-            self._excused = suspect
+        if not suspect.may_be_meant:
+            self.report(suspect.seen, suspect.when, is_note=suspect.is_meant)
+            return
+        self.doubt()
+        first, passes = self._excused.get(suspect.source, (suspect, 0))
+        self._excused[suspect.source] = first, passes + 1
+        forget_oldest(self._excused)

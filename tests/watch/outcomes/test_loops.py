@@ -211,6 +211,35 @@ def flags_are_equal_by_chance():
     evaluate(model, val_loader)
 
 
+def with_dropout_on(passes=1, calls=1):
+    model = classifier(nn.Dropout())
+    pool = DataLoader(TensorDataset(X[256:]), 32)
+
+    def predict():
+        model.train()
+        with torch.no_grad():
+            for _ in range(passes):
+                for (inputs,) in pool:
+                    torch.stack([model(inputs) for _ in range(calls)])
+
+    train(model, epochs=2, after_epoch=predict)
+
+
+@programs.fails("effects/evaluation_mode", "in training mode")
+def evaluates_with_dropout():
+    with_dropout_on()
+
+
+@programs.sound
+def samples_whole_passes():
+    with_dropout_on(passes=4)
+
+
+@programs.sound
+def samples_each_batch():
+    with_dropout_on(calls=4)
+
+
 @pytest.mark.parametrize("name", programs)
 def test_program(name):
     programs.judge(name)
