@@ -43,11 +43,13 @@ def move_to_device(batch: Any, device: torch.device) -> Any:
     """The batch with everything that has a `.to()` moved to `device`."""
     kind = type(batch)
     if kind is list or kind is tuple:
-        members = []
-        to_cpu = device == _CPU
-        for member in batch:  # The usual batch, without a call for each tensor.
-            members.append(member.to(device) if to_cpu and type(member) is Tensor else move_to_device(member, device))
-        return members if kind is list else tuple(members)
+        if device == _CPU:  # The usual batch is there already, which takes no call of torch to see.
+            for member in batch:
+                if type(member) is not Tensor or not member.is_cpu:
+                    break
+            else:
+                return kind(batch)
+        return kind([move_to_device(member, device) for member in batch])
     if isinstance(batch, Tensor):
         # A copy to the CPU has to block, or its result could be read before it has arrived.
         return batch.to(device, non_blocking=device.type == "cuda")
