@@ -5,6 +5,8 @@ import os
 import signal
 from collections.abc import Callable
 
+_ALL_SIGNALS = signal.valid_signals()  # Listing them takes longer than starting a thread.
+
 
 class HiddenThread:
     """A daemon thread that `threading` does not list, so a program that joins all its threads does not wait for it.
@@ -22,7 +24,7 @@ class HiddenThread:
     def _run(self, work: Callable[[], None]) -> None:
         try:
             if hasattr(signal, "pthread_sigmask"):
-                signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+                signal.pthread_sigmask(signal.SIG_BLOCK, _ALL_SIGNALS)
             work()
         finally:
             self._running.release()
