@@ -162,9 +162,9 @@ def _result(check: type[Check], verdicts: list[tuple[int, CheckVerdict]]) -> Res
 
 
 def _busy_seconds(profile: Profile) -> float:
-    """Return the time outside the backward pass, in which ranks wait for each other."""
+    """Return the time outside the phases in which ranks wait for each other."""
     split = profile.split()
-    return profile.wall_time - split["backward"] - split.get("waiting", 0.0)
+    return profile.wall_time - split["backward"] - split.get("waiting", 0.0) - split.get("sharding", 0.0)
 
 
 def _profile(record: ProcessRecord) -> Profile:

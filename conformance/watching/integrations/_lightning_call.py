@@ -13,9 +13,9 @@ from conformance.watching.events import (
     ValidationDue,
 )
 from conformance.watching.integration import Integration
-from conformance.watching.integrations import _own_spans
+from conformance.watching.integrations import _own_spans, _reference
 from conformance.watching.integrations._hooks import WrappedHook
-from conformance.watching.integrations._lightning_fetches import Fetches, FetchingCall, attach_to_reference
+from conformance.watching.integrations._lightning_fetches import Fetches, FetchingCall
 from conformance.watching.integrations._lightning_hooks import (
     RECORDS,
     STEPS,
@@ -136,7 +136,7 @@ class LightningCall(FetchingCall):
         self._announce_transfers(module, datamodule)
         _own_spans.attach(self, trainer.profiler, [*layers, datamodule, *trainer.callbacks])
         if not is_lightning(type(trainer)):
-            attach_to_reference(self, trainer.profiler)
+            _reference.attach(self, trainer)
 
     def _add(self, owner: Owner, host: Any, *, is_late: bool = False) -> None:
         if not self.is_new(host):

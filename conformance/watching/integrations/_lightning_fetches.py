@@ -16,8 +16,6 @@ from conformance.watching.runtime.spans import Fetching
 from conformance.watching.runtime.static import is_a, parts_of
 from conformance.watching.sensors.loaders import OpenPass, fetch_row
 from conformance.watching.sensors.passes import dataset_of
-from spec.profiling.patches import looking_like
-from spec.profiling.phases import is_trainers
 
 _TRAINING_ROWS = {ending: f"{fetch_row('train')}_{ending}" for ending in ("iter", "next")}
 
@@ -166,27 +164,11 @@ def attach(context: Context, library: ModuleType) -> None:
     wrap(fetching.DataFetcher, "_fetch_next_batch", _FetchObserver(context, "next", _fetchers_batch, _fetchers_loader))
 
 
-def attach_to_reference(call: FetchingCall, profiler: Any) -> None:
-    """Observe the reference trainer's fetches.
-
-    The reference trainer hands its profiler each fetch to wrap, under the row's name, whether or not it profiles.
-    """
-    context = call.context
-    original = type(profiler).timed
-
-    def timed(self: Any, action_name: str, function: Any) -> Any:
-        function = original(self, action_name, function)
-        if context.position.call is not call or not is_trainers(action_name):
-            return function
-        if action_name.startswith("[Trainer].wait"):
-            return context.timed(function, action_name)
-        if "Loop]" not in action_name:
-            return function
-        ending = action_name.rpartition("_")[2]
-        observer = _FetchObserver(context, ending, _unless_default if ending == "next" else None, row=action_name)
-        return context.patcher.observed(function, observer.enter, observer.leave)
-
-    call.patcher.set(type(profiler), "timed", looking_like(original, timed))
+def observed_fetch(context: Context, function: Callable[..., Any], row: str) -> Callable[..., Any]:
+    """Return one of the reference trainer's fetches, observed. Its row ends in `_iter` or `_next`."""
+    ending = row.rpartition("_")[2]
+    observer = _FetchObserver(context, ending, _unless_default if ending == "next" else None, row=row)
+    return context.patcher.observed(function, observer.enter, observer.leave)
 
 
 def _fetchers_loader(fetcher: Any) -> Any:
