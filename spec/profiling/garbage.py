@@ -15,6 +15,8 @@ from spec.profiling.rows import EVALUATION_SPAN, Row, RowPath, counted
 
 GARBAGE_ROW = "[Python].collect_garbage"
 _MOST_UNCOUNTED = 16384
+_COUNTED_AT_ONCE = 1024
+"""Adding up a few takes nearly as long."""
 
 _Collection = tuple[float, float, Any]
 """When it started and stopped, and where the run stood."""
@@ -79,7 +81,12 @@ class Collections:
         return False
 
     def count_until(self, moment: float) -> None:
-        """Add up the collections before that time. Later ones wait while there is room: see `forget_after`."""
+        """Add up the collections before that time, once they are many.
+
+        Later ones wait while there is room: see `forget_after`.
+        """
+        if len(self._uncounted) < _COUNTED_AT_ONCE:
+            return
         settled = []
         with suppress(IndexError):
             while self._uncounted[0][1] <= moment or len(self._uncounted) > _MOST_UNCOUNTED // 2:

@@ -57,19 +57,17 @@ class Stack(NamedTuple):
 
     def telling_calls(self) -> list[StackEntry]:
         """Return the calls that say most of where the time goes: the user's, or those of a library that runs alone."""
-        inside = [call for call in self.inside_work if call.is_named]
-        everywhere = [call for call in self.calls if call.is_named]
-        if inside:
-            return _users(inside) or _libraries(inside) or _users(everywhere)
-        return _users(everywhere) or _libraries(everywhere)
+        if self.inside_work:
+            return _users(self.inside_work) or _libraries(self.inside_work) or _users(self.calls)
+        return _users(self.calls) or _libraries(self.calls)
 
 
 def _users(calls: list[StackEntry]) -> list[StackEntry]:
-    return [call for call in calls if call.is_users]
+    return [call for call in calls if is_users(call.code.co_filename) and call.is_named]
 
 
 def _libraries(calls: list[StackEntry]) -> list[StackEntry]:
-    return [call for call in calls if not is_machinery(call.code.co_filename)]
+    return [call for call in calls if not is_machinery(call.code.co_filename) and call.is_named]
 
 
 def read_stack(frame: FrameType | None, callers_of_trainers: Container[int]) -> Stack:

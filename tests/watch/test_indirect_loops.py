@@ -7,7 +7,7 @@ from torch.optim import SGD, lr_scheduler
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 from conformance.watching.sensors.gradients import Gradients
-from tests.watch.helpers import assert_finds, batches, loss_of, network, step, watched, with_status
+from tests.watch.helpers import assert_finds, batches, calls, loss_of, network, step, watched, with_status
 
 APPLIED_ONCE = "effects/gradients_applied_once"
 CALLS = {
@@ -180,3 +180,9 @@ def test_each_of_many_scheduler_classes_is_wrapped_once():
         assert [kind.step for kind in kinds] == wrappers
 
     watched(program)
+
+
+def test_the_calls_that_an_export_traces_are_no_forward_passes():
+    model = network()
+    watch = watched(torch.export.export, model, (torch.ones(2, 3),), strict=False)
+    assert not [row for row in calls(watch) if row.endswith(".forward")]

@@ -6,6 +6,7 @@ from torch.optim import SGD, lr_scheduler
 
 from conformance.watching.events import Backward
 from conformance.watching.judgement import Judgement
+from conformance.watching.measures.parameters import Census
 from conformance.watching.sampling import FIRST_ROUNDS
 from tests.watch.helpers import assert_finds, batches, calls, loss_of, network, step, watched, with_status
 from tests.watch.test_plain_loops import evaluate, train
@@ -79,6 +80,24 @@ def test_most_steps_are_timed_and_counted_but_not_examined(monkeypatch):
     assert FIRST_ROUNDS < kinds.count(Backward) < 2 * FIRST_ROUNDS
     assert calls(watch)["[Torch].backward"] == calls(watch)["[Optimizer]SGD.step"] == 2 * STEPS
     assert f"never stepped in {2 * STEPS} updates" in with_status(watch.report, "fail")["effects/scheduler_steps"]
+
+
+def test_a_model_of_many_tensors_gets_few_looks_at_all_of_them(monkeypatch):
+    def program():
+        model = network()
+        model.idle = torch.nn.Identity()
+        model.idle.extra = torch.nn.ParameterList(torch.zeros(1) for _ in range(200))
+        train(model, SGD(model.parameters(), 0.01), batches(STEPS))
+
+    def emit(judgement, event, emit=Judgement.emit):
+        if type(event) is Census:
+            looked_at.append(event.updates)
+        emit(judgement, event)
+
+    looked_at = []
+    monkeypatch.setattr(Judgement, "emit", emit)
+    assert_finds(watched(program))
+    assert looked_at == [0, 1, 4, 16, 41, 66, 91, 116]
 
 
 def test_an_optimizer_that_stops_stepping_late_is_found():

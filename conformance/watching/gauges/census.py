@@ -27,7 +27,7 @@ from conformance.watching.sensors.updaters import Tracked, groups_of, innermost
 
 _LONGEST_GAP = 251
 """In updates. It is prime, so that looks fall on each kind of step in a cycle of them."""
-_TENSORS_PER_UPDATE = 16
+_TENSORS_PER_UPDATE = 8
 """After the first looks, they cost an update as much as looking at so many tensors would."""
 _OUT_OF_REACH = "An engine keeps the weights where their values cannot be read."
 

@@ -7,7 +7,6 @@ with its object.
 from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import count
 from operator import getitem
 from types import FunctionType, ModuleType
@@ -15,7 +14,7 @@ from typing import Any
 
 from conformance.watching.events import BatchEnd, CallEnd, CutShort, Defined, Hook, HookCall, When
 from conformance.watching.integration import Integration
-from conformance.watching.runtime.guard import Arguments, Keywords
+from conformance.watching.runtime.guard import Arguments, Enter, Keywords
 from conformance.watching.runtime.patching import Patcher, can_wrap
 from conformance.watching.runtime.places import defined_at
 from conformance.watching.runtime.position import TrainerCall
@@ -75,11 +74,12 @@ class HookedCall(TrainerCall):
         """Its wrappers last as long as the call."""
         self.hooks: list[WrappedHook] = []
         self.running: list[WrappedHook] = []
-        self.steps: Counter[str] = Counter()
-        """By stage."""
+        self.stepped_stages: set[str] = set()
         self._position = self.context.position
         self._spans = self.context.spans
         self._emit = self.context.emit
+        self._use = batch_use("", None)
+        """The event of the latest step."""
         self._transfers: tuple[Hook, ...] = ()
         self._repeated_at: When | None = None
         self._latest_ending: _Ending | None = None
@@ -129,8 +129,11 @@ class HookedCall(TrainerCall):
     def count_step(self, stage: str) -> None:
         if self.context.sampling.is_examining:
             self.context.position.ask_trainer()
-        self.steps[stage] += 1
-        self._emit(batch_use(stage, stage))
+        if stage != self._use.stage:
+            self.stepped_stages.add(stage)
+            self._use = batch_use(stage, stage)
+        emit = self._emit
+        emit(self._use)
 
     def note_transfer(self, wrapped: WrappedHook) -> None:
         """Say that a transfer hook has been given the current batch."""
@@ -172,7 +175,8 @@ class HookedCall(TrainerCall):
         elif attributes_of(host):
             bound = method if is_assigned else _bind(method, host)
             table = self._tables[id(host), name] = {id(None): wrapped}
-            observed = self.patcher.observed(bound, lambda args, _: self._enter(table, (None, *args), {}), self._leave)
+            enter = self._entry_to(table)
+            observed = self.patcher.observed(bound, lambda args, _: enter((None, *args), {}), self._leave)
             self.patcher.set_own(host, name, _Assigned(bound, observed))
         return wrapped
 
@@ -183,20 +187,25 @@ class HookedCall(TrainerCall):
         key = id(kind), wrapped.name
         if key not in self._tables:
             self._tables[key] = {}
-            self.patcher.wrap(kind, wrapped.name, partial(self._enter, self._tables[key]), self._leave)
+            self.patcher.wrap(kind, wrapped.name, self._entry_to(self._tables[key]), self._leave)
         self._tables[key][id(wrapped.host)] = wrapped
 
-    def _enter(self, table: dict[int, WrappedHook], args: Arguments, _: Keywords) -> WrappedHook | None:
-        wrapped = table.get(id(args[0])) if args else None
-        if wrapped is None or self._position.call is not self or wrapped in self.running:
-            return None
-        wrapped.calls += 1
-        if wrapped.before is not None:
-            wrapped.before(wrapped, args[1:])
-        self.running.append(wrapped)
-        self.in_hook = True
-        self._spans.start(wrapped.row)
-        return wrapped
+    def _entry_to(self, table: dict[int, WrappedHook]) -> Enter:
+        """Return what runs before a method that stands for these hooks."""
+
+        def enter(args: Arguments, _: Keywords) -> WrappedHook | None:
+            wrapped = table.get(id(args[0])) if args else None
+            if wrapped is None or self._position.call is not self or wrapped in self.running:
+                return None
+            wrapped.calls += 1
+            if (before := wrapped.before) is not None:
+                before(wrapped, args[1:])
+            self.running.append(wrapped)
+            self.in_hook = True
+            self._spans.start(wrapped.row)
+            return wrapped
+
+        return enter
 
     def _leave(self, wrapped: WrappedHook, result: Any, error: BaseException | None) -> None:
         self._spans.stop(wrapped.row)
@@ -204,8 +213,8 @@ class HookedCall(TrainerCall):
         self.in_hook = bool(self.running)
         if error is not None:
             self.hook_failed()
-        if wrapped.after is not None:
-            wrapped.after(wrapped, result, error)
+        if (after := wrapped.after) is not None:
+            after(wrapped, result, error)
 
 
 def wrap_entry_point(

@@ -431,17 +431,17 @@ class LightningCall(FetchingCall):
     def _occasions(self) -> set[str]:
         trainer = self.trainer
         position = self.context.position
-        has_trained = self.steps["train"] > 0
+        has_trained = "train" in self.stepped_stages
         loaders = trainer.val_dataloaders
         has_no_loader = loaders is None or (type(loaders) in (list, tuple, dict) and not loaders)
         have_come = {
-            Occasion.RUN: bool(self.steps),
+            Occasion.RUN: bool(self.stepped_stages),
             Occasion.BACKWARD: has_trained and position.backward_passes > self._backward_passes_before,
             Occasion.UPDATE: has_trained and position.updates > self._updates_before,
             Occasion.SCHEDULER: bool(self._epochs and trainer.lr_scheduler_configs and not self._schedulers),
             _NO_VALIDATION_LOADER: has_trained and bool(trainer.limit_val_batches) and has_no_loader,
         }
-        return {*self.steps, *(occasion for occasion, has_come in have_come.items() if has_come)}
+        return {*self.stepped_stages, *(occasion for occasion, has_come in have_come.items() if has_come)}
 
 
 def _is_borrowed(wrapped: WrappedHook, caller: WrappedHook) -> bool:

@@ -18,7 +18,7 @@ class Generation(Integration):
 
     def _start(self, args: Arguments, _: object) -> str | None:
         spans = self.context.spans
-        if spans.innermost.startswith(_OWNER):  # An assistant model generates for another.
+        if spans.innermost().startswith(_OWNER):  # An assistant model generates for another.
             return None
         if self.context.position.call is None and not spans.is_busy:
             spans.set_evaluating(self._is_evaluation())

@@ -124,7 +124,7 @@ class _Loop(HookedCall):
         is_untouched = (
             not (current.transfers or current.steps) and self.context.position.batches == current.batches_before
         )
-        if type(error) is StopIteration and self._restarts and self.steps and is_untouched:
+        if type(error) is StopIteration and self._restarts and self.stepped_stages and is_untouched:
             self._emit_prefetched(current.number - 1, is_batch=False)
 
     def _after_transfer(self, _: WrappedHook, batch: Any, error: BaseException | None) -> None:

@@ -205,7 +205,7 @@ class _TrainerCall(HookedCall):
             self.end_batch("train" if error is None and self._stage == "train" else None)
 
     def finish(self, *, succeeded: bool) -> None:
-        self.emit_end(succeeded=succeeded, defined=self._defined(), occasions={*self._fired, *self.steps})
+        self.emit_end(succeeded=succeeded, defined=self._defined(), occasions={*self._fired, *self.stepped_stages})
 
     def _defined(self) -> Iterator[Defined]:
         for wrapped in self.hooks:

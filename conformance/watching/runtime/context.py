@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from conformance.watching.events import Aspect, Event, Unfollowed
@@ -30,11 +29,11 @@ class Context:
 
     def timed(self, function: Callable[..., Any], row: str) -> Callable[..., Any]:
         """Return `function` in a span, whenever a trainer or a loop is running."""
-        return self.patcher.observed(function, partial(self.spans.start_if_running, row), self.spans.stop)
+        return self.patcher.observed(function, self.spans.starter(row), self.spans.stop)
 
     def time(self, owner: Any, name: str, row: str, patcher: Patcher | None = None) -> None:
         """Put a method or a private function in such a span."""
-        (patcher or self.patcher).wrap(owner, name, partial(self.spans.start_if_running, row), self.spans.stop)
+        (patcher or self.patcher).wrap(owner, name, self.spans.starter(row), self.spans.stop)
 
     def adopt_thread(self) -> None:
         """Watch this thread from now on, unless a trainer is running in another."""

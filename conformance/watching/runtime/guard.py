@@ -62,6 +62,8 @@ class Guard:
 class Observer:
     """Runs `enter` and `leave` around a call. Neither can raise into the program."""
 
+    __slots__ = ("enter", "guard", "leave", "on_any_thread")
+
     def __init__(self, guard: Guard, enter: Enter, leave: Leave | None = None, *, on_any_thread: bool = False) -> None:
         self.guard = guard
         self.enter = enter
@@ -73,16 +75,18 @@ class Observer:
     def before(self, args: Arguments, kwargs: Keywords) -> Any:
         thread = self.guard.thread
         if thread == get_ident() or (self.on_any_thread and thread is not None):
+            enter = self.enter
             try:
-                return self.enter(args, kwargs)
+                return enter(args, kwargs)
             except Exception:
                 self.guard.fault()
         return None
 
     def after(self, token: Any, result: Any, error: BaseException | None) -> None:
         if self.guard.thread is not None:
+            leave = self.leave
             try:
-                self.leave(token, result, error)
+                leave(token, result, error)
             except Exception:
                 self.guard.fault()
 

@@ -21,7 +21,8 @@ from spec.profiling.patches import Patches, looking_like
 from spec.profiling.places import WRAPPER_FILE
 
 # Compiled code sees the function alone. The rest is `Observer.before` and `after`, written out: a step has a dozen
-# wrappers, and two more calls in each would be a tenth of the watcher's cost.
+# wrappers, and two more calls in each would be a tenth of the watcher's cost. Each handler is put in a variable, since
+# Python takes `_observer_.enter(...)` for a method's call, and searches the class at every one.
 _TEMPLATE = """
 def enclosing(_function_, _observer_, _is_compiling_, _get_ident_, _exception_, _any_exception_):
     def wrapper({parameters}):
@@ -30,8 +31,9 @@ def enclosing(_function_, _observer_, _is_compiling_, _get_ident_, _exception_, 
         _guard_ = _observer_.guard
         _token_ = None
         if _guard_.thread == _get_ident_() or (_observer_.on_any_thread and _guard_.thread is not None):
+            _handle_ = _observer_.enter
             try:
-                _token_ = _observer_.enter(({positional}), {{{keywords}}})
+                _token_ = _handle_(({positional}), {{{keywords}}})
             except _exception_:
                 _guard_.fault()
         try:
@@ -40,18 +42,20 @@ def enclosing(_function_, _observer_, _is_compiling_, _get_ident_, _exception_, 
             _observer_.failed(_token_, _error_)
             raise
         if _token_ is not None and _guard_.thread is not None:
+            _handle_ = _observer_.leave
             try:
-                _observer_.leave(_token_, _result_, None)
+                _handle_(_token_, _result_, None)
             except _exception_:
                 _guard_.fault()
         return _result_
 """
 _CONSTANTS = {
-    "_is_compiling_": is_dynamo_compiling,
-    "_get_ident_": get_ident,
-    "_exception_": Exception,  # The wrapper's globals are the function's, where any name may mean something else.
-    "_any_exception_": BaseException,
+    "_is_compiling_": CellType(is_dynamo_compiling),
+    "_get_ident_": CellType(get_ident),
+    "_exception_": CellType(Exception),
+    "_any_exception_": CellType(BaseException),
 }
+"""All wrappers share these. A wrapper's globals are the function's, where any name may mean something else."""
 CALLBACK_DEPTH = 2
 """How many frames lie between the function given to `Patcher.callback` and the library's code that calls back."""
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -96,8 +100,8 @@ def observed(function: Callable[..., Any], observer: Observer) -> FunctionType:
     else:  # Asking a callable object for its name or signature could run the user's code.
         code = _template(_Parameters())
         namespace = globals()
-    variables = {"_function_": function, "_observer_": observer, **_CONSTANTS}
-    wrapper = FunctionType(code, namespace, closure=tuple(CellType(variables[name]) for name in code.co_freevars))
+    cells = {"_function_": CellType(function), "_observer_": CellType(observer), **_CONSTANTS}
+    wrapper = FunctionType(code, namespace, closure=tuple(cells[name] for name in code.co_freevars))
     never_compile(wrapper, nor_what_it_calls=False)
     if type(function) is FunctionType:
         wrapper.__defaults__ = function.__defaults__

@@ -41,8 +41,8 @@ class Spans:
         self._late_names: dict[str, Callable[[], str]] = {}
         self._idle_rows: dict[str, list[str]] = {}
 
-    @property
     def innermost(self) -> str:
+        """Return the row of the innermost open span."""
         if self._is_usual or (cuda := self.recorder.cuda) is None:
             return self._tree.top.name
         return cuda.open_spans[-1][0] if cuda.open_spans else ""
@@ -85,12 +85,12 @@ class Spans:
         else:
             tree.stop(row, now)
 
-    def start_if_running(self, row: str, args: object = None, kwargs: object = None) -> str | None:
-        """Open a span, unless neither a trainer nor a plain loop has begun: what comes before is set-up.
+    def starter(self, row: str) -> Callable[[object, object], str | None]:
+        """Return the `Enter` of a wrapper that opens a span, once a trainer or a plain loop has begun.
 
-        With its row bound, it serves as the `Enter` of a wrapper.
+        What comes before is set-up.
         """
-        return self.start(row) if self._calls or self._has_loop else None
+        return lambda args, kwargs: self.start(row) if self._calls or self._has_loop else None
 
     def start_work(self, row: str) -> tuple[str, bool]:
         """Begin a fetch, a forward pass or a backward pass, with a span unless `row` is empty."""

@@ -77,6 +77,9 @@ class BackwardSensor:
         self._was_captured = False
         self._unexamined = 0
         self._place = ""
+        self._zeroed = 0
+        """The id of the object whose `zero_grad` was called last."""
+        self._zeroing_row = ""
         self._stale: set[int] = set()
         """The parameters that held an applied gradient when the latest pass began."""
 
@@ -128,7 +131,7 @@ class BackwardSensor:
             if call is None:
                 context.spans.set_evaluating(False)
             row = call.backward_row if call else BACKWARD_ROW
-            has_row = context.spans.innermost.endswith("backward")  # A trainer's hook of that name is running.
+            has_row = context.spans.innermost().endswith("backward")  # A trainer's hook of that name is running.
             return context.spans.start_work("" if has_row else row), graph
         except BaseException:
             self.is_running = False
@@ -263,9 +266,12 @@ class BackwardSensor:
             self._gradients.note_clearing("" if self._gradients.is_settled() else here())
             for tracked in self._concerned_by(target):
                 self._gradients.look(tracked)
+        if is_examined or id(target) != self._zeroed:
+            self._zeroed = id(target)
+            self._zeroing_row = f"[Optimizer]{class_name(target)}.zero_grad" if is_a(target, Optimizer) else ""
         row = None
-        if is_a(target, Optimizer) and not spans.innermost.endswith("zero_grad"):
-            row = spans.start(f"[Optimizer]{class_name(target)}.zero_grad")
+        if self._zeroing_row and not spans.innermost().endswith("zero_grad"):
+            row = spans.start(self._zeroing_row)
         if is_examined:
             return _Zeroing(target, argument(args, kwargs, 1, "set_to_none", True) is False, row)
         return row

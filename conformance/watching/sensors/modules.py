@@ -7,7 +7,7 @@ from typing import Any
 from weakref import ref
 
 from torch import is_grad_enabled, nn
-from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.compiler import is_dynamo_compiling
 
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.events import Forward, Mode
@@ -20,6 +20,7 @@ from conformance.watching.runtime.static import class_name
 from conformance.watching.runtime.tensors import first_tensor, identity_of, learns
 from conformance.watching.runtime.torch_private import (
     MODULE_CALL,
+    is_compiling,
     is_in_autograd_function,
     is_tracing,
     never_compile,

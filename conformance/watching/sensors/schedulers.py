@@ -104,7 +104,7 @@ class SchedulerSensor:
         known = self._known.get(id(args[0]))
         if known is None or known.scheduler() is not args[0] or not context.position.backward_passes:
             return None
-        if context.spans.innermost == known.row:  # An override calls the method that it overrides.
+        if context.spans.innermost() == known.row:  # An override calls the method that it overrides.
             return None
         known.has_stepped = True
         context.emit(SchedulerStep(known.number, self._successor(args[0]), _epoch_of(args[0])))

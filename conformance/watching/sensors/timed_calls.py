@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from conformance.watching.runtime.context import Context
-from conformance.watching.runtime.guard import Arguments, Keywords
+from conformance.watching.runtime.guard import Arguments, Enter, Keywords
 from conformance.watching.runtime.patching import cell_of
 from conformance.watching.runtime.torch_private import CLIPPING_VARIABLE, WRITERS
 from conformance.watching.sensors.gradients import Gradients
@@ -42,14 +42,15 @@ class TimedCalls:
             context.time(torch.serialization, name, "[Torch].save")
         for name in ("clip_grad_norm_", "clip_grad_value_"):
             if cell := cell_of(getattr(torch.nn.utils.clip_grad, name), CLIPPING_VARIABLE):
-                start = partial(self._before_clipping, f"[Torch].{name}")
+                start = partial(self._before_clipping, context.spans.starter(f"[Torch].{name}"))
                 context.patcher.set_cell(
                     cell, context.patcher.observed(cell.cell_contents, start, self._after_clipping)
                 )
 
-    def _before_clipping(self, row: str, args: Arguments, kwargs: Keywords) -> _Clipping | None:
+    def _before_clipping(self, start_span: Enter, args: Arguments, kwargs: Keywords) -> _Clipping | None:
         unchanged = self._gradients.find_unchanged()
-        return None if self._context.spans.start_if_running(row) is None else _Clipping(row, unchanged, args, kwargs)
+        row = start_span(args, kwargs)
+        return None if row is None else _Clipping(row, unchanged, args, kwargs)
 
     def _after_clipping(self, clipping: _Clipping, norm: Any, error: BaseException | None) -> None:
         self._context.spans.stop(clipping.row)
