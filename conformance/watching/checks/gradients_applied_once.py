@@ -22,6 +22,10 @@ class GradientsAppliedOnce(Check):
 
     def set_up(self) -> None:
         self._added_to: set[int] = set()
+        self._in_passing: set[int] = set()
+        """Those of them that have stayed so through another optimizer's update, as a GAN's other half does."""
+        self._may_be_zeroed: set[int] = set()
+        """Those of these that a later pass has fed. A zeroing through `.data` between the two leaves no trace."""
         self._unproven: Finding | None = None
         self._leftovers = Leftovers()
         self._updates = 0
@@ -31,13 +35,18 @@ class GradientsAppliedOnce(Check):
     def _backward(self, event: Backward) -> None:
         if self._updates < _FIRST_UPDATES:
             self._leftovers.note_backward(event)
+        self._may_be_zeroed |= self._in_passing.intersection(event.parameters)
         if len(self._added_to) < KEPT:
             self._added_to.update(event.added_to)
 
     @on(Clear)
     def _clear(self, event: Clear) -> None:
         self._leftovers.forget(event.parameters)
-        self._added_to.difference_update(event.parameters)
+        self._forget(event.parameters)
+
+    def _forget(self, parameters: tuple[int, ...]) -> None:
+        for numbers in (self._added_to, self._in_passing, self._may_be_zeroed):
+            numbers.difference_update(parameters)
 
     @on(Update)
     def _update(self, event: Update) -> None:
@@ -63,8 +72,9 @@ class GradientsAppliedOnce(Check):
             self.doubt()
         elif not self._added_to.isdisjoint(event.parameters):
             seen = f"{name} applied gradients that were added to the last step's, as nothing cleared those"
-            self.report(seen, event.when)
-        self._added_to.difference_update(event.parameters)
+            self.report(seen, event.when, is_note=self._added_to.intersection(event.parameters) <= self._may_be_zeroed)
+        self._forget(event.parameters)
+        self._in_passing |= self._added_to
 
     def findings(self) -> Iterator[Finding]:
         # Version counters are proof enough, unless something has turned out to write gradients behind their back.

@@ -13,7 +13,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from conformance.watching.gauges.generators import before_first_fetch
-from tests.watch.outcomes.helpers import TRAINED, Programs, X, Y, adam, classifier, evaluate, train
+from tests.watch.outcomes.helpers import TRAINED, Programs, X, Y, adam, classifier, evaluate, findings, train
 
 programs = Programs()
 SCHEDULE, ORDER, HELD_OUT = "outcome/schedule_fits", "samples/order", "samples/held_out"
@@ -97,6 +97,23 @@ def critic_takes_the_makers_gradients():
 @programs.sound
 def critic_is_cleared():
     gan(clears_between=True)
+
+
+def test_a_zeroing_that_cannot_be_seen_fails_nothing():
+    def program():
+        maker, critic = nn.Linear(12, 12), nn.Linear(12, 1)
+        for_maker, for_critic = adam(maker), adam(critic)
+        for real in X.split(48):
+            for_critic.zero_grad()
+            (critic(maker(real)) - critic(real)).mean().backward()
+            for_critic.step()
+            for parameter in maker.parameters():
+                parameter.grad.data.zero_()
+            (-critic(maker(real))).mean().backward()
+            for_maker.step()
+
+    found, said = findings(program)
+    assert "fail" not in found.values(), said
 
 
 def once_an_epoch(combine):
