@@ -114,14 +114,14 @@ class Units:
         self.set_exchanging(True)
         if self._owing:
             for root in (state for state in self._states if state._is_root):
+                # Newer releases of torch set this as a backward pass starts, and insist on it at the end.
+                root._state_ctx.manual_backward_finalization_active = False
                 root._root_post_backward_final_callback()
 
     def drop_pending(self) -> None:
         self._owing.clear()
         for record in self._records.values():
-            record.unsharded_accumulated_grad = None
-            if hasattr(record, "_unsharded_param"):
-                record.unsharded_param.grad = None
+            _set_pending(record, None)
 
     def pending_gradient(self, parameter: Tensor) -> Tensor | None:
         """Return this rank's own gradient of the whole parameter, if it has not been exchanged yet."""
@@ -138,7 +138,7 @@ class Units:
         return found
 
     def set_pending_gradient(self, parameter: Tensor, gradient: Tensor) -> None:
-        self._records[parameter].unsharded_accumulated_grad = gradient
+        _set_pending(self._records[parameter], gradient)
 
     def expect_exchange(self, numbers: Iterable[int]) -> None:
         self._owing = {self._units[number] for number in numbers if number < len(self._units)}
@@ -216,12 +216,11 @@ class Units:
             gradient = _pending(record)
             if gradient is None:
                 self._filled_in.setdefault(parameter, parameter.grad is None)
-                record.unsharded_accumulated_grad = torch.zeros_like(record.unsharded_param, dtype=dtype)
+                _set_pending(record, torch.zeros_like(record.unsharded_param, dtype=dtype))
                 continue
             self._used.add(parameter)
             if dtype is not None and gradient.dtype != dtype:  # A unit's gradients travel in one buffer.
-                record.unsharded_accumulated_grad = gradient.to(dtype)
-                record.unsharded_param.grad = None
+                _set_pending(record, gradient.to(dtype))
 
 
 def is_gathered(module: Any) -> bool:
@@ -267,6 +266,20 @@ def _pending(record: Any) -> Tensor | None:
     if gradient is None and hasattr(record, "_unsharded_param"):
         gradient = record.unsharded_param.grad
     return gradient
+
+
+def _set_pending(record: Any, gradient: Tensor | None) -> None:
+    """Replace this rank's own gradient of the whole parameter.
+
+    Older releases of torch keep it beside the parameter. Newer ones keep it in `grad`, in the dtype that is due there.
+    """
+    whole = getattr(record, "_unsharded_param", None)
+    if whole is not None:
+        whole.grad = None
+    if "unsharded_accumulated_grad" in vars(record):
+        record.unsharded_accumulated_grad = gradient
+    elif gradient is not None:
+        record.unsharded_param.grad = gradient.to(record.unsharded_param.grad_dtype or gradient.dtype)
 
 
 def _gather(unit: Any, gather: Callable[[bool], None], announce: Callable[[], None], async_op: bool = False) -> None:
