@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from conformance.contract import Capabilities, Profile
@@ -47,6 +47,11 @@ class Ledger(Trace):
 
     before_event: Callable[[Kind], None] | None = None
     """Is told of each event before it is added."""
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """Leave the listener behind. A loader's worker that is no fork gets a pickled ledger, with its dataset."""
+        slots = {slot.name: getattr(self, slot.name) for slot in fields(self)}
+        return None, slots | {"before_event": None}
 
     def add(self, kind: Kind, name: str = "", /, **data: Any) -> Event:
         if self.before_event:

@@ -1,5 +1,6 @@
 """A trainer with callbacks fails no `must` check for its sound habits, and the check that is due for each fault."""
 
+import pickle
 from functools import cache
 
 import pytest
@@ -7,6 +8,8 @@ import pytest
 from conformance.checks import all_checks
 from conformance.execution.runner import Runner
 from conformance.judging.judge import Judge
+from conformance.probes.updates import UpdateWatcher
+from conformance.scenario.matrix import SIZED, fit, scenario
 from tests.suite.callback_trainer.adapter import CallbackAdapter
 
 
@@ -72,3 +75,11 @@ def test_a_check_asks_for_no_more_than_it_is_about(check, status):
 )
 def test_a_fault_fails_its_check(habits, check):
     assert (result(habits, check).status, result("", check).status) == ("fail", "pass")
+
+
+def test_a_worker_that_is_no_fork_can_be_sent_its_ledger_while_updates_are_read_from_the_weights():
+    ledger = Runner(CallbackAdapter("")).run(scenario("fit", fit(SIZED)))
+    with UpdateWatcher(ledger, lambda: None):
+        sent = pickle.loads(pickle.dumps(ledger))
+    assert sent.events
+    assert (sent.events, sent.scenario) == (ledger.events, ledger.scenario)

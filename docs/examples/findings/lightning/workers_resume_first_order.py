@@ -40,7 +40,7 @@ class Model(pl.LightningModule):
 
 
 def loader():
-    return DataLoader(range(9), sampler=EpochSampler(), num_workers=1)
+    return DataLoader(range(9), sampler=EpochSampler(), num_workers=1, multiprocessing_context="fork")
 
 
 model = Model()
