@@ -104,6 +104,7 @@ def test_a_transfer_hook_that_the_datamodule_hides_is_warned_of():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_module_with_its_own_settings_can_be_scripted():
     model = Regression()
     model.example_input_array, model.automatic_optimization = torch.ones(1, 3), False

@@ -47,12 +47,13 @@ def test_on_one_device():
     assert draws(reference_trainer) == draws(pytorch_lightning) != draws(reference_trainer, workers=False)
 
 
-def test_a_loaders_own_function_is_kept():
-    def own(worker_id):
-        random.seed(worker_id)
+def seed_by_worker(worker_id):
+    random.seed(worker_id)
 
-    ours = draws(reference_trainer, worker_init_fn=own)
-    assert ours == draws(pytorch_lightning, worker_init_fn=own)
+
+def test_a_loaders_own_function_is_kept():
+    ours = draws(reference_trainer, worker_init_fn=seed_by_worker)
+    assert ours == draws(pytorch_lightning, worker_init_fn=seed_by_worker)
     assert ours[0][1] == random.Random(0).random()
 
 

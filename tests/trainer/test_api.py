@@ -177,6 +177,7 @@ def test_a_module_whose_trainer_was_deleted_runs_again():
     assert len(trainer().predict(model, Sized(2))) == 2
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_a_trained_module_can_be_scripted():
     trainer().fit(model := Regression(), Sized(1))
     assert torch.equal(torch.jit.script(model)(batch(1)[0]), model(batch(1)[0]))

@@ -36,7 +36,8 @@ if __name__ == "__main__":
     trainer.fit_loop.epoch_loop.max_steps = 3
     trainer.fit(model)
     assert steps == [0, 1, 2] and trainer.progress_bar_callback.train_progress_bar.n == 3
-    assert model.to_torchscript()(torch.ones(1, 32)).shape == (1, 2)
+    if hasattr(torch.jit, "script"):
+        assert model.to_torchscript()(torch.ones(1, 32)).shape == (1, 2)
     assert b"reference_trainer" not in pickle.dumps([EarlyStopping("loss"), trainer.checkpoint_callback, model.hparams])
     import lightning_fabric.utilities.exceptions as of_fabric
     assert issubclass(pl.utilities.exceptions.MisconfigurationException, of_fabric.MisconfigurationException)

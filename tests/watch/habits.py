@@ -31,7 +31,9 @@ HABITS = collections.defaultdict(list)
 calls = collections.Counter()
 
 
-def habit(kind):
+def habit(kind, *, needs_torchscript=False):
+    if needs_torchscript and not hasattr(torch.jit, "script"):
+        return lambda function: function
     return lambda function: HABITS[kind].append(function) or function
 
 
@@ -166,7 +168,7 @@ def reentrant_checkpoint():
     return Saving(*layers())
 
 
-@habit("model")
+@habit("model", needs_torchscript=True)
 def scripted_model():
     with warnings.catch_warnings(action="ignore"):
         return torch.jit.script(nn.Sequential(*layers()))
@@ -274,7 +276,7 @@ def backward(x: torch.Tensor):
     torch.autograd.backward([x.sum()])
 
 
-@habit("aside")
+@habit("aside", needs_torchscript=True)
 def scripts_a_backward_pass(_):
     with warnings.catch_warnings(action="ignore"):
         print(torch.jit.script(backward).code)

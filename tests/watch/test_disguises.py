@@ -138,6 +138,7 @@ def test_the_users_code_runs_as_often_as_alone(make_parts):
     assert under_watch == alone
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
 def test_tracing_a_function_records_and_warns_of_nothing_more():
     def program():
         model = network().eval().requires_grad_(False)

@@ -520,6 +520,8 @@ def takes_gradients_without_backward(model, optimizer):
 
 @finds("effects/training_mode")
 def scripted_model_stays_in_eval_mode(model, optimizer):
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("this torch has no TorchScript")
     with warnings.catch_warnings(action="ignore"):
         scripted = torch.jit.script(model)
     stays_in_eval_mode(scripted, optimizer)
