@@ -8,6 +8,37 @@ import pytest
 import torch
 
 ROOT = Path(__file__).parent.parent
+SLOW = (
+    "benchmarks",
+    "differential/test_drawn_scripts.py",
+    "differential/test_tuner.py",
+    "distributed/test_benchmark.py",
+    "distributed/test_evaluation.py",
+    "distributed/test_launch.py",
+    "distributed/test_spawning.py",
+    "mutants/test_variants.py",
+    "on_gpu/test_command.py",
+    "project/test_examples.py",
+    "project/test_installation.py",
+    "rehearse/test_jobs.py",
+    "rehearse/test_safety.py",
+    "sharding/test_files.py",
+    "sharding/test_memory.py",
+    "sharding/test_suite.py",
+    "sharding/test_watched.py",
+    "spec/test_shadowing.py",
+    "suite/test_after_backward.py",
+    "suite/test_explore.py",
+    "suite/test_other_trainers.py",
+    "suite/test_own_trainer.py",
+    "suite/test_run.py",
+    "suite/test_unfinished_runs.py",
+    "trainer/test_replace_lightning.py",
+    "trainer/test_restarts.py",
+    "watch/test_guest.py",
+    "watch/test_old_lightning.py",
+)
+"""The files and folders whose tests get the mark `slow`. Most of them start a new Python for each test."""
 
 pytest.register_assert_rewrite("tests.differential.harness", "tests.differential.scripts")
 torch.set_num_threads(1)
@@ -16,6 +47,14 @@ for name in [name for name in os.environ if name.startswith("SLURM_")]:  # The t
     del os.environ[name]
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # As under `nohup ... &`. Child processes would inherit it.
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
+def pytest_collection_modifyitems(items):
+    slow = {ROOT / "tests" / name for name in SLOW}
+    for item in items:
+        if item.path in slow or item.path.parent in slow:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
