@@ -98,6 +98,10 @@ class Profiler(ABC):
         """`function`, counted once in each of `rows` and timed in `working`; `None` if each span has to be opened."""
         return None
 
+    def counter(self, rows: Sequence[RowPath]) -> Callable[..., None] | None:
+        """A function that only counts once in each of `rows`; `None` if each span has to be opened."""
+        return None
+
     def begin_entry_point(self, stage: str, default_folder: str, device: torch.device, registry: Registry) -> None:
         self._stage, self._default_folder = stage, default_folder
         self.setup(stage=stage, local_rank=self._local_rank, log_dir=default_folder)

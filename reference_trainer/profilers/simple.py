@@ -125,8 +125,7 @@ class SimpleProfiler(Profiler):
     @property
     def recorded_durations(self) -> dict[str, list[float]]:
         """The latest 1,000 durations of each span name, in seconds."""
-        self._recorder.now()
-        return {name: list(durations) for name, durations in list(self._recorder.tree.recent.items()) if durations}
+        return self._recorder.recent_durations()
 
     @property
     def current_actions(self) -> dict[str, float]:
@@ -147,10 +146,18 @@ class SimpleProfiler(Profiler):
         self._recorder.trace.write(Path(path).expanduser())
 
     def timed_together(self, rows: Sequence[RowPath], working: RowPath, function: _Call) -> _Call | None:
-        if self._needs_start_and_stop() or type(self).timed is not SimpleProfiler.timed:
+        if self._needs_each_span():
             return None
         timed = self._recorder.timed_together(rows, working, function)
         return cast(_Call, self._switching(rows[0][0], timed) if rows else timed)
+
+    def counter(self, rows: Sequence[RowPath]) -> Callable[..., None] | None:
+        if self._needs_each_span():
+            return None
+        return self._switching(rows[0][0], self._recorder.counter(rows))
+
+    def _needs_each_span(self) -> bool:
+        return self._needs_start_and_stop() or type(self).timed is not SimpleProfiler.timed
 
     def _switching(self, row: str, function: Callable[..., Any]) -> Callable[..., Any]:
         if (evaluating := _switch_at(row)) is None:
@@ -248,7 +255,10 @@ class SimpleProfiler(Profiler):
 
 def _switch_at(row: str) -> bool | None:
     """Whether evaluation begins or ends with this span. `None` for neither."""
-    return _EVALUATING_FROM.get(row.rpartition(".")[2]) if is_trainers(row) else None
+    evaluating = _EVALUATING_FROM.get(row.rpartition(".")[2])
+    if evaluating is not None and is_trainers(row):
+        return evaluating
+    return None
 
 
 _OWN_METHODS = (SimpleProfiler.start, SimpleProfiler.stop)

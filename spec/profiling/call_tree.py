@@ -7,14 +7,14 @@ duration as its total, and the hooks that it overlaps keep their self time.
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from spec.profiling.groups import DURATIONS_KEPT, Groups
 from spec.profiling.node import Node, SoFar
 from spec.profiling.phases import is_trainers
 from spec.profiling.rows import EVALUATION_SPAN, Row
 from spec.profiling.trace import Trace
 
-_DURATIONS_KEPT = 1000
 _OUTLIVING_KEPT = 1000  # Bounds the memory of spans that are started again and again, and never stopped.
 
 
@@ -38,7 +38,9 @@ class CallTree:
 
     def __init__(self, trace: Trace | None) -> None:
         self.root = self.top = Node("", None)
-        self.recent: defaultdict[str, deque[float]] = defaultdict(partial(deque, maxlen=_DURATIONS_KEPT))
+        self.recent: defaultdict[str, deque[float]] = defaultdict(partial(deque, maxlen=DURATIONS_KEPT))
+        """The latest durations of each name, once `groups` are settled."""
+        self.groups = Groups(self.recent)
         self.stopped_early = 0  # Each span reads it, and an object's own attribute is quicker than its class's.
         self._trace = trace
         self._outliving: deque[OpenSpan] = deque(maxlen=_OUTLIVING_KEPT)
@@ -98,11 +100,12 @@ class CallTree:
         return [*((span.node.name, span.started) for span in self._outliving), *reversed(nested)]
 
     def rows(self, now: float) -> list[Row]:
-        return list(self.root.rows_below(self._running(now)))
+        self.groups.settle()
+        return self.root.rows_below(self._running(now))
 
     def figures_so_far(self, now: float) -> list[SoFar]:
-        running = self._running(now)
-        return [node.so_far(running) for node in self._nodes() if node is not self.root]
+        self.groups.settle()
+        return self.root.figures_below(self._running(now))
 
     def _running(self, now: float) -> dict[Node, float]:
         """Return the time so far of each span on the stack."""
@@ -122,6 +125,13 @@ class CallTree:
         still_open = {name for name, _ in self.open_spans()}
         lasted = {name: times[-1] for name, times in self.recent.items() if times and name not in still_open}
         return max(node.started + lasted.get(node.name, 0.0) for node in self._nodes())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave the groups out. The recorder has settled them."""
+        return {name: value for name, value in vars(self).items() if name != "groups"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, groups=Groups(state["recent"]))
 
     def _nodes(self) -> Iterator[Node]:
         waiting = [self.root]
@@ -155,6 +165,9 @@ class CallTree:
         self.record_outside(span, now)
 
     def _record(self, node: Node, started: float, now: float, *, nests: bool) -> None:
+        self.groups.release(node.name)
+        if node.is_new and node.children:
+            self.groups.settle()  # Its self time is worked out at once, from the totals of the spans inside.
         node.pending.append(now - started)
         if len(node.pending) >= node.room:
             node.fold()

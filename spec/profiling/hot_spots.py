@@ -6,7 +6,6 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from spec.profiling.layers import Layer, common_layer
-from spec.profiling.phases import phases_by_path
 from spec.profiling.record import ProfileRecord, Spot
 from spec.profiling.samples import LEAST_SAMPLES
 
@@ -49,10 +48,9 @@ def hot_spots(profile: ProfileRecord, phase: str) -> list[HotSpot]:
 
 def all_hot_spots(profile: ProfileRecord) -> list[HotSpot]:
     """Return all that have been sampled often enough, the largest first."""
-    phases = phases_by_path(profile.tree(), profile.phases)
     found: list[HotSpot] = []
-    for spots in _grouped(profile.spots, lambda spot: phases.get(spot.path)):
-        phase = phases.get(spots[0].path, "other")
+    for spots in _grouped(profile.spots, lambda spot: profile.phase_at(spot.path)):
+        phase = profile.phase_at(spots[0].path)
         if profile.clock == "cuda" and phase in _ON_THE_DEVICE:
             continue
         found += _layers(phase, [spot for spot in spots if spot.layer_class])

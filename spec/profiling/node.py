@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
-from copy import copy
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from spec.profiling.rows import Row, RowPath, counted
+from spec.profiling.rows import Row, RowPath, with_durations
 
-_FOLDED_AT_ONCE = 2048
+FOLDED_AT_ONCE = 2048
 
 
 class SoFar(NamedTuple):
@@ -41,7 +39,13 @@ class Node:
         self.room = 1  # The first call is folded at once, while its children's totals are still its own.
         self._calls = 0
         self._total = self._first = self._first_self = 0.0
-        self._histogram: Counter[int] = Counter()
+        self._histogram: Mapping[int, int] = {}
+        """It is replaced and never changed, since rows share it."""
+
+    @property
+    def is_new(self) -> bool:
+        """Whether its first call is still to be recorded."""
+        return not self._calls
 
     def child(self, name: str) -> Node:
         return self.children.get(name) or self.children.setdefault(name, Node(name, self))
@@ -54,47 +58,69 @@ class Node:
             node = node.parent
         return tuple(reversed(names))
 
-    def so_far(self, running: dict[Node, float]) -> SoFar:
-        return SoFar(self.path(), self._calls + len(self.pending), self._self_time(running))
+    def add(self, durations: Sequence[float]) -> None:
+        """Record calls that have ended."""
+        self.pending += durations
+        if len(self.pending) >= self.room:
+            self.fold()
+
+    def count_idle(self, calls: int) -> None:
+        """Record calls that took no time."""
+        after_first = calls
+        if not self._calls:
+            after_first -= 1
+            self.room = FOLDED_AT_ONCE
+        self._calls += calls
+        if after_first:
+            self._histogram = {**self._histogram, 0: self._histogram.get(0, 0) + after_first}
 
     def fold(self) -> None:
         durations = self.pending.copy()
-        del self.pending[: len(durations)]  # In place, since its `append` is kept.
+        del self.pending[: len(durations)]  # Another thread may have added one.
         self._total += sum(durations)
         if self._calls:
-            self._histogram = self._histogram + counted(durations)
+            self._histogram = with_durations(self._histogram, durations)
         elif durations:
             self._first = durations[0]
-            self._first_self = self._self_time({})
-            self.room = _FOLDED_AT_ONCE
+            inside = sum([child.time_here({}) for child in self.children.values()])
+            self._first_self = max(0.0, self.time_here({}) - inside)
+            self.room = FOLDED_AT_ONCE
         self._calls += len(durations)
 
-    def rows_below(self, running: dict[Node, float]) -> Iterator[Row]:
-        """Yield each row before those inside it. `running` holds the time so far of the spans that are open."""
-        waiting: list[tuple[Node, RowPath]] = [(self, ())]
-        while waiting:
-            node, path = waiting.pop()
-            waiting += [(child, (*path, child.name)) for child in reversed(list(node.children.values()))]
-            if path:
-                yield node.row(path, running)
-
-    def row(self, path: RowPath, running: dict[Node, float]) -> Row:
-        if self.pending:  # On a copy, so that another thread may take a snapshot.
-            folded = copy(self)
-            folded.pending = self.pending.copy()
-            folded.fold()
-            return folded.row(path, running)
-        self_time = self._self_time(running)
-        warm_up = 0.0
-        if self._calls > 1:
-            first = min(self._first_self, self_time)
-            warm_up = max(0.0, first - (self_time - first) / (self._calls - 1))
-        total = self._total + (running.get(self, 0.0) if self.stopped is None else 0.0)
-        return Row(path, self._calls, total, self_time, self._first, warm_up, dict(self._histogram))
-
     def time_here(self, running: dict[Node, float]) -> float:
+        """Return the time spent at this place. `running` holds the time so far of the spans that are open."""
         return self._total + sum(self.pending) + self.correction + running.get(self, 0.0)
 
-    def _self_time(self, running: dict[Node, float]) -> float:
-        inside = sum(child.time_here(running) for child in self.children.values())
-        return max(0.0, self.time_here(running) - inside)  # Rounding can leave a trace below zero.
+    def figures_below(self, running: dict[Node, float]) -> list[SoFar]:
+        return [
+            SoFar(path, node._calls + len(node.pending), self_time)  # noqa: SLF001
+            for node, path, self_time in self._below(running)
+        ]
+
+    def rows_below(self, running: dict[Node, float]) -> list[Row]:
+        return [node.row(path, self_time, running) for node, path, self_time in self._below(running)]
+
+    def _below(self, running: dict[Node, float]) -> Iterator[tuple[Node, RowPath, float]]:
+        """Yield each node with its path and its self time, before those inside it."""
+        waiting: list[tuple[Node, RowPath, float]] = [(self, (), 0.0)]
+        while waiting:
+            node, path, seconds = waiting.pop()
+            for child in reversed(list(node.children.values())):
+                inside = child.time_here(running)
+                seconds -= inside
+                waiting.append((child, (*path, child.name), inside))
+            if path:
+                yield node, path, max(0.0, seconds)  # Rounding can leave a trace below zero.
+
+    def row(self, path: RowPath, self_time: float, running: dict[Node, float]) -> Row:
+        """Return the node's figures. It folds nothing, so that another thread may take a snapshot."""
+        pending = self.pending.copy()
+        calls = self._calls + len(pending)
+        total = self._total + sum(pending)
+        if self.stopped is None:
+            total += running.get(self, 0.0)
+        warm_up = 0.0
+        if calls > 1:
+            first = min(self._first_self, self_time)
+            warm_up = max(0.0, first - (self_time - first) / (calls - 1))
+        return Row(path, calls, total, self_time, self._first, warm_up, with_durations(self._histogram, pending))

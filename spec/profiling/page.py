@@ -3,7 +3,6 @@
 from collections import defaultdict
 from pathlib import Path
 
-from spec.profiling.phases import phases_by_path
 from spec.profiling.record import ProfileRecord
 from spec.profiling.text import duration
 from spec.profiling.verdict import verdict
@@ -26,7 +25,7 @@ def render_profile(profile: ProfileRecord, *, whole_page: bool = True) -> str:
         wall=profile.wall_time or 1.0,
         verdict=verdict(profile),
         inside=inside,
-        phases=phases_by_path(profile.tree(), profile.phases),
+        phases={row.path: profile.phase_at(row.path) for row in profile.tree()},
         whole_page=whole_page,
     )
     return page.encode(errors="backslashreplace").decode()

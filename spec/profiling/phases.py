@@ -18,6 +18,7 @@ EXCHANGE_ROW = "[Shards].exchange_gradients"
 SAMPLED = " (sampled)"
 """How the name of a row ends that is estimated from samples."""
 
+_PHASES = [phase.value for phase in Phase]
 _STANDARD = {hook.name: hook.phase.value for hook in REGISTRY.hooks if hook.phase} | {"wait_for_transfer": "transfer"}
 _WHOLE_OWNERS = {
     **dict.fromkeys(("Optimizer", "Scheduler"), "optimizer"),
@@ -45,11 +46,19 @@ def is_sampled(name: str) -> bool:
 
 def is_trainers(name: str) -> bool:
     """Return whether the trainer opens spans of this name, as opposed to its user."""
-    return _TRAINERS.fullmatch(name) is not None
+    return _owner_and_method(name) is not None
+
+
+@lru_cache(maxsize=4096)
+def _owner_and_method(name: str) -> tuple[str, str] | None:
+    parts = _TRAINERS.fullmatch(name)
+    return None if parts is None else (parts[1], parts[2])
 
 
 def added_phases(registry: Registry) -> dict[str, str]:
     """Return the phase of each hook, by name, that the standard registry does not put there."""
+    if registry is REGISTRY:
+        return {}
     return {
         hook.name: hook.phase.value for hook in registry.hooks if hook.phase and hook.phase != _STANDARD.get(hook.name)
     }
@@ -57,30 +66,38 @@ def added_phases(registry: Registry) -> dict[str, str]:
 
 def phases_by_path(tree: Sequence[Row], added: Mapping[str, str]) -> dict[RowPath, str]:
     """Return each row's phase. A transfer hook that generates, as GRPO's does, makes a batch and does not move one."""
-    generating = {row.path[:end] for row in tree if row.name.startswith("[Generation]") for end in range(len(row.path))}
+    generation = [row.path for row in tree if row.path[-1].startswith("[Generation]")]
+    generating = {path[:end] for path in generation for end in range(len(path))}
     phases: dict[RowPath, str] = {}
     for row in tree:
-        around = phases.get(row.path[:-1], "other")
-        phase = own_phase(row.name, added) or around
+        path = row.path
+        around = phases.get(path[:-1], "other")
+        phase = own_phase(path[-1], added) or around
         if phase == "forward" and around == "generation":
             phase = "generation"
-        elif phase == "transfer" and row.path in generating:
+        elif phase == "transfer" and path in generating:
             phase = "other"
-        phases[row.path] = phase
+        phases[path] = phase
     return phases
 
 
-def split(tree: Sequence[Row], added: Mapping[str, str], part: Part | None = None) -> dict[str, float]:
-    seconds = {phase.value: 0.0 for phase in Phase}
-    phases = phases_by_path(tree, added)
+def splits(tree: Sequence[Row], phases: Mapping[RowPath, str]) -> dict[Part | None, dict[str, float]]:
+    """Return the seconds in each phase: in each part of the run and, under `None`, in all of it."""
+    whole = dict.fromkeys([*_PHASES, *phases.values()], 0.0)
+    training = whole.copy()
+    evaluation = whole.copy()
     evaluating = set()
     for row in tree:
-        if part and (row.path[:-1] in evaluating or _is_evaluation(row.name)):
-            evaluating.add(row.path)
-        evaluation = row.self_time if row.path in evaluating else min(row.evaluation_time, row.self_time)
-        share = {None: row.self_time, "training": row.self_time - evaluation, "evaluation": evaluation}[part]
-        seconds[phases[row.path]] = seconds.get(phases[row.path], 0.0) + share
-    return seconds
+        path = row.path
+        if path[:-1] in evaluating or _is_evaluation(path[-1]):
+            evaluating.add(path)
+        if seconds := row.self_time:
+            evaluated = seconds if path in evaluating else min(row.evaluation_time, seconds)
+            phase = phases[path]
+            whole[phase] += seconds
+            training[phase] += seconds - evaluated
+            evaluation[phase] += evaluated
+    return {None: whole, "training": training, "evaluation": evaluation}
 
 
 def is_in_evaluation(path: RowPath) -> bool:
@@ -95,12 +112,12 @@ def _is_evaluation(name: str) -> bool:
 
 def own_phase(name: str, added: Mapping[str, str]) -> str | None:
     """Return a span's phase, or `None` for one that belongs to the phase around it."""
-    parts = _TRAINERS.fullmatch(name)
+    parts = _owner_and_method(name)
     if parts is None:
         return added.get(f"span {name}")
     if name == WAITING_ROW:
         return "waiting"
-    owner, method = parts.groups()
+    owner, method = parts
     if owner.endswith("Loop"):
         return "fetch"
     return _WHOLE_OWNERS.get(owner) or added.get(method) or _STANDARD.get(method) or _PHASE_OF_OWNER.get(owner)

@@ -1,9 +1,10 @@
 """A profile's figures at one moment, apart from the profiler that took them."""
 
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from typing import Literal, NamedTuple, Self
 
-from spec.profiling.phases import Part, split
+from spec.profiling.phases import Part, phases_by_path, splits
 from spec.profiling.rows import Row, RowPath, by_name
 
 Clock = Literal["host", "cuda"]
@@ -85,14 +86,20 @@ class ProfileRecord:
     @classmethod
     def of(cls, record: "ProfileRecord", tree: Iterable[Row] | None = None) -> Self:
         """Return a record's figures in this class, and with other rows if `tree` is given."""
-        made = cls(())
-        vars(made).update(vars(record), _tree=tuple(record.tree() if tree is None else tree))
-        return made
+        return cls(
+            record.tree() if tree is None else tree,
+            record.clock,
+            phases=record.phases,
+            stalls=record.stalls,
+            lines=record.lines,
+            spots=record.spots,
+            growth=record.growth,
+        )
 
     @property
     def wall_time(self) -> float:
         """The seconds spent in the outermost spans, which is the sum of all self times."""
-        return sum(row.self_time for row in self._tree)
+        return sum([row.self_time for row in self._tree])
 
     def tree(self) -> list[Row]:
         """One row for each place at which a span ran, each before the rows inside it."""
@@ -104,4 +111,18 @@ class ProfileRecord:
 
     def split(self, part: Part | None = None) -> dict[str, float]:
         """The wall time, or its "training" or "evaluation" part, in seconds for each phase."""
-        return split(self._tree, self.phases, part)
+        return dict(self._splits[part])
+
+    def phase_at(self, path: RowPath) -> str:
+        """The phase of the tree's row with this path."""
+        return self._phases_by_path.get(path, "other")
+
+    # A record does not change, and one summary asks for these several times.
+
+    @cached_property
+    def _phases_by_path(self) -> dict[RowPath, str]:
+        return phases_by_path(self._tree, self.phases)
+
+    @cached_property
+    def _splits(self) -> dict[Part | None, dict[str, float]]:
+        return splits(self._tree, self._phases_by_path)

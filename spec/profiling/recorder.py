@@ -5,8 +5,7 @@ import os
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial, reduce
-from itertools import accumulate
+from functools import partial
 from operator import attrgetter
 from threading import RLock, get_ident
 from time import perf_counter
@@ -15,6 +14,7 @@ from typing import Any
 from spec.profiling.call_tree import CallTree, OpenSpan
 from spec.profiling.cuda_clock import CudaClock
 from spec.profiling.garbage import Collections
+from spec.profiling.groups import NO_GROUP, GroupRows
 from spec.profiling.loaders import Meter
 from spec.profiling.node import Node, SoFar
 from spec.profiling.phases import is_trainers
@@ -170,73 +170,77 @@ class Recorder:
                 self.tree.count_beside(rows[1], in_collate)
 
     def timed(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """Put `function` in a span on the host's clock. The usual case is written out, since a step has dozens."""
-        tree = self.tree
-        clock = self._clock
-        latest = Node(name, None)
-        remember = tree.recent[name].append
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal latest
-            if get_ident() != self.thread:
-                return self._in_spans((name,), function, args, kwargs)
-            node = latest
-            if node.parent is not tree.top:
-                node = latest = tree.top.child(name)
-            tree.top = node
-            node.started = clock()
-            try:
-                return function(*args, **kwargs)
-            finally:
-                if tree.top is node and not tree.stopped_early:
-                    duration = clock() - node.started
-                    tree.top = node.parent
-                    remember(duration)
-                    node.pending.append(duration)
-                    if len(node.pending) >= node.room:
-                        node.fold()
-                else:
-                    self.stop(name)
-
-        return call
+        """Put `function` in a span on the host's clock."""
+        return self.timed_together([(name,)], (name,), function)
 
     def timed_together(
         self, rows: Sequence[RowPath], working: RowPath, function: Callable[..., Any]
     ) -> Callable[..., Any]:
-        """Put `function` in the nested spans of `working`, which share one timing. Other rows count, with no time."""
+        """Put `function` in the nested spans of `working`, which share one timing. Other rows count, with no time.
+
+        The usual case of `start` and `stop` is written out, since every step runs it several times.
+        """
+        if not rows:
+            return function
         tree = self.tree
         clock = self._clock
-        group = _Group(tree, Node("", None), (), ())
+        paths = GroupRows(tuple(rows), working)
+        latest = NO_GROUP
 
         def call(*args: Any, **kwargs: Any) -> Any:
-            nonlocal group
+            nonlocal latest
             if get_ident() != self.thread:
                 return self._in_spans(working, function, args, kwargs)
+            group = latest
             if group.parent is not tree.top:
-                group = _Group(tree, tree.top, rows, working)
-            own = group
+                group = latest = tree.groups.under(tree.top, paths)
             started = clock()
-            for node in own.open:
+            for node in group.open:
                 node.started = started
-            tree.top = innermost = own.innermost
+            tree.top = group.innermost
             try:
                 result = function(*args, **kwargs)
-                for append in own.idle_appends:  # After a failure, most of these would not have been reached.
-                    append(0.0)
-                return result
-            finally:
-                if tree.top is innermost and not tree.stopped_early:
-                    tree.top = own.parent
-                    duration = clock() - started
-                    for append in own.timed_appends:
-                        append(duration)
-                else:
-                    for node in reversed(own.open):
-                        self.stop(node.name)
-                if len(own.counter.pending) >= own.counter.room:
-                    own.fold()
+            except BaseException:
+                self._stop_all(working)  # The idle rows do not count, since most of them have not been reached.
+                raise
+            if tree.top is group.innermost and not tree.stopped_early:
+                tree.top = group.parent
+                group.durations.append(clock() - started)
+            else:
+                self._stop_all(working)
+                group.untimed += 1
+            if len(group.durations) >= group.room:
+                with _lock:
+                    tree.groups.make_room(group)
+            return result
 
-        return call if rows else function
+        return call
+
+    def counter(self, rows: Sequence[RowPath]) -> Callable[..., None]:
+        """Return a function that does nothing but count in those rows. It reads no clock."""
+        tree = self.tree
+        paths = GroupRows(tuple(rows), ())
+        latest = NO_GROUP
+
+        def count(*args: Any) -> None:
+            nonlocal latest
+            if get_ident() == self.thread:
+                group = latest
+                if group.parent is not tree.top:
+                    group = latest = tree.groups.under(tree.top, paths)
+                group.untimed += 1
+                if not group.room:
+                    with _lock:
+                        tree.groups.make_room(group)
+
+        return count
+
+    def recent_durations(self) -> dict[str, list[float]]:
+        """Return the latest durations of each span name."""
+        self.now()
+        with _lock:
+            self.tree.groups.settle()
+            return {name: list(durations) for name, durations in list(self.tree.recent.items()) if durations}
 
     def open_spans(self) -> dict[str, float]:
         """Return the start of each open span, on any thread."""
@@ -250,10 +254,14 @@ class Recorder:
     def snapshot(self, now: float | None = None, rename: Callable[[str], str] = str) -> Profile:
         """Return the profile. With `now`, the open spans count up to then, and the device is not waited for."""
         self._count_fetches()
-        measured = self.tree.rows(self.now() if now is None else now)
+        if now is None:
+            now = self.now()
+        with _lock:
+            measured = self.tree.rows(now)
         shares = self.sampler.samples.shares(list(self.collections.moved_out_of(measured)), rename)
         rows = as_shown(shares.rows, rename)
-        usual = {row.name: row.p50 for row in rows if row.calls > 1}
+        stalled = {rename(row) for row in list(self.sampler.longest)}
+        usual = {row.name: row.p50 for row in rows if row.name in stalled and row.calls > 1}
         stalls = [
             Stall(rename(row), seconds, stack)
             for row, seconds, stack in sorted(self.sampler.longest.values(), key=lambda stall: -stall.seconds)
@@ -281,10 +289,13 @@ class Recorder:
 
     def figures_so_far(self) -> list[SoFar]:
         self._count_fetches()
-        return self.tree.figures_so_far(self._clock())
+        with _lock:
+            return self.tree.figures_so_far(self._clock())
 
     def enter_cuda(self, event: type, stream: Any, capturing: Callable[[], bool]) -> None:
         """Time with `torch.cuda.Event` on the run's stream. `capturing` tells whether that is being captured."""
+        with _lock:
+            self.tree.groups.settle()  # The device's clock writes to the tree without the lock.
         self.cuda = self.cuda or CudaClock(self.tree, self._clock, event, stream, capturing)
         self.timed_on = "cuda"
         self.collections.where = partial(tuple, self.cuda.open_spans)
@@ -319,6 +330,10 @@ class Recorder:
         self._entry_points = []
         self.callers_of_trainers.clear()
 
+    def _stop_all(self, names: RowPath) -> None:
+        for name in reversed(names):
+            self.stop(name)
+
     def _in_spans(self, names: RowPath, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with ExitStack() as spans:
             for name in names:
@@ -329,6 +344,8 @@ class Recorder:
     def __getstate__(self) -> dict[str, Any]:
         # Modules and datasets hold profilers, and neither events nor threads can be copied.
         self._count_fetches()
+        with _lock:
+            self.tree.groups.settle()
         in_place = {"cuda": None, "collections": self.collections.saved(), "sampler": self.sampler.stall_seconds}
         return {"saved_at": self.now(), **vars(self), **in_place}
 
@@ -355,23 +372,3 @@ def _path_of(where: Node | tuple[tuple[str, float], ...]) -> RowPath:
 
 def _is_own(name: str) -> bool:
     return name != EVALUATION_SPAN and not is_trainers(name)
-
-
-class _Group:
-    """The nodes of some rows under one parent, with each `append` that records a call of them."""
-
-    def __init__(self, tree: CallTree, parent: Node, rows: Sequence[RowPath], working: RowPath) -> None:
-        self.parent = parent
-        self._nodes = [reduce(Node.child, path, parent) for path in rows]
-        self.open = list(accumulate(working, Node.child, initial=parent))[1:]
-        self.innermost = self.open[-1] if working else parent
-        idle = [node for node in self._nodes if node not in self.open]
-        self.counter = idle[0] if idle else self.innermost  # Nothing else folds an idle node.
-        self.timed_appends, self.idle_appends = (
-            [append for node in nodes for append in (node.pending.append, tree.recent[node.name].append)]
-            for nodes in (self.open, idle)
-        )
-
-    def fold(self) -> None:
-        for node in reversed(self._nodes):
-            node.fold()

@@ -15,6 +15,7 @@ EVALUATION_SPAN = "[Stage].evaluation"
 """Is open during a pass of validation. It has no row: see `as_shown`."""
 _GROWTH = 1.02
 """Bucket `i` holds the durations from `_GROWTH ** i` up to `_GROWTH ** (i + 1)` nanoseconds."""
+_LOG_OF_GROWTH = np.log(_GROWTH)
 
 
 @dataclass(frozen=True)
@@ -57,18 +58,29 @@ class Row:
 
     def _quantile(self, share: float) -> float:
         remaining = share * sum(self._histogram.values())
-        for bucket, calls in self.histogram.items():
-            remaining -= calls
+        for bucket in sorted(self._histogram):
+            remaining -= self._histogram[bucket]
             if remaining <= 0:
                 return float(_GROWTH ** (bucket + 0.5)) / 1e9
         return self.first_time
 
 
 def counted(seconds: Sequence[float]) -> Counter[int]:
+    """Return how many of the durations fall in each bucket."""
+    return Counter(with_durations({}, seconds))
+
+
+def with_durations(histogram: Mapping[int, int], seconds: Sequence[float]) -> dict[int, int]:
+    """Return a copy of a histogram, with these durations counted in."""
+    if not seconds:
+        return dict(histogram)
     nanoseconds = np.maximum(np.fromiter(seconds, float, len(seconds)) * 1e9, 1)
-    counts = np.bincount((np.log(nanoseconds) / np.log(_GROWTH)).astype(np.intp))
+    counts = np.bincount((np.log(nanoseconds) / _LOG_OF_GROWTH).astype(np.intp))
     (used,) = counts.nonzero()
-    return Counter(dict(zip(used.tolist(), counts[used].tolist(), strict=True)))
+    added = dict(zip(used.tolist(), counts[used].tolist(), strict=True))
+    for bucket, calls in histogram.items():
+        added[bucket] = added.get(bucket, 0) + calls
+    return added
 
 
 def by_name(tree: Iterable[Row]) -> list[Row]:
@@ -84,17 +96,18 @@ def as_shown(tree: Iterable[Row], rename: Callable[[str], str] = str) -> list[Ro
     """Return the tree under its final names. `EVALUATION_SPAN` becomes the `evaluation_time` of the row around."""
     places = defaultdict(list)
     for row in tree:
-        if EVALUATION_SPAN in row.path:
+        path = row.path
+        if EVALUATION_SPAN in path:
             row = replace(row, evaluation_time=row.self_time)
-        if row.name == EVALUATION_SPAN:
-            row = replace(row, calls=0, total_time=0.0, warm_up=0.0, _histogram={})
-        if path := tuple(rename(name) for name in row.path if name != EVALUATION_SPAN):
-            places[path].append(row)
+            if row.name == EVALUATION_SPAN:
+                row = replace(row, calls=0, total_time=0.0, warm_up=0.0, _histogram={})
+            path = tuple(name for name in path if name != EVALUATION_SPAN)
+        if path:
+            places[tuple(map(rename, path))].append(row)
     order: dict[RowPath, tuple[int, ...]] = {(): ()}
     for index, path in enumerate(places):
         order[path] = (*order[path[:-1]], index)
-    paths = sorted(places, key=order.__getitem__)
-    return [_added_up(path, places[path]) for path in paths]
+    return [_added_up(path, places[path]) for path in sorted(places, key=order.__getitem__)]
 
 
 def _added_up(path: RowPath, rows: list[Row]) -> Row:

@@ -35,9 +35,11 @@ def summarize(profile: ProfileRecord) -> str:
     ]
     shown = _worth_showing(tree, wall, _MOST_LINES - len(lines) - 3)
     nested = [("  " * min(depth, _DEEPEST_INDENT), row) for depth, row in _nested(shown)]
+    names = [row.name for row in shown.values()]
+    names_at = {indent: fitted_apart(names, _NAME - len(indent)) for indent in {indent for indent, _ in nested}}
     for indent, row in nested:
         own = (duration(row.total_time), duration(row.self_time), f"{row.self_time / wall:.1%}")
-        name = indent + fitted_apart((other.name for other in shown.values()), _NAME - len(indent))[row.name]
+        name = indent + names_at[indent][row.name]
         if is_sampled(row.name):
             lines.append(_line(name, "", *own, "", ""))
         else:
@@ -47,7 +49,7 @@ def summarize(profile: ProfileRecord) -> str:
         calls = sum(row.calls for row in folded)
         label = f"({len(folded)} idle or small rows)"
         lines.append(_line(label, count(calls), "", duration(seconds), f"{seconds / wall:.1%}", "", ""))
-    lines += ["", _warm_up(profile.rows(), wall)]
+    lines += ["", _warm_up(tree, wall)]
     for stall in profile.stalls[:_MOST_STALLS]:
         lines += ["", *paragraph(f"Stall: one call of {stall.row} took {duration(stall.seconds)}, at", 2)]
         lines += [fitted(f"  {frame}", WIDTH).rstrip() for frame in stall.stack]
@@ -80,8 +82,9 @@ def _worth_showing(tree: list[Row], wall: float, room: int) -> dict[tuple[str, .
 
 
 def _is_outermost(row: Row, wall: float) -> bool:
-    is_minor = row.name.startswith("[Dataset]") and row.total_time < wall / 20
-    return len(row.path) == 1 and not is_minor
+    if len(row.path) > 1:
+        return False
+    return not (row.name.startswith("[Dataset]") and row.total_time < wall / 20)
 
 
 def _nested(shown: dict[tuple[str, ...], Row]) -> Iterator[tuple[int, Row]]:
@@ -101,8 +104,14 @@ def _nested(shown: dict[tuple[str, ...], Row]) -> Iterator[tuple[int, Row]]:
     return below((), 0)
 
 
-def _warm_up(rows: list[Row], wall: float) -> str:
-    seconds = sum(row.warm_up for row in rows)
-    most = max(rows, key=lambda row: row.warm_up)
+def _warm_up(tree: list[Row], wall: float) -> str:
+    of_name: defaultdict[str, float] = defaultdict(float)
+    for row in tree:
+        if row.warm_up:
+            of_name[row.name] += row.warm_up
+    seconds = sum(of_name.values())
     line = f"Warm-up in first calls: {duration(seconds)} ({seconds / wall:.1%})"
-    return f"{line}, {duration(most.warm_up)} of it in {fitted(most.name, 41)}".rstrip() if seconds else line
+    if not seconds:
+        return line
+    most = max(of_name, key=of_name.__getitem__)
+    return f"{line}, {duration(of_name[most])} of it in {fitted(most, 41)}".rstrip()

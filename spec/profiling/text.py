@@ -12,6 +12,8 @@ WIDTH = 100
 def fitted(name: str, columns: int) -> str:
     """Return `name` on one line of exactly that many columns. A long one loses its middle, since both ends tell."""
     text = _printable(name)
+    if text.isascii() and len(text) <= columns:
+        return text.ljust(columns)
     if _columns(text) > columns:
         head = _within(text, (columns - 3) // 3)
         text = f"{head}...{_within(text[::-1], columns - 3 - _columns(head))[::-1]}"
@@ -65,7 +67,7 @@ def duration(seconds: float) -> str:
     """Return three digits and a unit, in at most 7 columns."""
     for unit, size in (("us", 1e-6), ("ms", 1e-3), ("s", 1), ("min", 60)):
         if (amount := seconds / size) < 999.5:
-            decimals = sum(amount < limit for limit in (9.995, 99.95))
+            decimals = (amount < 9.995) + (amount < 99.95)
             return f"{amount:.{decimals}f}{unit}"
     return f"{seconds / 3600:.0f}h"
 

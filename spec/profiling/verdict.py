@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from spec.profiling.hot_spots import HotSpot, busiest_function, hot_spots
-from spec.profiling.phases import is_program, is_sampled, phases_by_path
+from spec.profiling.phases import is_program, is_sampled
 from spec.profiling.record import ProfileRecord
 from spec.profiling.rows import Row, by_name
 from spec.profiling.text import duration
@@ -80,8 +80,7 @@ def verdict(profile: ProfileRecord) -> Verdict:
 
 def _rows_of(profile: ProfileRecord, phase: str) -> list[Row]:
     """Return a phase's rows, the largest self time first."""
-    phases = phases_by_path(profile.tree(), profile.phases)
-    return by_name(row for row in profile.tree() if phases[row.path] == phase)
+    return by_name(row for row in profile.tree() if profile.phase_at(row.path) == phase)
 
 
 def _on_growth(profile: ProfileRecord) -> str | None:
@@ -103,11 +102,10 @@ def _on_warm_up(profile: ProfileRecord, row: Row) -> str | None:
     """If the row is mostly its first call, say what a longer run would spend its time on."""
     if row.warm_up <= row.self_time / 2:
         return None
-    phases = phases_by_path(profile.tree(), profile.phases)
     later: defaultdict[str, float] = defaultdict(float)
     for other in profile.tree():
         if other.calls != 1 or len(other.path) == 1:  # What ran only once would not grow with the run either.
-            later[phases[other.path]] += other.self_time - other.warm_up
+            later[profile.phase_at(other.path)] += other.self_time - other.warm_up
     phase = max(later, key=later.__getitem__)
     if later[phase] <= 0:
         return "Most of that is its first call. A longer run will show what else matters."

@@ -191,6 +191,58 @@ def test_a_million_calls_take_no_more_memory_and_are_counted_exactly(clock):
     assert len(pickle.dumps(profiler)) < 20_000
 
 
+def test_a_names_durations_stay_in_order_wherever_its_calls_are_made(clock):
+    profiler = SimpleProfiler()
+    alone = profiler.timed(HOOK, clock.wait)
+    inside = profiler.timed_together([(INNER_HOOK,), (INNER_HOOK, HOOK)], (INNER_HOOK, HOOK), clock.wait)
+    idle = profiler.counter([(HOOK,)])
+
+    def by_hand(seconds):
+        with profiler.profile(HOOK):
+            clock.wait(seconds)
+
+    chance, expected = random.Random(0), []
+    for seconds in range(1, 400):
+        call = chance.choice([alone, alone, inside, inside, idle, by_hand])
+        call(seconds)
+        expected.append(0 if call is idle else seconds)
+    assert profiler.recorded_durations[HOOK] == expected
+    assert figures(profiler)[HOOK] == (len(expected), sum(expected), sum(expected))
+
+
+def test_counts_are_exact_while_another_thread_takes_snapshots():
+    profiler, has_ended = SimpleProfiler(), threading.Event()
+    step = profiler.timed_together([(HOOK,), (HOOK, INNER_HOOK)], (HOOK,), int)
+    idle = profiler.counter([("[Module]M.on_train_end",)])
+
+    def read():
+        while not has_ended.is_set():
+            profiler.snapshot()
+
+    reader, interval = threading.Thread(target=read), sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    reader.start()
+    try:
+        for _ in range(20_000):
+            step()
+            idle()
+    finally:
+        has_ended.set()
+        reader.join()
+        sys.setswitchinterval(interval)
+    assert [row.calls for row in profiler.rows()] == [20_000] * 3
+
+
+def test_a_failed_call_does_not_count_in_the_rows_that_it_stands_in_for(clock):
+    profiler = SimpleProfiler()
+    divide = profiler.timed_together([(HOOK,), (HOOK, INNER_HOOK)], (HOOK,), lambda by: clock.wait(1) or 1 / by)
+    divide(1)
+    divide(2)
+    with pytest.raises(ZeroDivisionError):
+        divide(0)
+    assert figures(profiler) == {HOOK: (3, 3, 3), INNER_HOOK: (2, 0, 0)}
+
+
 def test_a_span_inside_itself_has_its_self_time_once(clock):
     profiler = SimpleProfiler()
     recurse = profiler.timed(HOOK, lambda depth: clock.wait(1) or (depth and recurse(depth - 1)))
