@@ -76,11 +76,11 @@ class Feed:
         """Tell the epoch to each sampler that has `set_epoch`, once even if it is reached in two ways."""
         for loader in members_of(self.loader):
             batch_sampler = getattr(loader, "batch_sampler", None)
-            samplers = (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None), batch_sampler)
-            for sampler in {
-                id(candidate): candidate for candidate in samplers if hasattr(candidate, "set_epoch")
-            }.values():
-                sampler.set_epoch(epoch)  # type: ignore[union-attr]
+            told = set()
+            for sampler in (getattr(loader, "sampler", None), getattr(batch_sampler, "sampler", None), batch_sampler):
+                if sampler is not None and hasattr(sampler, "set_epoch") and id(sampler) not in told:
+                    told.add(id(sampler))
+                    sampler.set_epoch(epoch)
 
 
 class StepIterator:

@@ -75,6 +75,14 @@ class LoaderPass:
         waiting = self.waiting
         observer = self._observer
         wanted = self.lookahead if lookahead is None else lookahead
+        if not (wanted or waiting or observer.is_observing) and self.fetched < self._end:  # The usual case.
+            batch = self._pull(self.iterator, END)
+            if batch is END:
+                self._end = self.fetched
+            else:
+                self.fetched += 1
+            self.done = self.fetched >= self._end
+            return batch
         while len(waiting) <= wanted and self.fetched < self._end and not (waiting and self.fetched >= self._horizon):
             if observer.is_observing:
                 observer.before_pull(self)

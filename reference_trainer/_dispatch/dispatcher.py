@@ -14,7 +14,7 @@ from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._dispatch import patches
 from reference_trainer._dispatch.default_calls import called_by
 from reference_trainer._dispatch.hosts import Host, name_hosts, own_definitions
-from reference_trainer._dispatch.records import records_of
+from reference_trainer._dispatch.records import OWN_HOOKS, records_of
 from reference_trainer._dispatch.signatures import fit_signature, in_declared_order
 from reference_trainer.profilers import PassThroughProfiler, Profiler
 from spec import REGISTRY, Calling, Default, Hook, Owner, Registry, Site
@@ -24,8 +24,6 @@ from spec.spelling import did_you_mean
 
 HookCall = Callable[..., Any]
 
-_OWN_HOOKS = HookCalls.__annotations__
-"""The attributes of the hooks that the trainer itself calls."""
 _KEYS = {hook.attribute: hook.key for hook in REGISTRY.hooks}
 
 
@@ -79,12 +77,15 @@ class Dispatcher(HookCalls):
         records = records_of(registry)
         self._records = records.by_key
         self._names = records.names
+        self._keys = records.keys_by_id
+        self._attributes = records.attributes
         self._hosts: dict[Owner, list[Host]] = {}
+        self._hosts_of: dict[tuple[Owner, ...], list[Host]] = {}
         self._calls_by_key: dict[str, list[tuple[Host, HookCall]]] = {}
         """For each hook that has been bound: one call for each object that takes part in it."""
         self._left_out: list[_LeftOut] = []
-        self._replaced: set[str] = set()
-        """The keys of the hooks in which some code of the user's runs."""
+        self.replaced: set[str] = set()
+        """The keys of the hooks in which some code of the user's runs, as they are bound. `is_replaced` looks anew."""
         self._custom: dict[str, tuple[Hook, HookCall]] = {}
         """The hooks that the program has added to the registry. They are called by name, and are no attributes."""
 
@@ -97,17 +98,23 @@ class Dispatcher(HookCalls):
         self._hosts = {owner: [] for owner in Owner}
         for host in name_hosts(self._instances(), self._bases):
             self._hosts[host.owner].append(host)
-        for attribute in vars(self).keys() & _OWN_HOOKS:
+        self._hosts_of = {}
+        for attribute in vars(self).keys() & OWN_HOOKS:
             delattr(self, attribute)
         self._left_out = []
         self._calls_by_key = {}
-        self._replaced = set()
+        self.replaced = set()
+        records = records_of(self.registry)
         defined = {name for _, definitions in self._definitions() for name in definitions}
-        for key, hook in self._records.items():
-            is_custom = key.replace(".", "_") not in _OWN_HOOKS
-            if (hook.name in defined or hook.user_called or is_custom) and self._is_in_call(hook):
+        keys = records.always_bound.union(*[records.keys_by_name[name] for name in defined])
+        for key in filter(keys.__contains__, self._records):  # In the registry's order, as are any errors.
+            if self._is_in_call(hook := self._records[key]):
                 self._bind_hook(hook)
         self._bound_to = self._definitions()
+
+    def settle(self, key: str) -> None:
+        """Bind the hook now, if it is waiting for its first use."""
+        getattr(self, self._attributes[key])
 
     def _is_in_call(self, hook: Hook) -> bool:
         """Whether this entry point can reach the hook. An odd `test_step` is no reason to refuse `fit`."""
@@ -117,7 +124,7 @@ class Dispatcher(HookCalls):
 
         def __getattr__(self, attribute):
             """Bind a hook that nobody defines, on its first use."""
-            hook = attribute in _OWN_HOOKS and self._records.get(_KEYS[attribute])
+            hook = attribute in OWN_HOOKS and self._records.get(_KEYS[attribute])
             if not (hook and self._hosts and self._is_in_call(hook)):
                 raise AttributeError(attribute)
             self._bind_hook(hook)
@@ -175,7 +182,7 @@ class Dispatcher(HookCalls):
         if name not in declared:
             hint = did_you_mean(name, self._custom) or " Add it, and pass the registry as `Trainer(registry=...)`."
             return f"The trainer's registry has no hook {name!r}.{hint}"
-        if declared[name].attribute in _OWN_HOOKS:
+        if declared[name].attribute in OWN_HOOKS:
             return f"`{name}` is called by the trainer itself. `call_hook` is for hooks added to the registry."
         return f"`{name}` belongs to the {declared[name].stage} stage, which this run does not have."
 
@@ -188,8 +195,12 @@ class Dispatcher(HookCalls):
     def record(self, key: str) -> Hook:
         return self._records[key]
 
-    def hosts(self, *owners: Owner) -> list[Host]:
-        return [host for owner in owners for host in self._hosts.get(owner, ())]
+    def hosts(self, *owners: Owner) -> Sequence[Host]:
+        """Return the objects of those kinds, in that order."""
+        hosts = self._hosts_of.get(owners)
+        if hosts is None:
+            hosts = self._hosts_of[owners] = [host for owner in owners for host in self._hosts.get(owner, ())]
+        return hosts
 
     def is_overridden(self, key: str) -> bool:
         """Whether any owner implements the hook itself."""
@@ -205,8 +216,8 @@ class Dispatcher(HookCalls):
         """Return `work` as a stand-in for those hooks, and for all that their defaults call.
 
         The profile counts each of the skipped hooks, and gives the time of `work` to the row of the hook `worker`.
-        `keeps` is a hook that `work` still calls itself. The result is `None` if the hooks cannot be skipped: one of
-        them is overridden, or the profiler has to see each.
+        `keeps` is a hook that `work` still calls itself, and that may therefore be overridden. The result is `None` if
+        the hooks cannot be skipped: one of them is overridden, or the profiler has to see each.
         """
         rows: list[RowPath] = []
         workers_row: RowPath = ()
@@ -215,7 +226,7 @@ class Dispatcher(HookCalls):
         while to_visit:
             row, key = to_visit.pop()
             hook = self._records[key]
-            if key in self._replaced or not self._is_in_call(hook):
+            if (key in self.replaced and key != keeps) or not self._is_in_call(hook):
                 return None
             if not (hosts := self._providers(hook)):
                 continue
@@ -224,32 +235,50 @@ class Dispatcher(HookCalls):
                 row = rows[-1]  # Inner hooks run inside the last owner's default.
             if key == worker:
                 workers_row = row
-            inner_keys = called_by(hosts[-1].default(hook))
-            to_visit += [(row, inner) for inner in reversed(inner_keys) if inner != keeps]
+            if key != keeps and (inner_keys := called_by(hosts[-1].default(hook))):
+                to_visit += [(row, inner) for inner in reversed(inner_keys)]
         return self._profiler.timed_together(rows, workers_row, work)
 
     def shorten(self, key: str, work: HookCall, worker: str = "", keeps: str = "") -> None:
         """Bind a hook to `work` itself, if `skipping` allows it."""
         if call := self.skipping([key], work, worker or key, keeps):
-            setattr(self, self._records[key].attribute, call)
+            self.rebind(key, call)
+
+    def shorten_together(self, keys: Sequence[str], key: str, work: HookCall, keeps: str = "") -> None:
+        """As `shorten`, for one of `keys`, which are always called one after the other.
+
+        The others do nothing by default. If they can be skipped too, the profile counts them along with this one.
+        """
+        if call := self.skipping(keys, work, keeps or key, keeps):
+            for other in keys:
+                self.rebind(other, _do_nothing)
+            self.rebind(key, call)
+        else:
+            self.shorten(key, work, keeps, keeps)
+
+    def sole_call(self, key: str) -> HookCall | None:
+        """Return the hook's call without its timing, for `skipping`, if it is made on just one object."""
+        hook = self._records[key]
+        hosts = self._providers(hook)
+        return self._untimed(hosts[0], hook) if len(hosts) == 1 else None
 
     def busy_calls(self, key: str) -> list[tuple[Any, HookCall]]:
         """Return each owner's object and call of a hook, in order, without the calls that do nothing."""
         return [(host.instance, call) for host, call in self._calls(key) if call is not _do_nothing]
 
     def rebind(self, key: str, call: HookCall) -> None:
-        """Have the hook be `call`, which is made of its `busy_calls`."""
-        setattr(self, self._records[key].attribute, call)
+        """Have the hook be `call`, which does the work of its `busy_calls`."""
+        setattr(self, self._attributes[key], call)
 
     def leaving_out(self, parameter: str, stage: str) -> list[str]:
         """Return the names of the stage's implementations that cannot receive `parameter`."""
         found = (entry for entry in self._left_out if entry.parameter == parameter and entry.hook.stage == stage)
-        return [f"{entry.host.name}.{entry.hook.name}" for entry in found]
+        return list(dict.fromkeys(f"{entry.host.name}.{entry.hook.name}" for entry in found))
 
-    def _providers(self, hook: Hook) -> list[Host]:
+    def _providers(self, hook: Hook) -> Sequence[Host]:
         """Return the objects that the hook is called on: all of its owners, or the one that provides its result."""
         hosts = self.hosts(*hook.owners)
-        if hook.calling is Calling.PROVIDER:
+        if len(hosts) > 1 and hook.calling is Calling.PROVIDER:
             overriding = [host for host in hosts if host.overrides(hook)]
             wrapping_default = [host for host in hosts if host.replaces(hook)]
             return (overriding or wrapping_default)[:1] or hosts[-1:]
@@ -257,34 +286,45 @@ class Dispatcher(HookCalls):
 
     def _bind_hook(self, hook: Hook) -> None:
         """Make the one callable that stands for the hook on all of its owners."""
-        key = hook.key
+        key = self._keys[id(hook)]
+        hosts = self._providers(hook)
         combined = None
-        if any(host.replaces(hook) for host in self._providers(hook)):
-            self._replaced.add(key)
+        if any(host.replaces(hook) for host in hosts):
+            self.replaced.add(key)
         elif hook.default is Default.NOTHING:
-            combined = self.skipping([key], _do_nothing)
+            combined = self._idle_call(hook, hosts)
         if combined is None:
             combined = _combine([(host, call) for host, call in self._calls(key) if call is not _do_nothing])
-        if hook.attribute in _OWN_HOOKS:
-            setattr(self, hook.attribute, combined)
+        if self._attributes[key] in OWN_HOOKS:
+            self.rebind(key, combined)
         else:
             self._custom[key] = (hook, combined)
         if hook.user_called:  # `self.<hook>(...)` in the module's own code has to go through dispatch too.
             for host in self.hosts(Owner.MODULE):
                 patches.patch(host.instance, "dispatch", hook.name, combined)
 
+    def _idle_call(self, hook: Hook, hosts: Sequence[Host]) -> HookCall | None:
+        """Return a stand-in for a hook in which no owner does anything, or `None` if the profiler has to see each."""
+        if hosts and hook.profiled and self._is_timed:
+            return self._profiler.counter([(host.row(hook),) for host in hosts])
+        return _do_nothing
+
     def _bind_one(self, host: Host, hook: Hook) -> HookCall:
-        """Return one object's call of the hook, with the logging context and the timing that it needs."""
-        is_default = not host.replaces(hook)
-        if is_default and hook.default in _IDLE_DEFAULTS:
-            call = _IDLE_DEFAULTS[hook.default]
-        elif is_default and host.owner.is_component:
-            call = self._implementation(host, hook)  # It logs nothing, and the hooks that it calls set their context.
-        else:
-            call = self._as_running(hook, self._implementation(host, hook))
+        """Return one object's call of the hook, timed if there is a profiler."""
+        call = self._untimed(host, hook)
         if hook.profiled and self._is_timed:
             return self._profiler.timed(host.row(hook), call)
         return call
+
+    def _untimed(self, host: Host, hook: Hook) -> HookCall:
+        """Return one object's call of the hook, with the logging context that it needs."""
+        is_default = not host.replaces(hook)
+        if is_default and hook.default in _IDLE_DEFAULTS:
+            return _IDLE_DEFAULTS[hook.default]
+        call = self._implementation(host, hook)
+        if is_default and host.owner.is_component:
+            return call  # It logs nothing, and the hooks that it calls set their context.
+        return self._as_running(hook, call)
 
     def _implementation(self, host: Host, hook: Hook) -> HookCall:
         """Return the object's method, adapted to take the arguments that the registry declares."""

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from inspect import Parameter
+from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -41,6 +42,16 @@ class Fit:
 
 def fit_signature(method: Callable[..., Any], site: Site, class_name: str) -> Fit:
     """Match `method` to the hook's parameters, or raise an error that gives the signature to write."""
+    function = _plain_function_of(method)
+    if function is None:
+        return _fit(method, site, class_name)
+    known = _FITS.get(function)
+    if known is None or known[0].owner is not site.owner or known[0].hook is not site.hook:
+        known = _FITS[function] = (site, _fit(method, site, class_name))
+    return known[1]
+
+
+def _fit(method: Callable[..., Any], site: Site, class_name: str) -> Fit:
     declared = site.hook.parameters_for(site.owner)
     signature = _signature(method, follow_wrapped=False)
     if any(slot.kind in (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD) for slot in signature.parameters.values()):
@@ -149,12 +160,25 @@ def takes_dataloader_iter(step: Callable[..., Any]) -> bool:
     return callable(step) and next(iter(_signature(step).parameters), None) == "dataloader_iter"
 
 
+def takes_arguments(method: Callable[..., Any]) -> bool:
+    return bool(_signature(method).parameters)
+
+
+def _plain_function_of(method: Callable[..., Any]) -> FunctionType | None:
+    """Return the function of a bound method, unless it has attributes, as one that a decorator has made does."""
+    if type(method) is MethodType and type(function := method.__func__) is FunctionType and not vars(function):
+        return function
+    return None
+
+
+_FITS: WeakKeyDictionary[Callable[..., Any], tuple[Site, Fit]] = WeakKeyDictionary()
+"""The latest fit of each plain method."""
 _OF_METHODS: WeakKeyDictionary[Callable[..., Any], inspect.Signature] = WeakKeyDictionary()
 
 
 def _signature(method: Callable[..., Any], *, follow_wrapped: bool = True) -> inspect.Signature:
     """Return its signature. Working one out is much of a short run's set-up, so those of plain methods are kept."""
-    if inspect.ismethod(method) and inspect.isfunction(function := method.__func__) and not vars(function):
+    if (function := _plain_function_of(method)) is not None:
         if function not in _OF_METHODS:
             _OF_METHODS[function] = signature_of(method)
         return _OF_METHODS[function]

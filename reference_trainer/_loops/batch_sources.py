@@ -59,7 +59,6 @@ class FetchedBatches(_Source):
         self._logged.batch = batch
         self.index = index
         self.pulled = index + 1
-        self.updated = None
         if batch is None:
             warnings.warn("The training loader gave `None`, which is skipped.", stacklevel=1)
             self.updated = optimization.skip_batch(index)

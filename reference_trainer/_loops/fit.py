@@ -74,9 +74,9 @@ class FitLoop:
         session = self.session
         self._automatic_class = NoOptimization
         self._built_for = None
-        self._follow_changes()
         session.settings.state.stage = RunningStage.TRAINING
         self._load_data()
+        self._follow_changes()
         session.metrics.switch_to(session.training_log)
         with torch.enable_grad():  # A step may take gradients of its own.
             self._run_epoch()
@@ -86,6 +86,7 @@ class FitLoop:
         session = self.session
         resume = self.resume
         position = session.position
+        earlier_feed = session.training_data.feed
         if position.phase is Phase.EPOCH_ENDED:
             position.next_epoch()
             resume.next_epoch()
@@ -93,7 +94,9 @@ class FitLoop:
         if position.open_epoch():  # An epoch that is resumed partway has had its start hook.
             resume.before_epoch_start()
             session.hooks.on_train_epoch_start()
-            self._follow_changes()
+            has_reloaded = session.training_data.feed is not earlier_feed
+            if has_reloaded or "on_train_epoch_start" in session.hooks.replaced:  # Else no hook has run.
+                self._follow_changes()
         if session.loaders.is_outdated("train"):  # A hook has changed the batch size.
             session.training_data.stop()
             self._load_data()
@@ -199,8 +202,10 @@ class FitLoop:
 
     def _load_data(self) -> None:
         """Get the training loader if it is missing or due a reload, and plan the epoch's validations."""
-        self.session.training_data.load(self.resume.request_loader)
-        self.session.validation_schedule.plan_epoch(self.session.loaders.can_validate())
+        session = self.session
+        schedule = session.validation_schedule
+        session.training_data.load(self.resume.request_loader)
+        schedule.plan_epoch(schedule.is_enabled and session.loaders.can_validate())
 
     def _follow_changes(self) -> None:
         """Bind the hooks and choose the optimization anew, if anything that they depend on has changed.

@@ -153,14 +153,17 @@ class AutomaticOptimization:
         )
 
     def _closure_then_step(self, step: Callable[..., Any], source: Any, batch_idx: int) -> None:
-        self._closure(step, source, batch_idx)
+        self._closure(step, source, batch_idx, "on_train_batch_end" in self._hooks.replaced)
         self._optimizer.step()
 
-    def _closure(self, step: Callable[..., Any], source: Any, batch_idx: int) -> Tensor | None:
-        """Run the step, clear the gradients if a window begins, and run the backward pass. Return the loss."""
+    def _closure(self, step: Callable[..., Any], source: Any, batch_idx: int, is_read: bool = True) -> Tensor | None:
+        """Run the step, clear the gradients if a window begins, and run the backward pass.
+
+        Return the loss and leave it in the outputs, if it `is_read` by an optimizer or by `on_train_batch_end`.
+        """
         if not torch.is_grad_enabled():  # Some optimizers run their closure under `no_grad`.
             with torch.enable_grad():
-                return self._closure(step, source, batch_idx)
+                return self._closure(step, source, batch_idx, is_read)
         hooks = self._hooks
         position = self._position
         optimizer = self._optimizer
@@ -180,7 +183,7 @@ class AutomaticOptimization:
             warnings.warn("`training_step` returned `None`, so its batch has no backward pass.", stacklevel=1)
             return None
         hooks.strategy_backward(loss, optimizer)
-        detached: Tensor = loss.detach()
+        detached: Tensor | None = loss.detach() if is_read else None
         outputs["loss"] = detached
         return detached
 

@@ -74,6 +74,8 @@ class Collection:
 
     def borrowed_from_training(self) -> list[tuple[Any, Snapshot]]:
         """Return the objects that training logs and this validation has used too, with the state to go back to."""
+        if not self._of_training:
+            return []
         logged = set(map(id, self.logged_objects()))
         return [
             (metric, snapshot)

@@ -48,11 +48,14 @@ class HookChanges:
         self._changes = self._as_of(before)
         yield
         # A hook that does less than it did may act only at step 0. One that does something else has been changed.
-        now = _differences(before, self.read())
+        after = self.read()
+        now = _differences(before, after)
         if not now.items() <= self._at_train_start.items():
             self._at_train_start = now
-        self._apply(self._at_train_start | (self._changes if self._is_resumed else {}))
-        self._baseline = self.read()
+        if to_apply := self._at_train_start | (self._changes if self._is_resumed else {}):
+            self._apply(to_apply)
+            after = self.read()
+        self._baseline = after
 
     @contextmanager
     def validating(self) -> Iterator[None]:

@@ -8,6 +8,8 @@ from torch import nn
 from reference_trainer._session import Session
 from spec import Owner
 
+_CONTAINERS = (dict, list, tuple)
+
 
 def owned_modules(session: Session) -> Iterator[tuple[str, nn.Module]]:
     """Yield each module once, with a name that is the same at every start of the program."""
@@ -15,7 +17,8 @@ def owned_modules(session: Session) -> Iterator[tuple[str, nn.Module]]:
     yield from session.module.named_modules(seen)
     for host in session.hooks.hosts(Owner.MODULE, Owner.DATAMODULE, Owner.CALLBACK):
         for attribute, value in list(vars(host.instance).items()):
-            if attribute == "_modules":  # torch's own table of submodules.
+            may_hold_modules = value if type(value) in _CONTAINERS else isinstance(value, nn.Module)
+            if not may_hold_modules or attribute == "_modules":  # That is torch's own table of submodules.
                 continue
             for key, member in _modules_in(value):
                 owner = "" if host.owner is Owner.MODULE else host.name
@@ -26,7 +29,7 @@ def _modules_in(value: Any) -> Iterator[tuple[str, nn.Module]]:
     """Yield the value if it is a module, or else the modules in a plain list or dict of them."""
     if isinstance(value, nn.Module):
         yield "", value
-    elif type(value) in (dict, list, tuple):
+    elif type(value) in _CONTAINERS:
         for key, member in value.items() if isinstance(value, dict) else enumerate(value):
             if not isinstance(member, nn.Module):
                 return

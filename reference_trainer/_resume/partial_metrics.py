@@ -104,6 +104,8 @@ class PartialMetrics:
     def _borrowed(self) -> State:
         """Return the training epoch's state of the objects that the validation under way has borrowed."""
         borrowed = {id(metric): state for metric, state in self._session.metrics.collection.borrowed_from_training()}
+        if not borrowed:
+            return {}
         return {path: borrowed[id(metric)] for path, metric in self._objects().items() if id(metric) in borrowed}
 
     def _snapshots(self, left_out: set[int]) -> State:

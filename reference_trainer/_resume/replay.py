@@ -44,8 +44,9 @@ class Replay:
         if rng.saved is not None:
             for index, loader in enumerate(members_of(data.feed.loader)):
                 self._recall_earlier_passes(index, loader)
-        with rng.starting_pass():
+        with rng.redoing("iter"):
             chain = data.start(state.pull if state.stateful else next, rng)
+            rng.note_started_pass()
         rng.follow(chain.batches, pulls_at_once=not (ahead_of_hooks or data.feed.takes_iterator or state.stateful))
         if isinstance(chain.batches.iterator, CombinedPass):
             chain.batches.iterator.before_restart += [rng.before_restart, state.before_restart]

@@ -233,7 +233,7 @@ class Resume:
         self._partial_metrics.release()
 
     def before_epoch_start(self) -> None:
-        if self.session.hooks.is_replaced("on_train_epoch_start"):  # Otherwise nothing can draw or save in it.
+        if "on_train_epoch_start" in self.session.hooks.replaced:  # Otherwise nothing draws or saves in it.
             self._rng.restore_or_snapshot("epoch")
 
     def open_pass(self, lookahead_limit: float) -> FetchChain:

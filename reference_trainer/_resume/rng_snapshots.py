@@ -18,12 +18,14 @@ from reference_trainer._base.position import Phase, Position
 from reference_trainer._data.combined import is_stateful, members_of
 from reference_trainer._data.loader_pass import LoaderPass, PullObserver
 from reference_trainer._data.workers import has_live_workers
-from reference_trainer._resume.fingerprint import checksum, fingerprint, sample
+from reference_trainer._resume.fingerprint import deferred_fingerprint, fingerprint
 from reference_trainer._resume.part_state import BUFFERS
 from reference_trainer._resume.shuffle_state import Followed, ShuffleState, has_hidden_state, own_generators
 from reference_trainer._resume.streaming_libraries import starts_each_pass_afresh
 
 State = dict[str, Any]
+_NOTHING = nullcontext()
+_LOADS = ("load.train", "load.val")
 
 
 def _no_checksum() -> None:
@@ -140,7 +142,7 @@ class RngSnapshots(PullObserver):
     def end_pass(self) -> None:
         """Drop the snapshots of the epoch's points, and keep those of the loaders' requests."""
         for snapshots in (self._snapshots, self._to_redo):
-            for name in [name for name in snapshots if not name.startswith("load.")]:
+            for name in snapshots.keys() - _LOADS:
                 del snapshots[name]
         self._batches = None
         self._frozen = None
@@ -157,22 +159,24 @@ class RngSnapshots(PullObserver):
         else:
             self._snapshots[name] = self.capture(with_orders=with_orders)
 
-    @contextmanager
-    def undoing_draws(self) -> Iterator[None]:
+    def undoing_draws(self) -> AbstractContextManager[None]:
         """Until a resumed run has caught up, undo what the block draws."""
-        before = None if self.saved is None else self.capture()
-        yield
-        if before is not None:
-            self._restore(before)
+        if self.saved is None:
+            return _NOTHING
+        return self._returning_to(self.capture())
+
+    def redoing(self, name: str) -> AbstractContextManager[None]:
+        """Run the block after `restore_or_snapshot`. If that has gone back, return to the present afterwards."""
+        around: AbstractContextManager[None] = _NOTHING
+        if self.must_redo(name):
+            around = self._returning_to(self.capture())
+        self.restore_or_snapshot(name)
+        return around
 
     @contextmanager
-    def redoing(self, name: str) -> Iterator[None]:
-        """Run the block after `restore_or_snapshot`. If that has gone back, return to the present afterwards."""
-        before = self.capture() if self.must_redo(name) else None
-        self.restore_or_snapshot(name)
+    def _returning_to(self, state: State) -> Iterator[None]:
         yield
-        if before is not None:
-            self._restore(before)
+        self._restore(state)
 
     def load(self, name: str, request: Callable[[], Any], *, is_new: bool) -> Any:
         """Get a loader. Unless it `is_new`, a resumed run makes it the one that the checkpoint's run had."""
@@ -228,13 +232,12 @@ class RngSnapshots(PullObserver):
     def has_hidden_state(self, loader: Any) -> bool:
         return has_hidden_state(loader, partial(self._restore, self.capture()))
 
-    @contextmanager
-    def starting_pass(self) -> Iterator[None]:
-        with self.redoing("iter"):
-            yield
-            has_pulled = self._position.pulled or self.pulls_at_checkpoint()
-            if self.saved is not None and has_pulled and not self.must_redo("pull.0"):
-                self._to_redo["pull.0"] = self._snapshots["pull.0"] = self.capture()  # It followed at once.
+    def note_started_pass(self) -> None:
+        """Call this at the end of the block of `redoing("iter")`."""
+        if self.saved is None or self.must_redo("pull.0"):
+            return
+        if self._position.pulled or self.pulls_at_checkpoint():
+            self._to_redo["pull.0"] = self._snapshots["pull.0"] = self.capture()  # It followed at once.
 
     def follow(self, batches: LoaderPass, *, pulls_at_once: bool) -> None:
         """Observe the first pull, where a sampler shuffles, and go on only if a lookahead draws random numbers.
@@ -253,7 +256,7 @@ class RngSnapshots(PullObserver):
     def after_pull(self, batches: LoaderPass, batch: Any) -> None:
         number = batches.fetched
         if not number:
-            self._first_checksum = partial(checksum, sample(batch))
+            self._first_checksum = deferred_fingerprint(batch)
         elif (trained := min(number, self._position.pulled) - 1) > 0:
             # No checkpoint goes back to a batch that has been trained on. `pull.0` stays, for the shuffle.
             self._snapshots.pop(f"pull.{trained}", None)
@@ -268,7 +271,7 @@ class RngSnapshots(PullObserver):
 
     def transferring_first(self) -> AbstractContextManager[None]:
         """Redo a transfer that the checkpoint's run had made ahead, from the random state before its latest step."""
-        return self.redoing("transfer") if self.must_redo("transfer") else nullcontext()
+        return self.redoing("transfer") if self.must_redo("transfer") else _NOTHING
 
     def before_restart(self, index: int) -> None:
         name = f"restart.{index}"
@@ -330,6 +333,8 @@ class RngSnapshots(PullObserver):
 
     def _kept_with_workers(self, loaders: list[Any]) -> list[str]:
         """Return where the program has those of the loaders whose persistent workers are up."""
+        if not self._pieces:
+            return []
         live = {id(loader) for loader in loaders if has_live_workers(loader) and not is_stateful(loader)}
         return [path for path, piece in self._pieces.items() if id(piece) in live]
 

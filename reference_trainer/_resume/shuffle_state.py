@@ -26,12 +26,15 @@ Followed = dict[int, PartState]
 
 def own_generators(members: list[Any]) -> list[torch.Generator]:
     """Return the generators that were given as `generator=` to the loaders or their samplers, each once."""
-    found = []
+    found = {}
     for loader in members:
         batch_sampler = getattr(loader, "batch_sampler", None)
         holders = (loader, getattr(loader, "sampler", None), batch_sampler, getattr(batch_sampler, "sampler", None))
-        found += [getattr(holder, "generator", None) for holder in holders]
-    return list({id(generator): generator for generator in found if isinstance(generator, torch.Generator)}.values())
+        for holder in holders:
+            generator = getattr(holder, "generator", None)
+            if generator is not None and isinstance(generator, torch.Generator):  # That class's check is slow.
+                found[id(generator)] = generator
+    return list(found.values())
 
 
 class ShuffleState:

@@ -14,6 +14,7 @@ from reference_trainer._base.paths import name_of
 from reference_trainer._base.states import RunningStage, TrainerFn, TrainerState, TrainerStatus
 from reference_trainer._checkpoint_io.background import finish_writes
 from reference_trainer._dispatch import patches
+from reference_trainer._dispatch.signatures import takes_arguments
 from reference_trainer._distributed.metrics import kept_local
 from reference_trainer._metrics.objects import make_updatable
 from reference_trainer._metrics.store import Collection
@@ -34,7 +35,6 @@ from reference_trainer.trainer.requeueing.call import Unqueued
 from reference_trainer.trainer.requeueing.choice import call_in_queue
 from reference_trainer.trainer.sessions import saver_for_resuming
 from reference_trainer.trainer.view import AcrossCalls
-from spec.signatures import signature_of
 
 if TYPE_CHECKING:
     from reference_trainer.trainer import Trainer
@@ -291,4 +291,4 @@ def _give_module_back(lender: Trainer) -> None:
 
 def _set_up_strategy(trainer: Trainer) -> None:
     setup = trainer.strategy.setup
-    setup(*[trainer] if signature_of(setup).parameters else [])
+    setup(*[trainer] if takes_arguments(setup) else [])

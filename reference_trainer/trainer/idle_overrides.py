@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Collection
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from reference_trainer import callbacks, loggers, profilers, strategies
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.foreign import is_lightnings
 from reference_trainer._checkpoint_io.background import AsyncCheckpointIO
+from reference_trainer._dispatch.records import records_of
 from reference_trainer._session import Session
 from reference_trainer.accelerators import Accelerator
 from reference_trainer.datamodule import DataModule
@@ -84,13 +85,14 @@ def check_overrides(trainer: TrainerView, session: Session) -> None:
     strategy = trainer.strategy
     parts = (strategy, strategy.precision_plugin, strategy.accelerator, strategy.checkpoint_io, session.profiler)
     for each in (trainer, session.module, session.datamodule, *trainer.callbacks, *trainer.loggers, *parts):
-        for base, (names, advice) in NEVER_CALLED.items():
-            if isinstance(each, base) and (idle := _idle(each, names.split())):
+        for base in filter(partial(isinstance, each), NEVER_CALLED):
+            names, advice = NEVER_CALLED[base]
+            if idle := _idle(each, names.split()):
                 raise MisconfigurationException(
                     f"`{type(each).__name__}.{idle[0]}` overrides a method that Lightning calls and the reference "
                     f"trainer does not, so it would never run. {advice}."
                 )
-    hooks = {hook.name for hook in session.hooks.registry.hooks}
+    hooks = records_of(session.hooks.registry).names
     for base in (Module, DataModule, callbacks.Callback):
         _check_base_is_unpatched(base, hooks)
     _check_mixins(session.module, Module, hooks)
@@ -100,7 +102,7 @@ def check_overrides(trainer: TrainerView, session: Session) -> None:
 def _idle(instance: object, names: list[str]) -> list[str]:
     """Those that the user has defined, unless another of the user's methods calls them."""
     spaces = (vars(instance), *map(vars, type(instance).__mro__))
-    defined = [name for space in spaces for name in names if name in space and _is_users_code(space[name])]
+    defined = [name for space in spaces for name in filter(space.__contains__, names) if _is_users_code(space[name])]
     if not defined:
         return []
     members = (item for space in spaces for item in space.items())
@@ -122,22 +124,23 @@ def _is_users_code(value: Any) -> bool:
     return (callable(value) or hasattr(value, "__get__")) and not (code and code.co_filename.startswith(_OWN_CODE))
 
 
-def _check_base_is_unpatched(base: type, hooks: Collection[str]) -> None:
+def _check_base_is_unpatched(base: type, hooks: frozenset[str]) -> None:
     """Whatever the base class has counts as the default, and most defaults are skipped."""
-    for name, value in vars(base).items():
-        if name in hooks and _is_users_code(value):
+    for name in filter(hooks.__contains__, vars(base)):
+        if _is_users_code(vars(base)[name]):
             raise MisconfigurationException(
                 f"The hook `{name}` has been assigned to the base class `{base.__name__}` itself, where it would not "
                 "run. Define it in a subclass, or assign it to an instance."
             )
 
 
-def _check_mixins(instance: object, base: type, hooks: Collection[str]) -> None:
+def _check_mixins(instance: object, base: type, hooks: frozenset[str]) -> None:
     """In Lightning, a subclass of its `ModelHooks` or `DataHooks` overrides the defaults wherever it is listed."""
     classes = type(instance).__mro__
     for kind in classes[classes.index(base) + 1 :] if base in classes else ():
-        hidden = [name for name in vars(kind) if name in hooks and hasattr(base, name)]
-        if hidden and not is_lightnings(kind) and any(map(is_lightnings, kind.__mro__)):
+        if is_lightnings(kind) or not any(map(is_lightnings, kind.__mro__)):
+            continue
+        if hidden := [name for name in vars(kind) if name in hooks and hasattr(base, name)]:
             raise MisconfigurationException(
                 f"`{kind.__name__}.{hidden[0]}` would never run, since `{type(instance).__name__}` inherits the "
                 f"default first. List `{kind.__name__}` first among its bases, and do not derive it from Lightning's."

@@ -8,9 +8,10 @@ from collections import Counter
 from reference_trainer._base.errors import MisconfigurationException
 from reference_trainer._base.states import STAGES, TrainerFn
 from reference_trainer._dispatch.misspellings import warn_of_misspelt_hooks
+from reference_trainer._dispatch.records import records_of
 from reference_trainer._dispatch.signatures import takes_dataloader_iter
 from reference_trainer._session import Session
-from spec import Calling, Default, Owner
+from spec import Calling, Owner
 
 
 def check_run(session: Session) -> None:
@@ -34,7 +35,7 @@ def _check_outdated_hooks(session: Session) -> None:
                 if removed.refused_in in STAGES[session.fn]:
                     raise MisconfigurationException(message)
                 warnings.warn(message, stacklevel=1)
-    for hook in registry.hooks:
+    for hook in records_of(registry).deprecated:
         if hook.replaced_by and session.hooks.is_overridden(hook.key) and session.hooks.is_overridden(hook.replaced_by):
             raise MisconfigurationException(
                 f"Both `{hook.name}` and its replacement, `{hook.replaced_by}`, are overridden. Remove `{hook.name}`."
@@ -55,8 +56,8 @@ def _check_state_keys(session: Session) -> None:
 
 def _check_required_hooks(session: Session) -> None:
     name = type(session.module).__name__
-    for hook in session.hooks.registry.hooks:
-        needed = hook.default is Default.REQUIRED and hook.stage == STAGES[session.fn][0]
+    for hook in records_of(session.hooks.registry).required:
+        needed = hook.stage == STAGES[session.fn][0]
         if needed and not session.hooks.is_overridden(hook.key) and hook.key not in session.loaders.given:
             fix = "Define it, or pass loaders or a datamodule." if Owner.DATAMODULE in hook.owners else "Define it."
             raise MisconfigurationException(f"`Trainer.{session.fn}` needs `{hook.name}`, which {name} lacks. {fix}")

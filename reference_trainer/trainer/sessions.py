@@ -19,6 +19,7 @@ from reference_trainer._dispatch import patches
 from reference_trainer._dispatch.closing import ClosingHooks
 from reference_trainer._dispatch.dispatcher import Dispatcher
 from reference_trainer._dispatch.hosts import remember_defaults
+from reference_trainer._dispatch.records import records_of
 from reference_trainer._dispatch.signatures import takes_dataloader_iter
 from reference_trainer._distributed.many_ranks import RankParts
 from reference_trainer._metrics.logger_set import LoggerSet
@@ -137,9 +138,10 @@ def _attach(trainer: Trainer, session: Session) -> None:
     hooks.bind()
     take_shortcuts(session)
     if session.fn is TrainerFn.FITTING:
-        for hook in hooks.registry.hooks:
-            if hook.closes is not None and hooks.is_replaced(hook.key):
+        for hook in records_of(hooks.registry).closing:
+            if hooks.is_replaced(hook.key):
                 _bind_closing_hook(session, hook)
+        hooks.settle("on_train_batch_end")  # A step asks `hooks.replaced` about it before its first call.
 
 
 def _bind_closing_hook(session: Session, hook: Hook) -> None:

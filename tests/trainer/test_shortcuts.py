@@ -34,6 +34,7 @@ STEPS = [hook.name for hook in REGISTRY.hooks if hook.is_step]
 SKIPPABLE = {
     *with_what_they_call("precision.convert_input", "on_before_batch_transfer", "strategy.batch_to_device"),
     *with_what_they_call("strategy.backward", "optimizer_step", "optimizer_zero_grad"),
+    *("on_before_zero_grad", "strategy.post_training_step", "on_train_batch_end"),
     *with_what_they_call(*(f"strategy.{step}" for step in STEPS)),
 } - {*STEPS}
 DATA = torch.utils.data.DataLoader(torch.arange(8.0).reshape(4, 2) / 8)
@@ -129,6 +130,18 @@ def test_what_is_changed_during_a_run_still_takes_effect(optimizer_class, change
         return model.weight.tolist()
 
     assert weights(None) == weights("simple") == weights(SeesEverySpan())
+
+
+def test_a_hook_that_is_added_after_an_epoch_gets_the_loss():
+    losses = []
+
+    class Adding(Model):
+        def on_train_epoch_end(self):
+            self.on_train_batch_end = lambda outputs, batch, batch_idx: losses.append(outputs["loss"])
+
+    trainer(L, limit_val_batches=0, max_epochs=2).fit(Adding(), DATA)
+    assert len(losses) == len(DATA)
+    assert all(loss > 0 and not loss.requires_grad for loss in losses)
 
 
 def test_a_hook_of_autograd_may_log():
