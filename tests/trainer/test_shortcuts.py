@@ -56,12 +56,15 @@ class Model(L.Module):
         return self.optimizer_class(self.parameters(), lr=0.1)
 
 
+OURS = ("reference_trainer.", "spec.profiling.recorder")
+
+
 def calls_a_step(work):
     def count(steps):
         calls, batches = Counter(), make_batches(steps)
 
         def note(frame, event, argument):
-            calls[steps] += event == "call" and frame.f_globals.get("__name__", "").startswith("reference_trainer.")
+            calls[steps] += event == "call" and frame.f_globals.get("__name__", "").startswith(OURS)
 
         sys.setprofile(note)
         try:
@@ -71,13 +74,20 @@ def calls_a_step(work):
         return calls[steps]
 
     count(1)
-    return (count(210) - count(10)) / 200
+    # A list of up to 64 batches would be searched for state, and the summary's calls vary a little.
+    return round((count(270) - count(70)) / 200)
 
 
 @pytest.mark.parametrize(
     ("work", "most"),
-    [(Work("off"), 19), (Work("idle", callbacks=10), 19), (Work("logs", logs=True), 37), (Work("", profiles=True), 32)],
-    ids=["off", "idle callbacks", "three logs", "profiler"],
+    [
+        (Work("off"), 19),
+        (Work("idle", callbacks=10), 19),
+        (Work("logs", logs=True), 37),
+        (Work("", profiles=True), 25),
+        (Work("epochs", epoch_length=2), 90),
+    ],
+    ids=["off", "idle callbacks", "three logs", "profiler", "epochs of two steps"],
 )
 def test_a_step_makes_no_more_python_calls_than_it_did(work, most):
     assert 5 < calls_a_step(work) <= most
