@@ -6,8 +6,9 @@ from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
+from conformance.watching.runtime.torch_private import is_compiling
 from conformance.watching.sensors.gradients import Gradients
-from tests.watch.helpers import assert_finds, batches, calls, loss_of, network, step, watched, with_status
+from tests.watch.helpers import assert_finds, batches, loss_of, network, step, watched, with_status
 
 APPLIED_ONCE = "effects/gradients_applied_once"
 CALLS = {
@@ -182,7 +183,10 @@ def test_each_of_many_scheduler_classes_is_wrapped_once():
     watched(program)
 
 
-def test_the_calls_that_an_export_traces_are_no_forward_passes():
+def test_the_watcher_knows_when_an_export_traces_a_model():
     model = network()
-    watch = watched(torch.export.export, model, (torch.ones(2, 3),), strict=False)
-    assert not [row for row in calls(watch) if row.endswith(".forward")]
+    answers = []
+    model[0].register_forward_pre_hook(lambda *_: answers.append(is_compiling()))
+    model(torch.ones(2, 3))
+    torch.export.export(model, (torch.ones(2, 3),), strict=False)
+    assert answers[:2] == [False, True]
