@@ -45,8 +45,13 @@ class Noisy(Dataset):
         return inputs + 0.1 * self.draw(self, index), target
 
 
-def in_workers(draw, *, workers=2, **options):
-    train(loader=DataLoader(Noisy(draw), 32, shuffle=True, num_workers=workers, **options), epochs=2)
+def in_workers(draw, *, workers=2, start="fork", epochs=2, **options):
+    loader = DataLoader(Noisy(draw), 32, shuffle=True, num_workers=workers, multiprocessing_context=start, **options)
+    train(loader=loader, epochs=epochs)
+
+
+def from_its_generator(dataset, _):
+    return dataset.generator.random()
 
 
 def part(start, end):
@@ -73,7 +78,7 @@ def a_generator_that_each_worker_seeds():
     def seed(_):
         get_worker_info().dataset.generator = np.random.default_rng(torch.initial_seed())
 
-    in_workers(lambda self, _: self.generator.random(), worker_init_fn=seed)
+    in_workers(from_its_generator, worker_init_fn=seed)
 
 
 @programs.sound
@@ -83,12 +88,17 @@ def seeding_by_the_index():
 
 @programs.sound
 def one_worker_that_persists():
-    in_workers(lambda self, _: self.generator.random(), workers=1, persistent_workers=True)
+    in_workers(from_its_generator, workers=1, persistent_workers=True)
 
 
 @programs.fails(DRAWS, "draw the same numbers from the generator `generator`")
 def a_generator_in_the_dataset():
-    in_workers(lambda self, _: self.generator.random())
+    in_workers(from_its_generator)
+
+
+@programs.fails(DRAWS, "draw the same numbers from the generator `generator`")
+def a_generator_that_is_sent_to_spawned_workers():
+    in_workers(from_its_generator, start="spawn", epochs=1)
 
 
 @programs.fails(DRAWS, "the generator `state`")
@@ -109,7 +119,7 @@ def a_generator_in_the_module():
 
 @programs.fails(DRAWS, "as in the last epoch")
 def one_worker_that_starts_from_the_same_copy():
-    in_workers(lambda self, _: self.generator.random(), workers=1)
+    in_workers(from_its_generator, workers=1)
 
 
 @programs.fails(DRAWS, "NumPy's global generator as in the last epoch")
