@@ -157,8 +157,8 @@ class _Controls:
         if call.entry_point == "save_checkpoint":
             return self.save_checkpoint
         refuse_other_settings(call, self._first)
-        self._val_loader = self._loader("val")
         self._call = call
+        self._val_loader = self._loader("val")
         self._val_length = _epoch_length(call, "val")
         settings = call.settings
         if not call.train:
