@@ -327,6 +327,10 @@ class Stray(NamedTuple):
     name: str
     is_in_eval_mode: bool = False
     is_of_batch_norm: bool = False
+    layer: int | None = None
+    """The id of the module that it belongs to."""
+    was_trained: bool = False
+    """Whether it had been changed more often than making and loading a model explains."""
 
 
 @dataclass(frozen=True, slots=True)

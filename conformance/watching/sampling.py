@@ -7,7 +7,7 @@ Other looks thin out too, by constants at the top of their files:
 
 - Gradients are followed by their version counters. Values are read a few times, to rule out changes through `.data`.
 - The whole graph is searched for parameters without an optimizer in the first backward passes, when an epoch begins
-  with other parameters to train, and otherwise seldom.
+  with other parameters to train, after a new optimizer's first step, and otherwise seldom.
 - All parameters are looked at after each of the first 16 updates, then at gaps of an eighth of the run so far, up to
   251 updates. A model of many tensors gets fewer looks.
 - Weights that are updated by hand through `.data` are read after each of about the first 40 backward passes, and then
@@ -27,6 +27,8 @@ FIRST_SEARCHES = 16
 _LATER_SEARCHES = 3
 _LONGEST_GAP = 509
 """Between searches. It is prime, so that they fall on each kind of backward pass in a cycle of them."""
+_MOST_STAGES = 32
+"""So many new optimizers have the graphs searched anew. Some programs make one for each step."""
 
 
 class ReadAllowance:
@@ -58,6 +60,7 @@ class Sampling:
         self.next_search = 1
         """The number, from 1, of the next backward pass whose graph is to be searched."""
         self._searches_left = FIRST_SEARCHES
+        self._stages_left = _MOST_STAGES
         self._on_resuming: list[Callable[[], None]] = []
 
     def when_resuming(self, catch_up: Callable[[], None]) -> None:
@@ -119,6 +122,15 @@ class Sampling:
         self.next_search = 0
         self._searches_left = FIRST_SEARCHES
         self.examine()
+
+    def count_new_optimizer(self) -> None:
+        """Take note of an optimizer's first step. Late in a run, that begins another stage, or another model."""
+        is_past_first_searches = self.next_search > 1
+        if is_past_first_searches and self._stages_left:
+            self._stages_left -= 1
+            self.search_anew()
+        else:
+            self.examine()
 
     def may_copy(self) -> bool:
         """Return whether values may be copied on their device. A CUDA graph would record the copy, and not make it."""

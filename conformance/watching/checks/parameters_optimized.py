@@ -6,9 +6,11 @@ from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Backward, GraphSearch, Stray, Update, When
 from conformance.watching.measures.course import Pulse, Tally
 from conformance.watching.measures.settings import PlainTensors
+from conformance.watching.measures.state import WeightsLoad
 from conformance.watching.words import listed
 
 _IN_A_ROW = 12
+_MOST_MODELS = 64
 
 
 @dataclass
@@ -25,8 +27,8 @@ class ParametersOptimized(Check):
     needs = "a backward pass after an optimizer step"
     fails_when = "Parameters get gradients, are in no optimizer, and never change"
     sound = (
-        "A part in eval mode, batch normalization alone. Parameters that are new in each step are a note, as is a "
-        "module's tensor that is no `nn.Parameter`"
+        "A note for a part in eval mode, a pretrained part, batch normalization alone, parameters that are new in each "
+        "step, and a module's tensor that is no `nn.Parameter`"
     )
     harm = "They keep their first values, and their gradients cost time and memory."
     fix = "Make the optimizer from the finished model, or freeze them with `requires_grad_(False)`."
@@ -44,6 +46,14 @@ class ParametersOptimized(Check):
         """Whether a backward pass has. In first-order meta-learning, all of them end in copies of the model."""
         self._plain: PlainTensors | None = None
         self._backward_passes = 0
+        self._loaded_layers: dict[int, frozenset[int]] = {}
+        """By the id of the module that loaded them."""
+
+    @on(WeightsLoad)
+    def _load(self, event: WeightsLoad) -> None:
+        if not event.is_own_memory:
+            self._loaded_layers[event.module] = self._loaded_layers.get(event.module, frozenset()) | event.layers
+            forget_oldest(self._loaded_layers, _MOST_MODELS)
 
     @on(PlainTensors)
     def _plain_tensors(self, event: PlainTensors) -> None:
@@ -107,6 +117,10 @@ class ParametersOptimized(Check):
             seen = listed(sorted(suspect.stray.name for suspect in group))
             seen += " got gradients in eval mode" if in_eval_mode else " got gradients"
             when = group[0].since.at(self._optimizer_made_at or group[0].since.place)
-            # Fine-tuning often keeps batch normalization as it is by leaving it out of the optimizer.
-            may_be_meant = in_eval_mode or all(suspect.stray.is_of_batch_norm for suspect in group)
+            may_be_meant = in_eval_mode or all(self._may_be_kept(suspect.stray) for suspect in group)
             yield Finding(f"{seen}, and no optimizer has them", when, is_note=may_be_meant)
+
+    def _may_be_kept(self, stray: Stray) -> bool:
+        """Fine-tuning often keeps a pretrained part, or batch normalization, by leaving it out of the optimizer."""
+        was_loaded = any(stray.layer in layers for layers in list(self._loaded_layers.values()))
+        return was_loaded or stray.was_trained or stray.is_of_batch_norm

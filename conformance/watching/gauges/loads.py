@@ -19,6 +19,7 @@ from conformance.watching.gauges.states import (
     describe_optimizer,
     is_own_memory,
     key_of,
+    layers_filled,
     parameters_of,
     shapes_of,
     some_floats,
@@ -188,6 +189,7 @@ class LoadGauge:
             unexpected=shapes_of(given, unexpected_keys),
             lacks_statistics=any(key.replace(".running_var", ".weight") in given for key in missing_keys),
             size=sum(map(size_of, own.values())),
+            layers=layers_filled(module, set(missing_keys)),
         )
         self._context.emit(event)
         loaded = [name for name in own if name in given and len(shape_of(own[name]) or ()) > 1]

@@ -1,5 +1,6 @@
 """Reads state dicts and the checkpoints that hold them, without running any code of theirs."""
 
+from collections.abc import Container
 from itertools import islice
 from typing import Any
 
@@ -69,6 +70,15 @@ def parameters_of(module: nn.Module) -> dict[str, torch.Tensor]:
         for path, inner in modules_of(module)
         for name, tensor in own_parameters(inner)
     }
+
+
+def layers_filled(module: nn.Module, missing_keys: Container[str]) -> frozenset[int]:
+    """Return the ids of the layers that a load has given any parameter of their own."""
+    return frozenset(
+        id(inner)
+        for path, inner in modules_of(module)
+        if any(f"{path}.{name}".removeprefix(".") not in missing_keys for name, _ in own_parameters(inner))
+    )
 
 
 def shapes_of(tensors: dict[str, torch.Tensor], names: list[str]) -> dict[str, Shape]:

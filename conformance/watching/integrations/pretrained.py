@@ -4,7 +4,7 @@ from types import ModuleType
 from typing import Any
 
 from conformance.watching.gauges.ledger import size_of
-from conformance.watching.gauges.states import parameters_of, shapes_of
+from conformance.watching.gauges.states import layers_filled, parameters_of, shapes_of
 from conformance.watching.integration import Integration
 from conformance.watching.measures.state import WeightsLoad
 from conformance.watching.runtime.guard import Arguments
@@ -45,6 +45,7 @@ class Pretrained(Integration):
             unexpected=unexpected,
             size=sum(map(size_of, own.values())),
             when=self.context.position.when(here()),
+            layers=layers_filled(args[0], missing_keys),
         )
         if event.given:
             self.context.emit(event)

@@ -53,6 +53,8 @@ class WeightsLoad(Event):
     is_users_start: bool = False
     """Whether the user's own code loads before any update, so from elsewhere than this run."""
     when: When = START
+    layers: frozenset[int] = frozenset()
+    """The ids of the layers that have got weights."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -166,7 +166,7 @@ class OptimizerSensor:
 
     def _prepare_first_step(self, tracked: Tracked) -> None:
         context = self._context
-        context.sampling.examine()
+        context.sampling.count_new_optimizer()
         context.position.ask_process_group()
         self._updaters.settle()
         holder = tracked.holder()

@@ -25,6 +25,8 @@ from conformance.watching.sensors.updaters import Updaters
 
 _COMPARED_AT = (2, FIRST_SEARCHES)
 """The sightings at which a stray's values are compared with its first ones."""
+_MOST_CHANGES_IN_SET_UP = 12
+"""Each of a model's nested parts may initialise a parameter again."""
 
 
 @dataclass
@@ -100,7 +102,14 @@ class Strays:
             stray = Stray(next(self._numbers), f"a parameter of shape {tuple(shape_of(tensor) or ())}")
         else:
             is_of_batch_norm = attributes_of(named.module).get("track_running_stats") is True
-            stray = Stray(next(self._numbers), named.name, not is_training(named.module), is_of_batch_norm)
+            stray = Stray(
+                next(self._numbers),
+                named.name,
+                is_in_eval_mode=not is_training(named.module),
+                is_of_batch_norm=is_of_batch_norm,
+                layer=id(named.module),
+                was_trained=version_of(tensor) > _MOST_CHANGES_IN_SET_UP,
+            )
         is_in_its_slot = named is not None and named.stand_in is None and named.slot.tensor() is tensor
         slot = named.slot if named is not None and is_in_its_slot else None
         seen = _Seen(stray, slot, None, version_of(tensor), copy_some_values(tensor), ReadAllowance(len(_COMPARED_AT)))

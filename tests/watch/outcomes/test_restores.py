@@ -1,6 +1,7 @@
 """Files whose state does not all arrive."""
 
 import copy
+import gc
 import io
 import itertools
 
@@ -170,6 +171,39 @@ def goes_on_at_a_lower_rate():
     with_rates(lambda step: 0.001 * 0.93**step)
 
 
+@programs.notes("effects/parameters_optimized", "no optimizer has them")
+def optimizes_only_the_new_head_of_a_pretrained_model():
+    model = classifier()
+    model.load_state_dict(through_a_file(train(epochs=1).state_dict()))
+    model[2] = nn.Linear(24, 4)
+    train(model, adam(model[2]))
+
+
+@programs.notes("effects/parameters_optimized", "no optimizer has them")
+def optimizes_only_the_new_head_of_a_model_that_it_has_trained():
+    model = train()
+    model[2] = nn.Linear(24, 4)
+    gc.collect()  # The first optimizer is gone.
+    train(model, adam(model[2]))
+
+
+@programs.fails("effects/parameters_optimized", "no optimizer has them")
+def gives_a_pretrained_model_its_new_head_after_the_optimizer():
+    model = classifier()
+    model.load_state_dict(through_a_file(train(epochs=1).state_dict()))
+    optimizer = adam(model)
+    model[2] = nn.Linear(24, 4)
+    train(model, optimizer)
+
+
+@programs.fails("effects/parameters_optimized", "no optimizer has them")
+def optimizes_only_the_layers_that_a_partial_load_has_filled():
+    model = classifier()
+    state = through_a_file(train(epochs=1).state_dict())
+    model.load_state_dict({name: state[name] for name in ("0.weight", "0.bias")}, strict=False)
+    train(model, adam(model[0]))
+
+
 @pytest.mark.parametrize("name", programs)
 def test_program(name):
     programs.judge(name)
@@ -191,3 +225,21 @@ def test_from_pretrained_has_to_take_something(tmp_path, prefix, expected):
 
     found, said = findings(program)
     assert found == expected, said
+
+
+@pytest.mark.parametrize(("optimized", "status"), [("classifier", "note"), ("bert", "fail")])
+def test_only_what_from_pretrained_has_filled_may_be_left_out_of_the_optimizer(tmp_path, optimized, status):
+    transformers = pytest.importorskip("transformers")
+    sizes = {"vocab_size": 8, "hidden_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.BertModel(transformers.BertConfig(**sizes, intermediate_size=4)).save_pretrained(tmp_path)
+
+    def program():
+        model = transformers.BertForSequenceClassification.from_pretrained(tmp_path).train()
+        optimizer = adam(getattr(model, optimized))
+        for _ in range(4):
+            optimizer.zero_grad()
+            model(torch.randint(1, 8, (2, 4)), labels=torch.tensor([0, 1])).loss.backward()
+            optimizer.step()
+
+    found, said = findings(program)
+    assert found == {"effects/parameters_optimized": status}, said
