@@ -10,6 +10,7 @@ from typing import Any
 from zlib import crc32
 
 import numpy as np
+import numpy.random  # Now, since an import in the middle of the run could find a `secrets.py` of the program's.
 import torch
 
 from conformance.watching.runtime.static import attributes_of, bases_of, body_of, is_a, is_one_of, module_of, parts_of
@@ -45,7 +46,7 @@ def global_states() -> dict[str, int]:
 
 
 def _global_generators() -> dict[str, Any]:
-    methods: list[Any] = [random.random, np.random.rand, torch.default_generator.seed]
+    methods: list[Any] = [random.random, numpy.random.rand, torch.default_generator.seed]
     return {name: method.__self__ for name, method in zip(_GLOBAL, methods, strict=True)}
 
 

@@ -188,7 +188,7 @@ class _Reader:
         name = instruction.opname
         argument = instruction.argval
         stack = self._stack
-        if name in ("LOAD_CONST", "LOAD_SMALL_INT"):
+        if _loads_a_constant(instruction):
             stack.append(argument)
         elif name.startswith("LOAD_FAST"):
             stack += [self._variables[variable] for variable in (argument if type(argument) is tuple else [argument])]
@@ -224,6 +224,12 @@ class _Reader:
         if any(function is known for known in _PURE_FUNCTIONS):
             return lambda *numbers: function(*map(_plain, numbers))
         raise _Unreadable
+
+
+def _loads_a_constant(instruction: dis.Instruction) -> bool:
+    if instruction.opname == "LOAD_COMMON_CONSTANT":
+        return instruction.argrepr == repr(instruction.argval)  # Python 3.14 gives its index, and not its value.
+    return instruction.opname in ("LOAD_CONST", "LOAD_SMALL_INT")
 
 
 def _plain(value: Any) -> Any:
