@@ -173,6 +173,9 @@ def test_every_name_takes_the_calls_that_it_took(release):
         except (ImportError, AttributeError) as error:
             problems[dotted] = repr(error)
             continue
+        is_an_enum = [name for name, *_ in parameters or ()][:2] == ["value", "names"]
+        if is_an_enum and sys.version_info >= (3, 12):  # Its signature is Python's own, as that of 3.11.
+            continue
         if parameters is not None and (found := surface.breaks(parameters, current or [])):
             problems[dotted] = found
     assert problems == {}
