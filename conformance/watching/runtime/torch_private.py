@@ -47,8 +47,10 @@ without_dispatch_modes: Callable[[], Any] = attrgetter("_C._DisableTorchDispatch
 norms_of_all: Callable[..., list[torch.Tensor]] = attrgetter("_foreach_norm")(torch)
 is_tracing: Callable[[], bool] = attrgetter("_C._is_tracing")(torch)
 """Whether `torch.jit.trace` is running, which records even a look at a shape."""
-is_compiling: Callable[[], Any] = partial(vars(torch.compiler).get, "_is_compiling_flag")
-"""As `torch.compiler.is_compiling` outside Dynamo and TorchScript, without its two calls of Python at every step."""
+is_compiling: Callable[[], Any] = torch.compiler.is_compiling
+if "_is_compiling_flag" in vars(torch.compiler):
+    # Outside Dynamo and TorchScript this gives the same answer, without two calls of Python at every step.
+    is_compiling = partial(vars(torch.compiler).get, "_is_compiling_flag")
 _has_forward_gradients: Callable[[], bool] = attrgetter("_C._is_fwd_grad_enabled")(torch)
 _graph_task: Callable[[], int] = attrgetter("_C._current_graph_task_id")(torch)
 
