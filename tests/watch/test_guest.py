@@ -21,6 +21,11 @@ def start(*words, seed):
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
+def comparable(errors):
+    """At exit, Triton counts the objects that it has leaked, and names a few of them by chance."""
+    return re.sub(r"(?m)^ - leaked (function|type|instance) .*$", " - leaked", errors)
+
+
 @pytest.mark.parametrize("seed", range(1, 1 + int(os.environ.get("WATCH_SEEDS", 2))))
 def test_output_weights_status_and_live_objects_are_the_same(seed):
     alone = start(seed=seed)
@@ -32,7 +37,7 @@ def test_output_weights_status_and_live_objects_are_the_same(seed):
     programs = output.split("PROGRAM ")[1:]
     assert len(programs) == habits.PROGRAMS_IN_A_PROCESS, errors
     assert watched_output[: len(output)].split("PROGRAM ")[1:] == programs
-    assert re.sub(r"\nhook-conformance: FAIL .*\n", "", watched_errors) == errors
+    assert comparable(re.sub(r"\nhook-conformance: FAIL .*\n", "", watched_errors)) == comparable(errors)
     report = read_report(Path("report.json"))
     assert watched.returncode == (alone.returncode or report.exit_status(strict=False))
     assert with_status(report, "error") == {}
