@@ -10,6 +10,8 @@ from spec.profiling.layers import Layer, is_module_call, layer_of
 from spec.profiling.places import is_machinery, is_users, is_watchers
 
 _FETCH = "_BaseDataLoaderIter.__next__"
+_IMPORTER = "<frozen importlib"
+_GENERATED = "<string>"
 
 
 class StackEntry(NamedTuple):
@@ -52,7 +54,9 @@ class Stack(NamedTuple):
     @property
     def is_in_watcher(self) -> bool:
         """Whether the watcher's or the profiler's own code is running, or what it calls of torch's and Python's."""
-        files = takewhile(is_machinery, (call.code.co_filename for call in self.calls))
+        # The watcher waits for the program's imports, and has a frame around some. It makes none of its own in a run.
+        files = takewhile(lambda file: not file.startswith(_IMPORTER), (call.code.co_filename for call in self.calls))
+        files = takewhile(is_machinery, files)
         return self.layer is None and any(map(is_watchers, files))
 
     def telling_calls(self) -> list[StackEntry]:
@@ -63,7 +67,9 @@ class Stack(NamedTuple):
 
 
 def _users(calls: list[StackEntry]) -> list[StackEntry]:
-    return [call for call in calls if is_users(call.code.co_filename) and call.is_named]
+    """Return the user's calls. Generated code, such as a dataclass's, counts only in a program that has no file."""
+    own = [call for call in calls if is_users(call.code.co_filename) and call.is_named]
+    return [call for call in own if call.code.co_filename != _GENERATED] or own
 
 
 def _libraries(calls: list[StackEntry]) -> list[StackEntry]:

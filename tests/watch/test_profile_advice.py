@@ -365,3 +365,51 @@ def test_a_trainer_that_generates_its_inputs_does_not_transfer_them():
     assert profile.split()["generation"] > rows["[Generation]GPT2LMHeadModel.generate"].self_time > 0
     assert profile.split()["other"] >= rows["[Module]Generating._prepare_inputs"].self_time > 0
     assert not any(profile.split("evaluation").values())
+
+
+def test_set_up_after_a_first_look_at_the_data_is_no_part_of_the_loop():
+    def build():
+        time.sleep(0.6)
+        return network()
+
+    def program():
+        loader = batches(24)
+        next(iter(loader))
+        model = build()
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for batch in loader:
+            pause()
+            step(model, optimizer, batch)
+
+    watch = watched(program)
+    functions = {spot.function for spot in watch.profile.spots}
+    assert "pause" in functions
+    assert "build" not in functions
+    assert calls(watch)["[Torch].backward"] == 12
+
+
+def test_set_up_between_two_trainings_counts():
+    def build():
+        time.sleep(0.3)
+        return network()
+
+    def program():
+        for _ in range(3):
+            model = build()
+            step(model, torch.optim.SGD(model.parameters(), 0.01), (INPUTS, TARGETS))
+
+    assert "in build" in advice(watched(program).profile)
+
+
+def test_generated_code_is_named_by_the_line_that_calls_it():
+    namespace = {"sleep": time.sleep}
+    exec("def generated():\n    sleep(0.05)", namespace)
+
+    def program(model, optimizer):
+        for batch in batches(24):
+            namespace["generated"]()
+            step(model, optimizer, batch)
+
+    said = advice(profile_of(program))
+    assert f"test_profile_advice.py:{program.__code__.co_firstlineno + 2} in program" in said
+    assert "<string>" not in said

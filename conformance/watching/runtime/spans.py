@@ -8,7 +8,7 @@ import torch
 from conformance.watching.runtime.torch_private import is_capturing
 from spec.profiling.profile import Profile
 from spec.profiling.recorder import Recorder
-from spec.profiling.rows import Row, as_shown
+from spec.profiling.rows import EVALUATION_SPAN, Row, as_shown
 from spec.profiling.stacks import own_calls
 
 LOOP_ROW = "[Program].loop"
@@ -150,6 +150,11 @@ class Spans:
         self.recorder.stop(row)
         if not self._calls:
             self.recorder.leave_cuda()
+
+    def leave_out_set_up(self) -> None:
+        """Leave the time from the latest call that was seen to the next one out of a plain loop's profile."""
+        if not self.is_busy and self.innermost() in (LOOP_ROW, EVALUATION_SPAN):
+            self._end_loop()
 
     def _end_loop(self) -> None:
         """Close a plain loop's span. It has no end to observe, so it ends with the last call that was seen."""

@@ -107,6 +107,8 @@ class OptimizerSensor:
             self.first_made = self.first_made or tracked.updater
             if self._context.guard.is_watched_thread():
                 self._context.sampling.examine()
+                if not self._context.position.backward_passes:  # A look at a batch or a model may have come first.
+                    self._context.spans.leave_out_set_up()
 
     # Torch's optimizers, through its hooks.
 
