@@ -17,6 +17,8 @@ EXCHANGE_ROW = "[Shards].exchange_gradients"
 """These three are the phase "sharding", which only the profile of a sharded run has."""
 SAMPLED = " (sampled)"
 """How the name of a row ends that is estimated from samples."""
+WATCHER_ROW = f"the watcher{SAMPLED}"
+"""Its phase, "watcher", exists only in the profile of a watched plain loop."""
 
 _PHASES = [phase.value for phase in Phase]
 _STANDARD = {hook.name: hook.phase.value for hook in REGISTRY.hooks if hook.phase} | {"wait_for_transfer": "transfer"}
@@ -112,6 +114,8 @@ def _is_evaluation(name: str) -> bool:
 
 def own_phase(name: str, added: Mapping[str, str]) -> str | None:
     """Return a span's phase, or `None` for one that belongs to the phase around it."""
+    if name == WATCHER_ROW:
+        return "watcher"
     parts = _owner_and_method(name)
     if parts is None:
         return added.get(f"span {name}")

@@ -12,7 +12,7 @@ from spec.profiling.batch_functions import BatchFunctions
 from spec.profiling.garbage import Collections, garbage_path
 from spec.profiling.growth import History
 from spec.profiling.node import SoFar
-from spec.profiling.phases import SAMPLED, is_program, own_phase
+from spec.profiling.phases import SAMPLED, WATCHER_ROW, is_program, own_phase
 from spec.profiling.places import frame_of, stack_of
 from spec.profiling.record import Stall
 from spec.profiling.rows import EVALUATION_SPAN, RowPath
@@ -154,7 +154,9 @@ class Sampler:
         if stack.layer is not None:
             return Part(f"modules{SAMPLED}", "forward") if own_phase(row, phases) == "transfer" else None
         if is_program(row) and stack.is_in_watcher:
-            return Part(f"the watcher{SAMPLED}", "trainer")
+            return Part(WATCHER_ROW)
+        if is_program(row) and (phase := stack.entered_phase):
+            return Part(f"torch's code around {phase}{SAMPLED}", phase)
         if is_program(row) and (function := self.batch_functions.running(stack.calls)):
             return Part(f"{function}{SAMPLED}", "fetch")
         return None

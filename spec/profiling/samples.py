@@ -33,7 +33,8 @@ class Part(NamedTuple):
     """Work within a span that belongs to another phase. Only the samples tell of it, and they give it a row."""
 
     row: str
-    phase: str
+    phase: str = ""
+    """Unless the row's name tells it."""
 
 
 class Sight(NamedTuple):
@@ -115,7 +116,8 @@ class Samples:
             _add(weights, sight, weight)
         weights = _in_self_times(_without_rare_parts(weights), rows)
         spots = _spots(weights, rename)
-        phases = {f"span {sight.part.row}": sight.part.phase for sight in weights if sight.part}
+        parts = [sight.part for sight in weights if sight.part]
+        phases = {f"span {part.row}": part.phase for part in parts if part.phase}
         return Shares(list(_with_parts(rows, weights)), phases, spots[:_MOST_SPOTS], _busiest_lines(spots))
 
 

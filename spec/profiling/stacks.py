@@ -10,6 +10,7 @@ from spec.profiling.layers import Layer, is_module_call, layer_of
 from spec.profiling.places import is_machinery, is_users, is_watchers
 
 _FETCH = "_BaseDataLoaderIter.__next__"
+_ENTRIES = {"Tensor.backward": "backward", "Optimizer.profile_hook_step.<locals>.wrapper": "optimizer"}
 _IMPORTER = "<frozen importlib"
 _GENERATED = "<string>"
 
@@ -58,6 +59,12 @@ class Stack(NamedTuple):
         files = takewhile(lambda file: not file.startswith(_IMPORTER), (call.code.co_filename for call in self.calls))
         files = takewhile(is_machinery, files)
         return self.layer is None and any(map(is_watchers, files))
+
+    @property
+    def entered_phase(self) -> str | None:
+        """The phase that the user's line has called into, if torch's own Python around that work is running."""
+        inside = takewhile(lambda call: is_machinery(call.code.co_filename), self.calls)
+        return next(filter(None, (_ENTRIES.get(call.code.co_qualname) for call in inside)), None)
 
     def telling_calls(self) -> list[StackEntry]:
         """Return the calls that say most of where the time goes: the user's, or those of a library that runs alone."""

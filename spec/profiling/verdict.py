@@ -1,7 +1,7 @@
 """What a profile comes to, and what to do about it, in plain words."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from spec.profiling.hot_spots import HotSpot, busiest_function, hot_spots
@@ -62,7 +62,7 @@ class Verdict(NamedTuple):
 
 def verdict(profile: ProfileRecord) -> Verdict:
     split = profile.split()
-    phase = max(split, key=split.__getitem__)
+    phase = _longest(split)
     if not split[phase]:
         return Verdict("no time was measured.", "Profile a longer run.")
     row = _rows_of(profile, phase)[0]
@@ -76,6 +76,11 @@ def verdict(profile: ProfileRecord) -> Verdict:
     spots = hot_spots(profile, phase)
     advice = _on_growth(profile) or _on_warm_up(profile, row) or _advice(profile, phase, row, spots)
     return Verdict(f"{finding}.", advice, spots)
+
+
+def _longest(seconds: Mapping[str, float]) -> str:
+    """Return the phase that takes longest, of those that the user can do something about."""
+    return max((phase for phase in seconds if phase != "watcher"), key=seconds.__getitem__)
 
 
 def _rows_of(profile: ProfileRecord, phase: str) -> list[Row]:
@@ -106,7 +111,7 @@ def _on_warm_up(profile: ProfileRecord, row: Row) -> str | None:
     for other in profile.tree():
         if other.calls != 1 or len(other.path) == 1:  # What ran only once would not grow with the run either.
             later[profile.phase_at(other.path)] += other.self_time - other.warm_up
-    phase = max(later, key=later.__getitem__)
+    phase = _longest(later)
     if later[phase] <= 0:
         return "Most of that is its first call. A longer run will show what else matters."
     largest = max(_rows_of(profile, phase), key=lambda other: other.self_time - other.warm_up)

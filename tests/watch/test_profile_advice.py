@@ -12,6 +12,8 @@ import torch
 import transformers
 from torch import nn
 
+from conformance.watching.sensors.backward import BackwardSensor
+from spec.profiling import places, stacks
 from tests.watch.helpers import batches, calls, network, samples, step, watched
 
 INPUTS, TARGETS = samples().tensors
@@ -30,7 +32,8 @@ def advice(profile):
 
 
 def sampled_rows(profile):
-    return [row.name for row in profile.rows() if row.name.endswith("(sampled)") and "watcher" not in row.name]
+    names = [row.name for row in profile.rows() if row.name.endswith("(sampled)")]
+    return [name for name in names if not name.startswith(("the watcher", "torch's code"))]
 
 
 def pause():
@@ -413,3 +416,30 @@ def test_generated_code_is_named_by_the_line_that_calls_it():
     said = advice(profile_of(program))
     assert f"test_profile_advice.py:{program.__code__.co_firstlineno + 2} in program" in said
     assert "<string>" not in said
+
+
+def test_the_watchers_own_time_has_a_phase_and_gets_no_advice(monkeypatch):
+    examine = BackwardSensor._examine_before
+    monkeypatch.setattr(BackwardSensor, "_examine_before", lambda *args: (time.sleep(0.1), examine(*args))[1])
+    monkeypatch.setattr(stacks, "is_machinery", lambda file: file == __file__ or places.is_machinery(file))
+
+    def program(model, optimizer):
+        for batch in batches(24):
+            step(model, optimizer, batch)
+
+    profile = profile_of(program)
+    assert profile.split()["watcher"] > 0.6
+    assert profile.split()["trainer"] == 0
+    assert "watcher" not in advice(profile).replace(__file__, "").replace("watchers_own", "")
+
+
+def test_torchs_own_code_around_a_backward_pass_is_not_the_users(monkeypatch):
+    make = torch.autograd._make_grads
+    monkeypatch.setattr(torch.autograd, "_make_grads", lambda *args, **more: (pause(), make(*args, **more))[1])
+    monkeypatch.setattr(stacks, "is_machinery", lambda file: file == __file__ or places.is_machinery(file))
+
+    def program(model, optimizer):
+        for batch in batches(24):
+            step(model, optimizer, batch)
+
+    assert "goes to the backward pass" in advice(profile_of(program))
