@@ -216,6 +216,9 @@ class Mode:
     matters: bool = True
     """Whether any layer depends on the mode."""
     eval_called_at: str = ""
+    modules_in_eval: Mapping[int, frozenset[int]] = field(default_factory=dict)
+    """For an updater's number, the ids of the modules of its part in `in_eval`."""
+    modules_in_training: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True, slots=True)

@@ -43,6 +43,24 @@ def test_a_forgotten_train_is_found_without_a_plain_call_of_the_model(call, eval
     assert_finds(watched(program), *["effects/training_mode"] * forgets)
 
 
+@pytest.mark.parametrize("trains_by_parts", [False, True])
+@pytest.mark.parametrize("forgets", [False, True])
+def test_a_model_may_be_called_whole_for_one_purpose_and_by_its_parts_for_the_other(trains_by_parts, forgets):
+    def program():
+        model = nn.Sequential(network(), nn.Sequential(nn.Dropout(0.1), nn.Linear(1, 1)))
+        optimizer = SGD(model.parameters(), 0.01)
+        train, predict = (model.forward, model) if trains_by_parts else (model, model.forward)
+        for _ in range(3):
+            if not forgets:
+                model.train()
+            for batch in batches():
+                step(train, optimizer, batch)
+            model.eval()
+            predict(torch.ones(2, 3))  # With gradients, which nothing uses.
+
+    assert_finds(watched(program), *["effects/training_mode"] * forgets)
+
+
 def test_a_head_may_be_trained_on_a_backbone_that_is_called_in_eval_mode():
     def program():
         model = nn.ModuleList([network().requires_grad_(False), nn.Linear(1, 1)]).eval()

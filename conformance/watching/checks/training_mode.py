@@ -2,7 +2,7 @@
 
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, on
-from conformance.watching.events import Aspect, Forward, Update
+from conformance.watching.events import Aspect, Forward, Mode, Update
 from conformance.watching.measures.settings import ModeUndone
 
 
@@ -26,6 +26,8 @@ class TrainingMode(Check):
         """For each updater and model: the first forward pass in eval mode since its update."""
         self._passes: dict[int, dict[frozenset[int], int]] = {}
         """For each model and the updaters whose parts were in eval mode: the turn of the latest such pass."""
+        self._in_training: dict[int, tuple[int, frozenset[int]]] = {}
+        """For each model: the turn of its latest pass with modules in training mode, and those modules."""
         self._updated: dict[int, int] = {}
         """For each updater, the turn of its latest update."""
 
@@ -37,6 +39,9 @@ class TrainingMode(Check):
         self._turn += 1
         passes = self._passes.setdefault(mode.model, {})
         passes[frozenset(mode.in_eval)] = self._turn
+        if mode.modules_in_training:
+            self._in_training[mode.model] = self._turn, mode.modules_in_training
+            forget_oldest(self._in_training)
         for updater in mode.in_eval:
             suspects = self._suspects.setdefault(updater, {})
             suspects.setdefault(mode.model, event)
@@ -69,8 +74,19 @@ class TrainingMode(Check):
             passes = self._passes.get(model, {}).items()
             has_trained = any(turn > previous_update and updater not in in_eval for in_eval, turn in passes)
             part = forward.mode.in_eval[updater]
-            if not has_trained and part not in event.unfed_parts:
+            if has_trained or part in event.unfed_parts:
+                continue
+            if not self._has_trained_elsewhere(forward.mode, updater, since=previous_update):
                 self._report_part(part, forward, event)
+
+    def _has_trained_elsewhere(self, mode: Mode, updater: int, *, since: int) -> bool:
+        """Return whether the part also ran in training mode, in a call of a module around it or inside it.
+
+        A method such as `model.predict(x)` shows only the calls of the model's parts, and `model(x)` only the whole.
+        """
+        modules = mode.modules_in_eval.get(updater, frozenset())
+        others = (latest for model, latest in self._in_training.items() if model != mode.model)
+        return any(turn > since and not modules.isdisjoint(in_training) for turn, in_training in others)
 
     def _report_part(self, part: str, forward: Forward, update: Update) -> None:
         mode = forward.mode

@@ -383,10 +383,11 @@ class ModuleSensor:
 
         modes = read_modes(model)
         in_eval: dict[int, str] = {}
+        modules_in_eval: dict[int, frozenset[int]] = {}
         parts = []
         called_at = ""
         for label, module in modes.in_eval:
-            inside = {id(inner) for _, inner in modules_of(module)}
+            inside = frozenset(id(inner) for _, inner in modules_of(module))
             own = [named for named in learning if id(named.module) in inside]
             if label in self._eval_parts.unfed or not (owners := updaters_of(own)):
                 continue
@@ -394,11 +395,21 @@ class ModuleSensor:
                 continue
             for tracked in owners:
                 in_eval.setdefault(tracked.number, label)
+                modules_in_eval.setdefault(tracked.number, inside)
             tensors = [tensor for named in own for tensor in (named.parameter, named.stand_in) if tensor is not None]
             parts.append(EvalPart(label, frozenset(map(id, tensors)), tuple(named.slot for named in own)))
             switched, place = self._eval_called_at.get(id(module), (type(None), ""))
             called_at = called_at or (place if switched() is module else "")
-        mode = Mode(id(model), in_eval, modes.in_training, modes.has_layer_in_training, modes.matters, called_at)
+        mode = Mode(
+            id(model),
+            in_eval,
+            modes.in_training,
+            modes.has_layer_in_training,
+            modes.matters,
+            called_at,
+            modules_in_eval,
+            frozenset(id(module) for _, module in modules_of(model) if is_training(module)),
+        )
         members = frozenset(id(module) for _, module in modules_of(model))
         return _Scan(ref(model), self._scan_key(model), mode, members, updaters_of(learning), parts)
 
