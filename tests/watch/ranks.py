@@ -85,12 +85,61 @@ def accelerate_fetches_for_all_on_the_first_rank(model, rank):
     train(model, loader=accelerate.Accelerator(cpu=True).prepare(loader))
 
 
+def train_beside_a_frozen_projection(model, seed):
+    torch.manual_seed(seed)
+    projection = nn.Linear(3, 3).requires_grad_(False)
+    optimizer = SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        train(lambda x: model(projection(x)), optimizer)
+
+
+@finds("a note of effects/replicas_equal")
+def each_rank_has_a_frozen_part_of_its_own(model, rank):
+    train_beside_a_frozen_projection(model, rank)
+
+
+@finds()
+def all_ranks_have_one_frozen_part(model, rank):
+    train_beside_a_frozen_projection(model, 0)
+
+
+def train_with_batch_statistics(*, shares, broadcasts=False):
+    wrapper = DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(3), nn.Linear(3, 1)), broadcast_buffers=shares)
+    optimizer = SGD(wrapper.parameters(), 0.1)
+    for _ in range(2):
+        train(wrapper.train(), optimizer)
+        for buffer in wrapper.buffers() if broadcasts else ():
+            torch.distributed.broadcast(buffer, 0)
+        with torch.no_grad():
+            for x, _ in data.DataLoader(samples(seed=1), 8):
+                wrapper.eval().module(x)
+
+
+@finds("a note of effects/replicas_equal")
+def each_rank_evaluates_with_its_own_statistics(model, rank):
+    train_with_batch_statistics(shares=False)
+
+
+@finds()
+def statistics_are_broadcast_by_hand(model, rank):
+    train_with_batch_statistics(shares=False, broadcasts=True)
+
+
+@finds()
+def the_wrapper_shares_the_statistics(model, rank):
+    train_with_batch_statistics(shares=True)
+
+
+def is_about_ranks(result):
+    return "the same inputs" in result.message or (result.has_note and result.id == "effects/replicas_equal")
+
+
 if __name__ == "__main__":
     torch.distributed.init_process_group("gloo")
     rank, failed = torch.distributed.get_rank(), {}
     for name, (program, _) in PROGRAMS.items():
         report = watched(program, DistributedDataParallel(network()), rank).report
-        notes = [f"a note of {result.id}" for result in report.results if "the same inputs" in result.message]
+        notes = [f"a note of {result.id}" for result in report.results if is_about_ranks(result)]
         failed[name] = [*with_status(report, "fail"), *notes]
     if not rank:
         print(json.dumps(failed))

@@ -3,11 +3,13 @@ from math import log
 from statistics import fmean
 
 from conformance.watching.check import Check, Finding, on
+from conformance.watching.checks._collapse import Collapse
 from conformance.watching.checks._course import Course
 from conformance.watching.checks._graph import classes_of, whole_loss
 from conformance.watching.events import PassEnd
 from conformance.watching.measures.course import Pulse
 from conformance.watching.measures.graph import LossGraph, Operation
+from conformance.watching.measures.layers import Varieties
 from conformance.watching.measures.numbers import LossNotFinite
 from conformance.watching.measures.state import FirstStep
 from conformance.watching.words import counted
@@ -29,8 +31,8 @@ class LossFalls(Check):
     needs = "a few steps of one optimizer"
     fails_when = "The loss grows a millionfold, and stays there"
     sound = (
-        "Adversarial and reinforcement losses. A lesser rise is a note, as are gradients that die, and a classifier "
-        "that stays at chance"
+        "Adversarial and reinforcement losses. A lesser rise is a note, as are gradients that die, a classifier "
+        "that stays at chance, and a model or an activation that gives one result for all samples"
     )
     harm = "The model has learned nothing, or has lost what it had."
     fix = "Lower the rate, clip the gradients, or scale the data."
@@ -46,6 +48,11 @@ class LossFalls(Check):
         """Of the passes that have trained. `None` stands for a stream."""
         self._has_had_gradients = False
         self._zero_since: Pulse | None = None
+        self._collapse = Collapse()
+
+    @on(Varieties)
+    def _varieties(self, event: Varieties) -> None:
+        self._collapse.note_look(event)
 
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
@@ -83,6 +90,8 @@ class LossFalls(Check):
         if self.observed and self._is_finite and self._optimizers <= 1:
             found = self._rise() or self._standstill() or self._relapse() or self._chance()
             yield from filter(None, [found])
+        if self._is_finite:
+            yield from filter(None, [self._collapse.finding()])
 
     def _rise(self) -> Finding | None:
         points = list(self._course.points)

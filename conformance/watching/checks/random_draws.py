@@ -3,7 +3,7 @@ from dataclasses import dataclass, field
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Pass, PassEnd
-from conformance.watching.measures.samples import Draws, OwnDraws, WorkerDraws
+from conformance.watching.measures.samples import Draws, OwnDraws, SeededEachStep, WorkerDraws
 
 
 @dataclass
@@ -16,10 +16,14 @@ class RandomDraws(Check):
     id = "samples/random_draws"
     holds = "Each worker, in each epoch, draws random numbers of its own."
     needs = "a training dataset that draws random numbers in a loader's workers"
-    fails_when = "Workers draw from copies of one generator, or a global one is seeded alike in each epoch"
+    fails_when = (
+        "Workers draw from copies of one generator, or a global one is seeded alike in each epoch; dropout has the "
+        "same seed in every step"
+    )
     sound = (
-        "Seeding by the sample's index, one shuffle that a stream's workers share, evaluation. A training process "
-        "that draws the same numbers in each epoch is a note"
+        "Seeding by the sample's index or by the step, one shuffle that a stream's workers share, evaluation. A "
+        "training process that draws the same numbers in each epoch, or other noise than dropout's in each step, is a "
+        "note"
     )
     harm = "The same augmentations or samples come again and again, so the model sees far less variety than was meant."
     fix = "Use torch's global generator, or seed yours in `worker_init_fn` from `torch.initial_seed()`."
@@ -28,9 +32,21 @@ class RandomDraws(Check):
         self._open: dict[Pass, _Epoch] = {}
         self._previous: dict[int, _Epoch] = {}
         """By source."""
+        self._is_seeded_each_step = False
         self._own: dict[Pass, dict[str, int]] = {}
         self._own_before: dict[int, tuple[PassEnd, dict[str, int]]] = {}
         """By source."""
+
+    @on(SeededEachStep)
+    def _seeded(self, event: SeededEachStep) -> None:
+        self.observed = True
+        self._is_seeded_each_step = True
+        seen = f"{event.generator} got the seed {event.seed} in each of {event.steps} steps in a row, so"
+        fix = "Seed once, or with the step in the seed. Give what is to stay fixed a `torch.Generator` of its own."
+        if event.model_with_dropout:
+            self.report(f"{seen} {event.model_with_dropout} drops the same values every time", event.when, fix=fix)
+        else:
+            self.report(f"{seen} each step draws the same numbers", event.when, is_note=True, fix=fix)
 
     @on(OwnDraws)
     def _own_draws(self, event: OwnDraws) -> None:
@@ -40,7 +56,7 @@ class RandomDraws(Check):
     @on(PassEnd)
     def _judge_own_draws(self, event: PassEnd) -> None:
         states = self._own.pop(event.loader, None)
-        if states is None:
+        if states is None or self._is_seeded_each_step:
             return
         earlier, earlier_states = self._own_before.get(event.loader.source, (event, {}))
         self._own_before[event.loader.source] = event, states

@@ -1,34 +1,70 @@
 from collections.abc import Mapping
+from dataclasses import dataclass, field
+from math import dist, hypot
 
 from conformance.watching.check import RankCheck, on
 from conformance.watching.checks._replicas import are_replicas, differing, started_equal
 from conformance.watching.events import Aspect, Replica
+from conformance.watching.measures.state import Fixture, RankFixtures
+from conformance.watching.words import listed
 
 _MOST_NAMED = 3
+_APART = 1e-3
+"""Of their size. Devices may round a computed table differently."""
 
 
-class ReplicasEqual(RankCheck[list[Replica]]):
+@dataclass
+class _Share:
+    replicas: list[Replica] = field(default_factory=list)
+    fixtures: RankFixtures = field(default_factory=RankFixtures)
+
+
+class ReplicasEqual(RankCheck[_Share]):
     id = "effects/replicas_equal"
     holds = "Ranks that start from equal weights keep them equal."
     needs = "several ranks that start from equal weights"
     fails_when = "Ranks that began with equal weights, or that use `DistributedDataParallel`, differ when training ends"
-    sound = "Parts of a model on different ranks; weights loaded on one rank afterwards"
+    sound = (
+        "Parts of a model on different ranks; weights loaded on one rank afterwards. Frozen parts or fixed buffers "
+        "that differ are a note, as are batch statistics that each rank evaluates with its own"
+    )
     harm = "Each rank trains a model of its own, and the saved one has seen only a share of the data."
     fix = "Call the `DistributedDataParallel` wrapper, not its `.module`, and make the same updates on every rank."
     relies_on = frozenset({Aspect.WEIGHTS, Aspect.RANKS})
-    share_type = list[Replica]
+    share_type = _Share
 
     def set_up(self) -> None:
-        self._replicas: list[Replica] = []
+        self._share = _Share()
 
     @on(Replica)
     def _keep(self, event: Replica) -> None:
-        self._replicas.append(event)
+        self._share.replicas.append(event)
 
-    def share(self) -> list[Replica]:
-        return self._replicas
+    @on(RankFixtures)
+    def _keep_fixtures(self, event: RankFixtures) -> None:
+        self._share.fixtures = event
 
-    def compare(self, shares: Mapping[int, list[Replica]]) -> None:
+    def share(self) -> _Share:
+        return self._share
+
+    def compare(self, shares: Mapping[int, _Share]) -> None:
+        self._compare_weights({rank: share.replicas for rank, share in shares.items()})
+        ranks = sorted(shares)
+        for rank in ranks[1:]:
+            if not any(self.findings()):
+                self._compare_fixtures(shares[ranks[0]].fixtures, shares[rank].fixtures, f"ranks {ranks[0]} and {rank}")
+
+    def _compare_fixtures(self, first: RankFixtures, second: RankFixtures, ranks: str) -> None:
+        if names := _apart(first.constants, second.constants):
+            seen = f"{ranks} train one model, and hold different values in {listed(names)}, which nothing updates"
+            fix = "Make it from one seed on all ranks, or broadcast it from the first."
+            self.report(seen, first.began, is_note=True, fix=fix)
+        if first.evaluated.step == second.evaluated.step and (names := _apart(first.statistics, second.statistics)):
+            seen = f"{ranks} each evaluated with batch statistics of their own, in {listed(names)}, so their joint"
+            fix = "Broadcast or average the buffers before evaluating, or use `SyncBatchNorm`."
+            self.report(f"{seen} score is that of no model that is saved", first.evaluated, is_note=True, fix=fix)
+
+    def _compare_weights(self, shares: Mapping[int, list[Replica]]) -> None:
         trained = [rank for rank in sorted(shares) if shares[rank]]
         for rank in trained[1:]:
             for first, second in zip(shares[trained[0]], shares[rank], strict=False):
@@ -49,11 +85,19 @@ class ReplicasEqual(RankCheck[list[Replica]]):
             apart.append(first.history[-1])
         if not apart:
             return False
-        listed = ", ".join(first.names[index] for index in at_the_end[:_MOST_NAMED])
+        names = ", ".join(first.names[index] for index in at_the_end[:_MOST_NAMED])
         if len(at_the_end) > _MOST_NAMED:
-            listed += " and more"
+            names += " and more"
         if differing(first.history[0], second.history[0]):
-            self.report(f"{ranks} have differed from the start in {listed}", apart[0].when)
+            self.report(f"{ranks} have differed from the start in {names}", apart[0].when)
         else:
-            self.report(f"{ranks} started from equal weights, and now differ in {listed}", apart[0].when)
+            self.report(f"{ranks} started from equal weights, and now differ in {names}", apart[0].when)
         return True
+
+
+def _apart(ours: list[Fixture], theirs: list[Fixture]) -> list[str]:
+    """Return the names of the tensors that differ. Ranks with other tensors run other modules, and are not compared."""
+    if [(one.name, len(one.values)) for one in ours] != [(one.name, len(one.values)) for one in theirs]:
+        return []
+    pairs = zip(ours, theirs, strict=True)
+    return [one.name for one, other in pairs if dist(one.values, other.values) > _APART * hypot(*one.values)]

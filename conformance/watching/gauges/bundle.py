@@ -12,6 +12,7 @@ from conformance.watching.gauges.contents import ContentsGauge
 from conformance.watching.gauges.copies import CopyGauge
 from conformance.watching.gauges.draws import DrawGauge
 from conformance.watching.gauges.evaluations import EvaluationGauge
+from conformance.watching.gauges.fixtures import FixtureGauge
 from conformance.watching.gauges.inputs import InputGauge
 from conformance.watching.gauges.layers import LayerGauge
 from conformance.watching.gauges.ledger import ParameterLedger
@@ -21,9 +22,12 @@ from conformance.watching.gauges.losses import LossGauge
 from conformance.watching.gauges.metrics import MetricGauge
 from conformance.watching.gauges.parts import PartGauge
 from conformance.watching.gauges.pulse import PulseGauge
+from conformance.watching.gauges.saves import SaveGauge
 from conformance.watching.gauges.scaling import ScalingGauge
+from conformance.watching.gauges.seeds import SeedGauge
 from conformance.watching.gauges.settings import SettingGauge
 from conformance.watching.gauges.sources import SourceGauge
+from conformance.watching.gauges.progress import ProgressGauge
 from conformance.watching.gauges.updates import UpdateGauge
 from conformance.watching.measures.course import Epoch, Tally
 from conformance.watching.runtime.context import Context
@@ -57,7 +61,7 @@ class Gauges(Listener):
         self._scaling = scaling = ScalingGauge(context, courier, losses)
         self._pulse = PulseGauge(context, courier, losses, updates, census, scaling, review)
         self._parts = parts = PartGauge(context)
-        self._layers = LayerGauge(context, sensors.modules, sensors.loaders, ledger, parts)
+        self._layers = LayerGauge(context, courier, sensors.modules, sensors.loaders, ledger, parts)
         self._loads = loads = LoadGauge(context, courier, ledger, sensors.optimizers)
         self._contents = ContentsGauge(context, Lineages(context, loads, sensors.updaters.count_optimizers))
         self._has_new_gradients = False
@@ -66,6 +70,10 @@ class Gauges(Listener):
         self._metrics = MetricGauge(context, courier)
         self._inputs = InputGauge(context, courier)
         self._sources = SourceGauge(context)
+        self._saves = SaveGauge(context, courier, ledger, loads, sensors.updaters)
+        self._seeds = SeedGauge(context)
+        self._progress = ProgressGauge(context, sensors)
+        self._fixtures = FixtureGauge(context, sensors.models)
         self._copies = CopyGauge(context, courier, ledger)
         self._backward_passes: dict[OpenPass, int] = {}
         """How many came before each open pass."""
@@ -84,6 +92,9 @@ class Gauges(Listener):
     def attach(self) -> None:
         for gauge in (self._scaling, self._layers, self._loads, self._contents, self._settings):
             gauge.attach()
+        self._saves.attach()
+        self._seeds.attach()
+        self._fixtures.attach()
         for name in WRITERS:
             self._context.patcher.wrap(torch.serialization, name, self._updates.look_now)
         self._sensors.tell(self)
@@ -97,6 +108,7 @@ class Gauges(Listener):
         self._contents.finish()
         self._metrics.finish()
         self._sources.finish()
+        self._fixtures.finish()
         self._losses.flush()
         self._scaling.flush()
         self._courier.deliver_all()
@@ -115,7 +127,9 @@ class Gauges(Listener):
         self.wants_input = False
         if self._losses.is_late:
             self._losses.note_input(first_tensor(inputs))
-        self._inputs.note_step(inputs)
+        if self._inputs.steps_left:
+            self._seeds.note_forward()
+            self._inputs.note_step(inputs)
 
     def model_read(self, model: nn.Module, parameters: list[Named]) -> None:
         self._ledger.note_model(model, parameters)
@@ -125,8 +139,12 @@ class Gauges(Listener):
         current = self._sensors.loaders.current
         self._layers.note_model(model, whole)
         self._evaluations.note_model(model, current)
+        self._fixtures.note_model(model, current)
         if whole is not None:
             self._sources.note_model(whole)
+            self._saves.note_model(whole)
+            self._seeds.note_model(whole)
+            self._progress.note_model(whole, current)
         if whole is not None and current is not None:
             self._inputs.note_model(model, current, inputs)
             self._contents.note_model(current, whole)
@@ -141,6 +159,12 @@ class Gauges(Listener):
 
     def before_compute(self, metric: object) -> None:
         self._metrics.before_compute(metric, self._sensors.loaders.current)
+
+    def file_sampled(self, matrices: dict[str, Any]) -> None:
+        self._loads.note_sample(matrices)
+
+    def before_saving(self, contents: Any) -> None:
+        self._saves.before_saving(contents)
 
     def before_backward(self, roots: Any) -> None:
         self._has_new_gradients = True
@@ -178,6 +202,7 @@ class Gauges(Listener):
         self._contents.note_begin(opened, loader)
         self._metrics.note_begin(opened)
         self._sources.note_begin(opened)
+        self._progress.note_begin()
         self._backward_passes[opened] = self._context.position.backward_passes
 
     def pass_metered(self, opened: OpenPass, meter: Meter) -> None:
@@ -190,6 +215,8 @@ class Gauges(Listener):
         self._draws.emit_arrived()
         self._contents.note_end(opened)
         self._metrics.note_end(opened)
+        self._progress.note_end(opened)
+        self._fixtures.look()
         backward_passes = self._context.position.backward_passes - self._backward_passes.pop(opened)
         if opened.is_trained:
             self._context.emit(Epoch(opened.pulled, backward_passes, opened.began))

@@ -29,7 +29,8 @@ class _Probe(NamedTuple):
 
     name: tuple[str, ...]
     shape: Shape
-    identity: int
+    identity: int | None
+    """`None` if the program has another copy of it."""
     values: torch.Tensor
 
 
@@ -47,12 +48,12 @@ class FileGauge:
         self._is_resuming = False
         self._when = START
 
-    def note_file(self, tables: list[dict[Any, Any]]) -> None:
+    def note_file(self, tables: list[dict[Any, Any]], *, are_the_programs: bool = True) -> None:
         if not self._files_left or not self._context.sampling.may_copy():
             self._states = []
             return
         self._files_left -= 1
-        if states := [probes for table in tables if (probes := _probes_of(tensors_of(table)))]:
+        if states := [probes for table in tables if (probes := _probes_of(tensors_of(table), are_the_programs))]:
             self._states = states[:_MOST_STATES]
             self._looks_left = _MOST_LOOKS
             self._loaded = set()
@@ -63,8 +64,11 @@ class FileGauge:
         if not self._states or not self._looks_left:
             return
         self._looks_left -= 1
-        given = set(map(id, tensors_of(state).values()))
-        self._states = [probes for probes in self._states if not any(probe.identity in given for probe in probes)]
+        tensors = tensors_of(state)
+        given = {*map(id, tensors.values()), *map(unwrapped_name, tensors)}
+        self._states = [
+            probes for probes in self._states if given.isdisjoint(probe.identity or probe.name for probe in probes)
+        ]
         self._loaded.update(map(id, parameters_of(module).values()))
 
     def note_optimizer_load(self) -> None:
@@ -109,11 +113,11 @@ class FileGauge:
         self._courier.send(tensors, deliver)
 
 
-def _probes_of(state: dict[str, torch.Tensor]) -> list[_Probe]:
+def _probes_of(state: dict[str, torch.Tensor], is_the_programs: bool) -> list[_Probe]:
     shapes = {name: tuple(shape_of(tensor) or ()) for name, tensor in state.items() if name.endswith("weight")}
     names = [name for name, shape in shapes.items() if len(shape) > 1]
     return [
-        _Probe(unwrapped_name(name), shapes[name], id(state[name]), values)
+        _Probe(unwrapped_name(name), shapes[name], id(state[name]) if is_the_programs else None, values)
         for name in names[:: len(names) // PROBES + 1]
         if (values := some_floats(state[name])) is not None
     ]

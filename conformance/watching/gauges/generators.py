@@ -19,7 +19,8 @@ from conformance.watching.runtime.values import bytes_on_host, unseen
 _MOST_OBJECTS = 512
 _MOST_PARTS = 16
 _MOST_GENERATORS = 16
-_GLOBAL = ("Python's `random`", "NumPy's global generator", "torch's global generator")
+TORCHS = "torch's global generator"
+_GLOBAL = ("Python's `random`", "NumPy's global generator", TORCHS)
 _State = tuple[int, int]
 """Checksums of a generator's whole state, and of its stream."""
 

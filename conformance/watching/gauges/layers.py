@@ -1,6 +1,7 @@
 """Follows the calls of single layers, in a few forward passes of a run.
 
-That shows how a module without gradients has run, and which axes attention and recurrent layers get.
+That shows how a module without gradients has run, which axes attention and recurrent layers get, and whether results
+still depend on the input.
 """
 
 from dataclasses import dataclass, field
@@ -12,9 +13,11 @@ from torch import nn
 from conformance.watching.gauges.dropout import DropoutFinder
 from conformance.watching.gauges.ledger import ParameterLedger
 from conformance.watching.gauges.parts import PartGauge
+from conformance.watching.gauges.variety import VarietyGauge
 from conformance.watching.measures.layers import SequenceLayer
 from conformance.watching.measures.parameters import Account, Census, Use
 from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.nodes import nodes_of
 from conformance.watching.runtime.places import here
@@ -33,6 +36,8 @@ _MOST_WALKS = 64
 """Through the graph, in one round."""
 _ROUNDS_FOR_SUSPECTS = 4
 _MOST_SEQUENCE_LAYERS = 64
+_FIRST_VARIETY = 16
+"""In updates, by when layers that start at zero have moved. Later looks come after twice as many each."""
 
 
 @dataclass(slots=True)
@@ -49,7 +54,13 @@ class _LayerCall:
 
 class LayerGauge:
     def __init__(
-        self, context: Context, modules: ModuleSensor, loaders: LoaderSensor, ledger: ParameterLedger, parts: PartGauge
+        self,
+        context: Context,
+        courier: Courier,
+        modules: ModuleSensor,
+        loaders: LoaderSensor,
+        ledger: ParameterLedger,
+        parts: PartGauge,
     ) -> None:
         self._context = context
         self._modules = modules
@@ -57,6 +68,8 @@ class LayerGauge:
         self._ledger = ledger
         self._parts = parts
         self._dropout = DropoutFinder(context)
+        self._variety = VarietyGauge(context, courier)
+        self._next_variety_at = _FIRST_VARIETY
         self._calls: list[_LayerCall] = []
         self._calls_left = 0
         self._walks_left = 0
@@ -78,10 +91,15 @@ class LayerGauge:
     def end_round(self) -> None:
         if not self._calls:
             self._has_suspects = False
+            self._variety.end()
             self._modules.set_following_layers(False)
 
     def note_census(self, census: Census) -> None:
-        """Follow the next forward pass, if parameters that should learn have had no gradient so far."""
+        """Follow the next forward pass now and then, and if parameters that should learn have had no gradient."""
+        if census.updates >= self._next_variety_at and not self._calls:
+            self._next_variety_at = 2 * census.updates
+            self._variety.begin()
+            self._begin_round()
         if self._rounds_left and census.updates >= self._next_round_at and any(map(_is_suspect, census.accounts)):
             self._rounds_left -= 1
             self._next_round_at = 4 * census.updates
@@ -107,6 +125,8 @@ class LayerGauge:
             self._parts.note_call(module)
         if self._dropout.is_looking and self._calls:
             self._dropout.note_boundary(self._calls[-1].module)
+        if self._variety.is_looking:
+            self._variety.before(module, args or kwargs, is_outermost=not self._calls)
         has_grad = torch.is_grad_enabled()
         if has_grad and self._sequence_layers_left and not self._context.position.backward_passes:
             self._note_axes(module, args or kwargs)
@@ -116,6 +136,8 @@ class LayerGauge:
 
     def _after(self, call: _LayerCall, result: Any, _: object) -> None:
         self._calls.pop()
+        if self._variety.is_looking:
+            self._variety.after(call.module, result, is_outermost=not self._calls)
         if self._dropout.is_looking:
             self._dropout.note_boundary(call.module)
             if not self._calls:

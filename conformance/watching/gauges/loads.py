@@ -113,6 +113,15 @@ class LoadGauge:
             when = self._context.position.when(here())
             self._context.emit(FileRead(optimizers, has_schedule, has_weights, when, has_scaler))
 
+    def note_sample(self, matrices: dict[str, torch.Tensor]) -> None:
+        """Say that a file with these matrices has been read, of which the program gets other copies."""
+        self.files.note_file([matrices], are_the_programs=False)
+        self._has_unused_file |= bool(matrices)
+
+    def is_a_modules(self, state: Any) -> bool:
+        """Return whether a state is one that `state_dict()` has returned, and no copy of it."""
+        return key_of(list(tensors_of(state).values())) in self._taken
+
     def _after_taking(self, module: nn.Module, state: Any, error: BaseException | None) -> None:
         tensors = list(tensors_of(state).values()) if error is None else []
         if tensors:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from conformance.watching.events import START, Event, Updater, When
+from conformance.watching.events import START, Event, Pass, Updater, When
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,3 +58,25 @@ class Hoard(Event):
     name: str
     place: str
     keeps_graphs: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Progress(Event):
+    """Some batches in a row that a model ran on.
+
+    One without updates is told of only if the model ran from the very lines from which it was trained on that data.
+    """
+
+    loader: Pass
+    name: str
+    batches: int
+    backward_passes: int
+    """With those of `torch.autograd.grad`."""
+    updates: int
+    when: When = START
+    """Where it began."""
+    has_grad: bool = True
+    is_left_in_eval: bool = False
+    """Whether the model was trained in training mode, and has been in eval mode since an evaluation."""
+    evaluations: int = 0
+    """How often the run had turned to evaluating before it."""

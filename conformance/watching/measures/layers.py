@@ -1,6 +1,7 @@
 """How single layers have run."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from conformance.watching.events import START, Event, Shape, When
 
@@ -23,3 +24,20 @@ class DropoutInEval(Event):
 
     name: str
     when: When = START
+
+
+class Variety(NamedTuple):
+    """Whether a model's or an activation's results differed between samples that reached it unlike."""
+
+    module: int
+    name: str
+    is_constant: bool
+    is_model: bool
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class Varieties(Event):
+    """The calls that were measured in one training step."""
+
+    calls: tuple[Variety, ...]

@@ -121,3 +121,15 @@ class WorkerDraws(Event):
     loader: Pass
     worker: int
     generators: tuple[Draws, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class SeededEachStep(Event):
+    """A global generator has been given the same seed in so many `steps` in a row, and was drawn from in each."""
+
+    generator: str
+    seed: int
+    steps: int
+    when: When = START
+    model_with_dropout: str = ""
+    """The name of a model in training whose dropout draws from that generator."""

@@ -1,6 +1,7 @@
 """Weights and optimizers that are saved, loaded or swapped."""
 
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import NamedTuple
 
 from conformance.watching.events import START, Event, Pass, Shape, Updater, When
@@ -134,3 +135,53 @@ class FirstStep(Event):
     settings: SavedOptimizer
     keeps_state: bool = False
     """Whether it is one of torch's whose updates depend on earlier gradients."""
+
+
+class Weighed(Enum):
+    """What a saved copy of a trained model holds."""
+
+    FIRST = auto()
+    """The very weights that training began with."""
+    UNRELATED = auto()
+    """Those of a new module, which have nothing in common with the first or the trained ones."""
+    OTHER = auto()
+
+
+@dataclass(frozen=True, slots=True)
+class ModelSaved(Event):
+    """Weights that fit a model are being saved, after training has moved the model's own."""
+
+    model: int
+    name: str
+    weights: Weighed
+    when: When = START
+    has_optimizer: bool = False
+    """Whether the file also has the state of an optimizer that has stepped."""
+    is_named_best: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class PartsUnsaved(Event):
+    """These trained parts belong with what is being saved, and no file has had them so far. There may be none."""
+
+    parts: tuple[str, ...]
+    when: When = START
+
+
+class Fixture(NamedTuple):
+    """A few values of a module's tensor that no optimizer updates."""
+
+    name: str
+    values: list[float]
+
+
+@dataclass(frozen=True, slots=True)
+class RankFixtures(Event):
+    """What this rank of a data-parallel job holds beside the weights that it trains."""
+
+    constants: list[Fixture] = field(default_factory=list)
+    """The buffers and frozen parameters that have stayed as they were at the first step."""
+    began: When = START
+    statistics: list[Fixture] = field(default_factory=list)
+    """The running means at its latest evaluation, of a model whose wrapper does not share them out."""
+    evaluated: When = START

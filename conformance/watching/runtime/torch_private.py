@@ -24,6 +24,8 @@ WRITERS = ("_save", "_legacy_save")
 """The functions of `torch.serialization`, one of which each `torch.save` calls."""
 READERS = ("_load", "_legacy_load")
 """Likewise for `torch.load`."""
+SEEDERS = ("_manual_seed_impl", "_seed_custom_device")
+"""The functions of `torch.random` that `torch.manual_seed` calls. Older releases have only the second."""
 SCALE = "_scale"
 """A gradient scaler's factor, as a tensor."""
 SAVED = "_saved_"

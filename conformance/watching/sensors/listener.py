@@ -32,6 +32,12 @@ class Listener:
     def before_compute(self, metric: object) -> None:
         """A torchmetrics object is about to compute the value of all that it holds."""
 
+    def file_sampled(self, matrices: dict[str, Any]) -> None:
+        """The program reads a file other than with `torch.load`. These are copies of some of its matrices."""
+
+    def before_saving(self, contents: Any) -> None:
+        """The program is about to save this other than with `torch.save`."""
+
     def before_backward(self, roots: Any) -> None:
         """A backward pass is about to start from these tensors."""
 
