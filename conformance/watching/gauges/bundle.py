@@ -23,6 +23,7 @@ from conformance.watching.gauges.metrics import MetricGauge
 from conformance.watching.gauges.parts import PartGauge
 from conformance.watching.gauges.pulse import PulseGauge
 from conformance.watching.gauges.saves import SaveGauge
+from conformance.watching.gauges.reports import ReportGauge
 from conformance.watching.gauges.scaling import ScalingGauge
 from conformance.watching.gauges.seeds import SeedGauge
 from conformance.watching.gauges.settings import SettingGauge
@@ -75,6 +76,7 @@ class Gauges(Listener):
         self._progress = ProgressGauge(context, sensors)
         self._fixtures = FixtureGauge(context, sensors.models)
         self._copies = CopyGauge(context, courier, ledger)
+        self._reports = ReportGauge(context, courier, sensors)
         self._backward_passes: dict[OpenPass, int] = {}
         """How many came before each open pass."""
         census.after_look = self._layers.note_census
@@ -95,6 +97,7 @@ class Gauges(Listener):
         self._saves.attach()
         self._seeds.attach()
         self._fixtures.attach()
+        self._reports.attach()
         for name in WRITERS:
             self._context.patcher.wrap(torch.serialization, name, self._updates.look_now)
         self._sensors.tell(self)
@@ -153,6 +156,11 @@ class Gauges(Listener):
 
     def before_switch(self, module: nn.Module, *, training: bool) -> None:
         self._parts.note_switch(module, training=training)
+        if not training:
+            self._reports.stretches.note_evaluation()
+
+    def figures_logged(self, row: Any) -> None:
+        self._reports.note_row(row)
 
     def metric_made(self, metric: object) -> None:
         self._metrics.note_made(metric)
@@ -189,6 +197,7 @@ class Gauges(Listener):
     def before_first_step(self, tracked: Tracked) -> None:
         self._updates.before_first_step(tracked)
         self._metrics.note_optimizer()
+        self._reports.note_optimizer()
 
     def after_update(self, tracked: Tracked) -> None:
         self._has_new_gradients = False
@@ -203,13 +212,14 @@ class Gauges(Listener):
         self._metrics.note_begin(opened)
         self._sources.note_begin(opened)
         self._progress.note_begin()
+        self._reports.note_begin(opened)
         self._backward_passes[opened] = self._context.position.backward_passes
 
     def pass_metered(self, opened: OpenPass, meter: Meter) -> None:
         self._draws.note_meter(opened, meter)
 
     def batch_pulled(self, opened: OpenPass, batch: Any) -> bool:
-        return self._contents.note_batch(opened, batch)
+        return self._contents.note_batch(opened, batch) | self._reports.stretches.note_batch(opened, batch)
 
     def pass_ended(self, opened: OpenPass) -> None:
         self._draws.emit_arrived()
@@ -217,6 +227,7 @@ class Gauges(Listener):
         self._metrics.note_end(opened)
         self._progress.note_end(opened)
         self._fixtures.look()
+        self._reports.stretches.note_end(opened)
         backward_passes = self._context.position.backward_passes - self._backward_passes.pop(opened)
         if opened.is_trained:
             self._context.emit(Epoch(opened.pulled, backward_passes, opened.began))

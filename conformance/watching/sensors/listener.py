@@ -37,6 +37,8 @@ class Listener:
 
     def before_saving(self, contents: Any) -> None:
         """The program is about to save this other than with `torch.save`."""
+    def figures_logged(self, row: Any) -> None:
+        """A logger is given this dict of names and values."""
 
     def before_backward(self, roots: Any) -> None:
         """A backward pass is about to start from these tensors."""

@@ -83,6 +83,7 @@ class ModuleSensor:
         self.calls = 0
         self.is_following_layers = False
         self.layers = Observer(context.guard, lambda *_: None)
+        self.results: Observer | None = None
         self._optimizers = optimizers
         self._context = context
         self._loaders = loaders
@@ -115,6 +116,10 @@ class ModuleSensor:
         """Observe every module's call, however deep, while that is turned on. `enter` gets `(module, args)`."""
         self.layers = Observer(self._context.guard, enter, leave)
 
+    def tell_results(self, observer: Observer | None) -> None:
+        """Have an observer's `enter` given `(module, result)` after each outermost module's call, or end that."""
+        self.results = observer
+
     def set_following_layers(self, is_following: bool) -> None:
         self.is_following_layers = is_following
 
@@ -146,6 +151,8 @@ class ModuleSensor:
                     sensor.layers.after(layer, result, None)
                 if token is not None:
                     observer.after(token, None, None)
+                    if sensor.results is not None:
+                        sensor.results.before((self, result), kwargs)
 
         call.__code__ = call.__code__.replace(co_name=MODULE_CALL)
         never_compile(call, nor_what_it_calls=False)
