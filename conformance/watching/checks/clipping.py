@@ -5,12 +5,10 @@ from statistics import median
 
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.measures.course import Pulse
-from conformance.watching.measures.numbers import Clip
+from conformance.watching.measures.numbers import MEASURING, ClampMissed, ClampScaled, Clip, ClipOfOthers
 from conformance.watching.measures.parameters import Census
 from conformance.watching.measures.state import FirstStep
 
-_MEASURING = 1000
-"""A limit from this one up only serves to read the norm."""
 _FEWEST = 4
 _ENOUGH = 16
 _SCALED = 100
@@ -30,7 +28,10 @@ class Clipping(Check):
         "Gradients are clipped while a scaler's factor is on them, only when no update can follow, or to a limit "
         "below 0"
     )
-    sound = "A limit that is scaled too, reading the norm. Cutting every step to a small share is a note"
+    sound = (
+        "A limit that is scaled too, reading the norm. Cutting every step to a small share is a note, as are clipping "
+        "another optimizer's parameters, and a `grad.clamp_` that reaches no gradients, or scaled ones"
+    )
     harm = "The updates are far smaller than the rate says, or are not limited at all."
     fix = "Clip between `backward()` and `step()`, after `scaler.unscale_(optimizer)`, to a limit near the usual norm."
 
@@ -77,8 +78,26 @@ class Clipping(Check):
                 self._of_values = event
             if event.norm is not None and isfinite(event.norm) and event.scale == 1 and event.limit > 0:
                 self._latest.append(event)
-        elif event.limit < _MEASURING and len(self._in_vain) < _ENOUGH:
+        elif event.limit < MEASURING and len(self._in_vain) < _ENOUGH:
             self._in_vain.append(event)
+
+    @on(ClipOfOthers)
+    def _of_others(self, event: ClipOfOthers) -> None:
+        seen = f"this clips other parameters than those of the {event.updater.name} that steps next"
+        self.report(seen, event.when, is_note=True, times=0, fix="Give it the parameters of that optimizer.")
+
+    @on(ClampMissed)
+    def _clamp_missed(self, event: ClampMissed) -> None:
+        seen = "this clamps no gradient that an update takes"
+        if event.has_reached_the_first:
+            seen = "this clamps the gradients of only the first update"
+        fix = "Loop over the trained model's `parameters()`, anew before each step."
+        self.report(seen, event.when, is_note=True, times=0, fix=fix)
+
+    @on(ClampScaled)
+    def _clamp_scaled(self, event: ClampScaled) -> None:
+        seen = "this clamps gradients while the scaler's factor is still on them"
+        self.report(seen, event.when, is_note=True, times=0)
 
     def findings(self) -> Iterator[Finding]:
         yield from super().findings()

@@ -8,11 +8,13 @@ from torch import nn
 
 from conformance.watching.chronicle import Story
 from conformance.watching.gauges.census import CensusGauge
+from conformance.watching.gauges.clamps import ClampGauge
 from conformance.watching.gauges.contents import ContentsGauge
 from conformance.watching.gauges.copies import CopyGauge
 from conformance.watching.gauges.draws import DrawGauge
 from conformance.watching.gauges.evaluations import EvaluationGauge
 from conformance.watching.gauges.fixtures import FixtureGauge
+from conformance.watching.gauges.given import GivenGauge
 from conformance.watching.gauges.inputs import InputGauge
 from conformance.watching.gauges.layers import LayerGauge
 from conformance.watching.gauges.ledger import ParameterLedger
@@ -56,10 +58,12 @@ class Gauges(Listener):
         self._courier = courier = Courier()
         self._ledger = ledger = ParameterLedger()
         census = CensusGauge(context, courier, ledger)
+        self._given = GivenGauge(context)
         self._settings = settings = SettingGauge(context)
         self._updates = updates = UpdateGauge(context, census, settings, sensors.updaters, sensors.optimizers)
         self._losses = losses = LossGauge(context, courier, ledger, updates)
         self._scaling = scaling = ScalingGauge(context, courier, losses)
+        self._clamps = ClampGauge(context, scaling, self._given.program)
         self._pulse = PulseGauge(context, courier, losses, updates, census, scaling, review)
         self._parts = parts = PartGauge(context)
         self._layers = LayerGauge(context, courier, sensors.modules, sensors.loaders, ledger, parts)
@@ -80,6 +84,7 @@ class Gauges(Listener):
         self._backward_passes: dict[OpenPass, int] = {}
         """How many came before each open pass."""
         census.after_look = self._layers.note_census
+        settings.after_look = self._clamps.look
 
     def story(self) -> Story:
         """Return the run so far, for the report. Another thread may call this."""
@@ -92,7 +97,7 @@ class Gauges(Listener):
         )
 
     def attach(self) -> None:
-        for gauge in (self._scaling, self._layers, self._loads, self._contents, self._settings):
+        for gauge in (self._scaling, self._layers, self._loads, self._contents, self._given, self._settings):
             gauge.attach()
         self._saves.attach()
         self._seeds.attach()
@@ -112,6 +117,8 @@ class Gauges(Listener):
         self._metrics.finish()
         self._sources.finish()
         self._fixtures.finish()
+        self._given.finish(self._scaling.limits)
+        self._clamps.finish()
         self._losses.flush()
         self._scaling.flush()
         self._courier.deliver_all()
@@ -137,6 +144,7 @@ class Gauges(Listener):
     def model_read(self, model: nn.Module, parameters: list[Named]) -> None:
         self._ledger.note_model(model, parameters)
         self._settings.look_at_model(model, parameters)
+        self._given.note_model(model, parameters)
 
     def before_model(self, model: nn.Module, whole: nn.Module | None, inputs: Any) -> None:
         current = self._sensors.loaders.current
@@ -198,6 +206,7 @@ class Gauges(Listener):
         self._updates.before_first_step(tracked)
         self._metrics.note_optimizer()
         self._reports.note_optimizer()
+        self._given.before_first_step(tracked)
 
     def after_update(self, tracked: Tracked) -> None:
         self._has_new_gradients = False
@@ -228,6 +237,7 @@ class Gauges(Listener):
         self._progress.note_end(opened)
         self._fixtures.look()
         self._reports.stretches.note_end(opened)
+        self._given.note_pass(opened)
         backward_passes = self._context.position.backward_passes - self._backward_passes.pop(opened)
         if opened.is_trained:
             self._context.emit(Epoch(opened.pulled, backward_passes, opened.began))

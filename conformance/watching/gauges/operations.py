@@ -137,7 +137,9 @@ def _measure_constants(operations: dict[Node, Operation]) -> dict[Operation, tor
             continue
         if _is_a_target(operation) and constant.is_floating_point():
             spans[operation] = _span_of(constant)
-        elif (operation.takes_signs or _spreads_a_loss(operation)) and not constant.is_complex():
+        elif (
+            operation.takes_signs or _spreads_a_loss(operation) or _divides_a_sum(operation)
+        ) and not constant.is_complex():
             spans[operation] = _span_of(constant.float())
     return spans
 
@@ -227,6 +229,12 @@ def _is_a_target(operation: Operation) -> bool:
 def _spreads_a_loss(operation: Operation) -> bool:
     """Return whether the operation multiplies a loss that is one number by several weights."""
     return operation.kind == "Mul" and bool(operation.shape) and any(map(_is_a_reduced_loss, operation.inputs))
+
+
+def _divides_a_sum(operation: Operation) -> bool:
+    """Return whether the operation divides a summed loss by a tensor, such as a count of tokens."""
+    loss = operation.inputs[0] if operation.kind == "Div" and operation.factor is None else None
+    return loss is not None and loss.is_a_reduced_loss and not loss.is_mean
 
 
 def _is_a_reduced_loss(operation: Operation | None) -> bool:

@@ -8,7 +8,7 @@ import torch
 from conformance.watching.events import When
 from conformance.watching.gauges.losses import LossGauge
 from conformance.watching.gauges.rates import plain_number
-from conformance.watching.measures.numbers import Clip, ScaledUpdate, ScaleUpdate
+from conformance.watching.measures.numbers import MEASURING, Clip, ScaledUpdate, ScaleUpdate
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier, Tape
 from conformance.watching.runtime.guard import Arguments, Keywords
@@ -37,6 +37,12 @@ class ScalingGauge:
     def __init__(self, context: Context, courier: Courier, losses: LossGauge) -> None:
         self.norm_before_clipping: float | None = None
         self.scaled: _Scaled | None = None
+        self.limits: set[float] = set()
+        """The first few to which gradients were clipped."""
+        self.clipped_after: dict[int, When] = {}
+        """The first few calls that limit gradients, by the number of backward passes before them."""
+        self.steps_on_scaled = False
+        """Whether a scaler's first step came with its factor still on the gradients."""
         self._context = context
         self._courier = courier
         self._losses = losses
@@ -77,7 +83,9 @@ class ScalingGauge:
     def _before_step(self, args: Arguments, _: object) -> None:
         scaled = self.scaled
         self.scaled = None
-        self._place = self._place or here()
+        if not self._place:
+            self._place = here()
+            self.steps_on_scaled = scaled is not None and not self._may_unscale_by_hand
         scale: Any = attributes_of(args[0]).get(SCALE)
         if scaled is None or scaled.clip is None or not is_a(scale, torch.Tensor):
             return
@@ -113,6 +121,10 @@ class ScalingGauge:
         if limit is None or not self._context.sampling.may_copy():
             return
         clip = Clip(limit, has_new_gradients=has_new_gradients, when=self._context.position.when(here()))
+        if len(self.limits) < _FIRST_CLIPS:
+            self.limits.add(limit)
+        if self._clips <= _FIRST_CLIPS and has_new_gradients and limit < MEASURING:
+            self.clipped_after[self._context.position.backward_passes] = clip.when
         if self.scaled is not None and has_new_gradients and not self._has_unscaled:
             self.scaled.clip = clip
             with unseen():

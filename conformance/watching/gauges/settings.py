@@ -2,7 +2,7 @@
 
 import linecache
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from typing import Any
 from weakref import ref
@@ -45,6 +45,8 @@ _STEP = re.compile(r"\.step\(((?:[^()]|\([^()]*\))+)\)")
 
 class SettingGauge:
     def __init__(self, context: Context) -> None:
+        self.after_look: Callable[[Tracked], None] = lambda _: None
+        """Is called at each update at which an optimizer is looked at."""
         self._context = context
         self._models: set[int] = set()
         self._to_search: list[ref[nn.Module]] = []
@@ -59,6 +61,7 @@ class SettingGauge:
         self._context.patcher.wrap(ReduceLROnPlateau, name, self._before_comparing)
 
     def look_at_optimizer(self, tracked: Tracked) -> None:
+        self.after_look(tracked)
         if self._to_search:
             self._look_for_plain_tensors(tracked)
         optimizer = innermost(tracked.holder()) if tracked.is_optimizer else None

@@ -11,13 +11,19 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 _MOST_LINES = 10_000
 
 
+def parse(filename: str, source: str) -> ast.Module | None:
+    try:
+        # Python warns of a wrong escape in a string each time that it parses one.
+        return ast.parse(re.sub(r"\\[^\n]", "__", source), filename)
+    except (SyntaxError, ValueError, RecursionError):
+        return None
+
+
 @lru_cache(maxsize=4)
 def _functions_of(filename: str, source: str) -> dict[int, ast.AST]:
     """Return a file's functions by their first lines, and the whole of it under 0."""
-    try:
-        # Python warns of a wrong escape in a string each time that it parses one.
-        tree = ast.parse(re.sub(r"\\[^\n]", "__", source), filename)
-    except (SyntaxError, ValueError, RecursionError):
+    tree = parse(filename, source)
+    if tree is None:
         return {}
     found: dict[int, ast.AST] = {0: tree}
     for node in ast.walk(tree):

@@ -5,6 +5,9 @@ from enum import Enum, auto
 
 from conformance.watching.events import START, Event, Updater, When
 
+MEASURING = 1000
+"""A clipping limit from this one up only serves to read the norm."""
+
 
 @dataclass(frozen=True, slots=True)
 class LossNotFinite(Event):
@@ -65,4 +68,27 @@ class Clip(Event):
     """The factor that a scaler had put on the gradients, and took off afterwards."""
     has_new_gradients: bool = True
     """Whether a backward pass has run since the last update."""
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class ClipOfOthers(Event):
+    """Clipping that comes before this optimizer's steps leaves its gradients alone. It does reach another's."""
+
+    updater: Updater
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class ClampMissed(Event):
+    """The program's own loop that clamps gradients has changed none of those that the early updates took."""
+
+    has_reached_the_first: bool
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class ClampScaled(Event):
+    """The program has such a loop, and leaves a scaler's factor on the gradients until the step."""
+
     when: When = START
