@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._standstill import Standstill
 from conformance.watching.events import Aspect, Pass, PassEnd, RunEnd
-from conformance.watching.measures.course import Pulse, Progress
+from conformance.watching.measures.course import Progress, Pulse
 from conformance.watching.measures.parameters import Census, Rate
 
 _FEWEST_BATCHES = 8

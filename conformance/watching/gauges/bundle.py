@@ -23,14 +23,14 @@ from conformance.watching.gauges.loads import LoadGauge
 from conformance.watching.gauges.losses import LossGauge
 from conformance.watching.gauges.metrics import MetricGauge
 from conformance.watching.gauges.parts import PartGauge
+from conformance.watching.gauges.progress import ProgressGauge
 from conformance.watching.gauges.pulse import PulseGauge
-from conformance.watching.gauges.saves import SaveGauge
 from conformance.watching.gauges.reports import ReportGauge
+from conformance.watching.gauges.saves import SaveGauge
 from conformance.watching.gauges.scaling import ScalingGauge
 from conformance.watching.gauges.seeds import SeedGauge
 from conformance.watching.gauges.settings import SettingGauge
 from conformance.watching.gauges.sources import SourceGauge
-from conformance.watching.gauges.progress import ProgressGauge
 from conformance.watching.gauges.updates import UpdateGauge
 from conformance.watching.measures.course import Epoch, Tally
 from conformance.watching.runtime.context import Context

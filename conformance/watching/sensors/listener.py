@@ -37,6 +37,7 @@ class Listener:
 
     def before_saving(self, contents: Any) -> None:
         """The program is about to save this other than with `torch.save`."""
+
     def figures_logged(self, row: Any) -> None:
         """A logger is given this dict of names and values."""
 
