@@ -8,9 +8,15 @@ the training process's time in its own turns is printed too, which understates i
 The long step is the tiny one with products of matrices in it, which push the rest out of the processor's caches. No
 tool observes those, and their speed depends on where in memory a process has them. So they count for every tool as
 they took alone.
+
+Two things blur the step with 2,000 tensors. A program with one thread is spared the C library's locks, which one with
+a progress bar, a GPU or torch's default threads never is. And a full garbage collection takes as long as eight steps,
+while it is chance how many fall in a run. So that size runs twice, and the second time each program has an idle thread
+and calls `gc.freeze()` after its warm-up.
 """
 
 import argparse
+import gc
 import json
 import os
 import socket
@@ -45,12 +51,14 @@ class Size(NamedTuple):
     layers: int = 3
     """Each has two parameter tensors."""
     seconds_of_products: float = 0.0
+    is_steadied: bool = False
 
 
 SIZES = {
     "tiny": Size(epochs=100, steps_per_turn=STEPS, rounds=3),
     "20 ms": Size(epochs=28, steps_per_turn=2, rounds=1, seconds_of_products=0.0185),
     "2,000 tensors": Size(epochs=12, steps_per_turn=1, rounds=2, layers=1000),
+    "2,000 tensors, steadied": Size(epochs=12, steps_per_turn=1, rounds=3, layers=1000, is_steadied=True),
 }
 
 
@@ -107,7 +115,7 @@ def train(tool, size, products, folder):
     import pytorch_lightning as pl
     import torch
 
-    if tool == "thread":
+    if tool == "thread" or size.is_steadied:
         threading.Thread(target=threading.Event().wait, daemon=True).start()
     product = make_product()
     first_step = STEPS * WARM_UP_EPOCHS
@@ -124,6 +132,8 @@ def train(tool, size, products, folder):
 
         def training_step(self, batch):
             step = next(steps)
+            if step == first_step and size.is_steadied:
+                gc.freeze()
             if not step % size.steps_per_turn:
                 turns.wait()
             if step in (first_step, last_step):
