@@ -117,9 +117,13 @@ def _reaching(site: Site, steps: list[PlannedStep]) -> list[PlannedStep]:
     return steps
 
 
-def _expect_hook_positions(site: Site, ledger: Ledger) -> None:
-    """Expect each call of one hook to get the batch, the indices and the epoch of its planned step."""
+def _expect_hook_positions(site: Site, ledger: Ledger) -> int:
+    """Expect each call of one hook to get the batch, the indices and the epoch of its planned step.
+
+    Return how many of its parameters were judged.
+    """
     entries = ledger.entries(site, call=0)
+    judged = 0
     for parameter in [name for name in _POSITIONAL if entries and name in entries[0]["arguments"]]:
         seen = [entry["arguments"][parameter] for entry in entries]
         if site.hook.stage is not None:
@@ -131,6 +135,8 @@ def _expect_hook_positions(site: Site, ledger: Ledger) -> None:
             continue
         expect(expected, f"no call of {site}", f"{len(entries)} calls", ledger)
         expect_sequence(f"{site} to get `{parameter}` as", expected, seen, ledger)
+        judged += 1
+    return judged
 
 
 def _hook_arguments(site: Site, judge: Judge) -> None:
@@ -138,8 +144,9 @@ def _hook_arguments(site: Site, judge: Judge) -> None:
     ledgers = runs_of(judge, site)
     if not ledgers[0].entries(site)[0]["arguments"]:
         raise Unsupported(f"The trainer's {site} has none of the spec's parameters.")
+    judged = 0
     for ledger in ledgers:
-        _expect_hook_positions(site, ledger)
+        judged += _expect_hook_positions(site, ledger)
         for entry in ledger.entries(site):
             for parameter, seen in entry["arguments"].items():
                 expected = _from_call(parameter, entry, ledger)
@@ -152,14 +159,17 @@ def _hook_arguments(site: Site, judge: Judge) -> None:
                     wanted = repr(expected)
                     got = repr(seen)
                 expect(seen == expected, f"{site} to get {wanted} for `{parameter}`", got, ledger)
+                judged += 1
+    if not judged:
+        raise Unsupported(f"The trainer's {site} has no parameter that this check judges.")
 
 
 def expect_positions(case: Scenario, judge: Judge) -> None:
     """Expect every hook of the scenario to get the batch, the indices and the epoch of its planned step."""
     ledger = judge.run(case)
     steps_of(ledger)
-    for site in USER_SITES:
-        _expect_hook_positions(site, ledger)
+    if not sum(_expect_hook_positions(site, ledger) for site in USER_SITES):
+        raise Unsupported("No hook gets a batch, an index or an epoch.")
 
 
 def _outputs(case: Scenario, judge: Judge) -> None:

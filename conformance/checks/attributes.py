@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
+from conformance.contract import Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
 from conformance.judging.plan import plan
 from conformance.judging.readings import reading
@@ -115,8 +116,10 @@ def _stopping(case: Scenario, judge: Judge) -> None:
     if case.name in ("patience_exhausted", "not_stopped"):
         expected |= {"best_score": min(scores), "wait_count": scores[::-1].index(min(scores))}
     _expect_attributes("EarlyStopping", expected, ledger)
-    # A release that has no such message is given one that passes.
-    message = reading(ledger, "EarlyStopping").get("stopping_reason_message", "score" * has_stopped)
+    attributes = reading(ledger, "EarlyStopping")
+    if "stopping_reason_message" not in attributes:
+        raise Unsupported("The trainer's early stopping keeps no message on why it has stopped.")
+    message = attributes["stopping_reason_message"]
     expect(("score" in (message or "")) == has_stopped, "a message on the monitor just after a stop", message, ledger)
 
 

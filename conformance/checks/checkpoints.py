@@ -7,9 +7,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from datetime import timedelta
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
+from conformance.contract import Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.occasions import require_validation
 from conformance.judging.plan import plan
 from conformance.judging.readings import readings
 from conformance.ledger import Ledger
@@ -257,6 +259,13 @@ def _best_first(ledger: Ledger) -> list[int]:
     return sorted(ranked, key=lambda updates: updates == ledger.scenario.diverges_at)
 
 
+def _nothing_was_due(ledger: Ledger) -> NoReturn:
+    """End a check that has no file to judge. It fails if that is because the trainer left out its validations."""
+    if _goes_by_score(_checkpointing(ledger)):
+        require_validation(ledger)
+    raise Unsupported("No checkpoint is due.")
+
+
 def expect_kept(case: Scenario, judge: Judge) -> None:
     """Expect the files that are left to be the `save_top_k` best, or the latest where there is no score."""
     ledger = judge.run(case)
@@ -270,6 +279,8 @@ def expect_kept(case: Scenario, judge: Judge) -> None:
         start = _files(ledger, 0)["updates"].get(_files(ledger, 0)["best"])
         seen = [updates for updates in seen if updates in expected or updates != start]
     expect(seen == expected, f"checkpoints from after {expected} updates", f"from after {seen}", ledger)
+    if not _occasions(ledger):
+        _nothing_was_due(ledger)
 
 
 def expect_best(case: Scenario, judge: Judge) -> None:
@@ -281,7 +292,7 @@ def expect_best(case: Scenario, judge: Judge) -> None:
     claimed = files["best_score"]
     if not ranked:
         expect(updates is None, "no best checkpoint, as no score was measured", files["best"], ledger)
-        return
+        _nothing_was_due(ledger)
     expected = f"the best checkpoint to be from after {ranked[0]} updates, with the score {score(ranked[0]):g}"
     expect(updates is not None and claimed is not None, expected, "there is none", ledger)
     for number, rank in enumerate(ledger.peers, start=1):
@@ -292,12 +303,16 @@ def expect_best(case: Scenario, judge: Judge) -> None:
 
 
 def expect_true_score(ledger: Ledger) -> None:
-    """Expect the score that is given for the best file, if there is one, to be that of the file's weights."""
+    """Expect a best file if one was due, and the score that is given for it to be that of its weights."""
     files = _files(ledger)
-    if (updates := files["updates"].get(files["best"])) is not None:
-        expected = f"the best checkpoint, from after {updates} updates, to be said to score {score(updates):g}"
-        is_true = math.isclose(files["best_score"] or 0, score(updates), rel_tol=1e-4)
-        expect(is_true, expected, files["best_score"], ledger)
+    updates = files["updates"].get(files["best"])
+    if updates is None:
+        due = _occasions(ledger)
+        expect(not due, f"a best checkpoint, as one was due with a score after {due} updates", "there is none", ledger)
+        _nothing_was_due(ledger)
+    expected = f"the best checkpoint, from after {updates} updates, to be said to score {score(updates):g}"
+    is_true = math.isclose(files["best_score"] or 0, score(updates), rel_tol=1e-4)
+    expect(is_true, expected, files["best_score"], ledger)
 
 
 def expect_last(case: Scenario, judge: Judge) -> None:
@@ -306,11 +321,12 @@ def expect_last(case: Scenario, judge: Judge) -> None:
     files = _files(ledger)
     settings = _checkpointing(ledger)
     if settings.monitor:
-        newest = max(_without_last(files).values(), default=None)
+        # Where no other file is kept, any last one will do. `kept` judges the others.
+        newest = max(_without_last(files).values(), default=min(_occasions(ledger), default=None))
     else:
         newest = max(_occasions(ledger), default=None)
     if newest is None:
-        return
+        _nothing_was_due(ledger)
     updates = files["updates"].get(files["last"])
     seen = "none that can be read" if updates is None else f"one from after {updates}"
     expect((updates or 0) >= (newest or 1), f"a last checkpoint from after {newest} updates or more", seen, ledger)
@@ -374,6 +390,7 @@ def _untouched(case: Scenario, judge: Judge) -> None:
     """Expect each file of the first call to be there after the second, with the same weights."""
     ledger = judge.run(case)
     before, after = (_files(ledger, call)["updates"] for call in (0, 1))
+    expect(before, "checkpoints from the first call", "none", ledger)
     expect_sequence("the earlier files", list(before.items()), [(name, after.get(name)) for name in before], ledger)
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from conformance.contract import Feature, Unsupported
 from conformance.judging.coverage import called_owners, custom_scenario
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.occasions import require_validation
 from conformance.judging.plan import PlannedStep, plan
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Scenario, arithmetic
@@ -353,6 +354,8 @@ def expect_no_inference(case: Scenario, judge: Judge) -> None:
     for step in steps_of(ledger):
         expect(not step["in_inference_mode"], f"inference mode off in a {step.name} step", "on", ledger)
     expect_modes(case, judge)
+    if case.calls[0].train:  # Training steps are never in inference mode, so they show nothing.
+        require_validation(ledger)
 
 
 def _no_gradients(judge: Judge) -> None:

@@ -269,7 +269,8 @@ def _not_once(site: str, judge: Judge, ledger: Ledger) -> str | None:
 
 def _not_torn_down(judge: Judge, ledger: Ledger) -> str | None:
     """Say how often `teardown` ran, unless that was once."""
-    if judge.has("module.setup") and not ledger.entries("module.setup", ledger.call):
+    has_begun = ledger.entries("module.setup", ledger.call) or ledger.select(Kind.STEP, call=ledger.call)
+    if judge.has("module.setup") and not has_begun:
         return None  # The fault came before anything was set up.
     return _not_once("module.teardown", judge, ledger)
 

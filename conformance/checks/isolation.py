@@ -9,6 +9,7 @@ from conformance.checks.errors import after_sigterm
 from conformance.checks.fetch import expect_steps
 from conformance.contract import Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.occasions import require_validation
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Moment, arithmetic
@@ -112,9 +113,15 @@ def _checkpoint_path(judge: Judge) -> None:
     """Expect a test after a resumed fit to use that fit's weights, and not the checkpoint's."""
     calls = (fit(SIZED, max_epochs=1), SAVE, replace(fit(SIZED), resume=True), again(evaluate("test", VAL)))
     ledger = judge.run(scenario("test_after_resuming", *calls))
+    _expect_updates(ledger, 2)
     expected = ledger.outcomes[2].weights
     seen = steps_of(ledger, "test")[0]["weights"]
     expect(seen == expected, f"a test of the weights {expected}", seen, ledger)
+
+
+def _expect_updates(ledger: Ledger, call: int) -> None:
+    """Expect the call to train. Otherwise the weights that it leaves cannot be told from those that it found."""
+    expect(ledger.select(Kind.UPDATE, call=call), f"call {call + 1} to train", "no update", ledger)
 
 
 def _prepared_once(judge: Judge) -> None:
@@ -172,6 +179,7 @@ def _metrics_after_a_fault(judge: Judge) -> None:
 def _weights_kept(judge: Judge) -> None:
     """Expect a fit on a new trainer to start from the weights that the module was left with."""
     ledger = judge.run(scenario("fit_on_a_new_trainer", *_SEQUELS["fit_on_a_new_trainer"]))
+    _expect_updates(ledger, 0)
     first = _in_training_steps(ledger, "weights", 1)[0]
     left = ledger.outcomes[0].weights
     expect(first == left, f"the second fit to start from {left}", first, ledger)
@@ -180,9 +188,17 @@ def _weights_kept(judge: Judge) -> None:
 def _sanity_metrics(judge: Judge) -> None:
     """Expect no metric of the sanity check to be left at the first training step."""
     ledger = judge.run(replace(MATRIX["sanity_check"], logs="values", logger=True))
-    expect(ledger.select(Kind.STEP, "val"), "a sanity check", "no validation step", ledger)
-    left = _in_training_steps(ledger, "metrics")[0]
+    _expect_sanity_check(ledger, 0)
+    left, *later = _in_training_steps(ledger, "metrics")
     expect(not left, "no metrics at the first training step", left, ledger)
+    if not any(later):
+        raise Unsupported("Training steps see no metrics at all.")
+
+
+def _expect_sanity_check(ledger: Ledger, call: int) -> None:
+    """Expect the call to validate before it trains."""
+    stages = [step.name for step in ledger.select(Kind.STEP, call=call)]
+    expect(stages[:1] == ["val"], "a sanity check", "no validation step before training", ledger)
 
 
 def _in_training_steps(ledger: Ledger, key: str, call: int = 0) -> list[object]:
@@ -197,12 +213,14 @@ def _frozen_part(judge: Judge) -> None:
     ledger = judge.run(replace(MATRIX["validation"], frozen_part=True, keeps_defaults=True))
     thawed = [step["modes"]["frozen part training"] for step in ledger.select(Kind.STEP, "train")]
     expect_sequence("the part's training mode at each step", [False] * len(plan(ledger).of("train")), thawed, ledger)
+    require_validation(ledger)
 
 
 def _sanity_randomness(judge: Judge) -> None:
     """Expect training to draw the same random numbers with a sanity check and without."""
     with_check = fit(SIZED, val=(VAL,), num_sanity_val_steps=2)
     ledger = judge.run(scenario("with_and_without_sanity_check", _FIT, with_check))
+    _expect_sanity_check(ledger, 1)
     draws = [_in_training_steps(ledger, "random_draw", call) for call in (0, 1)]
     expect_sequence("the training steps to draw", draws[0], draws[1], ledger)
 

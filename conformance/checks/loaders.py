@@ -138,8 +138,12 @@ def _own_class(case: Scenario, judge: Judge) -> None:
     expect_sequence("steps on the samples", range(loader.batches), sorted(used), ledger)
     if case.ranks == 1:
         expect_planned_batches(case, judge)
-    if loader.subclass:
-        for start in ledger.select(Kind.ITER):
+    if not loader.subclass:
+        return
+    for rank in ledger.ranks():
+        starts = rank.select(Kind.ITER)
+        expect(starts, "the batches to come from the user's loader", "it was never iterated over", ledger)
+        for start in starts:
             expect(start["label"] == "given", "a loader with the argument that it was given", start["label"], ledger)
 
 

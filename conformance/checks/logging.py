@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from conformance.checks import reported
+from conformance.contract import Unsupported
 from conformance.judging.coverage import USER_SITES, runs_of
 from conformance.judging.judge import Check, Judge, expect, expect_sequence
 from conformance.judging.plan import PlannedStep, plan
@@ -153,7 +154,10 @@ def _resolved(rule: LoggingOptions | None, attempt: Event) -> _Options | None:
 
 def _every_option(site: Site, judge: Judge) -> None:
     """Expect each pair of options to be accepted or refused in the hook, as its record says."""
-    for ledger in runs_of(judge, site, logs="every option"):
+    ledgers = runs_of(judge, site, logs="every option")
+    if not any(ledger.select(Kind.LOG, str(site)) for ledger in ledgers):
+        raise Unsupported(f"The suite had no chance to log in {site}.")
+    for ledger in ledgers:
         published = {name for event in ledger.select(Kind.METRICS) for name in event["values"]}
         for attempt in ledger.select(Kind.LOG, str(site)):
             call = f"log(on_step={attempt['on_step']}, on_epoch={attempt['on_epoch']}) in {site}"
@@ -319,7 +323,7 @@ def _withheld(judge: Judge) -> None:
     """Expect the logger to get rows, and nothing that was logged with `logger=False`."""
     ledger = judge.run(_with_logged_values(MATRIX["validation"]))
     names = {name for row in ledger.select(Kind.ROW) for name in row["metrics"]}
-    expect(names, "rows at the logger", "none", ledger)
+    expect(any(name.startswith(("train_", "val_")) for name in names), "logged values at the logger", "none", ledger)
     leaked = sorted(name for name in names if "_private" in name)
     expect(not leaked, "no such value at the logger", ", ".join(leaked), ledger)
 

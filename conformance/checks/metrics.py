@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from conformance.contract import Feature, Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_sequence, steps_of
+from conformance.judging.occasions import no_row_was_due
 from conformance.judging.plan import plan
 from conformance.judging.readings import reading, readings
 from conformance.ledger import Ledger
@@ -232,6 +233,8 @@ def expect_arrivals(case: Scenario, judge: Judge) -> None:
         # The trainer's own `epoch` is in the other rows, and below 100.
         seen = [row[name] for row in rows if name in row and (name != "epoch" or row[name] > 100)]
         _expect_close(f"`{name}` at the logger", [] if name.startswith(unsent) else expected, seen, ledger)
+    if not any((by_step | by_epoch).values()):
+        no_row_was_due(ledger)
 
 
 def expect_labels(case: Scenario, judge: Judge) -> None:
@@ -239,16 +242,23 @@ def expect_labels(case: Scenario, judge: Judge) -> None:
     ledger = judge.run(case)
     steps = steps_of(ledger)
     expect(ledger.select(Kind.ROW), "rows at the logger", "none", ledger)
+    has_epochs = False
     for row in ledger.select(Kind.ROW):
         before = [step for step in steps if step.at < row.at and step.name == "train"]
         if not before or not any(name.startswith(("train_", "val_")) for name in row["metrics"]):
             continue
         epoch, global_step = before[-1]["counters"]
+        has_epochs |= "epoch" in row["metrics"]
         seen = row["metrics"].get("epoch", epoch)
         expect(seen == epoch, f"epoch {epoch} in the row of `{next(iter(row['metrics']))}`", f"{seen:g}", ledger)
         if "train_now" in row["metrics"]:
             expect(row["step"] == global_step, f"`train_now` at step {global_step}", row["step"], ledger)
-    for name in {name: None for row in ledger.select(Kind.ROW) for name in row["metrics"] if "_now" in name}:
+    names = {name: None for row in ledger.select(Kind.ROW) for name in row["metrics"] if "_now" in name}
+    if not (names or has_epochs):
+        due = [name for name, values in _expected(ledger).by_step.items() if values and "_now" in name]
+        expect(not due, f"rows with {due} at the logger", "none", ledger)
+        raise Unsupported("No row has a step or an epoch that the suite can judge.")
+    for name in names:
         row_steps = [row["step"] for row in ledger.select(Kind.ROW) if name in row["metrics"]]
         expect(
             None not in row_steps and row_steps == sorted(set(row_steps)),
@@ -269,10 +279,13 @@ def expect_results(case: Scenario, judge: Judge) -> None:
     left = ledger.select(Kind.METRICS)[-1]["values"]
     returned = ledger.outcomes[0].results or ()
     results = {name: value for result in returned for name, value in result.items()}
-    for name, expected in _expected(ledger).by_epoch.items():
+    by_epoch = _expected(ledger).by_epoch
+    for name, expected in by_epoch.items():
         _expect_close(f"`{name}` left for callbacks", expected[-1:], _if_there(name, left), ledger)
         if not case.calls[0].train and not name.startswith(_unsent(ledger)):
             _expect_close(f"`{name}` returned", expected[-1:], _if_there(name, results), ledger)
+    if not any(by_epoch.values()):
+        raise Unsupported("No epoch value was logged.")
 
 
 def _own_step(judge: Judge) -> None:
@@ -335,7 +348,7 @@ def _synced_steps(judge: Judge) -> None:
     ledger = judge.run(scenario("synced_steps", fit(Loader(4)), logs="synced steps", logger=True, ranks=2))
     for name in ("train_float", "train_whole"):
         logged = [[value for value in rank.select(Kind.VALUE) if value["metric"] == name] for rank in ledger.ranks()]
-        expect(logged[0], "steps", "none", ledger)
+        expect(all(logged), "steps on every rank", list(map(len, logged)), ledger)
         expected = [(one["value"] + other["value"]) / 2 for one, other in zip(*logged, strict=False)]
         seen = [row["metrics"][name] for row in ledger.select(Kind.ROW) if name in row["metrics"]]
         _expect_close(f"`{name}` at the logger", expected, seen, ledger)
@@ -356,6 +369,8 @@ def expect_logged_rates(case: Scenario, judge: Judge) -> None:
     # One further row is allowed, after the last step that is due.
     is_right = expected == seen[: len(expected)] and len(seen) <= len(expected) + 1
     expect(is_right, f"(step, rate) at the logger {expected}", seen, ledger)
+    if not expected:
+        no_row_was_due(ledger)
 
 
 def _same_rows(case: Scenario, judge: Judge) -> None:

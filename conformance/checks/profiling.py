@@ -299,10 +299,12 @@ def _tight(unprofiled: Scenario, judge: Judge) -> None:
     beside_steps = [str(site) for site in USER_SITES if site.hook.key not in _AROUND_STEPS]
     subjects = [*beside_steps, *(f"fetch.{stage}" for stage in STAGES)]
     names = {row.name for subject in subjects for row in _rows(ledger, subject)}
-    for name, start, stop in spans:
-        if name in names and stop is not None:
-            inside = sum(start < step.at < stop for step in steps)
-            expect(not inside, f"no step inside a span of {name}", inside, ledger)
+    closed = [(name, start, stop) for name, start, stop in spans if name in names and stop is not None]
+    if not closed:
+        raise Unsupported("No fetch, and no hook beside the steps, has a whole span. Their own checks judge that.")
+    for name, start, stop in closed:
+        inside = sum(start < step.at < stop for step in steps)
+        expect(not inside, f"no step inside a span of {name}", inside, ledger)
 
 
 def expect_balanced_spans(unprofiled: Scenario, judge: Judge) -> None:

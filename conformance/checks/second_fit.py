@@ -48,12 +48,33 @@ def is_refusal(error: str | None) -> bool:
 
 def _twice(name: str, call: Call, judge: Judge, **options: Any) -> tuple[Ledger, list[Event]]:
     """Make the call twice on one trainer. Return the ledger, and the training steps of the second call."""
-    ledger = judge.attempt(scenario(f"second_fit_{name}", call, again(call), **options))
+    return _two_calls(name, call, call, judge, **options)
+
+
+def _two_calls(name: str, first: Call, second: Call, judge: Judge, **options: Any) -> tuple[Ledger, list[Event]]:
+    """Make both calls on one trainer. Return the ledger, and the training steps of the second call."""
+    ledger = judge.attempt(scenario(f"second_fit_{name}", first, again(second), **options))
     # Any error but a refusal to train further fails the check, which `judge.run` sees to.
     if ledger.call == 0 or not is_refusal(ledger.outcomes[1].error):
         judge.run(ledger.scenario)
     steps_of(ledger, "train")
     return ledger, ledger.select(Kind.STEP, "train", 1)
+
+
+def _with_more_to_do(name: str, call: Call, judge: Judge, **options: Any) -> tuple[Ledger, list[Event]]:
+    """Return the same as `_twice`, of a second fit that trains.
+
+    A trainer that takes its run for finished gets one that a stop request has ended after the first of two epochs.
+    """
+    ledger, second = _twice(name, call, judge, **options)
+    if second:
+        return ledger, second
+    longer = replace(call, settings=replace(call.settings, max_epochs=2))
+    stopped = replace(longer, stop_at=Moment("callback.on_train_epoch_end"))
+    ledger, second = _two_calls(f"{name}_stopped", stopped, longer, judge, **options)
+    if not second or len(ledger.select(Kind.STEP, "train", 0)) != SIZED.batches:
+        raise Unsupported("The trainer has nothing to do in a second fit, even after one that was asked to stop.")
+    return ledger, second
 
 
 def starts_anew(judge: Judge) -> bool:
@@ -75,23 +96,24 @@ def _batches(judge: Judge) -> None:
 def _schedule(judge: Judge, *, by_epoch: bool) -> None:
     """Expect a second fit's rates to be the first one's, or to go on from where those ended."""
     call = fit(SIZED)
-    ledger, second = _twice("scheduled", call, judge, scheduler="epoch" if by_epoch else "step")
-    first = ledger.select(Kind.STEP, "train", 0)
+    scheduler = "epoch" if by_epoch else "step"
+    whole, _ = _twice("scheduled", call, judge, scheduler=scheduler)
+    ledger, second = _with_more_to_do("scheduled", call, judge, scheduler=scheduler)
     if any(step["learning_rate"] is None for step in second):
         raise Unsupported("The weights do not show the rate of a trainer's own optimizer that has run before.")
-    if second:
-        anew = [step["learning_rate"] for step in first]
-        decays = call.settings.max_epochs if by_epoch else len(first)
-        onward = [rate and rate * arithmetic.DECAY**decays for rate in anew]
-        seen = [step["learning_rate"] for step in second]
-        expect_sequence("the second fit's rates", anew if seen[0] == anew[0] else onward, seen, ledger)
+    anew = [step["learning_rate"] for step in whole.select(Kind.STEP, "train", 0)]
+    if ledger.scenario.calls[0].stop_at:  # The second fit may take just the epoch that is left.
+        anew = anew[: len(second)]
+    done = len(ledger.select(Kind.STEP, "train", 0))
+    decays = done // SIZED.batches if by_epoch else done
+    onward = [rate and rate * arithmetic.DECAY**decays for rate in anew]
+    seen = [step["learning_rate"] for step in second]
+    expect_sequence("the second fit's rates", anew if seen[0] == anew[0] else onward, seen, ledger)
 
 
 def _window(judge: Judge) -> None:
     """Expect a second fit's first update to be that of a new window, or to close the one that was left open."""
-    ledger, second = _twice("accumulated", fit(SIZED, max_epochs=1, accumulate_grad_batches=2), judge)
-    if not second:
-        return
+    ledger, second = _with_more_to_do("accumulated", fit(SIZED, max_epochs=1, accumulate_grad_batches=2), judge)
     first = ledger.select(Kind.STEP, "train", 0)
     start = second[0]["weights"]
     # The velocity is the first fit's last move. That fit ends with one batch, whose window may have stayed open.
@@ -133,7 +155,7 @@ def _after_fault(window: int, judge: Judge) -> None:
     expect(ledger.select(Kind.FAULT), "the fault to be raised", "its hook never ran", ledger)
     numbers = [step["batches"][0].number for step in ledger.select(Kind.STEP, "train", 1)]
     if is_refusal(ledger.outcomes[1].error) and not numbers:
-        return
+        raise Unsupported(f"The trainer refuses a second fit: {ledger.outcomes[1].error}")
     judge.run(ledger.scenario)
     expect(numbers, "the second fit to train", "no steps", ledger)
     finished = [(0, numbers[0])] * (window > 1)

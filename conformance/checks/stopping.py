@@ -10,6 +10,7 @@ from typing import Any
 
 from conformance.checks.fetch import expect_planned_batches
 from conformance.judging.judge import Check, Judge, expect, steps_of
+from conformance.judging.occasions import require_validation
 from conformance.judging.plan import plan
 from conformance.ledger import Ledger
 from conformance.scenario import Call, Loader, Scenario
@@ -146,6 +147,7 @@ def expect_stop(case: Scenario, judge: Judge) -> None:
             expected = max(due, least)
             why = f"as the stop is due after {due}"
         expect(seen == expected, f"{expected} training steps, {why}", seen, ledger)
+        require_validation(ledger)
 
 
 def _out_of_time(case: Scenario, steps: int, judge: Judge) -> None:

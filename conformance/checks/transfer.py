@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from conformance.contract import Unsupported
 from conformance.judging.judge import Check, Judge, expect, expect_none, expect_sequence, steps_of
 from conformance.ledger import Ledger
 from conformance.rules.transfer import TransferOnce
@@ -88,7 +89,8 @@ def _expect_once(judge: Judge, ledger: Ledger) -> None:
     """Expect each transfer hook to run once for each batch, allowing for a declared lookahead."""
     sites = _require_transfer_sites(judge, ledger.scenario)
     declared = judge.capabilities
-    steps_of(ledger)
+    has_batches = any(step["batches"] for step in steps_of(ledger))
+    expect(has_batches, "steps to get the suite's batches", "something else", ledger)
     lookahead = max(declared.sized_lookahead, declared.unsized_lookahead) * declared.transfers_lookahead
     for site in sites:
         expect_none(TransferOnce(site, lookahead)(ledger), ledger)
@@ -118,6 +120,8 @@ def _around(stage: str, case: Scenario, judge: Judge) -> None:
     for site in given or filter(judge.has, sites):
         seen = [entry["stamps"] for entry in ledger.entries(site)]
         expect_sequence(f"{site} to get batches with the transfer stamps", expected, seen, ledger)
+    if not any(map(any, expected)):
+        raise Unsupported(f"No step gets a transferred batch, which `transfer/results.{stage}` judges.")
 
 
 def _point(stage: str, case: Scenario, judge: Judge) -> None:

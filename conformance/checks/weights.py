@@ -163,6 +163,8 @@ def _expect_learning(ledger: Ledger, prefix: str, steps: range, parts: Sequence[
     """Expect all that has a name with this prefix to change in these training steps, and in no others."""
     states = course(ledger)
     watched = [(part, name) for part in parts for name in states[0][part] if name.startswith(prefix)]
+    for part in parts:
+        expect(part in dict(watched), f"the model to have {part} whose names start with `{prefix}`", "none", ledger)
     for part, name in watched:
         changes = [before[part][name] != after[part][name] for before, after in pairwise(states)]
         seen = [step for step, changed in enumerate(changes) if changed]

@@ -183,15 +183,20 @@ def fault_closes_spans(case: Case, judge: Judge) -> None:
     """Expect no profiler span to be open after the fault."""
     judge.require_spans()
     ledger = _after_fault(case, judge)
+    if not ledger.select(Kind.SPAN_START):
+        raise Unsupported("No span began before the fault. `spans` judges whether the profiler has any.")
     left = [name for name, _, stop in ledger.spans() if stop is None]
     expect(not left, "no span left open", ", ".join(left), ledger)
 
 
 def state_restored(case: Case, judge: Judge) -> None:
     """Expect the process's global settings to be put back, with the case's fault and without."""
-    isolation.expect_nothing_left(judge.run(scenarios.alone(case)))
+    ledger = judge.run(scenarios.alone(case))
+    isolation.expect_nothing_left(ledger)
     if "fault" in case:
         isolation.expect_nothing_left(judge.attempt(scenarios.faulty(case)))
+    if not ledger.select(Kind.STEP):
+        raise Unsupported("No step ran, which `steps` judges.")
 
 
 def early_end_spares_other_epochs(case: Case, judge: Judge) -> None:

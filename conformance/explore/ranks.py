@@ -99,3 +99,5 @@ def resumed(case: Case, judge: Judge) -> None:
             [{"batch": relations.batches(step), "weights": relations.weights(step)} for step in run] for run in runs
         )
         expect_none(field_difference(f"step {{}} of rank {number} after resuming", expected, seen), ledger)
+    if not left:
+        raise Unsupported("Nothing is left to train.")

@@ -151,8 +151,9 @@ def resumed_batches(case: Case, judge: Judge) -> None:
 def resumed_rates(case: Case, judge: Judge) -> None:
     """Expect the resumed run's steps to have the uninterrupted one's learning rates."""
     runs = Resumed(case, judge)
-    if None not in map(rate, runs.seen):  # Those of a trainer's own optimizer show in the weights alone.
-        runs.same("the learning rates", rate)
+    if None in map(rate, runs.seen):
+        raise Unsupported("The rates of the trainer's own optimizer show in the weights alone.")
+    runs.same("the learning rates", rate)
 
 
 def resumed_randomness(case: Case, judge: Judge) -> None:
@@ -251,6 +252,8 @@ def resumed_files(case: Case, judge: Judge) -> None:
     def kept(ledger: Ledger) -> list[str]:
         files = ledger.select(Kind.FILES)[-1]
         others = sorted(updates for name, updates in files["updates"].items() if name != files["last"])
+        if not others:
+            return []
         return [f"best from after {files['updates'].get(files['best'])}", *(f"from after {count}" for count in others)]
 
     _expect_same("after resuming, in the end the checkpoints", kept(runs.whole), kept(runs.ledger), runs.ledger)
@@ -263,6 +266,8 @@ def resumed_sampler(case: Case, judge: Judge) -> None:
         raise Unsupported("No sampler can be watched.")
     expected = [told_epoch(runs.whole, step) for step in runs.expected]
     seen = [told_epoch(runs.ledger, step) for step in runs.seen]
+    if all(epoch is None for epoch in (*expected, *seen)):
+        raise Unsupported("Neither run tells the sampler an epoch, which `sampler` judges.")
     _expect_same("after resuming, batches drawn with the sampler at the epochs", expected, seen, runs.ledger)
 
 
@@ -346,7 +351,8 @@ def starts_have_ends(ledger: Ledger) -> None:
     """Expect each start hook of the last call to be followed by its end, unless a convention excuses that."""
     declared = ledger.capabilities
     scenario = ledger.scenario
-    defined = {entry.name for entry in ledger.select(Kind.ENTER)}
+    last = len(scenario.calls) - 1
+    defined = {entry.name for entry in ledger.select(Kind.ENTER, call=last)}
     planted = {moment.site for moment in scenario.moments()} if scenario.hooks_on != "all" else set()
     starts = {name for name in defined - planted if name.removesuffix("_start") + "_end" in declared.hooks}
     if not (declared.ends_epoch_at_stop and declared.ends_epoch_at_step_limit):
@@ -355,4 +361,4 @@ def starts_have_ends(ledger: Ledger) -> None:
         starts = {name for name in starts if not name.endswith("on_train_batch_start")}
     if not starts:
         raise Unsupported("No start hook ran.")
-    expect_none(StartsHaveEnds(starts)(event for event in ledger if event.call == len(scenario.calls) - 1), ledger)
+    expect_none(StartsHaveEnds(starts)(event for event in ledger if event.call == last), ledger)

@@ -206,7 +206,11 @@ _RULES = (
     ),
     CaseRule("written", loaders.WRITTEN, _alone(loaders.expect_written), needs="writer"),
     CaseRule(
-        "inference", effects.NO_INFERENCE, _alone(effects.expect_no_inference), after="modes", needs="no_inference_mode"
+        "inference",
+        effects.NO_INFERENCE,
+        _alone(effects.expect_no_inference),
+        after="steps modes",
+        needs="no_inference_mode",
     ),
     CaseRule("stage", progress.STAGE, _alone(progress.expect_stage), needs="progress"),
     CaseRule(
