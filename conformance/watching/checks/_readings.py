@@ -195,7 +195,7 @@ def _wrong_formulas(kind: Kind, stretch: Stretch, sums: Sums) -> Iterator[Readin
             yield from ((swapped, value) for value in (other.mean, other.of_means / other.batches))
         if {sums.quantity, other.quantity} == {Quantity.ACCURACY, Quantity.TOP_5}:
             seen = f"is the top-{1 if kind is Kind.TOP_5 else 5} accuracy"
-            yield mistake(seen, "Report each under its own name.", is_proof=True), other.mean
+            yield mistake(seen, "Report each under its own name.", is_proof=kind is Kind.TOP_5), other.mean
 
 
 def _mean_share_of_pairs(pairs: Sums) -> float:

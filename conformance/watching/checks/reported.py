@@ -308,7 +308,9 @@ class ReportedFigures(Check):
         first = fits[0]
         seen = f"`{record.name}` was reported as {first.reported:g}, which {mistake.seen}"
         seen += f". The watcher measured {first.right:.4g}"
-        return Finding(seen, first.when, not (mistake.is_proof and odds < _PROVEN and len(fits) > 1), mistake.fix)
+        # A further word may make it right, as "robust accuracy" is the hits among some samples, over all of them.
+        is_proven = mistake.is_proof and record.claim.is_plain and odds < _PROVEN and len(fits) > 1
+        return Finding(seen, first.when, not is_proven, mistake.fix)
 
 
 def _unit_that_fits(figure: Figure, kind: Kind, value: float) -> int:

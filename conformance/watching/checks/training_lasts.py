@@ -21,7 +21,7 @@ _BACK_TO_TRAINING = "Call `train()` after each evaluation, also after one in the
 
 @dataclass
 class _Pause:
-    """The stretches since the last update."""
+    """The batches since the last update."""
 
     first: Progress
     latest: Progress
@@ -51,7 +51,7 @@ class TrainingLasts(Check):
         self._batches = 0
         self._trained_in: Pass | None = None
         self._backward_passes = 0
-        """In the stretches with updates, before the latest long one."""
+        """In the long runs of batches that had updates, without the latest."""
         self._counted_batches = 0
         self._latest_long: Progress | None = None
         self._left_in_eval: list[Progress] = []
@@ -60,7 +60,7 @@ class TrainingLasts(Check):
         self._standstill = Standstill()
 
     @on(Progress)
-    def _stretch(self, event: Progress) -> None:
+    def _progress(self, event: Progress) -> None:
         is_new_pass = event.loader is not self._loader
         self._loader = event.loader
         self._batches += event.batches

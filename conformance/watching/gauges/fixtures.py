@@ -119,7 +119,7 @@ class FixtureGauge:
 
 
 def _fixtures_of(model: nn.Module) -> dict[str, torch.Tensor]:
-    found = {}
+    found: dict[str, torch.Tensor] = {}
     for path, module in modules_of(model):
         prefix = f"{class_name(model)}.{path}".removesuffix(".")
         buffers: Any = settings_of(module).get(BUFFERS, {})

@@ -6,6 +6,7 @@ import re
 import sys
 from collections.abc import Callable
 from itertools import islice
+from types import FunctionType, MethodDescriptorType
 from typing import Any
 from weakref import ref
 
@@ -19,7 +20,7 @@ from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here
-from conformance.watching.runtime.static import class_attribute, dict_of, is_a, module_of
+from conformance.watching.runtime.static import class_attribute, dict_of, is_a, is_one_of, module_of
 from conformance.watching.runtime.tensors import readable
 from conformance.watching.runtime.torch_private import never_compile
 from conformance.watching.runtime.values import unseen
@@ -90,13 +91,13 @@ class ReportGauge:
             return
         self._leave_stream()
         own = dict_of(stream)
-        if dict.__contains__(own, "write"):
-            return
         method = class_attribute(type(stream), "write")
+        if dict.__contains__(own, "write") or not is_one_of(type(method), FunctionType, MethodDescriptorType):
+            return
         self._stream = handle = ref(stream)  # A bound method would keep a file open that the program has let go.
 
-        def write(text: str) -> Any:
-            return method(handle(), text)
+        def write(*args: Any, **kwargs: Any) -> Any:
+            return method(handle(), *args, **kwargs)
 
         never_compile(hidden_from_warnings(write), nor_what_it_calls=False)
         self._write = self._context.patcher.observed(write, self._before_write)
@@ -118,7 +119,7 @@ class ReportGauge:
         return self.stretches.is_evaluating(current)
 
     def _before_write(self, args: Arguments, _: object) -> None:
-        text = args[0]
+        text = args[0] if args else None
         if type(text) is not str or not self._is_listening():
             return
         *lines, rest = (self._line + text[: 8 * _LONGEST_LINE]).replace("\r", "\n").split("\n")

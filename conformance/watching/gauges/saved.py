@@ -78,4 +78,5 @@ def _read(file: SavedFile, value: Any, under: str, depth: int) -> None:
 def _read_optimizer(file: SavedFile, saved: dict[str, Any]) -> None:
     for state in parts_of(dict.get(saved, "state")) or ():
         moments = [dict.get(state, name) for name in _MOMENTS] if is_a(state, dict) else []
-        file.optimized.update([size_of(moment) for moment in moments if is_a(moment, torch.Tensor)][:1])
+        tensors: list[Any] = [moment for moment in moments if is_a(moment, torch.Tensor)]
+        file.optimized.update(map(size_of, tensors[:1]))

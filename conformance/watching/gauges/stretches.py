@@ -102,7 +102,7 @@ class StretchGauge:
         self._helper = getattr(_REDUCTIONS, _HELPER)
         self._wrapper = self._context.patcher.observed(self._helper, self._before_loss)
         self._context.patcher.on_undo(partial(self._swap, self._wrapper, self._helper))
-        self._arm()
+        self._swap(self._helper, self._wrapper)
 
     def stop(self) -> None:
         """Measure nothing more, since nothing more will be compared with it."""
@@ -121,7 +121,7 @@ class StretchGauge:
         wants_results = any(not stretch.has_grad and not stretch.has_accuracy for stretch in measured)
         self._modules.tell_results(self._results if wants_results else None)
         if has_compiled():
-            return  # Compiled code may depend on which function is there.
+            return  # Compiled code may depend on which function is there, so each swap would compile it anew.
         if is_needed:
             self._swap(self._helper, self._wrapper)
         else:

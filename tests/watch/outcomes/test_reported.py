@@ -82,6 +82,12 @@ def the_same_without_loaders():
         print("validation accuracy", held.hits.sum() / 320)
 
 
+@programs.notes(REPORTED, "320 samples of another set")
+def a_name_that_may_mean_the_other_set():
+    for _, held in epochs():
+        print(f"robust accuracy: {100 * held.hits.sum() / len(TRAINED):.2f}%")
+
+
 @programs.notes(REPORTED, "the 20 batches of another loader")
 def a_loss_divided_by_the_training_loader_in_a_log():
     logger = logging.Logger("run")
@@ -184,6 +190,15 @@ def validation_under_the_name_of_the_test():
 def top_1_for_top_5():
     for _, held in epochs(5):
         print(f" * Acc@5 {100 * held.accuracy:.3f}")
+
+
+@programs.notes(REPORTED, "is the top-5 accuracy")
+def top_5_under_a_name_without_a_rank():
+    model = network()
+    for _ in epochs(5, model=model):
+        with torch.no_grad():
+            hits = model(X[320:490]).topk(5).indices == Y[320:490, None]
+        print(f"val accuracy {hits.sum() / 170:.4f}")
 
 
 def decisions(compare):

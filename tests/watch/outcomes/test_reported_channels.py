@@ -102,11 +102,17 @@ def test_no_step_waits_and_later_ones_are_left_alone():
         assert reads == []
 
     wrapped = []
+    torch.compiler.reset()  # In a process that has compiled, the wrapper stays.
     assert REPORTED in with_status(watched(program).report, "pass")
     assert all(wrapped[: 3 * 26])
     assert not any(wrapped[5 * 26 :])
     assert torch.nn._reduction.get_enum is helper
     assert "write" not in vars(sys.stdout)
+
+
+def test_losses_are_measured_in_a_process_that_has_compiled():
+    torch.compile(lambda values: values + 1, backend="eager")(torch.ones(1))
+    test_reported.programs.judge("the_last_batch")
 
 
 def test_a_stream_gets_the_same_text_and_is_not_kept():
@@ -122,6 +128,23 @@ def test_a_stream_gets_the_same_text_and_is_not_kept():
     program()
     assert findings(program)[0] == {REPORTED: "fail"}
     assert texts[0] == texts[1]
+
+
+def test_a_stream_of_the_programs_own_keeps_its_parameters():
+    class Tee(io.TextIOBase):
+        def write(self, text, *, urgent=False):
+            urgent_lines.extend([text] * urgent)
+            return len(text)
+
+    def program():
+        with redirect_stdout(Tee()):
+            for _, held in epochs():
+                sys.stdout.write(f"val acc {held.hits.sum() / len(TRAINED):.4f}\n", urgent=True)
+                sys.stdout.write(text="\n")
+
+    urgent_lines = []
+    assert findings(program)[0] == {REPORTED: "fail"}
+    assert urgent_lines
 
 
 @pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
