@@ -219,6 +219,8 @@ class Mode:
     modules_in_eval: Mapping[int, frozenset[int]] = field(default_factory=dict)
     """For an updater's number, the ids of the modules of its part in `in_eval`."""
     modules_in_training: frozenset[int] = frozenset()
+    gathers_statistics: bool = False
+    """Whether a layer with running statistics is in training mode."""
 
 
 @dataclass(frozen=True, slots=True)

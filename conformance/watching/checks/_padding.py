@@ -62,7 +62,9 @@ def _leading_runs(rows: list[list[int]]) -> tuple[int, list[int]] | None:
         return None
     ((token, count),) = ends.most_common(1)
     lengths = [sum(1 for _ in takewhile(token.__eq__, row)) for row in rows]
-    if count < max(2, len(rows) / 4) or len(set(lengths)) < 2 or sum(lengths) < _SHARE * sum(map(len, rows)):
+    # Rows of nothing else come of reading a table the wrong way, where the same columns are blank in each sample.
+    partial = {length for length, row in zip(lengths, rows, strict=True) if length < len(row)}
+    if count < max(2, len(rows) / 4) or len(partial) < 2 or sum(lengths) < _SHARE * sum(map(len, rows)):
         return None
     rests = [row[length:] for row, length in zip(rows, lengths, strict=True)]
     values = [value for rest in rests for value in rest]

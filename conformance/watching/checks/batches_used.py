@@ -49,7 +49,7 @@ class BatchesUsed(Check):
     holds = "Each batch that is fetched is used."
     needs = "a loader whose batches go to a model"
     fails_when = "The number of batches fetched and not used keeps growing"
-    sound = "A lookahead, a look at the data, skipping to resume or a short last batch, a limit"
+    sound = "A lookahead, a look at the data, skipping to resume, a short last batch or window, a limit"
     harm = "The model never sees those samples, and the time to load them is lost."
     fix = "Take one batch for each step, and hand on any that were fetched ahead. Filter in the dataset or the sampler."
 
@@ -157,7 +157,10 @@ class BatchesUsed(Check):
         if account is None:
             return
         account.is_exhausted = event.is_exhausted
-        if account.is_latest_short and not account.uses:  # Skipping a short last batch is `drop_last` by hand.
+        # Skipping a short last window or batch is `drop_last` by hand.
+        if not account.uses and account.usually_held == 0 and _ends_in_a_short_window(event, account):
+            account.held = account.held_after_use
+        elif account.is_latest_short and not account.uses:
             account.held = max(0, account.held - 1)
         account.settle(self.now)
         if account.is_used:
@@ -183,3 +186,13 @@ class BatchesUsed(Check):
             self.report(seen, (account.first_loss or when).at(account.loader.when.place), times=lost)
             account.usually_held = account.held_after_use
             account.first_loss = None
+
+
+def _ends_in_a_short_window(event: PassEnd, account: _Account) -> bool:
+    """Return whether the batches after a pass's last use are too few for an update, where each has taken several."""
+    skipped = account.held - account.held_after_use
+    updates = event.when.step - event.began.step
+    if not event.is_exhausted or updates <= 0:
+        return False
+    window, rest = divmod(event.pulled - skipped, updates)
+    return not rest and skipped < window

@@ -25,6 +25,7 @@ class _Suspect:
     is_sampling: bool = False
     """Dropout was turned on, and one input goes through repeatedly. That is dropout at prediction, beyond doubt."""
     source: int | None = None
+    gathers_statistics: bool = False
 
 
 class EvaluationMode(Check):
@@ -33,8 +34,8 @@ class EvaluationMode(Check):
     needs = "an evaluation"
     fails_when = "A model with dropout or batch statistics is evaluated in training mode"
     sound = (
-        "Dropout that is turned on for repeated passes. Prediction, dropout alone, `train()` after the last update, "
-        "and dropout that ignores the mode are notes"
+        "Dropout that is turned on for repeated passes, measuring batch statistics on the training set. Prediction, "
+        "dropout alone, `train()` after the last update, and dropout that ignores the mode are notes"
     )
     harm = "Dropout makes the results noisy, and batch statistics learn from the evaluation data."
     fix = "Call `eval()` before evaluating."
@@ -47,6 +48,9 @@ class EvaluationMode(Check):
         """By source, with their number: those that count as meant only if no training follows."""
         self._evaluations_without_loader = 0
         self._updates = 0
+        self._trained_sources: dict[int, None] = {}
+        self._measuring: _Suspect | None = None
+        """A pass over the training set that may have measured batch statistics, for an evaluation in eval mode."""
 
     @on(Forward)
     def _forward(self, event: Forward) -> None:
@@ -54,6 +58,8 @@ class EvaluationMode(Check):
             return
         self.observed |= event.stage is not None or not event.has_grad
         if not event.mode.has_layer_in_training:
+            if event.mode.matters:
+                self._measuring = None
             return
         part = event.mode.in_training or f"a layer of {event.name}"
         may_be_meant = event.was_asked_to_train and event.stage is None
@@ -61,6 +67,7 @@ class EvaluationMode(Check):
         if event.loader is not None:
             suspect = self._in_passes.setdefault(event.loader, suspect)
             suspect.source = event.loader.source
+            suspect.gathers_statistics |= event.mode.gathers_statistics and event.stage is None
             forget_oldest(self._in_passes)
         elif event.stage is not None:
             suspect = self._outside_passes.setdefault(event.stage, suspect)
@@ -87,6 +94,7 @@ class EvaluationMode(Check):
     def _update(self, event: Update) -> None:
         self._updates += event.times
         self._judge_those_outside_passes()
+        self._judge_measuring()
         if self._excused:
             for suspect, passes in self._unexplained():
                 self.report(suspect.seen, suspect.when, is_note=suspect.is_meant, times=passes)
@@ -104,12 +112,28 @@ class EvaluationMode(Check):
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
         suspect = self._in_passes.pop(event.loader, None)
-        if suspect and not event.is_trained and (event.loader.stage or event.is_complete or event.pulled > _A_LOOK):
-            self._judge(suspect)
+        if event.is_trained:
+            self._trained_sources[event.loader.source] = None
+            forget_oldest(self._trained_sources)
+        elif suspect and (event.loader.stage or event.is_complete or event.pulled > _A_LOOK):
+            if suspect.gathers_statistics and suspect.source in self._trained_sources:
+                self._measuring = suspect
+                self.doubt()
+            else:
+                self._judge(suspect)
 
     @on(RunEnd)
     def _end_run(self, event: RunEnd) -> None:
         self._judge_those_outside_passes()
+        self._judge_measuring()
+
+    def _judge_measuring(self) -> None:
+        """No evaluation has used the statistics. After a call of `train()`, they may still be meant for a file."""
+        suspect = self._measuring
+        self._measuring = None
+        if suspect is not None:
+            suspect.is_meant |= suspect.may_be_meant
+            self._judge(suspect)
 
     def _judge_those_outside_passes(self) -> None:
         while self._outside_passes:

@@ -225,7 +225,8 @@ class GradientsApplied(Check):
         A short window may end an epoch. A long one has taken in what the window before it left over.
         """
         windows = Counter(dict(self._windows))
-        if not 1 < len(windows) <= _MOST_SIZES:
+        # A window counts the passes that were cleared too, though its update has not taken them.
+        if not 1 < len(windows) <= _MOST_SIZES or any(line.lost for line in list(self._lines.values())):
             return
         usual = max(windows, key=lambda size: (windows[size], -size))
         longer = {size: updates for size, updates in windows.items() if usual < size < 2 * usual}

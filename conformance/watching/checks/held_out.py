@@ -1,12 +1,12 @@
 """Scoring the training set is sound. A set that is partly trained on, or that is meant to be held out, is not."""
 
-from collections.abc import Hashable
 from functools import reduce
+from math import hypot
 from operator import or_
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
-from conformance.watching.events import Pass, PassEnd
+from conformance.watching.events import Pass, PassEnd, Shape
 from conformance.watching.measures.samples import InputScale, SamplesGiven, UnusedLoader
 
 _FEWEST_ROWS = 16
@@ -16,6 +16,10 @@ _SOME = 0.05
 _MUCH = 0.1
 _NEARLY_ALL = 0.9
 _OTHER_SPREAD = 2.5
+_OTHER_UNITS = 30
+_RAW = 10
+_MASKING = 1000
+"""Larger values may be those that a mask adds."""
 _OTHER_MEAN = 1.5
 """In standard deviations."""
 _FIXES = {
@@ -46,8 +50,8 @@ class HeldOut(Check):
         self._told: set[tuple[int, str]] = set()
         self._has_scored_training_set = False
         self._has_evaluated_others = False
-        self._given: dict[Hashable, list[InputScale]] = {}
-        """By a model and a shape. Its gauge takes only a few looks."""
+        self._given: dict[tuple[int, int, Shape], list[InputScale]] = {}
+        """By their key. Its gauge takes only a few looks."""
 
     @on(SamplesGiven)
     def _samples(self, event: SamplesGiven) -> None:
@@ -76,10 +80,12 @@ class HeldOut(Check):
         """Judge what the model itself was given, since a loop may scale the batches of only one of its passes."""
         if event.is_trained:
             return
-        for given in self._given.values():
+        for (_, position, _), given in self._given.items():
             trained = [scale for scale in given if scale.has_grad and scale.loader in self._trained]
             evaluated = [scale for scale in given if scale.loader is event.loader]
-            are_apart = all(_has_other_scale(one, other) for one in trained for other in evaluated)
+            # A further input may be a mask, a level of noise or a target, and those differ on purpose.
+            differ = _has_other_units if position else _has_other_scale
+            are_apart = all(differ(one, other) for one in trained for other in evaluated)
             if len(trained) > 1 and len(evaluated) > 1 and are_apart and event.loader.stage != "predict":
                 seen = f"{evaluated[0].name} is given {_scale(evaluated[0])} in evaluation"
                 self._tell("scale", f"{seen}, and had {_scale(trained[-1])} in training", evaluated[0], is_note=True)
@@ -205,6 +211,12 @@ def _has_other_scale(first: SamplesGiven | InputScale, second: SamplesGiven | In
         return False
     narrow, wide = sorted((first.spread, second.spread))
     return wide >= _OTHER_SPREAD * narrow or abs(first.mean - second.mean) >= _OTHER_MEAN * wide
+
+
+def _has_other_units(first: InputScale, second: InputScale) -> bool:
+    """Return whether one is in raw units, such as pixels up to 255, and the other normalized."""
+    small, large = sorted(hypot(scale.mean, scale.spread) for scale in (first, second))
+    return bool(first.spread and second.spread) and _OTHER_UNITS * small <= large < _MASKING and large > _RAW
 
 
 def _scale(samples: SamplesGiven | InputScale) -> str:

@@ -2,8 +2,9 @@ from collections.abc import Iterator
 from math import isfinite, prod
 
 from conformance.watching.check import Check, Finding, on
-from conformance.watching.checks._graph import operands, whole_loss
-from conformance.watching.events import START, RunEnd, When
+from conformance.watching.checks._graph import operands, source_of, whole_loss
+from conformance.watching.checks._one_sample import OneSample
+from conformance.watching.events import START, PassStart, RunEnd, When
 from conformance.watching.measures.graph import LossGraph, Operation
 
 _FEWEST_BATCHES = 3
@@ -18,7 +19,8 @@ class LossTerms(Check):
     fails_when = "Weights or a mask for single samples multiply a loss that is already their mean or sum"
     sound = (
         "A constant in the loss, one weight for all samples, a weight that rises from 0. A term without a graph is a "
-        "note, as are a loss whose weight stays 0, and a focal factor on a batch's mean"
+        "note, as are a loss whose weight stays 0, a focal factor on a batch's mean, and a loss of just one sample of "
+        "each batch"
     )
     harm = "The printed loss has the term or the weight in it, and the model learns as it would without."
     fix = 'Give the loss `reduction="none"`, and take the mean after weighting.'
@@ -31,15 +33,22 @@ class LossTerms(Check):
         """How many graphs had a term with a weight of 0."""
         self._muted_term: tuple[str, When] = "", START
         self._is_over = False
+        self._one_sample = OneSample()
+
+    @on(PassStart)
+    def _start_pass(self, event: PassStart) -> None:
+        if event.loader.stage in (None, "train"):
+            self._one_sample.batch_size = event.loader.batch_size or 0
 
     @on(LossGraph)
     def _graph(self, event: LossGraph) -> None:
         self._graphs += 1
+        self._one_sample.note_graph(event)
         muted = ""
         for loss in (operation for operation in event.operations if operation.is_a_reduced_loss):
             self.observed = True
             self._judge_users(loss, event.when)
-            if loss.users and all(user.kind == "Mul" and user.factor == 0 for user in loss.users):
+            if _is_muted(loss) and not _has_a_stand_in(loss, event):
                 muted = loss.kind
         if muted and whole_loss(event)[0].kind == "Add":
             self._muted += 1
@@ -77,7 +86,23 @@ class LossTerms(Check):
 
     def findings(self) -> Iterator[Finding]:
         yield from super().findings()
+        yield from filter(None, [self._one_sample.finding()])
         if self._is_over and self._muted == self._graphs >= _MANY_BATCHES:
             kind, when = self._muted_term
             seen = f"the weight of the term {kind} was 0 in every step that was looked at"
             yield Finding(seen, when, is_note=True, fix="Give it a weight, or leave it out.")
+
+
+def _is_muted(loss: Operation) -> bool:
+    return bool(loss.users) and all(user.kind == "Mul" and user.factor == 0 for user in loss.users)
+
+
+def _has_a_stand_in(loss: Operation, graph: LossGraph) -> bool:
+    """Return whether the same loss is taken of the same scores once more, as when mixup is turned off."""
+    others = (other for other in graph.operations if other.kind == loss.kind and not _is_muted(other))
+    return any(_scores_of(other) is _scores_of(loss) for other in others)
+
+
+def _scores_of(loss: Operation) -> Operation | None:
+    scores = source_of(loss)
+    return source_of(scores) if scores is not None and scores.kind == "LogSoftmax" else scores

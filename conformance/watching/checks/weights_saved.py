@@ -3,7 +3,9 @@ from dataclasses import dataclass
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
+from conformance.watching.checks._improvement import Improvement
 from conformance.watching.events import RunEnd
+from conformance.watching.measures.figures import Stretch
 from conformance.watching.measures.state import FirstStep, ModelSaved, PartsUnsaved, Weighed, WeightsLoad
 from conformance.watching.words import listed
 
@@ -23,7 +25,8 @@ class WeightsSaved(Check):
     fails_when = "Checkpoints have the weights that training began with, and no file has the trained ones"
     sound = (
         "The best copy so far, an average, a reference beside the trained model, adapters alone, one model of several. "
-        "A single file of untrained weights is a note, as are trained parts that a checkpoint leaves out"
+        "A single file of untrained weights is a note, as are trained parts that a checkpoint leaves out, and saving "
+        "only the weights of the first evaluation when later ones were better"
     )
     harm = "What was learned is lost when the program ends."
     fix = "Save the `state_dict()` of the very model that the optimizer updates, and take it when you save."
@@ -31,6 +34,9 @@ class WeightsSaved(Check):
     def set_up(self) -> None:
         self._untrained: dict[int, _Untrained] = {}
         """By the model's number."""
+        self._early: dict[int, ModelSaved | None] = {}
+        """By the model's number, a file with its first evaluation's weights. `None` once one has had later ones."""
+        self._improvement = Improvement()
         self._unsaved: PartsUnsaved | None = None
         self._optimizers = 0
         self._has_loaded = False
@@ -39,11 +45,18 @@ class WeightsSaved(Check):
     @on(ModelSaved)
     def _model_saved(self, event: ModelSaved) -> None:
         self.observed = True
-        if event.weights is Weighed.OTHER:
+        if event.weights in (Weighed.EARLY, Weighed.OTHER):
             self._untrained.pop(event.model, None)
-        else:
+            is_only_early = event.weights is Weighed.EARLY and self._early.get(event.model, event) is not None
+            self._early[event.model] = event if is_only_early else None
+            forget_oldest(self._early)
+        elif event.model not in self._early:
             self._untrained.setdefault(event.model, _Untrained(event, event)).latest = event
             forget_oldest(self._untrained)
+
+    @on(Stretch)
+    def _stretch(self, event: Stretch) -> None:
+        self._improvement.note_stretch(event)
 
     @on(PartsUnsaved)
     def _parts_unsaved(self, event: PartsUnsaved) -> None:
@@ -65,11 +78,23 @@ class WeightsSaved(Check):
     def findings(self) -> Iterator[Finding]:
         for untrained in list(self._untrained.values()):
             yield from self._judge(untrained.first, untrained.latest)
+        yield from self._judge_early()
         unsaved = self._unsaved
         if unsaved is not None and unsaved.parts:
             seen = f"{listed(unsaved.parts)} was trained along with what is saved here, and is in no file"
             fix = "Save every part that learns. Keep layers in an `nn.ModuleList`, and not in a list."
             yield Finding(seen, unsaved.when, is_note=True, fix=fix)
+
+    def _judge_early(self) -> Iterator[Finding]:
+        """With several optimizers, the evaluations may be of several models."""
+        files = list(self._early.values())
+        if not files or None in files or self._optimizers != 1 or not self._has_succeeded:
+            return
+        saved = files[0]
+        if saved is not None and (improved := self._improvement.words()):
+            seen = f"{saved.name} was saved only as it was at its first evaluation, although {improved} after that"
+            fix = "See which way the comparison with the best figure goes, and save at the end too."
+            yield Finding(seen, saved.when, is_note=True, fix=fix)
 
     def _judge(self, first: ModelSaved, latest: ModelSaved) -> Iterator[Finding]:
         if latest.weights is Weighed.FIRST:

@@ -15,7 +15,7 @@ class WorkDone(Check):
     holds = "The run trains or evaluates something."
     needs = "a run that comes to its end"
     fails_when = "No model runs, or an optimizer is made and nothing is ever updated"
-    sound = "A run that only evaluates, and makes no optimizer"
+    sound = "A run that only evaluates, and makes no optimizer or has an option such as `--evaluate`"
     harm = "The run ends as if it had worked, and the model is as it was."
     fix = (
         "See that the loop is entered: that the data is there, and that no limit, filter or checkpoint leaves it empty."
@@ -64,7 +64,8 @@ class WorkDone(Check):
         self._overdue = None
         has_run = tally.forward_passes or tally.backward_passes
         self.precedence = 2 if tally.updates else int(bool(has_run or tally.optimizer))
-        self.observed = bool(tally.updates or (has_run and not tally.optimizer))
+        has_evaluated_as_told = tally.is_told_to_evaluate and not tally.backward_passes and self._empty is None
+        self.observed = bool(tally.updates or (has_run and (has_evaluated_as_told or not tally.optimizer)))
         if self.observed or self.obstacle or not (event.succeeded or tally.backward_passes >= _LONG):
             return
         when = event.when

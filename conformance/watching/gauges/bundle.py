@@ -22,6 +22,7 @@ from conformance.watching.gauges.lineage import Lineages
 from conformance.watching.gauges.loads import LoadGauge
 from conformance.watching.gauges.losses import LossGauge
 from conformance.watching.gauges.metrics import MetricGauge
+from conformance.watching.gauges.options import is_told_to_evaluate
 from conformance.watching.gauges.parts import PartGauge
 from conformance.watching.gauges.progress import ProgressGauge
 from conformance.watching.gauges.pulse import PulseGauge
@@ -71,7 +72,7 @@ class Gauges(Listener):
         self._contents = ContentsGauge(context, Lineages(context, loads, sensors.updaters.count_optimizers))
         self._has_new_gradients = False
         self._draws = DrawGauge(context)
-        self._evaluations = EvaluationGauge(context, courier, loads)
+        self._evaluations = EvaluationGauge(context, courier, loads, sensors.updaters)
         self._metrics = MetricGauge(context, courier)
         self._inputs = InputGauge(context, courier)
         self._sources = SourceGauge(context)
@@ -130,6 +131,7 @@ class Gauges(Listener):
             self._sensors.modules.calls,
             self._sensors.optimizers.first_made,
             has_compiled(),
+            is_told_to_evaluate(),
         )
         self._context.emit(tally)
 

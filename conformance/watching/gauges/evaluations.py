@@ -21,6 +21,7 @@ from conformance.watching.runtime.tensors import copy_some_values, learns, shape
 from conformance.watching.runtime.torch_private import BUFFERS, without_overrides
 from conformance.watching.sensors.loaders import OpenPass
 from conformance.watching.sensors.models import is_training, modules_of, own_parameters
+from conformance.watching.sensors.updaters import Updaters
 
 _MOST_MODELS = 4
 _MOST_LOOKS = 16
@@ -37,8 +38,8 @@ class _Probe:
     """Among the model's matrices. A copy of the model has it there too."""
     first: torch.Tensor
     as_trained: torch.Tensor | None = None
-    trained_at: tuple[int, int] = (0, 0)
-    """The number of updates and of loads, when `as_trained` was taken."""
+    trained_at: tuple[int, int, int] = (0, 0, 0)
+    """The number of updates, of loads and of optimizers, when `as_trained` was taken."""
 
 
 class _Swap(NamedTuple):
@@ -48,12 +49,13 @@ class _Swap(NamedTuple):
 
 
 class EvaluationGauge:
-    def __init__(self, context: Context, courier: Courier, loads: LoadGauge) -> None:
+    def __init__(self, context: Context, courier: Courier, loads: LoadGauge, updaters: Updaters) -> None:
         self.swap: _Swap | None = None
         """An evaluation since the last backward pass, which may have had other weights."""
         self._context = context
         self._courier = courier
         self._loads = loads
+        self._updaters = updaters
         self._probes: dict[int, _Probe] = {}
         self._looks_left = _MOST_LOOKS
         self._latest: tuple[int, OpenPass] | None = None
@@ -87,8 +89,8 @@ class EvaluationGauge:
             probe.as_trained = _values_at(probe.model(), probe.position)
             probe.trained_at = self._counts()
 
-    def _counts(self) -> tuple[int, int]:
-        return self._context.position.updates, self._loads.loads
+    def _counts(self) -> tuple[int, int, int]:
+        return self._context.position.updates, self._loads.loads, self._updaters.count_optimizers()
 
     def _look(self, model: nn.Module, opened: OpenPass) -> None:
         self._looks_left -= 1

@@ -5,7 +5,6 @@ setting that was nowhere in effect or that the command line has.
 """
 
 import ast
-import sys
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from types import FrameType
@@ -17,7 +16,7 @@ from torch.optim import Optimizer
 
 from conformance.watching.events import START
 from conformance.watching.gauges.flow import Flow
-from conformance.watching.gauges.options import Options, Typed, typed_in
+from conformance.watching.gauges.options import Options, Typed, typed_options
 from conformance.watching.gauges.program import Program, name_of
 from conformance.watching.gauges.rates import plain_number
 from conformance.watching.gauges.told import Told
@@ -111,7 +110,7 @@ class GivenGauge:
         self._told.read(frames, position.call)
         self.program.add([*(frame.f_code.co_filename for frame in frames), *sorted(self._told.files)])
         if any(setting.holder is Holder.CONFIGURATION for setting in self._told.settings):
-            self._typed = typed_in([word for word in parts_of(sys.argv) or () if type(word) is str][1:])
+            self._typed = typed_options()
         self._note(Meaning.SEED, torch.default_generator.initial_seed())
         if self._when is START:
             self._when = position.when(tracked.updater.made_at)

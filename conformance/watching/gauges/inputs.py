@@ -1,5 +1,6 @@
 """Measures what a model is given, which need not be what a loader gave: at the start of a few passes, and on ranks."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,12 +12,13 @@ from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.nodes import nodes_of
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.static import class_name
-from conformance.watching.runtime.tensors import copy_some_values, first_tensor, shape_of, tensors_in
+from conformance.watching.runtime.tensors import copy_some_values, shape_of, tensors_in
 from conformance.watching.runtime.values import unseen
 from conformance.watching.sensors.loaders import OpenPass
 
 _LOOKS = 12
 """With gradients, and as many without."""
+_MOST_INPUTS = 3
 _VALUES = 1024
 _FEWEST_ROWS = 8
 _FEWEST_VALUES = 64
@@ -49,8 +51,12 @@ class InputGauge:
         if not self._looks_left[has_grad] or (opened.is_trained and not has_grad):
             return
         self._looks_left[has_grad] -= 1
-        tensor = first_tensor(inputs)
-        shape = None if tensor is None else shape_of(tensor)
+        for position, tensor in enumerate(tensors_in(inputs)[:_MOST_INPUTS]):
+            self._measure(model, opened, position, tensor)
+
+    def _measure(self, model: nn.Module, opened: OpenPass, position: int, tensor: torch.Tensor) -> None:
+        has_grad = torch.is_grad_enabled()
+        shape = shape_of(tensor)
         if not shape or shape[0] < _FEWEST_ROWS or shape.numel() < _FEWEST_VALUES or nodes_of([tensor]):
             return
         values = copy_some_values(tensor, _VALUES) if self._context.sampling.may_copy() else None
@@ -58,13 +64,12 @@ class InputGauge:
             if values is None or not values.is_floating_point():
                 return
             figures = torch.stack(torch.std_mean(values.float()))
-        key = id(model), tuple(shape[1:])
-        name = class_name(model)
-        loader = opened.loader
+        key = id(model), position, tuple(shape[1:])
         when = self._context.position.when(here())
+        blank = InputScale(key, class_name(model), opened.loader, has_grad, 0, 0, when)
 
         def deliver(arrived: list[list[float]]) -> None:
             spread, mean = arrived[0]
-            self._context.emit(InputScale(key, name, loader, has_grad, mean, spread, when))
+            self._context.emit(replace(blank, mean=mean, spread=spread))
 
         self._courier.send([figures], deliver)

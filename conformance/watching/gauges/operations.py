@@ -1,5 +1,6 @@
 """Describes the graph of a loss as plain data."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -59,6 +60,7 @@ class GraphReader:
         if not operations:
             return
         self._link(operations)
+        _enter_rows(operations)
         with unseen():
             spans = _measure_constants(operations)
             shares = _measure_tokens(operations)
@@ -110,6 +112,20 @@ class GraphReader:
             entry.account.is_compiled = True
             if entry.account.use is Use.NOT_RUN and not may_be_meant:
                 entry.account.use = Use.CUT_OFF
+
+
+def _enter_rows(operations: dict[Node, Operation]) -> None:
+    used: defaultdict[Node, set[int]] = defaultdict(set)
+    for node, operation in operations.items():
+        source = operation.inputs[0] if operation.kind == "Select" else None
+        if source is not None and source.shape and source.shape[0] and setting(node, "dim") == 0:
+            operation.only_row = (setting(node, "index") or 0) % source.shape[0]
+        for inner, result in node.next_functions:
+            if inner in operations and operations[inner].kind == "Unbind" and setting(inner, "dim") == 0:
+                used[inner].add(result)
+    for node, results in used.items():
+        if len(results) == 1:
+            operations[node].only_row = results.pop()
 
 
 def _measure_terms(roots: Any) -> list[torch.Tensor]:

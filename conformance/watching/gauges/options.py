@@ -2,6 +2,7 @@
 
 import ast
 import re
+import sys
 from collections.abc import Iterator
 from difflib import get_close_matches
 from itertools import pairwise, takewhile
@@ -11,11 +12,13 @@ from conformance.watching.events import When
 from conformance.watching.gauges.flow import Flow
 from conformance.watching.gauges.program import Program, name_of
 from conformance.watching.measures.given import Fault, Holder, OptionLost, Setting, plain
+from conformance.watching.runtime.static import parts_of
 
 _OPTION = re.compile(r"--?[A-Za-z][\w.-]*|[A-Za-z][\w.]*(?==)")
 _OFF = ("false", "no", "off", "0", "n", "f")
 _LABEL = re.compile(r"(?i)(^|_)(name|comments?|notes?|tags?|id|desc|description|exp|experiment|run|rank)(_|$)")
 """These are for the record, or a launcher adds them."""
+_EVALUATING = re.compile(r"(only)?(eval|evaluate|test|validate|inference)(only)?|(no|skip)train(ing)?")
 _MOST_OPTIONS = 128
 
 
@@ -27,8 +30,9 @@ class Typed(NamedTuple):
     number: float | None
 
 
-def typed_in(words: list[str]) -> list[Typed]:
-    """Return the options among these words, without any text that they were given."""
+def typed_options() -> list[Typed]:
+    """Return the options of the command line, without any text that they were given."""
+    words = [word for word in parts_of(sys.argv) or () if type(word) is str][1:]
     found = []
     for word, following in pairwise([*takewhile("--".__ne__, words), ""]):
         option = _OPTION.match(word)
@@ -37,6 +41,10 @@ def typed_in(words: list[str]) -> list[Typed]:
             is_number = re.fullmatch(r"-?(\d+\.?\d*|\.\d+)(e-?\d+)?", given) is not None
             found.append(Typed(option[0], given.lower() in _OFF, float(given) if is_number else None))
     return list({typed.option: typed for typed in found[:_MOST_OPTIONS]}.values())
+
+
+def is_told_to_evaluate() -> bool:
+    return any(_EVALUATING.fullmatch(plain(typed.option)) and not typed.is_off for typed in typed_options())
 
 
 class Options:

@@ -3,7 +3,7 @@
 import linecache
 import re
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from math import hypot
 from typing import Any, NamedTuple
@@ -25,6 +25,7 @@ from conformance.watching.runtime.places import here, programs_frames
 from conformance.watching.runtime.static import class_name
 from conformance.watching.runtime.tensors import learns, shape_of, version_of
 from conformance.watching.runtime.torch_private import WRITERS
+from conformance.watching.sensors.models import is_training
 from conformance.watching.sensors.updaters import Updaters
 from spec.profiling.places import is_users
 
@@ -53,8 +54,10 @@ class _Model:
     model: Callable[[], nn.Module | None]
     number: int
     probes: list[_Probe]
-    """Empty once trained weights have been saved."""
+    """Empty once weights from after its first evaluation have been saved."""
     updates_before: int
+    early: dict[str, torch.Tensor | None] = field(default_factory=dict)
+    """By a probe's key, its values at that evaluation."""
 
 
 class SaveGauge:
@@ -76,9 +79,15 @@ class SaveGauge:
     def note_model(self, model: nn.Module) -> None:
         """Say that a model that learns is about to run."""
         known = self._models.get(id(model))
-        if (known is not None and known.model() is model) or not self._first_looks_left or not torch.is_grad_enabled():
-            return
         if not self._context.sampling.may_copy():
+            return
+        if known is not None and known.model() is model:
+            is_evaluation = not torch.is_grad_enabled() and not is_training(model)
+            if is_evaluation and not known.early and known.probes and self._has_updated(known):
+                own = parameters_of(model)
+                known.early = {probe.key: some_floats(own.get(probe.key)) for probe in known.probes}
+            return
+        if not self._first_looks_left or not torch.is_grad_enabled():
             return
         self._first_looks_left -= 1
         own = parameters_of(model)
@@ -88,9 +97,12 @@ class SaveGauge:
         self._models[id(model)] = _Model(ref(model), next(self._numbers), probes, self._context.position.updates)
         forget_oldest(self._models, _MOST_MODELS)
 
+    def _has_updated(self, known: _Model) -> bool:
+        return self._context.position.updates > known.updates_before
+
     def before_saving(self, contents: Any) -> None:
         position = self._context.position
-        trained = [known for known in self._models.values() if position.updates >= known.updates_before + 1]
+        trained = [known for known in self._models.values() if self._has_updated(known)]
         if not trained or not self._context.sampling.may_copy():
             return
         file = read_saved(contents)
@@ -118,7 +130,8 @@ class SaveGauge:
                     known.probes = []  # It may well be the trained one.
                     self._context.emit(ModelSaved(known.number, class_name(model), Weighed.OTHER))
                     return
-                tensors += [probe.first, now, values]
+                early = known.early.get(probe.key)
+                tensors += [probe.first, probe.first if early is None else early, now, values]
                 copies.append(saved)
         if not copies:
             return
@@ -130,10 +143,10 @@ class SaveGauge:
         blank = ModelSaved(known.number, class_name(model), Weighed.OTHER, when, has_optimizer, "best" in words.lower())
 
         def deliver(values: list[list[float]]) -> None:
-            first, now, saved = ([value for part in values[start::3] for value in part] for start in range(3))
+            first, early, now, saved = ([value for part in values[start::4] for value in part] for start in range(4))
             if first == now or not len(first) == len(now) == len(saved):
                 return
-            weights = _weigh(first, now, saved, is_new=is_new)
+            weights = Weighed.EARLY if first != early == saved else _weigh(first, now, saved, is_new=is_new)
             if weights is Weighed.OTHER:
                 known.probes = []
             if weights is Weighed.OTHER or not is_kept_on_purpose:

@@ -17,6 +17,8 @@ class Tally(Event):
     """The first that was made while the run was watched."""
     has_compiled: bool = False
     """Whether `torch.compile` has compiled anything. Module calls inside such code are not seen."""
+    is_told_to_evaluate: bool = False
+    """Whether the command line has an option such as `--evaluate` or `--test-only`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -39,6 +39,8 @@ class Operation:
     """Of a softmax."""
     axes: tuple[int, ...] = ()
     """Those that a sum, a mean, a transpose or a permutation was given. They may count from the end."""
+    only_row: int | None = None
+    """If it takes its operand apart along the first axis, and just one part is used: which."""
     is_reduced: bool = False
     """Whether a loss function takes the mean or the sum over all samples, with no weights that could mask some."""
     is_mean: bool = False

@@ -93,8 +93,8 @@ class StepInput(Event):
 class InputScale(Event):
     """A model has been given floats with this mean and standard deviation, near the start of a pass."""
 
-    key: tuple[int, Shape]
-    """The model's id, and the shape of a sample."""
+    key: tuple[int, int, Shape]
+    """The model's id, the tensor's place among those that it was given, and the shape of a sample."""
     name: str
     loader: Pass
     has_grad: bool

@@ -142,6 +142,8 @@ class Weighed(Enum):
 
     FIRST = auto()
     """The very weights that training began with."""
+    EARLY = auto()
+    """Those of its first evaluation after an update."""
     UNRELATED = auto()
     """Those of a new module, which have nothing in common with the first or the trained ones."""
     OTHER = auto()

@@ -17,6 +17,7 @@ class Modes(NamedTuple):
     in_training: str
     has_layer_in_training: bool
     matters: bool
+    gathers_statistics: bool
 
 
 def read_modes(model: nn.Module) -> Modes:
@@ -40,7 +41,9 @@ def read_modes(model: nn.Module) -> Modes:
         elif not is_training(part) and True not in modes:
             covered.add(path)
             in_eval.append((label, part))
-    return Modes(in_eval, in_training, True in modes_inside[""], bool(modes_inside[""]))
+    in_training_mode = (attributes_of(layer) for layer in modules.values() if is_training(layer))
+    gathers_statistics = any(own.get("track_running_stats") is True for own in in_training_mode)
+    return Modes(in_eval, in_training, True in modes_inside[""], bool(modes_inside[""]), gathers_statistics)
 
 
 def trains_only_a_head(part: nn.Module, trained: Collection[int]) -> bool:

@@ -416,6 +416,7 @@ class ModuleSensor:
             called_at,
             modules_in_eval,
             frozenset(id(module) for _, module in modules_of(model) if is_training(module)),
+            modes.gathers_statistics,
         )
         members = frozenset(id(module) for _, module in modules_of(model))
         return _Scan(ref(model), self._scan_key(model), mode, members, updaters_of(learning), parts)

@@ -7,8 +7,10 @@ import pytest
 import torch
 from safetensors.torch import load_file, load_model, save_file
 from torch import nn
+from torch.nn import functional as F
+from torch.utils.data import DataLoader, TensorDataset
 
-from tests.watch.outcomes.helpers import Programs, adam, classifier, evaluate, train
+from tests.watch.outcomes.helpers import Programs, X, Y, adam, classifier, evaluate, train
 
 programs = Programs()
 SAVED, LOADED = "state/weights_saved", "state/weights_loaded"
@@ -65,6 +67,37 @@ def a_reference_in_one_file_with_the_trained_one():
 @programs.sound
 def the_first_weights_are_kept_for_rewinding():
     train_a_copy(lambda model, _: save({"initial": model.state_dict()}))
+
+
+def keep_the_best(is_better, targets=Y[256:]):
+    model = classifier()
+    loader = DataLoader(TensorDataset(X[256:], targets), 32)
+    losses = []
+
+    @torch.no_grad()
+    def validate():
+        model.eval()
+        loss = sum(F.cross_entropy(model(x), y).item() for x, y in loader)
+        if all(is_better(loss, earlier) for earlier in losses):
+            save(model.state_dict())
+        losses.append(loss)
+
+    train(model, epochs=4, after_epoch=validate)
+
+
+@programs.notes(SAVED, "only as it was at its first evaluation", "its accuracy rose")
+def the_highest_loss_is_kept():
+    keep_the_best(float.__gt__)
+
+
+@programs.sound
+def the_lowest_loss_is_kept():
+    keep_the_best(float.__lt__)
+
+
+@programs.sound
+def the_first_evaluation_is_the_best():
+    keep_the_best(float.__lt__, Y[256:].flip(0))
 
 
 @programs.sound

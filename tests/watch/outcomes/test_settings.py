@@ -327,6 +327,36 @@ def a_loop_that_scales_all_batches():
     scaling_in_the_loop(8)
 
 
+def scaling_a_second_input(factor):
+    class Both(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = classifier()
+
+        def forward(self, places, colours):
+            return self.network(places + colours)
+
+    model = Both()
+    optimizer = adam(model)
+    for x, y in DataLoader(TRAINED, 16):
+        optimizer.zero_grad()
+        F.cross_entropy(model(x, x.sigmoid()), y).backward()
+        optimizer.step()
+    with torch.no_grad():
+        for x, _ in DataLoader(HELD_OUT, 32):
+            model.eval()(x, x.sigmoid() * factor)
+
+
+@programs.notes(HELD, "Both is given a mean of 1")
+def a_second_input_in_raw_units():
+    scaling_a_second_input(255)
+
+
+@programs.sound
+def a_second_input_that_is_a_little_larger():
+    scaling_a_second_input(4)
+
+
 class ScaledInPlace(Dataset):
     def __init__(self):
         self.inputs = X.clone()

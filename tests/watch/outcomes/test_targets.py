@@ -65,6 +65,11 @@ def padding_at_the_start_that_counts_with_classes_on_the_second_axis():
     predict_next(PADDED.flip(1), lambda scores, y: F.cross_entropy(scores.mT, y))
 
 
+@programs.sound
+def blanks_at_the_same_places_of_each_sample():
+    fit(Reader(), FULL[:, :12], FULL[:, :12] * (torch.arange(12) >= 8), flat())
+
+
 @programs.notes(TARGETS, "where the input is padded")
 def tags_that_are_padded_with_a_real_one():
     fit(Reader(), PADDED[:, :12], PADDED[:, :12] % 3, flat())
@@ -231,6 +236,35 @@ def a_weight_that_rounds_to_0():
 def a_weight_that_rises_from_0():
     steps = iter(range(100))
     with_term(lambda scores, _: next(steps) // 16 * F.mse_loss(scores, X[:16, :4]))
+
+
+@programs.notes(TERMS, "only sample 0 of the batch's 16")
+def a_loop_over_samples_that_returns_at_once():
+    train(loss=lambda scores, y: next(map(F.cross_entropy, scores, y)))
+
+
+@programs.notes(TERMS, "only sample 15 of the batch's 16")
+def the_last_samples_loss_alone():
+    train(loss=lambda scores, y: F.cross_entropy(scores, y, reduction="none")[-1])
+
+
+@programs.sound
+def a_loop_over_all_samples():
+    train(loss=lambda scores, y: sum(map(F.cross_entropy, scores, y)))
+
+
+@programs.sound
+def the_hardest_sample_alone():
+    def loss(scores, y):
+        losses = F.cross_entropy(scores, y, reduction="none")
+        return losses[int(losses.argmax())]
+
+    train(loss=loss, epochs=1)
+
+
+@programs.sound
+def the_last_position_of_sequences_as_long_as_the_batch():
+    train(loss=lambda scores, y: F.cross_entropy(scores.expand(16, 16, 4).cumsum(0)[-1] / 16, y))
 
 
 @programs.fails(TERMS, "already been reduced")

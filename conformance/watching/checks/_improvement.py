@@ -1,0 +1,37 @@
+"""Tells whether a model has got clearly better since its first evaluation, by all that was measured of it."""
+
+from conformance.watching.bounds import forget_oldest
+from conformance.watching.checks._readings import set_of
+from conformance.watching.measures.figures import Quantity, Stretch
+
+_FEWEST_EVALUATIONS = 3
+_LOWER_LOSS = 0.8
+_HIGHER_ACCURACY = 0.01
+
+
+class Improvement:
+    def __init__(self) -> None:
+        self._means: dict[tuple[object, Quantity, int], list[float]] = {}
+        """By a set, a quantity and its place among the set's. The gauge measures only a few passes of each."""
+
+    def note_stretch(self, stretch: Stretch) -> None:
+        if stretch.is_trained or not stretch.updates:
+            return
+        for place, sums in enumerate(stretch.sums):
+            if sums.quantity in (Quantity.LOSS, Quantity.ACCURACY):
+                self._means.setdefault((set_of(stretch), sums.quantity, place), []).append(sums.mean)
+        forget_oldest(self._means)
+
+    def words(self) -> str:
+        """Return how the last set has improved, or an empty text unless all have."""
+        told = ""
+        for (_, quantity, _), means in list(self._means.items()):
+            if len(means) < _FEWEST_EVALUATIONS:
+                continue
+            if quantity is Quantity.ACCURACY and max(means) >= means[0] + _HIGHER_ACCURACY:
+                told = f"its accuracy rose from {means[0]:.3g} to {max(means):.3g}"
+            elif quantity is Quantity.LOSS and 0 < min(means) <= _LOWER_LOSS * means[0]:
+                told = f"its loss fell from {means[0]:.3g} to {min(means):.3g}"
+            else:
+                return ""
+        return told

@@ -1,0 +1,145 @@
+"""Usual methods that look like mistakes, each beside the mistake that it looks like."""
+
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+from torch.optim.swa_utils import AveragedModel, update_bn
+from torch.utils.data import DataLoader, Subset
+
+from tests.watch.outcomes.helpers import HELD_OUT, TRAINED, Programs, adam, classifier, evaluate, findings, train
+
+programs = Programs()
+MODE = "effects/evaluation_mode"
+
+
+def run_through(model, data):
+    with torch.no_grad():
+        for inputs, _ in DataLoader(data, 32):
+            model(inputs)
+
+
+@programs.sound
+def statistics_are_measured_for_an_average():
+    model = classifier(nn.BatchNorm1d(24))
+    average = AveragedModel(model)
+
+    def validate():
+        average.update_parameters(model)
+        update_bn(DataLoader(TRAINED, 32), average)
+        evaluate(average)
+
+    train(model, after_epoch=validate)
+
+
+@programs.sound
+def statistics_are_measured_before_each_validation():
+    model = classifier(nn.BatchNorm1d(24))
+    train(model, after_epoch=lambda: [run_through(model, TRAINED), evaluate(model)])
+
+
+@programs.fails(MODE, "evaluated in training mode")
+def statistics_learn_from_held_out_samples():
+    model = classifier(nn.BatchNorm1d(24))
+    train(model, after_epoch=lambda: [run_through(model, HELD_OUT), evaluate(model)])
+
+
+@programs.fails(MODE, "evaluated in training mode")
+def the_training_set_is_scored_with_dropout():
+    model = classifier(nn.Dropout())
+    train(model, after_epoch=lambda: [run_through(model, TRAINED), evaluate(model)])
+
+
+@programs.fails(MODE, "evaluated in training mode")
+def nothing_is_ever_in_eval_mode():
+    model = classifier(nn.BatchNorm1d(24))
+    train(model, after_epoch=lambda: run_through(model, TRAINED))
+
+
+def accumulate(used):
+    """Train on so many of each epoch's 14 batches, in windows of 4."""
+    model = classifier()
+    optimizer = adam(model)
+    loader = DataLoader(Subset(TRAINED, range(224)), 16, shuffle=True)
+    for _ in range(6):
+        optimizer.zero_grad()
+        for index, (inputs, targets) in enumerate(loader):
+            if index >= used:
+                continue
+            F.cross_entropy(model(inputs), targets).backward()
+            if index % 4 == 3:
+                optimizer.step()
+                optimizer.zero_grad()
+
+
+@programs.sound
+def a_short_last_window_is_skipped():
+    accumulate(12)
+
+
+@programs.fails("fetch/batches_used", "no step or forward pass took it")
+def more_than_a_window_is_skipped():
+    accumulate(8)
+
+
+def test_a_cleared_window_is_not_said_to_be_applied():
+    found, said = findings(accumulate, 14)
+    assert found == {"effects/gradients_applied": "note"}
+    assert "cleared before any update" in said
+    assert "left over" not in said
+
+
+def rewind(*, makes_an_optimizer):
+    model = classifier()
+    optimizer = adam(model)
+    for _ in range(3):
+        train(model, optimizer, epochs=2)
+        for parameter in model.parameters():
+            parameter.data = torch.randn_like(parameter) / 4
+        if makes_an_optimizer:
+            optimizer = adam(model)
+        evaluate(model)
+
+
+@programs.sound
+def a_new_round_begins_with_other_weights():
+    rewind(makes_an_optimizer=True)
+
+
+@programs.notes("state/trained_weights", "training went on from those")
+def one_run_goes_on_from_other_weights():
+    rewind(makes_an_optimizer=False)
+
+
+@programs.sound
+def mixup_is_turned_off():
+    train(loss=lambda scores, y: 1 * F.cross_entropy(scores, y) + 0 * F.cross_entropy(scores, y.flip(0)))
+
+
+@pytest.mark.parametrize(
+    ("options", "batch_size", "fails"),
+    [
+        (["--evaluate"], None, False),
+        (["--resume", "last.pt", "--test-only"], None, False),
+        (["--eval_only=False"], None, True),
+        (["--eval-every", "5"], None, True),
+        (["--evaluate"], 1024, True),
+    ],
+)
+def test_an_idle_optimizer_is_excused_by_a_request_to_evaluate(options, batch_size, fails, monkeypatch):
+    def program():
+        model = classifier()
+        optimizer = adam(model)
+        if batch_size:
+            train(model, optimizer, loader=DataLoader(TRAINED, batch_size, drop_last=True))
+        evaluate(model)
+
+    monkeypatch.setattr(sys, "argv", ["main.py", *options])
+    assert findings(program)[0] == ({"outcome/work_done": "fail"} if fails else {})
+
+
+@pytest.mark.parametrize("name", programs)
+def test_what_is_found(name):
+    programs.judge(name)
