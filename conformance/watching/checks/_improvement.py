@@ -26,7 +26,7 @@ class Improvement:
         """Return how the last set has improved, or an empty text unless all have."""
         told = ""
         for (_, quantity, _), means in list(self._means.items()):
-            if len(means) < _FEWEST_EVALUATIONS:
+            if len(means) < _FEWEST_EVALUATIONS or not any(means):  # No prediction equals a regression's target.
                 continue
             if quantity is Quantity.ACCURACY and max(means) >= means[0] + _HIGHER_ACCURACY:
                 told = f"its accuracy rose from {means[0]:.3g} to {max(means):.3g}"

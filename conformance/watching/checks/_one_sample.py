@@ -6,6 +6,7 @@ from conformance.watching.measures.graph import LossGraph, Operation
 
 _SMALLEST_BATCH = 4
 _FEWEST_STEPS = 3
+_FIX = "Add up the losses of all samples. Look for a `return` in a loop, or `=` in place of `+=`."
 
 
 class OneSample:
@@ -17,16 +18,19 @@ class OneSample:
         self._found: Finding | None = None
 
     def note_graph(self, graph: LossGraph) -> None:
-        step = graph.when.step
         if len(self._rows) == _FEWEST_STEPS:
             return
-        row = _only_row(graph, self.batch_size)
+        choices = _choices_of_a_row(graph, self.batch_size)
+        rows = {choice.only_row for choice in choices}
+        row = rows.pop() if len(rows) == 1 else None
+        step = graph.when.step
         # A loop may give each sample a backward pass of its own.
         self._rows[step] = row if self._rows.get(step, row) == row else None
-        if row is not None and self._found is None:
+        # A second axis of the batch's size may be the true one, as when a sequence comes first.
+        is_certain = all(_shape_before(choice).count(self.batch_size) == 1 for choice in choices)
+        if row is not None and is_certain and self._found is None:
             seen = f"only sample {row} of the batch's {self.batch_size} has a part in the loss"
-            fix = "Add up the losses of all samples. Look for a `return` in a loop, or `=` in place of `+=`."
-            self._found = Finding(seen, graph.when, is_note=True, fix=fix)
+            self._found = Finding(seen, graph.when, is_note=True, fix=_FIX)
 
     def finding(self) -> Finding | None:
         rows = list(self._rows.values())
@@ -34,26 +38,26 @@ class OneSample:
         return self._found if is_lasting else None
 
 
-def _only_row(graph: LossGraph, batch_size: int) -> int | None:
+def _choices_of_a_row(graph: LossGraph, batch_size: int) -> list[Operation]:
+    """Return the operations that take one row of a batch, if every way to a parameter leads through one of them."""
     if batch_size < _SMALLEST_BATCH or not graph.operations:
-        return None
-    rows = set()
+        return []
+    choices = []
     seen = {graph.operations[0]}
     waiting = list(seen)
     while waiting:
         operation = waiting.pop()
-        if _takes_a_sample(operation, batch_size):
-            rows.add(operation.only_row)
-        elif not (inputs := operands(operation)):
-            return None  # A parameter, or the end of what was read.
-        else:
+        if operation.only_row is not None and _shape_before(operation)[:1] == (batch_size,):
+            choices.append(operation)
+        elif inputs := operands(operation):
             waiting += set(inputs) - seen
             seen.update(inputs)
-    return rows.pop() if len(rows) == 1 else None
+        else:
+            return []  # A parameter, or the end of what was read.
+    return choices
 
 
-def _takes_a_sample(operation: Operation, batch_size: int) -> bool:
-    """A second axis of the batch's size may be the true one, as when a sequence comes first."""
-    source = operation.inputs[0] if operation.only_row is not None else None
-    shape = source.shape if source is not None and source.inputs else None
-    return shape is not None and shape[:1] == (batch_size,) and batch_size not in shape[1:]
+def _shape_before(choice: Operation) -> tuple[int, ...]:
+    """Return the shape of what a row is taken from, or nothing if that is a parameter."""
+    source = choice.inputs[0]
+    return source.shape or () if source is not None and source.inputs else ()

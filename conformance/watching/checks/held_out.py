@@ -50,6 +50,8 @@ class HeldOut(Check):
         self._told: set[tuple[int, str]] = set()
         self._has_scored_training_set = False
         self._has_evaluated_others = False
+        self._trained_passes: dict[Pass, None] = {}
+        """With those whose samples cannot be told apart."""
         self._given: dict[tuple[int, int, Shape], list[InputScale]] = {}
         """By their key. Its gauge takes only a few looks."""
 
@@ -79,9 +81,11 @@ class HeldOut(Check):
     def _end_pass(self, event: PassEnd) -> None:
         """Judge what the model itself was given, since a loop may scale the batches of only one of its passes."""
         if event.is_trained:
+            self._trained_passes[event.loader] = None
+            forget_oldest(self._trained_passes)
             return
         for (_, position, _), given in self._given.items():
-            trained = [scale for scale in given if scale.has_grad and scale.loader in self._trained]
+            trained = [scale for scale in given if scale.has_grad and scale.loader in self._trained_passes]
             evaluated = [scale for scale in given if scale.loader is event.loader]
             # A further input may be a mask, a level of noise or a target, and those differ on purpose.
             differ = _has_other_units if position else _has_other_scale

@@ -90,6 +90,28 @@ def the_highest_loss_is_kept():
     keep_the_best(float.__gt__)
 
 
+@programs.notes(SAVED, "only as it was at its first evaluation", "its loss fell")
+def a_regression_is_saved_after_its_first_epoch_alone():
+    model = nn.Sequential(classifier(), nn.Linear(4, 1), nn.Flatten(0))
+    held_out = DataLoader(TensorDataset(X[256:], X[256:, 0]), 32)
+    epochs = iter(range(4))
+
+    @torch.no_grad()
+    def validate():
+        for x, y in held_out:
+            F.mse_loss(model.eval()(x), y)
+        if next(epochs) % 10 == 0:
+            save(model.state_dict())
+
+    train(
+        model,
+        loss=F.mse_loss,
+        loader=DataLoader(TensorDataset(X[:256], X[:256, 0]), 16),
+        epochs=4,
+        after_epoch=validate,
+    )
+
+
 @programs.sound
 def the_lowest_loss_is_kept():
     keep_the_best(float.__lt__)

@@ -336,9 +336,12 @@ def scaling_a_second_input(factor):
         def forward(self, places, colours):
             return self.network(places + colours)
 
+    def twice(samples):
+        return torch.utils.data.default_collate(samples * 2)
+
     model = Both()
     optimizer = adam(model)
-    for x, y in DataLoader(TRAINED, 16):
+    for x, y in DataLoader(TRAINED, 16, collate_fn=twice):
         optimizer.zero_grad()
         F.cross_entropy(model(x, x.sigmoid()), y).backward()
         optimizer.step()
