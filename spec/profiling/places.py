@@ -1,10 +1,12 @@
 """Tells the user's code from that of libraries."""
 
 import os
+import re
 import sys
 import sysconfig
 import traceback
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from types import FrameType
@@ -37,22 +39,30 @@ def is_users(filename: str) -> bool:
     """Return whether a file is the user's. An installed package is if it is the one that `python -m` runs."""
     if filename.startswith(("<frozen", *_OURS, *filter(None, map(_folder_of, list(_libraries))))):
         return False
-    if any(part in filename for part in _INSTALLED) or _is_beside_torch(filename):
+    if any(part in filename for part in _INSTALLED) or _is_installed_apart(filename):
         running = (getattr(sys.modules.get("__main__"), "__package__", None) or "").partition(".")[0]
         is_runner = running in ("pytest", "ipykernel", "IPython", "coverage")
         return not is_runner and filename.startswith(_folder_of(running) or "\0")
     return not filename.startswith(_STANDARD_LIBRARY)
 
 
-def _is_beside_torch(filename: str) -> bool:
-    """Return whether a file was installed with torch by `pip install --target`, in a folder without the program."""
-    torch = _folder_of("torch")
-    if torch is None:
-        return False
-    folder = Path(torch).parent
+def _is_installed_apart(filename: str) -> bool:
+    """Return whether `pip install --target` has put a file in a folder on the path, which has not the program."""
+    file = Path(filename)
     program = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "").absolute()
-    is_apart = Path(filename).is_relative_to(folder) and not program.is_relative_to(folder)
-    return is_apart and any(folder.glob("torch-*.dist-info"))
+    folders = [Path(entry) for entry in list(sys.path) if type(entry) is str and os.path.isabs(entry)]
+    apart = [folder for folder in folders if folder in file.parents and not program.is_relative_to(folder)]
+    return any(file.relative_to(folder).parts[0] in _installed_in(folder) for folder in apart)
+
+
+@lru_cache(maxsize=64)
+def _installed_in(folder: Path) -> frozenset[str]:
+    """Return the packages and modules of the distributions in a folder."""
+    names: set[str] = set()
+    for record in folder.glob("*.dist-info/RECORD"):
+        with suppress(OSError):
+            names.update(re.findall(r"(?m)^[^/,\n]+", record.read_text(encoding="utf-8", errors="replace")))
+    return frozenset(names)
 
 
 @lru_cache(maxsize=4096)

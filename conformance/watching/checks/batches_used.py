@@ -22,6 +22,8 @@ class _Account:
     uses: dict[str, int] = field(default_factory=dict)
     """Since the latest pull, by user, since a batch may go through several modules."""
     most_uses: int = 0
+    uses_before: int = 0
+    """What `most_uses` came to the last time."""
     is_used: bool = False
     is_exhausted: bool = False
     trains: bool = False
@@ -29,11 +31,17 @@ class _Account:
     is_latest_short: bool = False
     first_loss: When | None = None
 
+    @property
+    def is_amid_window(self) -> bool:
+        """Whether several batches are fetched at once, and the latest have had fewer uses than those before."""
+        return 0 < self.most_uses < self.uses_before
+
     def settle(self, now: Callable[[], When]) -> None:
         """Take the uses since the latest pull off what is held."""
         if not self.uses:
             return
         self.held = self.held_after_use = max(0, self.held - self.most_uses)
+        self.uses_before = self.most_uses
         self.most_uses = 0
         self.uses.clear()
         if self.usually_held is None:
@@ -162,7 +170,8 @@ class BatchesUsed(Check):
             account.held = account.held_after_use
         elif account.is_latest_short and not account.uses:
             account.held = max(0, account.held - 1)
-        account.settle(self.now)
+        if event.is_exhausted or not account.is_amid_window:
+            account.settle(self.now)
         if account.is_used:
             self._judge(account, event.when)
         if not (event.is_exhausted and account.is_used):
@@ -172,7 +181,8 @@ class BatchesUsed(Check):
     def _end_run(self, event: RunEnd) -> None:
         self._leave_routine()
         for account in self._accounts.values():
-            account.settle(self.now)
+            if event.succeeded or not account.is_amid_window:
+                account.settle(self.now)
             if event.succeeded and account.is_exhausted and account.loader.stage is None:
                 account.held_after_use = account.held  # No lookahead can hand these on now.
             self._judge(account, event.when)

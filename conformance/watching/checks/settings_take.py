@@ -123,7 +123,7 @@ class SettingsTake(Check):
             if kind not in told and (did := self._contradiction(event)):
                 told |= {kind, setting.name}
                 value = "on" if setting.value is True else _shown(setting.value)
-                unread = "" if event.uses.is_read else ": no code reads it"
+                unread = "" if event.uses.is_read else ": this run's code does not read it"
                 yield Finding(f"{setting.title} is {value}, but {did}{unread}", event.when, is_note=True)
         for lost in list(self._lost):
             if lost.fault is not Fault.UNREAD or lost.name not in told:

@@ -23,6 +23,7 @@ from conformance.watching.runtime.tensors import (
 from conformance.watching.runtime.values import unseen
 from conformance.watching.sensors.models import modules_of, own_parameters
 
+_MOST_REORDERED = 2**24
 PROBES = 8
 """How many of a state's tensors stand for all."""
 _MOST_PARTS = 64
@@ -90,10 +91,14 @@ def versions_of(tensors: list[torch.Tensor]) -> int:
 
 
 def some_floats(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    """Return a few values, unless their places depend on the tensor's layout in memory."""
+    """Return a few values, from places that do not depend on the tensor's layout in memory."""
     if tensor is None or is_sharded(tensor):
         return None
     with unseen():
         values = readable(tensor)
-        is_plain = values is not None and values.is_floating_point() and values.is_contiguous()
-    return copy_some_values(tensor) if is_plain else None
+        if values is None or not values.is_floating_point():
+            return None
+        if not values.is_contiguous() and values.numel() > _MOST_REORDERED:
+            return None
+        in_order = values.detach().contiguous()
+    return copy_some_values(in_order)

@@ -109,7 +109,7 @@ NOTED = {
         "`setup.dropout` is 0.4, but the model's dropout is 0.25",
     ),
     "a section": (script("CONFIG = {'train': {'batch_size': 32}}"), "`CONFIG.train.batch_size`", "batches of 16"),
-    "a constant": (script("GRAD_CLIP = 1.0"), "clip no gradients: no code reads it"),
+    "a constant": (script("GRAD_CLIP = 1.0"), "clip no gradients: this run's code does not read it"),
     "only a switch": (
         script(config(max_grad_norm=0.5), step=f"if cfg.max_grad_norm: clip_grad_norm_(model.parameters(), 5)\n{STEP}"),
         "clipped to 5",

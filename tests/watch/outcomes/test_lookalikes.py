@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from torch.optim.swa_utils import AveragedModel, update_bn
 from torch.utils.data import DataLoader, Subset
 
+import conformance
+from tests.watch.helpers import with_status
 from tests.watch.outcomes.helpers import HELD_OUT, TRAINED, Programs, adam, classifier, evaluate, findings, train
 
 programs = Programs()
@@ -82,6 +84,28 @@ def a_short_last_window_is_skipped():
 @programs.fails("fetch/batches_used", "no step or forward pass took it")
 def more_than_a_window_is_skipped():
     accumulate(8)
+
+
+@pytest.mark.parametrize("limit", [3, 7, 9])
+def test_a_stop_inside_a_window_that_was_fetched_at_once_loses_no_batch(limit, tmp_path):
+    transformers = pytest.importorskip("transformers")
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = classifier()
+
+        def forward(self, inputs, labels):
+            return {"loss": F.cross_entropy(self.network(inputs), labels)}
+
+    arguments = transformers.TrainingArguments(
+        tmp_path, per_device_train_batch_size=8, gradient_accumulation_steps=4, use_cpu=True, report_to=[]
+    )
+    samples = [{"inputs": inputs, "labels": label} for inputs, label in TRAINED]
+    with conformance.watch(quiet=True, max_updates=limit) as watch:
+        transformers.Trainer(Model(), arguments, train_dataset=samples).train()
+    assert watch.report.stopped
+    assert "fetch/batches_used" in with_status(watch.report, "pass")
 
 
 def test_a_cleared_window_is_not_said_to_be_applied():

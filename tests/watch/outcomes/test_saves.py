@@ -41,6 +41,13 @@ def the_original_is_saved_as_safetensors():
     train_a_copy(lambda model, _: save_file(model.state_dict(), "model.safetensors"))
 
 
+@programs.fails(SAVED, "weights that training began with")
+def the_copy_has_another_layout_in_memory():
+    model = nn.Sequential(nn.Unflatten(1, (3, 2, 2)), nn.Conv2d(3, 4, 2), nn.Flatten())
+    trained = copy.deepcopy(model).to(memory_format=torch.channels_last)
+    train(trained, after_epoch=lambda: save(model.state_dict()))
+
+
 @programs.notes(SAVED, "weights that training began with")
 def a_state_from_before_training_is_saved_once():
     model = classifier()
