@@ -275,6 +275,8 @@ class Backward(Event):
     feeds_inputs: bool = False
     """Whether a tensor that is no parameter got a gradient too."""
     times: int = 1
+    is_read_next: bool = False
+    """Whether the user's code goes on to name the gradients, which it may copy."""
 
 
 @dataclass(frozen=True, slots=True)

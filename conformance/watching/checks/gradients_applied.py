@@ -55,6 +55,7 @@ class _Line:
     lost: Counter[_Sequel] = field(default_factory=Counter)
     first_loss: dict[_Sequel, _Loss] = field(default_factory=dict)
     feeds_inputs: bool = False
+    is_read_next: bool = False
 
 
 @dataclass(eq=False)
@@ -89,8 +90,8 @@ class GradientsApplied(Check):
     needs = "a backward pass that reaches an optimizer's parameters"
     fails_when = "An optimizer never steps, or whole backward passes are repeatedly cleared before any update"
     sound = (
-        "Accumulation, a GAN, an attack on the input, a scaler's skipped step. Uneven windows are a note, as is a "
-        "backward pass after the loop over the batches"
+        "Accumulation, a GAN, an attack on the input, gradients that are copied out, a scaler's skipped step. Uneven "
+        "windows are a note, as is a backward pass after the loop over the batches"
     )
     harm = "The model learns nothing from those batches."
     fix = "Call `step()` after `backward()`, and `zero_grad()` only once a step has used the gradients."
@@ -126,6 +127,7 @@ class GradientsApplied(Check):
         line = self._lines.setdefault(event.when.place, _Line())
         line.passes += event.times
         line.feeds_inputs |= event.feeds_inputs
+        line.is_read_next |= event.is_read_next
         backward = _Held(event, line, line.passes, len(event.parameters))
         for parameter in event.parameters:
             held = self._held.setdefault(parameter, [])
@@ -213,6 +215,8 @@ class GradientsApplied(Check):
             for sequel, lost in list(line.lost.items()):
                 if line.feeds_inputs and sequel is not _Sequel.EMPTY_UPDATE:
                     continue  # An attack wants its input's gradient, and no other.
+                if line.is_read_next and not line.applied and sequel is not _Sequel.EMPTY_UPDATE:
+                    continue  # They are measured, as for a projection or a Fisher matrix.
                 first = line.first_loss[sequel]
                 seen = f"the gradients of {lost} of {line.passes} backward passes were cleared before any update"
                 if first.cleared_at and first.cleared_at != first.when.place:

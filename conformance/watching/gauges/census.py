@@ -112,12 +112,14 @@ class CensusGauge:
         census = Census(tracked.updater, tracked.updates, accounts, when, is_torchs, statistics)
         entering = [(traces, enter) for traces, enter, _ in parts]
         of_weights = weights.traces
+        is_by_hand = not tracked.is_optimizer
 
         def deliver(values: list[list[float]]) -> None:
             for (traces, enter), figures in zip(entering, values, strict=True):
                 for trace, figure in zip(traces, figures, strict=True):
                     enter(trace, figure)
-            if all_norms:
+            # An update by hand shows only afterwards, when its gradients may have been cleared.
+            if all_norms and (any(all_norms) or not is_by_hand):
                 self.gradient_norm = hypot(*all_norms)
             self._context.emit(replace(census, norms=tuple(trace.norm for trace in of_weights)))
             self.after_look(census)

@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from conformance.watching.events import Aspect, Backward
+from conformance.watching.runtime.ahead import gradients_are_read_next
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import argument
@@ -219,7 +220,7 @@ class BackwardSensor:
             # Of an engine's gradients, all that can be told is whether its optimizer ever steps.
             if tracked.is_engines and not tracked.steps and not tracked.model_ids.isdisjoint(graph.leaf_ids):
                 fed[tracked] = []
-        self._emit(fed, self._stale, feeds_inputs=feeds_inputs)
+        self._emit(fed, self._stale, feeds_inputs=feeds_inputs, is_read_next=gradients_are_read_next())
         self._updaters.let_idle_ones_sleep()
         unstepped = [tracked for tracked in fed if tracked.updates > tracked.steps == 0]
         if not self._updaters.has_optimizer_stepped:
@@ -228,7 +229,14 @@ class BackwardSensor:
         if self._gradients.is_settled():  # The optimizers may have stepped inside the pass.
             context.sampling.rest_if_sound()
 
-    def _emit(self, fed: dict[Tracked, list[Followed]], stale: set[int], *, feeds_inputs: bool = False) -> None:
+    def _emit(
+        self,
+        fed: dict[Tracked, list[Followed]],
+        stale: set[int],
+        *,
+        feeds_inputs: bool = False,
+        is_read_next: bool = False,
+    ) -> None:
         position = self._context.position
         confirmed = [tracked for tracked in fed if tracked.is_confirmed]
         self._loaders.note_training(next((tracked.first_number for tracked in confirmed or fed), None))
@@ -243,6 +251,7 @@ class BackwardSensor:
             batch=position.batches,
             feeds_inputs=feeds_inputs,
             times=self._unexamined + 1,
+            is_read_next=is_read_next,
         )
         self._unexamined = 0
         self._context.emit(event)

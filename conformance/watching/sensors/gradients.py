@@ -194,7 +194,9 @@ class Gradients:
         for tracked in self._updaters.awake.values():
             self._give_up_on_altered(tracked)
             for followed in tracked.followed:
-                if followed.gradient_was_applied and not followed.is_written_unseen and not self._is_zeroed(followed):
+                # One that is only ever written by hand needs its few reads for the comparison at its next step.
+                may_be_stale = followed.gradient_was_applied and followed.has_had_gradient
+                if may_be_stale and not followed.is_written_unseen and not self._is_zeroed(followed):
                     stale.add(followed.number)
         return stale
 

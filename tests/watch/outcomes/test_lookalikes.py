@@ -1,5 +1,6 @@
 """Usual methods that look like mistakes, each beside the mistake that it looks like."""
 
+import copy
 import sys
 
 import pytest
@@ -11,7 +12,7 @@ from torch.utils.data import DataLoader, Subset
 
 import conformance
 from tests.watch.helpers import with_status
-from tests.watch.outcomes.helpers import HELD_OUT, TRAINED, Programs, adam, classifier, evaluate, findings, train
+from tests.watch.outcomes.helpers import HELD_OUT, TRAINED, Programs, X, Y, adam, classifier, evaluate, findings, train
 
 programs = Programs()
 MODE = "effects/evaluation_mode"
@@ -135,6 +136,62 @@ def a_new_round_begins_with_other_weights():
 @programs.notes("state/trained_weights", "training went on from those")
 def one_run_goes_on_from_other_weights():
     rewind(makes_an_optimizer=False)
+
+
+def with_a_replayed_batch(*, copies):
+    model = classifier()
+    optimizer = adam(model)
+
+    def copy_and_clear():
+        F.cross_entropy(model(X[:16]), Y[:16]).backward()
+        kept = [parameter.grad.clone() for parameter in model.parameters()]
+        optimizer.zero_grad()
+        return kept
+
+    def only_clear():
+        F.cross_entropy(model(X[:16]), Y[:16]).backward()
+        optimizer.zero_grad()
+        return [parameter.grad for parameter in model.parameters()]
+
+    for inputs, targets in DataLoader(TRAINED, 16):
+        optimizer.zero_grad()
+        (copy_and_clear if copies else only_clear)()
+        F.cross_entropy(model(inputs), targets).backward()
+        optimizer.step()
+
+
+@programs.sound
+def gradients_are_copied_out_before_they_are_cleared():
+    with_a_replayed_batch(copies=True)
+
+
+@programs.fails("effects/gradients_applied", "cleared before any update")
+def gradients_are_cleared_before_anything_reads_them():
+    with_a_replayed_batch(copies=False)
+
+
+def step_towards_a_trained_copy(*, writes_each_time):
+    model = classifier()
+    outer = torch.optim.SGD(model.parameters(), 0.1)
+    for parameter in model.parameters():
+        parameter.grad = torch.zeros_like(parameter)
+    for task in range(8):
+        fast = copy.deepcopy(model)
+        train(fast, torch.optim.SGD(fast.parameters(), 0.1), loader=[(X[:16], Y[:16])] * 5, epochs=1)
+        if writes_each_time or not task:
+            for slow, moved in zip(model.parameters(), fast.parameters(), strict=True):
+                slow.grad.data.copy_(slow.data - moved.data)
+        outer.step()
+
+
+@programs.sound
+def an_outer_gradient_is_written_by_hand():
+    step_towards_a_trained_copy(writes_each_time=True)
+
+
+@programs.fails("effects/gradients_applied_once", "an earlier step had applied")
+def an_outer_gradient_is_written_only_once():
+    step_towards_a_trained_copy(writes_each_time=False)
 
 
 @programs.sound
