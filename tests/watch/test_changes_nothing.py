@@ -17,6 +17,7 @@ from torch.optim import SGD
 import conformance
 import reference_trainer
 from conformance.watching.checks.batches_used import BatchesUsed
+from conformance.watching.gauges.bundle import Gauges
 from conformance.watching.sensors.modules import ModuleSensor
 from tests import programs
 from tests.watch.helpers import (
@@ -124,6 +125,21 @@ def test_a_failed_block_has_results_and_torch_is_put_back(capsys):
         train(model, optimizer, [*batches(), None])
     assert (state(), watch.report.complete, calls(watch)["[Optimizer]SGD.step"]) == (before, False, 8)
     assert "The block ended with TypeError." in capsys.readouterr().out
+
+
+def test_a_block_leaves_no_wrapper_and_no_gauge_behind():
+    def count_gauges():
+        gc.collect()
+        return sum(type(found) is Gauges for found in gc.get_objects())
+
+    metric = pytest.importorskip("torchmetrics").Metric
+    methods = dict(vars(metric))
+    watched(set_up_and_run, ordinary)  # A library that is imported in a block may keep what it finds there.
+    before = count_gauges()
+    for _ in range(2):
+        watched(set_up_and_run, ordinary)
+    assert count_gauges() == before
+    assert dict(vars(metric)) == methods
 
 
 def test_what_an_earlier_run_left_behind_is_not_judged():

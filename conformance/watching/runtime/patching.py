@@ -199,8 +199,15 @@ class Patcher(Patches):
 
     def undo(self) -> None:
         self._latest.clear()
-        while self._wrapped:
-            wrapped = self._wrapped.pop()
+        self._unwrap()
+        while self._undo:
+            self._undo.pop()()
+        super().undo()
+        self._unwrap()  # That has uncovered the wrappers on top of which something was `set`.
+        self._wrapped.clear()
+
+    def _unwrap(self) -> None:
+        for wrapped in reversed(self._wrapped):
             owner = wrapped.owner()
             wrapper = wrapped.wrapper()
             # If someone has replaced the wrapper since, putting the function back would drop their replacement.
@@ -210,9 +217,6 @@ class Patcher(Patches):
                 delattr(owner, wrapped.name)
             elif cell := cell_of(wrapper, "_function_"):
                 setattr(owner, wrapped.name, cell.cell_contents)
-        while self._undo:
-            self._undo.pop()()
-        super().undo()
 
 
 def _parameters_of(code: CodeType) -> _Parameters:
