@@ -14,8 +14,9 @@ import torch
 from torch.nn import functional
 
 from conformance.watching.gauges.batches import taken_apart
+from conformance.watching.gauges.score_tally import ScoreTally
 from conformance.watching.gauges.scoring import LOSS_FUNCTIONS, Score, scores_of_loss, scores_of_result
-from conformance.watching.measures.figures import Quantity, Stretch, Sums
+from conformance.watching.measures.figures import Stretch
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.guard import Arguments, Observer
@@ -56,13 +57,13 @@ class _Open:
     """A stretch that is being measured."""
 
     opened: OpenPass | None
+    tally: ScoreTally
     has_grad: bool = False
     backward_passes: int = 0
     """How many came before it."""
     is_whole: bool = True
     calls: Counter[Hashable] = field(default_factory=Counter)
     """By a loss's line, or a model."""
-    sums: dict[tuple[Hashable, Quantity], Sums] = field(default_factory=dict)
     labels: torch.Tensor | None = None
     """A copy of the latest batch's, while no loss has shown them."""
     has_accuracy: bool = False
@@ -149,7 +150,7 @@ class StretchGauge:
         if self._passes_left and fits and self._counts[key] < (_TRAININGS if is_trained else _EVALUATIONS):
             self._passes_left -= 1
             self._counts[key] += 1
-            self._passes[opened] = _Open(opened, has_grad=is_trained)
+            self._passes[opened] = _Open(opened, ScoreTally(self._courier), has_grad=is_trained)
         self._arm()
 
     def note_end(self, opened: OpenPass) -> None:
@@ -203,9 +204,11 @@ class StretchGauge:
     def _send(self, stretch: _Open | None, event: Stretch) -> None:
         def deliver(_: object) -> None:
             if stretch is not None and stretch.is_whole:
-                event.sums.extend(sums for sums in stretch.sums.values() if sums.batches == event.batches)
+                event.sums.extend(sums for sums in stretch.tally.sums.values() if sums.batches == event.batches)
             self._context.emit(event)
 
+        if stretch is not None:
+            stretch.tally.flush()
         self._courier.send([], deliver)  # It has to follow the stretch's own values.
 
     def _stretch_of_loss(self, *, has_grad: bool) -> _Open | None:
@@ -223,7 +226,7 @@ class StretchGauge:
         self._close_loose()
         if self._counts[has_grad] < (_TRAININGS if has_grad else _EVALUATIONS) and not self._is_over:
             self._counts[has_grad] += 1
-            self._loose = _Open(None, has_grad, backward_passes)
+            self._loose = _Open(None, ScoreTally(self._courier), has_grad, backward_passes)
         else:
             self._expects_loose = False
             self._arm()
@@ -304,17 +307,4 @@ class StretchGauge:
         if not scores:
             return
         stretch.calls[key] += 1
-        with unseen():
-            means = torch.stack([score.mean.float() for score in scores])
-        counts = [score.terms for score in scores if isinstance(score.terms, torch.Tensor)][:1]
-        notes = [
-            (score.quantity, score.is_mean, score.samples, score.terms if isinstance(score.terms, int) else None)
-            for score in scores
-        ]
-
-        def deliver(values: list[list[float]]) -> None:
-            for mean, (quantity, is_mean, samples, terms) in zip(values[0], notes, strict=True):
-                sums = stretch.sums.setdefault((key, quantity), Sums(quantity, is_mean))
-                sums.add(mean, samples, values[1][0] if terms is None else terms)
-
-        self._courier.send([means, *counts], deliver)
+        stretch.tally.add(key, scores)
