@@ -194,9 +194,11 @@ class Gradients:
         for tracked in self._updaters.awake.values():
             self._give_up_on_altered(tracked)
             for followed in tracked.followed:
-                # One that is only ever written by hand needs its few reads for the comparison at its next step.
-                may_be_stale = followed.gradient_was_applied and followed.has_had_gradient
-                if may_be_stale and not followed.is_written_unseen and not self._is_zeroed(followed):
+                if not followed.gradient_was_applied or followed.is_written_unseen:
+                    continue
+                # One that may be written by hand keeps its last read, for the comparison at its next step.
+                may_read = followed.has_had_gradient or followed.reads.left > 1
+                if not (may_read and self._is_zeroed(followed)):
                     stale.add(followed.number)
         return stale
 
