@@ -4,9 +4,12 @@ import re
 import sys
 from collections import deque
 from collections.abc import Sequence
+from functools import partial
 from itertools import pairwise
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
+
+from spec.profiling.places import without_collection
 
 _MODULE_CALL = "Module._call_impl"
 _CHILDREN = "_modules"
@@ -39,7 +42,7 @@ def is_module_call(code: CodeType) -> bool:
 def layer_of(module_calls: Sequence[FrameType]) -> Layer | None:
     """Return the innermost layer, given the frames of that method from the innermost outwards."""
     base = getattr(sys.modules.get("torch.nn"), "Module", None)
-    modules = [frame.f_locals.get("self") for frame in reversed(module_calls)]
+    modules = [_variables_of(frame).get("self") for frame in reversed(module_calls)]
     if base is None or not all(_is_a(module, base) for module in modules):
         return None
     names = [_path_to(inner, outer, base) for outer, inner in pairwise(modules) if inner is not outer]
@@ -74,3 +77,7 @@ def _path_to(inner: Any, outer: Any, base: type) -> str:
                 return prefix + name
         waiting += [(f"{prefix}{name}.", child) for name, child in named if type(name) is str and _is_a(child, base)]
     return str(_name_of(type(inner)))
+
+
+def _variables_of(frame: FrameType) -> Any:
+    return without_collection(partial(getattr, frame, "f_locals"))

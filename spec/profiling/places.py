@@ -1,15 +1,19 @@
 """Tells the user's code from that of libraries."""
 
+import gc
 import os
 import re
 import sys
 import sysconfig
 import traceback
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import accumulate, repeat, takewhile
+from operator import call
 from pathlib import Path
 from types import FrameType
+from typing import Any
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 _INSTALLED = ("site-packages", "dist-packages")
@@ -98,7 +102,27 @@ def place(filename: str, line: int | None) -> str:
 
 
 def frame_of(thread: int) -> FrameType | None:
-    return sys._current_frames().get(thread)  # noqa: SLF001 (documented, despite its name)
+    """Return a thread's innermost frame. Those of its callers are made here too, so that `f_back` is safe."""
+    frame: FrameType | None = without_collection(sys._current_frames).get(thread)  # noqa: SLF001 (documented)
+    callers = takewhile(bool, accumulate(repeat("f_back"), getattr, initial=frame))
+    without_collection(partial(list, callers))
+    return frame
+
+
+def without_collection(read: Callable[[], Any]) -> Any:
+    """Call a built-in function that reads another thread's frames.
+
+    Python 3.11 may collect garbage in the middle of that. A callback or a finalizer then lets the other thread run on
+    and free the frame, and the process crashes.
+    """
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return read()
+    try:
+        # No bytecode runs between the three, so no other thread finds the collector off.
+        return list(map(call, (gc.disable, read, gc.enable)))[1]
+    except BaseException:
+        gc.enable()
+        raise
 
 
 def users_frame(frame: FrameType | None) -> FrameType | None:

@@ -11,6 +11,7 @@ from typing import Any
 from conformance.watching.runtime.places import WATCHERS_FILES
 from conformance.watching.runtime.static import unwrapped
 from conformance.watching.runtime.torch_private import never_compile
+from spec.profiling.places import frame_of
 
 Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
@@ -35,7 +36,7 @@ class Guard:
         return self.thread == get_ident()
 
     def has_watched_thread_ended(self) -> bool:
-        return self.thread not in sys._current_frames()  # noqa: SLF001 (documented, despite its name)
+        return self.thread is None or frame_of(self.thread) is None
 
     def watch_this_thread(self) -> None:
         self.thread = get_ident()

@@ -113,7 +113,10 @@ def gradient_of(tensor: torch.Tensor) -> torch.Tensor | None:
     if type(tensor) is _PARAMETER and not has_torch_function_unary(tensor):
         return tensor.grad if tensor.is_leaf else None
     with without_overrides():
-        return _fact(tensor, "grad") if _fact(tensor, "is_leaf") else None
+        try:
+            return _fact(tensor, "grad") if _fact(tensor, "is_leaf") else None
+        except RuntimeError:  # A view that an update has outdated, as FSDP1 leaves in place of a parameter.
+            return None
 
 
 def gradient_stamp(tensor: torch.Tensor) -> Stamp | None:
