@@ -1,9 +1,12 @@
 import logging
 import os
+import random
 import signal
+import zlib
 from pathlib import Path
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 import torch
 
@@ -68,6 +71,15 @@ def pytest_collection_modifyitems(items):
 def _scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     logging.getLogger("pytorch_lightning").setLevel(logging.ERROR)
+
+
+@pytest.fixture(autouse=True)
+def _own_seed(request):
+    """A test draws the same numbers in every run, whichever tests its worker has had before it."""
+    seed = zlib.crc32(request.node.nodeid.encode())
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)
 
 
 @pytest.fixture(autouse=True)

@@ -227,13 +227,14 @@ def test_an_optimizer_that_only_the_resumed_run_replaces_is_pointed_out():
         run(Restarting(), saved[0][0])
 
 
-class PrivatelyShuffled(Sized):
+class PrivatelyDrawn(Sized):
     def __init__(self):
         super().__init__(8)
-        self.shuffle = random.SystemRandom().sample  # It has no state to save.
+        self.draw = random.SystemRandom().random  # It has no state to save.
 
     def _batches(self):
-        return map(batch, self.shuffle(range(64), 8))
+        # Of a few fixed batches, the same one would now and then come first again.
+        return ((torch.tensor([[self.draw() for _ in range(3)]]), torch.zeros(1, 1)) for _ in range(8))
 
 
 class ShuffleBuffer(IterableDataset):
@@ -248,7 +249,7 @@ class ShuffleBuffer(IterableDataset):
 @pytest.mark.parametrize(
     ("train", "hook", "reason"),
     [
-        (PrivatelyShuffled, "on_train_batch_end", "does not give the batches that it gave before"),
+        (PrivatelyDrawn, "on_train_batch_end", "does not give the batches that it gave before"),
         (
             lambda: DataLoader(ShuffleBuffer(), batch_size=4),
             "on_train_batch_end",
