@@ -1,7 +1,7 @@
 """Replaces attributes for a while."""
 
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from spec.profiling.places import WRAPPER_FILE
@@ -11,18 +11,25 @@ _ABSENT = object()
 
 class Patches:
     def __init__(self) -> None:
-        self._made: list[tuple[Any, str, Any, Any]] = []
+        self._undo: list[Callable[[], None]] = []
 
     def set(self, target: Any, name: str, value: Any) -> None:
-        self._made.append((target, name, vars(target).get(name, _ABSENT), value))
+        self.on_undo(partial(_put_back, target, name, vars(target).get(name, _ABSENT), value))
         setattr(target, name, value)
 
+    def on_undo(self, act: Callable[[], None]) -> None:
+        self._undo.append(act)
+
     def undo(self) -> None:
-        """Put back each attribute, unless someone has replaced it since: that would drop their replacement."""
-        while self._made:
-            target, name, before, value = self._made.pop()
-            if vars(target).get(name) is value:
-                delattr(target, name) if before is _ABSENT else setattr(target, name, before)
+        """Take back each change, the latest first."""
+        while self._undo:
+            self._undo.pop()()
+
+
+def _put_back(target: Any, name: str, before: Any, value: Any) -> None:
+    """Restore an attribute, unless someone has replaced it since: that would drop their replacement."""
+    if vars(target).get(name) is value:
+        delattr(target, name) if before is _ABSENT else setattr(target, name, before)
 
 
 class SharedPatch:

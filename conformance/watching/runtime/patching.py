@@ -6,6 +6,7 @@ signatures, errors for wrong arguments, pickles and TorchScript find what they w
 
 import inspect
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import cache
 from threading import get_ident
 from types import CellType, CodeType, FunctionType
@@ -69,8 +70,9 @@ class _Parameters(NamedTuple):
     double_star: str = "kwargs"
 
 
-class _Wrapped(NamedTuple):
-    """A wrapper that is in place.
+@dataclass(frozen=True, slots=True)
+class _Wrapped:
+    """A wrapper that is in place. A call takes it away.
 
     It is held weakly, since a class that the program makes in a function may lead to a whole model.
     """
@@ -79,6 +81,17 @@ class _Wrapped(NamedTuple):
     name: str
     wrapper: Callable[[], FunctionType | None]
     was_inherited: bool
+
+    def __call__(self) -> None:
+        owner = self.owner()
+        wrapper = self.wrapper()
+        # If someone has replaced the wrapper since, putting the function back would drop their replacement.
+        if owner is None or wrapper is None or vars(owner).get(self.name) is not wrapper:
+            return
+        if self.was_inherited:
+            delattr(owner, self.name)
+        elif cell := cell_of(wrapper, "_function_"):
+            setattr(owner, self.name, cell.cell_contents)
 
 
 def argument(args: Arguments, kwargs: Keywords, position: int, name: str, default: Any = None) -> Any:
@@ -126,11 +139,9 @@ class Patcher(Patches):
     def __init__(self, guard: Guard) -> None:
         super().__init__()
         self._guard = guard
-        self._wrapped: list[_Wrapped] = []
         self._latest: dict[tuple[int, str], _Wrapped] = {}
         """By the owner's id and the name."""
         self._after_pruning = 0
-        self._undo: list[Callable[[], None]] = []
 
     def observed(
         self, function: Callable[..., Any], enter: Enter, leave: Leave | None = None, *, on_any_thread: bool = False
@@ -162,13 +173,13 @@ class Patcher(Patches):
         function = class_attribute(owner, name) if isinstance(owner, type) else getattr(owner, name)
         own = body_of(owner) if isinstance(owner, type) else vars(owner)
         wrapper = self.observed(function, enter, leave, on_any_thread=on_any_thread)
-        self._wrapped.append(_Wrapped(ref(owner), name, ref(wrapper), name not in own))
-        self._latest[id(owner), name] = self._wrapped[-1]
+        wrapped = self._latest[id(owner), name] = _Wrapped(ref(owner), name, ref(wrapper), name not in own)
+        self.on_undo(wrapped)
         setattr(owner, name, wrapper)
-        if len(self._wrapped) > 2 * self._after_pruning:
-            self._wrapped = [wrapped for wrapped in self._wrapped if wrapped.wrapper() is not None]
-            self._latest = {key: wrapped for key, wrapped in self._latest.items() if wrapped.wrapper() is not None}
-            self._after_pruning = len(self._wrapped)
+        if len(self._undo) > 2 * self._after_pruning:
+            self._undo = [act for act in self._undo if not _is_gone(act)]
+            self._latest = {key: wrapped for key, wrapped in self._latest.items() if not _is_gone(wrapped)}
+            self._after_pruning = len(self._undo)
 
     def has_wrapped(self, owner: type, name: str) -> bool:
         wrapped = self._latest.get((id(owner), name))
@@ -194,29 +205,13 @@ class Patcher(Patches):
 
         self.on_undo(put_back)
 
-    def on_undo(self, act: Callable[[], None]) -> None:
-        self._undo.append(act)
-
     def undo(self) -> None:
         self._latest.clear()
-        self._unwrap()
-        while self._undo:
-            self._undo.pop()()
         super().undo()
-        self._unwrap()  # That has uncovered the wrappers on top of which something was `set`.
-        self._wrapped.clear()
 
-    def _unwrap(self) -> None:
-        for wrapped in reversed(self._wrapped):
-            owner = wrapped.owner()
-            wrapper = wrapped.wrapper()
-            # If someone has replaced the wrapper since, putting the function back would drop their replacement.
-            if owner is None or wrapper is None or vars(owner).get(wrapped.name) is not wrapper:
-                continue
-            if wrapped.was_inherited:
-                delattr(owner, wrapped.name)
-            elif cell := cell_of(wrapper, "_function_"):
-                setattr(owner, wrapped.name, cell.cell_contents)
+
+def _is_gone(act: Callable[[], None]) -> bool:
+    return isinstance(act, _Wrapped) and act.wrapper() is None
 
 
 def _parameters_of(code: CodeType) -> _Parameters:
