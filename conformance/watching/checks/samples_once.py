@@ -189,7 +189,8 @@ class SamplesOnce(RankCheck[_Share]):
         is_whole = abs(drawn.draws - size) <= size / 4 and loader.sampler != "SubsetRandomSampler"
         is_fault = is_as_before and missed > 0 and loader.shared_by == 1 and is_whole
         is_several_epochs = not missed and drawn.draws >= _SEVERAL * size
-        if is_fault or not (is_several_epochs or any(super().findings())):
+        is_of_episodes = drawn.draws * loader.shared_by < size and not is_whole and not is_as_before
+        if is_fault or not (is_several_epochs or is_of_episodes or any(super().findings())):
             seen = f"{loader.sampler} repeated {repeated} and missed {missed} samples of {loader.name}"
             self.report(seen, event.began, is_note=not is_fault)
 

@@ -26,6 +26,7 @@ from conformance.watching.runtime.places import here, programs_frames
 from conformance.watching.runtime.static import class_name, is_a
 from conformance.watching.runtime.values import numbers_on_host, unseen
 from conformance.watching.sensors.loaders import OpenPass
+from conformance.watching.sensors.models import is_training
 from conformance.watching.sensors.passes import dataset_of
 from spec.profiling.places import is_users, place
 
@@ -59,6 +60,7 @@ class _Reading:
     split: Split | None
     is_coarse: bool = True
     weights: int | None = None
+    is_taken_in_eval_mode: bool = False
     batches: int = 0
     rows: list[int] = field(default_factory=list)
     labels: list[int] = field(default_factory=list)
@@ -127,8 +129,9 @@ class ContentsGauge:
         """Say that a model with parameters is about to take the pass's latest batch."""
         reading = self._readings.get(opened)
         if reading is not None and reading.weights is None:
-            is_training = opened.is_trained or (opened.loader.stage is None and torch.is_grad_enabled())
-            reading.weights = self._lineages.number_of(model, may_start_afresh=is_training)
+            may_train = opened.is_trained or (opened.loader.stage is None and torch.is_grad_enabled())
+            reading.weights = self._lineages.number_of(model, may_start_afresh=may_train)
+            reading.is_taken_in_eval_mode = not is_training(model)
 
     def note_evaluation_without_loader(self, model: nn.Module, inputs: Any) -> None:
         """Say that a model is about to run without gradients, on tensors that no pass has just given."""
@@ -198,6 +201,8 @@ class ContentsGauge:
         reading = self._readings[opened]
         if reading.weights is None or reading.told_at == reading.batches:
             return
+        if opened.is_trained and reading.is_taken_in_eval_mode and not (opened.loader.stage or opened.has_led_training):
+            return  # It was left open beside the training. That may be an evaluation, or a teacher's input.
         reading.told_at = reading.batches
         self._has_trained_rows |= opened.is_trained
         mean = spread = None

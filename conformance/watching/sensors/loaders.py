@@ -83,6 +83,8 @@ class OpenPass:
     pulled_at: int = 0
     first_rows: int = 0
     trained_by: int | None = None
+    has_led_training: bool = False
+    """Whether a batch of its own was the latest at some training, and not only fetched along with another's."""
     is_dropped_at_once: bool = False
     is_over: bool = False
     is_listened_to: bool = True
@@ -273,6 +275,7 @@ class LoaderSensor:
             self._trained_by = updater
         batches = self._context.position.batches
         for opened in self._open.values():
+            opened.has_led_training |= opened is self._latest
             is_along = opened.pulled and opened.has_more and batches - opened.pulled_at < _ALONG
             if opened.loader.stage is None and not opened.is_trained and (opened is self._latest or is_along):
                 self._mark_as_trained(opened)

@@ -5,8 +5,8 @@ from conformance.watching.events import BatchMade, Draw, Pass, PassEnd
 from tests.watch.checks.helpers import verdict
 
 
-def epoch(*order):
-    loader = Pass(is_stream=False, size=4, sampler="Own")
+def epoch(*order, size=4):
+    loader = Pass(is_stream=False, size=size, sampler="Own")
     return [Draw(loader, order), PassEnd(loader, pulled=1, is_exhausted=True)]
 
 
@@ -22,6 +22,8 @@ def workers(*streams):
         (epoch(3, 1, 2, 0), "pass"),
         (epoch(0, 0, 1, 1) + epoch(2, 2, 1, 0), "note"),
         (epoch(0, 0, 1, 1) + epoch(1, 0, 1, 0), "fail"),
+        (epoch(0, 5, 5, 9, size=16) + epoch(2, 7, 2, 8, size=16), "pass"),
+        (epoch(0, 5, 5, 9, size=16) + epoch(9, 5, 0, 5, size=16), "note"),
         (workers((1, 2, 3), (4, 5, 6)), "pass"),
         (workers((1, 2, 3), (1, 2, 3)), "fail"),
     ],

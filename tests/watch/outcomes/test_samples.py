@@ -231,6 +231,17 @@ def training_in_both_phases():
         train(model, optimizer, loader=loader, epochs=1)
 
 
+@programs.sound
+def scoring_one_held_out_batch_now_and_then():
+    model = classifier()
+    test_batches = iter(DataLoader(HELD_OUT, 16))
+
+    def score():
+        evaluate(model, [next(test_batches)])
+
+    train(model, after_epoch=score)
+
+
 @programs.notes(HELD, "in evaluation, and had a mean of")
 def inputs_that_are_not_normalized():
     evaluate(train(), DataLoader(TensorDataset(X[256:] * 60 + 128, Y[256:]), 32))
