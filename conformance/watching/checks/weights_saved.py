@@ -34,8 +34,11 @@ class WeightsSaved(Check):
     def set_up(self) -> None:
         self._untrained: dict[int, _Untrained] = {}
         """By the model's number."""
-        self._early: dict[int, ModelSaved | None] = {}
-        """By the model's number, a file with its first evaluation's weights. `None` once one has had later ones."""
+        self._saved_trained: dict[int, None] = {}
+        """The numbers of the models of which a file has had trained weights."""
+        self._early: ModelSaved | None = None
+        """A file with the weights of a model's first evaluation."""
+        self._has_saved_later = False
         self._improvement = Improvement()
         self._unsaved: PartsUnsaved | None = None
         self._optimizers = 0
@@ -47,10 +50,13 @@ class WeightsSaved(Check):
         self.observed = True
         if event.weights in (Weighed.EARLY, Weighed.OTHER):
             self._untrained.pop(event.model, None)
-            is_only_early = event.weights is Weighed.EARLY and self._early.get(event.model, event) is not None
-            self._early[event.model] = event if is_only_early else None
-            forget_oldest(self._early)
-        elif event.model not in self._early:
+            self._saved_trained[event.model] = None
+            forget_oldest(self._saved_trained)
+            if event.weights is Weighed.EARLY:
+                self._early = self._early or event
+            else:
+                self._has_saved_later = True
+        elif event.model not in self._saved_trained:
             self._untrained.setdefault(event.model, _Untrained(event, event)).latest = event
             forget_oldest(self._untrained)
 
@@ -87,11 +93,10 @@ class WeightsSaved(Check):
 
     def _judge_early(self) -> Iterator[Finding]:
         """With several optimizers, the evaluations may be of several models."""
-        files = list(self._early.values())
-        if not files or None in files or self._optimizers != 1 or not self._has_succeeded:
+        saved = self._early
+        if saved is None or self._has_saved_later or self._optimizers != 1 or not self._has_succeeded:
             return
-        saved = files[0]
-        if saved is not None and (improved := self._improvement.words()):
+        if improved := self._improvement.words():
             seen = f"{saved.name} was saved only as it was at its first evaluation, although {improved} after that"
             fix = "See which way the comparison with the best figure goes, and save at the end too."
             yield Finding(seen, saved.when, is_note=True, fix=fix)

@@ -23,6 +23,7 @@ from conformance.watching.runtime.static import attributes_of, is_a, module_of
 from conformance.watching.runtime.tensors import gradient_of, learns, readable
 from conformance.watching.runtime.torch_private import BUFFERS
 from conformance.watching.runtime.values import MEASURABLE, by_kind, checksums, norms, unseen
+from conformance.watching.sensors.models import keeps_statistics
 from conformance.watching.sensors.updaters import Tracked, groups_of, innermost
 
 _LONGEST_GAP = 251
@@ -162,7 +163,7 @@ class CensusGauge:
             return _Trace(Account(f"parameter {position} of {tracked.updater.name}", size_of(tensor)))
         self._ledger.note_trained(entry)
         entry.account.size = size_of(tensor)
-        if attributes_of(entry.slot.holder()).get("track_running_stats") is True:
+        if keeps_statistics(entry.slot.holder()):
             variance = _Trace(Account(f"{entry.account.module}.running_var"))
             self._books[tracked].statistics.setdefault(entry.account.module, (variance, entry.slot.holder))
         return _Trace(entry.account)

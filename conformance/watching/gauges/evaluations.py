@@ -20,7 +20,7 @@ from conformance.watching.runtime.static import attributes_of, class_name
 from conformance.watching.runtime.tensors import copy_some_values, learns, shape_of
 from conformance.watching.runtime.torch_private import BUFFERS, without_overrides
 from conformance.watching.sensors.loaders import OpenPass
-from conformance.watching.sensors.models import is_training, modules_of, own_parameters
+from conformance.watching.sensors.models import is_training, keeps_statistics, modules_of, own_parameters
 from conformance.watching.sensors.updaters import Updaters
 
 _MOST_MODELS = 4
@@ -168,5 +168,5 @@ def _some_values(tensor: torch.Tensor | None) -> torch.Tensor | None:
 
 
 def _first_normalization(model: nn.Module) -> nn.Module | None:
-    layers = (module for _, module in modules_of(model) if attributes_of(module).get("track_running_stats") is True)
+    layers = (module for _, module in modules_of(model) if keeps_statistics(module))
     return next(layers, None)

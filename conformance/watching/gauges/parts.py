@@ -11,9 +11,9 @@ from conformance.watching.bounds import forget_oldest
 from conformance.watching.measures.settings import ModeUndone, TrainNeverCalled
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.places import defined_at, users_call
-from conformance.watching.runtime.static import attributes_of, class_attribute, class_name, code_of
+from conformance.watching.runtime.static import class_attribute, class_name, code_of
 from conformance.watching.runtime.tensors import learns
-from conformance.watching.sensors.models import is_training, modules_of, own_parameters
+from conformance.watching.sensors.models import is_training, keeps_statistics, modules_of, own_parameters
 from conformance.watching.sensors.modes import read_modes
 
 _MOST_LOOKS = 16
@@ -98,7 +98,7 @@ def _is_frozen(part: nn.Module) -> bool:
 
     A single normalization is put in eval mode to freeze its statistics, even if its weights learn.
     """
-    if attributes_of(part).get("track_running_stats") is True:
+    if keeps_statistics(part):
         return True
     parameters = [tensor for _, module in modules_of(part) for _, tensor in own_parameters(module)]
     return bool(parameters) and not any(map(learns, parameters))

@@ -54,6 +54,11 @@ def is_training(module: nn.Module) -> bool:
     return training is not False
 
 
+def keeps_statistics(module: object) -> bool:
+    """Return whether a layer is a normalization with running statistics."""
+    return attributes_of(module).get("track_running_stats") is True
+
+
 def children_of(module: nn.Module) -> list[tuple[str, nn.Module]]:
     children = settings_of(module).get(CHILDREN, {})
     return [(name, child) for name, child in children.items() if child is not None]

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from conformance.watching.runtime.static import attributes_of, class_attribute, class_name, code_of, is_a, module_of
-from conformance.watching.sensors.models import children_of, is_training, modules_of, own_parameters
+from conformance.watching.sensors.models import children_of, is_training, keeps_statistics, modules_of, own_parameters
 
 
 class Modes(NamedTuple):
@@ -41,8 +41,7 @@ def read_modes(model: nn.Module) -> Modes:
         elif not is_training(part) and True not in modes:
             covered.add(path)
             in_eval.append((label, part))
-    in_training_mode = (attributes_of(layer) for layer in modules.values() if is_training(layer))
-    gathers_statistics = any(own.get("track_running_stats") is True for own in in_training_mode)
+    gathers_statistics = any(keeps_statistics(layer) for layer in modules.values() if is_training(layer))
     return Modes(in_eval, in_training, True in modes_inside[""], bool(modes_inside[""]), gathers_statistics)
 
 
@@ -76,7 +75,7 @@ def _depends_on_mode(module: nn.Module) -> bool:
         return is_dropout or bool(getattr(module, "track_running_stats", False))
     kind = type(module)
     settings = attributes_of(module)
-    if settings.get("track_running_stats") is True:
+    if keeps_statistics(module):
         return True
     if module_of(kind).startswith("torch.nn"):
         rate = settings.get("p" if "Dropout" in class_name(module) else "dropout")

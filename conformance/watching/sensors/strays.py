@@ -20,7 +20,7 @@ from conformance.watching.runtime.tensors import (
 )
 from conformance.watching.sampling import FIRST_SEARCHES, ReadAllowance
 from conformance.watching.sensors.graph import Graph
-from conformance.watching.sensors.models import Models, Named, Slot, is_training
+from conformance.watching.sensors.models import Models, Named, Slot, is_training, keeps_statistics
 from conformance.watching.sensors.updaters import Updaters
 
 _COMPARED_AT = (2, FIRST_SEARCHES)
@@ -101,7 +101,7 @@ class Strays:
         if named is None:
             stray = Stray(next(self._numbers), f"a parameter of shape {tuple(shape_of(tensor) or ())}")
         else:
-            is_of_batch_norm = attributes_of(named.module).get("track_running_stats") is True
+            is_of_batch_norm = keeps_statistics(named.module)
             stray = Stray(
                 next(self._numbers),
                 named.name,
