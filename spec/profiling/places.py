@@ -104,6 +104,8 @@ def place(filename: str, line: int | None) -> str:
 def frame_of(thread: int) -> FrameType | None:
     """Return a thread's innermost frame. Those of its callers are made here too, so that `f_back` is safe."""
     frame: FrameType | None = without_collection(sys._current_frames).get(thread)  # noqa: SLF001 (documented)
+    if frame is None:
+        return None
     callers = takewhile(bool, accumulate(repeat("f_back"), getattr, initial=frame))
     without_collection(partial(list, callers))
     return frame

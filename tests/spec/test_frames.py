@@ -3,7 +3,10 @@
 import os
 import subprocess
 import sys
+import threading
 from pathlib import Path
+
+from spec.profiling.places import frame_of
 
 PROGRAM = """
 import gc, threading, time
@@ -43,3 +46,10 @@ def test_a_collection_cannot_let_the_thread_run_on_under_the_reader():
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[2])}
     done = subprocess.run([sys.executable, "-c", PROGRAM], env=environment, capture_output=True, text=True, check=False)
     assert (done.returncode, done.stdout.split()) == (0, ["True", "True", "False"]), done.stderr
+
+
+def test_a_thread_that_has_ended_has_no_frame():
+    thread = threading.Thread()
+    thread.start()
+    thread.join()
+    assert frame_of(thread.ident) is None

@@ -150,6 +150,17 @@ def test_what_an_earlier_run_left_behind_is_not_judged():
     assert_finds(watched(train, model, scheduler.optimizer, batches()), "effects/scheduler_steps")
 
 
+def test_the_watcher_moves_on_from_a_thread_that_has_ended():
+    def program():
+        (thread := threading.Thread(target=set_up_and_run, args=(ordinary,))).start()
+        thread.join()
+        set_up_and_run(ordinary)
+
+    watch = watched(program)
+    assert_finds(watch)
+    assert "effects/gradients_applied_once" in with_status(watch.report, "pass")
+
+
 def test_threads_that_train_at_the_same_time_are_not_judged_by_half_of_their_steps():
     def program(model, optimizer):
         for batch in batches():
