@@ -1,6 +1,6 @@
 """Knows the shapes that the course of a learning rate has when its schedule does not fit the run."""
 
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from conformance.watching.checks._course import Point
 
@@ -18,6 +18,15 @@ def last_stretch(points: list[Point], ceiling: float) -> Point | None:
             break
         start = point
     return start
+
+
+def late_start(points: list[Point]) -> Point | None:
+    """Return the latest rate of a start at 0 that fills most of the run. A warm-up by the epoch has one such epoch."""
+    zeros = list(takewhile(lambda point: not point.value, points))
+    if not zeros or zeros[-1].step <= points[-1].step / 2:
+        return None
+    is_one_epoch = zeros[0].when.epoch == zeros[-1].when.epoch < points[-1].when.epoch
+    return None if is_one_epoch else zeros[-1]
 
 
 def early_end_of_decay(points: list[Point], highest: float) -> Point | None:

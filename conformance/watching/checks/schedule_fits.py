@@ -7,7 +7,14 @@ from typing import NamedTuple
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._course import Course, Point
-from conformance.watching.checks._curves import early_end_of_decay, end_of_cosine, is_warm_up, last_stretch, late_jump
+from conformance.watching.checks._curves import (
+    early_end_of_decay,
+    end_of_cosine,
+    is_warm_up,
+    last_stretch,
+    late_jump,
+    late_start,
+)
 from conformance.watching.events import PassEnd, RunEnd, SchedulerMade, SchedulerStep, Update, Updater
 from conformance.watching.measures.course import Pulse
 from conformance.watching.measures.parameters import Rate
@@ -16,6 +23,7 @@ from conformance.watching.words import counted
 
 _FEWEST_UPDATES = 16
 _LONG_ENOUGH = 50
+_REMADE = 3
 _COLLAPSED = 1e-3
 """Of the highest rate."""
 _SMALL = 0.01
@@ -53,12 +61,13 @@ class ScheduleFits(Check):
     holds = "The schedule is as long as the run."
     needs = "a learning rate over a few updates"
     fails_when = (
-        "The rate is 0 for most of the run, or below 0; a schedule that is sized in epochs steps at each batch, or the "
-        "other way round"
+        "The rate falls to 0 for most of the run, or below 0; a schedule that is sized in epochs steps at each batch, "
+        "or the other way round"
     )
     sound = (
-        "Cyclic schedules, an early stop. A rate that fades early is a note, as are a cosine that climbs again, a run "
-        "that ends in its warm-up, a rate that is taken for a factor, and a loss that is taken for the epoch"
+        "Cyclic schedules, an early stop. A rate that fades early or leaves 0 late is a note, as are a cosine that "
+        "climbs again, a run that ends in its warm-up, a scheduler that is made anew for each step, a rate that is "
+        "taken for a factor, and a loss that is taken for the epoch"
     )
     harm = "The run trains at other rates than were meant, or not at all for much of its time."
     fix = "Size the schedule in the unit in which it steps: epochs, or updates after accumulation and across ranks."
@@ -135,8 +144,19 @@ class ScheduleFits(Check):
             if turn is not None:
                 seen = f"the rate of {optimizer.updater.name} had done its cosine's fall by this update, and rose again"
                 found.append(Finding(seen, turn.when.at(place), is_note=True))
+            found += self._judge_remade(schedules, points)
             found += self._judge_rates(optimizer.updater.name, points, place)
             yield from sorted(found, key=lambda finding: finding.is_note)[:1]
+
+    def _judge_remade(self, schedules: list[_Schedule], points: list[Point]) -> Iterator[Finding]:
+        """Find a scheduler that is replaced after each step, so that it never gets far enough to act."""
+        are_alike = len({schedule.made.when.place for schedule in schedules}) == 1
+        are_short = all(schedule.steps == 1 for schedule in schedules[:-1])
+        has_one_rate = len({point.value for point in points}) == 1
+        if len(schedules) >= _REMADE and are_alike and are_short and has_one_rate:
+            made = schedules[0].made
+            seen = f"{made.name} was made anew for each of its {len(schedules):,} steps, and the rate never changed"
+            yield Finding(seen, made.when, is_note=True, fix="Make it once, before the loop over the epochs.")
 
     def _judge_factor(self, schedule: _Schedule, points: list[Point]) -> Iterator[Finding]:
         """Find a function that returns the rate, where a factor for it is wanted."""
@@ -197,6 +217,9 @@ class ScheduleFits(Check):
         elif (start := last_stretch(points, _COLLAPSED * highest)) and (share := 1 - start.step / updates) >= 0.5:
             seen = f"the rate of {name} was under a thousandth of its {highest:.3g} from this update on"
             yield Finding(f"{seen}, for {share:.0%} of {updates:,}", start.when.at(place), is_note=True)
+        elif len(self._optimizers) == 1 and (start := late_start(points)):
+            seen = f"the rate of {name} was 0 until this update, for {start.step / updates:.0%} of {updates:,}"
+            yield Finding(seen, start.when.at(place), is_note=True)
         elif start := early_end_of_decay(points, highest):
             seen = f"the rate of {name} had done all its decay by this update, from {highest:.3g} to {start.value:.3g}"
             yield Finding(seen, start.when.at(place), is_note=True)

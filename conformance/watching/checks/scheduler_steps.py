@@ -2,7 +2,16 @@ from dataclasses import dataclass
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
-from conformance.watching.events import Pass, PassEnd, RunEnd, SchedulerHandover, SchedulerMade, SchedulerStep, Update
+from conformance.watching.events import (
+    Backward,
+    Pass,
+    PassEnd,
+    RunEnd,
+    SchedulerHandover,
+    SchedulerMade,
+    SchedulerStep,
+    Update,
+)
 
 _LONG_ENOUGH = 10
 """Updates after which a run without a loader should have stepped its scheduler."""
@@ -24,13 +33,14 @@ class SchedulerSteps(Check):
     holds = "A scheduler steps, for the optimizer that is in use."
     needs = "a learning rate scheduler that comes due"
     fails_when = "A torch scheduler has not stepped after a whole epoch, or steps for an optimizer that was replaced"
-    sound = "One that waits for its turn"
+    sound = "One that waits for its turn, or that is only plotted"
     harm = "The learning rate stays at its first value."
     fix = "Call its `step()`, or hand it to the trainer. Under manual optimization, the call is yours to make."
 
     def set_up(self) -> None:
         self._schedules: dict[int, _Schedule] = {}
         self._waiting: dict[int, _Schedule] = {}
+        self._has_trained = False
 
     @on(SchedulerMade)
     def _made(self, event: SchedulerMade) -> None:
@@ -49,8 +59,15 @@ class SchedulerSteps(Check):
             self.observed = True
             schedule.latest_step = event
 
+    @on(Backward)
+    def _backward(self, event: Backward) -> None:
+        self._has_trained = True
+
     @on(Update)
     def _update(self, event: Update) -> None:
+        self._has_trained |= bool(event.parameters)
+        if not self._has_trained:  # A plot of the schedule steps an optimizer without gradients.
+            return
         for schedule in self._waiting.values():
             if schedule.made.optimizer == event.updater.number:
                 schedule.updates += event.times

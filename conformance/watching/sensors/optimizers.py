@@ -60,6 +60,7 @@ class OptimizerSensor:
         """The first one that was made while the run was watched."""
         self.latest: Tracked | None = None
         """The one that has stepped last."""
+        self.has_applied_gradients = False
         self._context = context
         self._loaders = loaders
         self._updaters = updaters
@@ -233,6 +234,7 @@ class OptimizerSensor:
         repeated, is_proven = self._gradients.find_repeated(tracked, applied, had_backward=had_backward)
         sharers = self._updaters.sharers_of(tracked)
         taken = self._gradients.apply(tracked, sharers.values())
+        self.has_applied_gradients |= bool(taken)
         if self._backward.is_running:
             self._backward.emit_early(taken)
         elif had_backward and taken:

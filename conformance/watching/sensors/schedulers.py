@@ -102,8 +102,10 @@ class SchedulerSensor:
     def _before_step(self, args: Arguments, _: object) -> str | None:
         context = self._context
         known = self._known.get(id(args[0]))
-        if known is None or known.scheduler() is not args[0] or not context.position.backward_passes:
+        if known is None or known.scheduler() is not args[0]:
             return None
+        if not (context.position.backward_passes or self._optimizers.has_applied_gradients):
+            return None  # The schedule is moved on to where a run resumes, or is plotted.
         if context.spans.innermost() == known.row:  # An override calls the method that it overrides.
             return None
         known.has_stepped = True

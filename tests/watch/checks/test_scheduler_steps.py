@@ -5,7 +5,8 @@ from conformance.watching.events import RunEnd, SchedulerHandover, SchedulerMade
 from tests.watch.checks.helpers import verdict
 
 MADE = SchedulerMade(0, "StepLR", optimizer=1)
-TRAINING = Update(Updater(1, "SGD"), times=10)
+TRAINING = Update(Updater(1, "SGD"), parameters=(0,), times=10)
+PLOTTING = Update(Updater(1, "SGD"), times=10)
 
 
 @pytest.mark.parametrize(
@@ -13,6 +14,7 @@ TRAINING = Update(Updater(1, "SGD"), times=10)
     [
         ([MADE, TRAINING, SchedulerStep(0), RunEnd()], "pass"),
         ([MADE, TRAINING, RunEnd()], "fail"),
+        ([MADE, PLOTTING, RunEnd()], "unsupported"),
         ([MADE, TRAINING, SchedulerStep(0, successor=2), RunEnd()], "fail"),
         ([MADE, TRAINING, SchedulerHandover(0), RunEnd()], "unsupported"),
         ([MADE, TRAINING, RunEnd(succeeded=False)], "unsupported"),

@@ -196,6 +196,67 @@ def only_the_weights_are_loaded():
     resumed(partial(lr_scheduler.ExponentialLR, gamma=0.99), loads=1)
 
 
+@programs.sound
+def a_schedule_that_is_plotted_first():
+    for warm_up in (4, 8):
+        optimizer = adam(classifier())
+        scheduler = lr_scheduler.LambdaLR(optimizer, lambda step, warm_up=warm_up: min(1, (step + 1) / warm_up))
+        for _ in range(24):
+            optimizer.step()
+            scheduler.step()
+    del optimizer, scheduler
+    train()
+
+
+@programs.sound
+def a_schedule_for_gradients_that_no_backward_pass_gives():
+    model = classifier()
+    optimizer = adam(model)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.99)
+    for inputs, targets in DataLoader(TRAINED, 8, shuffle=True):
+        gradients = torch.autograd.grad(F.cross_entropy(model(inputs), targets), list(model.parameters()))
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+        scheduler.step()
+
+
+def with_a_new_scheduler_for_each_epoch(step_size):
+    model = classifier()
+    optimizer = adam(model)
+    for _ in range(4):
+        scheduler = lr_scheduler.StepLR(optimizer, step_size, 0.8)
+        train(model, optimizer, epochs=1, after_epoch=scheduler.step)
+
+
+@programs.notes("outcome/schedule_fits", "made anew for each of its 4 steps")
+def a_scheduler_that_never_gets_to_its_milestone():
+    with_a_new_scheduler_for_each_epoch(2)
+
+
+@programs.sound
+def new_schedulers_that_each_lower_the_rate():
+    with_a_new_scheduler_for_each_epoch(1)
+
+
+def with_a_rate_of_0_at_first(epochs_at_0, epochs):
+    model = classifier()
+    optimizer = adam(model)
+    for epoch in range(epochs):
+        optimizer.param_groups[0]["lr"] = 0.01 * (epoch >= epochs_at_0)
+        train(model, optimizer, epochs=1)
+
+
+@programs.notes("outcome/schedule_fits", "was 0 until this update")
+def a_rate_that_leaves_0_late():
+    with_a_rate_of_0_at_first(3, 4)
+
+
+@programs.sound
+def a_warm_up_by_the_epoch_in_a_short_run():
+    with_a_rate_of_0_at_first(1, 2)
+
+
 @pytest.mark.parametrize("name", programs)
 def test_just_what_is_amiss_is_found(name):
     programs.judge(name)
