@@ -26,6 +26,7 @@ from tests.watch.helpers import (
     samples,
     step,
     watched,
+    with_status,
 )
 
 BOTH = pytest.mark.parametrize("library", [reference_trainer, pytorch_lightning], ids=["reference", "lightning"])
@@ -317,6 +318,11 @@ def test_transformers(name):
     models = [train_transformers(**options)]
     assert_finds(watched(lambda: models.append(train_transformers(**options))), *ids)
     assert programs.weights(models[0]) == programs.weights(models[1])
+
+
+def test_the_clipping_of_transformers_is_seen():
+    watch = watched(train_transformers, max_grad_norm=1e-9)
+    assert "every step is clipped" in with_status(watch.report, "pass")["outcome/clipping"]
 
 
 def test_the_rows_of_transformers():

@@ -139,6 +139,9 @@ class Finite(Check):
             seen = f"{listed(account.name for account in broken)} became NaN or infinite"
         origin = None if self._cause is None else self._origins.get(self._cause.when[:2])
         if origin is not None and origin.cause is OriginKind.WEIGHTS:
+            if from_the_start := [account.name for account in broken if account.is_nan and not account.was_finite]:
+                fix = "Look at how it is initialized or loaded."
+                return Finding(f"{seen}; {listed(from_the_start)} had NaN before the first update", when, fix=fix)
             first = When(*min(when[:2], (origin.when.epoch, max(0, origin.when.step - 1))), when.place)
             return Finding(f"{seen} in an update whose loss was finite, from the gradient of {origin.what}", first)
         if self._cause is not None and when == self._cause.when:

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from conformance.watching.chronicle import Story
+from conformance.watching.events import Updater
 from conformance.watching.gauges.census import CensusGauge
 from conformance.watching.gauges.clamps import ClampGauge
 from conformance.watching.gauges.contents import ContentsGauge
@@ -28,7 +29,7 @@ from conformance.watching.gauges.progress import ProgressGauge
 from conformance.watching.gauges.pulse import PulseGauge
 from conformance.watching.gauges.reports import ReportGauge
 from conformance.watching.gauges.saves import SaveGauge
-from conformance.watching.gauges.scaling import ScalingGauge
+from conformance.watching.gauges.scaling import ScalingGauge, limit_of
 from conformance.watching.gauges.seeds import SeedGauge
 from conformance.watching.gauges.settings import SettingGauge
 from conformance.watching.gauges.sources import SourceGauge
@@ -201,8 +202,10 @@ class Gauges(Listener):
     def before_grad(self, inputs: Any) -> None:
         self._copies.before_grad(inputs)
 
-    def after_clipping(self, args: Arguments, kwargs: Keywords, norm: Any) -> None:
+    def after_clipping(self, args: Arguments, kwargs: Keywords, norm: Any, reached: set[Updater]) -> None:
         self._scaling.after_clipping(args, kwargs, norm, has_new_gradients=self._has_new_gradients)
+        if reached and self._has_new_gradients:
+            self._clamps.note_clipping(limit_of(args, kwargs), reached)
 
     def before_first_step(self, tracked: Tracked) -> None:
         self._updates.before_first_step(tracked)

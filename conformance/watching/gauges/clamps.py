@@ -11,12 +11,14 @@ from conformance.watching.events import Updater, When
 from conformance.watching.gauges.branches import depends_on_a_choice
 from conformance.watching.gauges.program import Program
 from conformance.watching.gauges.scaling import ScalingGauge
-from conformance.watching.measures.numbers import ClampMissed, ClampScaled, ClipOfOthers
+from conformance.watching.measures.numbers import MEASURING, ClampMissed, ClampScaled, ClipOfOthers
 from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.places import here
 from conformance.watching.runtime.tensors import gradient_stamp
 from conformance.watching.sensors.updaters import Tracked
 
 _MOST_LOOKS = 24
+_MOST_CLIPS = 64
 _FEWEST = 4
 _CLAMP = re.compile(r"(\w+)\.grad(\.data)?\.(clamp_|clip_)")
 _NO_CHOICE = frozenset({"grad", "requires_grad"})
@@ -27,8 +29,13 @@ class _Look(NamedTuple):
     backward_passes: int
     is_changed: bool
     """Whether something has changed a gradient in place."""
-    clipped: When | None
-    """Where one of torch's functions has clipped since the latest backward pass."""
+
+
+class _Clipped(NamedTuple):
+    """What torch's functions have clipped after one backward pass."""
+
+    when: When
+    reached: set[Updater]
 
 
 class ClampGauge:
@@ -37,6 +44,14 @@ class ClampGauge:
         self._scaling = scaling
         self._program = program
         self._looks: list[_Look] = []
+        self._clipped: dict[int, _Clipped] = {}
+        """By the number of backward passes before it."""
+
+    def note_clipping(self, limit: float | None, reached: set[Updater]) -> None:
+        position = self._context.position
+        if reached and limit is not None and limit < MEASURING and len(self._clipped) < _MOST_CLIPS:
+            clipped = self._clipped.setdefault(position.backward_passes, _Clipped(position.when(here()), set()))
+            clipped.reached.update(reached)
 
     def look(self, tracked: Tracked) -> None:
         """Look at the gradients of an update, as long as none before it has been left out."""
@@ -47,8 +62,7 @@ class ClampGauge:
         stamps = [stamp for tensor in tensors if (stamp := gradient_stamp(tensor)) is not None]
         if stamps and tracked.is_optimizer and not tracked.model_ids and not tracked.is_engines:
             is_changed = any(stamp.version for stamp in stamps)
-            clipped = self._scaling.clipped_after.get(position.backward_passes)
-            self._looks.append(_Look(tracked.updater, position.backward_passes, is_changed, clipped))
+            self._looks.append(_Look(tracked.updater, position.backward_passes, is_changed))
 
     def finish(self) -> None:
         self._compare_optimizers()
@@ -65,14 +79,19 @@ class ClampGauge:
     def _compare_optimizers(self) -> None:
         """Emit where clipping changes one optimizer's gradients, and is then followed by another's step alone."""
         rounds = [list(looks) for _, looks in groupby(self._looks, attrgetter("backward_passes"))][:-1]
-        reached = {look.updater for look in self._looks if look.clipped and look.is_changed}
+        served = {look.updater for look in self._looks if look.updater in self._reached_before(look)}
         missed: defaultdict[Updater, list[When]] = defaultdict(list)
         for first, *others in rounds:
-            if first.clipped and not any(look.is_changed for look in (first, *others)):
-                missed[first.updater].append(first.clipped)
+            reached = self._reached_before(first)
+            if reached and reached.isdisjoint(look.updater for look in (first, *others)):
+                missed[first.updater].append(self._clipped[first.backward_passes].when)
         for updater, whens in missed.items():
-            if reached and updater not in reached and len(whens) >= _FEWEST:
+            if updater not in served and len(whens) >= _FEWEST:
                 self._context.emit(ClipOfOthers(updater, whens[0]))
+
+    def _reached_before(self, look: _Look) -> set[Updater]:
+        clipped = self._clipped.get(look.backward_passes)
+        return set() if clipped is None else clipped.reached
 
     def _clamps(self) -> list[tuple[ast.Call, bool]]:
         """Return the calls that always clamp each gradient in a loop, and whether they go through `.data`."""

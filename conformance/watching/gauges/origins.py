@@ -1,5 +1,7 @@
 """Finds where values that are not finite first show, from what a graph has saved for its backward pass."""
 
+from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 import torch
@@ -7,7 +9,17 @@ import torch
 from conformance.watching.events import When
 from conformance.watching.gauges.ledger import ParameterLedger
 from conformance.watching.measures.numbers import Origin, OriginKind
-from conformance.watching.runtime.nodes import LEAF, Node, inputs_of, kind_of, nodes_of, saved, saved_names, walk
+from conformance.watching.runtime.nodes import (
+    LEAF,
+    Node,
+    inputs_of,
+    is_torchs,
+    kind_of,
+    nodes_of,
+    saved,
+    saved_names,
+    walk,
+)
 from conformance.watching.runtime.static import is_a
 from conformance.watching.runtime.tensors import readable
 from conformance.watching.runtime.torch_private import order_of
@@ -22,6 +34,14 @@ _RISKY = {
 }
 """Operations that can make such a value, or such a gradient, of finite ones."""
 _RISKY_IF_ALL_IS_MASKED = {"Softmax", "LogSoftmax", "NllLoss", "NllLoss2D"}
+_DOMAINS: dict[str, tuple[str, Callable[[torch.Tensor], torch.Tensor]]] = {
+    **dict.fromkeys(("Log", "Log2", "Log10"), ("self", lambda values: values <= 0)),
+    **dict.fromkeys(("Acos", "Asin"), ("self", lambda values: values.abs() > 1)),
+    "Atanh": ("self", lambda values: values.abs() >= 1),
+    "Log1P": ("self", lambda values: values <= -1),
+    "Div": ("other", lambda values: values == 0),
+}
+"""For operations that keep an operand and not their result: its name, and where it makes that result bad."""
 
 
 def find_origin(roots: Any, ledger: ParameterLedger, when: When) -> Origin | None:
@@ -86,11 +106,21 @@ def _origin_at(node: Node, name: str, tensor: torch.Tensor, ledger: ParameterLed
 
 
 def _operation_before(starts: list[Node], ledger: ParameterLedger) -> str:
-    kinds = [kind_of(node) for node in walk(starts, _NEAR)]
-    kind = next((kind for kind in kinds if kind in _RISKY | _RISKY_IF_ALL_IS_MASKED), "")
-    layer = _layer_near(starts, ledger, limit=8 * _NEAR)
-    what = f"the operation {kind}" if kind else "an operation"
+    """Name the first operation that was given what it is not defined for, or else the nearest that may have been."""
+    proven = filter(_is_outside_its_domain, sorted(walk(starts, _MOST_NODES), key=order_of))
+    likely = (node for node in walk(starts, _NEAR) if kind_of(node) in _RISKY | _RISKY_IF_ALL_IS_MASKED)
+    culprit = next(chain(proven, likely), None)
+    layer = _layer_near(starts if culprit is None else [culprit], ledger, limit=8 * _NEAR)
+    what = "an operation" if culprit is None else f"the operation {kind_of(culprit)}"
     return f"{what} after {layer}" if layer else what
+
+
+def _is_outside_its_domain(node: Node) -> bool:
+    if kind_of(node) not in _DOMAINS or not is_torchs(node):
+        return False
+    name, is_outside = _DOMAINS[kind_of(node)]
+    operand = saved(node, name)
+    return operand is not None and operand.is_floating_point() and bool(is_outside(operand).any())
 
 
 def _layer_near(starts: list[Node], ledger: ParameterLedger, *, limit: int) -> str:

@@ -8,7 +8,7 @@ import torch
 from conformance.watching.events import When
 from conformance.watching.gauges.losses import LossGauge
 from conformance.watching.gauges.rates import plain_number
-from conformance.watching.measures.numbers import MEASURING, Clip, ScaledUpdate, ScaleUpdate
+from conformance.watching.measures.numbers import Clip, ScaledUpdate, ScaleUpdate
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier, Tape
 from conformance.watching.runtime.guard import Arguments, Keywords
@@ -39,8 +39,6 @@ class ScalingGauge:
         self.scaled: _Scaled | None = None
         self.limits: set[float] = set()
         """The first few to which gradients were clipped."""
-        self.clipped_after: dict[int, When] = {}
-        """The first few calls that limit gradients, by the number of backward passes before them."""
         self.steps_on_scaled = False
         """Whether a scaler's first step came with its factor still on the gradients."""
         self._context = context
@@ -117,14 +115,12 @@ class ScalingGauge:
         self._clips += 1
         if self._clips > _FIRST_CLIPS and self._clips % _LATER_CLIPS:
             return
-        limit = plain_number(argument(args, kwargs, 1, "max_norm", kwargs.get("clip_value")))
+        limit = limit_of(args, kwargs)
         if limit is None or not self._context.sampling.may_copy():
             return
         clip = Clip(limit, has_new_gradients=has_new_gradients, when=self._context.position.when(here()))
         if len(self.limits) < _FIRST_CLIPS:
             self.limits.add(limit)
-        if self._clips <= _FIRST_CLIPS and has_new_gradients and limit < MEASURING:
-            self.clipped_after[self._context.position.backward_passes] = clip.when
         if self.scaled is not None and has_new_gradients and not self._has_unscaled:
             self.scaled.clip = clip
             with unseen():
@@ -139,3 +135,8 @@ class ScalingGauge:
         if clip.has_new_gradients and norm:
             self.norm_before_clipping = norm
         self._context.emit(replace(clip, norm=norm))
+
+
+def limit_of(args: Arguments, kwargs: Keywords) -> float | None:
+    """Return the limit that one of torch's clipping functions was given."""
+    return plain_number(argument(args, kwargs, 1, "max_norm", kwargs.get("clip_value")))

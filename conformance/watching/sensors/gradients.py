@@ -7,9 +7,10 @@ that no counter shows, and only a few times in a run.
 from collections.abc import Iterable
 
 from conformance.watching.bounds import KEPT
-from conformance.watching.events import Aspect, Clear, GradientUse, Update
+from conformance.watching.events import Aspect, Clear, GradientUse, Update, Updater
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.tensors import (
+    Stamp,
     copy_some_values,
     differ,
     gradient_of,
@@ -80,6 +81,14 @@ class Gradients:
             tensor = followed.tensor() if followed.gradient_was_applied else None
             if tensor is not None and gradient_stamp(tensor) == followed.gradient:
                 found.append(followed)
+        return found
+
+    def stamps(self) -> dict[Updater, list[Stamp | None]]:
+        """Return what shows a change to each updater's gradients, if this step is examined."""
+        found = {}
+        for tracked in self._updaters.awake.values() if self._context.sampling.is_examining else ():
+            tensors = (followed.tensor() for followed in tracked.followed)
+            found[tracked.updater] = [gradient_stamp(tensor) for tensor in tensors if tensor is not None]
         return found
 
     def note_clipping(self, parameters: list[Followed]) -> None:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from conformance.watching.events import Updater
 from conformance.watching.runtime.guard import Arguments, Keywords
 from spec.profiling.loaders import Meter
 
@@ -47,8 +48,8 @@ class Listener:
     def before_grad(self, inputs: Any) -> None:
         """`torch.autograd.grad` is about to take the gradients of these tensors, in a step that is examined."""
 
-    def after_clipping(self, args: Arguments, kwargs: Keywords, norm: Any) -> None:
-        """One of torch's clipping functions has returned `norm`."""
+    def after_clipping(self, args: Arguments, kwargs: Keywords, norm: Any, reached: set[Updater]) -> None:
+        """One of torch's clipping functions has run. In an examined step, `reached` says whose gradients it changed."""
 
     def before_first_step(self, tracked: Any) -> None:
         """A `Tracked` optimizer is about to step for the first time."""

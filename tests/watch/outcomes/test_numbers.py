@@ -225,6 +225,64 @@ def stepping_past_the_scaler():
     scaled(unscales=False, limit=None, steps="itself", init_scale=4)
 
 
+def clip_in_two_calls(model):
+    norm = nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    nn.utils.clip_grads_with_norm_(model.parameters(), 1.0, norm)
+
+
+@programs.sound
+def clipping_in_two_calls():
+    model = classifier()
+    train(model, before_step=lambda: clip_in_two_calls(model))
+
+
+@programs.fails("outcome/clipping", "after the update")
+def clipping_in_two_calls_after_the_step():
+    model = classifier()
+    train(model, after_step=lambda: clip_in_two_calls(model))
+
+
+def updated_by_hand(*, clips_first):
+    model = classifier()
+    for _ in range(60):
+        model.zero_grad()
+        F.cross_entropy(model(X), Y).backward()
+        if clips_first:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for parameter in model.parameters():
+            parameter.data.sub_(parameter.grad, alpha=0.1)
+        if not clips_first:
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+
+@programs.sound
+def clipping_before_an_update_by_hand():
+    updated_by_hand(clips_first=True)
+
+
+@programs.fails("outcome/clipping", "after the update")
+def clipping_after_an_update_by_hand():
+    updated_by_hand(clips_first=False)
+
+
+@programs.fails("outcome/finite", "Sequential.0.weight had NaN before the first update")
+def a_weight_that_is_nan_from_the_start():
+    model = classifier()
+    model[0].weight.data[3] = torch.nan
+    train(model, epochs=1)
+
+
+@programs.fails("outcome/finite", "the operation Log after Sequential.0")
+def a_logarithm_that_is_further_from_the_loss_than_a_harmless_power():
+    model = classifier()
+
+    def loss(scores, targets):
+        spread = model[0](X[:16]).log().mean(1, keepdim=True)
+        return F.cross_entropy(scores + spread + scores.square(), targets)
+
+    train(model, loss=loss, epochs=1)
+
+
 @pytest.mark.parametrize("name", programs)
 def test_just_what_is_amiss_is_found(name):
     programs.judge(name)
