@@ -184,13 +184,12 @@ class HeldOut(Check):
         self._tell("overlap", seen, evaluated, is_note=not is_proven)
 
     def _judge_split(self, evaluated: SamplesGiven, trained: list[SamplesGiven]) -> None:
-        """Compare the rows of two subsets of one dataset, which no augmentation hides."""
+        """Compare the rows of two subsets of one dataset, or of its twin, which no augmentation hides."""
         own = evaluated.split
         if own is None or not (evaluated.is_named_held_out or evaluated.loader.stage in ("val", "test")):
             return
-        others = [samples.split for samples in trained if samples.split and samples.split.whole == own.whole]
-        # One dataset may be switched between its splits, so two loaders of all of it prove nothing.
-        known = reduce(or_, (other.rows for other in others if not (other.is_all and own.is_all)), 0)
+        others = [samples.split for samples in trained if samples.split and samples.split.has_rows_of(own)]
+        known = reduce(or_, (other.rows for other in others), 0)
         shared = (own.rows & known).bit_count()
         size = own.rows.bit_count()
         if shared >= max(_FEWEST_SHARED, _SOME * size):

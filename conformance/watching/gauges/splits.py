@@ -9,7 +9,9 @@ import torch
 from torch.utils.data import RandomSampler, SequentialSampler, Subset, SubsetRandomSampler
 
 from conformance.watching.bounds import forget_oldest
+from conformance.watching.gauges.twins import contents_of
 from conformance.watching.measures.samples import Split
+from conformance.watching.runtime.reading import length_of
 from conformance.watching.runtime.static import attributes_of, defining_class, is_a, is_one_of
 from conformance.watching.runtime.values import numbers_on_host, unseen
 
@@ -42,12 +44,13 @@ class Splits:
             dataset = attributes_of(dataset).get("dataset")
         whole = self._number_of(dataset)
         if whole is not None and indices is None and size and size <= _MOST_INDICES:
-            return Split(whole, 2**size - 1, is_all=True)
+            return Split(whole, 2**size - 1, is_all=True, contents=contents_of(dataset, size))
         if whole is None or not indices or min(indices) < 0 or max(indices) >= _MOST_INDICES:
             return None
         is_read = np.zeros(max(indices) + 1, dtype=bool)
         is_read[indices] = True
-        return Split(whole, int.from_bytes(np.packbits(is_read, bitorder="little").tobytes(), "little"))
+        rows = int.from_bytes(np.packbits(is_read, bitorder="little").tobytes(), "little")
+        return Split(whole, rows, contents=contents_of(dataset, length_of(dataset) or 0))
 
     def _number_of(self, dataset: Any) -> int | None:
         known = self._wholes.get(id(dataset))

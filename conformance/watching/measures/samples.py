@@ -1,5 +1,6 @@
 """What loaders give and models take, and the random numbers behind it."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +15,14 @@ class Split(NamedTuple):
     rows: int
     """A bit for each row, which is set if the row is among them."""
     is_all: bool = False
+    contents: Hashable = None
+    """Is equal for datasets with the same samples. `None` where that cannot be told."""
+
+    def has_rows_of(self, other: "Split") -> bool:
+        """Return whether equal rows of the two are the same samples."""
+        if self.whole != other.whole:
+            return self.contents is not None and self.contents == other.contents
+        return not (self.is_all and other.is_all)  # One dataset may be switched between its splits.
 
 
 @dataclass(frozen=True, slots=True)

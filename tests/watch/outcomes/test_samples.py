@@ -254,6 +254,68 @@ def an_augmented_validation():
     train(model, after_epoch=lambda: evaluate(model, loader))
 
 
+class Augmented(Dataset):
+    def __init__(self, rows, noise):
+        self.inputs = X[rows].numpy().copy()
+        self.labels = (torch.arange(len(self.inputs)) % 4).tolist()
+        self.noise = noise
+
+    def __len__(self):
+        return len(self.inputs)
+
+    def __getitem__(self, index):
+        return torch.from_numpy(self.inputs[index]) + self.noise * torch.randn(12), self.labels[index]
+
+
+def on_two_datasets(trained, tested):
+    test_loader = DataLoader(tested, 32)
+    evaluate(train(loader=DataLoader(trained, 16, shuffle=True), epochs=1), test_loader)
+
+
+@programs.notes(HELD, "128 of the 128 samples")
+def a_test_set_that_is_the_training_set_without_augmentation():
+    on_two_datasets(Augmented(slice(128), 0.1), Augmented(slice(128), 0))
+
+
+@programs.sound
+def a_test_set_with_only_the_size_and_labels_of_the_training_set():
+    on_two_datasets(Augmented(slice(128), 0.1), Augmented(slice(128, 256), 0))
+
+
+@programs.sound
+def one_split_of_two_datasets_with_their_own_transforms():
+    on_two_datasets(Subset(Augmented(slice(384), 0.1), range(256)), Subset(Augmented(slice(384), 0), range(256, 384)))
+
+
+@programs.notes(HELD, "56 of the 184 samples")
+def two_splits_of_two_datasets_with_their_own_transforms():
+    on_two_datasets(Subset(Augmented(slice(384), 0.1), range(256)), Subset(Augmented(slice(384), 0), range(200, 384)))
+
+
+class Files(Dataset):
+    def __init__(self, folder, noise):
+        self.folder = folder
+        self.names = [f"{number}.png" for number in range(128)]
+        self.noise = noise
+
+    def __len__(self):
+        return len(self.names)
+
+    def __getitem__(self, index):
+        row = index + 128 * (self.folder == "test")
+        return X[row] + self.noise * torch.randn(12), Y[row]
+
+
+@programs.sound
+def files_of_the_same_names_in_two_folders():
+    on_two_datasets(Files("train", 0.1), Files("test", 0))
+
+
+@programs.notes(HELD, "128 of the 128 samples")
+def files_of_one_folder():
+    on_two_datasets(Files("train", 0.1), Files("train", 0))
+
+
 @pytest.mark.parametrize("name", programs)
 def test_just_what_is_amiss_is_found(name):
     programs.judge(name)
