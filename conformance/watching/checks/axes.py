@@ -19,6 +19,7 @@ from conformance.watching.measures.layers import SequenceLayer
 
 _ON_THE_WAY_TO_A_LOSS = ("Pow", "Abs", "Neg", "Add", "Minimum", "Maximum")
 _ARRANGING = ("Cat", "ConstantPadNd", "Slice", "Transpose", "Permute")
+_PICKING = ("Index", "IndexSelect", "Slice")
 _FEWEST_ROWS = 3
 _MOST_LAYERS = 64
 
@@ -29,8 +30,8 @@ class Axes(Check):
     needs = "a loss's graph, outside compiled code"
     fails_when = "A loss compares each prediction with every target, or its softmax runs across the samples"
     sound = (
-        "Pairwise losses. A `batch_first` that does not fit is a note, as are a reshape in place of a transpose, and "
-        "attention whose softmax is not along the keys"
+        "Pairwise losses. A `batch_first` that does not fit is a note, as are a reshape in place of a transpose, "
+        "targets for each pair of samples, and attention whose softmax is not along the keys"
     )
     harm = "Values of different samples or positions are mixed, so the model is trained on something else."
     fix = "Give predictions and targets one shape, name the right `dim` or `batch_first`, and reorder with `permute`."
@@ -89,21 +90,24 @@ class Axes(Check):
 
     def _judge_softmax(self, loss: Operation) -> None:
         softmax = source_of(loss)
-        last = softmax
+        is_direct = softmax is loss.inputs[0]
+        while softmax is not None and _picks_rows(softmax):
+            softmax = source_of(softmax)
         if softmax is not None and softmax.kind == "Log":
             softmax = source_of(softmax)
         classes = classes_of(loss)
         if softmax is None or not softmax.shape or softmax.axis is None or not classes:
             return
         # Along either axis of a square, a contrastive loss is right.
-        is_direct = last is loss.inputs[0] and len(softmax.shape) > 1 and softmax.shape != (classes, classes)
+        is_direct &= len(softmax.shape) > 1 and softmax.shape != (classes, classes)
         if softmax.shape[softmax.axis] != classes or (is_direct and softmax.axis != 1):
             # A layer may score a grid of classes, which is then flattened.
             if classes % softmax.shape[softmax.axis] or classes in softmax.shape:
                 self._tell(f"the softmax runs along axis {softmax.axis}, which is not that of the {classes} classes")
             return
         flattening = softmax.inputs[0] if softmax.inputs else None
-        if flattening is not None and flattening.kind in RESHAPING and (scores := operands(flattening)):
+        has_classes_last = softmax.axis == len(softmax.shape) - 1
+        if has_classes_last and flattening and flattening.kind in RESHAPING and (scores := operands(flattening)):
             shape = scores[0].shape or ()
             if len(shape) > 2 and classes in shape[1:-1] and shape[-1] % classes and shape[-1] > 1:
                 self._tell(f"scores of shape {shape} were reshaped so that {classes} classes come last", is_note=True)
@@ -156,6 +160,9 @@ class Axes(Check):
         shapes = operands(expansion)[0].shape, loss.constant_shape
         if _is_outer(expansion.shape, *shapes):
             self._tell(f"{loss.kind} compared each prediction with every target, as one has an extra axis of size 1")
+        elif _is_against_a_square(expansion.shape, *shapes):
+            seen = f"{loss.kind} compared predictions of the shape {shapes[0]} with targets of the shape {shapes[1]}"
+            self._tell(f"{seen}, as if a column had been added to a row", is_note=True)
 
     def _judge_broadcast(self, operation: Operation) -> None:
         inner = [_before_expansion(operand) for operand in operands(operation)]
@@ -207,6 +214,21 @@ def _is_outer(result: Shape | None, first: Shape | None, second: Shape | None) -
     column = (result[0], 1, *result[2:])
     rows = (result[1:], (1, *result[1:]))
     return (first == column and second in rows) or (second == column and first == rows[0])
+
+
+def _is_against_a_square(result: Shape | None, predictions: Shape | None, targets: Shape | None) -> bool:
+    """Return whether there is one prediction for each sample, and a target for each pair of samples."""
+    if not result or len(result) != 2 or not result[0] == result[1] >= _FEWEST_ROWS:
+        return False
+    return targets == result and predictions in (result[:1], (result[0], 1))
+
+
+def _picks_rows(operation: Operation) -> bool:
+    """Return whether it takes some rows of a table, as a graph's training nodes are taken from all."""
+    if operation.kind not in _PICKING or not operands(operation):
+        return False
+    before = operands(operation)[0].shape or ()
+    return len(before) == 2 and before[1:] == (operation.shape or ())[1:]
 
 
 def _leads_to_a_mean(operation: Operation) -> bool:

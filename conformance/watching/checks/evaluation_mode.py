@@ -24,6 +24,9 @@ class _Suspect:
     is_meant: bool = False
     is_sampling: bool = False
     """Dropout was turned on, and one input goes through repeatedly. That is dropout at prediction, beyond doubt."""
+    may_adapt: bool = False
+    """A trainer's evaluation has turned on gradients and training mode, as to fine-tune a copy."""
+    has_adapted: bool = False
     source: int | None = None
     gathers_statistics: bool = False
 
@@ -34,8 +37,9 @@ class EvaluationMode(Check):
     needs = "an evaluation"
     fails_when = "A model with dropout or batch statistics is evaluated in training mode"
     sound = (
-        "Dropout that is turned on for repeated passes, measuring batch statistics on the training set. Prediction, "
-        "dropout alone, `train()` after the last update, and dropout that ignores the mode are notes"
+        "Dropout that is turned on for repeated passes, measuring batch statistics on the training set, fine-tuning "
+        "inside a validation. Prediction, dropout alone, `train()` after the last update, and dropout that ignores the "
+        "mode are notes"
     )
     harm = "Dropout makes the results noisy, and batch statistics learn from the evaluation data."
     fix = "Call `eval()` before evaluating."
@@ -80,6 +84,8 @@ class EvaluationMode(Check):
         is_partly_in_training = not event.mode.in_training
         suspect.is_sampling |= (is_partly_in_training or may_be_meant) and event.is_repeat
         may_train_unseen = event.stage is None and event.has_grad and not self._updates
+        suspect.may_adapt |= event.stage is not None and event.has_grad and event.was_asked_to_train
+        suspect.is_meant |= suspect.may_adapt
         suspect.is_meant |= event.stage == "predict" or is_partly_in_training or event.is_repeat or may_train_unseen
         if not event.has_grad or suspect is not first:  # Every training epoch begins with one such call.
             self.doubt()
@@ -93,6 +99,8 @@ class EvaluationMode(Check):
     @on(Update)
     def _update(self, event: Update) -> None:
         self._updates += event.times
+        if event.loader is not None and (suspect := self._in_passes.get(event.loader)):
+            suspect.has_adapted = suspect.may_adapt
         self._judge_those_outside_passes()
         self._judge_measuring()
         if self._excused:
@@ -141,7 +149,7 @@ class EvaluationMode(Check):
 
     def _judge(self, suspect: _Suspect) -> None:
         self.observed = True
-        if suspect.is_sampling:
+        if suspect.is_sampling or suspect.has_adapted:
             return
         if not suspect.may_be_meant:
             self.report(suspect.seen, suspect.when, is_note=suspect.is_meant)

@@ -5,7 +5,7 @@ from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._leftovers import Leftovers
 from conformance.watching.events import Aspect, Backward, Clear, Update
 
-_FIRST_UPDATES = 16
+_FIRST_UPDATES = 32
 """In these, no call goes unexamined."""
 _REPEATEDLY = 3
 

@@ -10,6 +10,8 @@ from conformance.watching.measures.graph import LossGraph, Operation
 _FEWEST_BATCHES = 3
 _MANY_BATCHES = 8
 _ROUNDING = 1e-4
+_SMALLEST_TERMS = 0.01
+"""A loss may be near 0 only because its terms cancel, as a critic's do."""
 
 
 class LossTerms(Check):
@@ -76,12 +78,14 @@ class LossTerms(Check):
             return
         rest = graph.value - graph.taught
         # A constant has no gradient to give.
-        is_new = all(abs(rest - earlier) > _ROUNDING * abs(graph.value) for earlier in [0.0, *self._untaught])
+        rounding = _ROUNDING * max(abs(graph.value), _SMALLEST_TERMS)
+        is_new = all(abs(rest - earlier) > rounding for earlier in [0.0, *self._untaught])
         if isfinite(rest) and is_new:
             self._untaught.append(rest)
         if len(self._untaught) == _FEWEST_BATCHES:
             seen = f"{abs(rest):.3g} of a loss of {graph.value:.3g} comes from a term without a graph"
             fix = "Compute that term without `item`, `detach`, `data`, `torch.tensor`, `argmax` and NumPy."
+            fix += " A derivative in it needs `create_graph=True`."
             self.report(f"{seen}, which teaches nothing", graph.when, is_note=True, fix=fix)
 
     def findings(self) -> Iterator[Finding]:

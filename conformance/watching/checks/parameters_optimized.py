@@ -5,6 +5,7 @@ from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Backward, GraphSearch, Stray, Update, When
 from conformance.watching.measures.course import Pulse, Tally
+from conformance.watching.measures.parameters import Census
 from conformance.watching.measures.settings import PlainTensors
 from conformance.watching.measures.state import WeightsLoad
 from conformance.watching.words import listed
@@ -18,6 +19,8 @@ class _Suspect:
     stray: Stray
     since: When
     updates_before: int
+    may_be_kept: bool
+    """When it was first seen. A later load, as of the best checkpoint, does not make it a pretrained part."""
     has_missed_an_update: bool = False
 
 
@@ -27,8 +30,8 @@ class ParametersOptimized(Check):
     needs = "a backward pass after an optimizer step"
     fails_when = "Parameters get gradients, are in no optimizer, and never change"
     sound = (
-        "A note for a part in eval mode, a pretrained part, batch normalization alone, parameters that are new in each "
-        "step, and a module's tensor that is no `nn.Parameter`"
+        "A note for a part in eval mode, a pretrained part, batch normalization alone, a net through which an input is "
+        "optimized, parameters that are new in each step, and a module's tensor that is no `nn.Parameter`"
     )
     harm = "They keep their first values, and their gradients cost time and memory."
     fix = "Make the optimizer from the finished model, or freeze them with `requires_grad_(False)`."
@@ -42,6 +45,8 @@ class ParametersOptimized(Check):
         """How many searches in a row, each after an update, have found only strays that were new."""
         self._searched_after = 0
         self._has_adopted = False
+        self._are_in_a_model: set[bool] = set()
+        """Of the tensors that are trained."""
         self._reaches_an_optimizer = False
         """Whether a backward pass has. In first-order meta-learning, all of them end in copies of the model."""
         self._plain: PlainTensors | None = None
@@ -58,6 +63,11 @@ class ParametersOptimized(Check):
     @on(PlainTensors)
     def _plain_tensors(self, event: PlainTensors) -> None:
         self._plain = self._plain or event
+
+    @on(Census)
+    def _census(self, event: Census) -> None:
+        if event.updates and True not in self._are_in_a_model:
+            self._are_in_a_model |= {account.is_in_a_model for account in event.accounts if account.gradients}
 
     @on(Pulse)
     def _pulse(self, event: Pulse) -> None:
@@ -86,7 +96,10 @@ class ParametersOptimized(Check):
         self.observed |= self._updates > 0
         self._judge_renewal(event)
         for stray in event.strays:
-            suspect = self._suspects.setdefault(stray.number, _Suspect(stray, event.when, self._updates))
+            suspect = self._suspects.get(stray.number)
+            if suspect is None:
+                suspect = _Suspect(stray, event.when, self._updates, self._may_be_kept(stray))
+                self._suspects[stray.number] = suspect
             suspect.has_missed_an_update = suspect.updates_before < self._updates
         for number in event.adopted:
             self._suspects.pop(number, None)
@@ -117,7 +130,8 @@ class ParametersOptimized(Check):
             seen = listed(sorted(suspect.stray.name for suspect in group))
             seen += " got gradients in eval mode" if in_eval_mode else " got gradients"
             when = group[0].since.at(self._optimizer_made_at or group[0].since.place)
-            may_be_meant = in_eval_mode or all(self._may_be_kept(suspect.stray) for suspect in group)
+            optimizes_an_input = self._are_in_a_model == {False}
+            may_be_meant = in_eval_mode or optimizes_an_input or all(suspect.may_be_kept for suspect in group)
             yield Finding(f"{seen}, and no optimizer has them", when, is_note=may_be_meant)
 
     def _may_be_kept(self, stray: Stray) -> bool:

@@ -61,7 +61,9 @@ class Steady(Check):
     def _judge_memory(self) -> Iterator[Finding]:
         growth = self._steady_growth()
         keeping = self._keeping
-        hoards = sorted(self._hoards.values(), key=lambda hoard: hoard.keeps_graphs is (keeping is None))
+        # Unless old graphs are alive, what has many of them is made anew in each step, as a dict of losses is.
+        hoards = [hoard for hoard in self._hoards.values() if keeping is not None or not hoard.keeps_graphs]
+        hoards.sort(key=lambda hoard: not hoard.keeps_graphs)
         hoard = hoards[0] if hoards else None
         grown = f"memory grew steadily, by {growth / _MEGABYTE:,.0f} MB in {counted(self._memory.steps, 'step')}"
         when = self._latest.when

@@ -160,7 +160,8 @@ class CensusGauge:
     def _open(self, tensor: torch.Tensor, tracked: Tracked, position: int) -> _Trace:
         entry = self._ledger.entry_of(tensor)
         if entry is None:
-            return _Trace(Account(f"parameter {position} of {tracked.updater.name}", size_of(tensor)))
+            name = f"parameter {position} of {tracked.updater.name}"
+            return _Trace(Account(name, size_of(tensor), is_in_a_model=False))
         self._ledger.note_trained(entry)
         entry.account.size = size_of(tensor)
         if keeps_statistics(entry.slot.holder()):

@@ -68,8 +68,10 @@ class EvaluationGauge:
             return
         if not updates and torch.is_grad_enabled():
             self._add_probe(model)
-        is_evaluation = opened is not None and not opened.is_trained and not torch.is_grad_enabled()
-        if opened is not None and is_evaluation and updates >= _FEWEST_UPDATES and self._latest != (id(model), opened):
+        if opened is None or opened.is_trained or updates < _FEWEST_UPDATES or self._latest == (id(model), opened):
+            return
+        # With gradients, it takes a batch without a backward pass to show an evaluation.
+        if not torch.is_grad_enabled() or (opened.pulled > 1 and not is_training(model)):
             self._latest = id(model), opened
             self._look(model, opened)
 
@@ -86,8 +88,9 @@ class EvaluationGauge:
         if not self._looks_left or not self._context.sampling.may_copy():
             return
         for probe in self._probes.values():
-            probe.as_trained = _values_at(probe.model(), probe.position)
-            probe.trained_at = self._counts()
+            if (model := probe.model()) is not None:
+                probe.as_trained = _values_at(model, probe.position)
+                probe.trained_at = self._counts()
 
     def _counts(self) -> tuple[int, int, int]:
         return self._context.position.updates, self._loads.loads, self._updaters.count_optimizers()
@@ -98,10 +101,12 @@ class EvaluationGauge:
         triples = []
         for probe in self._probes.values():
             now = _values_at(model, probe.position)
-            as_trained = probe.as_trained if probe.model() is model else _values_at(probe.model(), probe.position)
+            trained = probe.model()
+            is_another = trained is not None and trained is not model
+            as_trained = _values_at(trained, probe.position) if is_another else probe.as_trained
             if now is not None and as_trained is not None:
                 triples += [probe.first, now, as_trained]
-                if probe.model() is model and probe.trained_at == self._counts():
+                if trained is model and probe.trained_at == self._counts():
                     self.swap = _Swap(probe, now, when)
         statistics = self._statistics_beside_the_trained(model)
         name = class_name(model)

@@ -2,6 +2,7 @@
 
 from math import dist, hypot
 from typing import Any, NamedTuple
+from weakref import ref
 
 import torch
 from torch import nn
@@ -43,6 +44,8 @@ class FileGauge:
         self._looks_left = 0
         self._states: list[list[_Probe]] = []
         """Those of the latest file with weights that no module has loaded."""
+        self._taken: list[tuple[ref[nn.Module], list[_Probe]]] = []
+        """The others, each with the module that has loaded it."""
         self._loaded: set[int] = set()
         """The ids of the parameters of the modules that have loaded anything since."""
         self._is_resuming = False
@@ -51,24 +54,30 @@ class FileGauge:
     def note_file(self, tables: list[dict[Any, Any]], *, are_the_programs: bool = True) -> None:
         if not self._files_left or not self._context.sampling.may_copy():
             self._states = []
+            self._taken = []
             return
         self._files_left -= 1
         if states := [probes for table in tables if (probes := _probes_of(tensors_of(table), are_the_programs))]:
             self._states = states[:_MOST_STATES]
+            self._taken = []
             self._looks_left = _MOST_LOOKS
             self._loaded = set()
             self._is_resuming = False
             self._when = self._context.position.when(here())
 
     def note_load(self, module: nn.Module, state: Any) -> None:
-        if not self._states or not self._looks_left:
+        if not (self._states or self._taken) or not self._looks_left:
             return
         self._looks_left -= 1
         tensors = tensors_of(state)
         given = {*map(id, tensors.values()), *map(unwrapped_name, tensors)}
-        self._states = [
-            probes for probes in self._states if given.isdisjoint(probe.identity or probe.name for probe in probes)
-        ]
+        left = []
+        for probes in self._states:
+            if given.isdisjoint(probe.identity or probe.name for probe in probes):
+                left.append(probes)
+            else:
+                self._taken.append((ref(module), probes))
+        self._states = left
         self._loaded.update(map(id, parameters_of(module).values()))
 
     def note_optimizer_load(self) -> None:
@@ -80,6 +89,9 @@ class FileGauge:
         Fine-tuning takes what it likes of a file, and resuming has to take all. A resume that takes no weights at all
         is for `state/resumed_whole`.
         """
+        if self._is_resuming:  # A model that was dropped before it ran has kept nothing.
+            self._states += [probes for module, probes in self._taken if module() is None]
+        self._taken = []
         if not self._states or not self._looks_left or bool(self._loaded) != self._is_resuming:
             return
         self._looks_left -= 1

@@ -35,6 +35,8 @@ _DEEPEST = 32
 _MOST_WALKS = 64
 """Through the graph, in one round."""
 _ROUNDS_FOR_SUSPECTS = 4
+_PASSES_FOR_A_TURN = 12
+"""Among several models, one may run with gradients only before some backward passes, as a generator does."""
 _MOST_SEQUENCE_LAYERS = 64
 _FIRST_VARIETY = 16
 """In updates, by when layers that start at zero have moved. Later looks come after twice as many each."""
@@ -76,6 +78,9 @@ class LayerGauge:
         self._rounds_left = _ROUNDS_FOR_SUSPECTS
         self._sequence_layers_left = _MOST_SEQUENCE_LAYERS
         self._has_suspects = False
+        self._awaited: tuple[Account, ...] = ()
+        """Those of an updater none of whose parameters has had a gradient."""
+        self._awaited_until = 0
         self._next_round_at = 2
         """In an updater's updates."""
 
@@ -89,10 +94,15 @@ class LayerGauge:
         self._modules.set_following_layers(True)
 
     def end_round(self) -> None:
-        if not self._calls:
-            self._has_suspects = False
-            self._variety.end()
-            self._modules.set_following_layers(False)
+        if self._calls:
+            return
+        self._variety.end()
+        has_not_run = self._awaited and not any(account.used_at for account in self._awaited)
+        if has_not_run and self._context.position.backward_passes < self._awaited_until:
+            return
+        self._awaited = ()
+        self._has_suspects = False
+        self._modules.set_following_layers(False)
 
     def note_census(self, census: Census) -> None:
         """Follow the next forward pass now and then, and if parameters that should learn have had no gradient."""
@@ -104,6 +114,9 @@ class LayerGauge:
             self._rounds_left -= 1
             self._next_round_at = 4 * census.updates
             self._has_suspects = True
+            if all(map(_is_suspect, census.accounts)):
+                self._awaited = census.accounts
+                self._awaited_until = self._context.position.backward_passes + _PASSES_FOR_A_TURN
             self._begin_round()
 
     def note_model(self, model: nn.Module, whole: nn.Module | None) -> None:

@@ -3,10 +3,13 @@
 An addition keeps neither operand. So the terms that have a graph are computed again, from what they have saved.
 """
 
+from collections.abc import Callable
+
 import torch
 
 from conformance.watching.runtime.nodes import LEAF, Node, inputs_of, is_torchs, kind_of, result_shape, saved, setting
 from conformance.watching.runtime.static import class_name
+from conformance.watching.runtime.tensors import readable
 from conformance.watching.runtime.torch_private import SAVED
 
 _MOST_NODES = 32
@@ -24,6 +27,13 @@ _LOSSES = {
     ),
 }
 """By the kind of node: its function, with the tensors and the numbers that follow the input and the target."""
+_REARRANGING = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze")
+_KEEP_THEIR_RESULT = ("Relu", "Sigmoid", "Tanh", "Exp", "Sqrt")
+_OF_THEIR_INPUT: dict[str, tuple[Callable[..., torch.Tensor], tuple[str, ...]]] = {
+    "Abs": (torch.abs, ()),
+    "Log": (torch.log, ()),
+    "Softplus": (torch.ops.aten.softplus, ("beta", "threshold")),
+}
 
 
 class _Unknown(Exception):
@@ -85,22 +95,45 @@ def _value_of(node: Node) -> torch.Tensor:
         options = [*(saved(node, name) for name in tensors), *(setting(node, name) for name in numbers)]
         value: torch.Tensor = function(scores, _saved(node, "target"), *options)
         return value
-    if kind in ("Mean", "Sum") and inner is not None and is_torchs(inner):
-        # Other powers keep a tensor under that name, and reading it would run the user's hook.
-        exponent = getattr(inner, SAVED + "exponent") if class_name(inner) == _POWER_OF_A_NUMBER else None
-        if kind_of(inner) == "Abs":
-            values = _exact(inner).abs()
-        elif exponent == 2:
-            values = _exact(inner).square()
-        else:
-            raise _Unknown
+    if kind in ("Mean", "Sum"):
+        values = _values_of(inner)
         return values.mean() if kind == "Mean" else values.sum()
     raise _Unknown
 
 
-def _exact(node: Node) -> torch.Tensor:
-    """Return an operation's input, unless rounding would hide a small term."""
-    values = _saved(node, "self")
+def _values_of(node: Node | None) -> torch.Tensor:
+    """Return an operation's result, in any shape, if that can be had from what the operation itself has kept."""
+    while node is not None and is_torchs(node) and kind_of(node) in _REARRANGING:
+        node = inputs_of(node)[0]
+    if node is None or not is_torchs(node):
+        raise _Unknown
+    kind = kind_of(node)
+    if kind in _KEEP_THEIR_RESULT:
+        return _exact(node, "result")
+    if kind in _OF_THEIR_INPUT:
+        function, numbers = _OF_THEIR_INPUT[kind]
+        return function(_exact(node), *(getattr(node, SAVED + name) for name in numbers))
+    # Other powers keep a tensor under that name, and reading it would run the user's hook.
+    if class_name(node) == _POWER_OF_A_NUMBER:
+        return _exact(node).pow(getattr(node, SAVED + "exponent"))
+    if kind == "Addmm" and (bias := inputs_of(node)[0]) is not None and kind_of(bias) == LEAF:
+        return _last_layer(node, bias)
+    raise _Unknown
+
+
+def _last_layer(node: Node, bias: Node) -> torch.Tensor:
+    """Return the result of a linear layer with one output, as a critic ends in."""
+    weight = _exact(node, "mat2")
+    offset = readable(bias.variable)
+    if offset is None or weight.shape[1] != 1:
+        raise _Unknown
+    factors = {name: getattr(node, SAVED + name) for name in ("alpha", "beta")}
+    return torch.addmm(offset.detach(), _exact(node, "mat1"), weight, **factors)
+
+
+def _exact(node: Node, name: str = "self") -> torch.Tensor:
+    """Return what an operation has kept, unless rounding would hide a small term."""
+    values = _saved(node, name)
     if values.dtype not in _EXACT:
         raise _Unknown
     return values

@@ -33,6 +33,7 @@ class Account:
     name: str
     size: int = 1
     dtype: str = "float32"
+    is_in_a_model: bool = True
     is_meant_to_learn: bool = False
     """It takes gradients, an updater has it, and it is not in a group that alone has a rate of 0."""
     gradients: int = 0

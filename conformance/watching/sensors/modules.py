@@ -229,6 +229,7 @@ class ModuleSensor:
             None if call is None else call.step_stage,
             current,
             is_trained,
+            has_grad or context.position.updates > 0,  # An evaluation before any training is not judged.
             self._updaters.changes + self._eval_parts.changes,
         )
         heard = self._undoubted.get(circumstances)

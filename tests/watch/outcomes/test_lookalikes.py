@@ -221,6 +221,31 @@ def test_an_idle_optimizer_is_excused_by_a_request_to_evaluate(options, batch_si
     assert findings(program)[0] == ({"outcome/work_done": "fail"} if fails else {})
 
 
+def with_estimates_between_the_steps(*, switches):
+    model = classifier(nn.Dropout(0.2))
+    optimizer = adam(model)
+    for step in range(48):
+        if step % 16 == 0:
+            model.train(not switches)
+            with torch.no_grad():
+                for start in range(256, 384, 32):
+                    model(X[start : start + 32])
+            model.train()
+        optimizer.zero_grad()
+        F.cross_entropy(model(X[:256]), Y[:256]).backward()
+        optimizer.step()
+
+
+@programs.sound
+def estimates_in_eval_mode_from_before_the_first_step():
+    with_estimates_between_the_steps(switches=True)
+
+
+@programs.fails("effects/evaluation_mode")
+def estimates_in_training_mode_from_before_the_first_step():
+    with_estimates_between_the_steps(switches=False)
+
+
 @pytest.mark.parametrize("name", programs)
 def test_what_is_found(name):
     programs.judge(name)

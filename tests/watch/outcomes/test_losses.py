@@ -146,6 +146,44 @@ def a_single_class():
     train(loss=lambda scores, y: F.cross_entropy(column(scores), y * 0))
 
 
+def on_some_nodes(axis):
+    model = classifier()
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    nodes = torch.arange(0, len(X), 3)
+    for _ in range(8):
+        optimizer.zero_grad()
+        F.nll_loss(model(X).log_softmax(axis)[nodes], Y[nodes]).backward()
+        optimizer.step()
+
+
+@programs.fails("outcome/axes", "along axis 0")
+def a_softmax_across_all_nodes_of_which_some_train():
+    on_some_nodes(0)
+
+
+@programs.sound
+def a_softmax_for_each_node_of_which_some_train():
+    on_some_nodes(1)
+
+
+@programs.sound
+def classes_that_stay_on_their_axis_when_one_is_added():
+    def loss(scores, targets):
+        pixels = scores[:, :, None, None].expand(-1, -1, 3, 3).contiguous()
+        return F.cross_entropy(pixels.view(-1, 4, 1, 3, 3), targets.view(-1, 1, 1, 1).expand(-1, 1, 3, 3))
+
+    train(loss=loss)
+
+
+@programs.notes("outcome/axes", "targets of the shape (16, 16)")
+def targets_that_are_a_column_plus_a_row():
+    def loss(scores, targets):
+        return F.mse_loss(scores[:, 0], targets[:, None] + 0.9 * scores[:, 1].detach())
+
+    with pytest.warns(UserWarning, match="target size"):
+        train(loss=loss, epochs=1)
+
+
 @pytest.mark.parametrize("name", programs)
 def test_just_what_is_amiss_is_found(name):
     programs.judge(name)

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from conformance.watching.checks.steady import Steady
-from conformance.watching.measures.course import Pulse
+from conformance.watching.measures.course import Hoard, Pulse
 from tests.watch.checks.helpers import verdict
 from tests.watch.helpers import watched
 from tests.watch.outcomes.helpers import (
@@ -69,6 +69,12 @@ def test_just_what_is_amiss_is_found(name):
 def verdict_on(**courses):
     steps = range(1, 200, 3)
     return verdict(Steady, [Pulse(step, **{name: at(step) for name, at in courses.items()}) for step in steps])
+
+
+def test_a_variable_with_graphs_is_not_blamed_unless_old_graphs_are_alive():
+    pulses = [Pulse(step, memory=step * 2**20) for step in range(1, 200, 3)]
+    assert verdict(Steady, [Hoard("losses", "", keeps_graphs=True), *pulses]) == "pass"
+    assert verdict(Steady, [Hoard("outputs", "", keeps_graphs=False), *pulses]) == "note"
 
 
 def test_only_memory_that_grows_to_the_end_is_noted():

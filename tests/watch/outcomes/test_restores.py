@@ -204,6 +204,36 @@ def optimizes_only_the_layers_that_a_partial_load_has_filled():
     train(model, adam(model[0]))
 
 
+def resumed_through_a_dropped_model(keep):
+    model = classifier()
+    optimizer = adam(model)
+    train(model, optimizer, epochs=1)
+    file = through_a_file({"model": other_weights(), "optimizer": optimizer.state_dict()})
+    model = classifier()
+    model.load_state_dict(file["model"])
+    model = keep(model)
+    optimizer = adam(model)
+    optimizer.load_state_dict(file["optimizer"])
+    train(model, optimizer, epochs=1)
+
+
+@programs.notes(LOADED, "never got them")
+def makes_the_model_again_after_the_load():
+    resumed_through_a_dropped_model(lambda _: classifier())
+
+
+@programs.sound
+def copies_the_model_after_the_load():
+    resumed_through_a_dropped_model(copy.deepcopy)
+
+
+@programs.fails("effects/parameters_optimized")
+def a_forgotten_part_stays_forgotten_when_the_best_weights_are_loaded():
+    model = classifier()
+    train(model, adam(model[0]))
+    model.load_state_dict(copy.deepcopy(model.state_dict()))
+
+
 @pytest.mark.parametrize("name", programs)
 def test_program(name):
     programs.judge(name)
