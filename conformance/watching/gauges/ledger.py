@@ -82,13 +82,21 @@ class ParameterLedger:
         return "" if entry is None else entry.account.module
 
     def note_trained(self, entry: LedgerEntry) -> None:
+        """List a model, in place of the dropped ones that it succeeds, as the copy for each task or fold does."""
         if entry.owner not in self._trained:
+            for other in list(self._trained):
+                if other.model() is None and _names_of(other) == _names_of(entry.owner):
+                    del self._trained[other]
             self._trained[entry.owner] = None
             forget_oldest(self._trained, _MOST_LISTED)
 
     def of_trained_models(self) -> list[Account]:
         """Return the accounts of the models that an updater has any parameter of."""
         return list({account: None for model in list(self._trained) for account in model.accounts})
+
+
+def _names_of(model: _Model) -> list[tuple[str, int]]:
+    return [(account.name, account.size) for account in model.accounts]
 
 
 def size_of(tensor: torch.Tensor) -> int:

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from tests.watch.helpers import watched
-from tests.watch.outcomes.helpers import HELD_OUT, TRAINED, Programs, X, Y, adam, classifier, findings, nothing
+from tests.watch.outcomes.helpers import HELD_OUT, TRAINED, Programs, X, Y, adam, classifier, findings, nothing, train
 
 programs = Programs()
 ONCE = "effects/gradients_applied_once"
@@ -176,6 +176,16 @@ def a_validation_that_fine_tunes_a_copy():
         local(inputs[16:])
 
     Adapting(validate).fit()
+
+
+def test_the_table_has_the_model_and_only_the_last_of_its_copies():
+    def program():
+        model = train(epochs=1)
+        for _ in range(12):
+            train(copy.deepcopy(model), epochs=1)
+
+    size = sum(parameter.numel() for parameter in classifier().parameters())
+    assert sum(part.trained for part in watched(program).report.training.parts) == 2 * size
 
 
 @programs.fails("effects/evaluation_mode")
