@@ -4,6 +4,7 @@ from conformance.watching.measures.graph import LossGraph, Operation
 
 RESHAPING = ("View", "UnsafeView", "ReshapeAlias", "Reshape")
 SAME_VALUES = (*RESHAPING, "Clone", "ToCopy", "Alias", "Squeeze", "Unsqueeze", "T", "Transpose", "Permute")
+_PICKING = ("Select", "Slice", "Index", "IndexSelect")
 _SCALING = ("ToCopy", "Clone", "Mul", "Div", "Neg")
 
 
@@ -17,6 +18,19 @@ def source_of(operation: Operation, position: int = 0) -> Operation | None:
     while source is not None and source.kind in SAME_VALUES:
         source = source.inputs[0] if source.inputs else None
     return source
+
+
+def scores_of(operation: Operation) -> Operation | None:
+    """As `source_of`, and also past a choice of rows, such as of a graph's training nodes or a text's last token."""
+    source = source_of(operation)
+    while source is not None and source.kind in _PICKING and _keeps_the_last_axis(source):
+        source = source_of(source)
+    return source
+
+
+def _keeps_the_last_axis(part: Operation) -> bool:
+    wholes = [operand.shape for operand in operands(part)]
+    return bool(part.shape and wholes and wholes[0] and part.shape[-1] == wholes[0][-1])
 
 
 def whole_loss(graph: LossGraph) -> tuple[Operation, float | None]:

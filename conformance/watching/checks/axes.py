@@ -9,6 +9,7 @@ from conformance.watching.checks._graph import (
     is_built_in_cross_entropy,
     layer_of,
     operands,
+    scores_of,
     source_of,
 )
 from conformance.watching.checks._ranges import DISTANCES
@@ -19,7 +20,6 @@ from conformance.watching.measures.layers import SequenceLayer
 
 _ON_THE_WAY_TO_A_LOSS = ("Pow", "Abs", "Neg", "Add", "Minimum", "Maximum")
 _ARRANGING = ("Cat", "ConstantPadNd", "Slice", "Transpose", "Permute")
-_PICKING = ("Index", "IndexSelect", "Slice")
 _FEWEST_ROWS = 3
 _MOST_LAYERS = 64
 
@@ -89,10 +89,8 @@ class Axes(Check):
         self.report(seen, self._when, is_note=is_note, times=0)
 
     def _judge_softmax(self, loss: Operation) -> None:
-        softmax = source_of(loss)
-        is_direct = softmax is loss.inputs[0]
-        while softmax is not None and _picks_rows(softmax):
-            softmax = source_of(softmax)
+        softmax = scores_of(loss)
+        is_direct = softmax in loss.inputs[:1]
         if softmax is not None and softmax.kind == "Log":
             softmax = source_of(softmax)
         classes = classes_of(loss)
@@ -221,14 +219,6 @@ def _is_against_a_square(result: Shape | None, predictions: Shape | None, target
     if not result or len(result) != 2 or not result[0] == result[1] >= _FEWEST_ROWS:
         return False
     return targets == result and predictions in (result[:1], (result[0], 1))
-
-
-def _picks_rows(operation: Operation) -> bool:
-    """Return whether it takes some rows of a table, as a graph's training nodes are taken from all."""
-    if operation.kind not in _PICKING or not operands(operation):
-        return False
-    before = operands(operation)[0].shape or ()
-    return len(before) == 2 and before[1:] == (operation.shape or ())[1:]
 
 
 def _leads_to_a_mean(operation: Operation) -> bool:

@@ -7,6 +7,7 @@ from conformance.watching.checks._graph import (
     is_built_in_cross_entropy,
     layer_of,
     operands,
+    scores_of,
     source_of,
     whole_loss,
 )
@@ -134,7 +135,7 @@ class LossInputs(Check):
         self.report(seen, self._when, is_note=is_note, times=0)
 
     def _judge_likelihood(self, loss: Operation, *, is_whole: bool) -> None:
-        source = source_of(loss)
+        source = scores_of(loss)
         if source is None:
             return
         self.observed = True
@@ -149,9 +150,7 @@ class LossInputs(Check):
             self._tell("`nll_loss` was given raw scores, so the loss can fall without bound", is_note=not is_whole)
 
     def _judge_scores(self, log_softmax: Operation) -> None:
-        scores = source_of(log_softmax)
-        while scores is not None and scores.kind in ("Select", "Slice") and _keeps_the_last_axis(scores):
-            scores = source_of(scores)
+        scores = scores_of(log_softmax)
         if scores is not None and scores.kind == "Softmax":
             self._tell("a cross-entropy was given the result of a softmax, and takes another softmax of it")
         elif (
@@ -202,11 +201,6 @@ class LossInputs(Check):
                 self._tell("`kl_div` was given probabilities, and not their logarithms", is_note=True)
             elif source.kind in _RAW:
                 self._tell("`kl_div` was given raw scores, and no log-probabilities", is_note=True)
-
-
-def _keeps_the_last_axis(part: Operation) -> bool:
-    wholes = [operand.shape for operand in operands(part)]
-    return bool(part.shape and wholes and wholes[0] and part.shape[-1] == wholes[0][-1])
 
 
 def _takes_logarithms(difference: Operation) -> bool:

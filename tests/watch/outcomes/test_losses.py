@@ -146,24 +146,34 @@ def a_single_class():
     train(loss=lambda scores, y: F.cross_entropy(column(scores), y * 0))
 
 
-def on_some_nodes(axis):
+def on_some_nodes(last_layer, loss=F.nll_loss):
     model = classifier()
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
     nodes = torch.arange(0, len(X), 3)
     for _ in range(8):
         optimizer.zero_grad()
-        F.nll_loss(model(X).log_softmax(axis)[nodes], Y[nodes]).backward()
+        loss(last_layer(model(X))[nodes], Y[nodes]).backward()
         optimizer.step()
 
 
 @programs.fails("outcome/axes", "along axis 0")
 def a_softmax_across_all_nodes_of_which_some_train():
-    on_some_nodes(0)
+    on_some_nodes(nn.LogSoftmax(0))
 
 
 @programs.sound
 def a_softmax_for_each_node_of_which_some_train():
-    on_some_nodes(1)
+    on_some_nodes(nn.LogSoftmax(1))
+
+
+@programs.fails("outcome/loss_inputs", "raw scores")
+def raw_scores_of_some_nodes():
+    on_some_nodes(nn.Identity())
+
+
+@programs.fails("outcome/loss_inputs", "the result of a softmax")
+def probabilities_of_some_nodes():
+    on_some_nodes(nn.Softmax(1), F.cross_entropy)
 
 
 @programs.sound
