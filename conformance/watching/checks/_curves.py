@@ -5,6 +5,7 @@ from itertools import pairwise, takewhile
 from conformance.watching.checks._course import Point
 
 _SHORTEST_FALL = 4
+_FEWEST_RISES = 3
 _COSINE = {-0.5: 0.5, -0.25: 0.146, 0.25: 0.146, 0.5: 0.5}
 """By the distance from its lowest point, the height of a cosine. Both are shares of its fall."""
 _SLACK = 0.07
@@ -50,7 +51,10 @@ def is_warm_up(points: list[Point]) -> bool:
     """Return whether the rate has risen steadily to the end. A search for a rate rises much faster."""
     middle = next(point for point in points if point.step >= points[-1].step / 2)
     has_risen = all(earlier.value <= later.value for earlier, later in pairwise(points))
-    return has_risen and points[-2].value < points[-1].value <= 5 * middle.value
+    rises = [later.step for earlier, later in pairwise(points) if earlier.value < later.value]
+    # One that steps by the epoch goes up in stairs, and the last is no longer than the one before it.
+    goes_on = len(rises) >= _FEWEST_RISES and points[-1].step - rises[-1] <= rises[-1] - rises[-2]
+    return has_risen and goes_on and points[-1].value <= 5 * middle.value
 
 
 def end_of_cosine(points: list[Point]) -> Point | None:

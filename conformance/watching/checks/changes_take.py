@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
+from conformance.watching.measures.parameters import StaleCast
 from conformance.watching.measures.settings import (
     FreezeMissed,
     GeneratorSpent,
@@ -33,7 +34,10 @@ class ChangesTake(Check):
     id = "effects/changes_take"
     holds = "What the program sets or computes, it sets where torch reads it."
     needs = "an update by one of torch's own optimizers"
-    fails_when = "A rate or a weight decay is scheduled in a place that the optimizer does not read"
+    fails_when = (
+        "A rate or a weight decay is scheduled in a place that the optimizer does not read; one `autocast` block is "
+        "around many updates, which its cached weights miss"
+    )
     sound = (
         "Keys of your own in a group, a copy for logging, a decay that you apply by hand. A single such setting is a "
         "note, as are `requires_grad` on a module, a `train` of your own that is never called, a `clamp` or "
@@ -54,6 +58,11 @@ class ChangesTake(Check):
             setting.values.add(event.value)
         setting.is_followed |= event.in_use != setting.first.in_use
         setting.always_differs &= event.value not in event.in_use
+
+    @on(StaleCast)
+    def _stale_cast(self, event: StaleCast) -> None:
+        seen = f"{event.name} ran with the weights that autocast had cached before the last updates"
+        self.report(seen, event.when, fix="Enter `autocast` anew in each step, around the forward pass and the loss.")
 
     @on(FreezeMissed)
     def _freeze_missed(self, event: FreezeMissed) -> None:

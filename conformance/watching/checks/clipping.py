@@ -105,7 +105,8 @@ class Clipping(Check):
             last = self._in_vain[-1]
             if last.has_new_gradients and self._with_effect <= 1:  # A generator of parameters serves only once.
                 fix = "Give it the trained model's `parameters()`, anew at each call."
-                yield Finding("clipping found no gradients in what it was given", last.when, is_note=True, fix=fix)
+                seen = "clipping found no gradients in what it was given, or only zeros"
+                yield Finding(seen, last.when, is_note=True, fix=fix)
             elif not self._with_effect:
                 yield Finding("clipping comes after the update, or before the backward pass", self._in_vain[0].when)
         if self._of_values is not None and sum(self._are_at_the_limit) == _ENOUGH:

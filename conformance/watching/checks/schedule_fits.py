@@ -66,8 +66,8 @@ class ScheduleFits(Check):
     )
     sound = (
         "Cyclic schedules, an early stop. A rate that fades early or leaves 0 late is a note, as are a cosine that "
-        "climbs again, a run that ends in its warm-up, a scheduler that is made anew for each step, a rate that is "
-        "taken for a factor, and a loss that is taken for the epoch"
+        "climbs again, a run that never leaves its warm-up, a scheduler that is made anew for each step, a rate that "
+        "is taken for a factor, and a loss that is taken for the epoch"
     )
     harm = "The run trains at other rates than were meant, or not at all for much of its time."
     fix = "Size the schedule in the unit in which it steps: epochs, or updates after accumulation and across ranks."
@@ -145,6 +145,8 @@ class ScheduleFits(Check):
                 seen = f"the rate of {optimizer.updater.name} had done its cosine's fall by this update, and rose again"
                 found.append(Finding(seen, turn.when.at(place), is_note=True))
             found += self._judge_remade(schedules, points)
+            if not schedules:
+                found += self._judge_standstill(optimizer.updater, points)
             found += self._judge_rates(optimizer.updater.name, points, place)
             yield from sorted(found, key=lambda finding: finding.is_note)[:1]
 
@@ -157,6 +159,15 @@ class ScheduleFits(Check):
             made = schedules[0].made
             seen = f"{made.name} was made anew for each of its {len(schedules):,} steps, and the rate never changed"
             yield Finding(seen, made.when, is_note=True, fix="Make it once, before the loop over the epochs.")
+
+    def _judge_standstill(self, updater: Updater, points: list[Point]) -> Iterator[Finding]:
+        """Find a scheduler that is not torch's, has set the first rate of its warm-up, and never steps."""
+        given = self._given_rates.get(updater.number, 0.0)
+        rate = points[0].value
+        has_had_time = points[-1].when.epoch > points[0].when.epoch
+        if has_had_time and 0 < rate < _SMALL * given and all(point.value == rate for point in points):
+            seen = f"the rate of {updater.name} stayed at {rate:.3g}, far below the {given:.3g} that it was given"
+            yield Finding(seen, points[0].when.at(updater.made_at), is_note=True, fix="Step the scheduler.")
 
     def _judge_factor(self, schedule: _Schedule, points: list[Point]) -> Iterator[Finding]:
         """Find a function that returns the rate, where a factor for it is wanted."""

@@ -8,6 +8,7 @@ from torch import nn
 
 from conformance.watching.chronicle import Story
 from conformance.watching.events import Updater
+from conformance.watching.gauges.casts import CastGauge
 from conformance.watching.gauges.census import CensusGauge
 from conformance.watching.gauges.clamps import ClampGauge
 from conformance.watching.gauges.contents import ContentsGauge
@@ -82,6 +83,7 @@ class Gauges(Listener):
         self._progress = ProgressGauge(context, sensors)
         self._fixtures = FixtureGauge(context, sensors.models)
         self._copies = CopyGauge(context, courier, ledger)
+        self._casts = CastGauge(context, ledger)
         self._reports = ReportGauge(context, courier, sensors)
         self._backward_passes: dict[OpenPass, int] = {}
         """How many came before each open pass."""
@@ -195,6 +197,8 @@ class Gauges(Listener):
             self._draws.emit_arrived()
         if self._loads.unconfirmed:
             self._loads.confirm()
+        if self._casts.looks_left:
+            self._casts.before_backward(roots)
         self._losses.before_backward(roots)
         self._pulse.before_backward(roots)
         self.wants_input = self._losses.is_late or self._inputs.steps_left > 0

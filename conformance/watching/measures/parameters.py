@@ -105,6 +105,14 @@ class Windows(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class StaleCast(Event):
+    """This module still computes with a copy of its weights that autocast made several updates ago."""
+
+    name: str
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
 class ModelOfCopies(Event):
     """An optimizer steps on tensors of its own, in the shapes of this model, which the gradients are taken for."""
 

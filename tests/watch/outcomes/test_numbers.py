@@ -283,6 +283,33 @@ def a_logarithm_that_is_further_from_the_loss_than_a_harmless_power():
     train(model, loss=loss, epochs=1)
 
 
+@programs.fails("effects/changes_take", "autocast had cached")
+def autocast_around_the_whole_loop():
+    with torch.autocast("cpu"):
+        train(epochs=1)
+
+
+@programs.sound
+def autocast_around_the_whole_loop_without_its_cache():
+    with torch.autocast("cpu", cache_enabled=False):
+        train(epochs=1)
+
+
+@programs.sound
+def autocast_around_the_whole_loop_whose_cache_is_emptied():
+    with torch.autocast("cpu"):
+        train(epochs=1, after_step=torch.clear_autocast_cache)
+
+
+@programs.sound
+def autocast_around_each_whole_step():
+    model = classifier()
+    optimizer = adam(model)
+    for batch in DataLoader(TensorDataset(X, Y), 16, shuffle=True):
+        with torch.autocast("cpu"):
+            train(model, optimizer, loader=[batch], epochs=1)
+
+
 @pytest.mark.parametrize("name", programs)
 def test_just_what_is_amiss_is_found(name):
     programs.judge(name)

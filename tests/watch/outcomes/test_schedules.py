@@ -257,6 +257,36 @@ def a_warm_up_by_the_epoch_in_a_short_run():
     with_a_rate_of_0_at_first(1, 2)
 
 
+def with_a_warm_up_by_hand(factor_of, epochs=6):
+    model = classifier()
+    optimizer = adam(model)
+    (group,) = optimizer.param_groups
+    group["initial_lr"] = group["lr"]
+    for epoch in range(epochs):
+        group["lr"] = group["initial_lr"] * factor_of(epoch)
+        train(model, optimizer, epochs=1)
+
+
+@programs.notes("outcome/schedule_fits", "was still rising")
+def a_warm_up_in_steps_that_moves_once_in_an_epoch():
+    with_a_warm_up_by_hand(lambda epoch: (epoch + 1) / 20)
+
+
+@programs.sound
+def a_warm_up_by_the_epoch_that_ends():
+    with_a_warm_up_by_hand(lambda epoch: min(1, (epoch + 1) / 4))
+
+
+@programs.notes("outcome/schedule_fits", "stayed at 1e-06, far below the 0.01")
+def a_warm_up_that_never_moves():
+    with_a_warm_up_by_hand(lambda _: 1e-4, epochs=3)
+
+
+@programs.sound
+def the_first_epoch_of_a_warm_up():
+    with_a_warm_up_by_hand(lambda _: 1e-4, epochs=1)
+
+
 @pytest.mark.parametrize("name", programs)
 def test_just_what_is_amiss_is_found(name):
     programs.judge(name)
