@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 _MOST_NAMED = 3
-_WRAPPERS = ("module", "_orig_mod")
+_WRAPPERS = ("module", "_orig_mod", "_forward_module")
 
 
 def listed(names: Iterable[str]) -> str:

@@ -12,7 +12,7 @@ from functools import lru_cache, partial
 from itertools import accumulate, repeat, takewhile
 from operator import call
 from pathlib import Path
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
@@ -129,9 +129,14 @@ def without_collection(read: Callable[[], Any]) -> Any:
 
 def users_frame(frame: FrameType | None) -> FrameType | None:
     """Return the innermost frame of the user's, from this one outwards."""
-    while frame is not None and not is_users(frame.f_code.co_filename):
+    while frame is not None and (not is_users(frame.f_code.co_filename) or _is_generated(frame.f_code)):
         frame = frame.f_back
     return frame
+
+
+def _is_generated(code: CodeType) -> bool:
+    """Return whether this is the `__init__` that a dataclass was given, which has no lines to show."""
+    return code.co_filename == "<string>" and code.co_name == "__init__"
 
 
 def stack_of(frame: FrameType | None) -> tuple[str, ...]:

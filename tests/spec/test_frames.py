@@ -1,12 +1,14 @@
-"""Reading another thread's stack does no harm."""
+"""Reading a thread's stack finds the user's lines, and does no harm."""
 
+import inspect
 import os
 import subprocess
 import sys
 import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 
-from spec.profiling.places import frame_of
+from spec.profiling.places import frame_of, users_frame
 
 PROGRAM = """
 import gc, threading, time
@@ -53,3 +55,11 @@ def test_a_thread_that_has_ended_has_no_frame():
     thread.start()
     thread.join()
     assert frame_of(thread.ident) is None
+
+
+def test_the_generated_constructor_of_a_dataclass_is_no_line_of_the_users():
+    @dataclass
+    class Settings:
+        made_in: object = field(default_factory=inspect.currentframe)
+
+    assert users_frame(Settings().made_in) is inspect.currentframe()

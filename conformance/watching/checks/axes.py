@@ -20,6 +20,8 @@ from conformance.watching.measures.layers import SequenceLayer
 
 _ON_THE_WAY_TO_A_LOSS = ("Pow", "Abs", "Neg", "Add", "Minimum", "Maximum")
 _ARRANGING = ("Cat", "ConstantPadNd", "Slice", "Transpose", "Permute")
+_GUARDING = ("Add", "Clamp", "ClampMin")
+"""These keep the operand of a logarithm above 0."""
 _FEWEST_ROWS = 3
 _MOST_LAYERS = 64
 
@@ -93,6 +95,8 @@ class Axes(Check):
         is_direct = softmax in loss.inputs[:1]
         if softmax is not None and softmax.kind == "Log":
             softmax = source_of(softmax)
+            if softmax is not None and softmax.kind in _GUARDING and len(operands(softmax)) == 1:
+                softmax = source_of(softmax)
         classes = classes_of(loss)
         if softmax is None or not softmax.shape or softmax.axis is None or not classes:
             return

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
+from conformance.watching.events import Pass, PassEnd
 from conformance.watching.measures.parameters import StaleCast
 from conformance.watching.measures.settings import (
     FreezeMissed,
@@ -48,6 +49,7 @@ class ChangesTake(Check):
 
     def set_up(self) -> None:
         self._settings: dict[tuple[int, int, str], _Setting] = {}
+        self._iterators: dict[Pass, IteratorSpent] = {}
 
     @on(UnreadSetting)
     def _setting(self, event: UnreadSetting) -> None:
@@ -86,8 +88,15 @@ class ChangesTake(Check):
 
     @on(IteratorSpent)
     def _spent_iterator(self, event: IteratorSpent) -> None:
-        seen = f"`{event.name}` is an iterator that the first epoch uses up, so later ones get no batch"
-        self.report(seen, event.when, is_note=True, times=0, fix="Make it anew in each epoch.")
+        self._iterators[event.loader] = event
+        forget_oldest(self._iterators)
+
+    @on(PassEnd)
+    def _end_pass(self, event: PassEnd) -> None:
+        iterator = self._iterators.pop(event.loader, None)
+        if iterator is not None and event.is_exhausted:  # Beside another in `zip`, it may last for all epochs.
+            seen = f"`{iterator.name}` is an iterator that one epoch uses up, so later ones get no batch"
+            self.report(seen, iterator.when, is_note=True, times=0, fix="Make it anew in each epoch.")
 
     def findings(self) -> Iterator[Finding]:
         yield from super().findings()

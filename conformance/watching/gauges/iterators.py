@@ -8,6 +8,7 @@ from conformance.watching.gauges.syntax import called_name, nodes_in
 
 GENERATORS = frozenset({"parameters", "named_parameters"})
 ITERATORS = frozenset({"iter", "enumerate", "zip", "map"})
+_HANDING_ON = ("enumerate", "tqdm", "zip")
 _ONLY_LOOKING = ("isinstance", "type", "print", "is_tensor", "next", "iter", "filter")
 
 
@@ -36,7 +37,7 @@ def spent_variables(scope: ast.AST) -> Iterator[tuple[str, int]]:
 
 
 def spent_iterators(scope: ast.AST, made_at: int) -> Iterator[tuple[str, int]]:
-    """Yield a variable that this line gives an iterator, with the line of a loop that runs it out in each round."""
+    """Yield a variable that this line gives an iterator, with the line of a loop that draws from it in each round."""
     nodes = list(nodes_in(ast.iter_child_nodes(scope)))
     made = [node for node in nodes if isinstance(node, ast.Assign) and node.lineno == made_at]
     loops = [node for node in nodes if isinstance(node, ast.For | ast.While) and node.lineno > made_at]
@@ -46,9 +47,15 @@ def spent_iterators(scope: ast.AST, made_at: int) -> Iterator[tuple[str, int]]:
             continue
         for inner in (node for outer in loops for node in nodes_in(outer.body) if isinstance(node, ast.For)):
             ends_early = any(isinstance(node, ast.Break | ast.Return) for node in nodes_in(inner.body))
-            if ast.unparse(inner.iter) in (name, f"enumerate({name})", f"tqdm({name})") and not ends_early:
+            if _draws_from(inner.iter, name) and not ends_early:
                 yield name, inner.lineno
                 return
+
+
+def _draws_from(looped: ast.AST, name: str) -> bool:
+    if isinstance(looped, ast.Call) and called_name(looped) in _HANDING_ON:
+        return any(_draws_from(argument, name) for argument in looped.args)
+    return ast.unparse(looped) == name
 
 
 def spent_arguments(call: ast.Call, function: ast.FunctionDef) -> Iterator[tuple[str, int]]:

@@ -90,14 +90,14 @@ class SourceGauge:
         key = frame.f_code.co_filename, frame.f_lineno
         if key not in self._loops:
             self._loops[key] = _read_loop(frame.f_code, frame.f_lineno, opened.loader)
-            self._read_iterators(frame.f_code, frame.f_lineno)
+            self._read_iterators(frame.f_code, frame.f_lineno, opened.loader)
         if (read := self._loops[key]) is not None:
             self._context.emit(replace(read, loader=opened.loader))
 
-    def _read_iterators(self, code: CodeType, made_at: int) -> None:
+    def _read_iterators(self, code: CodeType, made_at: int, loader: Pass) -> None:
         tree = None if ITERATORS.isdisjoint(code.co_names) else tree_of(code)
         for name, line in spent_iterators(tree, made_at) if tree is not None else ():
-            self._context.emit(IteratorSpent(name, self._context.position.when(place(code.co_filename, line))))
+            self._context.emit(IteratorSpent(name, loader, self._context.position.when(place(code.co_filename, line))))
 
     def note_model(self, model: nn.Module) -> None:
         """Read a model that learns, and the functions that are calling it."""

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from conformance.watching.events import START, Event, Updater, When
+from conformance.watching.events import START, Event, Pass, Updater, When
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +62,10 @@ class GeneratorSpent(Event):
 
 @dataclass(frozen=True, slots=True)
 class IteratorSpent(Event):
-    """A loop inside another runs this variable to its end. It is an iterator over a loader, and is made only once."""
+    """A loop inside another draws from this variable. It is an iterator over a loader, and is made only once."""
 
     name: str
+    loader: Pass
     when: When = START
 
 

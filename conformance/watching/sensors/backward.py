@@ -212,14 +212,15 @@ class BackwardSensor:
         self._place = here()
         fed = self._gradients.find_fed(self._place)
         self._eval_parts.note_backward(graph)
-        feeds_inputs = False
-        if context.position.backward_passes >= context.sampling.next_search:
-            context.sampling.count_search(context.position.backward_passes)
-            feeds_inputs = self._strays.search(graph, self._place)
         for tracked in self._updaters.awake.values():
             # Of an engine's gradients, all that can be told is whether its optimizer ever steps.
             if tracked.is_engines and not tracked.steps and not tracked.model_ids.isdisjoint(graph.leaf_ids):
                 fed[tracked] = []
+        self._note_training(fed)
+        feeds_inputs = False
+        if context.position.backward_passes >= context.sampling.next_search:
+            context.sampling.count_search(context.position.backward_passes)
+            feeds_inputs = self._strays.search(graph, self._place)
         self._emit(fed, self._stale, feeds_inputs=feeds_inputs, is_read_next=gradients_are_read_next())
         self._updaters.let_idle_ones_sleep()
         unstepped = [tracked for tracked in fed if tracked.updates > tracked.steps == 0]
@@ -228,6 +229,11 @@ class BackwardSensor:
         self._hand_timing.after_backward(unstepped[0] if unstepped else None)
         if self._gradients.is_settled():  # The optimizers may have stepped inside the pass.
             context.sampling.rest_if_sound()
+
+    def _note_training(self, fed: dict[Tracked, list[Followed]]) -> None:
+        """That may begin an epoch, so it comes before the pass's events."""
+        confirmed = [tracked for tracked in fed if tracked.is_confirmed]
+        self._loaders.note_training(next((tracked.first_number for tracked in confirmed or fed), None))
 
     def _emit(
         self,
@@ -239,7 +245,6 @@ class BackwardSensor:
     ) -> None:
         position = self._context.position
         confirmed = [tracked for tracked in fed if tracked.is_confirmed]
-        self._loaders.note_training(next((tracked.first_number for tracked in confirmed or fed), None))
         parameters = [followed.number for tracked in confirmed for followed in fed[tracked]]
         parameters += [tracked.number for tracked in confirmed if tracked.is_engines]
         event = Backward(
@@ -265,6 +270,7 @@ class BackwardSensor:
         fed = self._gradients.catch_up(latest, was_fed_last=was_backward)
         if was_backward:
             self._unexamined -= 1
+            self._note_training(fed)
             self._emit(fed, set())
 
     def _before_zeroing(self, args: Arguments, kwargs: Keywords) -> str | _Zeroing | None:

@@ -246,6 +246,36 @@ def estimates_in_training_mode_from_before_the_first_step():
     with_estimates_between_the_steps(switches=False)
 
 
+def beside_an_iterator_of(batch_size):
+    model = classifier()
+    optimizer = adam(model)
+    others = iter(DataLoader(TRAINED, batch_size, shuffle=True))
+    for _ in range(3):
+        for (inputs, targets), (more, _) in zip(DataLoader(TRAINED, 16, shuffle=True), others, strict=False):
+            optimizer.zero_grad()
+            (F.cross_entropy(model(inputs), targets) + model(more).square().mean() / 100).backward()
+            optimizer.step()
+
+
+@programs.sound
+def an_iterator_that_lasts_for_all_epochs():
+    beside_an_iterator_of(4)
+
+
+@programs.notes("effects/changes_take", "`others` is an iterator that one epoch uses up")
+def an_iterator_that_runs_out_inside_zip():
+    beside_an_iterator_of(16)
+
+
+@programs.fails("effects/parameters_optimized", "epoch 2, step 32")
+def a_head_that_is_replaced_as_an_epoch_begins():
+    model = classifier()
+    optimizer = adam(model)
+    train(model, optimizer, epochs=2)
+    model[2] = nn.Linear(24, 4)
+    train(model, optimizer, epochs=2)
+
+
 @pytest.mark.parametrize("name", programs)
 def test_what_is_found(name):
     programs.judge(name)

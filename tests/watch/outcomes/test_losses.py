@@ -161,6 +161,11 @@ def a_softmax_across_all_nodes_of_which_some_train():
     on_some_nodes(nn.LogSoftmax(0))
 
 
+@programs.fails("outcome/axes", "along axis 0")
+def a_softmax_across_the_samples_with_a_guarded_logarithm():
+    train(loss=lambda scores, targets: F.nll_loss((scores.softmax(0) + 1e-7).log(), targets), epochs=1)
+
+
 @programs.sound
 def a_softmax_for_each_node_of_which_some_train():
     on_some_nodes(nn.LogSoftmax(1))

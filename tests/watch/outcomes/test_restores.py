@@ -7,6 +7,7 @@ import itertools
 
 import pytest
 import torch
+from lightning_fabric import Fabric
 from torch import nn
 from torch.nn import functional as F
 
@@ -43,6 +44,20 @@ def swallows_the_error():
     model = classifier()
     with pytest.raises(RuntimeError):
         model.load_state_dict(through_a_file({f"module.{name}": value for name, value in other_weights().items()}))
+    evaluate(model)
+
+
+@programs.notes(LOADED, "never got them")
+def reads_a_file_for_a_model_that_fabric_has_wrapped():
+    model = Fabric(accelerator="cpu").setup_module(classifier())
+    through_a_file(other_weights())
+    evaluate(model)
+
+
+@programs.sound
+def loads_a_file_into_a_model_that_fabric_has_wrapped():
+    model = Fabric(accelerator="cpu").setup_module(classifier())
+    model.load_state_dict(through_a_file(other_weights()))
     evaluate(model)
 
 
