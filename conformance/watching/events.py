@@ -243,6 +243,8 @@ class Forward(Event):
     """Whether `train()` has been called since the last update."""
     is_sole_model: bool = False
     """Whether the one updater of a loop without stages trains this model."""
+    is_rollout: bool = False
+    """Whether the program's names say that it acts or generates. It is told only for a layer in training mode."""
 
 
 # Gradients. A few of each updater's parameters stand for all, and events name them by numbers.

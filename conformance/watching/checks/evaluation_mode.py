@@ -38,8 +38,8 @@ class EvaluationMode(Check):
     fails_when = "A model with dropout or batch statistics is evaluated in training mode"
     sound = (
         "Dropout that is turned on for repeated passes, measuring batch statistics on the training set, fine-tuning "
-        "inside a validation. Prediction, dropout alone, `train()` after the last update, and dropout that ignores the "
-        "mode are notes"
+        "inside a validation. Prediction, a rollout, dropout alone, `train()` after the last update, and dropout that "
+        "ignores the mode are notes"
     )
     harm = "Dropout makes the results noisy, and batch statistics learn from the evaluation data."
     fix = "Call `eval()` before evaluating."
@@ -85,7 +85,7 @@ class EvaluationMode(Check):
         suspect.is_sampling |= (is_partly_in_training or may_be_meant) and event.is_repeat
         may_train_unseen = event.stage is None and event.has_grad and not self._updates
         suspect.may_adapt |= event.stage is not None and event.has_grad and event.was_asked_to_train
-        suspect.is_meant |= suspect.may_adapt
+        suspect.is_meant |= suspect.may_adapt or event.is_rollout
         suspect.is_meant |= event.stage == "predict" or is_partly_in_training or event.is_repeat or may_train_unseen
         if not event.has_grad or suspect is not first:  # Every training epoch begins with one such call.
             self.doubt()

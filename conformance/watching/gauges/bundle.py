@@ -207,8 +207,8 @@ class Gauges(Listener):
         self._copies.before_grad(inputs)
 
     def after_clipping(self, args: Arguments, kwargs: Keywords, norm: Any, reached: set[Updater]) -> None:
-        self._scaling.after_clipping(args, kwargs, norm, has_new_gradients=self._has_new_gradients)
-        if reached and self._has_new_gradients:
+        self._scaling.after_clipping(args, kwargs, norm, has_new_gradients=self._has_new_gradients or bool(reached))
+        if reached:
             self._clamps.note_clipping(limit_of(args, kwargs), reached)
 
     def before_first_step(self, tracked: Tracked) -> None:

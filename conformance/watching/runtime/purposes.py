@@ -1,4 +1,4 @@
-"""Tells, for the profile, what a model's call without gradients is for.
+"""Tells what a model's call without gradients is for.
 
 Evaluation, a rollout and a teacher's pass make the same calls of torch. Where no loader shows which it is, only the
 program's own words do: the names of the running functions, and those in the statement that calls the model.

@@ -84,10 +84,10 @@ class Gradients:
         return found
 
     def stamps(self) -> dict[Updater, list[Stamp | None]]:
-        """Return what shows a change to each updater's gradients, if this step is examined."""
+        """Return what shows a change to each updater's unused gradients, if this step is examined."""
         found = {}
         for tracked in self._updaters.awake.values() if self._context.sampling.is_examining else ():
-            tensors = (followed.tensor() for followed in tracked.followed)
+            tensors = (followed.tensor() for followed in tracked.followed if followed.gradient_is_unused)
             found[tracked.updater] = [gradient_stamp(tensor) for tensor in tensors if tensor is not None]
         return found
 

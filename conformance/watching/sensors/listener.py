@@ -49,7 +49,10 @@ class Listener:
         """`torch.autograd.grad` is about to take the gradients of these tensors, in a step that is examined."""
 
     def after_clipping(self, args: Arguments, kwargs: Keywords, norm: Any, reached: set[Updater]) -> None:
-        """One of torch's clipping functions has run. In an examined step, `reached` says whose gradients it changed."""
+        """One of torch's clipping functions has run.
+
+        In an examined step, `reached` has the updaters whose gradients it has changed before their update.
+        """
 
     def before_first_step(self, tracked: Any) -> None:
         """A `Tracked` optimizer is about to step for the first time."""

@@ -328,6 +328,7 @@ class ModuleSensor:
         is_trained = any(tracked.is_confirmed for tracked in scan.updaters)
         if mode.has_layer_in_training and stage != "train" and _is_measuring_statistics():
             mode = replace(mode, has_layer_in_training=False)
+        may_evaluate = mode.has_layer_in_training and not has_grad and stage is None and current is None
         event = Forward(
             class_name(model),
             mode,
@@ -338,6 +339,7 @@ class ModuleSensor:
             is_repeat=mode.matters and self._is_repeat(model, inputs),
             was_asked_to_train=self._asked_to_train_at == position.updates,
             is_sole_model=is_trained and not has_stages and self._updaters.count_updating() == 1,
+            is_rollout=may_evaluate and stated_purpose() is Purpose.TRAINING,
         )
         doubts = context.sampling.doubts()
         context.emit(event)

@@ -193,6 +193,40 @@ def a_validation_that_only_turns_training_mode_on():
     Adapting(lambda net, inputs, _: net.train()(inputs)).fit()
 
 
+def with_two_optimizers_for_one_loss(clipped):
+    model = classifier()
+    body, head = adam(model[0]), adam(model[2])
+    for _ in range(48):
+        model.zero_grad()
+        F.cross_entropy(model(X), Y).backward()
+        body.step()
+        nn.utils.clip_grad_norm_(model[clipped].parameters(), 1.0)
+        head.step()
+
+
+@programs.sound
+def clipping_between_two_steps_for_the_second():
+    with_two_optimizers_for_one_loss(clipped=2)
+
+
+@programs.fails("outcome/clipping", "after the update")
+def clipping_between_two_steps_for_the_first():
+    with_two_optimizers_for_one_loss(clipped=0)
+
+
+@programs.notes("effects/evaluation_mode")
+def a_policy_that_acts_with_its_dropout():
+    policy = classifier(nn.Dropout(0.1))
+    optimizer = adam(policy)
+    for _ in range(4):
+        with torch.no_grad():
+            actions = torch.stack([policy(observation).argmax() for observation in X[:32]])
+        for _ in range(8):
+            optimizer.zero_grad()
+            F.cross_entropy(policy(X[:32]), actions).backward()
+            optimizer.step()
+
+
 @pytest.mark.parametrize("name", programs)
 def test_just_what_is_amiss_is_found(name):
     programs.judge(name)
