@@ -243,6 +243,8 @@ class Forward(Event):
     """Whether `train()` has been called since the last update."""
     is_sole_model: bool = False
     """Whether the one updater of a loop without stages trains this model."""
+    grad_calls: int = 0
+    """How often `autograd.grad` has run."""
     is_rollout: bool = False
     """Whether the program's names say that it acts or generates. It is told only for a layer in training mode."""
 
@@ -340,6 +342,8 @@ class Stray(NamedTuple):
     """The id of the module that it belongs to."""
     was_trained: bool = False
     """Whether it had been changed more often than making and loading a model explains."""
+    is_a_copy: bool = False
+    """Whether its module came from `deepcopy` or from a pickle, and so may have been trained."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -375,6 +379,8 @@ class SchedulerMade(Event):
     """Whether the rate rises again after that."""
     needs_position: bool = True
     """False if the next rate follows from the last one alone."""
+    settings: frozenset[str] = frozenset()
+    """The names of its public attributes, which its state has too."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -386,6 +392,13 @@ class SchedulerStep(Event):
     """An optimizer that now updates the parameters of the scheduler's own, at rates of its own."""
     position: int | None = None
     """How many steps it had made before this one, by its own count."""
+
+
+@dataclass(frozen=True, slots=True)
+class SchedulerWaits(Event):
+    """The source has this scheduler step under a condition."""
+
+    number: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+NAMELESS_SAMPLER = "the sampler"
+"""What a list of indices is called, or another built-in object in a sampler's place."""
 _MOST_NAMED = 3
 _WRAPPERS = ("module", "_orig_mod", "_forward_module")
 

@@ -159,6 +159,8 @@ class Axes(Check):
         expansion = next(iter(operands(loss)), None)
         if expansion is None or expansion.kind != "Expand" or not operands(expansion):
             return
+        if operands(expansion)[0].kind == "Unsqueeze" and not (loss.is_reduced or _leads_to_a_mean(loss)):
+            return  # A table of costs, from which a match is chosen or which is weighted.
         shapes = operands(expansion)[0].shape, loss.constant_shape
         if _is_outer(expansion.shape, *shapes):
             self._tell(f"{loss.kind} compared each prediction with every target, as one has an extra axis of size 1")

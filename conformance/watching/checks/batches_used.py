@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import BatchUse, Pass, PassEnd, PassStart, Pull, RunEnd, When
+from conformance.watching.measures.loops import LoopRead
 
 _LONGEST_CYCLE = 16
 _NO_ROUTINE = (None,)
@@ -57,7 +58,10 @@ class BatchesUsed(Check):
     holds = "Each batch that is fetched is used."
     needs = "a loader whose batches go to a model"
     fails_when = "The number of batches fetched and not used keeps growing"
-    sound = "A lookahead, a look at the data, skipping to resume, a short last batch or window, a limit"
+    sound = (
+        "A lookahead, a look at the data, skipping to resume, a short last batch or window, a limit. Batches that the "
+        "loop skips with `continue`, or with an `if` around its backward pass, are a note"
+    )
     harm = "The model never sees those samples, and the time to load them is lost."
     fix = "Take one batch for each step, and hand on any that were fetched ahead. Filter in the dataset or the sampler."
 
@@ -71,6 +75,14 @@ class BatchesUsed(Check):
         """A cycle that leaves the accounts as it finds them. Its repetitions, at every step, need no counting."""
         self._beat = 0
         """How many of its events have come since it was last complete."""
+        self._choosy: dict[int, None] = {}
+        """The sources whose loop says that it skips some batches."""
+
+    @on(LoopRead)
+    def _loop(self, event: LoopRead) -> None:
+        if event.may_skip:
+            self._choosy[event.loader.source] = None
+            forget_oldest(self._choosy)
 
     @on(PassStart)
     def _open(self, event: PassStart) -> None:
@@ -193,7 +205,8 @@ class BatchesUsed(Check):
         lost = account.held_after_use - account.usually_held
         if lost > 0:
             seen = f"a batch of {account.loader.name} was fetched, and no step or forward pass took it"
-            self.report(seen, (account.first_loss or when).at(account.loader.when.place), times=lost)
+            first = (account.first_loss or when).at(account.loader.when.place)
+            self.report(seen, first, is_note=account.loader.source in self._choosy, times=lost)
             account.usually_held = account.held_after_use
             account.first_loss = None
 

@@ -11,6 +11,9 @@ from conformance.watching.measures.layers import DropoutInEval
 _NO_LOADER = "no loader"
 _A_LOOK = 3
 """So many batches are a look at the data, and no evaluation."""
+_TELLING = 32
+"""So many updates show how often a model is called between them."""
+_OFTEN = 4
 _SAMPLES = 3
 """So many passes over one dataset, with no update between them, draw samples of the predictions."""
 
@@ -21,6 +24,7 @@ class _Suspect:
     when: When
     may_be_meant: bool
     """The user has asked for training mode since the last update, as for dropout at prediction."""
+    grad_calls: int
     is_meant: bool = False
     is_sampling: bool = False
     """Dropout was turned on, and one input goes through repeatedly. That is dropout at prediction, beyond doubt."""
@@ -54,7 +58,11 @@ class EvaluationMode(Check):
         self._updates = 0
         self._trained_sources: dict[int, None] = {}
         self._measuring: _Suspect | None = None
-        """A pass over the training set that may have measured batch statistics, for an evaluation in eval mode."""
+        """A pass that may have measured batch statistics, for an evaluation in eval mode."""
+        self._before_training: list[_Suspect] = []
+        """Those that set up statistics or a memory bank, if their samples turn out to be the training set."""
+        self._between_updates: list[_Suspect] = []
+        """The first without a loader. They wait until it shows whether most steps have such a call."""
 
     @on(Forward)
     def _forward(self, event: Forward) -> None:
@@ -67,7 +75,7 @@ class EvaluationMode(Check):
             return
         part = event.mode.in_training or f"a layer of {event.name}"
         may_be_meant = event.was_asked_to_train and event.stage is None
-        suspect = first = _Suspect(f"{part} was evaluated in training mode", event.when, may_be_meant)
+        suspect = first = _Suspect(f"{part} was evaluated in training mode", event.when, may_be_meant, event.grad_calls)
         if event.loader is not None:
             suspect = self._in_passes.setdefault(event.loader, suspect)
             suspect.source = event.loader.source
@@ -86,6 +94,7 @@ class EvaluationMode(Check):
         may_train_unseen = event.stage is None and event.has_grad and not self._updates
         suspect.may_adapt |= event.stage is not None and event.has_grad and event.was_asked_to_train
         suspect.is_meant |= suspect.may_adapt or event.is_rollout
+        suspect.is_meant |= event.has_grad and event.grad_calls > suspect.grad_calls  # Meta-learning adapts to a task.
         suspect.is_meant |= event.stage == "predict" or is_partly_in_training or event.is_repeat or may_train_unseen
         if not event.has_grad or suspect is not first:  # Every training epoch begins with one such call.
             self.doubt()
@@ -102,6 +111,9 @@ class EvaluationMode(Check):
         if event.loader is not None and (suspect := self._in_passes.get(event.loader)):
             suspect.has_adapted = suspect.may_adapt
         self._judge_those_outside_passes()
+        if self._updates >= _TELLING:
+            self._judge_those_between_updates()
+        self._judge_those_before_training(None if event.loader is None else event.loader.source)
         self._judge_measuring()
         if self._excused:
             for suspect, passes in self._unexplained():
@@ -124,7 +136,12 @@ class EvaluationMode(Check):
             self._trained_sources[event.loader.source] = None
             forget_oldest(self._trained_sources)
         elif suspect and (event.loader.stage or event.is_complete or event.pulled > _A_LOOK):
-            if suspect.gathers_statistics and suspect.source in self._trained_sources:
+            if suspect.gathers_statistics and not self._updates and len(self._before_training) < _SAMPLES:
+                self._before_training.append(suspect)
+                self.doubt()
+            elif suspect.gathers_statistics and (suspect.source in self._trained_sources or suspect.may_be_meant):
+                if self._measuring is not None and self._measuring.source not in self._trained_sources:
+                    self._judge_measuring()
                 self._measuring = suspect
                 self.doubt()
             else:
@@ -133,19 +150,38 @@ class EvaluationMode(Check):
     @on(RunEnd)
     def _end_run(self, event: RunEnd) -> None:
         self._judge_those_outside_passes()
+        self._judge_those_between_updates()
+        self._judge_those_before_training(None)
         self._judge_measuring()
+
+    def _judge_those_before_training(self, trained_source: int | None) -> None:
+        while self._before_training:
+            if (suspect := self._before_training.pop(0)).source != trained_source:
+                self._judge(suspect)
+
+    def _judge_those_between_updates(self) -> None:
+        """A call in many of the steps makes a target or an input for training, as in self-conditioning."""
+        is_part_of_training = self._evaluations_without_loader > max(_OFTEN, self._updates / 4)
+        while self._between_updates:
+            suspect = self._between_updates.pop(0)
+            suspect.is_meant |= is_part_of_training
+            self._judge(suspect)
 
     def _judge_measuring(self) -> None:
         """No evaluation has used the statistics. After a call of `train()`, they may still be meant for a file."""
         suspect = self._measuring
         self._measuring = None
         if suspect is not None:
-            suspect.is_meant |= suspect.may_be_meant
+            suspect.is_meant |= suspect.may_be_meant and suspect.source in self._trained_sources
             self._judge(suspect)
 
     def _judge_those_outside_passes(self) -> None:
         while self._outside_passes:
-            self._judge(self._outside_passes.popitem()[1])
+            stage, suspect = self._outside_passes.popitem()
+            if stage == _NO_LOADER and not suspect.may_be_meant:
+                self._between_updates.append(suspect)
+            else:
+                self._judge(suspect)
 
     def _judge(self, suspect: _Suspect) -> None:
         self.observed = True

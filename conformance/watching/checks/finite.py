@@ -99,6 +99,9 @@ class Finite(Check):
         if not any(account.was_finite for account in broken):
             broken = []
         earlier = self._broken.pop(event.updater.number, None)
+        for number, accounts in list(self._broken.items()):  # Restored weights may get a new optimizer.
+            if not broken and all(account.broken_at is None for account in accounts):
+                earlier = self._broken.pop(number)
         if broken:
             self._broken[event.updater.number] = broken
             self._total = len(event.accounts)

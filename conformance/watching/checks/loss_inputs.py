@@ -22,6 +22,7 @@ _NARROW = 2
 """Scores within such a range cannot make one class much likelier than another."""
 _REPEATS = {"Softmax": "Softmax", "LogSoftmax": "Softmax", "Logsumexp": "Softmax", "Sigmoid": "Sigmoid"}
 """By an operation that takes scores, the one whose result it is not to be given."""
+_LOGARITHMS = ("LogSoftmax", "Log", "Logsumexp", "Sum")
 _NEARLY_ALL = 0.9
 _FEWEST_STEPS = 4
 _SLACK = 0.1
@@ -57,7 +58,10 @@ class LossInputs(Check):
         self._when = event.when
         whole, factor = whole_loss(event)
         is_likelihood = whole.kind.startswith("NllLoss") and factor is not None
-        self._factors.add(copysign(1, factor or 0) if is_likelihood else None)
+        sign = copysign(1, factor or 0) if is_likelihood else None
+        source = scores_of(whole) if sign == 1 else None
+        # After true log-probabilities, a loss below 0 is that of a later stage. A density may be above 1.
+        self._factors.add(None if source is not None and source.kind in _LOGARITHMS else sign)
         for operation in event.operations:
             if operation.kind.startswith("NllLoss"):
                 self._judge_likelihood(operation, is_whole=operation is whole)

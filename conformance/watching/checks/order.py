@@ -7,6 +7,7 @@ from conformance.watching.checks._graph import whole_loss
 from conformance.watching.events import Pass, PassEnd, PassStart
 from conformance.watching.measures.graph import LossGraph
 from conformance.watching.measures.samples import Cycled, FirstBatch, SamplesGiven
+from conformance.watching.measures.state import OptimizerLoad
 from conformance.watching.words import counted
 
 _TELLING = 4
@@ -25,8 +26,8 @@ class SampleOrder(Check):
     needs = "a `DataLoader` that trains, with tensors on the CPU"
     fails_when = "A loader with `shuffle=True` opens two epochs with the same batch, as after seeding anew"
     sound = (
-        "A run that is repeated with a new optimizer. Samples that are sorted by label, or few and repeated, are a "
-        "note, as is `itertools.cycle` over a shuffled loader"
+        "A run that is repeated with a new or restored optimizer. Samples that are sorted by label, or few and "
+        "repeated, are a note, as is `itertools.cycle` over a shuffled loader"
     )
     harm = "Every epoch has the same batches, the same augmentations and the same dropout."
     fix = "Seed once, at the start. To seed an evaluation, use `torch.random.fork_rng`."
@@ -64,6 +65,10 @@ class SampleOrder(Check):
         if len(alone) >= max(_FEWEST_GRAPHS, len(self._classes) - 2) and len(set(alone)) > 1 and are_in_runs:
             seen = "nearly every batch has samples of only one class, so they are sorted by their label"
             self.report(seen, event.when, is_note=True, times=0, fix="Shuffle the samples in each epoch.")
+
+    @on(OptimizerLoad)
+    def _restart(self, event: OptimizerLoad) -> None:
+        self._previous.clear()  # A trial may begin from a saved state, and with the same seed.
 
     @on(FirstBatch)
     def _opening(self, event: FirstBatch) -> None:

@@ -30,8 +30,9 @@ class ParametersOptimized(Check):
     needs = "a backward pass after an optimizer step"
     fails_when = "Parameters get gradients, are in no optimizer, and never change"
     sound = (
-        "A note for a part in eval mode, a pretrained part, batch normalization alone, a net through which an input is "
-        "optimized, parameters that are new in each step, and a module's tensor that is no `nn.Parameter`"
+        "A note for a part in eval mode, a pretrained or copied part, batch normalization alone, a net through which "
+        "an input is optimized, parameters that are new in each step, and a "
+        "module's tensor that is no `nn.Parameter`"
     )
     harm = "They keep their first values, and their gradients cost time and memory."
     fix = "Make the optimizer from the finished model, or freeze them with `requires_grad_(False)`."
@@ -137,4 +138,4 @@ class ParametersOptimized(Check):
     def _may_be_kept(self, stray: Stray) -> bool:
         """Fine-tuning often keeps a pretrained part, or batch normalization, by leaving it out of the optimizer."""
         was_loaded = any(stray.layer in layers for layers in list(self._loaded_layers.values()))
-        return was_loaded or stray.was_trained or stray.is_of_batch_norm
+        return was_loaded or stray.was_trained or stray.is_a_copy or stray.is_of_batch_norm

@@ -199,13 +199,17 @@ class ResumedWhole(Check):
             made = resumed.restarted
             if made is None or resumed.rate_after is None or (resumed.is_settled and not resumed.has_counted_on):
                 continue
+            own = [saved.position for saved in resumed.file.schedules if made.settings <= saved.settings]
+            if own == [0] and resumed.file.has_schedule:
+                continue  # It was still waiting for its turn.
+            is_in_the_file = any(own)  # A scheduler of another class begins a new phase.
             seen = f"the optimizer was restored, and {made.name} began again at its first step"
             when = resumed.when.at(resumed.when.place or made.when.place)
             if not isclose(resumed.rate_after, resumed.saved_rate, rel_tol=_JUMP) and made.needs_position:
                 seen += f": the rate went from {resumed.saved_rate:.3g} to {resumed.rate_after:.3g}"
-                yield Finding(seen, when, is_note=not (resumed.file.has_schedule and resumed.has_counted_on))
+                yield Finding(seen, when, is_note=not (is_in_the_file and resumed.has_counted_on))
             elif made.needs_position and resumed.has_counted_on and made.name != "LambdaLR":
-                yield Finding(seen, when, is_note=not resumed.file.has_schedule)
+                yield Finding(seen, when, is_note=not is_in_the_file)
 
 
 def _has_decayed(saved: SavedOptimizer) -> bool:

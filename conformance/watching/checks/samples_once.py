@@ -10,7 +10,8 @@ from conformance.watching.check import Finding, RankCheck, on
 from conformance.watching.checks._reach import SampleReach
 from conformance.watching.checks._replicas import are_replicas
 from conformance.watching.events import Aspect, BatchMade, BatchSplit, Draw, Pass, PassEnd, Replica, When
-from conformance.watching.measures.samples import ShortLength, StepInput
+from conformance.watching.measures.samples import SamplesGiven, ShortLength, StepInput
+from conformance.watching.words import NAMELESS_SAMPLER
 
 _LARGEST = 50_000_000
 """The size of the largest dataset whose every index is followed."""
@@ -23,6 +24,7 @@ _SOME = 0.2
 _TELLING = 16
 """So many labels in a row are not the same by chance."""
 _FEW = 8
+_LISTS_OF_INDICES = (NAMELESS_SAMPLER, "ndarray", "Tensor")
 _SEVERAL = 3
 """A pass with so many times the dataset's size is a whole run's, as where a job counts steps and not epochs."""
 
@@ -89,6 +91,8 @@ class SamplesOnce(RankCheck[_Share]):
         self._trained: dict[int, _Trained] = {}
         self._coverage: dict[int, int] = {}
         self._restarts: dict[int, int] = {}
+        self._first_labels: dict[int, set[tuple[int, ...]]] = {}
+        """By source, those of its passes of one batch. Their gauge reads only a few."""
         self._replica: Replica | None = None
         self._splits_batches = False
         self._inputs: list[StepInput] = []
@@ -123,6 +127,11 @@ class SamplesOnce(RankCheck[_Share]):
     def _short_length(self, event: ShortLength) -> None:
         seen = f"`__len__` gives {event.loader.size}, which counts the columns or keys of tables of {event.rows:,} rows"
         self.report(seen, event.when, is_note=True, times=0, fix="Return the number of rows.")
+
+    @on(SamplesGiven)
+    def _samples(self, event: SamplesGiven) -> None:
+        if event.labels and len(event.rows) <= event.batch_size:
+            self._first_labels.setdefault(event.loader.source, set()).add(event.labels)
 
     @on(BatchMade)
     def _batch_made(self, event: BatchMade) -> None:
@@ -162,7 +171,7 @@ class SamplesOnce(RankCheck[_Share]):
         if event.is_dropped_at_once and loader.is_in_order and not is_whole:
             restarts = self._restarts[loader.source] = self._restarts.get(loader.source, 0) + 1
             forget_oldest(self._restarts)
-            if restarts > 2:
+            if restarts > 2 and len(self._first_labels.get(loader.source, ())) < 2:  # Or it makes up its samples.
                 seen = f"{loader.name} is started anew for each step, so it gives only its first batch"
                 self.report(seen, event.began)
 
@@ -186,10 +195,14 @@ class SamplesOnce(RankCheck[_Share]):
             return
         # One that draws with replacement misses other samples each time, and one that oversamples misses none.
         # One that draws far more or fewer than there are, or is given its indices, oversamples a subset.
-        is_whole = abs(drawn.draws - size) <= size / 4 and loader.sampler != "SubsetRandomSampler"
+        slack = 0 if loader.sampler in _LISTS_OF_INDICES else size / 4
+        is_whole = abs(drawn.draws - size) <= slack and loader.sampler != "SubsetRandomSampler"
+        batch_size = loader.batch_size or 1
+        if drawn.draws < size and repeated < batch_size and not drawn.draws % batch_size:
+            return  # A subset, which is padded to whole batches.
         is_fault = is_as_before and missed > 0 and loader.shared_by == 1 and is_whole
         is_several_epochs = not missed and drawn.draws >= _SEVERAL * size
-        is_of_episodes = drawn.draws * loader.shared_by < size and not is_whole and not is_as_before
+        is_of_episodes = drawn.draws * loader.shared_by < size * 3 / 4 and not is_as_before
         if is_fault or not (is_several_epochs or is_of_episodes or any(super().findings())):
             seen = f"{loader.sampler} repeated {repeated} and missed {missed} samples of {loader.name}"
             self.report(seen, event.began, is_note=not is_fault)
@@ -211,7 +224,8 @@ class SamplesOnce(RankCheck[_Share]):
             if are_same or overlap >= _MOSTLY:
                 # Workers that do take turns get the same samples from data that has each one twice in a row.
                 may_be_data = drawn.knows_worker and are_same and not is_too_long
-                self.report(f"{workers} gave the same samples", event.began, is_note=may_be_data)
+                may_be_endless = not (are_same or event.is_exhausted) and loader.size is None  # Each shuffles anew.
+                self.report(f"{workers} gave the same samples", event.began, is_note=may_be_data or may_be_endless)
                 return
             if not drawn.knows_worker and _are_same_by_no_chance(_labels(first), _labels(second)):
                 self.report(f"{workers} gave samples with the same labels, in the same order", event.began)

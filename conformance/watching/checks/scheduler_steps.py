@@ -10,6 +10,7 @@ from conformance.watching.events import (
     SchedulerHandover,
     SchedulerMade,
     SchedulerStep,
+    SchedulerWaits,
     Update,
 )
 
@@ -26,6 +27,7 @@ class _Schedule:
     epochs: int = 0
     loader: Pass | None = None
     has_whole_epoch: bool = False
+    has_condition: bool = False
 
 
 class SchedulerSteps(Check):
@@ -33,7 +35,7 @@ class SchedulerSteps(Check):
     holds = "A scheduler steps, for the optimizer that is in use."
     needs = "a learning rate scheduler that comes due"
     fails_when = "A torch scheduler has not stepped after a whole epoch, or steps for an optimizer that was replaced"
-    sound = "One that waits for its turn, or that is only plotted"
+    sound = "One that waits for its turn, or is only plotted. A `step()` under an `if` that never holds is a note"
     harm = "The learning rate stays at its first value."
     fix = "Call its `step()`, or hand it to the trainer. Under manual optimization, the call is yours to make."
 
@@ -51,6 +53,11 @@ class SchedulerSteps(Check):
     @on(SchedulerHandover)
     def _handed_over(self, event: SchedulerHandover) -> None:
         self._waiting.pop(event.number, None)
+
+    @on(SchedulerWaits)
+    def _waits(self, event: SchedulerWaits) -> None:
+        if schedule := self._waiting.get(event.number):
+            schedule.has_condition = True
 
     @on(SchedulerStep)
     def _stepped(self, event: SchedulerStep) -> None:
@@ -102,7 +109,7 @@ class SchedulerSteps(Check):
             for other in self._schedules.values()
         )
         seen = f"{idle.made.name} never stepped in {idle.updates} updates of its optimizer"
-        self.report(seen, idle.made.when, is_note=has_other)
+        self.report(seen, idle.made.when, is_note=has_other or idle.has_condition)
 
 
 def _was_due(schedule: _Schedule, *, succeeded: bool) -> bool:

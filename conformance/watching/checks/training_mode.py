@@ -12,8 +12,8 @@ class TrainingMode(Check):
     needs = "a module's forward pass before an optimizer step"
     fails_when = "A model or a part with dropout or batch statistics is updated in eval mode"
     sound = (
-        "A frozen part, one that gets no gradients, a head on a frozen backbone, single layers. A frozen part whose "
-        "`eval()` is undone by the model's `train()` is a note"
+        "A frozen part, one that gets no gradients, a head on a frozen backbone, a prompt around one, single layers. "
+        "A frozen part whose `eval()` is undone by the model's `train()` is a note"
     )
     harm = "Dropout is off and batch statistics stand still, so another model is trained than was meant."
     fix = "Call `train()` after each evaluation, and on a pretrained part that is to learn."

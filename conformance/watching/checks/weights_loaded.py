@@ -28,6 +28,8 @@ class WeightsLoaded(Check):
         """By module. A later load can put these right, as when a program tries one prefix after another."""
         self._has_loaded: dict[int, int] = {}
         """By module, the number of keys of the state that it has taken from."""
+        self._passed_over: dict[int, set[int]] = {}
+        """By the number of keys of the latest such state, the modules that it had nothing for."""
         self._if_untrained: dict[int, Finding] = {}
         """By module. A new head is meant for fine-tuning, and is a mistake in a model that only runs."""
         self._unused_file: Finding | None = None
@@ -45,6 +47,8 @@ class WeightsLoaded(Check):
         else:
             self._open.pop(event.module, None)
             self._has_loaded[event.module] = event.given
+            for module in self._passed_over.pop(event.given, ()):
+                self._open.pop(module, None)
             self._judge_rest(event)
         forget_oldest(self._open)
         forget_oldest(self._has_loaded)
@@ -91,6 +95,8 @@ class WeightsLoaded(Check):
         if event.unexpected:
             seen += f": it has {next(iter(event.missing))}, and the state has {next(iter(event.unexpected))}"
         self._open[event.module] = Finding(seen, event.when)
+        if not _misnamed(event):
+            self._passed_over = {event.given: {event.module, *self._passed_over.get(event.given, ())}}
 
     @on(StaleSave)
     def _saved(self, event: StaleSave) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from conformance.watching.chronicle import Story
-from conformance.watching.events import Updater
+from conformance.watching.events import SchedulerWaits, Updater
 from conformance.watching.gauges.casts import CastGauge
 from conformance.watching.gauges.census import CensusGauge
 from conformance.watching.gauges.clamps import ClampGauge
@@ -35,6 +35,7 @@ from conformance.watching.gauges.seeds import SeedGauge
 from conformance.watching.gauges.settings import SettingGauge
 from conformance.watching.gauges.sources import SourceGauge
 from conformance.watching.gauges.updates import UpdateGauge
+from conformance.watching.gauges.waits import steps_on_a_condition
 from conformance.watching.measures.course import Epoch, Tally
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
@@ -123,6 +124,9 @@ class Gauges(Listener):
         self._fixtures.finish()
         self._given.finish(self._scaling.limits)
         self._clamps.finish()
+        for number, place in self._sensors.schedulers.idle().items():
+            if steps_on_a_condition(self._given.program, place):
+                self._context.emit(SchedulerWaits(number))
         self._losses.flush()
         self._scaling.flush()
         self._courier.deliver_all()
@@ -206,9 +210,12 @@ class Gauges(Listener):
     def before_grad(self, inputs: Any) -> None:
         self._copies.before_grad(inputs)
 
-    def after_clipping(self, args: Arguments, kwargs: Keywords, norm: Any, reached: set[Updater]) -> None:
-        self._scaling.after_clipping(args, kwargs, norm, has_new_gradients=self._has_new_gradients or bool(reached))
-        if reached:
+    def after_clipping(
+        self, args: Arguments, kwargs: Keywords, norm: Any, reached: set[Updater], *, is_in_time: bool
+    ) -> None:
+        has_new_gradients = self._has_new_gradients or is_in_time
+        self._scaling.after_clipping(args, kwargs, norm, has_new_gradients=has_new_gradients)
+        if reached and has_new_gradients:
             self._clamps.note_clipping(limit_of(args, kwargs), reached)
 
     def before_first_step(self, tracked: Tracked) -> None:

@@ -53,6 +53,13 @@ class Loop:
         losses = [call for call in calls if ast.unparse(call.func) == loss_function]
         return self._maker_of(losses[0].args[0]) if len(losses) == 1 else ""
 
+    def may_skip(self) -> bool:
+        """Return whether it has a `continue`, or makes its backward passes only in an `if` without an `else`."""
+        choices = [node for node in self.inside if isinstance(node, ast.If) and not node.orelse]
+        chosen = {node for choice in choices for node in nodes_in(choice.body)}
+        passes = [node for node in self.inside if called_name(node) == "backward"]
+        return any(isinstance(node, ast.Continue) for node in self.inside) or bool(passes and chosen.issuperset(passes))
+
     def thresholds(self) -> Iterator[tuple[str, int]]:
         """Yield the text of each function whose very result is compared with one half, and the line."""
         for node in self.inside:

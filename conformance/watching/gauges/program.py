@@ -36,15 +36,18 @@ class Program:
         """Keep the text of these files and of the user's that they import. It may be edited while the run goes on."""
         waiting = list(files)
         folders = list(dict.fromkeys(os.path.dirname(file) for file in waiting))
-        while waiting and self.is_whole:
+        while waiting and self._has_room():
             file = waiting.pop()
             if os.path.abspath(file) in self._texts:
                 continue
             text = "".join(linecache.getlines(file))
             self._texts[os.path.abspath(file)] = text
             self._size += len(text)
-            self.is_whole = os.path.isfile(file) and len(self._texts) <= _MOST_FILES and self._size <= _MOST_CHARACTERS
+            self.is_whole &= os.path.isfile(file) and self._has_room()
             waiting += _imported_by(text, [os.path.dirname(file), *folders])
+
+    def _has_room(self) -> bool:
+        return len(self._texts) <= _MOST_FILES and self._size <= _MOST_CHARACTERS
 
     def add_loaded_modules(self) -> None:
         """Add what the program has imported by a computed name, from below the folders of its files."""

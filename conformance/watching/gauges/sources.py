@@ -217,6 +217,7 @@ def _read_loop(code: CodeType, line: int, loader: Pass) -> LoopRead | None:
         loop.scorer,
         tuple(loop.thresholds()),
         tuple(windows_of(loop)),
+        loop.may_skip(),
     )
 
 

@@ -10,7 +10,7 @@ from torch import nn
 from conformance.watching.events import Shape
 from conformance.watching.gauges.ledger import size_of
 from conformance.watching.gauges.rates import highest_rate
-from conformance.watching.measures.state import SavedOptimizer
+from conformance.watching.measures.state import SavedOptimizer, SavedSchedule
 from conformance.watching.runtime.static import is_a, parts_of
 from conformance.watching.runtime.tensors import (
     copy_some_values,
@@ -38,6 +38,14 @@ def describe_optimizer(state: Any) -> SavedOptimizer | None:
     parameters = sum(len(list(parts_of(dict.get(group, "params")) or ())) for group in groups)
     has_state = any(is_a(entry, dict) and dict.__len__(entry) for entry in parts_of(dict.get(state, "state")) or ())
     return SavedOptimizer(highest_rate(groups), highest_rate(groups, "initial_lr"), parameters, has_state)
+
+
+def describe_schedule(state: dict[Any, Any]) -> SavedSchedule | None:
+    """Return `None` unless this is a scheduler's `state_dict()`."""
+    position = dict.get(state, "last_epoch")
+    if type(position) is not int:
+        return None
+    return SavedSchedule(frozenset(name for name in dict.keys(state) if type(name) is str), position)
 
 
 def key_of(tensors: list[torch.Tensor]) -> int:

@@ -73,3 +73,5 @@ class LoopRead(Event):
     thresholds: tuple[tuple[str, int], ...] = ()
     """The texts of the functions whose very results it compares with one half, each with a line."""
     windows: tuple[Window, ...] = ()
+    may_skip: bool = False
+    """Whether it chooses the batches that it uses."""

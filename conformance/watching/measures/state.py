@@ -101,6 +101,12 @@ class SavedOptimizer(NamedTuple):
     has_state: bool
 
 
+class SavedSchedule(NamedTuple):
+    settings: frozenset[str]
+    """Their names, which tell one class of scheduler from another."""
+    position: int
+
+
 @dataclass(frozen=True, slots=True)
 class FileRead(Event):
     """`torch.load` has read a file."""
@@ -111,6 +117,7 @@ class FileRead(Event):
     has_weights: bool = False
     when: When = START
     has_scaler: bool = False
+    schedules: tuple[SavedSchedule, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

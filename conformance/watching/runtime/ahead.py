@@ -9,7 +9,7 @@ from types import CodeType
 from spec.profiling.places import users_frame
 
 _GRADIENTS = re.compile(r"(?i)(^|_)grad(ient)?s?(_|$)")
-_NO_COPY = re.compile(r"(?i)clip|norm|accum|scal|requires|enable|no_grad")
+_NO_COPY = re.compile(r"(?i)accum|scal|requires|enable|no_grad")
 _NEXT_CALLS = ("zero_grad", "step", "backward")
 _NAMING = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME")
 

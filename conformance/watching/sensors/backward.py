@@ -85,6 +85,7 @@ class BackwardSensor:
         """The parameters that held an applied gradient when the latest pass began."""
 
     def attach(self) -> None:
+        self._strays.attach()
         patcher = self._context.patcher
         patcher.wrap(torch.autograd, RUN_BACKWARD, self._before, self._after, on_any_thread=True)
         patcher.wrap(Optimizer, "zero_grad", self._before_zeroing, self._after_zeroing)

@@ -84,12 +84,15 @@ class Gradients:
         return found
 
     def stamps(self) -> dict[Updater, list[Stamp | None]]:
-        """Return what shows a change to each updater's unused gradients, if this step is examined."""
+        """Return what shows a change to each updater's gradients, if this step is examined."""
         found = {}
         for tracked in self._updaters.awake.values() if self._context.sampling.is_examining else ():
-            tensors = (followed.tensor() for followed in tracked.followed if followed.gradient_is_unused)
+            tensors = (followed.tensor() for followed in tracked.followed)
             found[tracked.updater] = [gradient_stamp(tensor) for tensor in tensors if tensor is not None]
         return found
+
+    def are_unused(self, updater: Updater) -> bool:
+        return updater.number in self._with_unused
 
     def note_clipping(self, parameters: list[Followed]) -> None:
         """Take clipped gradients as they now are, so that the change is taken neither for a clearing nor for a use."""

@@ -48,10 +48,13 @@ class Listener:
     def before_grad(self, inputs: Any) -> None:
         """`torch.autograd.grad` is about to take the gradients of these tensors, in a step that is examined."""
 
-    def after_clipping(self, args: Arguments, kwargs: Keywords, norm: Any, reached: set[Updater]) -> None:
+    def after_clipping(
+        self, args: Arguments, kwargs: Keywords, norm: Any, reached: set[Updater], *, is_in_time: bool
+    ) -> None:
         """One of torch's clipping functions has run.
 
-        In an examined step, `reached` has the updaters whose gradients it has changed before their update.
+        In an examined step, `reached` has the updaters whose gradients it has changed. It `is_in_time` if
+        one of them has yet to apply those.
         """
 
     def before_first_step(self, tracked: Any) -> None:

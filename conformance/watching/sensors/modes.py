@@ -64,6 +64,12 @@ def trains_only_a_head(part: nn.Module, trained: Collection[int]) -> bool:
     return bool(layers)
 
 
+def trains_around_fixed_models(part: nn.Module, trained: Collection[int]) -> bool:
+    """Return whether the part's own parameters are all that is trained, as a prompt or a temperature around a model."""
+    inner = [child for _, child in children_of(part) if any(_depends_on_mode(layer) for _, layer in modules_of(child))]
+    return set(trained) == {id(part)} and not _depends_on_mode(part) and bool(inner) and all(map(children_of, inner))
+
+
 def _paths_down_to(path: str) -> Iterator[str]:
     words = path.split(".")
     return (".".join(words[:end]) for end in range(len(words) + 1))

@@ -31,7 +31,7 @@ from conformance.watching.sensors.gradients import Gradients
 from conformance.watching.sensors.listener import Listener
 from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.models import Models, Named, children_of, is_training, modules_of, settings_of
-from conformance.watching.sensors.modes import read_modes, trains_only_a_head
+from conformance.watching.sensors.modes import read_modes, trains_around_fixed_models, trains_only_a_head
 from conformance.watching.sensors.optimizers import OptimizerSensor
 from conformance.watching.sensors.updaters import HeldParameter, Tracked, Updaters
 from spec.profiling.patches import looking_like
@@ -339,6 +339,7 @@ class ModuleSensor:
             is_repeat=mode.matters and self._is_repeat(model, inputs),
             was_asked_to_train=self._asked_to_train_at == position.updates,
             is_sole_model=is_trained and not has_stages and self._updaters.count_updating() == 1,
+            grad_calls=self._optimizers.grad_calls,
             is_rollout=may_evaluate and stated_purpose() is Purpose.TRAINING,
         )
         doubts = context.sampling.doubts()
@@ -401,7 +402,9 @@ class ModuleSensor:
             own = [named for named in learning if id(named.module) in inside]
             if label in self._eval_parts.unfed or not (owners := updaters_of(own)):
                 continue
-            if trains_only_a_head(module, {id(named.module) for named in own}):
+            trained = {id(named.module) for named in own}
+            optimized = {id(named.module) for named in own if updaters.is_owned(id(named.parameter))}
+            if trains_only_a_head(module, trained) or trains_around_fixed_models(module, optimized):
                 continue
             for tracked in owners:
                 in_eval.setdefault(tracked.number, label)

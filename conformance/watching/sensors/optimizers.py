@@ -82,6 +82,10 @@ class OptimizerSensor:
         patcher.on_undo(after.remove)
         self._context.sampling.when_resuming(self.emit_counted_updates)
 
+    @property
+    def grad_calls(self) -> int:
+        return self._backward.grad_calls
+
     def after_next_update(self, act: Callable[[], None]) -> None:
         self._after_next_update = act
 

@@ -10,6 +10,7 @@ from conformance.watching.events import Pass
 from conformance.watching.runtime.reading import length_of, peek
 from conformance.watching.runtime.static import attributes_of, class_name, defining_class, is_a, is_one_of, module_of
 from conformance.watching.sensors.engines import Engine
+from conformance.watching.words import NAMELESS_SAMPLER
 
 _SOUND_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.BatchSampler)
 
@@ -74,7 +75,7 @@ def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[En
         draws_more = kind is data.RandomSampler and (length_of(sampler) or 0) > (described.size or 0)
         replaces |= draws_more or settings.get("replacement") is True or "weights" in settings
         if not is_one_of(kind, *_SOUND_SAMPLERS) and not any(engine.is_sound_sampler(kind) for engine in engines):
-            unsound = "the sampler" if module_of(kind) == "builtins" else class_name(sampler)
+            unsound = NAMELESS_SAMPLER if module_of(kind) == "builtins" else class_name(sampler)
         shuffle = settings.get("shuffle", True)
         keeps_order = shuffle is None or (is_one_of(type(shuffle), bool, int) and not shuffle)
         if _has_method(sampler, "set_epoch") and not keeps_order:

@@ -32,6 +32,7 @@ class _Known:
     number: int
     first_epoch: object
     row: str
+    place: str
     has_stepped: bool = False
 
 
@@ -55,6 +56,10 @@ class SchedulerSensor:
             if scheduler is not None and not known.has_stepped and _epoch_of(scheduler) != known.first_epoch:
                 self._context.emit(SchedulerStep(known.number))
 
+    def idle(self) -> dict[int, str]:
+        """Return, by their numbers, where those were made that have not stepped."""
+        return {known.number: known.place for known in self._known.values() if not known.has_stepped}
+
     def number_of(self, scheduler: object) -> int | None:
         known = self._known.get(id(scheduler))
         return known.number if known is not None and known.scheduler() is scheduler else None
@@ -69,15 +74,14 @@ class SchedulerSensor:
         if optimizer is None or self.number_of(scheduler) is not None:
             return
         kind = type(scheduler)
-        known = _Known(
-            ref(scheduler), next(self._numbers), _epoch_of(scheduler), f"[Scheduler]{class_name(scheduler)}.step"
-        )
+        place = here()
+        row = f"[Scheduler]{class_name(scheduler)}.step"
+        known = _Known(ref(scheduler), next(self._numbers), _epoch_of(scheduler), row, place)
         self._known[id(scheduler)] = known
         forget_oldest(self._known, KEPT)
         if context.guard.is_watched_thread():
             context.sampling.examine()  # Updates that were only counted came before this scheduler.
         call = context.position.call
-        place = here()
         event = SchedulerMade(
             known.number,
             class_name(scheduler),
@@ -89,6 +93,7 @@ class SchedulerSensor:
             length=_length_of(scheduler),
             turns_back=is_a(scheduler, lr_scheduler.CosineAnnealingLR),
             needs_position=not any(is_a(scheduler, kind) for kind in _WITHOUT_POSITION),
+            settings=frozenset(name for name in attributes_of(scheduler) if name[0] != "_" and name != "optimizer"),
         )
         context.emit(event)
         for held in list(attributes_of(scheduler).values()):

@@ -1,13 +1,17 @@
 """Searches a backward pass's graph for parameters that no optimizer has."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
+from weakref import ref
 
 import torch
+from torch import nn
 
-from conformance.watching.bounds import KEPT
+from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.events import GraphSearch, Stray
 from conformance.watching.runtime.context import Context
+from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.static import attributes_of, is_a
 from conformance.watching.runtime.tensors import (
     Stamp,
@@ -20,11 +24,12 @@ from conformance.watching.runtime.tensors import (
 )
 from conformance.watching.sampling import FIRST_SEARCHES, ReadAllowance
 from conformance.watching.sensors.graph import Graph
-from conformance.watching.sensors.models import Models, Named, Slot, is_training, keeps_statistics
+from conformance.watching.sensors.models import Models, Named, Slot, is_training, keeps_statistics, own_parameters
 from conformance.watching.sensors.updaters import Updaters
 
 _COMPARED_AT = (2, FIRST_SEARCHES)
 """The sightings at which a stray's values are compared with its first ones."""
+_MOST_COPIED = 8192
 _MOST_CHANGES_IN_SET_UP = 12
 """Each of a model's nested parts may initialise a parameter again."""
 
@@ -52,6 +57,16 @@ class Strays:
         self._numbers = count()
         self._seen: dict[int, _Seen] = {}
         """By the parameter's id."""
+        self._copied: dict[int, Callable[[], object]] = {}
+        """By their ids, the layers that were copied or unpickled. That sets their parameters' versions back."""
+
+    def attach(self) -> None:
+        self._context.patcher.wrap(nn.Module, "__setstate__", lambda args, _: args, self._after_copying)
+
+    def _after_copying(self, args: Arguments, _: object, error: BaseException | None) -> None:
+        if error is None and own_parameters(args[0]):
+            self._copied[id(args[0])] = ref(args[0])
+            forget_oldest(self._copied, _MOST_COPIED)
 
     def search(self, graph: Graph, place: str) -> bool:
         """Emit what the graph shows, and return whether it has fed a tensor that is no model's parameter."""
@@ -109,6 +124,7 @@ class Strays:
                 is_of_batch_norm=is_of_batch_norm,
                 layer=id(named.module),
                 was_trained=version_of(tensor) > _MOST_CHANGES_IN_SET_UP,
+                is_a_copy=self._copied.get(id(named.module), type(None))() is named.module,
             )
         is_in_its_slot = named is not None and named.stand_in is None and named.slot.tensor() is tensor
         slot = named.slot if named is not None and is_in_its_slot else None

@@ -72,4 +72,5 @@ class TimedCalls:
             norm = argument(clipping.args, clipping.kwargs, 2, "total_norm") if result is None else result
             now = self._gradients.stamps()
             reached = {updater for updater, before in clipping.stamps.items() if now.get(updater, before) != before}
-            self.listener.after_clipping(clipping.args, clipping.kwargs, norm, reached)
+            is_in_time = any(map(self._gradients.are_unused, reached))
+            self.listener.after_clipping(clipping.args, clipping.kwargs, norm, reached, is_in_time=is_in_time)

@@ -82,7 +82,7 @@ def a_short_last_window_is_skipped():
     accumulate(12)
 
 
-@programs.fails("fetch/batches_used", "no step or forward pass took it")
+@programs.notes("fetch/batches_used", "no step or forward pass took it")
 def more_than_a_window_is_skipped():
     accumulate(8)
 

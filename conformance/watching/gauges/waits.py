@@ -1,0 +1,20 @@
+"""Tells from the source whether a scheduler that never stepped has been waiting for a condition."""
+
+import ast
+from itertools import takewhile
+
+from conformance.watching.gauges.program import Function, Program, name_of
+
+
+def steps_on_a_condition(program: Program, made_at: str) -> bool:
+    """Return whether a variable that this line sets has a `step` under an `if`, as for every tenth epoch."""
+    for call in program.calls_of("step"):
+        name = name_of(call.func.value) if isinstance(call.func, ast.Attribute) else ""
+        around = takewhile(lambda outer: not isinstance(outer, ast.For | ast.While | Function), program.around(call))
+        tests = [outer.test for outer in around if isinstance(outer, ast.If)]
+        # A test of the variable itself only asks whether there is a scheduler.
+        if name and any(name not in map(name_of, ast.walk(test)) for test in tests):
+            targets = (node for node in program.named(name) if isinstance(getattr(node, "ctx", None), ast.Store))
+            if made_at in map(program.place_of, targets):
+                return True
+    return False
