@@ -16,7 +16,7 @@ _MOST_LOOKS = 12
 _NEAR = 256
 """How many nodes before the loss are searched."""
 _STALE = 4
-"""In changes of the weight itself. One block may rightly be around a step that has a few."""
+"""In updates that change the weight. One block may rightly be around a step that has a few."""
 
 
 class CastGauge:
@@ -40,7 +40,8 @@ class CastGauge:
             if source is None or kind_of(source) != LEAF or not (name := self._ledger.module_of(source.variable)):
                 continue
             version = version_of(source.variable)
-            if version - node.metadata.setdefault(_MARK, version) >= _STALE:
+            version_then, updates_then = node.metadata.setdefault(_MARK, (version, position.updates))
+            if min(version - version_then, position.updates - updates_then) >= _STALE:
                 self.looks_left = 0
                 self._context.emit(StaleCast(name, position.when(here())))
                 return
