@@ -14,7 +14,12 @@ def steps_on_a_condition(program: Program, made_at: str) -> bool:
         tests = [outer.test for outer in around if isinstance(outer, ast.If)]
         # A test of the variable itself only asks whether there is a scheduler.
         if name and any(name not in map(name_of, ast.walk(test)) for test in tests):
-            targets = (node for node in program.named(name) if isinstance(getattr(node, "ctx", None), ast.Store))
+            targets = (node for node in program.named(name) if _is_assigned(program, node))
             if made_at in map(program.place_of, targets):
                 return True
     return False
+
+
+def _is_assigned(program: Program, node: ast.AST) -> bool:
+    statement = program.parent(node)
+    return isinstance(statement, ast.Assign) and node in statement.targets
