@@ -90,10 +90,14 @@ class Pass:
     drops_last: bool = False
     sampler: str = ""
     """The name of a sampler that is not known to draw each sample once."""
+    lists_indices: bool = False
+    """Whether that sampler is a plain list or array."""
     replaces: bool = False
     """Whether the sampler is known to draw with replacement."""
     shuffler: str = ""
     """The name of a sampler or stream that has `set_epoch`, and does not say that it keeps the order."""
+    epoch_told: int | None = None
+    """The epoch that this sampler holds."""
     shared_by: int = 1
     """How many ranks a `DistributedSampler` divides the samples between."""
     is_in_order: bool = False
@@ -221,6 +225,7 @@ class Mode:
     modules_in_training: frozenset[int] = frozenset()
     gathers_statistics: bool = False
     """Whether a layer with running statistics is in training mode."""
+    has_statistics: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -238,7 +243,7 @@ class Forward(Event):
     loader: Pass | None = None
     when: When = START
     is_repeat: bool = False
-    """Whether the model's last call had the same input."""
+    """Whether the model's last call had the same input, or `train()` was called and this one has copies of a batch."""
     was_asked_to_train: bool = False
     """Whether `train()` has been called since the last update."""
     is_sole_model: bool = False
@@ -246,7 +251,11 @@ class Forward(Event):
     grad_calls: int = 0
     """How often `autograd.grad` has run."""
     is_rollout: bool = False
-    """Whether the program's names say that it acts or generates. It is told only for a layer in training mode."""
+    """Whether the program's names say that it acts or generates. It is told only without gradients and a loader."""
+    is_named_evaluation: bool = False
+    """Whether they say that it evaluates. It is told only with gradients, and without a loader."""
+    number: int = 0
+    """Counts the calls of outermost modules, also those that are left out."""
 
 
 # Gradients. A few of each updater's parameters stand for all, and events name them by numbers.
@@ -331,6 +340,18 @@ class GradientUse(Event):
     optimizers: tuple[int, ...] = ()
 
 
+@dataclass(frozen=True, slots=True)
+class GradientsHooked(Event):
+    """The program has a hook that reads gradients during a backward pass, as for a saliency map or a curvature."""
+
+
+@dataclass(frozen=True, slots=True)
+class OptimizerWaits(Event):
+    """The source has this optimizer step under a condition, as a discriminator's that starts late."""
+
+    number: int
+
+
 class Stray(NamedTuple):
     """A parameter that got a gradient, is in no optimizer, and has not been seen to change."""
 
@@ -343,7 +364,10 @@ class Stray(NamedTuple):
     was_trained: bool = False
     """Whether it had been changed more often than making and loading a model explains."""
     is_a_copy: bool = False
-    """Whether its module came from `deepcopy` or from a pickle, and so may have been trained."""
+    """Whether its module came from `deepcopy` or from a pickle, and so may have been trained.
+
+    The clones that fill a `ModuleList` do not count.
+    """
 
 
 @dataclass(frozen=True, slots=True)
@@ -534,3 +558,7 @@ class Replica(Event):
     """Whether nothing has changed the weights since the last update, as loading the best ones on one rank would."""
     same_batch_as: list[int] = field(default_factory=list)
     """The ranks that split each layer with this one, and so need the same batches."""
+    local: list[int] = field(default_factory=list)
+    """The positions of the parameters that the wrapper is told to leave to each rank."""
+    loose: list[int] = field(default_factory=list)
+    """The positions of those that are in no model."""

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterable
 
-NAMELESS_SAMPLER = "the sampler"
-"""What a list of indices is called, or another built-in object in a sampler's place."""
 _MOST_NAMED = 3
 _WRAPPERS = ("module", "_orig_mod", "_forward_module")
 

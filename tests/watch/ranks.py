@@ -1,5 +1,6 @@
 """Programs for two ranks. `torchrun` runs this file, which watches each in turn and prints what failed."""
 
+import itertools
 import json
 
 import torch
@@ -128,6 +129,80 @@ def statistics_are_broadcast_by_hand(model, rank):
 @finds()
 def the_wrapper_shares_the_statistics(model, rank):
     train_with_batch_statistics(shares=True)
+
+
+def train_in_rounds(after_round):
+    local = network()
+    for _ in range(3):
+        train(local)
+        after_round(local)
+
+
+@finds()
+def the_ranks_average_after_each_round(model, rank):
+    def average(local):
+        for parameter in local.parameters():
+            torch.distributed.all_reduce(parameter.data.div_(2))
+
+    train_in_rounds(average)
+
+
+@finds("effects/replicas_equal")
+def each_round_starts_afresh_and_nothing_is_shared(model, rank):
+    seeds = iter(range(1, 4))
+
+    def start_afresh(local):
+        torch.manual_seed(next(seeds))
+        local.apply(lambda layer: getattr(layer, "reset_parameters", dict)())
+
+    train_in_rounds(start_afresh)
+
+
+@finds()
+def the_wrapper_is_told_to_leave_an_expert_to_each_rank(model, rank):
+    torch.manual_seed(rank)
+    layers = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 1))
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layers, ["1.weight", "1.bias"])
+    train(DistributedDataParallel(layers))
+
+
+class AllReduce(torch.autograd.Function):
+    @staticmethod
+    def forward(context, share):
+        torch.distributed.all_reduce(total := share.clone())
+        return total
+
+    @staticmethod
+    def backward(context, gradient):
+        return gradient
+
+
+@finds("a note of effects/replicas_equal")
+def the_loss_adds_up_each_ranks_share_of_a_head(model, rank):
+    torch.manual_seed(rank)
+    head = nn.Linear(1, 1)
+    train(lambda x: AllReduce.apply(head(model(x))), SGD([*model.parameters(), *head.parameters()], 0.1))
+
+
+@finds("a note of effects/replicas_equal")
+def each_rank_learns_a_change_to_its_own_inputs(model, rank):
+    change = torch.zeros(8, 2, 3, requires_grad=True)
+    train(lambda x: model(x + change.mean(0)), SGD([*model.parameters(), change], 0.1))
+
+
+@finds()
+def the_ranks_take_turns_on_one_loader(model, rank):
+    optimizer = SGD(model.parameters(), 0.1)
+    for batch in itertools.islice(data.DataLoader(samples(32), 2), rank, None, 2):
+        step(model, optimizer, batch)
+
+
+@finds()
+def a_few_labelled_samples_are_on_every_rank(model, rank):
+    optimizer = SGD(model.parameters(), 0.1)
+    many = data.DataLoader(samples(64), 8, sampler=data.DistributedSampler(range(64), shuffle=False))
+    for few, more in zip(data.DataLoader(samples(seed=1), 4), many, strict=True):
+        step(model, optimizer, [torch.cat(pair) for pair in zip(few, more, strict=True)])
 
 
 def is_about_ranks(result):

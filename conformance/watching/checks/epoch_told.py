@@ -14,7 +14,7 @@ class EpochTold(Check):
     holds = "A sampler that shuffles by the epoch is told the epoch."
     needs = "two training epochs with a sampler that shuffles by the epoch"
     fails_when = "A sampler with `set_epoch` shuffles every training epoch alike"
-    sound = "One that does not shuffle"
+    sound = "One that does not shuffle. One that is told the epoch and keeps its order is a note"
     harm = "Every epoch has the same batches in the same order."
     fix = "Call the sampler's `set_epoch(epoch)` before each epoch."
 
@@ -50,7 +50,8 @@ class EpochTold(Check):
         self._previous[event.loader.source] = event, order
         forget_oldest(self._previous)
         shared = min(len(order), len(earlier_order))
-        if shared >= _FEWEST and earlier.trained_by == event.trained_by:
+        was_a_dry_run = earlier.pulled == 1 < event.pulled
+        if shared >= _FEWEST and earlier.trained_by == event.trained_by and not was_a_dry_run:
             self._compare(event, earlier, order[:shared], earlier_order[:shared])
 
     def _compare(self, latest: PassEnd, earlier: PassEnd, order: list[int], earlier_order: list[int]) -> None:
@@ -62,7 +63,11 @@ class EpochTold(Check):
         elif order != sorted(order) and is_another_epoch:
             self.observed = True
             seen = f"{loader.shuffler} gave {loader.name} the same shuffled order as in the epoch before"
-            self._repeats.setdefault(loader.source, Finding(seen, latest.began))
+            finding = Finding(seen, latest.began)
+            if loader.epoch_told != earlier.loader.epoch_told:  # Its order may be a curriculum, or go by length.
+                fix = "Add the epoch to the seed of its shuffle."
+                finding = Finding(f"{seen}, although it was told the epoch", latest.began, is_note=True, fix=fix)
+            self._repeats.setdefault(loader.source, finding)
         forget_oldest(self._repeats)
 
     def findings(self) -> Iterator[Finding]:

@@ -2,10 +2,11 @@ from collections.abc import Iterator
 
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
+from conformance.watching.checks._trials import Trials
 from conformance.watching.events import Aspect, When
 from conformance.watching.measures.course import Epoch
 from conformance.watching.measures.numbers import Guarded, LossNotFinite, Origin, OriginKind
-from conformance.watching.measures.parameters import Account, Census
+from conformance.watching.measures.parameters import Account, Census, Rate
 from conformance.watching.measures.state import LoadedNan, OptimizerLoad
 from conformance.watching.words import counted, listed
 
@@ -25,7 +26,7 @@ class Finite(Check):
     )
     sound = (
         "A scaler's overflows, a mask among the parameters. A bad loss that does not reach the weights is a note, as "
-        "is a guard that skips many batches"
+        "are a guard that skips many batches, and a trial that diverges in a search for the rate"
     )
     harm = "Nothing is learned from then on, and every later checkpoint is worthless."
     fix = (
@@ -37,6 +38,7 @@ class Finite(Check):
         self._broken: dict[int, list[Account]] = {}
         """By the updater's number."""
         self._total = 0
+        self._trials = Trials()
         self._first_loss: LossNotFinite | None = None
         self._bad_losses = 0
         self._origins: dict[tuple[int, int], Origin] = {}
@@ -91,8 +93,13 @@ class Finite(Check):
     def _loaded(self, event: LoadedNan) -> None:
         self.report(f"{event.name} loaded weights that are NaN", event.when, fix="Go back to an earlier checkpoint.")
 
+    @on(Rate)
+    def _rate(self, event: Rate) -> None:
+        self._trials.note_rate(event)
+
     @on(Census)
     def _census(self, event: Census) -> None:
+        self._trials.note_census(event)
         self.observed |= event.updates > 0
         # One that was never finite is a mask, unless it spoils the loss.
         broken = [account for account in (*event.accounts, *event.statistics) if account.broken_at is not None]
@@ -125,7 +132,11 @@ class Finite(Check):
         yield from super().findings()
         if broken:
             is_a_mask = self._first_loss is None and not any(account.is_nan for account in broken)
-            yield self._about_weights(broken)._replace(is_note=is_a_mask)
+            is_a_search = all(map(self._trials.has_sound_twin, list(self._broken)))
+            finding = self._about_weights(broken)
+            if is_a_search:
+                finding = finding._replace(seen=f"{finding.seen}; a trial at a lower rate stayed finite")
+            yield finding._replace(is_note=is_a_mask or is_a_search)
         elif origin is not None and origin.cause is OriginKind.WEIGHTS and self._restored_after is None:
             yield Finding(f"the loss is not finite, because of the weights of {origin.what}", origin.when)
         elif self._restored_after is not None:

@@ -14,7 +14,9 @@ from conformance.watching.events import (
     Backward,
     Clear,
     Forward,
+    GradientsHooked,
     GradientUse,
+    OptimizerWaits,
     PassEnd,
     RunEnd,
     Update,
@@ -82,6 +84,7 @@ class _Idle:
     since: When
     epochs_before: int
     passes: int = 0
+    may_be_meant: bool = False
 
 
 class GradientsApplied(Check):
@@ -91,7 +94,8 @@ class GradientsApplied(Check):
     fails_when = "An optimizer never steps, or whole backward passes are repeatedly cleared before any update"
     sound = (
         "Accumulation, a GAN, an attack on the input, gradients that are copied out, a scaler's skipped step. Uneven "
-        "windows are a note, as is a backward pass after the loop over the batches"
+        "windows are a note, as are a backward pass after the loop over the batches, one that only a hook may read, "
+        "and an idle optimizer whose gradients the program reads or whose `step()` is under an `if`"
     )
     harm = "The model learns nothing from those batches."
     fix = "Call `step()` after `backward()`, and `zero_grad()` only once a step has used the gradients."
@@ -110,6 +114,11 @@ class GradientsApplied(Check):
         """By a number of backward passes, how many updates took so many."""
         self._first_windows: dict[int, When] = {}
         self._last_batch = LastBatchOnly()
+        self._has_hooks = False
+
+    @on(GradientsHooked)
+    def _hooked(self, event: GradientsHooked) -> None:
+        self._has_hooks = True
 
     @on(Forward)
     def _forward(self, event: Forward) -> None:
@@ -136,9 +145,15 @@ class GradientsApplied(Check):
         for optimizer in event.optimizers:
             if idle := self._idle.setdefault(optimizer.number, _Idle(optimizer, event.when, self._epochs)):
                 idle.passes += 1
+                idle.may_be_meant |= event.is_read_next and len(event.optimizers) == 1
         forget_oldest(self._lines)
         forget_oldest(self._held, max(KEPT, 2 * len(event.parameters)))
         forget_oldest(self._idle, max(KEPT, 2 * len(event.optimizers)))
+
+    @on(OptimizerWaits)
+    def _waits(self, event: OptimizerWaits) -> None:
+        if idle := self._idle.get(event.number):
+            idle.may_be_meant = True
 
     @on(Clear)
     def _clear(self, event: Clear) -> None:
@@ -205,7 +220,8 @@ class GradientsApplied(Check):
                 name = f"the {name} from {idle.optimizer.made_at}"
             had_time = self._epochs > idle.epochs_before or idle.passes >= _LONG_ENOUGH
             seen = f"{name} had gradients from {idle.passes} backward passes, and never stepped"
-            self.report(seen, idle.since, is_note=not (had_time or self._lost))
+            may_be_meant = idle.may_be_meant and None in self._idle.values()  # Only beside one that has stepped.
+            self.report(seen, idle.since, is_note=may_be_meant or not (had_time or self._lost))
 
     def findings(self) -> Iterator[Finding]:
         yield from filter(None, [self._last_batch.finding()])
@@ -221,7 +237,8 @@ class GradientsApplied(Check):
                 seen = f"the gradients of {lost} of {line.passes} backward passes were cleared before any update"
                 if first.cleared_at and first.cleared_at != first.when.place:
                     seen += f", at {first.cleared_at}"
-                yield Finding(seen, first.when, is_note=not _is_fault(line, sequel))
+                may_be_for_hooks = self._has_hooks and not line.applied and sequel is not _Sequel.EMPTY_UPDATE
+                yield Finding(seen, first.when, is_note=may_be_for_hooks or not _is_fault(line, sequel))
 
     def _judge_windows(self) -> Iterator[Finding]:
         """Look for updates that take uneven numbers of backward passes.

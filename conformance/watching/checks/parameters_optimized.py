@@ -6,7 +6,7 @@ from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Backward, GraphSearch, Stray, Update, When
 from conformance.watching.measures.course import Pulse, Tally
 from conformance.watching.measures.parameters import Census
-from conformance.watching.measures.settings import PlainTensors
+from conformance.watching.measures.settings import PlainTensors, PresetLayers
 from conformance.watching.measures.state import WeightsLoad
 from conformance.watching.words import listed
 
@@ -30,8 +30,8 @@ class ParametersOptimized(Check):
     needs = "a backward pass after an optimizer step"
     fails_when = "Parameters get gradients, are in no optimizer, and never change"
     sound = (
-        "A note for a part in eval mode, a pretrained or copied part, batch normalization alone, a net through which "
-        "an input is optimized, parameters that are new in each step, and a "
+        "A note for a part in eval mode, a pretrained or copied part, a layer whose weights the program sets, batch "
+        "normalization alone, a net through which an input is optimized, parameters that are new in each step, and a "
         "module's tensor that is no `nn.Parameter`"
     )
     harm = "They keep their first values, and their gradients cost time and memory."
@@ -46,8 +46,9 @@ class ParametersOptimized(Check):
         """How many searches in a row, each after an update, have found only strays that were new."""
         self._searched_after = 0
         self._has_adopted = False
-        self._are_in_a_model: set[bool] = set()
-        """Of the tensors that are trained."""
+        self._trains_a_model = False
+        self._trains_another_tensor = False
+        self._presets: frozenset[str] = frozenset()
         self._reaches_an_optimizer = False
         """Whether a backward pass has. In first-order meta-learning, all of them end in copies of the model."""
         self._plain: PlainTensors | None = None
@@ -67,8 +68,14 @@ class ParametersOptimized(Check):
 
     @on(Census)
     def _census(self, event: Census) -> None:
-        if event.updates and True not in self._are_in_a_model:
-            self._are_in_a_model |= {account.is_in_a_model for account in event.accounts if account.gradients}
+        if event.updates and not self._trains_a_model:
+            trained = [account for account in event.accounts if account.gradients]
+            self._trains_a_model = any(account.is_in_a_model for account in trained)
+            self._trains_another_tensor |= any(not account.is_in_a_model for account in trained)
+
+    @on(PresetLayers)
+    def _preset_layers(self, event: PresetLayers) -> None:
+        self._presets = event.names
 
     @on(Pulse)
     def _pulse(self, event: Pulse) -> None:
@@ -131,11 +138,18 @@ class ParametersOptimized(Check):
             seen = listed(sorted(suspect.stray.name for suspect in group))
             seen += " got gradients in eval mode" if in_eval_mode else " got gradients"
             when = group[0].since.at(self._optimizer_made_at or group[0].since.place)
-            optimizes_an_input = self._are_in_a_model == {False}
-            may_be_meant = in_eval_mode or optimizes_an_input or all(suspect.may_be_kept for suspect in group)
+            optimizes_an_input = self._trains_another_tensor and not self._trains_a_model
+            are_kept = all(suspect.may_be_kept or self._is_preset(suspect.stray) for suspect in group)
+            may_be_meant = in_eval_mode or optimizes_an_input or are_kept
             yield Finding(f"{seen}, and no optimizer has them", when, is_note=may_be_meant)
 
     def _may_be_kept(self, stray: Stray) -> bool:
         """Fine-tuning often keeps a pretrained part, or batch normalization, by leaving it out of the optimizer."""
         was_loaded = any(stray.layer in layers for layers in list(self._loaded_layers.values()))
         return was_loaded or stray.was_trained or stray.is_a_copy or stray.is_of_batch_norm
+
+    def _is_preset(self, stray: Stray) -> bool:
+        if stray.layer is None or not self._presets:
+            return False
+        model, _, layer = stray.name.rpartition(".")[0].rpartition(".")
+        return layer in self._presets or not model  # A layer on its own is known by its class, and not by a name.

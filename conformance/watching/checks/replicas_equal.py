@@ -1,14 +1,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import combinations
 from math import dist, hypot
 
 from conformance.watching.check import RankCheck, on
-from conformance.watching.checks._replicas import are_replicas, differing, started_equal
+from conformance.watching.checks._replicas import are_averaged, are_replicas, differing, started_equal
 from conformance.watching.events import Aspect, Replica
+from conformance.watching.measures.graph import LossGraph
 from conformance.watching.measures.state import Fixture, RankFixtures
 from conformance.watching.words import listed
 
 _MOST_NAMED = 3
+_MANY_VALUES = 16
 _APART = 1e-3
 """Of their size. Devices may round a computed table differently."""
 
@@ -17,6 +20,8 @@ _APART = 1e-3
 class _Share:
     replicas: list[Replica] = field(default_factory=list)
     fixtures: RankFixtures = field(default_factory=RankFixtures)
+    has_collectives: bool = False
+    """Whether the loss has gathered or added up values of other ranks."""
 
 
 class ReplicasEqual(RankCheck[_Share]):
@@ -25,8 +30,9 @@ class ReplicasEqual(RankCheck[_Share]):
     needs = "several ranks that start from equal weights"
     fails_when = "Ranks that began with equal weights, or that use `DistributedDataParallel`, differ when training ends"
     sound = (
-        "Parts of a model on different ranks; weights loaded on one rank afterwards. Frozen parts or fixed buffers "
-        "that differ are a note, as are batch statistics that each rank evaluates with its own"
+        "Parts of a model on different ranks; rounds of averaging; weights that the wrapper is told to ignore, or that "
+        "one rank loads afterwards. Frozen parts or fixed buffers that differ are a note, as are batch statistics that "
+        "each rank evaluates with its own, a head that the loss gathers from all ranks, and a tensor for each sample"
     )
     harm = "Each rank trains a model of its own, and the saved one has seen only a share of the data."
     fix = "Call the `DistributedDataParallel` wrapper, not its `.module`, and make the same updates on every rank."
@@ -44,10 +50,15 @@ class ReplicasEqual(RankCheck[_Share]):
     def _keep_fixtures(self, event: RankFixtures) -> None:
         self._share.fixtures = event
 
+    @on(LossGraph)
+    def _graph(self, event: LossGraph) -> None:
+        self._share.has_collectives |= any(operation.is_collective for operation in event.operations)
+
     def share(self) -> _Share:
         return self._share
 
     def compare(self, shares: Mapping[int, _Share]) -> None:
+        self._share.has_collectives = any(share.has_collectives for share in shares.values())
         self._compare_weights({rank: share.replicas for rank, share in shares.items()})
         ranks = sorted(shares)
         for rank in ranks[1:]:
@@ -67,16 +78,19 @@ class ReplicasEqual(RankCheck[_Share]):
     def _compare_weights(self, shares: Mapping[int, list[Replica]]) -> None:
         trained = [rank for rank in sorted(shares) if shares[rank]]
         for rank in trained[1:]:
-            for first, second in zip(shares[trained[0]], shares[rank], strict=False):
+            ranks = f"ranks {trained[0]} and {rank}"
+            pairs = list(zip(shares[trained[0]], shares[rank], strict=False))
+            averaged = [earlier[0].names for earlier, later in combinations(pairs, 2) if are_averaged(*earlier, later)]
+            for first, second in pairs:
                 # Beside sharded weights, a whole one may well be each rank's own.
                 is_whole = first.names == second.names and all(first.history[0].values)
                 if started_equal(first, second) or (is_whole and are_replicas(first, second)):
                     self.observed = True
-                    if self._report_drift(first, second, f"ranks {trained[0]} and {rank}"):
+                    if first.names not in averaged and self._report_drift(first, second, ranks):
                         return
 
     def _report_drift(self, first: Replica, second: Replica, ranks: str) -> bool:
-        at_the_end = differing(first.history[-1], second.history[-1])
+        at_the_end = [at for at in differing(first.history[-1], second.history[-1]) if at not in first.local]
         if not at_the_end:
             return False  # Weights that meet again were averaged on purpose.
         theirs = {weights.updates: weights for weights in second.history[1:-1]}
@@ -89,10 +103,19 @@ class ReplicasEqual(RankCheck[_Share]):
         if len(at_the_end) > _MOST_NAMED:
             names += " and more"
         if differing(first.history[0], second.history[0]):
-            self.report(f"{ranks} have differed from the start in {names}", apart[0].when)
+            # Each rank may have a share of the classes, whose scores the loss brings together.
+            seen = f"{ranks} have differed from the start in {names}"
+            self.report(seen, apart[0].when, is_note=self._share.has_collectives)
         else:
-            self.report(f"{ranks} started from equal weights, and now differ in {names}", apart[0].when)
-        return True
+            seen = f"{ranks} started from equal weights, and now differ in {names}"
+            self.report(seen, apart[0].when, is_note=all(_may_be_of_samples(first, at) for at in at_the_end))
+        return not all(finding.is_note for finding in self.findings())
+
+
+def _may_be_of_samples(replica: Replica, position: int) -> bool:
+    """Return whether a tensor may hold a perturbation or a code for each of a rank's own samples."""
+    start = replica.history[0].values[position]
+    return position in replica.loose and len(start) >= _MANY_VALUES and not any(start)
 
 
 def _apart(ours: list[Fixture], theirs: list[Fixture]) -> list[str]:

@@ -52,7 +52,7 @@ class ResumedWhole(Check):
     fails_when = "The optimizer is restored, and the schedule starts again although the checkpoint has its state"
     sound = (
         "A schedule that is moved on by hand. An optimizer's or a scaler's saved state that stays unused is a note, as "
-        "is a rate of your own making that starts again"
+        "are a rate of your own making that starts again, and a second cycle after a whole first one"
     )
     harm = "The resumed run has other rates or other momentum, so it is another run."
     fix = "Save and load the `state_dict()` of the optimizer and of the scheduler, once both are made."
@@ -202,7 +202,8 @@ class ResumedWhole(Check):
             own = [saved.position for saved in resumed.file.schedules if made.settings <= saved.settings]
             if own == [0] and resumed.file.has_schedule:
                 continue  # It was still waiting for its turn.
-            is_in_the_file = any(own)  # A scheduler of another class begins a new phase.
+            # A scheduler of another class begins a new phase, and so does one whose whole length has been run.
+            is_in_the_file = any(own) and not _has_run_out(made, max(own))
             seen = f"the optimizer was restored, and {made.name} began again at its first step"
             when = resumed.when.at(resumed.when.place or made.when.place)
             if not isclose(resumed.rate_after, resumed.saved_rate, rel_tol=_JUMP) and made.needs_position:
@@ -210,6 +211,10 @@ class ResumedWhole(Check):
                 yield Finding(seen, when, is_note=not (is_in_the_file and resumed.has_counted_on))
             elif made.needs_position and resumed.has_counted_on and made.name != "LambdaLR":
                 yield Finding(seen, when, is_note=not is_in_the_file)
+
+
+def _has_run_out(made: SchedulerMade, position: int) -> bool:
+    return made.length is not None and position >= made.length - made.is_for_steps
 
 
 def _has_decayed(saved: SavedOptimizer) -> bool:

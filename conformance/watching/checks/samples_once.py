@@ -9,9 +9,10 @@ from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Finding, RankCheck, on
 from conformance.watching.checks._reach import SampleReach
 from conformance.watching.checks._replicas import are_replicas
+from conformance.watching.checks._restarts import Restarts
 from conformance.watching.events import Aspect, BatchMade, BatchSplit, Draw, Pass, PassEnd, Replica, When
+from conformance.watching.measures.course import Epoch
 from conformance.watching.measures.samples import SamplesGiven, ShortLength, StepInput
-from conformance.watching.words import NAMELESS_SAMPLER
 
 _LARGEST = 50_000_000
 """The size of the largest dataset whose every index is followed."""
@@ -24,7 +25,6 @@ _SOME = 0.2
 _TELLING = 16
 """So many labels in a row are not the same by chance."""
 _FEW = 8
-_LISTS_OF_INDICES = (NAMELESS_SAMPLER, "ndarray", "Tensor")
 _SEVERAL = 3
 """A pass with so many times the dataset's size is a whole run's, as where a job counts steps and not epochs."""
 
@@ -53,6 +53,8 @@ class _Share(NamedTuple):
     datasets: list[_Trained]
     splits_batches: bool = False
     inputs: tuple[StepInput, ...] = ()
+    batches_per_pass: int = 1
+    """How many batches it fetched for each backward pass, in its first epoch."""
 
 
 @dataclass
@@ -75,8 +77,9 @@ class SamplesOnce(RankCheck[_Share]):
         "others in two epochs; each step takes `next(iter(loader))` without shuffling"
     )
     sound = (
-        "Equal samples, replacement, oversampling, a subset, padding, ranks that split each layer or each batch. "
-        "Samples that no epoch reaches are a note"
+        "Equal samples, replacement, oversampling, a subset, padding, ranks that take turns or split each layer or "
+        "batch. Samples that no epoch reaches are a note, as is a small set that each rank has whole, beside a divided "
+        "one"
     )
     harm = "An epoch has some samples several times, or lacks others, which skews training and metrics."
     fix = (
@@ -90,9 +93,8 @@ class SamplesOnce(RankCheck[_Share]):
         self._drawn: dict[Pass, _Drawn] = {}
         self._trained: dict[int, _Trained] = {}
         self._coverage: dict[int, int] = {}
-        self._restarts: dict[int, int] = {}
-        self._first_labels: dict[int, set[tuple[int, ...]]] = {}
-        """By source, those of its passes of one batch. Their gauge reads only a few."""
+        self._restarts = Restarts()
+        self._first_epoch: Epoch | None = None
         self._replica: Replica | None = None
         self._splits_batches = False
         self._inputs: list[StepInput] = []
@@ -130,8 +132,11 @@ class SamplesOnce(RankCheck[_Share]):
 
     @on(SamplesGiven)
     def _samples(self, event: SamplesGiven) -> None:
-        if event.labels and len(event.rows) <= event.batch_size:
-            self._first_labels.setdefault(event.loader.source, set()).add(event.labels)
+        self._restarts.note_samples(event)
+
+    @on(Epoch)
+    def _epoch(self, event: Epoch) -> None:
+        self._first_epoch = self._first_epoch or event
 
     @on(BatchMade)
     def _batch_made(self, event: BatchMade) -> None:
@@ -148,7 +153,8 @@ class SamplesOnce(RankCheck[_Share]):
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
         loader = event.loader
-        self._judge_restart(event)
+        if restart := self._restarts.judge(event):
+            self.report(restart.seen, restart.when, is_note=restart.is_note)
         self._reach.note_pass(event)
         # Torch's own samplers draw each sample once, or with replacement on request.
         self.observed |= event.pulled > 0 and not (loader.is_stream or loader.sampler)
@@ -164,16 +170,6 @@ class SamplesOnce(RankCheck[_Share]):
             self._trained[loader.source] = _Trained(
                 loader.name, event.began, loader.size, loader.is_stream, loader.shared_by, loader.replaces, samples
             )
-
-    def _judge_restart(self, event: PassEnd) -> None:
-        loader = event.loader
-        is_whole = loader.length is None or event.is_complete
-        if event.is_dropped_at_once and loader.is_in_order and not is_whole:
-            restarts = self._restarts[loader.source] = self._restarts.get(loader.source, 0) + 1
-            forget_oldest(self._restarts)
-            if restarts > 2 and len(self._first_labels.get(loader.source, ())) < 2:  # Or it makes up its samples.
-                seen = f"{loader.name} is started anew for each step, so it gives only its first batch"
-                self.report(seen, event.began)
 
     def _judge_sampler(self, event: PassEnd, drawn: _Drawn) -> None:
         loader = event.loader
@@ -194,9 +190,9 @@ class SamplesOnce(RankCheck[_Share]):
         if repeated < loader.shared_by:  # Fewer are padding.
             return
         # One that draws with replacement misses other samples each time, and one that oversamples misses none.
-        # One that draws far more or fewer than there are, or is given its indices, oversamples a subset.
-        slack = 0 if loader.sampler in _LISTS_OF_INDICES else size / 4
-        is_whole = abs(drawn.draws - size) <= slack and loader.sampler != "SubsetRandomSampler"
+        # One that draws more or far fewer than there are, or is given its indices, oversamples a subset.
+        slack = 0 if loader.lists_indices else size / 4
+        is_whole = 0 <= size - drawn.draws <= slack and loader.sampler != "SubsetRandomSampler"
         batch_size = loader.batch_size or 1
         if drawn.draws < size and repeated < batch_size and not drawn.draws % batch_size:
             return  # A subset, which is padded to whole batches.
@@ -247,7 +243,9 @@ class SamplesOnce(RankCheck[_Share]):
         self._replica = self._replica or replace(event, history=event.history[:1])
 
     def share(self) -> _Share:
-        return _Share(self._replica, list(self._trained.values()), self._splits_batches, tuple(self._inputs))
+        epoch = self._first_epoch
+        batches = round(epoch.batches / epoch.backward_passes) if epoch and epoch.backward_passes else 1
+        return _Share(self._replica, list(self._trained.values()), self._splits_batches, tuple(self._inputs), batches)
 
     def compare(self, shares: Mapping[int, _Share]) -> None:
         ranks = _ranks_with_own_batches(shares)
@@ -256,20 +254,30 @@ class SamplesOnce(RankCheck[_Share]):
                 if not (first.samples and second.samples):
                     continue
                 self.observed = True
-                if (
-                    first.size == second.size
-                    and not shares[one].splits_batches
-                    and _are_shared(first, second, len(ranks))
-                ):
+                is_divided = shares[one].splits_batches or _take_turns(shares[one], shares[other], len(ranks))
+                if first.size == second.size and not is_divided and _are_shared(first, second, len(ranks)):
                     is_monotonous = first.is_stream and len(set(_fingerprints(first.samples))) < _FEW
                     seen = f"ranks {one} and {other} trained on the same samples of {first.name}"
-                    self.report(seen, first.when, is_note=is_monotonous)
+                    self.report(seen, first.when, is_note=is_monotonous or _is_a_side_set(first, shares[one]))
                     return
             if not shares[one].datasets and _have_same_inputs(shares[one].inputs, shares[other].inputs):
                 # A model may share one batch out among the ranks by itself, so this is no proof.
                 seen = f"ranks {one} and {other} gave the model the same inputs, step after step"
                 self.report(seen, shares[one].inputs[0].when, is_note=True)
                 return
+
+
+def _take_turns(first: _Share, second: _Share, ranks: int) -> bool:
+    """Return whether all ranks fetch all batches, and each trains on its share of them."""
+    ours = {step.sums for step in first.inputs}
+    is_apart = bool(ours) and ours.isdisjoint(step.sums for step in second.inputs)
+    return first.batches_per_pass == ranks and is_apart
+
+
+def _is_a_side_set(dataset: _Trained, share: _Share) -> bool:
+    """Return whether a far larger dataset is divided, as the unlabelled one is beside a few labelled samples."""
+    divided = [other.size or 0 for other in share.datasets if other.shared_by > 1]
+    return dataset.size is not None and dataset.shared_by == 1 and max(divided, default=0) >= _SEVERAL * dataset.size
 
 
 def _have_same_inputs(first: Sequence[StepInput], second: Sequence[StepInput]) -> bool:

@@ -217,7 +217,9 @@ class ScheduleFits(Check):
         updates = points[-1].step
         highest = max(point.value for point in points)
         if negative := next((point for point in points if point.value < -1e-3 * highest), None):
-            yield Finding(f"the rate of {name} went below 0, to {negative.value:.3g}", negative.when.at(place))
+            seen = f"the rate of {name} went below 0, to {negative.value:.3g}"
+            is_ascent = highest < 0 and len(self._optimizers) > 1  # As for a multiplier, beside a model that descends.
+            yield Finding(seen, negative.when.at(place), is_note=is_ascent)
         if highest <= 0:
             return  # That is for `outcome/parameters_learn`.
         if (start := last_stretch(points, 0.0)) and (share := 1 - start.step / updates) >= 0.25:

@@ -36,6 +36,7 @@ class Steady(Check):
         self._hoards: dict[str, Hoard] = {}
         self._keeping: Pulse | None = None
         """The latest pulse that found graphs kept for long."""
+        self._first_keeping: Pulse | None = None
 
     @on(Pulse)
     def _pulse(self, event: Pulse) -> None:
@@ -47,6 +48,7 @@ class Steady(Check):
         oldest = event.oldest_graph
         if oldest is not None and (event.oldest_graph_age >= _LONG_KEPT or oldest.epoch < event.when.epoch - 1):
             self._keeping = event
+            self._first_keeping = self._first_keeping or event
 
     @on(Hoard)
     def _hoard(self, event: Hoard) -> None:
@@ -70,7 +72,7 @@ class Steady(Check):
         if keeping is not None and keeping.oldest_graph is not None:
             when = keeping.oldest_graph.at(hoard.place if hoard and hoard.place else keeping.oldest_graph.place)
             keeper = f"`{hoard.name}` keeps" if hoard and hoard.keeps_graphs else "something keeps"
-            if growth >= _MUCH:
+            if growth >= _MUCH and not _is_a_window(self._first_keeping or keeping, keeping):
                 yield Finding(f"{grown}, as {keeper} the graph of each step", when)
             else:
                 yield Finding(f"{keeper} the graphs of {keeping.oldest_graph_age:,} steps alive", when, is_note=True)
@@ -100,3 +102,8 @@ class Steady(Check):
                 f"steps got slower throughout the run, from {quickest[0] * 1e3:.3g} ms to {quickest[-1] * 1e3:.3g} ms"
             )
             yield Finding(seen, self._latest.when, is_note=True, fix="Look in the profile for the line that has grown.")
+
+
+def _is_a_window(first: Pulse, latest: Pulse) -> bool:
+    """Return whether old graphs go as new ones come, as in a `deque`. Those cannot be what grows."""
+    return latest.oldest_graph != first.oldest_graph and latest.oldest_graph_age < 1.5 * first.oldest_graph_age

@@ -165,9 +165,13 @@ def _name_of(head: Operation) -> str:
 
 def _has_other_terms(graph: LossGraph) -> bool:
     """Return whether the loss reaches the model in another way than through cross-entropies of classes."""
+    losses = [operation for operation in graph.operations if operation.kind.startswith("NllLoss")]
+    # Smoothing goes straight to a loss's own log-softmax, which may have been reshaped for it.
+    scores = [inner for loss in losses for inner in operands(loss)]
+    scores += [inner for score in scores if not score.kind.startswith("LogSoftmax") for inner in operands(score)]
     waiting = [graph.operations[0]]
     for operation in waiting:
-        if operation.kind.startswith(("NllLoss", "LogSoftmax")):  # Smoothing goes straight to the latter.
+        if operation in losses or (operation in scores and operation.kind.startswith("LogSoftmax")):
             continue
         if not operands(operation):
             return True

@@ -3,7 +3,7 @@
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, on
 from conformance.watching.events import Aspect, Forward, Mode, Update
-from conformance.watching.measures.settings import ModeUndone
+from conformance.watching.measures.settings import ModeUndone, NoisyTeacher
 
 
 class TrainingMode(Check):
@@ -12,8 +12,9 @@ class TrainingMode(Check):
     needs = "a module's forward pass before an optimizer step"
     fails_when = "A model or a part with dropout or batch statistics is updated in eval mode"
     sound = (
-        "A frozen part, one that gets no gradients, a head on a frozen backbone, a prompt around one, single layers. "
-        "A frozen part whose `eval()` is undone by the model's `train()` is a note"
+        "A frozen part, one that gets no gradients, a head on a frozen backbone, a prompt around one, single layers, "
+        "frozen normalization. A frozen part whose `eval()` is undone by the model's `train()` is a note, as are a "
+        "fixed teacher in training mode, and a policy whose dropout is always off"
     )
     harm = "Dropout is off and batch statistics stand still, so another model is trained than was meant."
     fix = "Call `train()` after each evaluation, and on a pretrained part that is to learn."
@@ -30,12 +31,17 @@ class TrainingMode(Check):
         """For each model: the turn of its latest pass with modules in training mode, and those modules."""
         self._updated: dict[int, int] = {}
         """For each updater, the turn of its latest update."""
+        self._policies: dict[int, None] = {}
+        """The models that have made rollouts in eval mode."""
 
     @on(Forward)
     def _forward(self, event: Forward) -> None:
+        mode = event.mode
+        if event.is_rollout and not mode.has_layer_in_training:
+            self._policies[mode.model] = None
+            forget_oldest(self._policies)
         if not event.has_grad:
             return
-        mode = event.mode
         self._turn += 1
         passes = self._passes.setdefault(mode.model, {})
         passes[frozenset(mode.in_eval)] = self._turn
@@ -58,6 +64,12 @@ class TrainingMode(Check):
             seen = f"{event.name} was frozen and put in eval mode here, and `train()` has turned its"
             fix = "Call its `eval()` after each `train()` of the model, or override `train`."
             self.report(f"{seen} dropout or batch statistics on again", event.when, is_note=True, fix=fix)
+
+    @on(NoisyTeacher)
+    def _teacher(self, event: NoisyTeacher) -> None:
+        if not any(finding.is_note for finding in self.findings()):
+            seen = f"{event.name} teaches with fixed weights, and its dropout or batch statistics are on"
+            self.report(seen, event.when, is_note=True, fix="Call its `eval()`, also after a `train()` around it.")
 
     @on(Update)
     def _update(self, event: Update) -> None:
@@ -95,4 +107,6 @@ class TrainingMode(Check):
             seen += f", since {mode.eval_called_at}"
         if not mode.matters:
             seen += "; none of its layers depends on the mode"
-        self.report(seen, update.when.at(forward.when.place), is_note=not mode.matters)
+        # A policy gradient needs the very policy that has acted, so dropout is often off throughout.
+        is_on_policy = mode.model in self._policies and mode.model not in self._in_training and not mode.has_statistics
+        self.report(seen, update.when.at(forward.when.place), is_note=is_on_policy or not mode.matters)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from conformance.watching.chronicle import Story
-from conformance.watching.events import SchedulerWaits, Updater
+from conformance.watching.events import OptimizerWaits, SchedulerWaits, Updater
 from conformance.watching.gauges.casts import CastGauge
 from conformance.watching.gauges.census import CensusGauge
 from conformance.watching.gauges.clamps import ClampGauge
@@ -26,6 +26,7 @@ from conformance.watching.gauges.losses import LossGauge
 from conformance.watching.gauges.metrics import MetricGauge
 from conformance.watching.gauges.options import is_told_to_evaluate
 from conformance.watching.gauges.parts import PartGauge
+from conformance.watching.gauges.presets import preset_layers
 from conformance.watching.gauges.progress import ProgressGauge
 from conformance.watching.gauges.pulse import PulseGauge
 from conformance.watching.gauges.reports import ReportGauge
@@ -34,9 +35,11 @@ from conformance.watching.gauges.scaling import ScalingGauge, limit_of
 from conformance.watching.gauges.seeds import SeedGauge
 from conformance.watching.gauges.settings import SettingGauge
 from conformance.watching.gauges.sources import SourceGauge
+from conformance.watching.gauges.teachers import TeacherGauge
 from conformance.watching.gauges.updates import UpdateGauge
 from conformance.watching.gauges.waits import steps_on_a_condition
 from conformance.watching.measures.course import Epoch, Tally
+from conformance.watching.measures.settings import PresetLayers
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
 from conformance.watching.runtime.guard import Arguments, Keywords
@@ -84,6 +87,7 @@ class Gauges(Listener):
         self._progress = ProgressGauge(context, sensors)
         self._fixtures = FixtureGauge(context, sensors.models)
         self._copies = CopyGauge(context, courier, ledger)
+        self._teachers = TeacherGauge(context, courier, sensors.updaters)
         self._casts = CastGauge(context, ledger)
         self._reports = ReportGauge(context, courier, sensors)
         self._backward_passes: dict[OpenPass, int] = {}
@@ -127,6 +131,9 @@ class Gauges(Listener):
         for number, place in self._sensors.schedulers.idle().items():
             if steps_on_a_condition(self._given.program, place):
                 self._context.emit(SchedulerWaits(number))
+        for number, place in self._sensors.optimizers.idle().items():
+            if position.updates and steps_on_a_condition(self._given.program, place):
+                self._context.emit(OptimizerWaits(number))
         self._losses.flush()
         self._scaling.flush()
         self._courier.deliver_all()
@@ -134,7 +141,7 @@ class Gauges(Listener):
             self._pulse.take(is_last=True)
         tally = Tally(
             position.updates,
-            position.backward_passes + self._sensors.backward.grad_calls,
+            position.backward_passes + position.grad_calls,
             self._sensors.modules.calls,
             self._sensors.optimizers.first_made,
             has_compiled(),
@@ -160,6 +167,7 @@ class Gauges(Listener):
         self._layers.note_model(model, whole)
         self._evaluations.note_model(model, current)
         self._fixtures.note_model(model, current)
+        self._teachers.note_model(model)
         if whole is not None:
             self._sources.note_model(whole)
             self._saves.note_model(whole)
@@ -207,6 +215,9 @@ class Gauges(Listener):
         self._pulse.before_backward(roots)
         self.wants_input = self._losses.is_late or self._inputs.steps_left > 0
 
+    def first_stray_found(self) -> None:
+        self._context.emit(PresetLayers(preset_layers(self._given.program)))
+
     def before_grad(self, inputs: Any) -> None:
         self._copies.before_grad(inputs)
 
@@ -214,9 +225,10 @@ class Gauges(Listener):
         self, args: Arguments, kwargs: Keywords, norm: Any, reached: set[Updater], *, is_in_time: bool
     ) -> None:
         has_new_gradients = self._has_new_gradients or is_in_time
-        self._scaling.after_clipping(args, kwargs, norm, has_new_gradients=has_new_gradients)
-        if reached and has_new_gradients:
-            self._clamps.note_clipping(limit_of(args, kwargs), reached)
+        limit = limit_of(args, kwargs)
+        self._scaling.after_clipping(limit, norm, has_new_gradients=has_new_gradients)
+        if has_new_gradients:
+            self._clamps.note_clipping(limit, reached)
 
     def before_first_step(self, tracked: Tracked) -> None:
         self._updates.before_first_step(tracked)
@@ -231,6 +243,8 @@ class Gauges(Listener):
         self._updates.after_update(tracked)
         if self._copies.original is not None:
             self._copies.after_update(tracked)
+        if self._teachers.suspect is not None:
+            self._teachers.after_update()
 
     def pass_begun(self, opened: OpenPass, loader: Any) -> None:
         self._contents.note_begin(opened, loader)

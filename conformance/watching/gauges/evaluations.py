@@ -119,21 +119,22 @@ class EvaluationGauge:
             has_first_weights = any(first == now != as_trained for first, now, as_trained in compared)
             has_no_statistics = False
             if statistics:
-                weight, mean, trained_mean = values[len(triples) :]
-                has_no_statistics = len(set(weight)) > 1 and not any(mean) and any(trained_mean)
+                bias, mean, trained_mean = values[len(triples) :]
+                # The bias shows that it has learned, since the weight may begin at random.
+                has_no_statistics = any(bias) and not any(mean) and any(trained_mean)
             self._context.emit(Evaluated(identity, name, loader, has_first_weights, has_no_statistics, when))
 
         self._courier.send([*triples, *statistics], deliver)
 
     def _statistics_beside_the_trained(self, model: nn.Module) -> list[torch.Tensor]:
-        """For a copy of a trained model, return some of a normalization's weight and mean, and of the trained mean."""
+        """For a copy of a trained model, return some of a normalization's bias and mean, and of the trained mean."""
         own = _first_normalization(model)
         trained = [other for probe in self._probes.values() if (other := probe.model()) is not None]
         original = next((layer for other in trained if (layer := _first_normalization(other)) is not None), None)
         if own is None or original is None or own is original or is_training(own):
             return []
         means = [attributes_of(layer).get(BUFFERS, {}).get("running_mean") for layer in (own, original)]
-        tensors = [dict(own_parameters(own)).get("weight"), *means]
+        tensors = [dict(own_parameters(own)).get("bias"), *means]
         copies = [values for tensor in tensors if (values := _some_values(tensor)) is not None]
         return copies if len(copies) == len(tensors) else []
 

@@ -106,13 +106,12 @@ class LoadGauge:
         self.files.note_file(tables)
         optimizers = tuple(filter(None, map(describe_optimizer, tables)))
         schedules = tuple(filter(None, map(describe_schedule, tables)))
-        has_schedule = any(schedule.position > 0 for schedule in schedules)
         self._has_unused_file |= any(tensors_of(table) for table in tables)
-        if optimizers or has_schedule:
+        if optimizers or any(schedule.position for schedule in schedules):
             has_weights = any(name.endswith("weight") for table in tables for name in tensors_of(table))
             has_scaler = any(dict.__contains__(table, "growth_interval") for table in tables)
             when = self._context.position.when(here())
-            self._context.emit(FileRead(optimizers, has_schedule, has_weights, when, has_scaler, schedules))
+            self._context.emit(FileRead(optimizers, has_weights, when, has_scaler, schedules))
 
     def note_sample(self, matrices: dict[str, torch.Tensor]) -> None:
         """Say that a file with these matrices has been read, of which the program gets other copies."""

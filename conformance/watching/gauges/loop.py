@@ -54,11 +54,23 @@ class Loop:
         return self._maker_of(losses[0].args[0]) if len(losses) == 1 else ""
 
     def may_skip(self) -> bool:
-        """Return whether it has a `continue`, or makes its backward passes only in an `if` without an `else`."""
+        """Return whether it has a `continue`, or may train only in an `if` without an `else`.
+
+        One that fetches with `next`, too, may lose its batches there.
+        """
+        if any(called_name(node) in ("next", "__next__") for node in self.inside):
+            return False
+        if any(called_name(call) == "islice" and len(call.args) == 4 for call in _calls_in(self.statement.iter)):
+            return True  # It has a stride.
+        nested = set(nodes_in(node for node in self.inside if isinstance(node, LOOPS)))
+        if any(isinstance(node, ast.Continue) and node not in nested for node in self.inside):
+            return True
         choices = [node for node in self.inside if isinstance(node, ast.If) and not node.orelse]
         chosen = {node for choice in choices for node in nodes_in(choice.body)}
-        passes = [node for node in self.inside if called_name(node) == "backward"]
-        return any(isinstance(node, ast.Continue) for node in self.inside) or bool(passes and chosen.issuperset(passes))
+        if passes := [node for node in self.inside if called_name(node) == "backward"]:
+            return chosen.issuperset(passes)
+        hands_on = any(isinstance(node, ast.Yield) for node in self.inside)
+        return not hands_on and any(map(called_name, chosen))
 
     def thresholds(self) -> Iterator[tuple[str, int]]:
         """Yield the text of each function whose very result is compared with one half, and the line."""
@@ -89,6 +101,10 @@ class Loop:
                 return None
             value = bare(changes[0].value, passed_over)
         return value if isinstance(value, ast.Call) else None
+
+
+def _calls_in(root: ast.AST) -> list[ast.Call]:
+    return [node for node in ast.walk(root) if isinstance(node, ast.Call)]
 
 
 def is_training_loop(node: ast.AST) -> bool:

@@ -1,5 +1,6 @@
 """Describes the graph of a loss as plain data."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
@@ -32,6 +33,7 @@ from conformance.watching.runtime.tensors import readable
 from conformance.watching.runtime.torch_private import SAVED
 from conformance.watching.runtime.values import numbers_on_host, unseen
 
+_COLLECTIVE = re.compile(r"(?i)all_?(gather|reduce|to_?all)|gather_?layer")
 _COMPILED = "CompiledFunctionBackward"
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 _WITH_TARGETS = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropyWithLogits", "SoftMarginLoss")
@@ -171,7 +173,7 @@ def _measure_tokens(operations: dict[Node, Operation]) -> dict[Operation, torch.
 
 def _describe(node: Node) -> Operation:
     if not is_torchs(node):
-        return Operation("Function", None)
+        return Operation("Function", None, is_collective=_COLLECTIVE.search(class_name(node)) is not None)
     operation = Operation(kind_of(node), result_shape(node))
     if operation.kind in _SOFTMAXES and operation.shape and (axis := setting(node, "dim")) is not None:
         operation.axis = axis % len(operation.shape)

@@ -87,7 +87,7 @@ class ProgressGauge:
 
     def _counts(self, opened: OpenPass) -> _Counts:
         position = self._context.position
-        backward_passes = position.backward_passes + self._sensors.backward.grad_calls
+        backward_passes = position.backward_passes + position.grad_calls
         return _Counts(opened.pulled, self._sensors.modules.calls, backward_passes, position.updates)
 
     def _close(self, opened: OpenPass) -> None:

@@ -111,11 +111,10 @@ class ScalingGauge:
         if tracked.steps and not self._may_unscale_by_hand:
             self._context.emit(ScaledUpdate(tracked.updater, self._context.position.when(here())))
 
-    def after_clipping(self, args: Arguments, kwargs: Keywords, norm: Any, *, has_new_gradients: bool) -> None:
+    def after_clipping(self, limit: float | None, norm: Any, *, has_new_gradients: bool) -> None:
         self._clips += 1
         if self._clips > _FIRST_CLIPS and self._clips % _LATER_CLIPS:
             return
-        limit = limit_of(args, kwargs)
         if limit is None or not self._context.sampling.may_copy():
             return
         clip = Clip(limit, has_new_gradients=has_new_gradients, when=self._context.position.when(here()))

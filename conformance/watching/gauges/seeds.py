@@ -93,6 +93,8 @@ class SeedGauge:
         if any(_RESTORING.intersection(frame.f_code.co_names) for frame in islice(programs_frames(), _NEAREST_FRAMES)):
             return
         if streak.torchs_draws == streak.steps:
+            if sum(name == TORCHS for name, _ in streak.at_forward) >= _STEPS - 1:
+                return  # Something has put the generator back before each forward pass.
             model = self._model()
             name = class_name(model) if model is not None and _drops_values(model) else ""
             self._context.emit(SeededEachStep(TORCHS, streak.seed, streak.steps, streak.when, name))

@@ -12,7 +12,7 @@ from typing import Any
 
 from torch import nn
 
-from conformance.watching.events import Pass
+from conformance.watching.events import GradientsHooked, Pass
 from conformance.watching.gauges.iterators import (
     GENERATORS,
     ITERATORS,
@@ -138,6 +138,8 @@ class SourceGauge:
         position = self._context.position
         if not _GUARDS.isdisjoint(code.co_names):
             self._context.emit(Guarded(position.when(place(code.co_filename, code.co_firstlineno))))
+        if "register_hook" in code.co_names:
+            self._context.emit(GradientsHooked())
         tree = None if _OF_TORCH.isdisjoint(code.co_names) else tree_of(code)
         if tree is not None:
             for call in _dropped_calls(tree, names_defined_beside(code)):

@@ -1,4 +1,4 @@
-"""Tells from the source whether a scheduler that never stepped has been waiting for a condition."""
+"""Tells from the source whether a scheduler or an optimizer that never stepped has been waiting for a condition."""
 
 import ast
 from itertools import takewhile
@@ -12,7 +12,7 @@ def steps_on_a_condition(program: Program, made_at: str) -> bool:
         name = name_of(call.func.value) if isinstance(call.func, ast.Attribute) else ""
         around = takewhile(lambda outer: not isinstance(outer, ast.For | ast.While | Function), program.around(call))
         tests = [outer.test for outer in around if isinstance(outer, ast.If)]
-        # A test of the variable itself only asks whether there is a scheduler.
+        # A test of the variable itself only asks whether there is one.
         if name and any(name not in map(name_of, ast.walk(test)) for test in tests):
             targets = (node for node in program.named(name) if _is_assigned(program, node))
             if made_at in map(program.place_of, targets):

@@ -35,6 +35,8 @@ class Operation:
     inputs: list["Operation | None"] = field(default_factory=list, repr=False)
     """`None` for an operand that takes no gradient, or that lies deeper than the graph was read."""
     users: list["Operation"] = field(default_factory=list, repr=False)
+    is_collective: bool = False
+    """Whether it is an `autograd.Function` whose name says that it exchanges values between ranks."""
     axis: int | None = None
     """Of a softmax."""
     axes: tuple[int, ...] = ()

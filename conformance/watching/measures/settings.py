@@ -45,6 +45,21 @@ class ModeUndone(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class NoisyTeacher(Event):
+    """A model that the program names a teacher runs in training mode, and its weights do not change."""
+
+    name: str
+    when: When = START
+
+
+@dataclass(frozen=True, slots=True)
+class PresetLayers(Event):
+    """The source gives values of its own to the weights of variables or attributes with these names."""
+
+    names: frozenset[str]
+
+
+@dataclass(frozen=True, slots=True)
 class ResultDropped(Event):
     """A statement in the code that trains calls this function, which changes no tensor, and drops the result."""
 

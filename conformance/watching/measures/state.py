@@ -112,12 +112,15 @@ class FileRead(Event):
     """`torch.load` has read a file."""
 
     optimizers: tuple[SavedOptimizer, ...] = ()
-    has_schedule: bool = False
-    """Whether it has the state of a scheduler that has stepped."""
     has_weights: bool = False
     when: When = START
     has_scaler: bool = False
     schedules: tuple[SavedSchedule, ...] = ()
+
+    @property
+    def has_schedule(self) -> bool:
+        """Whether it has the state of a scheduler that has stepped."""
+        return any(schedule.position > 0 for schedule in self.schedules)
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,33 +4,57 @@ import dis
 import inspect
 import re
 from functools import lru_cache
-from types import CodeType
+from itertools import takewhile
+from types import CodeType, FunctionType
 
-from spec.profiling.places import users_frame
+from spec.profiling.places import is_users, users_frame
 
 _GRADIENTS = re.compile(r"(?i)(^|_)grad(ient)?s?(_|$)")
-_NO_COPY = re.compile(r"(?i)accum|scal|requires|enable|no_grad")
+_NO_COPY = re.compile(r"(?i)accum|scal|requires|enable|no_grad|zero_grad|clip_grad")
 _NEXT_CALLS = ("zero_grad", "step", "backward")
 _NAMING = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL", "LOAD_NAME")
+_HIGH_LIMIT = 1e6
 
 
 def gradients_are_read_next() -> bool:
-    """Return whether the code names gradients, as in `p.grad` or `store_grad`, before it clears, steps or adds more."""
+    """Return whether the code reads gradients before it clears, steps or adds more.
+
+    It may name them, as in `p.grad` or `store_grad`, call a function that does, or clip them to no limit for the norm.
+    """
     frame = users_frame(inspect.currentframe())
-    return frame is not None and _names_gradients(frame.f_code, frame.f_lasti)
+    if frame is None:
+        return False
+    names = _names_ahead(frame.f_code, frame.f_lasti)
+    for name in names:
+        helper = frame.f_globals.get(name)
+        if type(helper) is FunctionType and is_users(helper.__code__.co_filename):
+            names += _names_ahead(helper.__code__, -1)
+    return _speak_of_gradients(names)
 
 
 @lru_cache(maxsize=64)
-def _names_gradients(code: CodeType, after: int) -> bool:
+def _speak_of_gradients(names: tuple[str, ...]) -> bool:
+    if "clip_grad_norm_" in names and "inf" in names:
+        return True
+    return any(_GRADIENTS.search(name) and not _NO_COPY.search(name) for name in names)
+
+
+@lru_cache(maxsize=64)
+def _names_ahead(code: CodeType, after: int) -> tuple[str, ...]:
+    """Return the names that code reads after an offset, up to its next call of torch's. A huge number gives "inf"."""
+    names: list[str] = []
     for instruction in dis.get_instructions(code):
+        value = instruction.argval
         if instruction.offset <= after:
             continue
-        name = instruction.argval
-        if type(name) is CodeType and "grad" in name.co_names:  # A comprehension.
-            return True
-        if instruction.opname in _NAMING and type(name) is str:
-            if name in _NEXT_CALLS:
-                return False
-            if _GRADIENTS.search(name) and not _NO_COPY.search(name):
-                return True
-    return False
+        if type(value) is CodeType:  # A comprehension.
+            names += value.co_names
+        elif instruction.opname in _NAMING and type(value) is str:
+            names.append(value)
+        elif instruction.opname == "LOAD_CONST" and _is_huge(value):
+            names.append("inf")
+    return tuple(takewhile(lambda name: name not in _NEXT_CALLS, names))
+
+
+def _is_huge(value: object) -> bool:
+    return value == "inf" or (isinstance(value, int | float) and value >= _HIGH_LIMIT)

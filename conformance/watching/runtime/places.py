@@ -18,6 +18,12 @@ def here() -> str:
     return "" if frame is None else place(frame.f_code.co_filename, frame.f_lineno)
 
 
+def users_site() -> tuple[int, int] | None:
+    """Return numbers that tell the user's running call from others. It is quicker than `here`."""
+    frame = users_frame(inspect.currentframe())
+    return None if frame is None else (id(frame.f_code), frame.f_lasti)
+
+
 def defined_at(function: Any) -> str:
     """Return the line at which the user defined a function. It is empty for a library's."""
     code = code_of(function)

@@ -58,6 +58,8 @@ class Position:
         self.step = 0
         self.batches = 0
         self.backward_passes = 0
+        self.grad_calls = 0
+        """Those of `torch.autograd.grad`, which leave nothing on the parameters."""
         self.updates = 0
         self.rank = 0
         self.world_size = 1
@@ -105,6 +107,9 @@ class Position:
 
     def count_backward_pass(self) -> None:
         self.backward_passes += 1
+
+    def count_grad_call(self) -> None:
+        self.grad_calls += 1
 
     def count_update(self, own_updates: int) -> None:
         """Count an update. Without a trainer, the step is the updater's own count."""

@@ -18,6 +18,8 @@ _ACTING = re.compile(
     r"act|actions?|actor|agent|critic|policy|obs|observations?|states?|env|envs|episodes?|rollouts?|rewards?"
     r"|generate|generation|completions?|teacher|pseudo"
 )
+_HELD_OUT = re.compile(r"val|valid|validation|test|eval")
+_GUIDING = re.compile(r"teacher|ref|reference|expert|oracle")
 
 
 class Purpose(Enum):
@@ -46,6 +48,21 @@ def stated_purpose() -> Purpose:
     if any(_says(_ACTING, name) for name in names):
         return Purpose.TRAINING
     return Purpose.UNKNOWN
+
+
+def is_named_evaluation() -> bool:
+    """Return whether the running functions' names speak of evaluation, or the statement has one such as `x_test`."""
+    return _statement_says(_HELD_OUT) or stated_purpose() is Purpose.EVALUATION
+
+
+def is_named_teacher() -> bool:
+    return _statement_says(_GUIDING)
+
+
+def _statement_says(vocabulary: re.Pattern[str]) -> bool:
+    call = next((call for call in own_calls() if call.is_users), None)
+    statement = None if call is None else statements_of(call.code).at(call.offset)
+    return statement is not None and any(_says(vocabulary, name) for name in statement.uses)
 
 
 def _is_around_training(call: StackEntry) -> bool:

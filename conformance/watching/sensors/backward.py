@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from conformance.watching.events import Aspect, Backward
+from conformance.watching.events import Aspect, Backward, GradientsHooked
 from conformance.watching.runtime.ahead import gradients_are_read_next
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Keywords
@@ -63,8 +63,6 @@ class BackwardSensor:
     ) -> None:
         self.listener = Listener()
         self.is_running = False
-        self.grad_calls = 0
-        """Those of `torch.autograd.grad`, which leave nothing on the parameters."""
         self.has_other_threads = False
         self._context = context
         self._loaders = loaders
@@ -91,7 +89,13 @@ class BackwardSensor:
         patcher.wrap(Optimizer, "zero_grad", self._before_zeroing, self._after_zeroing)
         patcher.wrap(torch.nn.Module, "zero_grad", self._before_zeroing, self._after_zeroing)
         patcher.wrap(torch.cuda.CUDAGraph, "replay", self._before_replay, self._context.spans.stop_work)
+        for name in ("register_full_backward_hook", "register_backward_hook"):
+            patcher.wrap(torch.nn.Module, name, self._before_hooking)
         self._context.sampling.when_resuming(self._catch_up)
+
+    def _before_hooking(self, *_: object) -> None:
+        if here():
+            self._context.emit(GradientsHooked())
 
     def emit_early(self, parameters: list[Followed]) -> None:
         """Emit the running pass for these parameters alone, since their optimizer steps before the pass has ended."""
@@ -142,7 +146,7 @@ class BackwardSensor:
 
     def _before_grad(self, inputs: Any) -> None:
         if self._context.guard.is_watched_thread():
-            self.grad_calls += 1
+            self._context.position.count_grad_call()
             if self._context.sampling.is_examining and not self._context.spans.is_busy:
                 self._gradients.look_at_all()
                 self.listener.before_grad(inputs)

@@ -34,7 +34,7 @@ class Sensors:
         eval_parts = EvalParts()
         self._replicas = Replicas(context, models)
         self._gradients = gradients = Gradients(context, updaters, loaders, eval_parts)
-        strays = Strays(context, models, updaters)
+        self._strays = strays = Strays(context, models, updaters)
         self.backward = backward = BackwardSensor(context, loaders, updaters, gradients, strays, eval_parts)
         self.optimizers = OptimizerSensor(context, loaders, updaters, gradients, backward, eval_parts, self._replicas)
         self.schedulers = SchedulerSensor(context, self.optimizers)
@@ -44,7 +44,7 @@ class Sensors:
     def tell(self, listener: Listener) -> None:
         """Have the sensors tell `listener` what they see."""
         observers = (self.loaders, self.models, self.updaters, self.backward, self.optimizers, self.modules)
-        for sensor in (*observers, self._timed_calls):
+        for sensor in (*observers, self._strays, self._timed_calls):
             sensor.listener = listener
 
     def attach(self) -> None:

@@ -45,6 +45,9 @@ class Listener:
     def before_backward(self, roots: Any) -> None:
         """A backward pass is about to start from these tensors."""
 
+    def first_stray_found(self) -> None:
+        """After an update, a parameter that no optimizer has gets a gradient."""
+
     def before_grad(self, inputs: Any) -> None:
         """`torch.autograd.grad` is about to take the gradients of these tensors, in a step that is examined."""
 

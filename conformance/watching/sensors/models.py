@@ -114,6 +114,8 @@ class Models:
         self.is_sharded = False
         self.hides_gradients = False
         self.same_batch_as: set[int] = set()
+        self.local_names: set[str] = set()
+        """Those of the parameters that `DistributedDataParallel` is told to ignore."""
         self._engines = engines
         self._has_kept = False
         """Whether an engine has put anything in the place of a parameter."""
@@ -150,6 +152,8 @@ class Models:
         if is_a(module, nn.parallel.DistributedDataParallel) and torch.distributed.is_initialized():
             group = attributes_of(module)["process_group"]
             self.is_data_parallel |= group.size() == torch.distributed.get_world_size()
+            ignored = attributes_of(module).get("parameters_to_ignore", ())
+            self.local_names.update(f"{class_name(self.unwrap(module))}.{name}" for name in ignored)
 
     def parameters_of(self, outermost: nn.Module) -> list[Named]:
         """Return a model's parameters as optimizers hold them, whatever an engine has put in their place."""

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from conformance.watching.runtime.static import attributes_of, class_attribute, class_name, code_of, is_a, module_of
+from conformance.watching.runtime.tensors import learns
 from conformance.watching.sensors.models import children_of, is_training, keeps_statistics, modules_of, own_parameters
 
 
@@ -18,6 +19,7 @@ class Modes(NamedTuple):
     has_layer_in_training: bool
     matters: bool
     gathers_statistics: bool
+    has_statistics: bool
 
 
 def read_modes(model: nn.Module) -> Modes:
@@ -41,8 +43,20 @@ def read_modes(model: nn.Module) -> Modes:
         elif not is_training(part) and True not in modes:
             covered.add(path)
             in_eval.append((label, part))
-    gathers_statistics = any(keeps_statistics(layer) for layer in modules.values() if is_training(layer))
-    return Modes(in_eval, in_training, True in modes_inside[""], bool(modes_inside[""]), gathers_statistics)
+    norms = [layer for layer in modules.values() if keeps_statistics(layer)]
+    of_all = modes_inside[""]
+    return Modes(in_eval, in_training, True in of_all, bool(of_all), any(map(is_training, norms)), bool(norms))
+
+
+def has_only_frozen_norms(part: nn.Module) -> bool:
+    """Return whether the only layers that depend on the mode are normalizations whose parameters were frozen."""
+    layers = [layer for _, layer in modules_of(part) if _depends_on_mode(layer)]
+    return bool(layers) and all(map(_is_frozen_norm, layers))
+
+
+def _is_frozen_norm(layer: nn.Module) -> bool:
+    tensors = [tensor for _, tensor in own_parameters(layer)]
+    return keeps_statistics(layer) and bool(tensors) and not any(map(learns, tensors))
 
 
 def trains_only_a_head(part: nn.Module, trained: Collection[int]) -> bool:

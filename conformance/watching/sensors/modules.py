@@ -14,10 +14,10 @@ from conformance.watching.events import Forward, Mode
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Enter, Keywords, Leave, Observer
 from conformance.watching.runtime.patching import argument
-from conformance.watching.runtime.places import here, programs_frames, users_call
-from conformance.watching.runtime.purposes import Purpose, stated_purpose
+from conformance.watching.runtime.places import here, programs_frames, users_call, users_site
+from conformance.watching.runtime.purposes import Purpose, is_named_evaluation, stated_purpose
 from conformance.watching.runtime.static import class_name
-from conformance.watching.runtime.tensors import first_tensor, identity_of, learns
+from conformance.watching.runtime.tensors import first_tensor, identity_of, learns, shape_of
 from conformance.watching.runtime.torch_private import (
     MODULE_CALL,
     is_compiling,
@@ -31,7 +31,12 @@ from conformance.watching.sensors.gradients import Gradients
 from conformance.watching.sensors.listener import Listener
 from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.models import Models, Named, children_of, is_training, modules_of, settings_of
-from conformance.watching.sensors.modes import read_modes, trains_around_fixed_models, trains_only_a_head
+from conformance.watching.sensors.modes import (
+    has_only_frozen_norms,
+    read_modes,
+    trains_around_fixed_models,
+    trains_only_a_head,
+)
 from conformance.watching.sensors.optimizers import OptimizerSensor
 from conformance.watching.sensors.updaters import HeldParameter, Tracked, Updaters
 from spec.profiling.patches import looking_like
@@ -39,6 +44,7 @@ from spec.profiling.patches import looking_like
 _RESCAN_EVERY = 512
 """Calls. It finds a mode that was set by assignment."""
 _MOST_MODELS = 256
+_FEWEST_TILES = 4
 _PASSES_TO_ROUTINE = 16
 """By then the gauges have taken their looks at the start of passes."""
 
@@ -231,6 +237,9 @@ class ModuleSensor:
             is_trained,
             has_grad or context.position.updates > 0,  # An evaluation before any training is not judged.
             self._updaters.changes + self._eval_parts.changes,
+            users_site()
+            if has_grad and current is None and call is None
+            else None,  # Only that tells it from training.
         )
         heard = self._undoubted.get(circumstances)
         if heard is None or (heard.scan.updaters and heard.scan.model() is None):
@@ -328,7 +337,11 @@ class ModuleSensor:
         is_trained = any(tracked.is_confirmed for tracked in scan.updaters)
         if mode.has_layer_in_training and stage != "train" and _is_measuring_statistics():
             mode = replace(mode, has_layer_in_training=False)
-        may_evaluate = mode.has_layer_in_training and not has_grad and stage is None and current is None
+        is_lone = mode.matters and stage is None and current is None
+        was_asked_to_train = self._asked_to_train_at == position.updates
+        is_repeat = mode.matters and self._is_repeat(model, inputs)
+        if was_asked_to_train and not has_grad and current is not None:
+            is_repeat |= _is_tiled(inputs, current.loader.batch_size)
         event = Forward(
             class_name(model),
             mode,
@@ -336,11 +349,13 @@ class ModuleSensor:
             stage=stage,
             loader=self._loaders.current_pass,
             when=position.when(here()),
-            is_repeat=mode.matters and self._is_repeat(model, inputs),
-            was_asked_to_train=self._asked_to_train_at == position.updates,
+            is_repeat=is_repeat,
+            was_asked_to_train=was_asked_to_train,
             is_sole_model=is_trained and not has_stages and self._updaters.count_updating() == 1,
-            grad_calls=self._optimizers.grad_calls,
-            is_rollout=may_evaluate and stated_purpose() is Purpose.TRAINING,
+            grad_calls=position.grad_calls,
+            is_rollout=is_lone and not has_grad and stated_purpose() is Purpose.TRAINING,
+            is_named_evaluation=is_lone and has_grad and mode.has_layer_in_training and is_named_evaluation(),
+            number=self.calls,
         )
         doubts = context.sampling.doubts()
         context.emit(event)
@@ -406,6 +421,8 @@ class ModuleSensor:
             optimized = {id(named.module) for named in own if updaters.is_owned(id(named.parameter))}
             if trains_only_a_head(module, trained) or trains_around_fixed_models(module, optimized):
                 continue
+            if has_only_frozen_norms(module):
+                continue
             for tracked in owners:
                 in_eval.setdefault(tracked.number, label)
                 modules_in_eval.setdefault(tracked.number, inside)
@@ -423,6 +440,7 @@ class ModuleSensor:
             modules_in_eval,
             frozenset(id(module) for _, module in modules_of(model) if is_training(module)),
             modes.gathers_statistics,
+            modes.has_statistics,
         )
         members = frozenset(id(module) for _, module in modules_of(model))
         return _Scan(ref(model), self._scan_key(model), mode, members, updaters_of(learning), parts)
@@ -431,6 +449,13 @@ class ModuleSensor:
         parameters = self._models.parameters_of(model)
         found = {id(named.parameter): named for named in parameters if named.slot.tensor() is named.parameter}
         return [HeldParameter(named.parameter, named.slot) for named in found.values()]
+
+
+def _is_tiled(inputs: Any, batch_size: int | None) -> bool:
+    """Return whether the input has the rows of several batches, as when each sample is repeated."""
+    tensor = first_tensor(inputs)
+    shape = None if tensor is None else shape_of(tensor)
+    return bool(shape and batch_size and shape[0] >= _FEWEST_TILES * batch_size)
 
 
 def _is_measuring_statistics() -> bool:

@@ -69,6 +69,7 @@ class OptimizerSensor:
         self._eval_parts = eval_parts
         self._replicas = replicas
         self._histories: dict[int, _History] = {}
+        self._made_at: dict[int, str] = {}
         self._unexamined: defaultdict[Updater, int] = defaultdict(int)
         self._after_next_update: Callable[[], None] | None = None
 
@@ -82,9 +83,9 @@ class OptimizerSensor:
         patcher.on_undo(after.remove)
         self._context.sampling.when_resuming(self.emit_counted_updates)
 
-    @property
-    def grad_calls(self) -> int:
-        return self._backward.grad_calls
+    def idle(self) -> dict[int, str]:
+        """Return, by their numbers, where those were made that have not stepped."""
+        return {number: place for number, place in self._made_at.items() if number not in self._histories}
 
     def after_next_update(self, act: Callable[[], None]) -> None:
         self._after_next_update = act
@@ -110,6 +111,8 @@ class OptimizerSensor:
             tracked = self._updaters.get(args[0]) or self._updaters.add_optimizer(args[0], here())
             self._updaters.mark_changed(tracked)
             self.first_made = self.first_made or tracked.updater
+            self._made_at[tracked.number] = tracked.updater.made_at
+            forget_oldest(self._made_at)
             if self._context.guard.is_watched_thread():
                 self._context.sampling.examine()
                 if not self._context.position.backward_passes:  # A look at a batch or a model may have come first.
@@ -223,7 +226,7 @@ class OptimizerSensor:
             self._examine(step, history, had_backward=had_backward)
         position.count_update(tracked.updates)
         history.backward_passes = position.backward_passes
-        history.grad_calls = self._backward.grad_calls
+        history.grad_calls = position.grad_calls
         if (act := self._after_next_update) is not None:
             self._after_next_update = None
             act()
@@ -243,7 +246,7 @@ class OptimizerSensor:
             self._backward.emit_early(taken)
         elif had_backward and taken:
             is_fed = tracked.model_ids or any(followed.has_had_gradient for followed in taken)
-            history.is_fed_unseen = not is_fed and history.grad_calls == self._backward.grad_calls
+            history.is_fed_unseen = not is_fed and history.grad_calls == position.grad_calls
         self._eval_parts.note_update(tracked)
         self._updaters.count_update(tracked, is_step=True)
         if repeated or tracked.steps.bit_count() == 1:

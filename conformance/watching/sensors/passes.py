@@ -10,7 +10,6 @@ from conformance.watching.events import Pass
 from conformance.watching.runtime.reading import length_of, peek
 from conformance.watching.runtime.static import attributes_of, class_name, defining_class, is_a, is_one_of, module_of
 from conformance.watching.sensors.engines import Engine
-from conformance.watching.words import NAMELESS_SAMPLER
 
 _SOUND_SAMPLERS = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler, data.BatchSampler)
 
@@ -67,7 +66,10 @@ def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[En
     length = length_of(outermost)
     replaces = False
     unsound = ""
+    lists_indices = False
+    epoch_told = None
     shuffler = ""
+    says_it_shuffles = False
     shared_by = 1
     for sampler in _samplers(outermost, dataset):
         kind = type(sampler)
@@ -75,11 +77,16 @@ def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[En
         draws_more = kind is data.RandomSampler and (length_of(sampler) or 0) > (described.size or 0)
         replaces |= draws_more or settings.get("replacement") is True or "weights" in settings
         if not is_one_of(kind, *_SOUND_SAMPLERS) and not any(engine.is_sound_sampler(kind) for engine in engines):
-            unsound = NAMELESS_SAMPLER if module_of(kind) == "builtins" else class_name(sampler)
+            unsound = "the sampler" if module_of(kind) == "builtins" else class_name(sampler)
+            lists_indices = module_of(kind) in ("builtins", "numpy", "torch")
         shuffle = settings.get("shuffle", True)
         keeps_order = shuffle is None or (is_one_of(type(shuffle), bool, int) and not shuffle)
-        if _has_method(sampler, "set_epoch") and not keeps_order:
+        if _has_method(sampler, "set_epoch") and keeps_order:
+            shuffler = shuffler if says_it_shuffles else ""  # A wrapper only hands the epoch on.
+        elif _has_method(sampler, "set_epoch"):
+            says_it_shuffles = "shuffle" in settings
             shuffler = class_name(sampler)
+            epoch_told = settings.get("epoch", settings.get("_epoch"))
         if is_a(sampler, data.DistributedSampler):
             shared_by = settings.get("num_replicas", 1)
     order = type(peek(outermost, "sampler", outermost))
@@ -90,7 +97,9 @@ def _of_sampler(loader: Any, dataset: Any, described: Pass, engines: Sequence[En
         is_shuffled=order is data.RandomSampler,
         replaces=replaces,
         sampler=unsound,
+        lists_indices=lists_indices,
         shuffler=shuffler,
+        epoch_told=epoch_told if type(epoch_told) is int else None,
         shared_by=shared_by,
     )
 

@@ -41,6 +41,8 @@ class _Sample(NamedTuple):
 @dataclass
 class _History:
     names: list[str]
+    local: list[int]
+    loose: list[int]
     early: list[_Sample] = field(default_factory=list)
     late: deque[_Sample] = field(default_factory=lambda: deque(maxlen=3))
     last: _Sample | None = None
@@ -106,7 +108,9 @@ class Replicas:
         named = self._models.by_id()
         parameters = [held.tensor for held in tracked.list_parameters(optimizer)]
         names = [named[id(one)].name if id(one) in named else f"parameter {at}" for at, one in enumerate(parameters)]
-        history = self._histories[tracked.number] = _History(names)
+        local = [at for at, name in enumerate(names) if name in self._models.local_names]
+        loose = [at for at, one in enumerate(parameters) if id(one) not in named]
+        history = self._histories[tracked.number] = _History(names, local, loose)
         forget_oldest(self._histories, _MOST_OPTIMIZERS)
         patcher = self._context.patcher
         keeper = _Keeper(patcher.callback(lambda args, _: self._take_last(history, args[0]), on_any_thread=True))
@@ -155,5 +159,7 @@ class Replicas:
                 is_data_parallel=self._models.is_data_parallel,
                 ends_as_trained=bool(as_updated) and not differ(as_updated, read(history.probe_at_the_end)),
                 same_batch_as=sorted(self._models.same_batch_as),
+                local=history.local,
+                loose=history.loose,
             )
             self._context.emit(event)

@@ -1,5 +1,6 @@
 """Searches a backward pass's graph for parameters that no optimizer has."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import count
@@ -12,6 +13,7 @@ from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.events import GraphSearch, Stray
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
+from conformance.watching.runtime.places import programs_frames
 from conformance.watching.runtime.static import attributes_of, is_a
 from conformance.watching.runtime.tensors import (
     Stamp,
@@ -24,12 +26,14 @@ from conformance.watching.runtime.tensors import (
 )
 from conformance.watching.sampling import FIRST_SEARCHES, ReadAllowance
 from conformance.watching.sensors.graph import Graph
+from conformance.watching.sensors.listener import Listener
 from conformance.watching.sensors.models import Models, Named, Slot, is_training, keeps_statistics, own_parameters
 from conformance.watching.sensors.updaters import Updaters
 
 _COMPARED_AT = (2, FIRST_SEARCHES)
 """The sightings at which a stray's values are compared with its first ones."""
 _MOST_COPIED = 8192
+_IN_PASSING = ("<listcomp>", "<genexpr>", "__setstate__")
 _MOST_CHANGES_IN_SET_UP = 12
 """Each of a model's nested parts may initialise a parameter again."""
 
@@ -51,10 +55,12 @@ class _Seen:
 
 class Strays:
     def __init__(self, context: Context, models: Models, updaters: Updaters) -> None:
+        self.listener = Listener()
         self._context = context
         self._models = models
         self._updaters = updaters
         self._numbers = count()
+        self._has_found_any = False
         self._seen: dict[int, _Seen] = {}
         """By the parameter's id."""
         self._copied: dict[int, Callable[[], object]] = {}
@@ -64,7 +70,7 @@ class Strays:
         self._context.patcher.wrap(nn.Module, "__setstate__", lambda args, _: args, self._after_copying)
 
     def _after_copying(self, args: Arguments, _: object, error: BaseException | None) -> None:
-        if error is None and own_parameters(args[0]):
+        if error is None and own_parameters(args[0]) and not _is_cloning():
             self._copied[id(args[0])] = ref(args[0])
             forget_oldest(self._copied, _MOST_COPIED)
 
@@ -94,6 +100,9 @@ class Strays:
                 strays.append(seen.stray)
             if seen is not None and seen.slot is None and seen.engines_slot is None:
                 feeds_inputs = True  # An attack may make its perturbation an `nn.Parameter`.
+        if strays and self._context.position.updates and not self._has_found_any:
+            self._has_found_any = True
+            self.listener.first_stray_found()
         self._look_at_those_in_models()
         adopted = tuple(seen.stray.number for seen in self._seen.values() if seen.is_changed)
         self._context.emit(GraphSearch(tuple(strays), adopted, self._context.position.when(place)))
@@ -141,6 +150,14 @@ class Strays:
                 seen.is_changed |= id(tensor) != key or version_of(tensor) != seen.version
             elif seen.slot is not None or len(self._seen) > KEPT // 2:
                 del self._seen[key]
+
+
+def _is_cloning() -> bool:
+    """Return whether `deepcopy` was called to fill a `ModuleList`, as for the layers of a transformer."""
+    frames = (frame.f_code for frame in programs_frames())
+    callers = (code for code in frames if code.co_filename != copy.__file__ and code.co_name not in _IN_PASSING)
+    caller = next(callers, None)
+    return caller is not None and "ModuleList" in caller.co_names
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:

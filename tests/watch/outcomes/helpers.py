@@ -28,6 +28,16 @@ def nothing(*_):
     pass
 
 
+def step(optimizer, loss):
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+
+
+def shuffled():
+    return DataLoader(TRAINED, 16, shuffle=True)
+
+
 def train(model=None, optimizer=None, *, loss=F.cross_entropy, loader=None, epochs=3, **hooks):
     model = classifier() if model is None else model
     optimizer = optimizer or adam(model)

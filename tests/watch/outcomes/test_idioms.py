@@ -10,22 +10,24 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import lr_scheduler
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler, Subset
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, IterableDataset, Sampler, Subset
 
-from tests.watch.outcomes.helpers import HELD_OUT, TRAINED, Programs, X, Y, adam, classifier, evaluate, train
+from tests.watch.outcomes.helpers import (
+    HELD_OUT,
+    TRAINED,
+    Programs,
+    X,
+    Y,
+    adam,
+    classifier,
+    evaluate,
+    shuffled,
+    step,
+    train,
+)
 
 programs = Programs()
 MODE = "effects/evaluation_mode"
-
-
-def step(optimizer, loss):
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
-
-
-def shuffled():
-    return DataLoader(TRAINED, 16, shuffle=True)
 
 
 def through_a_file(contents):
@@ -78,7 +80,92 @@ def the_norm_of_each_terms_gradients_is_logged():
         step(optimizer, terms[0] + terms[1])
 
 
+@programs.notes("outcome/targets")
+def soft_targets_beside_hard_ones_that_are_all_ignored():
+    def loss(scores, targets):
+        soft = F.cross_entropy(scores, F.one_hot(targets, 4) * 0.9 + 0.025)
+        return soft + F.cross_entropy(scores, torch.full_like(targets, -100), reduction="none").mean()
+
+    train(loss=loss)
+
+
 # Data
+
+
+class ByDifficulty(Sampler):
+    epoch = 0
+
+    def set_epoch(self, epoch):
+        self.epoch = epoch
+
+    def __len__(self):
+        return 256
+
+    def __iter__(self):
+        return iter(X[:256].norm(dim=1).argsort().tolist())
+
+
+@programs.notes("fetch/epoch_told", "although it was told")
+def a_curriculum_that_is_told_the_epoch():
+    sampler = ByDifficulty()
+    train(loader=DataLoader(TRAINED, 16, sampler=sampler), after_epoch=lambda: sampler.set_epoch(sampler.epoch + 1))
+
+
+@programs.sound
+def a_dry_run_before_the_only_epoch():
+    loader = DataLoader(TRAINED, 16, sampler=DistributedSampler(TRAINED, 1, 0))
+    model = classifier()
+    optimizer = adam(model)
+    inputs, targets = next(iter(loader))
+    step(optimizer, F.cross_entropy(model(inputs), targets))
+    train(model, optimizer, loader=loader, epochs=1)
+
+
+class Repeating(Sampler):
+    indices = (*range(16, 256), *range(16, 256, 8))
+
+    def __len__(self):
+        return len(self.indices)
+
+    def __iter__(self):
+        return iter(random.sample(self.indices, len(self)))
+
+
+@programs.notes("fetch/samples_once")
+def rare_samples_are_repeated_and_empty_ones_left_out():
+    train(loader=DataLoader(TRAINED, 16, sampler=Repeating()))
+
+
+class Drawn(Dataset):
+    def __len__(self):
+        return 256
+
+    def __getitem__(self, _):
+        return (inputs := torch.randn(12)), inputs[:4] * 2
+
+
+@programs.notes("fetch/samples_once", "started anew")
+def each_step_restarts_a_loader_that_draws_its_points():
+    loader = DataLoader(Drawn(), 16)
+    train(loader=(next(iter(loader)) for _ in range(20)), loss=F.mse_loss, epochs=1)
+
+
+class Isolated:
+    def __enter__(self):
+        self.state = torch.get_rng_state()
+
+    def __exit__(self, *_):
+        torch.set_rng_state(self.state)
+
+
+@programs.sound
+def a_class_puts_the_generator_back_after_a_fixed_draw():
+    def draw():
+        with Isolated():
+            torch.manual_seed(0)
+            torch.randn(4)
+
+    train(classifier(nn.Dropout(0.2)), after_step=draw)
 
 
 @programs.notes("fetch/batches_used")
@@ -206,6 +293,52 @@ def a_new_phase_with_another_kind_of_scheduler():
     model.load_state_dict(states[0])
     optimizer.load_state_dict(states[1])
     train(model, optimizer, after_step=lr_scheduler.LinearLR(optimizer, 1.0, 0.1, 48).step)
+
+
+def restart_a_cosine_after(epochs):
+    model = classifier()
+    optimizer = adam(model)
+    cosine = lr_scheduler.CosineAnnealingLR(optimizer, 4, 1e-4)
+    train(model, optimizer, after_epoch=cosine.step, epochs=epochs)
+    states = through_a_file([part.state_dict() for part in (model, optimizer, cosine)])
+    optimizer = adam(model)
+    model.load_state_dict(states[0])
+    optimizer.load_state_dict(states[1])
+    optimizer.param_groups[0]["lr"] = 0.01
+    train(model, optimizer, after_epoch=lr_scheduler.CosineAnnealingLR(optimizer, 4, 1e-4).step, epochs=4)
+
+
+@programs.notes("state/resumed_whole")
+def a_second_cycle_after_a_whole_one():
+    restart_a_cosine_after(4)
+
+
+@programs.fails("state/resumed_whole")
+def a_cycle_that_begins_again_before_its_end():
+    restart_a_cosine_after(3)
+
+
+@programs.sound
+def an_untrained_baseline_whose_normalization_begins_at_random():
+    model = train(classifier(nn.BatchNorm1d(24)))
+    baseline = nn.Sequential(nn.Linear(12, 24), nn.BatchNorm1d(24), nn.ReLU(), nn.Linear(24, 4))
+    nn.init.normal_(baseline[1].weight, 1, 0.02)
+    evaluate(baseline)
+    evaluate(model)
+
+
+@programs.notes("outcome/schedule_fits", "below 0")
+def a_multiplier_ascends_by_a_negative_rate():
+    model = classifier()
+    multiplier = nn.Parameter(torch.tensor(0.1))
+    ascent = torch.optim.SGD([multiplier], 0.001)
+    ascent.param_groups[0]["lr"] *= -1
+
+    def loss(scores, targets):
+        ascent.zero_grad()
+        return F.cross_entropy(scores, targets) + multiplier * (scores.square().mean() - 1)
+
+    train(model, loss=loss, after_step=ascent.step)
 
 
 @programs.sound

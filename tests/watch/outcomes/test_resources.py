@@ -8,6 +8,7 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader
 
 from conformance.watching.checks.steady import Steady
+from conformance.watching.events import When
 from conformance.watching.measures.course import Hoard, Pulse
 from tests.watch.checks.helpers import verdict
 from tests.watch.helpers import watched
@@ -75,6 +76,18 @@ def test_a_variable_with_graphs_is_not_blamed_unless_old_graphs_are_alive():
     pulses = [Pulse(step, memory=step * 2**20) for step in range(1, 200, 3)]
     assert verdict(Steady, [Hoard("losses", "", keeps_graphs=True), *pulses]) == "pass"
     assert verdict(Steady, [Hoard("outputs", "", keeps_graphs=False), *pulses]) == "note"
+
+
+def test_graphs_that_go_as_new_ones_come_are_not_blamed_for_growth():
+    def with_oldest_graph(age):
+        return verdict_on(
+            memory=lambda step: step * 2**22,
+            oldest_graph=lambda step: When(0, step - age(step)),
+            oldest_graph_age=age,
+        )
+
+    assert with_oldest_graph(lambda step: step) == "fail"
+    assert with_oldest_graph(lambda step: min(step, 100)) == "note"
 
 
 def test_only_memory_that_grows_to_the_end_is_noted():
