@@ -4,6 +4,8 @@ from typing import Any
 
 KEPT = 2000
 """The most items in any one collection."""
+FIRST_ROUNDS = 32
+"""How many rounds are examined at the start of a run. In a round, each optimizer updates at most once."""
 
 
 def forget_oldest(table: dict[Any, Any], keep: int = 64) -> None:

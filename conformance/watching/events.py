@@ -255,7 +255,7 @@ class Forward(Event):
     is_named_evaluation: bool = False
     """Whether they say that it evaluates. It is told only with gradients, and without a loader."""
     number: int = 0
-    """Counts the calls of outermost modules, also those that are left out."""
+    """Counts the calls with gradients and without a loader, of models that learn. Those that are left out count too."""
 
 
 # Gradients. A few of each updater's parameters stand for all, and events name them by numbers.
@@ -290,6 +290,8 @@ class Backward(Event):
     times: int = 1
     is_read_next: bool = False
     """Whether the user's code goes on to name the gradients, which it may copy."""
+    may_be_read_next: bool = False
+    """Whether it goes on to call a function that does."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -416,6 +418,8 @@ class SchedulerStep(Event):
     """An optimizer that now updates the parameters of the scheduler's own, at rates of its own."""
     position: int | None = None
     """How many steps it had made before this one, by its own count."""
+    is_second_phase: bool = False
+    """Whether the successor is of another class, and took over after the scheduler's own had stepped."""
 
 
 @dataclass(frozen=True, slots=True)

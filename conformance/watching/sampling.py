@@ -17,10 +17,8 @@ Other looks thin out too, by constants at the top of their files:
 
 from collections.abc import Callable, Hashable
 
-from conformance.watching.bounds import KEPT
+from conformance.watching.bounds import FIRST_ROUNDS, KEPT
 
-FIRST_ROUNDS = 32
-"""How many rounds are examined at the start of a run. In a round, each optimizer updates at most once."""
 _LATER_ROUNDS = 4
 FIRST_SEARCHES = 16
 """How many backward passes in a row have their whole graph searched, at the start and after a model has changed."""

@@ -1,9 +1,8 @@
 """Finds its way through the graph of a loss."""
 
-from conformance.watching.measures.graph import LossGraph, Operation
+from conformance.watching.measures.graph import REARRANGING, LossGraph, Operation
 
-RESHAPING = ("View", "UnsafeView", "ReshapeAlias", "Reshape")
-SAME_VALUES = (*RESHAPING, "Clone", "ToCopy", "Alias", "Squeeze", "Unsqueeze", "T", "Transpose", "Permute")
+SAME_VALUES = (*REARRANGING, "Clone", "ToCopy", "Alias", "T", "Transpose", "Permute")
 _PICKING = ("Select", "Slice", "Index", "IndexSelect")
 _SCALING = ("ToCopy", "Clone", "Mul", "Div", "Neg")
 

@@ -12,6 +12,7 @@ class PreparingPasses:
 
     def __init__(self) -> None:
         self._trained_sources: dict[int, None] = {}
+        self._held_out_sources: dict[int, None] = {}
         self._before_training: list[Evaluation] = []
         """These calibrate or fill a memory bank, if their samples turn out to be the training set."""
         self._measuring: Evaluation | None = None
@@ -25,8 +26,17 @@ class PreparingPasses:
         self._trained_sources[source] = None
         forget_oldest(self._trained_sources)
 
-    def note_call_in_eval_mode(self) -> None:
+    def note_held_out(self, source: int) -> None:
+        self._held_out_sources[source] = None
+        forget_oldest(self._held_out_sources)
+
+    def note_call_in_eval_mode(self, source: int | None) -> list[Evaluation]:
+        """Statistics come from training data, or from the very samples that are then evaluated."""
+        measuring = self._measuring
         self._measuring = None
+        if measuring is None or source in (None, measuring.source) or measuring.source in self._trained_sources:
+            return []
+        return [measuring] if measuring.source in self._held_out_sources else []
 
     def offer(self, suspect: Evaluation, end: PassEnd, *, has_trained: bool) -> list[Evaluation]:
         if not has_trained and end.loader.stage is None and len(self._before_training) < _MOST_BEFORE_TRAINING:

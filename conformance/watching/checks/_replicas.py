@@ -22,7 +22,7 @@ def started_equal(first: Replica, second: Replica) -> bool:
 
 def are_averaged(first: Replica, second: Replica, later: tuple[Replica, Replica]) -> bool:
     """Return whether later optimizers start both ranks from where these two have led, as in federated learning."""
-    if later[0].names != first.names or not started_equal(*later):
+    if first.is_data_parallel or later[0].names != first.names or not started_equal(*later):
         return False
     start, *ends, next_start = map(
         _flat, (first.history[0], first.history[-1], second.history[-1], later[0].history[0])

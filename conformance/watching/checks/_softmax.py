@@ -2,9 +2,9 @@
 
 from math import prod
 
-from conformance.watching.checks._graph import RESHAPING, operands, source_of
+from conformance.watching.checks._graph import operands, source_of
 from conformance.watching.events import Shape
-from conformance.watching.measures.graph import Operation
+from conformance.watching.measures.graph import REARRANGING, Operation
 
 _VALUE_BY_VALUE = ("Mul", "Neg", "Log", "ToCopy", "Clone", "Alias", "Expand", "NativeDropout")
 _SCALING_AND_MASKING = ("Mul", "Div", "Add", "MaskedFill", "Where")
@@ -61,7 +61,7 @@ def _axis_after(user: Operation, shape: Shape, axis: int) -> int | None:
         return named.index(axis)
     if user.kind == "Transpose" and named:
         return sum(named) - axis if axis in named else axis
-    if user.kind not in (*RESHAPING, "Squeeze", "Unsqueeze"):
+    if user.kind not in REARRANGING:
         return None
     start = prod(shape[:axis])
     end = start * shape[axis]

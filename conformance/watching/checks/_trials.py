@@ -24,11 +24,12 @@ class Trials:
         own = self._latest.get(number)
         rate = self._rates.get(number, 0.0)
         lower = [other for key, other in list(self._latest.items()) if self._rates.get(key, rate) < rate]
-        return own is not None and any(_is_sound_twin(other, own) for other in lower)
+        is_repeated = list(self._rates.values()).count(rate) > 1  # As for the final run, or another fold.
+        return own is not None and not is_repeated and any(_is_sound_twin(other, own) for other in lower)
 
 
 def _is_sound_twin(other: Census, own: Census) -> bool:
-    if other.updater.made_at != own.updater.made_at or not other.updates:
+    if other.updater.made_at != own.updater.made_at or other.updates < own.updates:  # A longer run is no trial.
         return False
     is_alike = [account.name for account in other.accounts] == [account.name for account in own.accounts]
     return is_alike and all(account.broken_at is None for account in other.accounts)

@@ -4,7 +4,6 @@ from math import prod
 
 from conformance.watching.check import Check, on
 from conformance.watching.checks._graph import (
-    RESHAPING,
     classes_of,
     is_built_in_cross_entropy,
     layer_of,
@@ -15,7 +14,7 @@ from conformance.watching.checks._graph import (
 from conformance.watching.checks._ranges import DISTANCES
 from conformance.watching.checks._softmax import is_attention, sums_along_other_axes
 from conformance.watching.events import START, PassStart, Shape
-from conformance.watching.measures.graph import LossGraph, Operation
+from conformance.watching.measures.graph import RESHAPING, LossGraph, Operation
 from conformance.watching.measures.layers import SequenceLayer
 
 _ON_THE_WAY_TO_A_LOSS = ("Pow", "Abs", "Neg", "Add", "Minimum", "Maximum")

@@ -10,6 +10,7 @@ from conformance.watching.checks._named_calls import NamedCalls
 from conformance.watching.checks._preparing import PreparingPasses
 from conformance.watching.events import Forward, Pass, PassEnd, RunEnd, Update
 from conformance.watching.measures.layers import DropoutInEval
+from conformance.watching.measures.samples import SamplesGiven
 
 _A_LOOK = 3
 """So many batches are a look at the data, and no evaluation."""
@@ -48,7 +49,8 @@ class EvaluationMode(Check):
         self.observed |= event.stage is not None or not event.has_grad or event.is_named_evaluation
         if not event.mode.has_layer_in_training:
             if event.mode.matters:
-                self._preparing.note_call_in_eval_mode()
+                source = None if event.loader is None else event.loader.source
+                self._judge(self._preparing.note_call_in_eval_mode(source))
             return
         if event.is_named_evaluation:
             self._named_calls.add(event, self._updates)
@@ -74,6 +76,11 @@ class EvaluationMode(Check):
         seen = f"{event.name} drops values at random in eval mode"
         fix = "Make dropout a layer of the model, or tell the function `training=self.training`."
         self.report(seen, event.when, is_note=True, times=0, fix=fix)
+
+    @on(SamplesGiven)
+    def _samples(self, event: SamplesGiven) -> None:
+        if event.is_named_held_out:
+            self._preparing.note_held_out(event.loader.source)
 
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:

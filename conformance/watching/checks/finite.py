@@ -132,7 +132,8 @@ class Finite(Check):
         yield from super().findings()
         if broken:
             is_a_mask = self._first_loss is None and not any(account.is_nan for account in broken)
-            is_a_search = all(map(self._trials.has_sound_twin, list(self._broken)))
+            has_bad_data = origin is not None and origin.cause is OriginKind.DATA
+            is_a_search = not has_bad_data and all(map(self._trials.has_sound_twin, list(self._broken)))
             finding = self._about_weights(broken)
             if is_a_search:
                 finding = finding._replace(seen=f"{finding.seen}; a trial at a lower rate stayed finite")

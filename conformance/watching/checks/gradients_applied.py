@@ -58,6 +58,7 @@ class _Line:
     first_loss: dict[_Sequel, _Loss] = field(default_factory=dict)
     feeds_inputs: bool = False
     is_read_next: bool = False
+    may_be_read_next: bool = False
 
 
 @dataclass(eq=False)
@@ -94,8 +95,8 @@ class GradientsApplied(Check):
     fails_when = "An optimizer never steps, or whole backward passes are repeatedly cleared before any update"
     sound = (
         "Accumulation, a GAN, an attack on the input, gradients that are copied out, a scaler's skipped step. Uneven "
-        "windows are a note, as are a backward pass after the loop over the batches, one that only a hook may read, "
-        "and an idle optimizer whose gradients the program reads or whose `step()` is under an `if`"
+        "windows are a note, as are a backward pass after the loop over the batches, one that a hook or a helper "
+        "may read, and an idle optimizer whose gradients the program reads or whose `step()` is under an `if`"
     )
     harm = "The model learns nothing from those batches."
     fix = "Call `step()` after `backward()`, and `zero_grad()` only once a step has used the gradients."
@@ -137,6 +138,7 @@ class GradientsApplied(Check):
         line.passes += event.times
         line.feeds_inputs |= event.feeds_inputs
         line.is_read_next |= event.is_read_next
+        line.may_be_read_next |= event.may_be_read_next
         backward = _Held(event, line, line.passes, len(event.parameters))
         for parameter in event.parameters:
             held = self._held.setdefault(parameter, [])
@@ -237,8 +239,9 @@ class GradientsApplied(Check):
                 seen = f"the gradients of {lost} of {line.passes} backward passes were cleared before any update"
                 if first.cleared_at and first.cleared_at != first.when.place:
                     seen += f", at {first.cleared_at}"
-                may_be_for_hooks = self._has_hooks and not line.applied and sequel is not _Sequel.EMPTY_UPDATE
-                yield Finding(seen, first.when, is_note=may_be_for_hooks or not _is_fault(line, sequel))
+                may_be_read = self._has_hooks or line.may_be_read_next
+                may_be_measured = may_be_read and not line.applied and sequel is not _Sequel.EMPTY_UPDATE
+                yield Finding(seen, first.when, is_note=may_be_measured or not _is_fault(line, sequel))
 
     def _judge_windows(self) -> Iterator[Finding]:
         """Look for updates that take uneven numbers of backward passes.

@@ -1,12 +1,10 @@
 from collections.abc import Iterator
 
-from conformance.watching.bounds import KEPT
+from conformance.watching.bounds import FIRST_ROUNDS, KEPT
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._leftovers import Leftovers
 from conformance.watching.events import Aspect, Backward, Clear, Update
 
-_FIRST_UPDATES = 32
-"""In these, no call goes unexamined."""
 _REPEATEDLY = 3
 
 
@@ -33,7 +31,7 @@ class GradientsAppliedOnce(Check):
 
     @on(Backward)
     def _backward(self, event: Backward) -> None:
-        if self._updates < _FIRST_UPDATES:
+        if self._updates < FIRST_ROUNDS:
             self._leftovers.note_backward(event)
         self._may_be_zeroed |= self._in_passing.intersection(event.parameters)
         if len(self._added_to) < KEPT:
@@ -55,7 +53,7 @@ class GradientsAppliedOnce(Check):
         self.observed = True
         name = event.updater.name
         self._updates += 1
-        if self._updates <= _FIRST_UPDATES and self._leftovers.note_update(event):
+        if self._updates <= FIRST_ROUNDS and self._leftovers.note_update(event):
             self._mixtures += 1
             if self._mixtures == _REPEATEDLY and not self.obstacle:
                 seen = f"{name} applied its own gradients together with those that another optimizer's loss had left"

@@ -33,6 +33,8 @@ class Masks(Check):
     def set_up(self) -> None:
         self._batches: Counter[str] = Counter()
         """By the kind of mistake, how many have shown it."""
+        self._has_seen = False
+        """Whether all layers once saw something. Weights that have turned to NaN look like a mask over everything."""
         self._has_causal_layer = False
         """It is remembered, since the end of a later graph may have only the attention over a source."""
         self._padded_ends: set[bool] = set()
@@ -54,7 +56,9 @@ class Masks(Check):
                 for sight in sights:
                     if padding is not None and len(sight.first) == keys:
                         found |= _judge_padding(sight, padding)
-        if any(not any(sight.first) and not any(sight.last) for sight in sights):
+        if all(any(sight.first) or any(sight.last) for sight in sights):
+            self._has_seen = True
+        elif not self._has_seen:
             found["blind"] = "the mask of an attention layer hides every token"
         lengths = {length for text in texts for length in text.table_shape}
         over_text = [sight for sight in sights if not isnan(sight.ahead) and len(sight.first) in lengths]

@@ -152,4 +152,6 @@ class ParametersOptimized(Check):
         if stray.layer is None or not self._presets:
             return False
         model, _, layer = stray.name.rpartition(".")[0].rpartition(".")
-        return layer in self._presets or not model  # A layer on its own is known by its class, and not by a name.
+        if not model:  # A layer on its own is known by its class, and not by a name.
+            return layer.startswith(("Embedding", "Conv"))
+        return layer in self._presets

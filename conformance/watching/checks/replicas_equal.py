@@ -21,7 +21,7 @@ class _Share:
     replicas: list[Replica] = field(default_factory=list)
     fixtures: RankFixtures = field(default_factory=RankFixtures)
     has_collectives: bool = False
-    """Whether the loss has gathered or added up values of other ranks."""
+    """Whether the loss adds up shares that the ranks have computed."""
 
 
 class ReplicasEqual(RankCheck[_Share]):
@@ -32,7 +32,7 @@ class ReplicasEqual(RankCheck[_Share]):
     sound = (
         "Parts of a model on different ranks; rounds of averaging; weights that the wrapper is told to ignore, or that "
         "one rank loads afterwards. Frozen parts or fixed buffers that differ are a note, as are batch statistics that "
-        "each rank evaluates with its own, a head that the loss gathers from all ranks, and a tensor for each sample"
+        "each rank evaluates with its own, a head whose classes the ranks divide, and a tensor for each sample"
     )
     harm = "Each rank trains a model of its own, and the saved one has seen only a share of the data."
     fix = "Call the `DistributedDataParallel` wrapper, not its `.module`, and make the same updates on every rank."

@@ -35,7 +35,10 @@ class SchedulerSteps(Check):
     holds = "A scheduler steps, for the optimizer that is in use."
     needs = "a learning rate scheduler that comes due"
     fails_when = "A torch scheduler has not stepped after a whole epoch, or steps for an optimizer that was replaced"
-    sound = "One that waits for its turn, or is only plotted. A `step()` under an `if` that never holds is a note"
+    sound = (
+        "One that waits for its turn, or is only plotted. A `step()` under an `if` that never holds is a note, as is a "
+        "second phase under another class of optimizer"
+    )
     harm = "The learning rate stays at its first value."
     fix = "Call its `step()`, or hand it to the trainer. Under manual optimization, the call is yours to make."
 
@@ -93,10 +96,10 @@ class SchedulerSteps(Check):
                 self._report_idle(schedule)
         scheduled = {schedule.made.optimizer for schedule in self._schedules.values()}
         for schedule in self._schedules.values():
-            successor = schedule.latest_step.successor if schedule.latest_step else None
-            if successor is not None and successor not in scheduled:
+            step = schedule.latest_step
+            if step is not None and step.successor is not None and step.successor not in scheduled:
                 seen = f"{schedule.made.name} steps for an optimizer that another one has replaced"
-                self.report(seen, schedule.made.when)
+                self.report(seen, schedule.made.when, is_note=step.is_second_phase)
 
     def _report_idle(self, idle: _Schedule) -> None:
         self.observed = True

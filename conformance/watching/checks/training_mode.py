@@ -1,7 +1,9 @@
 """Before each update, its part must have had a forward pass in training mode. Others, such as an attack's, are free."""
 
+from collections.abc import Iterator
+
 from conformance.watching.bounds import KEPT, forget_oldest
-from conformance.watching.check import Check, on
+from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Forward, Mode, Update
 from conformance.watching.measures.settings import ModeUndone, NoisyTeacher
 
@@ -33,6 +35,7 @@ class TrainingMode(Check):
         """For each updater, the turn of its latest update."""
         self._policies: dict[int, None] = {}
         """The models that have made rollouts in eval mode."""
+        self._teacher: NoisyTeacher | None = None
 
     @on(Forward)
     def _forward(self, event: Forward) -> None:
@@ -66,10 +69,16 @@ class TrainingMode(Check):
             self.report(f"{seen} dropout or batch statistics on again", event.when, is_note=True, fix=fix)
 
     @on(NoisyTeacher)
-    def _teacher(self, event: NoisyTeacher) -> None:
-        if not any(finding.is_note for finding in self.findings()):
-            seen = f"{event.name} teaches with fixed weights, and its dropout or batch statistics are on"
-            self.report(seen, event.when, is_note=True, fix="Call its `eval()`, also after a `train()` around it.")
+    def _noisy_teacher(self, event: NoisyTeacher) -> None:
+        self._teacher = event
+
+    def findings(self) -> Iterator[Finding]:
+        told = list(super().findings())
+        yield from told
+        teacher = self._teacher
+        if teacher is not None and teacher.is_fixed and not any(finding.is_note for finding in told):
+            seen = f"{teacher.name} teaches with fixed weights, and its dropout or batch statistics are on"
+            yield Finding(seen, teacher.when, is_note=True, fix="Call its `eval()`, also after a `train()` around it.")
 
     @on(Update)
     def _update(self, event: Update) -> None:
@@ -108,5 +117,6 @@ class TrainingMode(Check):
         if not mode.matters:
             seen += "; none of its layers depends on the mode"
         # A policy gradient needs the very policy that has acted, so dropout is often off throughout.
-        is_on_policy = mode.model in self._policies and mode.model not in self._in_training and not mode.has_statistics
+        is_a_policy = mode.model in self._policies and forward.loader is None and forward.stage is None
+        is_on_policy = is_a_policy and mode.model not in self._in_training and not mode.has_statistics
         self.report(seen, update.when.at(forward.when.place), is_note=is_on_policy or not mode.matters)

@@ -87,7 +87,7 @@ class Gauges(Listener):
         self._progress = ProgressGauge(context, sensors)
         self._fixtures = FixtureGauge(context, sensors.models)
         self._copies = CopyGauge(context, courier, ledger)
-        self._teachers = TeacherGauge(context, courier, sensors.updaters)
+        self._teachers = TeacherGauge(context, courier, sensors.optimizers)
         self._casts = CastGauge(context, ledger)
         self._reports = ReportGauge(context, courier, sensors)
         self._backward_passes: dict[OpenPass, int] = {}

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 from itertools import takewhile
 
-from conformance.watching.gauges.syntax import called_name, nodes_in, receiver_of
+from conformance.watching.gauges.syntax import called_name, names_in, nodes_in, receiver_of
 from conformance.watching.gauges.variables import CONVERTING, bare, changed_name
 
 LOOPS = (ast.For, ast.While)
@@ -56,9 +56,10 @@ class Loop:
     def may_skip(self) -> bool:
         """Return whether it has a `continue`, or may train only in an `if` without an `else`.
 
-        One that fetches with `next`, too, may lose its batches there.
+        One that keeps its iterator and also calls `next` on it may lose its batches there.
         """
-        if any(called_name(node) in ("next", "__next__") for node in self.inside):
+        iterators = names_in(self.statement.iter, context=ast.Store)
+        if any(called_name(node) == "next" and names_in(node) & iterators for node in self.inside):
             return False
         if any(called_name(call) == "islice" and len(call.args) == 4 for call in _calls_in(self.statement.iter)):
             return True  # It has a stride.

@@ -33,7 +33,7 @@ from conformance.watching.runtime.tensors import readable
 from conformance.watching.runtime.torch_private import SAVED
 from conformance.watching.runtime.values import numbers_on_host, unseen
 
-_COLLECTIVE = re.compile(r"(?i)all_?(gather|reduce|to_?all)|gather_?layer")
+_COLLECTIVE = re.compile(r"(?i:all_?(reduce|to_?all)|parallel)|^Dist[A-Z]")
 _COMPILED = "CompiledFunctionBackward"
 _SOFTMAXES = ("Softmax", "LogSoftmax")
 _WITH_TARGETS = ("MseLoss", "SmoothL1Loss", "HuberLoss", "BinaryCrossEntropyWithLogits", "SoftMarginLoss")

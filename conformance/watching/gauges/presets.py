@@ -6,12 +6,14 @@ import re
 from conformance.watching.gauges.program import Program, name_of
 from conformance.watching.gauges.syntax import called_name
 
-_SETTING = r"\.weight(\.data)?(\s*=[^=]|\[.*\]\s*=[^=]|\.copy_\()"
-_DRAWING = re.compile(r"rand\w*|\w*(normal|uniform)\w*|orthogonal_?|empty\w*")
+_SETTING = r"\.weight(\.data)?(\s*=[^=]|\.copy_\()"
+_INITIALIZING = re.compile(
+    r"(?i)(rand|empty|zeros|ones|full)\w*|\w*(norm|uniform|orthogonal|xavier|kaiming|glorot|init)\w*"
+)
 
 
 def preset_layers(program: Program) -> frozenset[str]:
-    """Return the last names of what stands before `.weight`, where that is given values which are not random."""
+    """Return the last names of what stands before `.weight`, where that is given values which are no mere start."""
     if not program.has(_SETTING):
         return frozenset()
     weights = [node for node in program.named("weight") if isinstance(node, ast.Attribute)]
@@ -25,7 +27,7 @@ def _is_preset(program: Program, weight: ast.Attribute) -> bool:
             return target in outer.targets and _is_made_by_hand(outer.value)
         if isinstance(outer, ast.Call):
             return outer.func is target and called_name(outer) == "copy_" and all(map(_is_made_by_hand, outer.args))
-        if not isinstance(outer, ast.Subscript) and name_of(outer) not in ("data", "copy_"):
+        if name_of(outer) not in ("data", "copy_"):
             return False
         target = outer
     return False
@@ -34,4 +36,4 @@ def _is_preset(program: Program, weight: ast.Attribute) -> bool:
 def _is_made_by_hand(value: ast.expr) -> bool:
     """Another layer's weight is tied or rescaled, and still meant to learn."""
     names = [name_of(node) for node in ast.walk(value)]
-    return not any(name == "weight" or _DRAWING.fullmatch(name) for name in names)
+    return not any(name == "weight" or _INITIALIZING.fullmatch(name) for name in names)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 import torch
 
+from conformance.watching.measures.graph import REARRANGING
 from conformance.watching.runtime.nodes import LEAF, Node, inputs_of, is_torchs, kind_of, result_shape, saved, setting
 from conformance.watching.runtime.static import class_name
 from conformance.watching.runtime.tensors import readable
@@ -27,7 +28,6 @@ _LOSSES = {
     ),
 }
 """By the kind of node: its function, with the tensors and the numbers that follow the input and the target."""
-_REARRANGING = ("View", "UnsafeView", "ReshapeAlias", "Squeeze", "Unsqueeze")
 _KEEP_THEIR_RESULT = ("Relu", "Sigmoid", "Tanh", "Exp", "Sqrt")
 _OF_THEIR_INPUT: dict[str, tuple[Callable[..., torch.Tensor], tuple[str, ...]]] = {
     "Abs": (torch.abs, ()),
@@ -103,7 +103,7 @@ def _value_of(node: Node) -> torch.Tensor:
 
 def _values_of(node: Node | None) -> torch.Tensor:
     """Return an operation's result, in any shape, if that can be had from what the operation itself has kept."""
-    while node is not None and is_torchs(node) and kind_of(node) in _REARRANGING:
+    while node is not None and is_torchs(node) and kind_of(node) in REARRANGING:
         node = inputs_of(node)[0]
     if node is None or not is_torchs(node):
         raise _Unknown

@@ -55,10 +55,13 @@ def _is_text(value: object) -> bool:
 def _plain(row: Any) -> tuple[Hashable, ...]:
     """Return a row's texts and numbers. Any other object is equal only to itself."""
     fields = row[:_MOST_FIELDS] if is_one_of(type(row), list, tuple) else [row]
-    return tuple(
-        str(field) if _is_text(field) else field if is_one_of(type(field), int, float) else id(field)
-        for field in fields
-    )
+    return tuple(map(_plain_field, fields))
+
+
+def _plain_field(field: Any) -> Hashable:
+    if _is_text(field):
+        return str(field)
+    return field if is_one_of(type(field), int, float) else id(field)
 
 
 def _checksums_of(table: Any, size: int) -> tuple[int, ...] | None:

@@ -5,6 +5,10 @@ from typing import NamedTuple
 
 from conformance.watching.events import START, Event, Shape, When
 
+RESHAPING = ("View", "UnsafeView", "ReshapeAlias", "Reshape")
+REARRANGING = (*RESHAPING, "Squeeze", "Unsqueeze")
+"""The kinds of operation that keep the values and their order."""
+
 
 class Span(NamedTuple):
     """The range of a tensor's values, and the mean of their sums along the axis of the classes."""
@@ -36,7 +40,7 @@ class Operation:
     """`None` for an operand that takes no gradient, or that lies deeper than the graph was read."""
     users: list["Operation"] = field(default_factory=list, repr=False)
     is_collective: bool = False
-    """Whether it is an `autograd.Function` whose name says that it exchanges values between ranks."""
+    """Whether it is an `autograd.Function` whose name says that it adds up or exchanges the ranks' shares."""
     axis: int | None = None
     """Of a softmax."""
     axes: tuple[int, ...] = ()

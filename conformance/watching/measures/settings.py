@@ -46,9 +46,11 @@ class ModeUndone(Event):
 
 @dataclass(frozen=True, slots=True)
 class NoisyTeacher(Event):
-    """A model that the program names a teacher runs in training mode, and its weights do not change."""
+    """A model that the program names a teacher runs in training mode. A later event replaces this one."""
 
     name: str
+    is_fixed: bool
+    """Whether its weights are as they were when it was first seen."""
     when: When = START
 
 

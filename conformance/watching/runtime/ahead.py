@@ -19,17 +19,20 @@ _HIGH_LIMIT = 1e6
 def gradients_are_read_next() -> bool:
     """Return whether the code reads gradients before it clears, steps or adds more.
 
-    It may name them, as in `p.grad` or `store_grad`, call a function that does, or clip them to no limit for the norm.
+    It may name them, as in `p.grad` or `store_grad`, or clip them to no limit for their norm.
     """
+    frame = users_frame(inspect.currentframe())
+    return frame is not None and _speak_of_gradients(_names_ahead(frame.f_code, frame.f_lasti))
+
+
+def a_helper_reads_gradients_next() -> bool:
+    """Return whether the code calls a function of the user's that reads them, if only for a log."""
     frame = users_frame(inspect.currentframe())
     if frame is None:
         return False
-    names = _names_ahead(frame.f_code, frame.f_lasti)
-    for name in names:
-        helper = frame.f_globals.get(name)
-        if type(helper) is FunctionType and is_users(helper.__code__.co_filename):
-            names += _names_ahead(helper.__code__, -1)
-    return _speak_of_gradients(names)
+    found = map(frame.f_globals.get, _names_ahead(frame.f_code, frame.f_lasti))
+    helpers = (value.__code__ for value in found if type(value) is FunctionType)
+    return any(is_users(code.co_filename) and _speak_of_gradients(_names_ahead(code, -1)) for code in helpers)
 
 
 @lru_cache(maxsize=64)

@@ -12,14 +12,15 @@ from functools import lru_cache
 from spec.profiling.stacks import StackEntry, own_calls
 from spec.profiling.statements import statements_of
 
-_WORD = re.compile(r"[A-Z]?[a-z]+")
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z](?![A-Za-z])")
 _EVALUATING = re.compile(r"eval\w*|val|valid\w*|test|testing|estimate|accuracy|perplexity|inference")
 _ACTING = re.compile(
     r"act|actions?|actor|agent|critic|policy|obs|observations?|states?|env|envs|episodes?|rollouts?|rewards?"
     r"|generate|generation|completions?|teacher|pseudo"
 )
 _HELD_OUT = re.compile(r"val|valid|validation|test|eval")
-_GUIDING = re.compile(r"teacher|ref|reference|expert|oracle")
+_DATA = re.compile(r"[xy]s?|data|inputs?|features?|images?|batch|pred\w*|out|outputs?|logits|scores|loss")
+_GUIDING = re.compile(r"teacher|ref|reference|oracle")
 
 
 class Purpose(Enum):
@@ -52,17 +53,30 @@ def stated_purpose() -> Purpose:
 
 def is_named_evaluation() -> bool:
     """Return whether the running functions' names speak of evaluation, or the statement has one such as `x_test`."""
-    return _statement_says(_HELD_OUT) or stated_purpose() is Purpose.EVALUATION
+    names, _ = _names_at_call()
+    if any(_says(_ACTING, name) for name in names):
+        return False  # A policy's `evaluate` scores the actions that it is trained on.
+    return (
+        any(_says(_HELD_OUT, name) and _says(_DATA, name) for name in names) or stated_purpose() is Purpose.EVALUATION
+    )
 
 
 def is_named_teacher() -> bool:
-    return _statement_says(_GUIDING)
+    """Return whether the model that is being called, or its result, has a teacher's name."""
+    names, arguments = _names_at_call()
+    return any(map(names_a_teacher, names - arguments))
 
 
-def _statement_says(vocabulary: re.Pattern[str]) -> bool:
+def names_a_teacher(name: str) -> bool:
+    return _says(_GUIDING, name)
+
+
+def _names_at_call() -> tuple[frozenset[str], frozenset[str]]:
+    """Return the names in the user's running statement, and those of them in the running call's arguments."""
     call = next((call for call in own_calls() if call.is_users), None)
-    statement = None if call is None else statements_of(call.code).at(call.offset)
-    return statement is not None and any(_says(vocabulary, name) for name in statement.uses)
+    if call is None or (statement := statements_of(call.code).at(call.offset)) is None:
+        return frozenset(), frozenset()
+    return statement.uses | statement.assigns, statements_of(call.code).arguments_at(call.offset)
 
 
 def _is_around_training(call: StackEntry) -> bool:

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from conformance.watching.events import Aspect, Backward, GradientsHooked
-from conformance.watching.runtime.ahead import gradients_are_read_next
+from conformance.watching.runtime.ahead import a_helper_reads_gradients_next, gradients_are_read_next
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Keywords
 from conformance.watching.runtime.patching import argument
@@ -226,7 +226,7 @@ class BackwardSensor:
         if context.position.backward_passes >= context.sampling.next_search:
             context.sampling.count_search(context.position.backward_passes)
             feeds_inputs = self._strays.search(graph, self._place)
-        self._emit(fed, self._stale, feeds_inputs=feeds_inputs, is_read_next=gradients_are_read_next())
+        self._emit(fed, self._stale, feeds_inputs=feeds_inputs, is_at_its_line=True)
         self._updaters.let_idle_ones_sleep()
         unstepped = [tracked for tracked in fed if tracked.updates > tracked.steps == 0]
         if not self._updaters.has_optimizer_stepped:
@@ -246,7 +246,7 @@ class BackwardSensor:
         stale: set[int],
         *,
         feeds_inputs: bool = False,
-        is_read_next: bool = False,
+        is_at_its_line: bool = False,
     ) -> None:
         position = self._context.position
         confirmed = [tracked for tracked in fed if tracked.is_confirmed]
@@ -261,7 +261,8 @@ class BackwardSensor:
             batch=position.batches,
             feeds_inputs=feeds_inputs,
             times=self._unexamined + 1,
-            is_read_next=is_read_next,
+            is_read_next=is_at_its_line and gradients_are_read_next(),
+            may_be_read_next=is_at_its_line and a_helper_reads_gradients_next(),
         )
         self._unexamined = 0
         self._context.emit(event)

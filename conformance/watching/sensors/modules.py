@@ -1,23 +1,22 @@
 """Observes the outermost module calls, and the mode that they run in."""
 
-from collections.abc import Callable, Hashable, Sequence
+import inspect
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
-from weakref import ref
 
 from torch import is_grad_enabled, nn
 from torch.compiler import is_dynamo_compiling
 
-from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.events import Forward, Mode
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Enter, Keywords, Leave, Observer
 from conformance.watching.runtime.patching import argument
-from conformance.watching.runtime.places import here, programs_frames, users_call, users_site
+from conformance.watching.runtime.places import here, programs_frames, users_site
 from conformance.watching.runtime.purposes import Purpose, is_named_evaluation, stated_purpose
 from conformance.watching.runtime.static import class_name
-from conformance.watching.runtime.tensors import first_tensor, identity_of, learns, shape_of
+from conformance.watching.runtime.tensors import first_tensor, identity_of, shape_of
 from conformance.watching.runtime.torch_private import (
     MODULE_CALL,
     is_compiling,
@@ -26,39 +25,23 @@ from conformance.watching.runtime.torch_private import (
     never_compile,
 )
 from conformance.watching.sensors.engines import Engine
-from conformance.watching.sensors.eval_parts import EvalPart, EvalParts
+from conformance.watching.sensors.eval_parts import EvalParts
 from conformance.watching.sensors.gradients import Gradients
 from conformance.watching.sensors.listener import Listener
 from conformance.watching.sensors.loaders import LoaderSensor
-from conformance.watching.sensors.models import Models, Named, children_of, is_training, modules_of, settings_of
-from conformance.watching.sensors.modes import (
-    has_only_frozen_norms,
-    read_modes,
-    trains_around_fixed_models,
-    trains_only_a_head,
-)
+from conformance.watching.sensors.models import Models, children_of, is_training, modules_of, settings_of
 from conformance.watching.sensors.optimizers import OptimizerSensor
-from conformance.watching.sensors.updaters import HeldParameter, Tracked, Updaters
+from conformance.watching.sensors.scans import Scan, Scans
+from conformance.watching.sensors.updaters import Updaters
 from spec.profiling.patches import looking_like
+from spec.profiling.places import users_frame
 
 _RESCAN_EVERY = 512
 """Calls. It finds a mode that was set by assignment."""
-_MOST_MODELS = 256
 _FEWEST_TILES = 4
+_TILING = frozenset({"repeat", "repeat_interleave", "tile", "expand"})
 _PASSES_TO_ROUTINE = 16
 """By then the gauges have taken their looks at the start of passes."""
-
-
-@dataclass
-class _Scan:
-    """What a look at all of a model's modules has found."""
-
-    model: Callable[[], nn.Module | None]
-    valid_for: object
-    mode: Mode
-    members: frozenset[int]
-    updaters: list[Tracked]
-    parts_in_eval_mode: list[EvalPart]
 
 
 @dataclass(slots=True)
@@ -67,7 +50,7 @@ class _Heard:
 
     name: str
     row: str
-    scan: _Scan
+    scan: Scan
     event: Forward | None
     evaluates: bool = False
     """For the profile of a plain loop, outside a pass over a loader."""
@@ -98,20 +81,16 @@ class ModuleSensor:
         self._gradients = gradients
         self._eval_parts = eval_parts
         self._engines = engines
-        self._switches = 0
+        self._scans = Scans(models, updaters, eval_parts)
         self._is_switching = False
         self._asked_to_train_at = -1
-        self._eval_called_at: dict[int, tuple[Callable[[], nn.Module | None], str]] = {}
-        self._scans: dict[int, _Scan] = {}
-        """By a model's id, like the table above."""
-        self._wholes: dict[int, Callable[[], nn.Module | None]] = {}
-        """By a layer's id, the model that it was put in eval mode with."""
         self._heard_once: set[Hashable] = set()
         self._undoubted: dict[Hashable, _Heard] = {}
         """By their circumstances, the calls that raised no doubt twice. Their repetitions are left out."""
         self._left_out: tuple[Forward, int] | None = None
         """The latest such repetition with gradients, and the number of updates before it."""
         self._latest_input: Hashable = None
+        self._learning_calls = 0
 
     def attach(self) -> None:
         self._wrap_call()
@@ -177,7 +156,7 @@ class ModuleSensor:
                 self._updaters.mark_changed(tracked)
 
     def _forget_modes(self) -> None:
-        self._switches += 1
+        self._scans.outdate()
         self._heard_once.clear()
         self._undoubted.clear()
 
@@ -196,10 +175,7 @@ class ModuleSensor:
             self._forget_modes()
             model = self._models.unwrap(module)
             if not training and is_training(model):
-                self._eval_called_at[id(model)] = ref(model), users_call(passed_on_by=("train", "eval"))
-                forget_oldest(self._eval_called_at, _MOST_MODELS)
-                self._wholes |= dict.fromkeys((id(layer) for _, layer in modules_of(model)), ref(model))
-                forget_oldest(self._wholes, KEPT)
+                self._scans.note_eval_call(model)
         self._is_switching = True
         return True
 
@@ -227,6 +203,8 @@ class ModuleSensor:
             self._forget_modes()
         current = loaders.current
         is_trained = current is not None and current.is_trained
+        # Without a loader, only its line tells an evaluation with gradients from training.
+        site = users_site() if has_grad and current is None and call is None else None
         circumstances = (
             id(module),
             id(type(module)),
@@ -237,9 +215,7 @@ class ModuleSensor:
             is_trained,
             has_grad or context.position.updates > 0,  # An evaluation before any training is not judged.
             self._updaters.changes + self._eval_parts.changes,
-            users_site()
-            if has_grad and current is None and call is None
-            else None,  # Only that tells it from training.
+            site,
         )
         heard = self._undoubted.get(circumstances)
         if heard is None or (heard.scan.updaters and heard.scan.model() is None):
@@ -253,6 +229,8 @@ class ModuleSensor:
                 self._updaters.wake(tracked, expects_gradients=has_grad)
                 if self._models.hides_gradients:
                     self._gradients.look_away(tracked)
+        if site is not None and heard.scan.updaters:
+            self._learning_calls += 1
         if self.listener.wants_input and has_grad:
             self.listener.before_forward(args or kwargs)
         if loaders.has_own_pass:
@@ -275,14 +253,14 @@ class ModuleSensor:
         model = self._models.unwrap(outermost)
         if call is not None and model is call.model and not call.step_stage:
             if self._models.hides_gradients:
-                for tracked in self._scan(outermost).updaters:
+                for tracked in self._scans.of(outermost).updaters:
                     self._gradients.look_away(tracked)
             return None  # Lightning reaches a step through the wrapper's call.
-        scan = None if call is None or call.model is None else self._scan(call.model)
+        scan = None if call is None or call.model is None else self._scans.of(call.model)
         if scan is None or id(model) not in scan.members:
-            scan = self._scan(outermost)
+            scan = self._scans.of(outermost)
             if has_grad and not children_of(model):
-                scan = self._scan_of_whole(model) or scan
+                scan = self._scans.of_whole(model) or scan
         self.listener.before_model(model, scan.model() if scan.updaters else None, inputs)
         name = class_name(model)
         heard = _Heard(name, f"[Module]{name}.forward", scan, None)
@@ -306,7 +284,7 @@ class ModuleSensor:
             return False
         return heard.event.has_grad and current.is_trained
 
-    def _evaluates(self, scan: _Scan) -> bool:
+    def _evaluates(self, scan: Scan) -> bool:
         """Return whether a call without gradients is evaluation, and not a rollout or the pass of a teacher."""
         purpose = stated_purpose()
         if purpose is not Purpose.UNKNOWN:
@@ -316,12 +294,12 @@ class ModuleSensor:
 
     def announce(self, model: nn.Module, mode: Mode, inputs: Any, *, is_in_eval: bool) -> None:
         """Emit a forward pass of a model whose mode only its library's integration can tell."""
-        scan = self._scan(model)
+        scan = self._scans.of(model)
         in_eval = {tracked.number: class_name(model) for tracked in scan.updaters if is_in_eval}
         mode = replace(mode, model=id(model), in_eval=in_eval)
         self._emit(model, scan, mode, inputs, has_grad=is_grad_enabled())
 
-    def _emit(self, model: nn.Module, scan: _Scan, mode: Mode, inputs: Any, *, has_grad: bool) -> Forward:
+    def _emit(self, model: nn.Module, scan: Scan, mode: Mode, inputs: Any, *, has_grad: bool) -> Forward:
         context = self._context
         position = context.position
         call = position.call
@@ -355,7 +333,7 @@ class ModuleSensor:
             grad_calls=position.grad_calls,
             is_rollout=is_lone and not has_grad and stated_purpose() is Purpose.TRAINING,
             is_named_evaluation=is_lone and has_grad and mode.has_layer_in_training and is_named_evaluation(),
-            number=self.calls,
+            number=self._learning_calls,
         )
         doubts = context.sampling.doubts()
         context.emit(event)
@@ -370,92 +348,15 @@ class ModuleSensor:
         self._latest_input = id(model), position.batches, position.updates, tensor is None or identity_of(tensor)
         return before == self._latest_input
 
-    def _scan(self, outermost: nn.Module) -> _Scan:
-        model = self._models.unwrap(outermost)
-        scan = self._scans.get(id(model))
-        if scan is None or scan.model() is not model or scan.valid_for != self._scan_key(model):
-            scan = self._scans[id(model)] = self._read(outermost, model)
-            forget_oldest(self._scans, _MOST_MODELS)
-        return scan
-
-    def _scan_of_whole(self, layer: nn.Module) -> _Scan | None:
-        """Return the scan of the model whose `eval()` has reached this layer, unless its parts are in different modes.
-
-        A program that calls `model.forward(x)`, or another method of its model, shows only the calls of single layers.
-        """
-        whole = self._wholes.get(id(layer), type(None))()
-        if whole is None:
-            return None
-        scan = self._scan(whole)
-        is_alike = not (scan.mode.in_eval if is_training(layer) else scan.mode.has_layer_in_training)
-        return scan if is_alike and id(layer) in scan.members else None
-
-    def _scan_key(self, model: nn.Module) -> object:
-        return self._switches, self._updaters.changes, self._eval_parts.changes, is_training(model)
-
-    def _read(self, outermost: nn.Module, model: nn.Module) -> _Scan:
-        updaters = self._updaters
-        learning = [named for named in self._models.add(outermost) if learns(named.parameter)]
-        updaters.settle()
-        hand = None
-        if any(not updaters.is_owned(id(named.parameter)) for named in learning):
-            hand = updaters.add_hand(model, class_name(model), self._parameters_in_slots)
-            updaters.settle()
-
-        def updaters_of(parameters: list[Named]) -> list[Tracked]:
-            ids = [id(named.parameter) for named in parameters]
-            by_hand = [hand] if hand is not None and not hand.ids.isdisjoint(ids) else []
-            return [*updaters.owners_of(ids).values(), *by_hand]
-
-        modes = read_modes(model)
-        in_eval: dict[int, str] = {}
-        modules_in_eval: dict[int, frozenset[int]] = {}
-        parts = []
-        called_at = ""
-        for label, module in modes.in_eval:
-            inside = frozenset(id(inner) for _, inner in modules_of(module))
-            own = [named for named in learning if id(named.module) in inside]
-            if label in self._eval_parts.unfed or not (owners := updaters_of(own)):
-                continue
-            trained = {id(named.module) for named in own}
-            optimized = {id(named.module) for named in own if updaters.is_owned(id(named.parameter))}
-            if trains_only_a_head(module, trained) or trains_around_fixed_models(module, optimized):
-                continue
-            if has_only_frozen_norms(module):
-                continue
-            for tracked in owners:
-                in_eval.setdefault(tracked.number, label)
-                modules_in_eval.setdefault(tracked.number, inside)
-            tensors = [tensor for named in own for tensor in (named.parameter, named.stand_in) if tensor is not None]
-            parts.append(EvalPart(label, frozenset(map(id, tensors)), tuple(named.slot for named in own)))
-            switched, place = self._eval_called_at.get(id(module), (type(None), ""))
-            called_at = called_at or (place if switched() is module else "")
-        mode = Mode(
-            id(model),
-            in_eval,
-            modes.in_training,
-            modes.has_layer_in_training,
-            modes.matters,
-            called_at,
-            modules_in_eval,
-            frozenset(id(module) for _, module in modules_of(model) if is_training(module)),
-            modes.gathers_statistics,
-            modes.has_statistics,
-        )
-        members = frozenset(id(module) for _, module in modules_of(model))
-        return _Scan(ref(model), self._scan_key(model), mode, members, updaters_of(learning), parts)
-
-    def _parameters_in_slots(self, model: nn.Module) -> list[HeldParameter]:
-        parameters = self._models.parameters_of(model)
-        found = {id(named.parameter): named for named in parameters if named.slot.tensor() is named.parameter}
-        return [HeldParameter(named.parameter, named.slot) for named in found.values()]
-
 
 def _is_tiled(inputs: Any, batch_size: int | None) -> bool:
-    """Return whether the input has the rows of several batches, as when each sample is repeated."""
+    """Return whether the input has the rows of several batches, in a function that repeats tensors."""
     tensor = first_tensor(inputs)
     shape = None if tensor is None else shape_of(tensor)
-    return bool(shape and batch_size and shape[0] >= _FEWEST_TILES * batch_size)
+    if not (shape and batch_size and shape[0] >= _FEWEST_TILES * batch_size):
+        return False
+    caller = users_frame(inspect.currentframe())
+    return caller is not None and not _TILING.isdisjoint(caller.f_code.co_names)
 
 
 def _is_measuring_statistics() -> bool:

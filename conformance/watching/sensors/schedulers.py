@@ -17,7 +17,7 @@ from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.static import attributes_of, class_name, defining_class, is_a, parts_of
 from conformance.watching.sensors.optimizers import OptimizerSensor
-from conformance.watching.sensors.updaters import groups_of
+from conformance.watching.sensors.updaters import Tracked, groups_of
 
 _BASES = ("LRScheduler", "ReduceLROnPlateau", "SequentialLR", "ChainedScheduler")
 """The others call the first one's `__init__`."""
@@ -114,20 +114,27 @@ class SchedulerSensor:
         if context.spans.innermost() == known.row:  # An override calls the method that it overrides.
             return None
         known.has_stepped = True
-        context.emit(SchedulerStep(known.number, self._successor(args[0]), _epoch_of(args[0])))
+        context.emit(self._describe_step(known.number, args[0]))
         context.spans.set_evaluating(False)
         return context.spans.start(known.row)
 
-    def _successor(self, scheduler: Any) -> int | None:
-        """Return the number of an optimizer that now updates the scheduler's parameters, at rates of its own."""
+    def _describe_step(self, number: int, scheduler: Any) -> SchedulerStep:
         latest = self._optimizers.latest
         own = self._optimizers.add(attributes_of(scheduler)["optimizer"])
-        if latest is None or latest is own or not own.ids or not own.ids <= latest.ids:
-            return None
-        pairs = zip(groups_of(own.holder()), groups_of(latest.holder()), strict=False)
-        shares_groups = any(ours is theirs for ours, theirs in pairs)
-        is_second_phase = own.steps and own.updater.name != latest.updater.name  # As when L-BFGS ends what Adam began.
-        return None if shares_groups or is_second_phase else latest.number
+        if latest is None or not _has_replaced(latest, own):
+            return SchedulerStep(number, position=_epoch_of(scheduler))
+        is_second_phase = own.steps > 0 and own.updater.name != latest.updater.name
+        return SchedulerStep(number, latest.number, _epoch_of(scheduler), is_second_phase)
+
+
+def _has_replaced(latest: Tracked, earlier: Tracked) -> bool:
+    """Return whether one optimizer now updates another's parameters, at rates of its own."""
+    if latest is earlier or not earlier.ids or not earlier.ids <= latest.ids:
+        return False
+    if earlier.steps and "LBFGS" in latest.updater.name:  # It ends what another began, and needs no schedule.
+        return False
+    pairs = zip(groups_of(earlier.holder()), groups_of(latest.holder()), strict=False)
+    return not any(ours is theirs for ours, theirs in pairs)
 
 
 def _epoch_of(scheduler: Any) -> Any:

@@ -29,10 +29,12 @@ from conformance.watching.sensors.graph import Graph
 from conformance.watching.sensors.listener import Listener
 from conformance.watching.sensors.models import Models, Named, Slot, is_training, keeps_statistics, own_parameters
 from conformance.watching.sensors.updaters import Updaters
+from spec.profiling.statements import statements_of
 
 _COMPARED_AT = (2, FIRST_SEARCHES)
 """The sightings at which a stray's values are compared with its first ones."""
 _MOST_COPIED = 8192
+_FILLING = frozenset({"ModuleList", ".ModuleList", ".append"})
 _IN_PASSING = ("<listcomp>", "<genexpr>", "__setstate__")
 _MOST_CHANGES_IN_SET_UP = 12
 """Each of a model's nested parts may initialise a parameter again."""
@@ -154,10 +156,12 @@ class Strays:
 
 def _is_cloning() -> bool:
     """Return whether `deepcopy` was called to fill a `ModuleList`, as for the layers of a transformer."""
-    frames = (frame.f_code for frame in programs_frames())
-    callers = (code for code in frames if code.co_filename != copy.__file__ and code.co_name not in _IN_PASSING)
-    caller = next(callers, None)
-    return caller is not None and "ModuleList" in caller.co_names
+    outside = (frame for frame in programs_frames() if frame.f_code.co_filename != copy.__file__)
+    caller = next((frame for frame in outside if frame.f_code.co_name not in _IN_PASSING), None)
+    if caller is None or "ModuleList" not in caller.f_code.co_names:
+        return False
+    statement = statements_of(caller.f_code).at(caller.f_lasti)
+    return statement is not None and not _FILLING.isdisjoint(statement.uses)
 
 
 def _is_parameter(tensor: torch.Tensor) -> bool:

@@ -264,6 +264,15 @@ def a_scheduler_that_is_not_handed_to_the_loop():
     assert unlucky.last_epoch == 0
 
 
+@programs.notes("effects/scheduler_steps", "has replaced")
+def the_scheduler_is_left_behind_when_sgd_takes_over():
+    model = classifier()
+    optimizer = adam(model)
+    scheduler = lr_scheduler.ExponentialLR(optimizer, 0.9)
+    train(model, optimizer, after_epoch=scheduler.step)
+    train(model, torch.optim.SGD(model.parameters(), 0.01), after_epoch=scheduler.step)
+
+
 def with_two_schedulers():
     model = classifier()
     optimizer = adam(model)

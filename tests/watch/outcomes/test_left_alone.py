@@ -26,7 +26,7 @@ def size_of(model):
     return sum(parameter.grad.norm() for parameter in model.parameters())
 
 
-@programs.sound
+@programs.notes(APPLIED)
 def a_helper_reads_one_terms_gradients():
     model = classifier()
     optimizer = adam(model)
@@ -152,9 +152,43 @@ def a_stray_next_in_a_loop_with_a_continue():
         step(optimizer, F.cross_entropy(model(inputs), targets))
 
 
-def regress(rate):
+@programs.notes(USED)
+def a_continue_in_a_loop_that_calls_next_on_something_else():
     model = classifier()
-    train(model, torch.optim.SGD(model.parameters(), rate), loss=lambda scores, _: F.mse_loss(scores, X[:16, :4]))
+    optimizer = adam(model)
+    for inputs, targets in DataLoader(TRAINED, 4):
+        if not (targets == 0).any():
+            continue
+        step(optimizer, F.cross_entropy(model(inputs.to(next(model.parameters()).device)), targets))
+
+
+class ManyHeads(nn.Module):
+    def __init__(self, pretrained):
+        super().__init__()
+        self.backbone = copy.deepcopy(pretrained)
+        self.heads = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+
+    def forward(self, inputs):
+        return sum(head(self.backbone(inputs)) for head in self.heads)
+
+
+@programs.notes(OPTIMIZED, "backbone")
+def a_copied_backbone_beside_a_list_of_heads():
+    model = ManyHeads(train(epochs=1))
+    train(model, adam(model.heads))
+
+
+@programs.fails(OPTIMIZED, "Linear")
+def a_head_on_its_own_is_left_out_of_a_program_with_a_fixed_filter():
+    model = Filtered()
+    head = nn.Linear(4, 4)
+    train(model, loss=lambda scores, targets: F.cross_entropy(head(scores), targets))
+
+
+def regress(rate, epochs=3):
+    model = classifier()
+    optimizer = torch.optim.SGD(model.parameters(), rate)
+    train(model, optimizer, loss=lambda scores, _: F.mse_loss(scores, X[:16, :4]), epochs=epochs)
 
 
 @programs.notes("outcome/finite", "a trial at a lower rate")
@@ -166,6 +200,18 @@ def a_search_whose_highest_rate_diverges():
 @programs.fails("outcome/finite")
 def a_search_in_which_all_trials_diverge():
     for rate in (100.0, 200.0):
+        regress(rate)
+
+
+@programs.fails("outcome/finite")
+def the_final_run_after_a_search_diverges():
+    regress(0.01, epochs=1)
+    regress(100.0)
+
+
+@programs.fails("outcome/finite")
+def two_folds_diverge_at_one_rate():
+    for rate in (0.01, 100.0, 100.0):
         regress(rate)
 
 

@@ -64,16 +64,36 @@ def dropout_at_prediction_on_a_tiled_batch():
     model = with_dropout()
 
     def acquire():
-        call_on(model.train(), ((inputs.repeat(8, 1), None) for inputs, _ in DataLoader(HELD_OUT, 16)))
+        model.train()
+        with torch.no_grad():
+            for inputs, _ in DataLoader(HELD_OUT, 16):
+                model(inputs.repeat(8, 1))
 
     train(model, after_epoch=acquire)
 
 
 @programs.fails(EVALUATION)
-def several_crops_are_evaluated_without_eval():
+def several_crops_are_evaluated_after_a_call_of_train():
     model = with_dropout()
-    loader = DataLoader(HELD_OUT, 16)
-    train(model, after_epoch=lambda: call_on(model, ((inputs.repeat(8, 1), None) for inputs, _ in loader)))
+    crops = [(inputs + torch.randn(8, 12) / 10, target) for inputs, target in HELD_OUT]
+    loader = DataLoader(crops, 16)
+    train(model, after_epoch=lambda: call_on(model.train(), ((inputs.flatten(0, 1), None) for inputs, _ in loader)))
+
+
+def measure_and_evaluate(evaluated):
+    model = with_statistics()
+    val_loader = DataLoader(HELD_OUT, 32)
+    train(model, after_epoch=lambda: (call_on(model.train(), val_loader), evaluate(model, DataLoader(evaluated, 32))))
+
+
+@programs.fails(EVALUATION)
+def a_validation_in_training_mode_comes_before_a_sound_test():
+    measure_and_evaluate([(inputs + 0.01, target) for inputs, target in HELD_OUT])
+
+
+@programs.sound
+def statistics_adapt_to_the_samples_that_are_then_evaluated():
+    measure_and_evaluate(HELD_OUT)
 
 
 def without_a_loader(is_due):
@@ -139,6 +159,19 @@ def a_model_adapts_to_new_samples():
         step(optimizer, -(scores.softmax(1) * scores.log_softmax(1)).sum(1).mean())
 
 
+@programs.sound
+def training_has_names_that_resemble_an_evaluations():
+    eval_net = with_dropout()
+    optimizer = adam(eval_net)
+    criterion = nn.CrossEntropyLoss()
+    valid = torch.arange(256) % 8 > 0
+    x_train_val = X[:256]
+    for _ in range(20):
+        step(optimizer, criterion(eval_net(X[:256])[valid], Y[:256][valid]))
+    for _ in range(20):
+        step(optimizer, criterion(eval_net(x_train_val), Y[:256]))
+
+
 def distil(teacher, student, after_step=lambda: None):
     optimizer = adam(student)
     for _ in range(2):
@@ -179,6 +212,30 @@ def a_mean_teacher_in_training_mode():
     distil(teacher, student, follow)
 
 
+@programs.sound
+def a_teacher_that_catches_up_after_an_epoch():
+    student = with_dropout()
+    teacher = copy.deepcopy(student)
+    steps = itertools.count(1)
+    distil(teacher, student, lambda: next(steps) % 16 or teacher.load_state_dict(student.state_dict()))
+
+
+class Distiller(nn.Module):
+    def __init__(self, teacher):
+        super().__init__()
+        self.teacher = teacher.requires_grad_(False)
+        self.student = classifier()
+
+    def forward(self, inputs):
+        return self.student(inputs) - self.teacher(inputs)
+
+
+@programs.notes(TRAINING, "Distiller.teacher teaches")
+def a_teacher_inside_the_model():
+    model = Distiller(with_dropout())
+    train(model, adam(model.student), loss=lambda gaps, _: gaps.square().mean())
+
+
 def learn_in_eval_mode(model):
     optimizer = adam(model.eval())
     for inputs, targets in shuffled():
@@ -196,6 +253,24 @@ def fine_tuning_with_frozen_normalization():
 def frozen_normalization_beside_dropout_that_is_off():
     model = train(classifier(nn.BatchNorm1d(24), nn.Dropout(0.2)), epochs=1)
     model[1].requires_grad_(False)
+    learn_in_eval_mode(model)
+
+
+@programs.fails(TRAINING)
+def frozen_normalization_that_has_gathered_statistics_so_far():
+    model = with_statistics()
+    model[1].requires_grad_(False)
+    learn_in_eval_mode(train(model, epochs=1))
+
+
+@programs.fails(TRAINING)
+def dropout_stays_off_after_a_sample_was_generated():
+    def generate():
+        with torch.no_grad():
+            model(X[:1])
+
+    model = with_dropout().eval()
+    generate()
     learn_in_eval_mode(model)
 
 

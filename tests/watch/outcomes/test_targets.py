@@ -180,6 +180,12 @@ def a_mask_that_hides_everything():
     classify(lambda x, real: fused(x, ~real), FULL[:, :12])
 
 
+@programs.fails("outcome/finite")
+def attention_whose_weights_turn_to_nan():
+    factors = iter([1.0])
+    classify(lambda x, real: by_hand(x * next(factors, torch.nan), real))
+
+
 @programs.sound
 def padding_behind_a_causal_mask():
     predict_next(
