@@ -3,6 +3,9 @@
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.measures.parameters import Census, Rate
 
+_LONGER = 1.5
+"""A run that is so much longer than a trial is the final one."""
+
 
 class Trials:
     def __init__(self) -> None:
@@ -29,7 +32,7 @@ class Trials:
 
 
 def _is_sound_twin(other: Census, own: Census) -> bool:
-    if other.updater.made_at != own.updater.made_at or other.updates < own.updates:  # A longer run is no trial.
+    if other.updater.made_at != own.updater.made_at or own.updates > _LONGER * other.updates:
         return False
     is_alike = [account.name for account in other.accounts] == [account.name for account in own.accounts]
     return is_alike and all(account.broken_at is None for account in other.accounts)
