@@ -97,6 +97,8 @@ def _depends_on_mode(module: nn.Module) -> bool:
     settings = attributes_of(module)
     if keeps_statistics(module):
         return True
+    if is_a(module, nn.RNNBase) and settings.get("num_layers") == 1:
+        return False  # Its dropout is between its layers.
     if module_of(kind).startswith("torch.nn"):
         rate = settings.get("p" if "Dropout" in class_name(module) else "dropout")
         return (type(rate) in (int, float) and rate != 0) or is_a(module, nn.RReLU)

@@ -80,6 +80,27 @@ def several_crops_are_evaluated_after_a_call_of_train():
     train(model, after_epoch=lambda: call_on(model.train(), ((inputs.flatten(0, 1), None) for inputs, _ in loader)))
 
 
+class Recurrent(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.cells = nn.GRU(12, 16, layers, batch_first=True)
+        self.cells.dropout = 0.2
+        self.head = nn.Linear(16, 4)
+
+    def forward(self, inputs):
+        return self.head(self.cells(inputs[:, None])[0][:, 0])
+
+
+@programs.sound
+def the_dropout_of_a_single_recurrent_layer_does_nothing():
+    call_on(train(Recurrent(1)), DataLoader(HELD_OUT, 32))
+
+
+@programs.fails(EVALUATION)
+def the_dropout_between_recurrent_layers_stays_on():
+    call_on(train(Recurrent(2)), DataLoader(HELD_OUT, 32))
+
+
 def measure_and_evaluate(evaluated):
     model = with_statistics()
     val_loader = DataLoader(HELD_OUT, 32)
