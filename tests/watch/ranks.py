@@ -158,6 +158,14 @@ def each_round_starts_afresh_and_nothing_is_shared(model, rank):
     train_in_rounds(start_afresh)
 
 
+@finds("effects/replicas_equal")
+def two_stages_bypass_the_wrapper_and_the_second_starts_from_one_rank(model, rank):
+    train(model.module)
+    for parameter in model.parameters():
+        torch.distributed.broadcast(parameter.data, 0)
+    train(model.module)
+
+
 @finds()
 def the_wrapper_is_told_to_leave_an_expert_to_each_rank(model, rank):
     torch.manual_seed(rank)

@@ -29,6 +29,8 @@ def are_averaged(first: Replica, second: Replica, later: tuple[Replica, Replica]
     )
     if len({len(values) for values in (start, *ends, next_start)}) > 1:
         return False
+    if next_start in ends:  # All have loaded one rank's checkpoint.
+        return False
     middle = [(ours + theirs) / 2 for ours, theirs in zip(*ends, strict=True)]
     return dist(next_start, middle) < _NEARER * dist(start, middle)
 

@@ -111,6 +111,30 @@ def a_curriculum_that_is_told_the_epoch():
     train(loader=DataLoader(TRAINED, 16, sampler=sampler), after_epoch=lambda: sampler.set_epoch(sampler.epoch + 1))
 
 
+class Reversing(Sampler):
+    def __init__(self, sampler):
+        self.sampler = sampler
+
+    def set_epoch(self, epoch):
+        self.sampler.set_epoch(epoch)
+
+    def __len__(self):
+        return len(self.sampler)
+
+    def __iter__(self):
+        return reversed(list(self.sampler))
+
+
+@programs.sound
+def a_wrapper_around_a_sampler_that_does_not_shuffle():
+    train(loader=DataLoader(TRAINED, 16, sampler=Reversing(DistributedSampler(TRAINED, 1, 0, shuffle=False))))
+
+
+@programs.fails("fetch/epoch_told")
+def a_wrapper_around_a_sampler_that_is_never_told():
+    train(loader=DataLoader(TRAINED, 16, sampler=Reversing(DistributedSampler(TRAINED, 1, 0))))
+
+
 @programs.sound
 def a_dry_run_before_the_only_epoch():
     loader = DataLoader(TRAINED, 16, sampler=DistributedSampler(TRAINED, 1, 0))
@@ -219,7 +243,8 @@ class Endless(IterableDataset):
 
 @programs.notes("fetch/samples_once")
 def workers_that_each_shuffle_an_endless_stream():
-    train(loader=itertools.islice(DataLoader(Endless(), 8, num_workers=2), 16), epochs=1)
+    # With what it fetches ahead, no worker gets beyond its first shuffle.
+    train(loader=itertools.islice(DataLoader(Endless(), 8, num_workers=2), 12), epochs=1)
 
 
 @programs.sound

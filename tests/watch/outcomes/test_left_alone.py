@@ -58,6 +58,16 @@ def a_hook_reads_one_terms_gradients():
         step(optimizer, first)
 
 
+@programs.notes(APPLIED)
+def a_tensors_hook_reads_one_terms_gradients():
+    model = classifier()
+    optimizer = adam(model)
+    model[2].weight.register_hook(lambda _: None)
+    for first, second in terms_of(model):
+        second.backward(retain_graph=True)
+        step(optimizer, first)
+
+
 @programs.notes(APPLIED, "never stepped")
 def a_snapshots_gradients_reduce_the_variance():
     model = classifier()
