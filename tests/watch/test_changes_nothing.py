@@ -18,7 +18,7 @@ import conformance
 import reference_trainer
 from conformance.watching.checks.batches_used import BatchesUsed
 from conformance.watching.gauges.bundle import Gauges
-from conformance.watching.sensors.modules import ModuleSensor
+from conformance.watching.sensors.scans import Scans
 from tests import programs
 from tests.watch.helpers import (
     assert_finds,
@@ -89,7 +89,7 @@ def test_values_are_read_only_early_in_a_run(update):
     assert calls(watched(set_up_and_run, program))["[Torch].backward"] == 650
 
 
-@pytest.mark.parametrize(("owner", "name"), [(BatchesUsed, "_judge"), (ModuleSensor, "_scan")])
+@pytest.mark.parametrize(("owner", "name"), [(BatchesUsed, "_judge"), (Scans, "of")])
 def test_a_fault_in_the_watcher_is_reported_and_the_run_goes_on(owner, name, monkeypatch):
     expected = programs.weights(set_up_and_run(ordinary))
     monkeypatch.setattr(owner, name, lambda *_: 1 / 0)
