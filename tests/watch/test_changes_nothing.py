@@ -69,11 +69,12 @@ def test_memory_does_not_grow_and_models_are_let_go():
     with conformance.watch(quiet=True):
         model, loader = torch.nn.Linear(3, 1), [*batches(64)]
         optimizer, loader = SGD(model.parameters()), torch.utils.data.DataLoader(loader, batch_size=None)
-        early, late = held_after(66), held_after(64)  # Durations are added up every 2,048 calls.
+        # Each row's durations wait in lists of up to 2,048, so the span has to be far longer than that.
+        early, late = held_after(66), held_after(512)
         weight, model, optimizer = weakref.ref(model.weight), None, None
         gc.collect()
         assert weight() is None
-    assert late - early < 2048 / 2  # Well under one object for each step.
+    assert late - early < 512 * 64 / 4  # Well under one object for each step.
 
 
 @pytest.mark.parametrize("update", [step, step_by_hand])
