@@ -226,6 +226,7 @@ class Mode:
     gathers_statistics: bool = False
     """Whether a layer with running statistics is in training mode."""
     has_statistics: bool = False
+    """Whether there is such a layer, in either mode."""
 
 
 @dataclass(frozen=True, slots=True)

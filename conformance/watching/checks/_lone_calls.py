@@ -34,13 +34,15 @@ class LoneCalls:
         self._open.may_be_meant |= self._count > updates / 2
         return self._open
 
-    def release(self, updates: int, *, is_final: bool = False) -> list[Evaluation]:
+    def release(self, updates: int, *, is_final: bool) -> list[Evaluation]:
         """Return those that can be judged, now that an update or the run's end has come."""
         latest = self._open
         self._open = None
         due: list[Evaluation] = []
-        if latest is not None:
-            (due if latest.was_asked_for else self._closed).append(latest)
+        if latest is not None and latest.was_asked_for:
+            due.append(latest)
+        elif latest is not None:
+            self._closed.append(latest)
         is_rhythm_known = len(self._gaps) <= 1 or self._count > _TELLING / 2
         if is_final or (updates >= _TELLING and is_rhythm_known):
             for suspect in self._closed:

@@ -16,7 +16,7 @@ class NamedCalls:
         return [] if self._first is None or self._do_train else [self._first]
 
     def add(self, call: Forward, updates: int) -> None:
-        """Adapting to test samples, and learning to learn, train through calls that have such names."""
+        """Take note of a call with such a name, and of any sign that it trains, as in adapting to test samples."""
         if self._latest is not None:
             number, updates_before = self._latest
             self._do_train |= call.number == number + 1 and updates > updates_before

@@ -31,7 +31,7 @@ class PreparingPasses:
         forget_oldest(self._held_out_sources)
 
     def note_call_in_eval_mode(self, source: int | None) -> list[Evaluation]:
-        """Statistics come from training data, or from the very samples that are then evaluated."""
+        """Excuse a pass that has measured statistics, unless it took them from another held-out set than this."""
         measuring = self._measuring
         self._measuring = None
         if measuring is None or source in (None, measuring.source) or measuring.source in self._trained_sources:

@@ -1,5 +1,7 @@
 """Finds a loader without shuffling of which each step takes the first batch, as with `next(iter(loader))`."""
 
+from typing import NamedTuple
+
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Finding
 from conformance.watching.events import PassEnd
@@ -8,15 +10,20 @@ from conformance.watching.measures.samples import SamplesGiven
 _FEWEST = 3
 
 
+class _Batch(NamedTuple):
+    labels: tuple[int, ...]
+    rows: tuple[int, ...]
+
+
 class Restarts:
     def __init__(self) -> None:
         self._counts: dict[int, int] = {}
-        self._batches: dict[int, set[tuple[tuple[int, ...], tuple[int, ...]]]] = {}
-        """By source, the labels and the rows of its passes of one batch. Their gauge reads only a few."""
+        self._batches: dict[int, set[_Batch]] = {}
+        """By source, those of its passes of one batch. Their gauge reads only a few."""
 
     def note_samples(self, event: SamplesGiven) -> None:
         if len(event.rows) <= event.batch_size:
-            self._batches.setdefault(event.loader.source, set()).add((event.labels, event.rows))
+            self._batches.setdefault(event.loader.source, set()).add(_Batch(event.labels, event.rows))
             forget_oldest(self._batches)
 
     def judge(self, event: PassEnd) -> Finding | None:
@@ -26,7 +33,7 @@ class Restarts:
         count = self._counts[loader.source] = self._counts.get(loader.source, 0) + 1
         forget_oldest(self._counts)
         batches = self._batches.get(loader.source, set())
-        labels = {labels for labels, _ in batches}
+        labels = {batch.labels for batch in batches}
         if count < _FEWEST or len(labels) > 1:
             return None  # With other labels each time, the dataset makes up its samples.
         seen = f"{loader.name} is started anew for each step, so it gives only its first batch"

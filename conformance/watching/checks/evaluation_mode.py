@@ -128,7 +128,7 @@ class EvaluationMode(Check):
         return [(suspect, passes) for suspect, passes in list(self._asked_for.values()) if passes < _SAMPLES]
 
     def findings(self) -> Iterator[Finding]:
-        """Those that still wait for their verdict, as when a run is killed, are notes."""
+        """Yield what was reported, or else a note for an evaluation that is undecided, as when a run is killed."""
         told = list(super().findings())
         undecided = [suspect for suspect, _ in self._unexplained()]
         undecided += [*self._lone_calls.waiting, *self._preparing.waiting, *self._named_calls.waiting]

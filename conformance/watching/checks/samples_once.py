@@ -25,6 +25,8 @@ _SOME = 0.2
 _TELLING = 16
 """So many labels in a row are not the same by chance."""
 _FEW = 8
+_LARGER = 3
+"""A dataset with so many times the samples of another is the main one."""
 _SEVERAL = 3
 """A pass with so many times the dataset's size is a whole run's, as where a job counts steps and not epochs."""
 
@@ -277,7 +279,7 @@ def _take_turns(first: _Share, second: _Share, ranks: int) -> bool:
 def _is_a_side_set(dataset: _Trained, share: _Share) -> bool:
     """Return whether a far larger dataset is divided, as the unlabelled one is beside a few labelled samples."""
     divided = [other.size or 0 for other in share.datasets if other.shared_by > 1]
-    return dataset.size is not None and dataset.shared_by == 1 and max(divided, default=0) >= _SEVERAL * dataset.size
+    return dataset.size is not None and dataset.shared_by == 1 and max(divided, default=0) >= _LARGER * dataset.size
 
 
 def _have_same_inputs(first: Sequence[StepInput], second: Sequence[StepInput]) -> bool:

@@ -13,7 +13,7 @@ from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.places import defined_at, users_call
 from conformance.watching.runtime.static import class_attribute, class_name, code_of
 from conformance.watching.runtime.tensors import learns
-from conformance.watching.sensors.models import is_training, keeps_statistics, modules_of, own_parameters
+from conformance.watching.sensors.models import all_parameters, is_training, keeps_statistics, modules_of
 from conformance.watching.sensors.modes import read_modes
 
 _MOST_LOOKS = 16
@@ -81,9 +81,7 @@ class PartGauge:
         code = code_of(method)
         if code is None or _FREEZING.isdisjoint(code.co_names) or not (place := defined_at(method)):
             return
-        modules = [module for _, module in modules_of(model)]
-        parameters = [tensor for module in modules for _, tensor in own_parameters(module)]
-        if all(map(is_training, modules)) and all(map(learns, parameters)):
+        if all(is_training(module) for _, module in modules_of(model)) and all(map(learns, all_parameters(model))):
             self._overrides_left = 0
             self._context.emit(TrainNeverCalled(class_name(model), self._context.position.when(place)))
 
@@ -100,5 +98,5 @@ def _is_frozen(part: nn.Module) -> bool:
     """
     if keeps_statistics(part):
         return True
-    parameters = [tensor for _, module in modules_of(part) for _, tensor in own_parameters(module)]
+    parameters = all_parameters(part)
     return bool(parameters) and not any(map(learns, parameters))

@@ -34,6 +34,6 @@ def _is_preset(program: Program, weight: ast.Attribute) -> bool:
 
 
 def _is_made_by_hand(value: ast.expr) -> bool:
-    """Another layer's weight is tied or rescaled, and still meant to learn."""
+    """Return whether a value is neither an initialization nor another weight, which is tied and meant to learn."""
     names = [name_of(node) for node in ast.walk(value)]
     return not any(name == "weight" or _INITIALIZING.fullmatch(name) for name in names)

@@ -17,7 +17,7 @@ from conformance.watching.runtime.places import here
 from conformance.watching.runtime.purposes import is_named_teacher, names_a_teacher
 from conformance.watching.runtime.static import class_name
 from conformance.watching.runtime.tensors import copy_some_values, differ
-from conformance.watching.sensors.models import children_of, is_training, modules_of, own_parameters
+from conformance.watching.sensors.models import all_parameters, children_of, is_training
 from conformance.watching.sensors.modes import read_modes
 from conformance.watching.sensors.optimizers import OptimizerSensor
 
@@ -48,17 +48,13 @@ class TeacherGauge:
         position = self._context.position
         if self.suspect is not None or not self._looks_left or not position.updates or not is_training(model):
             return
-        name = class_name(model)
-        candidates = [(f"{name}.{label}", child) for label, child in children_of(model) if names_a_teacher(label)]
-        if is_named_teacher():
-            candidates.append((name, model))
-        for label, teacher in candidates[:1]:
-            if self._is_being_trained(teacher):
-                return
-            self._looks_left -= 1
-            if read_modes(teacher).in_training and (values := self._values_of(teacher)):
-                event = NoisyTeacher(label, is_fixed=True, when=position.when(here()))
-                self.suspect = _Teacher(ref(teacher), event, values, position.updates + _FIRST_GAP)
+        name, teacher = _teacher_in(model)
+        if teacher is None or self._is_being_trained(teacher):
+            return
+        self._looks_left -= 1
+        if read_modes(teacher).in_training and (values := self._values_of(teacher)):
+            event = NoisyTeacher(name, is_fixed=True, when=position.when(here()))
+            self.suspect = _Teacher(ref(teacher), event, values, position.updates + _FIRST_GAP)
 
     def after_update(self) -> None:
         teacher = self.suspect
@@ -83,16 +79,20 @@ class TeacherGauge:
 
     def _is_being_trained(self, model: nn.Module) -> bool:
         latest = self._optimizers.latest
-        return latest is not None and any(id(tensor) in latest.ids for tensor in _parameters_of(model))
+        return latest is not None and any(id(tensor) in latest.ids for tensor in all_parameters(model))
 
     def _values_of(self, model: nn.Module) -> list[torch.Tensor]:
         """Return a few weights from end to end, since a part of an average may be frozen."""
         if not self._context.sampling.may_copy():
             return []
-        parameters = _parameters_of(model)
+        parameters = all_parameters(model)
         copies = map(copy_some_values, parameters[:: len(parameters) // _MOST_READ + 1])
         return [values for values in copies if values is not None]
 
 
-def _parameters_of(model: nn.Module) -> list[torch.Tensor]:
-    return [tensor for _, module in modules_of(model) for _, tensor in own_parameters(module)]
+def _teacher_in(model: nn.Module) -> tuple[str, nn.Module | None]:
+    """Return the part that is named a teacher, or else the model if its call names it one, with a name to show."""
+    for label, child in children_of(model):
+        if names_a_teacher(label):
+            return f"{class_name(model)}.{label}", child
+    return class_name(model), model if is_named_teacher() else None

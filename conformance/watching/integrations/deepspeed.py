@@ -10,7 +10,7 @@ from conformance.watching.integration import Integration
 from conformance.watching.runtime.guard import Arguments
 from conformance.watching.runtime.static import attributes_of, is_a
 from conformance.watching.sensors.engines import EngineLayout
-from conformance.watching.sensors.models import children_of, modules_of, own_parameters
+from conformance.watching.sensors.models import all_parameters, children_of
 from conformance.watching.sensors.updaters import Step, Tracked
 
 _REASON = "DeepSpeed moves gradients and parameters into buffers of its own, and clears the gradients itself."
@@ -47,7 +47,7 @@ class DeepSpeed(Integration):
             return None
         tracked = self.sensors.optimizers.add(optimizer)
         if not tracked.is_engines:
-            parameters = [tensor for _, module in modules_of(engine) for _, tensor in own_parameters(module)]
+            parameters = all_parameters(engine)
             self.sensors.optimizers.give_to_engine(optimizer, parameters, _REASON)
         return tracked
 

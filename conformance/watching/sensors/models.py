@@ -88,6 +88,11 @@ def own_parameters(module: nn.Module) -> list[tuple[str, torch.Tensor]]:
     return [(name, tensor) for name, tensor in parameters.items() if tensor is not None]
 
 
+def all_parameters(model: nn.Module) -> list[torch.Tensor]:
+    """Return the parameters of a model and of all the modules in it."""
+    return [tensor for _, module in modules_of(model) for _, tensor in own_parameters(module)]
+
+
 def compiled_from(module: nn.Module) -> nn.Module | None:
     if class_name(module) != "OptimizedModule":
         return None

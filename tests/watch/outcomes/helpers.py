@@ -1,5 +1,7 @@
 """A small task that can be learned, and a loop with places to go wrong in."""
 
+import io
+
 import torch
 from torch import nn
 from torch.nn import functional as F
@@ -36,6 +38,13 @@ def step(optimizer, loss):
 
 def shuffled():
     return DataLoader(TRAINED, 16, shuffle=True)
+
+
+def through_a_file(contents):
+    file = io.BytesIO()
+    torch.save(contents, file)
+    file.seek(0)
+    return torch.load(file)
 
 
 def train(model=None, optimizer=None, *, loss=F.cross_entropy, loader=None, epochs=3, **hooks):

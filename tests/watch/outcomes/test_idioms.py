@@ -1,7 +1,6 @@
 """Everyday idioms that meet the condition of a failure, and must not fail. Most stand beside the real mistake."""
 
 import copy
-import io
 import itertools
 import random
 
@@ -23,17 +22,12 @@ from tests.watch.outcomes.helpers import (
     evaluate,
     shuffled,
     step,
+    through_a_file,
     train,
 )
 
 programs = Programs()
 MODE = "effects/evaluation_mode"
-
-
-def through_a_file(contents):
-    torch.save(contents, file := io.BytesIO())
-    file.seek(0)
-    return torch.load(file)
 
 
 # Losses

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import itertools
 
 import pytest
@@ -11,17 +10,10 @@ from lightning_fabric import Fabric
 from torch import nn
 from torch.nn import functional as F
 
-from tests.watch.outcomes.helpers import Programs, X, Y, adam, classifier, evaluate, findings, train
+from tests.watch.outcomes.helpers import Programs, X, Y, adam, classifier, evaluate, findings, through_a_file, train
 
 programs = Programs()
 LOADED, RESUMED = "state/weights_loaded", "state/resumed_whole"
-
-
-def through_a_file(contents):
-    file = io.BytesIO()
-    torch.save(contents, file)
-    file.seek(0)
-    return torch.load(file)
 
 
 def other_weights(*more):
