@@ -106,7 +106,10 @@ def _parser() -> argparse.ArgumentParser:
     budget = f"how many scenarios to generate (default: {DEFAULT_BUDGET})"
     explore.add_argument("--budget", type=_count, default=DEFAULT_BUDGET, metavar="SCENARIOS", help=budget)
 
-    watch = commands.add_parser("watch", help="judge and profile your own program", epilog=watch_command.EPILOG)
+    # With abbreviations, a program's own `--r` would be taken for the start of `--record` or `--require`.
+    watch = commands.add_parser(
+        "watch", help="judge and profile your own program", epilog=watch_command.EPILOG, allow_abbrev=False
+    )
     watch.set_defaults(command=watch_command.run)
     watch_command.add_arguments(watch, _seconds)
     rehearse = commands.add_parser(
