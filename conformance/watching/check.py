@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 from conformance.watching.events import Aspect, Event, Unfollowed, When
+from conformance.watching.measures.intents import Intent, IntentNamed
 from spec import Level
 
 _SomeCheck = TypeVar("_SomeCheck", bound="Check")
@@ -66,6 +67,7 @@ class Check:
         """Of a program's processes, only those in which it is highest are judged on this check."""
         self.on_failure: Callable[[Finding], None] = lambda _: None
         self._reported: dict[str, tuple[Finding, int]] = {}
+        self._intents: dict[Intent, str] = {}
         self.set_up()
 
     def set_up(self) -> None:
@@ -97,6 +99,18 @@ class Check:
         if not is_note:
             self.on_failure(Finding(seen, when))
 
+    def excused(self, finding: Finding, intent: Intent, *names: str) -> Finding:
+        """Return the finding as a note if the program, or one of these further names, speaks of that sound method."""
+        name = self._intents.get(intent) or next(filter(intent.is_named_by, names), None)
+        if name is None or finding.is_note:
+            return finding
+        return finding._replace(seen=f"{finding.seen}; the name `{name}` suggests that this is meant", is_note=True)
+
+    def report_unless_meant(self, finding: Finding, intent: Intent, *names: str, times: int = 1) -> None:
+        """Keep a finding, as `excused` gives it."""
+        finding = self.excused(finding, intent, *names)
+        self.report(finding.seen, finding.when, is_note=finding.is_note, times=times, fix=finding.fix)
+
     def alarm_now(self) -> None:
         """Tell the user of a failure in `findings` at once. Others are told when they have stood for a while."""
         if failure := next((finding for finding in self.findings() if not finding.is_note), None):
@@ -113,6 +127,10 @@ class Check:
                 yield first._replace(seen=f"{first.seen} ({count} times)")
             else:
                 yield first
+
+    @on(IntentNamed)
+    def _note_intent(self, event: IntentNamed) -> None:
+        self._intents.setdefault(event.intent, event.name)
 
     @on(Unfollowed)
     def _note_obstacle(self, event: Unfollowed) -> None:

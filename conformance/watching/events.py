@@ -550,6 +550,14 @@ class Weights(NamedTuple):
     values: list[list[float]]
 
 
+class Footprint(NamedTuple):
+    """Checksums of a few values of one parameter, just before an update and just after it."""
+
+    update: int
+    before: int
+    after: int
+
+
 @dataclass(frozen=True, slots=True)
 class Replica(Event):
     """This rank's copy of the weights of one optimizer."""
@@ -567,3 +575,5 @@ class Replica(Event):
     """The positions of the parameters that the wrapper is told to leave to each rank."""
     loose: list[int] = field(default_factory=list)
     """The positions of those that are in no model."""
+    trail: list[Footprint] = field(default_factory=list)
+    """Of the latest updates."""

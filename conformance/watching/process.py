@@ -8,7 +8,7 @@ from pathlib import Path
 from pkgutil import resolve_name
 from threading import Lock
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.multiprocessing.spawn import ProcessContext
@@ -41,6 +41,16 @@ _INTERRUPTED = "A signal handler raised an exception inside the watcher, so the 
 _watchers: list["Watcher"] = []
 
 
+class _Inherited(NamedTuple):
+    """What a forked process has from its parent."""
+
+    training: int
+    """Backward passes and updates."""
+    world_size: int
+    is_idle: bool
+    """Whether the parent had nothing to report."""
+
+
 class Watcher:
     """Saves its record in `folder` when it is closed. Outside a block it also does now and then, in case of a kill.
 
@@ -70,8 +80,7 @@ class Watcher:
         self._between_saves = 1.0
         self._next_save = 0.0
         self._saving = Lock()
-        self._at_fork: tuple[int, int] | None = None
-        """In a forked process: the backward passes and updates, and the number of ranks, that it has inherited."""
+        self._at_fork: _Inherited | None = None
         add_libraries(package for integration in self._integrations for package in integration.packages)
 
     @property
@@ -164,7 +173,8 @@ class Watcher:
 
     def after_fork(self) -> None:
         position = self._context.position
-        self._at_fork = position.backward_passes + position.updates, position.world_size
+        is_idle = not self._has_news()
+        self._at_fork = _Inherited(position.backward_passes + position.updates, position.world_size, is_idle)
         self._saving = Lock()
         self._gauges.after_fork()
         self._sensors.optimizers.after_next_update(self._start_sampler)
@@ -175,12 +185,19 @@ class Watcher:
 
     def _has_news(self) -> bool:
         context = self._context
-        position = context.position
-        if self._at_fork is not None:  # A fork counts only if it goes on to train, as a rank does.
-            training, world_size = self._at_fork
-            return position.backward_passes + position.updates > training or position.world_size > world_size
+        if self._at_fork is not None:
+            return self._has_news_of_its_own(self._at_fork)
         has_optimizer = self._sensors.optimizers.first_made is not None
         return bool(self._work() or has_optimizer or context.guard.faults or context.spans.recorder.tree.root.children)
+
+    def _has_news_of_its_own(self, inherited: _Inherited) -> bool:
+        """Return whether a fork goes on to train, as a rank does, or is the program's first process to run a model."""
+        position = self._context.position
+        if position.backward_passes + position.updates > inherited.training:
+            return True
+        if position.world_size > inherited.world_size:
+            return True
+        return inherited.is_idle and self._sensors.modules.calls > 0 and not any(self._folder.glob("*.json"))
 
     def _save_when_due(self) -> None:
         now = monotonic()

@@ -213,6 +213,74 @@ def a_few_labelled_samples_are_on_every_rank(model, rank):
         step(model, optimizer, [torch.cat(pair) for pair in zip(few, more, strict=True)])
 
 
+def own_rows(rank):
+    return data.DataLoader(data.Subset(samples(32), range(rank, 32, 2)), 2)
+
+
+@finds()
+def each_rank_tries_a_rate_of_its_own(model, rank):
+    local = network()
+    train(local, SGD(local.parameters(), (0.1, 0.03)[rank]), data.DataLoader(samples(32), 2))
+
+
+@finds("effects/replicas_equal")
+def the_wrapped_ranks_have_different_rates(model, rank):
+    train(model, SGD(model.parameters(), (0.1, 0.03)[rank]))
+
+
+@finds("a note of effects/replicas_equal")
+def each_rank_takes_one_fold(model, rank):
+    train(network(), loader=own_rows(rank))
+
+
+@finds("effects/replicas_equal")
+def the_wrapper_is_forgotten(model, rank):
+    train(network(), loader=own_rows(rank))
+
+
+@finds("effects/replicas_equal")
+def a_trial_divides_its_samples_and_forgets_the_wrapper(model, rank):
+    train(network())
+
+
+@finds("effects/replicas_equal")
+def a_trial_shares_the_gradients_of_only_one_parameter(model, rank):
+    local = network()
+    next(local.parameters()).register_post_accumulate_grad_hook(lambda own: torch.distributed.all_reduce(own.grad))
+    train(local, loader=own_rows(rank))
+
+
+def train_and_meet(rank, meet):
+    local = network()
+    optimizer = SGD(local.parameters(), 0.1)
+    for number, batch in enumerate(own_rows(rank), 1):
+        step(local, optimizer, batch)
+        for parameter in local.parameters() if number % 3 == 0 else ():
+            meet(parameter.data)
+
+
+@finds("a note of effects/replicas_equal")
+def local_sgd_ends_between_two_averagings(model, rank):
+    train_and_meet(rank, lambda values: torch.distributed.all_reduce(values.div_(2)))
+
+
+@finds("effects/replicas_equal")
+def the_first_ranks_weights_overwrite_the_others_now_and_then(model, rank):
+    train_and_meet(rank, lambda values: torch.distributed.broadcast(values, 0))
+
+
+@finds()
+def one_rank_has_more_batches_under_join(model, rank):
+    with model.join():
+        train(model, loader=data.DataLoader(samples(16 + 8 * rank, seed=rank), 2))
+
+
+@finds()
+def all_ranks_make_rollouts_from_the_same_prompts(model, rank):
+    torch.manual_seed(rank)
+    train(lambda x: model(x) + torch.randn(1), SGD(model.parameters(), 0.1), data.DataLoader(samples(32), 2))
+
+
 def is_about_ranks(result):
     return "the same inputs" in result.message or (result.has_note and result.id == "effects/replicas_equal")
 

@@ -81,6 +81,30 @@ def test_a_module_gets_its_arguments_beside_names_like_ours_and_keeps_its_status
     assert backward_passes() == 4
 
 
+def test_a_programs_options_may_begin_like_ours():
+    Path("train.py").write_text("import sys; print(*sys.argv[1:])")
+    arguments = ["--r", "0.3", "--s=2", "--f", "--help"]
+    assert run(*WATCH, "train.py", *arguments).stdout.splitlines()[0].split() == arguments
+
+
+FORKS = """
+import multiprocessing, torch
+model = torch.nn.Linear(1, 1).requires_grad_(False)
+for _ in range(3):
+    child = multiprocessing.get_context("fork").Process(target={target}, args=[torch.ones(1)])
+    child.start()
+    child.join()
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs `fork`.")
+@pytest.mark.parametrize(("target", "status"), [("model", 0), ("print", 1)])
+def test_models_that_run_only_in_forks_count_as_work(target, status):
+    Path("train.py").write_text(FORKS.format(target=target))
+    ran = run(*WATCH, "train.py")
+    assert (ran.returncode, "FAIL outcome/work_done" in ran.stdout) == (status, bool(status)), ran.stdout
+
+
 @pytest.mark.parametrize(("number", "send"), [(signal.SIGINT, os.killpg), (signal.SIGTERM, os.kill)])
 def test_an_interrupted_run_gets_both_files_and_one_signal(number, send):
     ending = "try:\n time.sleep(4); print(flush=True); time.sleep(99)\nfinally:\n time.sleep(1); print('tidied')"

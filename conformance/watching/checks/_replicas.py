@@ -35,6 +35,31 @@ def are_averaged(first: Replica, second: Replica, later: tuple[Replica, Replica]
     return dist(next_start, middle) < _NEARER * dist(start, middle)
 
 
+def meet_again(first: Replica, second: Replica) -> bool:
+    """Return whether weights that had parted became equal, at values that neither rank had before, as in local SGD."""
+    theirs = {step.update: step for step in second.trail}
+    common = [(step, theirs[step.update]) for step in first.trail if step.update in theirs]
+    pairs = [pair for ours, other in common for pair in ((ours.before, other.before), (ours.after, other.after))]
+    known: set[int] = set()
+    are_apart = False
+    for ours, other in filter(all, pairs):
+        if are_apart and ours == other and ours not in known:
+            return True
+        are_apart = ours != other
+        known |= {ours, other}
+    return False
+
+
+def has_only_stopped(first: Replica, second: Replica) -> bool:
+    """Return whether one rank made fewer updates, and all were the other's, as with uneven inputs under `join()`."""
+    if not (first.trail and second.trail):
+        return False
+    shorter, longer = sorted((first, second), key=lambda replica: replica.trail[-1].update)
+    theirs = {weights.updates: weights for weights in longer.history[:-1]}
+    have_parted = any(differing(ours, theirs.get(ours.updates, ours)) for ours in shorter.history[:-1])
+    return shorter.trail[-1] in longer.trail[:-1] and not have_parted
+
+
 def _flat(weights: Weights) -> list[float]:
     return [value for values in weights.values for value in values]
 

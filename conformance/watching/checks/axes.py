@@ -2,7 +2,7 @@
 
 from math import prod
 
-from conformance.watching.check import Check, on
+from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._graph import (
     classes_of,
     is_built_in_cross_entropy,
@@ -15,6 +15,7 @@ from conformance.watching.checks._ranges import DISTANCES
 from conformance.watching.checks._softmax import is_attention, sums_along_other_axes
 from conformance.watching.events import START, PassStart, Shape
 from conformance.watching.measures.graph import RESHAPING, LossGraph, Operation
+from conformance.watching.measures.intents import Intent
 from conformance.watching.measures.layers import SequenceLayer
 
 _ON_THE_WAY_TO_A_LOSS = ("Pow", "Abs", "Neg", "Add", "Minimum", "Maximum")
@@ -152,7 +153,8 @@ class Axes(Check):
             return
         samples = self._batch_size
         if samples and samples > 1 and softmax.shape == (samples,) and abs(product.constant.mean_sum - 1) > 1 / 2:
-            self._tell(f"a cross-entropy has one score for each sample, so it runs across the {samples} samples")
+            seen = f"a cross-entropy has one score for each sample, so it runs across the {samples} samples"
+            self.report_unless_meant(Finding(seen, self._when), Intent.RANKING, times=0)
 
     def _judge_distance(self, loss: Operation) -> None:
         expansion = next(iter(operands(loss)), None)

@@ -3,6 +3,7 @@ from collections.abc import Iterator
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import BatchMade, Draw, Pass, PassEnd
+from conformance.watching.measures.state import OptimizerLoad
 
 _COMPARED = 32
 """How many of an epoch's first samples stand for its order."""
@@ -23,6 +24,10 @@ class EpochTold(Check):
         self._previous: dict[int, tuple[PassEnd, list[int]]] = {}
         self._repeats: dict[int, Finding | None] = {}
         """By source. `None` once the order has changed."""
+
+    @on(OptimizerLoad)
+    def _restart(self, event: OptimizerLoad) -> None:
+        self._previous.clear()  # The run goes back to a saved state, as after a search for the rate.
 
     @on(Draw)
     def _draw(self, event: Draw) -> None:

@@ -5,8 +5,9 @@ from math import hypot
 from operator import or_
 
 from conformance.watching.bounds import forget_oldest
-from conformance.watching.check import Check, on
+from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Pass, PassEnd, Shape
+from conformance.watching.measures.intents import Intent
 from conformance.watching.measures.samples import InputScale, SamplesGiven, UnusedLoader
 
 _FEWEST_ROWS = 16
@@ -181,7 +182,8 @@ class HeldOut(Check):
         if not is_exact:
             seen = f"at least {seen}"
         is_proven = is_held_out and is_partial and share >= _MUCH and repeats < 0.01 and latest.spread is not None
-        self._tell("overlap", seen, evaluated, is_note=not is_proven)
+        finding = self.excused(Finding(seen, evaluated.when, is_note=not is_proven), Intent.PSEUDO_LABELS)
+        self._tell("overlap", finding.seen, evaluated, is_note=finding.is_note)
 
     def _judge_split(self, evaluated: SamplesGiven, trained: list[SamplesGiven]) -> None:
         """Compare the rows of two subsets of one dataset, or of its twin, which no augmentation hides."""

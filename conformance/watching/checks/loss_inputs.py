@@ -184,7 +184,9 @@ class LossInputs(Check):
         if source.kind == "LogSoftmax" and is_built_in_cross_entropy(product):
             self.observed = True
             self._judge_scores(source)
-            if not is_in_range:
+            if source.shape is not None and source.shape[1:] == (1,) and source.axis == 1:
+                self._tell("a cross-entropy chooses among a single class, so it is always 0", is_note=True)
+            elif not is_in_range:
                 self._tell(
                     "`cross_entropy` takes float targets for probabilities, and these are outside 0 to 1", is_note=True
                 )

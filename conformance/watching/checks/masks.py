@@ -24,8 +24,9 @@ class Masks(Check):
     needs = "attention over tokens whose embedding is trained, outside compiled code"
     fails_when = "Attention sees the padding, and not the tokens"
     sound = (
-        "Padding behind a causal mask, a prefix that is seen whole, an encoder beside a decoder. Padding that is not "
-        "masked is a note, as are a mask that hides everything, and a language model that sees the next token"
+        "Padding behind a causal mask, a prefix that is seen whole, an encoder beside a decoder, a flipped sequence. "
+        "Padding that is not masked is a note, as are a mask that hides everything, and a language model that sees the "
+        "next token"
     )
     harm = "The model reads what it will not have in use, or misses its input."
     fix = "Turn the mask around. True hides a token in `nn.MultiheadAttention`, and shows it in most other places."
@@ -56,6 +57,8 @@ class Masks(Check):
                 for sight in sights:
                     if padding is not None and len(sight.first) == keys:
                         found |= _judge_padding(sight, padding)
+        if any(operation.kind == "Flip" for operation in event.operations):
+            found.pop("inverted", None)  # A flipped copy has its padding at the other end.
         if all(any(sight.first) or any(sight.last) for sight in sights):
             self._has_seen = True
         elif not self._has_seen:

@@ -5,6 +5,7 @@ from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Backward, GraphSearch, Stray, Update, When
 from conformance.watching.measures.course import Pulse, Tally
+from conformance.watching.measures.intents import Intent
 from conformance.watching.measures.parameters import Census
 from conformance.watching.measures.settings import PlainTensors, PresetLayers
 from conformance.watching.measures.state import WeightsLoad
@@ -141,7 +142,10 @@ class ParametersOptimized(Check):
             optimizes_an_input = self._trains_another_tensor and not self._trains_a_model
             are_kept = all(suspect.may_be_kept or self._is_preset(suspect.stray) for suspect in group)
             may_be_meant = in_eval_mode or optimizes_an_input or are_kept
-            yield Finding(f"{seen}, and no optimizer has them", when, is_note=may_be_meant)
+            finding = Finding(f"{seen}, and no optimizer has them", when, is_note=may_be_meant)
+            names = [suspect.stray.name for suspect in group]
+            are_all_named = all(map(Intent.RANDOM_LAYERS.is_named_by, names))
+            yield self.excused(finding, Intent.RANDOM_LAYERS, names[0] if are_all_named else "")
 
     def _may_be_kept(self, stray: Stray) -> bool:
         """Fine-tuning often keeps a pretrained part, or batch normalization, by leaving it out of the optimizer."""

@@ -3,11 +3,20 @@ from dataclasses import dataclass, field
 from itertools import combinations
 from math import dist, hypot
 
-from conformance.watching.check import RankCheck, on
-from conformance.watching.checks._replicas import are_averaged, are_replicas, differing, started_equal
-from conformance.watching.events import Aspect, Replica
+from conformance.watching.check import Finding, RankCheck, on
+from conformance.watching.checks._replicas import (
+    are_averaged,
+    are_replicas,
+    differing,
+    has_only_stopped,
+    meet_again,
+    started_equal,
+)
+from conformance.watching.checks._separate_runs import RankSetup, are_separate_runs, is_a_sweep
+from conformance.watching.events import Aspect, PassEnd, Replica
 from conformance.watching.measures.graph import LossGraph
-from conformance.watching.measures.state import Fixture, RankFixtures
+from conformance.watching.measures.intents import Intent, IntentNamed
+from conformance.watching.measures.state import FirstStep, Fixture, RankFixtures
 from conformance.watching.words import listed
 
 _MOST_NAMED = 3
@@ -22,6 +31,7 @@ class _Share:
     fixtures: RankFixtures = field(default_factory=RankFixtures)
     has_collectives: bool = False
     """Whether the loss adds up shares that the ranks have computed."""
+    setup: RankSetup = field(default_factory=RankSetup)
 
 
 class ReplicasEqual(RankCheck[_Share]):
@@ -30,9 +40,10 @@ class ReplicasEqual(RankCheck[_Share]):
     needs = "several ranks that start from equal weights"
     fails_when = "Ranks that began with equal weights, or that use `DistributedDataParallel`, differ when training ends"
     sound = (
-        "Parts of a model on different ranks; rounds of averaging; weights that the wrapper is told to ignore, or that "
-        "one rank loads afterwards. Frozen parts or fixed buffers that differ are a note, as are batch statistics that "
-        "each rank evaluates with its own, a head whose classes the ranks divide, and a tensor for each sample"
+        "Parts of a model on different ranks; rounds of averaging; a rate for each rank; uneven inputs; weights that "
+        "the wrapper is told to ignore, or that one rank loads afterwards. Frozen parts or fixed buffers that differ "
+        "are a note, as are batch statistics that each rank evaluates with its own, a head whose classes the ranks "
+        "divide, a tensor for each sample, and an end between two averagings"
     )
     harm = "Each rank trains a model of its own, and the saved one has seen only a share of the data."
     fix = "Call the `DistributedDataParallel` wrapper, not its `.module`, and make the same updates on every rank."
@@ -54,12 +65,24 @@ class ReplicasEqual(RankCheck[_Share]):
     def _graph(self, event: LossGraph) -> None:
         self._share.has_collectives |= any(operation.is_collective for operation in event.operations)
 
+    @on(FirstStep)
+    def _first_step(self, event: FirstStep) -> None:
+        self._share.setup.note_first_step(event)
+
+    @on(PassEnd)
+    def _end_pass(self, event: PassEnd) -> None:
+        self._share.setup.note_pass(event)
+
+    @on(IntentNamed)
+    def _intent(self, event: IntentNamed) -> None:
+        self._share.setup.note_intent(event)
+
     def share(self) -> _Share:
         return self._share
 
     def compare(self, shares: Mapping[int, _Share]) -> None:
         self._share.has_collectives = any(share.has_collectives for share in shares.values())
-        self._compare_weights({rank: share.replicas for rank, share in shares.items()})
+        self._compare_weights(shares)
         ranks = sorted(shares)
         for rank in ranks[1:]:
             if not any(self.findings()):
@@ -75,21 +98,23 @@ class ReplicasEqual(RankCheck[_Share]):
             fix = "Broadcast or average the buffers before evaluating, or use `SyncBatchNorm`."
             self.report(f"{seen} score is that of no model that is saved", first.evaluated, is_note=True, fix=fix)
 
-    def _compare_weights(self, shares: Mapping[int, list[Replica]]) -> None:
-        trained = [rank for rank in sorted(shares) if shares[rank]]
+    def _compare_weights(self, shares: Mapping[int, _Share]) -> None:
+        trained = [rank for rank in sorted(shares) if shares[rank].replicas]
         for rank in trained[1:]:
             ranks = f"ranks {trained[0]} and {rank}"
-            pairs = list(zip(shares[trained[0]], shares[rank], strict=False))
+            pairs = list(zip(shares[trained[0]].replicas, shares[rank].replicas, strict=False))
+            setups = shares[trained[0]].setup, shares[rank].setup
             averaged = [earlier[0].names for earlier, later in combinations(pairs, 2) if are_averaged(*earlier, later)]
             for first, second in pairs:
                 # Beside sharded weights, a whole one may well be each rank's own.
                 is_whole = first.names == second.names and all(first.history[0].values)
                 if started_equal(first, second) or (is_whole and are_replicas(first, second)):
                     self.observed = True
-                    if first.names not in averaged and self._report_drift(first, second, ranks):
+                    if first.names not in averaged and self._report_drift(first, second, ranks, setups):
                         return
 
-    def _report_drift(self, first: Replica, second: Replica, ranks: str) -> bool:
+    def _report_drift(self, first: Replica, second: Replica, ranks: str, setups: tuple[RankSetup, RankSetup]) -> bool:
+        """Return whether there is a failure now."""
         at_the_end = [at for at in differing(first.history[-1], second.history[-1]) if at not in first.local]
         if not at_the_end:
             return False  # Weights that meet again were averaged on purpose.
@@ -97,7 +122,8 @@ class ReplicasEqual(RankCheck[_Share]):
         apart = [ours for ours in first.history[1:-1] if differing(ours, theirs.get(ours.updates, ours))]
         if first.ends_as_trained and second.ends_as_trained:
             apart.append(first.history[-1])
-        if not apart:
+        are_separate = are_separate_runs(first, second, setups)
+        if not apart or has_only_stopped(first, second) or (are_separate and is_a_sweep(setups)):
             return False
         names = ", ".join(first.names[index] for index in at_the_end[:_MOST_NAMED])
         if len(at_the_end) > _MOST_NAMED:
@@ -106,9 +132,13 @@ class ReplicasEqual(RankCheck[_Share]):
             # Each rank may have a share of the classes, whose scores the loss brings together.
             seen = f"{ranks} have differed from the start in {names}"
             self.report(seen, apart[0].when, is_note=self._share.has_collectives)
+        elif meet_again(first, second):
+            seen = f"{ranks} average their weights now and then, and have ended between two averagings"
+            self.report(seen, first.history[-1].when, is_note=True, fix="Average them once more before you save.")
         else:
             seen = f"{ranks} started from equal weights, and now differ in {names}"
-            self.report(seen, apart[0].when, is_note=all(_may_be_of_samples(first, at) for at in at_the_end))
+            finding = Finding(seen, apart[0].when, is_note=all(_may_be_of_samples(first, at) for at in at_the_end))
+            self.report_unless_meant(finding, Intent.SEPARATE_RUNS, setups[0].name_of_run if are_separate else "")
         return not all(finding.is_note for finding in self.findings())
 
 

@@ -7,6 +7,7 @@ from math import isclose
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import SchedulerMade, SchedulerStep, When
+from conformance.watching.measures.intents import Intent
 from conformance.watching.measures.numbers import ScaleUpdate
 from conformance.watching.measures.parameters import Rate
 from conformance.watching.measures.state import (
@@ -208,9 +209,10 @@ class ResumedWhole(Check):
             when = resumed.when.at(resumed.when.place or made.when.place)
             if not isclose(resumed.rate_after, resumed.saved_rate, rel_tol=_JUMP) and made.needs_position:
                 seen += f": the rate went from {resumed.saved_rate:.3g} to {resumed.rate_after:.3g}"
-                yield Finding(seen, when, is_note=not (is_in_the_file and resumed.has_counted_on))
+                finding = Finding(seen, when, is_note=not (is_in_the_file and resumed.has_counted_on))
+                yield self.excused(finding, Intent.NEW_SCHEDULE)
             elif made.needs_position and resumed.has_counted_on and made.name != "LambdaLR":
-                yield Finding(seen, when, is_note=not is_in_the_file)
+                yield self.excused(Finding(seen, when, is_note=not is_in_the_file), Intent.NEW_SCHEDULE)
 
 
 def _has_run_out(made: SchedulerMade, position: int) -> bool:

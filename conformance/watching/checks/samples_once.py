@@ -1,62 +1,37 @@
 """Equal samples are no fault. Only workers or ranks whose samples are mostly the same as each other's are."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import combinations, pairwise
-from typing import NamedTuple
+from itertools import combinations
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.check import Finding, RankCheck, on
+from conformance.watching.checks._likeness import (
+    MOST_COMPARED,
+    MOSTLY,
+    Sample,
+    are_same,
+    are_same_by_no_chance,
+    fingerprints_of,
+    labels_of,
+    overlap_of,
+)
+from conformance.watching.checks._rank_samples import RankSamples, TrainedOn, compare_ranks
 from conformance.watching.checks._reach import SampleReach
-from conformance.watching.checks._replicas import are_replicas
 from conformance.watching.checks._restarts import Restarts
-from conformance.watching.events import Aspect, BatchMade, BatchSplit, Draw, Pass, PassEnd, Replica, When
+from conformance.watching.checks._separate_runs import RankSetup
+from conformance.watching.events import Aspect, BatchMade, BatchSplit, Draw, Pass, PassEnd, Replica
 from conformance.watching.measures.course import Epoch
+from conformance.watching.measures.intents import Intent, IntentNamed
 from conformance.watching.measures.samples import SamplesGiven, ShortLength, StepInput
+from conformance.watching.measures.state import FirstStep
 
 _LARGEST = 50_000_000
 """The size of the largest dataset whose every index is followed."""
-_MOST_COMPARED = 8
-"""Workers, or ranks."""
 _MOST_DATASETS = 4
-_VARIED = 0.9
-_MOSTLY = 0.8
 _SOME = 0.2
-_TELLING = 16
-"""So many labels in a row are not the same by chance."""
-_FEW = 8
-_LARGER = 3
-"""A dataset with so many times the samples of another is the main one."""
 _SEVERAL = 3
 """A pass with so many times the dataset's size is a whole run's, as where a job counts steps and not epochs."""
-
-
-class _Sample(NamedTuple):
-    position: int
-    """Its index in the dataset, or its turn in a worker's stream."""
-    fingerprint: int
-    label: int
-
-
-class _Trained(NamedTuple):
-    """Some of what one rank trained on in its first pass over a dataset."""
-
-    name: str
-    when: When
-    size: int | None
-    is_stream: bool
-    shared_by: int
-    replaces: bool
-    samples: list[_Sample]
-
-
-class _Share(NamedTuple):
-    replica: Replica | None
-    datasets: list[_Trained]
-    splits_batches: bool = False
-    inputs: tuple[StepInput, ...] = ()
-    batches_per_pass: int = 1
-    """How many batches it fetched for each backward pass, in its first epoch."""
 
 
 @dataclass
@@ -66,11 +41,11 @@ class _Drawn:
     seen: bytearray
     """For each index, whether it was drawn."""
     draws: int = 0
-    by_worker: dict[int, list[_Sample]] = field(default_factory=dict)
+    by_worker: dict[int, list[Sample]] = field(default_factory=dict)
     knows_worker: bool = False
 
 
-class SamplesOnce(RankCheck[_Share]):
+class SamplesOnce(RankCheck[RankSamples]):
     id = "fetch/samples_once"
     holds = "An epoch has each sample once, however workers and ranks share it."
     needs = "a sampler, or a stream that several workers or ranks read"
@@ -89,11 +64,11 @@ class SamplesOnce(RankCheck[_Share]):
         "`DistributedSampler` with one seed."
     )
     relies_on = frozenset({Aspect.RANKS})
-    share_type = _Share
+    share_type = RankSamples
 
     def set_up(self) -> None:
         self._drawn: dict[Pass, _Drawn] = {}
-        self._trained: dict[int, _Trained] = {}
+        self._trained: dict[int, TrainedOn] = {}
         self._coverage: dict[int, int] = {}
         self._restarts = Restarts()
         self._first_epoch: Epoch | None = None
@@ -101,6 +76,7 @@ class SamplesOnce(RankCheck[_Share]):
         self._splits_batches = False
         self._inputs: list[StepInput] = []
         self._reach = SampleReach()
+        self._setup = RankSetup()
 
     def findings(self) -> Iterator[Finding]:
         reported = list(super().findings())
@@ -149,14 +125,15 @@ class SamplesOnce(RankCheck[_Share]):
         if event.fingerprints:
             kept = drawn.by_worker.setdefault(event.worker, [])
             positions = event.indices or range(len(kept), len(kept) + len(event.fingerprints))
-            kept += map(_Sample, positions, event.fingerprints, event.labels)
+            kept += map(Sample, positions, event.fingerprints, event.labels)
             del kept[BatchMade.FINGERPRINTED :]
 
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
         loader = event.loader
         if restart := self._restarts.judge(event):
-            self.report(restart.seen, restart.when, is_note=restart.is_note)
+            self.report_unless_meant(restart, Intent.OVERFITTING)
+        self._setup.note_pass(event)
         self._reach.note_pass(event)
         # Torch's own samplers draw each sample once, or with replacement on request.
         self.observed |= event.pulled > 0 and not (loader.is_stream or loader.sampler)
@@ -169,7 +146,7 @@ class SamplesOnce(RankCheck[_Share]):
             self._judge_sampler(event, drawn)
         samples = [sample for worker in sorted(drawn.by_worker) for sample in drawn.by_worker[worker]]
         if event.is_trained and loader.source not in self._trained and len(self._trained) < _MOST_DATASETS:
-            self._trained[loader.source] = _Trained(
+            self._trained[loader.source] = TrainedOn(
                 loader.name, event.began, loader.size, loader.is_stream, loader.shared_by, loader.replaces, samples
             )
 
@@ -201,9 +178,11 @@ class SamplesOnce(RankCheck[_Share]):
         is_fault = is_as_before and missed > 0 and loader.shared_by == 1 and is_whole
         is_several_epochs = not missed and drawn.draws >= _SEVERAL * size
         is_of_episodes = drawn.draws * loader.shared_by < size * 3 / 4 and not is_as_before
-        if is_fault or not (is_several_epochs or is_of_episodes or any(super().findings())):
+        is_made_to_repeat = Intent.RESAMPLING.is_named_by(loader.sampler, is_at_work=True)
+        if is_fault or not (is_several_epochs or is_of_episodes or is_made_to_repeat or any(super().findings())):
             seen = f"{loader.sampler} repeated {repeated} and missed {missed} samples of {loader.name}"
-            self.report(seen, event.began, is_note=not is_fault)
+            finding = Finding(seen, event.began, is_note=not is_fault)
+            self.report_unless_meant(finding, Intent.RESAMPLING, loader.sampler)
 
     def _judge_workers(self, event: PassEnd, drawn: _Drawn) -> None:
         loader = event.loader
@@ -213,19 +192,19 @@ class SamplesOnce(RankCheck[_Share]):
         is_too_long = loader.size is not None and drawn.draws > loader.size
         if event.is_exhausted and loader.size is not None and drawn.knows_worker and not is_too_long:
             return
-        for one, other in combinations(sorted(drawn.by_worker)[:_MOST_COMPARED], 2):
+        for one, other in combinations(sorted(drawn.by_worker)[:MOST_COMPARED], 2):
             first = drawn.by_worker[one]
             second = drawn.by_worker[other]
             workers = f"workers {one} and {other} of {loader.name}"
-            are_same = _are_same(_fingerprints(first), _fingerprints(second))
-            overlap = _overlap(_fingerprints(first), _fingerprints(second))
-            if are_same or overlap >= _MOSTLY:
+            are_equal = are_same(fingerprints_of(first), fingerprints_of(second))
+            overlap = overlap_of(fingerprints_of(first), fingerprints_of(second))
+            if are_equal or overlap >= MOSTLY:
                 # Workers that do take turns get the same samples from data that has each one twice in a row.
-                may_be_data = drawn.knows_worker and are_same and not is_too_long
-                may_be_endless = not (are_same or event.is_exhausted) and loader.size is None  # Each shuffles anew.
+                may_be_data = drawn.knows_worker and are_equal and not is_too_long
+                may_be_endless = not (are_equal or event.is_exhausted) and loader.size is None  # Each shuffles anew.
                 self.report(f"{workers} gave the same samples", event.began, is_note=may_be_data or may_be_endless)
                 return
-            if not drawn.knows_worker and _are_same_by_no_chance(_labels(first), _labels(second)):
+            if not drawn.knows_worker and are_same_by_no_chance(labels_of(first), labels_of(second)):
                 self.report(f"{workers} gave samples with the same labels, in the same order", event.began)
                 return
             if overlap >= _SOME or (is_too_long and overlap > 0):
@@ -240,110 +219,28 @@ class SamplesOnce(RankCheck[_Share]):
     def _keep_input(self, event: StepInput) -> None:
         self._inputs.append(event)
 
-    @on(Replica)
-    def _keep_start(self, event: Replica) -> None:
-        self._replica = self._replica or replace(event, history=event.history[:1])
+    @on(FirstStep)
+    def _first_step(self, event: FirstStep) -> None:
+        self._setup.note_first_step(event)
 
-    def share(self) -> _Share:
+    @on(IntentNamed)
+    def _intent(self, event: IntentNamed) -> None:
+        self._setup.note_intent(event)
+
+    @on(Replica)
+    def _keep_ends(self, event: Replica) -> None:
+        self._replica = self._replica or replace(event, history=[event.history[0], event.history[-1]], trail=[])
+
+    def share(self) -> RankSamples:
         epoch = self._first_epoch
         batches = round(epoch.batches / epoch.backward_passes) if epoch and epoch.backward_passes else 1
-        return _Share(self._replica, list(self._trained.values()), self._splits_batches, tuple(self._inputs), batches)
+        datasets = list(self._trained.values())
+        return RankSamples(self._replica, datasets, self._splits_batches, tuple(self._inputs), batches, self._setup)
 
-    def compare(self, shares: Mapping[int, _Share]) -> None:
-        ranks = _ranks_with_own_batches(shares)
-        for one, other in combinations(ranks[:_MOST_COMPARED], 2):
-            for first, second in zip(shares[one].datasets, shares[other].datasets, strict=False):
-                if not (first.samples and second.samples):
-                    continue
-                self.observed = True
-                is_divided = shares[one].splits_batches or _take_turns(shares[one], shares[other], len(ranks))
-                if first.size == second.size and not is_divided and _are_shared(first, second, len(ranks)):
-                    is_monotonous = first.is_stream and len(set(_fingerprints(first.samples))) < _FEW
-                    seen = f"ranks {one} and {other} trained on the same samples of {first.name}"
-                    self.report(seen, first.when, is_note=is_monotonous or _is_a_side_set(first, shares[one]))
-                    return
-            if not shares[one].datasets and _have_same_inputs(shares[one].inputs, shares[other].inputs):
-                # A model may share one batch out among the ranks by itself, so this is no proof.
-                seen = f"ranks {one} and {other} gave the model the same inputs, step after step"
-                self.report(seen, shares[one].inputs[0].when, is_note=True)
+    def compare(self, shares: Mapping[int, RankSamples]) -> None:
+        names = [name for share in shares.values() for name in share.setup.names]
+        for finding in compare_ranks(shares):
+            self.observed = True
+            if finding is not None:
+                self.report_unless_meant(finding, Intent.SHARED_PROMPTS, *names)
                 return
-
-
-def _take_turns(first: _Share, second: _Share, ranks: int) -> bool:
-    """Return whether all ranks fetch all batches, and each trains on its share of them."""
-    ours = {step.sums for step in first.inputs}
-    is_apart = bool(ours) and ours.isdisjoint(step.sums for step in second.inputs)
-    return first.batches_per_pass == ranks and is_apart
-
-
-def _is_a_side_set(dataset: _Trained, share: _Share) -> bool:
-    """Return whether a far larger dataset is divided, as the unlabelled one is beside a few labelled samples."""
-    divided = [other.size or 0 for other in share.datasets if other.shared_by > 1]
-    return dataset.size is not None and dataset.shared_by == 1 and max(divided, default=0) >= _LARGER * dataset.size
-
-
-def _have_same_inputs(first: Sequence[StepInput], second: Sequence[StepInput]) -> bool:
-    ours = [step.sums for step in first]
-    return len(set(ours)) >= _FEW and ours == [step.sums for step in second]
-
-
-def _ranks_with_own_batches(shares: Mapping[int, _Share]) -> list[int]:
-    """Return the ranks that train one model on different data. Of those that split its layers, one stands for all."""
-    replicas = {rank: share.replica for rank, share in sorted(shares.items()) if share.replica}
-    leader = next(iter(replicas.values()), None)
-    return [
-        rank
-        for rank, replica in replicas.items()
-        if leader and are_replicas(leader, replica) and rank == min(replica.same_batch_as, default=rank)
-    ]
-
-
-def _are_shared(first: _Trained, second: _Trained, ranks: int) -> bool:
-    if first.is_stream:
-        ours = _fingerprints(first.samples)
-        theirs = _fingerprints(second.samples)
-        has_same_labels = _are_same_by_no_chance(_labels(first.samples), _labels(second.samples))
-        return _overlap(ours, theirs) >= _MOSTLY or has_same_labels or _are_same(ours, theirs)
-    own = {sample.position: sample for sample in first.samples}
-    other = {sample.position: sample for sample in second.samples}
-    if first.replaces or len(own) < len(first.samples):
-        return first.samples == second.samples and len(first.samples) >= _FEW
-    both = sorted(own.keys() & other.keys())
-    if first.shared_by == ranks:  # The datasets are the same, whatever augmentation does to their contents.
-        return len(both) >= ranks
-    has_same_labels = _are_same_by_no_chance([own[at].label for at in both], [other[at].label for at in both])
-    if len(both) >= _MOSTLY * len(own) and has_same_labels:
-        return True
-    # Each rank may have a dataset of its own, with the same indices.
-    common = [own[at].fingerprint for at in both if own[at].fingerprint == other[at].fingerprint]
-    return len(set(common)) > 1 and len(common) >= max(ranks, _MOSTLY * min(len(own), len(other)))
-
-
-def _fingerprints(samples: list[_Sample]) -> list[int]:
-    return [sample.fingerprint for sample in samples]
-
-
-def _labels(samples: list[_Sample]) -> list[int]:
-    return [sample.label for sample in samples]
-
-
-def _are_same(first: Sequence[int], second: Sequence[int]) -> bool:
-    shared = min(len(first), len(second))
-    return first[:shared] == second[:shared] and len(set(first[:shared])) > 1
-
-
-def _are_same_by_no_chance(first: Sequence[int], second: Sequence[int]) -> bool:
-    """Return whether labels agree tellingly. Made-up ones may go in a cycle, and rare ones agree anywhere."""
-    if not _are_same(first, second):
-        return False
-    shared = first[: len(second)]
-    is_cycle = any(shared[period:] == shared[:-period] for period in range(1, len(shared) // 2 + 1))
-    changes = sum(one != other for one, other in pairwise(shared))
-    return changes >= _TELLING and not is_cycle
-
-
-def _overlap(first: Sequence[int], second: Sequence[int]) -> float:
-    """Return the share of the smaller that is in the larger. It is 0 where equal samples are common within either."""
-    if any(len(set(samples)) < max(3, _VARIED * len(samples)) for samples in (first, second)):
-        return 0.0
-    return len(set(first) & set(second)) / min(len(set(first)), len(set(second)))

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Pass, PassEnd
+from conformance.watching.measures.intents import Intent
 from conformance.watching.measures.state import Evaluated, WeightsSwapped
 
 _MOST_PASSES = 64
@@ -32,7 +33,7 @@ class TrainedWeights(Check):
         self.observed = True
         if event.has_no_statistics:
             seen = f"{event.name} was evaluated with learned weights, and with batch statistics that never saw data"
-            self.report(seen, event.when, times=0)
+            self.report_unless_meant(Finding(seen, event.when), Intent.FOLDING, times=0)
         if event.has_first_weights:
             self._untrained.setdefault(event.loader, event)
         else:

@@ -35,7 +35,10 @@ class TrainingLasts(Check):
     id = "outcome/training_lasts"
     holds = "A loop that has trained goes on training for as long as it runs."
     needs = "updates in a loop over a loader"
-    fails_when = "After an evaluation, the training loop runs on in eval mode, with no backward pass or update"
+    fails_when = (
+        "After an evaluation, a training loop that asks for the mode runs on in eval mode, with no backward pass or "
+        "update"
+    )
     sound = (
         "Scoring the training set, skipped batches, a warm-up without updates, measuring batch statistics. A loop that "
         "stops updating for another reason is a note, as are weights that stop changing for good"
@@ -131,7 +134,8 @@ class TrainingLasts(Check):
         first = self._left_in_eval[0]
         seen = f"{first.name} stayed in eval mode after an evaluation, and at least {self._batches_in_eval:,} batches"
         seen += " of the training loop then led to no backward pass or update"
-        return Finding(seen, first.when, is_note=len(self._left_in_eval) < 2, fix=_BACK_TO_TRAINING)
+        is_proven = len(self._left_in_eval) > 1 and first.may_ask_for_mode
+        return Finding(seen, first.when, is_note=not is_proven, fix=_BACK_TO_TRAINING)
 
     def _judge_pause(self) -> Finding | None:
         pause = self._pause
@@ -149,5 +153,5 @@ class TrainingLasts(Check):
         if not (pause.latest.is_left_in_eval and pause.latest.has_grad):
             return Finding(seen, pause.first.when, is_note=True)
         # Each epoch's evaluation turns gradients off, so a loop that leaves them on is not meant to evaluate.
-        is_proven = pause.latest.evaluations > pause.first.evaluations
+        is_proven = pause.latest.evaluations > pause.first.evaluations and pause.latest.may_ask_for_mode
         return Finding(f"{seen}: it has stayed in eval mode", pause.first.when, not is_proven, _BACK_TO_TRAINING)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Forward, Mode, Update
+from conformance.watching.measures.intents import Intent
 from conformance.watching.measures.settings import ModeUndone, NoisyTeacher
 
 
@@ -119,4 +120,5 @@ class TrainingMode(Check):
         # A policy gradient needs the very policy that has acted, so dropout is often off throughout.
         is_a_policy = mode.model in self._policies and forward.loader is None and forward.stage is None
         is_on_policy = is_a_policy and mode.model not in self._in_training and not mode.has_statistics
-        self.report(seen, update.when.at(forward.when.place), is_note=is_on_policy or not mode.matters)
+        finding = Finding(seen, update.when.at(forward.when.place), is_note=is_on_policy or not mode.matters)
+        self.report_unless_meant(finding, Intent.ADAPTING)

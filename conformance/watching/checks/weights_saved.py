@@ -6,6 +6,7 @@ from conformance.watching.check import Check, Finding, on
 from conformance.watching.checks._improvement import Improvement
 from conformance.watching.events import RunEnd
 from conformance.watching.measures.figures import Stretch
+from conformance.watching.measures.intents import Intent
 from conformance.watching.measures.state import FirstStep, ModelSaved, PartsUnsaved, Weighed, WeightsLoad
 from conformance.watching.words import listed
 
@@ -107,7 +108,9 @@ class WeightsSaved(Check):
             # The best may be the model that the run began with, and a run that is cut short may have had more to save.
             is_proven = is_checkpoint and self._has_succeeded and not latest.is_named_best
             seen = f"{first.name} was saved with the weights that training began with, and never with trained ones"
-            yield Finding(seen, first.when, is_note=not is_proven)
+            finding = Finding(seen, first.when, is_note=not is_proven)
+            # A file with the optimizer's state is there to resume from, whatever else the program writes.
+            yield finding if latest.has_optimizer else self.excused(finding, Intent.EXPORTING)
         elif self._optimizers == 1 and not self._has_loaded:
             seen = f"the saved weights of {first.name} are those of a new model, and not those that were trained"
             yield Finding(seen, first.when, is_note=True)

@@ -15,7 +15,10 @@ class WorkDone(Check):
     holds = "The run trains or evaluates something."
     needs = "a run that comes to its end"
     fails_when = "No model runs, or an optimizer is made and nothing is ever updated"
-    sound = "A run that only evaluates, and makes no optimizer or has an option such as `--evaluate`"
+    sound = (
+        "A run that only evaluates, and makes no optimizer or has an option such as `--evaluate`; a search that "
+        "changes the weights without gradients"
+    )
     harm = "The run ends as if it had worked, and the model is as it was."
     fix = (
         "See that the loop is entered: that the data is there, and that no limit, filter or checkpoint leaves it empty."
@@ -65,7 +68,8 @@ class WorkDone(Check):
         has_run = tally.forward_passes or tally.backward_passes
         self.precedence = 2 if tally.updates else int(bool(has_run or tally.optimizer))
         has_evaluated_as_told = tally.is_told_to_evaluate and not tally.backward_passes and self._empty is None
-        self.observed = bool(tally.updates or (has_run and (has_evaluated_as_told or not tally.optimizer)))
+        has_trained = tally.updates or (tally.has_searched and not tally.backward_passes)
+        self.observed = bool(has_trained or (has_run and (has_evaluated_as_told or not tally.optimizer)))
         if self.observed or self.obstacle or not (event.succeeded or tally.backward_passes >= _LONG):
             return
         when = event.when

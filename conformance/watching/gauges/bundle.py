@@ -18,6 +18,7 @@ from conformance.watching.gauges.evaluations import EvaluationGauge
 from conformance.watching.gauges.fixtures import FixtureGauge
 from conformance.watching.gauges.given import GivenGauge
 from conformance.watching.gauges.inputs import InputGauge
+from conformance.watching.gauges.intents import IntentGauge
 from conformance.watching.gauges.layers import LayerGauge
 from conformance.watching.gauges.ledger import ParameterLedger
 from conformance.watching.gauges.lineage import Lineages
@@ -32,6 +33,7 @@ from conformance.watching.gauges.pulse import PulseGauge
 from conformance.watching.gauges.reports import ReportGauge
 from conformance.watching.gauges.saves import SaveGauge
 from conformance.watching.gauges.scaling import ScalingGauge, limit_of
+from conformance.watching.gauges.search import SearchGauge
 from conformance.watching.gauges.seeds import SeedGauge
 from conformance.watching.gauges.settings import SettingGauge
 from conformance.watching.gauges.sources import SourceGauge
@@ -84,7 +86,9 @@ class Gauges(Listener):
         self._sources = SourceGauge(context)
         self._saves = SaveGauge(context, courier, ledger, loads, sensors.updaters)
         self._seeds = SeedGauge(context)
-        self._progress = ProgressGauge(context, sensors)
+        self._progress = ProgressGauge(context, sensors, self._given.program)
+        self._intents = IntentGauge(context)
+        self._search = SearchGauge(context, courier, loads)
         self._fixtures = FixtureGauge(context, sensors.models)
         self._copies = CopyGauge(context, courier, ledger)
         self._teachers = TeacherGauge(context, courier, sensors.optimizers)
@@ -146,6 +150,7 @@ class Gauges(Listener):
             self._sensors.optimizers.first_made,
             has_compiled(),
             is_told_to_evaluate(),
+            self._search.has_searched,
         )
         self._context.emit(tally)
 
@@ -179,6 +184,9 @@ class Gauges(Listener):
         elif whole is not None and not torch.is_grad_enabled():
             self._contents.note_evaluation_without_loader(whole, inputs)
 
+    def before_untrained_model(self, whole: nn.Module) -> None:
+        self._search.before_call(whole)
+
     def before_switch(self, module: nn.Module, *, training: bool) -> None:
         self._parts.note_switch(module, training=training)
         if not training:
@@ -201,6 +209,8 @@ class Gauges(Listener):
 
     def before_backward(self, roots: Any) -> None:
         self._has_new_gradients = True
+        if not self._intents.has_looked:
+            self._intents.look()
         if self._sensors.modules.is_following_layers:
             self._layers.end_round()
         if self._evaluations.swap is not None:
@@ -231,6 +241,7 @@ class Gauges(Listener):
             self._clamps.note_clipping(limit, reached)
 
     def before_first_step(self, tracked: Tracked) -> None:
+        self._intents.look()
         self._updates.before_first_step(tracked)
         self._metrics.note_optimizer()
         self._reports.note_optimizer()

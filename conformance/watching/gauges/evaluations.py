@@ -150,7 +150,8 @@ class EvaluationGauge:
 
         def deliver(values: list[list[float]]) -> None:
             before, evaluated, after = values
-            changed = sum(one != other for one, other in zip(before, evaluated, strict=False))
+            # Weights that have become 0 were pruned.
+            changed = sum(other not in (one, 0) for one, other in zip(before, evaluated, strict=False))
             if changed >= _NEARLY_ALL * len(before) and evaluated == after:
                 self._context.emit(WeightsSwapped(name, swap.when))
 

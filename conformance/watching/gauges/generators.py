@@ -81,8 +81,11 @@ def _generators_in(makers: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     seen = {id(makers)}
     waiting = deque([makers])
+    sets_position = False
     while waiting and len(seen) < _MOST_OBJECTS and len(found) < _MOST_GENERATORS:
-        for name, value in _held_by(waiting.popleft()):
+        holder = waiting.popleft()
+        sets_position |= _sets_position(holder)
+        for name, value in _held_by(holder):
             if id(value) in seen or is_a(value, type) or is_a(value, ModuleType) or is_a(value, torch.Tensor):
                 continue
             if _is_generator(value):
@@ -93,7 +96,17 @@ def _generators_in(makers: Any) -> dict[str, Any]:
             else:
                 waiting.append(value)
             seen.add(id(value))
-    return found
+    return {name: one for name, one in found.items() if not (sets_position and is_a(one, np.random.Generator))}
+
+
+def _sets_position(value: Any) -> bool:
+    """Return whether this is a function that moves a NumPy generator to a place in its stream, as by an index.
+
+    Such a generator's state does not show whether workers draw the same numbers.
+    """
+    if type(value) is not FunctionType or value.__name__ in ("__init__", "__getstate__", "__setstate__"):
+        return False
+    return "bit_generator" in value.__code__.co_names and "state_dict" not in value.__name__
 
 
 def _is_plain_data(value: Any) -> bool:

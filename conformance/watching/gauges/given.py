@@ -6,8 +6,7 @@ setting that was nowhere in effect or that the command line has.
 
 import ast
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
-from types import FrameType
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -35,13 +34,12 @@ from conformance.watching.measures.given import (
 )
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments
-from conformance.watching.runtime.places import programs_frames
+from conformance.watching.runtime.places import frames_of_the_script
 from conformance.watching.runtime.static import attributes_of, class_name, is_a, module_of, parts_of
 from conformance.watching.runtime.tensors import learns
 from conformance.watching.sensors.loaders import OpenPass
 from conformance.watching.sensors.models import Named
 from conformance.watching.sensors.updaters import Tracked, groups_of, innermost
-from spec.profiling.places import is_users
 
 _LOOKS = 2
 _MOST_MODELS = 8
@@ -106,7 +104,7 @@ class GivenGauge:
             return
         self._looks_left -= 1
         position = self._context.position
-        frames = list(_frames_of_the_script())
+        frames = list(frames_of_the_script())
         self._told.read(frames, position.call)
         self.program.add([*(frame.f_code.co_filename for frame in frames), *sorted(self._told.files)])
         if any(setting.holder is Holder.CONFIGURATION for setting in self._told.settings):
@@ -286,15 +284,6 @@ class GivenGauge:
             if is_given:
                 found.append(node)
         return program.place_of(found[0]) if found else self._when.place
-
-
-def _frames_of_the_script() -> Iterator[FrameType]:
-    """Yield the user's running functions, up to the script. What has started that has settings of its own."""
-    for frame in programs_frames():
-        if is_users(frame.f_code.co_filename) and "spawn_main" not in frame.f_code.co_names:
-            yield frame
-            if frame.f_code.co_name == "<module>":
-                return
 
 
 def _are_rivals(one: Setting, other: Setting) -> bool:

@@ -4,6 +4,7 @@ Those are the start and the end of any pass, and a model's call in new circumsta
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch import nn
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.events import When
+from conformance.watching.gauges.program import Program
 from conformance.watching.measures.course import Progress
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.places import here, programs_frames
@@ -22,6 +24,7 @@ from spec.profiling.places import is_users
 
 _Site = tuple[int, int, int]
 """A dataset's number, a model's id, and a hash of the user's lines that lead to the model's call."""
+_ASKS_FOR_MODE = r"""(?m)^(?!.*dropout\w*\().*[."']training\b"""
 
 
 class _Counts(NamedTuple):
@@ -52,8 +55,9 @@ class _Trained(NamedTuple):
 
 
 class ProgressGauge:
-    def __init__(self, context: Context, sensors: Sensors) -> None:
+    def __init__(self, context: Context, sensors: Sensors, program: Program) -> None:
         self._context = context
+        self._program = program
         self._sensors = sensors
         self._running: dict[OpenPass, _Running] = {}
         self._trained: dict[_Site, _Trained] = {}
@@ -118,8 +122,13 @@ class ProgressGauge:
             has_grad=running.has_grad,
             is_left_in_eval=was_evaluated and not running.is_training,
             evaluations=running.evaluations,
+            may_ask_for_mode=running.is_training or bool(done.updates) or self._may_ask_for_mode,
         )
         self._context.emit(event)
+
+    @cached_property
+    def _may_ask_for_mode(self) -> bool:
+        return self._program.has(_ASKS_FOR_MODE)
 
 
 def _users_lines() -> int:

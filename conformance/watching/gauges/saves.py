@@ -38,7 +38,9 @@ _INITIALIZING = range(1, 5)
 """So many changes in place have made a new layer's weight. A clone has had none."""
 _UNRELATED = 0.3
 """The cosine below which weights have nothing in common."""
-_KEPT_ON_PURPOSE = re.compile(r"(?<![a-z])(init|ref(?![a-z])|reference|teacher|rewind|ticket|untrained|baseline)", re.I)
+_KEPT_ON_PURPOSE = re.compile(
+    r"(?i)(?<![a-z])(init|ref(?![a-z])|reference|teacher|rewind|ticket|untrained|baseline|theta_?0|anchor(?!s))"
+)
 
 
 class _Probe(NamedTuple):

@@ -1,6 +1,9 @@
 """Counts each update's backward passes, and decides at which updates the rates are read and a census is taken."""
 
 from dataclasses import dataclass
+from typing import Any
+
+import torch
 
 from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.gauges.census import CensusGauge
@@ -10,7 +13,8 @@ from conformance.watching.gauges.states import describe_optimizer
 from conformance.watching.measures.parameters import Rate, Windows
 from conformance.watching.measures.state import FirstStep
 from conformance.watching.runtime.context import Context
-from conformance.watching.runtime.static import attributes_of, module_of
+from conformance.watching.runtime.static import attributes_of, is_a, module_of, parts_of
+from conformance.watching.runtime.tensors import gradient_of
 from conformance.watching.sensors.optimizers import OptimizerSensor
 from conformance.watching.sensors.updaters import Tracked, Updaters, groups_of, innermost
 
@@ -99,7 +103,11 @@ class UpdateGauge:
         """Return the rate of the optimizer that has stepped last."""
         if self.latest is None or not self.latest.is_optimizer:
             return None
-        return highest_rate(groups_of(self.latest.holder()))
+        groups = groups_of(self.latest.holder())
+        rate = highest_rate(groups)
+        if rate is not None and rate < 0:  # A schedule may run on for a group that has stopped learning.
+            return highest_rate(list(filter(_has_gradients, groups)) or groups)
+        return rate
 
     def look_soon(self) -> None:
         """Take a census after each updater's next update. It has an effect only a few times in a run."""
@@ -113,6 +121,11 @@ class UpdateGauge:
         """Take a census of the weights as they are about to be saved, or as the run leaves them."""
         if self.latest is not None:
             self._census.look(self.latest, after_update=False)
+
+
+def _has_gradients(group: dict[str, Any]) -> bool:
+    parameters = parts_of(dict.get(group, "params")) or ()
+    return any(is_a(tensor, torch.Tensor) and gradient_of(tensor) is not None for tensor in parameters)
 
 
 def _keeps_state(optimizer: object) -> bool:

@@ -19,6 +19,8 @@ class Tally(Event):
     """Whether `torch.compile` has compiled anything. Module calls inside such code are not seen."""
     is_told_to_evaluate: bool = False
     """Whether the command line has an option such as `--evaluate` or `--test-only`."""
+    has_searched: bool = False
+    """Whether the program kept changing an optimizer's weights between calls, before any backward pass."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,3 +84,5 @@ class Progress(Event):
     """Whether the model was trained in training mode, and has been in eval mode since an evaluation."""
     evaluations: int = 0
     """How often the run had turned to evaluating before it."""
+    may_ask_for_mode: bool = True
+    """For a pause in eval mode: whether the program's source asks for the mode, other than for dropout."""

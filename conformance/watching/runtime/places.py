@@ -41,6 +41,15 @@ def programs_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def frames_of_the_script() -> Iterator[FrameType]:
+    """Yield the user's running functions, up to the script. What has started that is another program."""
+    for frame in programs_frames():
+        if is_users(frame.f_code.co_filename) and "spawn_main" not in frame.f_code.co_names:
+            yield frame
+            if frame.f_code.co_name == "<module>":
+                return
+
+
 def users_call(passed_on_by: Collection[str] = ()) -> str:
     """Return the line that made the call being observed, unless a library made it.
 

@@ -24,6 +24,9 @@ class Listener:
     def before_model(self, model: nn.Module, whole: nn.Module | None, inputs: Any) -> None:
         """An outermost module is about to run in new circumstances. If it learns, it is part of `whole`."""
 
+    def before_untrained_model(self, whole: nn.Module) -> None:
+        """A model that has an optimizer is about to run, and the run has had neither a backward pass nor an update."""
+
     def before_switch(self, module: nn.Module, *, training: bool) -> None:
         """The program calls `train()` or `eval()` of this very module. Later calls that change nothing are left out."""
 

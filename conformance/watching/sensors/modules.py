@@ -231,6 +231,8 @@ class ModuleSensor:
                     self._gradients.look_away(tracked)
         if site is not None and heard.scan.updaters:
             self._learning_calls += 1
+        if not context.position.updates and not context.position.backward_passes:
+            self._tell_of_untrained(heard)
         if self.listener.wants_input and has_grad:
             self.listener.before_forward(args or kwargs)
         if loaders.has_own_pass:
@@ -241,6 +243,10 @@ class ModuleSensor:
             is_in_pass = loaders.current is not None and loaders.current.pulled > 1
             context.spans.set_evaluating(heard.evaluates or (is_in_pass and not has_grad))
         return context.spans.start_work(heard.row)
+
+    def _tell_of_untrained(self, heard: _Heard) -> None:
+        if heard.scan.updaters and (whole := heard.scan.model()) is not None:
+            self.listener.before_untrained_model(whole)
 
     def _is_checkpointed(self) -> bool:
         """Return whether a call without gradients is one that a backward pass will repeat with them."""

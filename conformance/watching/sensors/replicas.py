@@ -3,17 +3,19 @@
 The copies stay on the device until then, so no rank waits for its device or for another rank.
 """
 
+from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any, NamedTuple
 from weakref import ref
+from zlib import crc32
 
 import torch
 
 from conformance.watching.bounds import forget_oldest
-from conformance.watching.events import Aspect, Replica, Weights, When
+from conformance.watching.events import Aspect, Footprint, Replica, Weights, When
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.places import here
 from conformance.watching.runtime.static import attributes_of
@@ -29,6 +31,8 @@ _VALUES_IN_ALL = 8192
 """They are divided between the parameters, within these bounds for each."""
 _FEWEST_VALUES = 4
 _MOST_VALUES = 32
+_TRAIL = 1024
+"""So many of the latest updates leave a footprint. It has to span the longest time between two averagings."""
 _SHARDED = "Each rank holds its own share of some weights, so those cannot be compared."
 
 
@@ -36,6 +40,12 @@ class _Sample(NamedTuple):
     updates: int
     when: When
     values: list[torch.Tensor | None]
+
+
+class _Footprint(NamedTuple):
+    update: int
+    before: torch.Tensor | None
+    after: torch.Tensor | None
 
 
 @dataclass
@@ -48,7 +58,8 @@ class _History:
     last: _Sample | None = None
     probe: Followed | None = None
     """A parameter that learns. It shows whether anything has changed the weights after the last update."""
-    probe_as_updated: torch.Tensor | None = None
+    probe_before_update: torch.Tensor | None = None
+    trail: deque[_Footprint] = field(default_factory=lambda: deque(maxlen=_TRAIL))
     probe_at_the_end: torch.Tensor | None = None
     keeper: Callable[[], "_Keeper | None"] = NoneType
 
@@ -93,6 +104,8 @@ class Replicas:
         if history is None or (keeper := history.keeper()) is None:
             return
         keeper.groups = groups_of(tracked.holder())  # Loading a state replaces them.
+        if history.probe is not None:
+            history.probe_before_update = self._values(history.probe.tensor(), _MOST_VALUES)
         steps = tracked.steps
         if steps <= _EARLY_UPDATES:
             history.early.append(self._sample(steps, here(), keeper.parameters()))
@@ -127,7 +140,8 @@ class Replicas:
             fed_first = sorted(tracked.followed, key=lambda followed: not followed.has_had_gradient)
             history.probe = next((followed for followed in fed_first if not followed.is_of_the_model), None)
         if history.probe is not None:
-            history.probe_as_updated = self._values(history.probe.tensor(), _MOST_VALUES)
+            after = self._values(history.probe.tensor(), _MOST_VALUES)
+            history.trail.append(_Footprint(tracked.steps, history.probe_before_update, after))
 
     def _take_last(self, history: _History, parameters: list[torch.Tensor]) -> None:
         history.last = self._sample(-1, "", parameters)
@@ -152,7 +166,7 @@ class Replicas:
             if history.last is None or not history.early:
                 continue
             samples = [*history.early, *history.late, history.last]
-            as_updated = read(history.probe_as_updated)
+            as_updated = read(history.trail[-1].after) if history.trail else []
             event = Replica(
                 history.names,
                 [Weights(updates, when, list(map(read, values))) for updates, when, values in samples],
@@ -161,5 +175,11 @@ class Replicas:
                 same_batch_as=sorted(self._models.same_batch_as),
                 local=history.local,
                 loose=history.loose,
+                trail=[Footprint(step.update, _checksum(step.before), _checksum(step.after)) for step in history.trail],
             )
             self._context.emit(event)
+
+
+def _checksum(values: torch.Tensor | None) -> int:
+    """Return 0 if there are no values."""
+    return crc32(array("d", read(values)))
