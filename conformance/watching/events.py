@@ -388,7 +388,7 @@ class GraphSearch(Event):
 
 @dataclass(frozen=True, slots=True)
 class SchedulerMade(Event):
-    """One of torch's learning rate schedulers was made."""
+    """A learning rate scheduler was made."""
 
     number: int
     name: str
@@ -408,6 +408,9 @@ class SchedulerMade(Event):
     """False if the next rate follows from the last one alone."""
     settings: frozenset[str] = frozenset()
     """The names of its public attributes, which its state has too."""
+    repeats: bool = False
+    """Whether it is made to begin again after its `length`."""
+    is_torchs: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -425,7 +428,7 @@ class SchedulerStep(Event):
 
 @dataclass(frozen=True, slots=True)
 class SchedulerWaits(Event):
-    """The source has this scheduler step under a condition."""
+    """This scheduler steps under a condition in the source, or on a trainer's event."""
 
     number: int
 

@@ -144,8 +144,9 @@ class ResumedWhole(Check):
 
     @on(SchedulerMade)
     def _made(self, event: SchedulerMade) -> None:
-        self._schedulers[event.number] = event
-        forget_oldest(self._schedulers)
+        if event.is_torchs:  # The state of any other is not known in a file, so only its rates tell.
+            self._schedulers[event.number] = event
+            forget_oldest(self._schedulers)
 
     @on(Rate)
     def _rate(self, event: Rate) -> None:

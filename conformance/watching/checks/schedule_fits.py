@@ -194,7 +194,12 @@ class ScheduleFits(Check):
         epochs = min(self._counts.epochs, schedule.at_latest_step.epochs + 1) - schedule.at_start.epochs
         passes = schedule.at_latest_step.backward_passes - schedule.at_start.backward_passes
         seen = f"{made.name} is sized for {counted(length, 'step')}, and made {schedule.position:,}"
-        if (made.turns_back or has_turned) and schedule.position >= 1.5 * length + 1:
+        if made.repeats:
+            # Short cycles may be meant, and those of whole epochs are.
+            is_in_whole_epochs = epochs > 0 and steps > 0 and length * epochs % steps == 0
+            if length == epochs and steps >= 3 * epochs and not is_in_whole_epochs and self._has_succeeded:
+                yield Finding(f"{seen}: one for each batch, in {counted(epochs, 'epoch')}", made.when, is_note=True)
+        elif (made.turns_back or has_turned) and schedule.position >= 1.5 * length + 1:
             if abs(length - epochs) <= 1 < epochs and steps >= 3 * epochs and self._has_succeeded:
                 yield Finding(f"{seen}: one for each batch, in {counted(epochs, 'epoch')}", made.when)
             else:

@@ -34,10 +34,13 @@ class SchedulerSteps(Check):
     id = "effects/scheduler_steps"
     holds = "A scheduler steps, for the optimizer that is in use."
     needs = "a learning rate scheduler that comes due"
-    fails_when = "A torch scheduler has not stepped after a whole epoch, or steps for an optimizer that was replaced"
+    fails_when = (
+        "A scheduler of torch's or Ignite's has not stepped after a whole epoch, or steps for an optimizer that was "
+        "replaced"
+    )
     sound = (
-        "One that waits for its turn, or is only plotted. A `step()` under an `if` that never holds is a note, as is a "
-        "second phase under another class of optimizer"
+        "One that waits for its turn, or is only plotted. A `step()` under an `if` that never holds is a note, as are "
+        "an event that never comes, and a second phase under another class of optimizer"
     )
     harm = "The learning rate stays at its first value."
     fix = "Call its `step()`, or hand it to the trainer. Under manual optimization, the call is yours to make."

@@ -1,13 +1,20 @@
 """Tells from the source whether a scheduler or an optimizer that never stepped has been waiting for a condition."""
 
 import ast
+import linecache
+import re
 from itertools import takewhile
 
 from conformance.watching.gauges.program import Function, Program, name_of
 
 
 def steps_on_a_condition(program: Program, made_at: str) -> bool:
-    """Return whether a variable that this line sets has a `step` under an `if`, as for every tenth epoch."""
+    """Return whether a variable that this line sets has a `step` under an `if`, as for every tenth epoch.
+
+    One of Ignite's schedulers steps by being called, mostly in a handler, so any call of the variable counts too.
+    """
+    if _is_called(program, made_at):
+        return True
     for call in program.calls_of("step"):
         name = name_of(call.func.value) if isinstance(call.func, ast.Attribute) else ""
         around = takewhile(lambda outer: not isinstance(outer, ast.For | ast.While | Function), program.around(call))
@@ -18,6 +25,14 @@ def steps_on_a_condition(program: Program, made_at: str) -> bool:
             if made_at in map(program.place_of, targets):
                 return True
     return False
+
+
+def _is_called(program: Program, made_at: str) -> bool:
+    """Return whether the variable that this line sets is called anywhere, and not for a result."""
+    file, _, line = made_at.rpartition(":")
+    target = re.match(r"\s*(?:\w+\.)*(\w+)\s*=", linecache.getline(file, int(line))) if file else None
+    calls = program.calls_of(target[1]) if target else []
+    return any(isinstance(program.parent(call), ast.Expr | ast.Lambda) for call in calls)
 
 
 def _is_assigned(program: Program, node: ast.AST) -> bool:
