@@ -259,6 +259,13 @@ class Forward(Event):
     """Counts the calls with gradients and without a loader, of models that learn. Those that are left out count too."""
 
 
+@dataclass(frozen=True, slots=True)
+class ResultTrained(Event):
+    """The result of a `Forward` that `is_named_evaluation` has gone to a backward pass, and an update has followed."""
+
+    place: str
+
+
 # Gradients. A few of each updater's parameters stand for all, and events name them by numbers.
 
 

@@ -8,7 +8,7 @@ from conformance.watching.checks._evaluation import Evaluation
 from conformance.watching.checks._lone_calls import LoneCalls
 from conformance.watching.checks._named_calls import NamedCalls
 from conformance.watching.checks._preparing import PreparingPasses
-from conformance.watching.events import Forward, Pass, PassEnd, RunEnd, Update
+from conformance.watching.events import Forward, Pass, PassEnd, ResultTrained, RunEnd, Update
 from conformance.watching.measures.layers import DropoutInEval
 from conformance.watching.measures.samples import SamplesGiven
 
@@ -25,8 +25,9 @@ class EvaluationMode(Check):
     fails_when = "A model with dropout or batch statistics is evaluated in training mode"
     sound = (
         "Dropout that is turned on for repeated passes, measuring batch statistics on the training set, fine-tuning "
-        "inside a validation. Prediction, a rollout, dropout alone, `train()` after the last update, a call with "
-        "gradients on a variable such as `x_test`, and dropout that ignores the mode are notes"
+        "inside a validation, a check of the result's shape. Prediction, a rollout, dropout alone, `train()` after the "
+        "last update, a call with gradients that has a name such as `x_test` or `test_mask` and is not trained on, and "
+        "dropout that ignores the mode are notes"
     )
     harm = "Dropout makes the results noisy, and batch statistics learn from the evaluation data."
     fix = "Call `eval()` before evaluating."
@@ -70,6 +71,10 @@ class EvaluationMode(Check):
         if event.has_grad or not event.is_sole_model or not self._updates:
             return None  # With other models in play, it makes a target for training.
         return self._lone_calls.evaluation_of(event, self._updates)
+
+    @on(ResultTrained)
+    def _trained(self, event: ResultTrained) -> None:
+        self._named_calls.note_training(event.place)
 
     @on(DropoutInEval)
     def _dropout(self, event: DropoutInEval) -> None:

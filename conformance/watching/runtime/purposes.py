@@ -10,7 +10,7 @@ from enum import Enum, auto
 from functools import lru_cache
 
 from spec.profiling.stacks import StackEntry, own_calls
-from spec.profiling.statements import statements_of
+from spec.profiling.statements import Statements, statements_of
 
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z](?![A-Za-z])")
 _EVALUATING = re.compile(r"eval\w*|val|valid\w*|test|testing|estimate|accuracy|perplexity|inference")
@@ -20,6 +20,8 @@ _ACTING = re.compile(
 )
 _HELD_OUT = re.compile(r"val|valid|validation|test|eval")
 _DATA = re.compile(r"[xy]s?|data|inputs?|features?|images?|batch|pred\w*|out|outputs?|logits|scores|loss")
+_SELECTION = re.compile(r"masks?|idxs?|index|indices|nodes|nids?")
+_UNPADDED = re.compile(r"(?i)valid_?(\w+_)?masks?$")
 _GUIDING = re.compile(r"teacher|ref|reference|oracle")
 
 
@@ -52,13 +54,42 @@ def stated_purpose() -> Purpose:
 
 
 def is_named_evaluation() -> bool:
-    """Return whether the running functions' names speak of evaluation, or the statement has one such as `x_test`."""
+    """Return whether the names around a model's call speak of evaluation.
+
+    They are those of the running functions, one such as `x_test` in the statement, or one such as `test_mask` that the
+    result goes on to meet.
+    """
     names, _ = _names_at_call()
     if any(_says(_ACTING, name) for name in names):
         return False  # A policy's `evaluate` scores the actions that it is trained on.
-    return (
-        any(_says(_HELD_OUT, name) and _says(_DATA, name) for name in names) or stated_purpose() is Purpose.EVALUATION
-    )
+    if any(_says(_HELD_OUT, name) and _says(_DATA, name) for name in names):
+        return True
+    call = _users_call()
+    if call is not None and _meets_a_held_out_selection(statements_of(call.code), call.offset):
+        return True
+    return stated_purpose() is Purpose.EVALUATION
+
+
+@lru_cache(maxsize=64)
+def _meets_a_held_out_selection(statements: Statements, offset: int) -> bool:
+    """Return whether a call's result, or what is made from it, is used with a name such as `idx_val`.
+
+    That is how a network over a whole graph is scored. A result that goes on to a `backward` does not count.
+    """
+    derived: set[str] = set()
+    beside: set[str] = set()
+    for statement in statements.all:
+        if offset in statement.offsets or not derived.isdisjoint(statement.uses):
+            derived |= statement.assigns
+            beside |= statement.uses
+        else:
+            derived -= statement.assigns
+    return ".backward" not in beside and any(map(_names_a_held_out_selection, beside))
+
+
+def _names_a_held_out_selection(name: str) -> bool:
+    """Return whether a name is like `test_mask`. A `valid_mask` mostly tells real entries from padding."""
+    return _says(_HELD_OUT, name) and _says(_SELECTION, name) and not _UNPADDED.search(name)
 
 
 def is_named_teacher() -> bool:
@@ -73,10 +104,14 @@ def names_a_teacher(name: str) -> bool:
 
 def _names_at_call() -> tuple[frozenset[str], frozenset[str]]:
     """Return the names in the user's running statement, and those of them in the running call's arguments."""
-    call = next((call for call in own_calls() if call.is_users), None)
+    call = _users_call()
     if call is None or (statement := statements_of(call.code).at(call.offset)) is None:
         return frozenset(), frozenset()
     return statement.uses | statement.assigns, statements_of(call.code).arguments_at(call.offset)
+
+
+def _users_call() -> StackEntry | None:
+    return next((call for call in own_calls() if call.is_users), None)
 
 
 def _is_around_training(call: StackEntry) -> bool:

@@ -14,6 +14,7 @@ from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.guard import Arguments, Enter, Keywords, Leave, Observer
 from conformance.watching.runtime.patching import argument
 from conformance.watching.runtime.places import here, programs_frames, users_site
+from conformance.watching.runtime.probes import is_probe
 from conformance.watching.runtime.purposes import Purpose, is_named_evaluation, stated_purpose
 from conformance.watching.runtime.static import class_name
 from conformance.watching.runtime.tensors import first_tensor, identity_of, shape_of
@@ -32,6 +33,7 @@ from conformance.watching.sensors.loaders import LoaderSensor
 from conformance.watching.sensors.models import Models, children_of, is_training, modules_of, settings_of
 from conformance.watching.sensors.optimizers import OptimizerSensor
 from conformance.watching.sensors.scans import Scan, Scans
+from conformance.watching.sensors.trained_results import TrainedResults
 from conformance.watching.sensors.updaters import Updaters
 from spec.profiling.patches import looking_like
 from spec.profiling.places import users_frame
@@ -82,6 +84,7 @@ class ModuleSensor:
         self._eval_parts = eval_parts
         self._engines = engines
         self._scans = Scans(models, updaters, eval_parts)
+        self._trained_results = TrainedResults(context)
         self._is_switching = False
         self._asked_to_train_at = -1
         self._heard_once: set[Hashable] = set()
@@ -113,6 +116,8 @@ class ModuleSensor:
         spans = self._context.spans
         original = nn.Module.__call__
         observer = Observer(self._context.guard, self._before_forward, spans.stop_work)
+        trained_results = self._trained_results
+        follower = Observer(self._context.guard, self._follow_result)
         # Torch's own `__call__` only chooses what to call. Doing that here keeps the stack as deep as it would be.
         is_torchs = original is vars(nn.Module).get(MODULE_CALL) and "__wrapped__" not in vars(original)
 
@@ -138,6 +143,8 @@ class ModuleSensor:
                     observer.after(token, None, None)
                     if sensor.results is not None:
                         sensor.results.before((self, result), kwargs)
+                    if trained_results.expected is not None:
+                        follower.before((result,), kwargs)
 
         call.__code__ = call.__code__.replace(co_name=MODULE_CALL)
         never_compile(call, nor_what_it_calls=False)
@@ -145,6 +152,9 @@ class ModuleSensor:
         self._context.patcher.set(nn.Module, "__call__", call)
         if original is vars(nn.Module).get(MODULE_CALL):  # A pickle finds it under that name.
             self._context.patcher.set(nn.Module, MODULE_CALL, call)
+
+    def _follow_result(self, given: Arguments, _: object) -> None:
+        self._trained_results.follow(given[0])
 
     def _begin_epoch(self) -> None:
         """Look at the models again, since parts of them are thawed, frozen or replaced between epochs."""
@@ -196,6 +206,8 @@ class ModuleSensor:
             self._gradients.look_for_updates_by_hand()
         if self._updaters.unread:
             self._updaters.settle()
+        if self._trained_results.open:
+            self._trained_results.settle()
         if not has_grad and call is None and loaders.current is not None:
             loaders.end_abandoned()
         self.calls += 1
@@ -267,15 +279,26 @@ class ModuleSensor:
         if call is None:
             self._context.spans.note_model_call()
             heard.evaluates = not has_grad and self._evaluates(scan)
+        if self._is_harmless_probe(scan.mode):
+            return heard
         doubts = self._context.sampling.doubts()
         if not any(engine.tells_mode_of(model) for engine in self._engines):
             if has_grad:
                 self._eval_parts.note_forward(scan.parts_in_eval_mode)
             heard.event = self._emit(model, scan, scan.mode, inputs, has_grad=has_grad)
+            if heard.event.is_named_evaluation:
+                self._trained_results.expect(heard.event.when.place)
         if doubts == self._context.sampling.doubts() and (circumstances in self._heard_once or self._is_routine(heard)):
             self._undoubted[circumstances] = heard
         self._heard_once.add(circumstances)
         return heard
+
+    def _is_harmless_probe(self, mode: Mode) -> bool:
+        """Return whether a trained model is only tried out in training mode, and has no statistics for that to move."""
+        position = self._context.position
+        is_lone = position.call is None and self._loaders.current is None
+        has_only_dropout = mode.has_layer_in_training and not mode.gathers_statistics
+        return is_lone and has_only_dropout and position.updates > 0 and is_probe()
 
     def _is_routine(self, heard: _Heard) -> bool:
         """Return whether a call trains, as in many passes before. A second one like it can show nothing new."""
