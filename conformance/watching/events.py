@@ -259,6 +259,13 @@ class Forward(Event):
     """Counts the calls with gradients and without a loader, of models that learn. Those that are left out count too."""
 
 
+@dataclass(frozen=True, slots=True)
+class ResultTrained(Event):
+    """The result of a `Forward` that `is_named_evaluation` has gone to a backward pass, and an update has followed."""
+
+    place: str
+
+
 # Gradients. A few of each updater's parameters stand for all, and events name them by numbers.
 
 
@@ -388,7 +395,7 @@ class GraphSearch(Event):
 
 @dataclass(frozen=True, slots=True)
 class SchedulerMade(Event):
-    """One of torch's learning rate schedulers was made."""
+    """A learning rate scheduler was made."""
 
     number: int
     name: str
@@ -408,6 +415,9 @@ class SchedulerMade(Event):
     """False if the next rate follows from the last one alone."""
     settings: frozenset[str] = frozenset()
     """The names of its public attributes, which its state has too."""
+    repeats: bool = False
+    """Whether it is made to begin again after its `length`."""
+    is_torchs: bool = True
 
 
 @dataclass(frozen=True, slots=True)
@@ -425,7 +435,7 @@ class SchedulerStep(Event):
 
 @dataclass(frozen=True, slots=True)
 class SchedulerWaits(Event):
-    """The source has this scheduler step under a condition."""
+    """This scheduler steps under a condition in the source, or on a trainer's event."""
 
     number: int
 
