@@ -27,6 +27,15 @@ def scores_of(operation: Operation) -> Operation | None:
     return source
 
 
+def takes_probabilities(operation: Operation) -> bool:
+    """Return whether the scores of an operation are a model's result whose values were seen to be probabilities."""
+    source = operation.inputs[0] if operation.inputs else None
+    while source is not None and not source.has_probabilities:
+        is_passed_on = source.kind in SAME_VALUES or (source.kind in _PICKING and _keeps_the_last_axis(source))
+        source = source.inputs[0] if is_passed_on and source.inputs else None
+    return source is not None
+
+
 def _keeps_the_last_axis(part: Operation) -> bool:
     wholes = [operand.shape for operand in operands(part)]
     return bool(part.shape and wholes and wholes[0] and part.shape[-1] == wholes[0][-1])

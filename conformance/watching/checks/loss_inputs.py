@@ -9,6 +9,7 @@ from conformance.watching.checks._graph import (
     operands,
     scores_of,
     source_of,
+    takes_probabilities,
     whole_loss,
 )
 from conformance.watching.checks._ranges import is_overlap, lacks_signs, unreachable_targets
@@ -148,7 +149,7 @@ class LossInputs(Check):
             shape = operands(loss)[0].shape or ()
             if classes_of(loss) == 1 and len(shape) > 1 and shape[0] > 1:
                 self._tell("a cross-entropy chooses among a single class, so it is always 0", is_note=not is_whole)
-        elif loss.is_reduced and source.kind == "Softmax":
+        elif loss.is_reduced and (source.kind == "Softmax" or takes_probabilities(loss)):
             self._tell("`nll_loss` was given probabilities, and not their logarithms", is_note=not is_whole)
         elif loss.is_reduced and source.kind in _RAW and len(source.users) == 1:
             self._tell("`nll_loss` was given raw scores, so the loss can fall without bound", is_note=not is_whole)
@@ -157,6 +158,8 @@ class LossInputs(Check):
         scores = scores_of(log_softmax)
         if scores is not None and scores.kind == "Softmax":
             self._tell("a cross-entropy was given the result of a softmax, and takes another softmax of it")
+        elif takes_probabilities(log_softmax):
+            self._tell("a cross-entropy was given probabilities that add up to 1, and takes a softmax of them")
         elif (
             scores is not None and (bounds := bounds_of(scores)) and (bounds.width <= _NARROW or scores.kind == "Relu")
         ):

@@ -97,6 +97,7 @@ class Gauges(Listener):
         self._backward_passes: dict[OpenPass, int] = {}
         """How many came before each open pass."""
         census.after_look = self._layers.note_census
+        self._layers.after_model = losses.probabilities.note_result
         settings.after_look = self._clamps.look
 
     def story(self) -> Story:

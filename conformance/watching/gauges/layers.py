@@ -4,6 +4,7 @@ That shows how a module without gradients has run, which axes attention and recu
 still depend on the input.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -64,6 +65,8 @@ class LayerGauge:
         ledger: ParameterLedger,
         parts: PartGauge,
     ) -> None:
+        self.after_model: Callable[[Any], None] = lambda _: None
+        """Is given the result of each outermost call that is followed."""
         self._context = context
         self._modules = modules
         self._loaders = loaders
@@ -149,6 +152,8 @@ class LayerGauge:
 
     def _after(self, call: _LayerCall, result: Any, _: object) -> None:
         self._calls.pop()
+        if not self._calls:
+            self.after_model(result)
         if self._variety.is_looking:
             self._variety.after(call.module, result, is_outermost=not self._calls)
         if self._dropout.is_looking:

@@ -9,6 +9,7 @@ from conformance.watching.events import When
 from conformance.watching.gauges.ledger import ParameterLedger
 from conformance.watching.gauges.operations import GraphReader
 from conformance.watching.gauges.origins import find_origin
+from conformance.watching.gauges.probabilities import ProbabilityGauge
 from conformance.watching.gauges.updates import UpdateGauge
 from conformance.watching.measures.graph import LossGraph
 from conformance.watching.measures.numbers import LossNotFinite, Origin, OriginKind
@@ -32,8 +33,9 @@ class LossGauge:
     def __init__(self, context: Context, courier: Courier, ledger: ParameterLedger, updates: UpdateGauge) -> None:
         self.is_late = False
         """Whether losses are read after their graphs are gone. Then call `note_input` once for each."""
+        self.probabilities = ProbabilityGauge(context)
         self._context = context
-        self._graphs = GraphReader(ledger, courier, context.emit)
+        self._graphs = GraphReader(ledger, courier, self.probabilities, context.emit)
         self._ledger = ledger
         self._updates = updates
         self._tape: Tape[When] = Tape(courier, self._take)

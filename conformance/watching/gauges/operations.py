@@ -10,6 +10,7 @@ import torch
 
 from conformance.watching.events import Event
 from conformance.watching.gauges.ledger import ParameterLedger
+from conformance.watching.gauges.probabilities import ProbabilityGauge
 from conformance.watching.gauges.sequences import measure_sequences
 from conformance.watching.gauges.sources import turns_gradients_off
 from conformance.watching.gauges.terms import sum_of_taught_terms
@@ -48,7 +49,10 @@ _FEWEST_TOKENS = 6
 
 
 class GraphReader:
-    def __init__(self, ledger: ParameterLedger, courier: Courier, emit: Callable[[Event], None]) -> None:
+    def __init__(
+        self, ledger: ParameterLedger, courier: Courier, probabilities: ProbabilityGauge, emit: Callable[[Event], None]
+    ) -> None:
+        self._probabilities = probabilities
         self._ledger = ledger
         self._courier = courier
         self._emit = emit
@@ -68,6 +72,7 @@ class GraphReader:
             shares = _measure_tokens(operations)
             sequences = measure_sequences(operations)
             sums = [] if blank.was_scaled else _measure_terms(roots)
+        verdicts = {operations[node]: one for node, one in self._probabilities.take(list(operations)).items()}
         self.has_muted_term = any(
             operation.factor == 0 and any(map(_is_a_reduced_loss, operation.inputs))
             for operation in operations.values()
@@ -77,6 +82,8 @@ class GraphReader:
 
         def deliver(values: list[list[float]]) -> None:
             arrived = iter(values)
+            for operation in verdicts:
+                operation.has_probabilities = any(next(arrived))
             for operation in spans:
                 operation.constant = Span(*next(arrived))
             for operation in shares:
@@ -88,7 +95,8 @@ class GraphReader:
             for operation in graph.operations:
                 operation.users.clear()  # Without circles, the garbage collector has nothing to do.
 
-        tensors = [*spans.values(), *shares.values(), *(figure.values for figure in sequences), *sums]
+        tensors = [*verdicts.values(), *spans.values(), *shares.values()]
+        tensors += [*(figure.values for figure in sequences), *sums]
         self._courier.send(tensors, deliver)
 
     def _link(self, operations: dict[Node, Operation]) -> None:

@@ -41,6 +41,8 @@ class Operation:
     users: list["Operation"] = field(default_factory=list, repr=False)
     is_collective: bool = False
     """Whether it is an `autograd.Function` whose name says that it adds up or exchanges the ranks' shares."""
+    has_probabilities: bool = False
+    """Whether it made a model's result, whose values are probabilities although it is no softmax."""
     axis: int | None = None
     """Of a softmax."""
     axes: tuple[int, ...] = ()

@@ -9,7 +9,7 @@ import torch
 
 from conformance.watching.runtime.static import class_name, is_a, module_of
 from conformance.watching.runtime.tensors import readable
-from conformance.watching.runtime.torch_private import RAW_SAVED, RESULTS, SAVED, without_overrides
+from conformance.watching.runtime.torch_private import NODE_NUMBER, RAW_SAVED, RESULTS, SAVED, without_overrides
 
 Node = Any
 LEAF = "AccumulateGrad"
@@ -46,6 +46,11 @@ def is_torchs(node: Node) -> bool:
 def kind_of(node: Node) -> str:
     """Return the operation's name, such as `LogSoftmax`."""
     return class_name(node).partition("Backward")[0]
+
+
+def number_of(node: Node) -> int:
+    """Return what a node is known by, without keeping its graph alive."""
+    return int(getattr(node, NODE_NUMBER)())
 
 
 def result_shape(node: Node) -> tuple[int, ...] | None:
