@@ -24,6 +24,12 @@ class Finding(NamedTuple):
     fix: str = ""
     """If the check's own does not fit."""
 
+    def excused_by(self, name: str) -> "Finding":
+        """Return it as a note if there is a name: one with which the program speaks of a sound method like this."""
+        if not name or self.is_note:
+            return self
+        return self._replace(seen=f"{self.seen}; the name `{name}` suggests that this is meant", is_note=True)
+
 
 def on(
     event_type: type[_SomeEvent],
@@ -99,16 +105,12 @@ class Check:
         if not is_note:
             self.on_failure(Finding(seen, when))
 
-    def excused(self, finding: Finding, intent: Intent, *names: str) -> Finding:
-        """Return the finding as a note if the program, or one of these further names, speaks of that sound method."""
-        name = self._intents.get(intent) or next(filter(intent.is_named_by, names), None)
-        if name is None or finding.is_note:
-            return finding
-        return finding._replace(seen=f"{finding.seen}; the name `{name}` suggests that this is meant", is_note=True)
+    def name_for(self, intent: Intent) -> str:
+        """Return the name with which the program speaks of a sound method, or an empty text."""
+        return self._intents.get(intent, "")
 
-    def report_unless_meant(self, finding: Finding, intent: Intent, *names: str, times: int = 1) -> None:
-        """Keep a finding, as `excused` gives it."""
-        finding = self.excused(finding, intent, *names)
+    def keep(self, finding: Finding, *, times: int = 1) -> None:
+        """As `report`."""
         self.report(finding.seen, finding.when, is_note=finding.is_note, times=times, fix=finding.fix)
 
     def alarm_now(self) -> None:

@@ -561,11 +561,11 @@ class Weights(NamedTuple):
 
 
 class Footprint(NamedTuple):
-    """Checksums of a few values of one parameter, just before an update and just after it."""
+    """A few values of one parameter, just before an update and just after it."""
 
     update: int
-    before: int
-    after: int
+    before: tuple[float, ...]
+    after: tuple[float, ...]
 
 
 @dataclass(frozen=True, slots=True)

@@ -50,7 +50,8 @@ def merge(gathered: Gathered, failure: str | None, *, program: str, required: Co
 
     The checks with the `required` ids fail if they are unsupported.
     """
-    busiest_last = sorted(gathered.records, key=lambda record: record.work)
+    records = [record for record in gathered.records if not record.is_stand_in] or gathered.records
+    busiest_last = sorted(records, key=lambda record: record.work)
     ranks = dict(sorted({record.rank: record for record in busiest_last if record.world_size > 1}.items()))
     alone = [record for record in reversed(busiest_last) if record.world_size == 1 and record.work]
     judged = [*ranks.values(), *alone] or busiest_last[-1:]

@@ -185,19 +185,19 @@ class Watcher:
 
     def _has_news(self) -> bool:
         context = self._context
-        if self._at_fork is not None:
-            return self._has_news_of_its_own(self._at_fork)
+        if self._at_fork is not None and self._is_stand_in():
+            # Models may run only in forks, as under evolution strategies. One record is enough to show that.
+            return self._at_fork.is_idle and self._sensors.modules.calls > 0 and not any(self._folder.glob("*.json"))
         has_optimizer = self._sensors.optimizers.first_made is not None
         return bool(self._work() or has_optimizer or context.guard.faults or context.spans.recorder.tree.root.children)
 
-    def _has_news_of_its_own(self, inherited: _Inherited) -> bool:
-        """Return whether a fork goes on to train, as a rank does, or is the program's first process to run a model."""
+    def _is_stand_in(self) -> bool:
+        """Return whether this is a fork that has not gone on to train, as a rank does."""
         position = self._context.position
-        if position.backward_passes + position.updates > inherited.training:
-            return True
-        if position.world_size > inherited.world_size:
-            return True
-        return inherited.is_idle and self._sensors.modules.calls > 0 and not any(self._folder.glob("*.json"))
+        inherited = self._at_fork
+        if inherited is None or position.world_size > inherited.world_size:
+            return False
+        return position.backward_passes + position.updates <= inherited.training
 
     def _save_when_due(self) -> None:
         now = monotonic()
@@ -218,6 +218,7 @@ class Watcher:
             trainer=position.trainer,
             work=self._work(),
             is_final=is_final,
+            is_stand_in=self._is_stand_in(),
             stopped=context.brake.reason,
         )
         try:

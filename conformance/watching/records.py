@@ -30,6 +30,8 @@ class ProcessRecord:
     work: int = 0
     """Batches, backward passes and updates."""
     is_final: bool = True
+    is_stand_in: bool = False
+    """Whether it is a fork's that has only run a model. It counts only if no other process has a record."""
     stopped: str = ""
     """Why the watcher has ended the run early, if it has."""
     verdicts: dict[str, CheckVerdict] = field(default_factory=dict)

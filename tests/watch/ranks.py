@@ -217,37 +217,47 @@ def own_rows(rank):
     return data.DataLoader(data.Subset(samples(32), range(rank, 32, 2)), 2)
 
 
-@finds()
+@finds("a note of effects/replicas_equal")
 def each_rank_tries_a_rate_of_its_own(model, rank):
     local = network()
-    train(local, SGD(local.parameters(), (0.1, 0.03)[rank]), data.DataLoader(samples(32), 2))
+    train(local, SGD(local.parameters(), lr=(0.1, 0.03)[rank]), data.DataLoader(samples(32), 2))
 
 
 @finds("effects/replicas_equal")
 def the_wrapped_ranks_have_different_rates(model, rank):
-    train(model, SGD(model.parameters(), (0.1, 0.03)[rank]))
+    train(model, SGD(model.parameters(), lr=(0.1, 0.03)[rank]))
 
 
 @finds("a note of effects/replicas_equal")
-def each_rank_takes_one_fold(model, rank):
-    train(network(), loader=own_rows(rank))
+def each_rank_has_rows_of_its_own(model, rank):
+    fold = rank
+    train(network(), loader=own_rows(fold))
+
+
+@finds("a note of effects/replicas_equal")
+def each_rank_takes_one_item_of_a_split(model, rank):
+    folds = map(own_rows, range(2))
+    train(network(), loader=list(folds)[rank])
 
 
 @finds("effects/replicas_equal")
 def the_wrapper_is_forgotten(model, rank):
-    train(network(), loader=own_rows(rank))
+    fold = 1
+    train(network(), loader=own_rows(fold ^ rank))
 
 
 @finds("effects/replicas_equal")
 def a_trial_divides_its_samples_and_forgets_the_wrapper(model, rank):
-    train(network())
+    trial = rank
+    train(local := network(), SGD(local.parameters(), 0.1 + trial / 100))
 
 
 @finds("effects/replicas_equal")
 def a_trial_shares_the_gradients_of_only_one_parameter(model, rank):
     local = network()
     next(local.parameters()).register_post_accumulate_grad_hook(lambda own: torch.distributed.all_reduce(own.grad))
-    train(local, loader=own_rows(rank))
+    trial = rank
+    train(local, loader=own_rows(trial))
 
 
 def train_and_meet(rank, meet):
@@ -269,7 +279,12 @@ def the_first_ranks_weights_overwrite_the_others_now_and_then(model, rank):
     train_and_meet(rank, lambda values: torch.distributed.broadcast(values, 0))
 
 
-@finds()
+@finds("effects/replicas_equal")
+def the_ranks_start_afresh_from_one_seed_now_and_then(model, rank):
+    train_and_meet(rank, lambda values: values.uniform_(-1, 1))
+
+
+@finds("a note of effects/replicas_equal")
 def one_rank_has_more_batches_under_join(model, rank):
     with model.join():
         train(model, loader=data.DataLoader(samples(16 + 8 * rank, seed=rank), 2))

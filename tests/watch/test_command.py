@@ -94,13 +94,17 @@ for _ in range(3):
     child = multiprocessing.get_context("fork").Process(target={target}, args=[torch.ones(1)])
     child.start()
     child.join()
+{ending}
 """
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="It needs `fork`.")
-@pytest.mark.parametrize(("target", "status"), [("model", 0), ("print", 1)])
-def test_models_that_run_only_in_forks_count_as_work(target, status):
-    Path("train.py").write_text(FORKS.format(target=target))
+@pytest.mark.parametrize(
+    ("target", "ending", "status"),
+    [("model", "", 0), ("print", "", 1), ("model", "torch.optim.SGD(model.parameters())", 1)],
+)
+def test_models_in_forks_count_if_no_other_process_has_begun_any_work(target, ending, status):
+    Path("train.py").write_text(FORKS.format(target=target, ending=ending))
     ran = run(*WATCH, "train.py")
     assert (ran.returncode, "FAIL outcome/work_done" in ran.stdout) == (status, bool(status)), ran.stdout
 

@@ -15,8 +15,7 @@ from conformance.watching.checks._likeness import (
     labels_of,
     overlap_of,
 )
-from conformance.watching.checks._replicas import are_replicas
-from conformance.watching.checks._separate_runs import RankSetup, are_separate_runs
+from conformance.watching.checks._replicas import are_replicas, share_nothing
 from conformance.watching.events import Replica, When
 from conformance.watching.measures.samples import StepInput
 
@@ -46,7 +45,10 @@ class RankSamples(NamedTuple):
     inputs: tuple[StepInput, ...] = ()
     batches_per_pass: int = 1
     """How many batches it fetched for each backward pass, in its first epoch."""
-    setup: RankSetup = RankSetup()
+    name_of_run: str = ""
+    """The program's name for what each rank has of its own, such as `fold`."""
+    name_of_method: str = ""
+    """Its name for a method in which all ranks take the same prompts."""
 
 
 def compare_ranks(shares: Mapping[int, RankSamples]) -> Iterator[Finding | None]:
@@ -62,7 +64,8 @@ def compare_ranks(shares: Mapping[int, RankSamples]) -> Iterator[Finding | None]
                 continue
             is_monotonous = first.is_stream and len(set(fingerprints_of(first.samples))) < _FEW
             seen = f"ranks {one} and {other} trained on the same samples of {first.name}"
-            yield Finding(seen, first.when, is_note=is_monotonous or _is_a_side_set(first, shares[one]))
+            finding = Finding(seen, first.when, is_note=is_monotonous or _is_a_side_set(first, shares[one]))
+            yield finding.excused_by(shares[one].name_of_method)
         if not shares[one].datasets and _have_same_inputs(shares[one].inputs, shares[other].inputs):
             # A model may share one batch out among the ranks by itself, so this is no proof.
             seen = f"ranks {one} and {other} gave the model the same inputs, step after step"
@@ -93,8 +96,7 @@ def _ranks_with_own_batches(shares: Mapping[int, RankSamples]) -> list[int]:
     leader = min(replicas, default=0)
     ranks = []
     for rank, replica in replicas.items():
-        setups = shares[leader].setup, shares[rank].setup
-        is_alone = rank != leader and are_separate_runs(replicas[leader], replica, setups)
+        is_alone = shares[rank].name_of_run and rank != leader and share_nothing(replicas[leader], replica)
         has_own_batches = rank == min(replica.same_batch_as, default=rank)
         if are_replicas(replicas[leader], replica) and has_own_batches and not is_alone:
             ranks.append(rank)

@@ -1,11 +1,14 @@
 """Tells whether two ranks train copies of one model."""
 
-from math import dist, isclose, isnan
+from itertools import pairwise
+from math import dist, hypot, isclose, isnan
 
 from conformance.watching.events import Replica, Weights
 
 _NEARER = 0.75
 """A new model is about as far from a trained one as that one's own start was."""
+_NEAR = 0.5
+"""As a share of the weights' size."""
 
 
 def are_replicas(first: Replica, second: Replica) -> bool:
@@ -35,18 +38,25 @@ def are_averaged(first: Replica, second: Replica, later: tuple[Replica, Replica]
     return dist(next_start, middle) < _NEARER * dist(start, middle)
 
 
+def share_nothing(first: Replica, second: Replica) -> bool:
+    """Return whether no wrapper joins the two ranks, and they have learned no parameter alike."""
+    learned = set(differing(first.history[0], first.history[-1]))
+    return not first.is_data_parallel and learned.issubset(differing(first.history[-1], second.history[-1]))
+
+
 def meet_again(first: Replica, second: Replica) -> bool:
-    """Return whether weights that had parted became equal, at values that neither rank had before, as in local SGD."""
+    """Return whether weights that had parted met near their middle, at values that neither rank had had before."""
     theirs = {step.update: step for step in second.trail}
     common = [(step, theirs[step.update]) for step in first.trail if step.update in theirs]
     pairs = [pair for ours, other in common for pair in ((ours.before, other.before), (ours.after, other.after))]
-    known: set[int] = set()
-    are_apart = False
-    for ours, other in filter(all, pairs):
-        if are_apart and ours == other and ours not in known:
+    pairs = [(ours, other) for ours, other in pairs if len(ours) == len(other) > 0]
+    known: set[tuple[float, ...]] = set()
+    for apart, (ours, other) in pairwise(pairs):
+        known.update(apart)
+        middle = [(one + two) / 2 for one, two in zip(*apart, strict=True)]
+        is_near = len(ours) == len(middle) and dist(ours, middle) < _NEAR * hypot(*middle)
+        if apart[0] != apart[1] and ours == other and ours not in known and is_near:
             return True
-        are_apart = ours != other
-        known |= {ours, other}
     return False
 
 

@@ -154,7 +154,7 @@ class Axes(Check):
         samples = self._batch_size
         if samples and samples > 1 and softmax.shape == (samples,) and abs(product.constant.mean_sum - 1) > 1 / 2:
             seen = f"a cross-entropy has one score for each sample, so it runs across the {samples} samples"
-            self.report_unless_meant(Finding(seen, self._when), Intent.RANKING, times=0)
+            self.keep(Finding(seen, self._when).excused_by(self.name_for(Intent.RANKING)), times=0)
 
     def _judge_distance(self, loss: Operation) -> None:
         expansion = next(iter(operands(loss)), None)

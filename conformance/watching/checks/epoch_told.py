@@ -24,10 +24,14 @@ class EpochTold(Check):
         self._previous: dict[int, tuple[PassEnd, list[int]]] = {}
         self._repeats: dict[int, Finding | None] = {}
         """By source. `None` once the order has changed."""
+        self._has_gone_back = False
 
     @on(OptimizerLoad)
     def _restart(self, event: OptimizerLoad) -> None:
-        self._previous.clear()  # The run goes back to a saved state, as after a search for the rate.
+        """Let a run go back to a saved state once, as after a search for the rate."""
+        if not self._has_gone_back:
+            self._has_gone_back = bool(self._previous)
+            self._previous.clear()
 
     @on(Draw)
     def _draw(self, event: Draw) -> None:

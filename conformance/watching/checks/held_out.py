@@ -182,7 +182,7 @@ class HeldOut(Check):
         if not is_exact:
             seen = f"at least {seen}"
         is_proven = is_held_out and is_partial and share >= _MUCH and repeats < 0.01 and latest.spread is not None
-        finding = self.excused(Finding(seen, evaluated.when, is_note=not is_proven), Intent.PSEUDO_LABELS)
+        finding = Finding(seen, evaluated.when, is_note=not is_proven).excused_by(self.name_for(Intent.PSEUDO_LABELS))
         self._tell("overlap", finding.seen, evaluated, is_note=finding.is_note)
 
     def _judge_split(self, evaluated: SamplesGiven, trained: list[SamplesGiven]) -> None:

@@ -24,9 +24,9 @@ class Masks(Check):
     needs = "attention over tokens whose embedding is trained, outside compiled code"
     fails_when = "Attention sees the padding, and not the tokens"
     sound = (
-        "Padding behind a causal mask, a prefix that is seen whole, an encoder beside a decoder, a flipped sequence. "
-        "Padding that is not masked is a note, as are a mask that hides everything, and a language model that sees the "
-        "next token"
+        "Padding behind a causal mask, a prefix that is seen whole, an encoder beside a decoder. Padding that is not "
+        "masked is a note, as are a mask that hides everything, attention over a flipped sequence, and a language "
+        "model that sees the next token"
     )
     harm = "The model reads what it will not have in use, or misses its input."
     fix = "Turn the mask around. True hides a token in `nn.MultiheadAttention`, and shows it in most other places."
@@ -57,8 +57,8 @@ class Masks(Check):
                 for sight in sights:
                     if padding is not None and len(sight.first) == keys:
                         found |= _judge_padding(sight, padding)
-        if any(operation.kind == "Flip" for operation in event.operations):
-            found.pop("inverted", None)  # A flipped copy has its padding at the other end.
+        if "inverted" in found and _attends_to_a_flip(event):
+            found["flipped"] = found.pop("inverted") + ", unless it reads a flipped sequence"
         if all(any(sight.first) or any(sight.last) for sight in sights):
             self._has_seen = True
         elif not self._has_seen:
@@ -76,6 +76,17 @@ class Masks(Check):
         self._batches[kind] += 1
         if self._batches[kind] == _FEWEST_BATCHES:
             self.report(seen, when, is_note=kind != "inverted", fix=_FIXES.get(kind, ""))
+
+
+def _attends_to_a_flip(graph: LossGraph) -> bool:
+    """Return whether a flipped tensor goes into attention. A flipped sequence has its padding at the other end."""
+    reached = [operation for operation in graph.operations if operation.kind == "Flip"]
+    known = set(reached)
+    for operation in reached:
+        users = set(operation.users) - known
+        known |= users
+        reached += users
+    return any(operation.sight is not None for operation in reached)
 
 
 def _predicts_by_attention(graph: LossGraph, texts: list[Operation]) -> bool:

@@ -5,14 +5,14 @@ from conformance.watching.bounds import KEPT, forget_oldest
 from conformance.watching.check import Check, Finding, on
 from conformance.watching.events import Aspect, Backward, GraphSearch, Stray, Update, When
 from conformance.watching.measures.course import Pulse, Tally
-from conformance.watching.measures.intents import Intent
 from conformance.watching.measures.parameters import Census
 from conformance.watching.measures.settings import PlainTensors, PresetLayers
 from conformance.watching.measures.state import WeightsLoad
-from conformance.watching.words import listed
+from conformance.watching.words import has_word, listed
 
 _IN_A_ROW = 12
 _MOST_MODELS = 64
+_MEANT_TO_STAY = r"reservoir|rnd_target|prior_net\w*|(random|fixed)_(features?|projection|prior|target)"
 
 
 @dataclass
@@ -143,9 +143,9 @@ class ParametersOptimized(Check):
             are_kept = all(suspect.may_be_kept or self._is_preset(suspect.stray) for suspect in group)
             may_be_meant = in_eval_mode or optimizes_an_input or are_kept
             finding = Finding(f"{seen}, and no optimizer has them", when, is_note=may_be_meant)
-            names = [suspect.stray.name for suspect in group]
-            are_all_named = all(map(Intent.RANDOM_LAYERS.is_named_by, names))
-            yield self.excused(finding, Intent.RANDOM_LAYERS, names[0] if are_all_named else "")
+            paths = [suspect.stray.name.partition(".")[2] for suspect in group]  # Without the model's class.
+            are_all_named = all(has_word(path, _MEANT_TO_STAY) for path in paths)
+            yield finding.excused_by(paths[0] if are_all_named else "")
 
     def _may_be_kept(self, stray: Stray) -> bool:
         """Fine-tuning often keeps a pretrained part, or batch normalization, by leaving it out of the optimizer."""

@@ -1,5 +1,5 @@
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import combinations
 from math import dist, hypot
 
@@ -10,13 +10,13 @@ from conformance.watching.checks._replicas import (
     differing,
     has_only_stopped,
     meet_again,
+    share_nothing,
     started_equal,
 )
-from conformance.watching.checks._separate_runs import RankSetup, are_separate_runs, is_a_sweep
 from conformance.watching.events import Aspect, PassEnd, Replica
 from conformance.watching.measures.graph import LossGraph
-from conformance.watching.measures.intents import Intent, IntentNamed
-from conformance.watching.measures.state import FirstStep, Fixture, RankFixtures
+from conformance.watching.measures.intents import Intent
+from conformance.watching.measures.state import Fixture, RankFixtures
 from conformance.watching.words import listed
 
 _MOST_NAMED = 3
@@ -31,7 +31,10 @@ class _Share:
     fixtures: RankFixtures = field(default_factory=RankFixtures)
     has_collectives: bool = False
     """Whether the loss adds up shares that the ranks have computed."""
-    setup: RankSetup = field(default_factory=RankSetup)
+    divides_samples: bool = False
+    """Whether a `DistributedSampler` gives it a share, which says that the ranks are to train one model."""
+    name_of_run: str = ""
+    """The program's name for what each rank has of its own, such as `fold`."""
 
 
 class ReplicasEqual(RankCheck[_Share]):
@@ -40,10 +43,10 @@ class ReplicasEqual(RankCheck[_Share]):
     needs = "several ranks that start from equal weights"
     fails_when = "Ranks that began with equal weights, or that use `DistributedDataParallel`, differ when training ends"
     sound = (
-        "Parts of a model on different ranks; rounds of averaging; a rate for each rank; uneven inputs; weights that "
-        "the wrapper is told to ignore, or that one rank loads afterwards. Frozen parts or fixed buffers that differ "
-        "are a note, as are batch statistics that each rank evaluates with its own, a head whose classes the ranks "
-        "divide, a tensor for each sample, and an end between two averagings"
+        "Parts of a model on different ranks; rounds of averaging; weights that the wrapper is told to ignore, or that "
+        "one rank loads afterwards. Frozen parts or fixed buffers that differ are a note, as are batch statistics that "
+        "each rank evaluates with its own, a head whose classes the ranks divide, a tensor for each sample, an end "
+        "between two averagings, and last updates that one rank makes alone"
     )
     harm = "Each rank trains a model of its own, and the saved one has seen only a share of the data."
     fix = "Call the `DistributedDataParallel` wrapper, not its `.module`, and make the same updates on every rank."
@@ -65,24 +68,18 @@ class ReplicasEqual(RankCheck[_Share]):
     def _graph(self, event: LossGraph) -> None:
         self._share.has_collectives |= any(operation.is_collective for operation in event.operations)
 
-    @on(FirstStep)
-    def _first_step(self, event: FirstStep) -> None:
-        self._share.setup.note_first_step(event)
-
     @on(PassEnd)
     def _end_pass(self, event: PassEnd) -> None:
-        self._share.setup.note_pass(event)
-
-    @on(IntentNamed)
-    def _intent(self, event: IntentNamed) -> None:
-        self._share.setup.note_intent(event)
+        self._share.divides_samples |= event.is_trained and event.loader.shared_by > 1
 
     def share(self) -> _Share:
-        return self._share
+        return replace(self._share, name_of_run=self.name_for(Intent.SEPARATE_RUNS))
 
     def compare(self, shares: Mapping[int, _Share]) -> None:
         self._share.has_collectives = any(share.has_collectives for share in shares.values())
-        self._compare_weights(shares)
+        if not any(share.divides_samples for share in shares.values()):
+            self._share.name_of_run = max((share.name_of_run for share in shares.values()), default="")
+        self._compare_weights({rank: share.replicas for rank, share in shares.items()})
         ranks = sorted(shares)
         for rank in ranks[1:]:
             if not any(self.findings()):
@@ -98,23 +95,21 @@ class ReplicasEqual(RankCheck[_Share]):
             fix = "Broadcast or average the buffers before evaluating, or use `SyncBatchNorm`."
             self.report(f"{seen} score is that of no model that is saved", first.evaluated, is_note=True, fix=fix)
 
-    def _compare_weights(self, shares: Mapping[int, _Share]) -> None:
-        trained = [rank for rank in sorted(shares) if shares[rank].replicas]
+    def _compare_weights(self, shares: Mapping[int, list[Replica]]) -> None:
+        trained = [rank for rank in sorted(shares) if shares[rank]]
         for rank in trained[1:]:
             ranks = f"ranks {trained[0]} and {rank}"
-            pairs = list(zip(shares[trained[0]].replicas, shares[rank].replicas, strict=False))
-            setups = shares[trained[0]].setup, shares[rank].setup
+            pairs = list(zip(shares[trained[0]], shares[rank], strict=False))
             averaged = [earlier[0].names for earlier, later in combinations(pairs, 2) if are_averaged(*earlier, later)]
             for first, second in pairs:
                 # Beside sharded weights, a whole one may well be each rank's own.
                 is_whole = first.names == second.names and all(first.history[0].values)
                 if started_equal(first, second) or (is_whole and are_replicas(first, second)):
                     self.observed = True
-                    if first.names not in averaged and self._report_drift(first, second, ranks, setups):
+                    if first.names not in averaged and self._report_drift(first, second, ranks):
                         return
 
-    def _report_drift(self, first: Replica, second: Replica, ranks: str, setups: tuple[RankSetup, RankSetup]) -> bool:
-        """Return whether there is a failure now."""
+    def _report_drift(self, first: Replica, second: Replica, ranks: str) -> bool:
         at_the_end = [at for at in differing(first.history[-1], second.history[-1]) if at not in first.local]
         if not at_the_end:
             return False  # Weights that meet again were averaged on purpose.
@@ -122,8 +117,7 @@ class ReplicasEqual(RankCheck[_Share]):
         apart = [ours for ours in first.history[1:-1] if differing(ours, theirs.get(ours.updates, ours))]
         if first.ends_as_trained and second.ends_as_trained:
             apart.append(first.history[-1])
-        are_separate = are_separate_runs(first, second, setups)
-        if not apart or has_only_stopped(first, second) or (are_separate and is_a_sweep(setups)):
+        if not apart:
             return False
         names = ", ".join(first.names[index] for index in at_the_end[:_MOST_NAMED])
         if len(at_the_end) > _MOST_NAMED:
@@ -132,14 +126,22 @@ class ReplicasEqual(RankCheck[_Share]):
             # Each rank may have a share of the classes, whose scores the loss brings together.
             seen = f"{ranks} have differed from the start in {names}"
             self.report(seen, apart[0].when, is_note=self._share.has_collectives)
-        elif meet_again(first, second):
-            seen = f"{ranks} average their weights now and then, and have ended between two averagings"
-            self.report(seen, first.history[-1].when, is_note=True, fix="Average them once more before you save.")
         else:
-            seen = f"{ranks} started from equal weights, and now differ in {names}"
-            finding = Finding(seen, apart[0].when, is_note=all(_may_be_of_samples(first, at) for at in at_the_end))
-            self.report_unless_meant(finding, Intent.SEPARATE_RUNS, setups[0].name_of_run if are_separate else "")
+            finding = Finding(f"{ranks} started from equal weights, and now differ in {names}", apart[0].when)
+            self.keep(self._weigh(finding, first, second, at_the_end))
         return not all(finding.is_note for finding in self.findings())
+
+    def _weigh(self, finding: Finding, first: Replica, second: Replica, positions: list[int]) -> Finding:
+        """Return the finding as a note if a sound method explains why the parameters at these positions differ."""
+        if meet_again(first, second):
+            seen = f"{finding.seen}; they average weights now and then, and may have ended between two averagings"
+            return Finding(seen, finding.when, is_note=True, fix="Average all of them once more before you save.")
+        if has_only_stopped(first, second):
+            seen = f"{finding.seen}, as one made its last updates alone"
+            return Finding(seen, finding.when, is_note=True, fix="Train under `join()`, or end all ranks together.")
+        if all(_may_be_of_samples(first, at) for at in positions):
+            return finding._replace(is_note=True)
+        return finding.excused_by(self._share.name_of_run if share_nothing(first, second) else "")
 
 
 def _may_be_of_samples(replica: Replica, position: int) -> bool:

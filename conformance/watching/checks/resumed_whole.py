@@ -211,9 +211,9 @@ class ResumedWhole(Check):
             if not isclose(resumed.rate_after, resumed.saved_rate, rel_tol=_JUMP) and made.needs_position:
                 seen += f": the rate went from {resumed.saved_rate:.3g} to {resumed.rate_after:.3g}"
                 finding = Finding(seen, when, is_note=not (is_in_the_file and resumed.has_counted_on))
-                yield self.excused(finding, Intent.NEW_SCHEDULE)
+                yield finding.excused_by(self.name_for(Intent.NEW_SCHEDULE))
             elif made.needs_position and resumed.has_counted_on and made.name != "LambdaLR":
-                yield self.excused(Finding(seen, when, is_note=not is_in_the_file), Intent.NEW_SCHEDULE)
+                yield Finding(seen, when, is_note=not is_in_the_file).excused_by(self.name_for(Intent.NEW_SCHEDULE))
 
 
 def _has_run_out(made: SchedulerMade, position: int) -> bool:

@@ -19,17 +19,18 @@ from conformance.watching.checks._likeness import (
 from conformance.watching.checks._rank_samples import RankSamples, TrainedOn, compare_ranks
 from conformance.watching.checks._reach import SampleReach
 from conformance.watching.checks._restarts import Restarts
-from conformance.watching.checks._separate_runs import RankSetup
 from conformance.watching.events import Aspect, BatchMade, BatchSplit, Draw, Pass, PassEnd, Replica
 from conformance.watching.measures.course import Epoch
-from conformance.watching.measures.intents import Intent, IntentNamed
+from conformance.watching.measures.intents import Intent
 from conformance.watching.measures.samples import SamplesGiven, ShortLength, StepInput
-from conformance.watching.measures.state import FirstStep
+from conformance.watching.words import has_word
 
 _LARGEST = 50_000_000
 """The size of the largest dataset whose every index is followed."""
 _MOST_DATASETS = 4
 _SOME = 0.2
+_MADE_TO_REPEAT = r"bootstrap\w*|bagging|(over|re)_?sampl\w*|(im)?balanced|replacement|poisson|two_stream"
+"""Words in a sampler's name."""
 _SEVERAL = 3
 """A pass with so many times the dataset's size is a whole run's, as where a job counts steps and not epochs."""
 
@@ -76,7 +77,6 @@ class SamplesOnce(RankCheck[RankSamples]):
         self._splits_batches = False
         self._inputs: list[StepInput] = []
         self._reach = SampleReach()
-        self._setup = RankSetup()
 
     def findings(self) -> Iterator[Finding]:
         reported = list(super().findings())
@@ -132,8 +132,7 @@ class SamplesOnce(RankCheck[RankSamples]):
     def _end_pass(self, event: PassEnd) -> None:
         loader = event.loader
         if restart := self._restarts.judge(event):
-            self.report_unless_meant(restart, Intent.OVERFITTING)
-        self._setup.note_pass(event)
+            self.keep(restart.excused_by(self.name_for(Intent.OVERFITTING)))
         self._reach.note_pass(event)
         # Torch's own samplers draw each sample once, or with replacement on request.
         self.observed |= event.pulled > 0 and not (loader.is_stream or loader.sampler)
@@ -178,11 +177,11 @@ class SamplesOnce(RankCheck[RankSamples]):
         is_fault = is_as_before and missed > 0 and loader.shared_by == 1 and is_whole
         is_several_epochs = not missed and drawn.draws >= _SEVERAL * size
         is_of_episodes = drawn.draws * loader.shared_by < size * 3 / 4 and not is_as_before
-        is_made_to_repeat = Intent.RESAMPLING.is_named_by(loader.sampler, is_at_work=True)
+        is_made_to_repeat = has_word(loader.sampler, _MADE_TO_REPEAT)
         if is_fault or not (is_several_epochs or is_of_episodes or is_made_to_repeat or any(super().findings())):
             seen = f"{loader.sampler} repeated {repeated} and missed {missed} samples of {loader.name}"
             finding = Finding(seen, event.began, is_note=not is_fault)
-            self.report_unless_meant(finding, Intent.RESAMPLING, loader.sampler)
+            self.keep(finding.excused_by(loader.sampler if is_made_to_repeat else self.name_for(Intent.BOOTSTRAP)))
 
     def _judge_workers(self, event: PassEnd, drawn: _Drawn) -> None:
         loader = event.loader
@@ -219,14 +218,6 @@ class SamplesOnce(RankCheck[RankSamples]):
     def _keep_input(self, event: StepInput) -> None:
         self._inputs.append(event)
 
-    @on(FirstStep)
-    def _first_step(self, event: FirstStep) -> None:
-        self._setup.note_first_step(event)
-
-    @on(IntentNamed)
-    def _intent(self, event: IntentNamed) -> None:
-        self._setup.note_intent(event)
-
     @on(Replica)
     def _keep_ends(self, event: Replica) -> None:
         self._replica = self._replica or replace(event, history=[event.history[0], event.history[-1]], trail=[])
@@ -234,13 +225,19 @@ class SamplesOnce(RankCheck[RankSamples]):
     def share(self) -> RankSamples:
         epoch = self._first_epoch
         batches = round(epoch.batches / epoch.backward_passes) if epoch and epoch.backward_passes else 1
-        datasets = list(self._trained.values())
-        return RankSamples(self._replica, datasets, self._splits_batches, tuple(self._inputs), batches, self._setup)
+        return RankSamples(
+            self._replica,
+            list(self._trained.values()),
+            self._splits_batches,
+            tuple(self._inputs),
+            batches,
+            name_of_run=self.name_for(Intent.SEPARATE_RUNS),
+            name_of_method=self.name_for(Intent.SHARED_PROMPTS),
+        )
 
     def compare(self, shares: Mapping[int, RankSamples]) -> None:
-        names = [name for share in shares.values() for name in share.setup.names]
         for finding in compare_ranks(shares):
             self.observed = True
             if finding is not None:
-                self.report_unless_meant(finding, Intent.SHARED_PROMPTS, *names)
+                self.keep(finding)
                 return

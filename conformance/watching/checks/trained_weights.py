@@ -33,7 +33,7 @@ class TrainedWeights(Check):
         self.observed = True
         if event.has_no_statistics:
             seen = f"{event.name} was evaluated with learned weights, and with batch statistics that never saw data"
-            self.report_unless_meant(Finding(seen, event.when), Intent.FOLDING, times=0)
+            self.keep(Finding(seen, event.when).excused_by(self.name_for(Intent.FOLDING)), times=0)
         if event.has_first_weights:
             self._untrained.setdefault(event.loader, event)
         else:

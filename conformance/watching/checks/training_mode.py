@@ -37,6 +37,8 @@ class TrainingMode(Check):
         self._policies: dict[int, None] = {}
         """The models that have made rollouts in eval mode."""
         self._teacher: NoisyTeacher | None = None
+        self._places_in_training: dict[str, None] = {}
+        """The lines that have called a model in training mode. Such a loop is not meant for eval mode."""
 
     @on(Forward)
     def _forward(self, event: Forward) -> None:
@@ -51,7 +53,9 @@ class TrainingMode(Check):
         passes[frozenset(mode.in_eval)] = self._turn
         if mode.modules_in_training:
             self._in_training[mode.model] = self._turn, mode.modules_in_training
+            self._places_in_training[event.when.place] = None
             forget_oldest(self._in_training)
+            forget_oldest(self._places_in_training)
         for updater in mode.in_eval:
             suspects = self._suspects.setdefault(updater, {})
             suspects.setdefault(mode.model, event)
@@ -121,4 +125,5 @@ class TrainingMode(Check):
         is_a_policy = mode.model in self._policies and forward.loader is None and forward.stage is None
         is_on_policy = is_a_policy and mode.model not in self._in_training and not mode.has_statistics
         finding = Finding(seen, update.when.at(forward.when.place), is_note=is_on_policy or not mode.matters)
-        self.report_unless_meant(finding, Intent.ADAPTING)
+        has_trained_here = forward.when.place in self._places_in_training
+        self.keep(finding.excused_by("" if has_trained_here else self.name_for(Intent.ADAPTING)))

@@ -110,7 +110,7 @@ class WeightsSaved(Check):
             seen = f"{first.name} was saved with the weights that training began with, and never with trained ones"
             finding = Finding(seen, first.when, is_note=not is_proven)
             # A file with the optimizer's state is there to resume from, whatever else the program writes.
-            yield finding if latest.has_optimizer else self.excused(finding, Intent.EXPORTING)
+            yield finding if latest.has_optimizer else finding.excused_by(self.name_for(Intent.EXPORTING))
         elif self._optimizers == 1 and not self._has_loaded:
             seen = f"the saved weights of {first.name} are those of a new model, and not those that were trained"
             yield Finding(seen, first.when, is_note=True)

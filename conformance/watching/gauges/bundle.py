@@ -174,6 +174,8 @@ class Gauges(Listener):
         self._evaluations.note_model(model, current)
         self._fixtures.note_model(model, current)
         self._teachers.note_model(model)
+        if whole is not None and torch.is_grad_enabled():
+            self._intents.look()
         if whole is not None:
             self._sources.note_model(whole)
             self._saves.note_model(whole)
@@ -210,8 +212,6 @@ class Gauges(Listener):
 
     def before_backward(self, roots: Any) -> None:
         self._has_new_gradients = True
-        if not self._intents.has_looked:
-            self._intents.look()
         if self._sensors.modules.is_following_layers:
             self._layers.end_round()
         if self._evaluations.swap is not None:

@@ -104,9 +104,8 @@ def _sets_position(value: Any) -> bool:
 
     Such a generator's state does not show whether workers draw the same numbers.
     """
-    if type(value) is not FunctionType or value.__name__ in ("__init__", "__getstate__", "__setstate__"):
-        return False
-    return "bit_generator" in value.__code__.co_names and "state_dict" not in value.__name__
+    names = value.__code__.co_names if type(value) is FunctionType else ()
+    return "bit_generator" in names and ("advance" in names or value.__name__ in ("__getitem__", "__call__"))
 
 
 def _is_plain_data(value: Any) -> bool:

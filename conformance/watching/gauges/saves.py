@@ -39,7 +39,7 @@ _INITIALIZING = range(1, 5)
 _UNRELATED = 0.3
 """The cosine below which weights have nothing in common."""
 _KEPT_ON_PURPOSE = re.compile(
-    r"(?i)(?<![a-z])(init|ref(?![a-z])|reference|teacher|rewind|ticket|untrained|baseline|theta_?0|anchor(?!s))"
+    r"(?i)(?<![a-z])(init|ref(?![a-z])|reference|teacher|rewind|ticket|untrained|baseline|theta_?0)"
 )
 
 

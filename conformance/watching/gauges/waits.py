@@ -6,14 +6,15 @@ import re
 from itertools import takewhile
 
 from conformance.watching.gauges.program import Function, Program, name_of
+from conformance.watching.gauges.syntax import called_name
 
 
 def steps_on_a_condition(program: Program, made_at: str) -> bool:
     """Return whether a variable that this line sets has a `step` under an `if`, as for every tenth epoch.
 
-    One of Ignite's schedulers steps by being called, mostly in a handler, so any call of the variable counts too.
+    One of Ignite's schedulers steps by being called, mostly as a handler, so any such use counts too.
     """
-    if _is_called(program, made_at):
+    if _is_used_as_a_handler(program, made_at):
         return True
     for call in program.calls_of("step"):
         name = name_of(call.func.value) if isinstance(call.func, ast.Attribute) else ""
@@ -27,12 +28,16 @@ def steps_on_a_condition(program: Program, made_at: str) -> bool:
     return False
 
 
-def _is_called(program: Program, made_at: str) -> bool:
-    """Return whether the variable that this line sets is called anywhere, and not for a result."""
+def _is_used_as_a_handler(program: Program, made_at: str) -> bool:
+    """Return whether the variable that this line sets is called for no result, attached, or asked for its value."""
     file, _, line = made_at.rpartition(":")
     target = re.match(r"\s*(?:\w+\.)*(\w+)\s*=", linecache.getline(file, int(line))) if file else None
-    calls = program.calls_of(target[1]) if target else []
-    return any(isinstance(program.parent(call), ast.Expr | ast.Lambda) for call in calls)
+    if target is None:
+        return False
+    if any(isinstance(program.parent(call), ast.Expr | ast.Lambda) for call in program.calls_of(target[1])):
+        return True
+    users = filter(None, map(program.parent, program.named(target[1])))
+    return any(name_of(user) == "get_param" or called_name(user) == "add_event_handler" for user in users)
 
 
 def _is_assigned(program: Program, node: ast.AST) -> bool:

@@ -25,6 +25,9 @@ class _Step(NamedTuple):
     def asks_for_layout(self) -> bool:
         return self.operation in ("LOAD_ATTR", "LOAD_METHOD") and self.name in _LAYOUT
 
+    def reads(self, variable: str) -> bool:
+        return self.name == variable and self.operation in ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL")
+
 
 def is_probe() -> bool:
     """Return whether the result of the call that is about to begin is asked only for its shape.
@@ -37,10 +40,16 @@ def is_probe() -> bool:
 
 @lru_cache(maxsize=64)
 def _is_probe(code: CodeType, offset: int) -> bool:
-    uses = _uses_of_result(list(_steps_after(code, offset)))
-    if uses:
-        return all(use.asks_for_layout for use in uses)
-    return _has_made_up_input(code, offset)
+    later = list(_steps_after(code, offset))
+    uses = _uses_of_result(later)
+    if not all(use.asks_for_layout for use in uses):
+        return False
+    if _has_made_up_input(code, offset):
+        return True
+    # Code that stands before the call may run after it, in a loop or as a function.
+    everywhere = pairwise(_steps_after(code, -1))
+    readings = [following for step, following in everywhere if uses and step.reads(later[0].name)]
+    return bool(uses) and (later[0].asks_for_layout or all(use.asks_for_layout for use in readings))
 
 
 def _uses_of_result(steps: list[_Step]) -> list[_Step]:
@@ -56,7 +65,7 @@ def _uses_of_result(steps: list[_Step]) -> list[_Step]:
         has_branched |= "JUMP" in step.operation or step.operation == "FOR_ITER"
         if step == first and not has_branched:  # The variable has another value from here on.
             break
-        if step.name == first.name and step.operation in ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL"):
+        if step.reads(first.name):
             uses.append(following)
     return uses
 

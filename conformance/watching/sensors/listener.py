@@ -25,7 +25,7 @@ class Listener:
         """An outermost module is about to run in new circumstances. If it learns, it is part of `whole`."""
 
     def before_untrained_model(self, whole: nn.Module) -> None:
-        """A model that has an optimizer is about to run, and the run has had neither a backward pass nor an update."""
+        """An optimizer's model is about to run without gradients, before the run's first backward pass or update."""
 
     def before_switch(self, module: nn.Module, *, training: bool) -> None:
         """The program calls `train()` or `eval()` of this very module. Later calls that change nothing are left out."""

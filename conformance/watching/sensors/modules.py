@@ -243,7 +243,7 @@ class ModuleSensor:
                     self._gradients.look_away(tracked)
         if site is not None and heard.scan.updaters:
             self._learning_calls += 1
-        if not context.position.updates and not context.position.backward_passes:
+        if not (has_grad or context.position.updates or context.position.backward_passes):
             self._tell_of_untrained(heard)
         if self.listener.wants_input and has_grad:
             self.listener.before_forward(args or kwargs)

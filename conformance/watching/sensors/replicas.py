@@ -3,14 +3,12 @@
 The copies stay on the device until then, so no rank waits for its device or for another rank.
 """
 
-from array import array
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import NoneType
 from typing import Any, NamedTuple
 from weakref import ref
-from zlib import crc32
 
 import torch
 
@@ -33,6 +31,7 @@ _FEWEST_VALUES = 4
 _MOST_VALUES = 32
 _TRAIL = 1024
 """So many of the latest updates leave a footprint. It has to span the longest time between two averagings."""
+_FOOTPRINT_VALUES = 8
 _SHARDED = "Each rank holds its own share of some weights, so those cannot be compared."
 
 
@@ -175,11 +174,11 @@ class Replicas:
                 same_batch_as=sorted(self._models.same_batch_as),
                 local=history.local,
                 loose=history.loose,
-                trail=[Footprint(step.update, _checksum(step.before), _checksum(step.after)) for step in history.trail],
+                trail=[Footprint(step.update, _few_of(step.before), _few_of(step.after)) for step in history.trail],
             )
             self._context.emit(event)
 
 
-def _checksum(values: torch.Tensor | None) -> int:
-    """Return 0 if there are no values."""
-    return crc32(array("d", read(values)))
+def _few_of(values: torch.Tensor | None) -> tuple[float, ...]:
+    numbers = read(values)
+    return tuple(numbers[:: len(numbers) // _FOOTPRINT_VALUES + 1])

@@ -68,6 +68,28 @@ def grouped(optimizer, size):
     return ParamGroupScheduler([linear(optimizer, size), decay])
 
 
+@programs.notes(STEPPED)
+def a_warm_up_is_attached_only_on_request(*, is_wanted=False):
+    trainer, optimizer = set_up()
+    warm_up = PiecewiseLinear(optimizer, "lr", [(0, 0.0), (STEPS, 0.01)])
+    if is_wanted:
+        trainer.add_event_handler(Events.ITERATION_STARTED, warm_up)
+    trainer.run(shuffled(), max_epochs=2)
+
+
+@programs.notes(STEPPED)
+def a_handler_only_asks_a_scheduler_for_its_value():
+    trainer, optimizer = set_up()
+    curve = LinearCyclicalScheduler(optimizer, "lr", 0.001, 0.01, STEPS)
+
+    @trainer.on(Events.ITERATION_STARTED)
+    def set_rate():
+        curve.event_index = trainer.state.iteration % STEPS
+        optimizer.param_groups[0]["lr"] = curve.get_param()
+
+    trainer.run(shuffled(), max_epochs=2)
+
+
 KINDS = [linear, cosine, wrapped, warmed_up, joined, grouped]
 
 

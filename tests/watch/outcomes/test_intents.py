@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from torch.optim.lr_scheduler import LambdaLR
 from torch.utils.data import DataLoader, Sampler, TensorDataset
 
-from conformance.watching.measures.intents import Intent
+from conformance.watching.words import has_word
 from tests.watch.outcomes.helpers import (
     HELD_OUT,
     TRAINED,
@@ -47,6 +47,18 @@ def entropy_is_lowered_on_new_samples():
 def words_in_variables_do_not_say_what_the_loop_does():
     adapter = tta = train(classifier(nn.BatchNorm1d(24)))
     lower_entropy_in_eval_mode(adapter or tta)
+
+
+@programs.fails("effects/training_mode")
+def the_loop_of_an_adaptation_has_trained_in_training_mode_before():
+    def adapt(model):
+        optimizer = adam(model)
+        for _ in range(2):
+            for inputs, targets in shuffled():
+                step(optimizer, F.cross_entropy(model(inputs), targets))
+            evaluate(model)
+
+    adapt(classifier(nn.Dropout(0.1)))
 
 
 class Features(nn.Module):
@@ -121,7 +133,8 @@ def overfit_one_batch():
 
 
 @programs.fails("fetch/samples_once")
-def train_one_batch():
+def train_one_batch(*, overfit=False):
+    assert not overfit
     train_on_the_first_batch()
 
 
@@ -164,6 +177,8 @@ def rewarm_for_new_data():
 
 @programs.fails("state/resumed_whole")
 def the_schedule_is_not_restored():
+    rewarm_steps = 0
+    assert not rewarm_steps
     train_in_two_jobs()
 
 
@@ -172,7 +187,7 @@ def save_the_first_weights(model, optimizer=None):
     train(model, optimizer, after_epoch=lambda: through_a_file([first, optimizer and optimizer.state_dict()]))
 
 
-@programs.notes("state/weights_saved", "`parameters_to_vector`")
+@programs.notes("state/weights_saved", "`nn.utils.parameters_to_vector`")
 def the_trained_weights_are_kept_as_one_vector():
     save_the_first_weights(model := classifier())
     through_a_file(nn.utils.parameters_to_vector(model.parameters()))
@@ -237,4 +252,4 @@ def test_what_is_found(name):
     [("KFold", True), ("fold2", True), ("N_TRIALS", True), ("folder", False), ("unfold", False), ("industrial", False)],
 )
 def test_only_whole_words_count(name, is_named):
-    assert Intent.SEPARATE_RUNS.is_named_by(name) is is_named
+    assert has_word(name, "folds?|trials?") is is_named

@@ -243,6 +243,18 @@ def a_result_is_scored_after_a_branch_that_could_replace_it():
 
 
 @programs.fails(EVALUATION, SEEN)
+def a_result_is_scored_at_the_top_of_the_next_round():
+    model = trained(with_dropout())
+    scores = None
+    for start in (256, 320):
+        if scores is not None:
+            hits(scores, Y[start - 64 : start])
+        with torch.no_grad():
+            scores = model(X[start : start + 64])
+        print(scores.shape)
+
+
+@programs.fails(EVALUATION, SEEN)
 def shapes_are_checked_and_then_eval_is_forgotten():
     model = trained(with_dropout())
     with torch.no_grad():

@@ -20,9 +20,11 @@ def move(model, directions, distance):
 
 
 @torch.no_grad()
-def probe_the_loss(distance):
+def probe_the_loss(distance, scored_batches=0):
     model = classifier()
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for _ in range(scored_batches):
+        model(X)
     for inputs, targets in shuffled():
         directions = [torch.randn_like(parameter) for parameter in model.parameters()]
         before = F.cross_entropy(model(inputs), targets)
@@ -34,6 +36,20 @@ def probe_the_loss(distance):
 @programs.sound
 def a_search_without_gradients_takes_its_rate_from_an_optimizer():
     probe_the_loss(0.01)
+
+
+@programs.sound
+def such_a_search_follows_an_evaluation():
+    probe_the_loss(0.01, scored_batches=70)
+
+
+@programs.fails("outcome/work_done", "no update ever came")
+def each_fold_gets_new_weights_and_no_epoch():
+    model = nn.Linear(12, 4)
+    _optimizer = adam(model)
+    for _ in range(8):
+        model.reset_parameters()
+        evaluate(model)
 
 
 @programs.fails("outcome/work_done", "no update ever came")
@@ -82,6 +98,13 @@ def a_search_for_the_rate_is_undone_before_the_first_epoch():
 
 
 @programs.fails("fetch/epoch_told")
+def the_optimizer_is_restored_after_every_epoch():
+    optimizer = adam(model := classifier())
+    loader = DataLoader(TRAINED, 16, sampler=DistributedSampler(TRAINED, 1, 0))
+    train(model, optimizer, loader=loader, after_epoch=lambda: optimizer.load_state_dict(optimizer.state_dict()))
+
+
+@programs.fails("fetch/epoch_told")
 def the_second_epoch_is_not_told():
     train_twice_from_epoch_0(goes_back=False)
 
@@ -93,6 +116,9 @@ class Noisy(Dataset):
 
     def __len__(self):
         return 96
+
+    def state_of_the_noise(self):
+        return self.generator.bit_generator.state
 
     def __getitem__(self, index):
         return X[index] + self.generator.normal(0, 0.1), Y[index]
@@ -127,7 +153,7 @@ class BothWays(nn.Module):
         streams = [(self.embedding(tokens), tokens == 0)]
         streams.append(self.read_backwards(*streams[0]))
         results = [self.attention(states, states, states, key_padding_mask=mask)[0] for states, mask in streams]
-        return self.head(sum(results).mean(1))
+        return self.head(sum(results).mean(1).flip(1))  # This flip is none of the attention's.
 
 
 def train_both_ways(read_backwards):
@@ -139,7 +165,7 @@ def train_both_ways(read_backwards):
         step(optimizer, F.cross_entropy(model(tokens), (tokens[:, 0] > 20).long()))
 
 
-@programs.sound
+@programs.notes("outcome/masks", "a flipped sequence")
 def a_second_stream_reads_the_flipped_sequence():
     train_both_ways(lambda states, mask: (states.flip(1), mask.flip(1)))
 
