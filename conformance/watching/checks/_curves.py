@@ -1,11 +1,12 @@
 """Knows the shapes that the course of a learning rate has when its schedule does not fit the run."""
 
-from itertools import pairwise, takewhile
+from itertools import groupby, islice, pairwise, takewhile
 
 from conformance.watching.checks._course import Point
 
 _SHORTEST_FALL = 4
 _FEWEST_RISES = 3
+_TELLING_EPOCHS = 3
 _COSINE = {-0.5: 0.5, -0.25: 0.146, 0.25: 0.146, 0.5: 0.5}
 """By the distance from its lowest point, the height of a cosine. Both are shares of its fall."""
 _SLACK = 0.07
@@ -55,6 +56,23 @@ def is_warm_up(points: list[Point]) -> bool:
     # One that steps by the epoch goes up in stairs, and the last is no longer than the one before it.
     goes_on = len(rises) >= _FEWEST_RISES and points[-1].step - rises[-1] <= rises[-1] - rises[-2]
     return has_risen and goes_on and points[-1].value <= 5 * middle.value
+
+
+def second_warm_up(points: list[Point]) -> Point | None:
+    """Return where the rate first dropped back, if each of the first epochs warms it up anew and ends high."""
+    groups = groupby(points, lambda point: point.when.epoch)
+    # If the rate is set after each update, an epoch's first update still has that of the epoch before.
+    epochs = [list(group)[1:] for _, group in islice(groups, _TELLING_EPOCHS)]
+    if len(epochs) < _TELLING_EPOCHS or not all(map(_warms_up, epochs)):
+        return None
+    drops = all(later[0].value < earlier[-1].value / 2 for earlier, later in pairwise(epochs))
+    return epochs[1][0] if drops else None
+
+
+def _warms_up(epoch: list[Point]) -> bool:
+    rises = sum(earlier.value < later.value for earlier, later in pairwise(epoch))
+    highest = max((point.value for point in epoch), default=0.0)
+    return rises >= _FEWEST_RISES and epoch[0].value < highest / 2 < epoch[-1].value
 
 
 def end_of_cosine(points: list[Point]) -> Point | None:

@@ -15,7 +15,8 @@ class Improvement:
         """By a set, a quantity and its place among the set's. The gauge measures only a few passes of each."""
 
     def note_stretch(self, stretch: Stretch) -> None:
-        if stretch.is_trained or not stretch.updates:
+        is_sanity_check = stretch.loader is not None and stretch.loader.stage == "sanity"  # Its end may show late.
+        if stretch.is_trained or not stretch.updates or is_sanity_check:
             return
         for place, sums in enumerate(stretch.sums):
             if sums.quantity in (Quantity.LOSS, Quantity.ACCURACY):

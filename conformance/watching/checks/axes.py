@@ -197,8 +197,14 @@ class Axes(Check):
         # Relative attention shifts its rows in this way, and code that has just moved the axes knows their order.
         maker = operands(earlier[0])[0] if earlier[0].kind == "Clone" and operands(earlier[0]) else earlier[0]
         is_meant = maker.kind in _ARRANGING or any(user.kind == "Slice" for user in reshape.users)
-        if not is_meant and not any(self.findings()):
+        if not is_meant and not _splits_heads(before, after, reshape) and not any(self.findings()):
             self._tell(f"a reshape from {before} to {after}{layer_of(reshape)} mixes two axes", is_note=True)
+
+
+def _splits_heads(before: Shape, after: Shape, reshape: Operation) -> bool:
+    """Know how `nn.MultiheadAttention` moves its heads into the batch, which looks like a swap if those sizes agree."""
+    is_transposed = any(user.kind == "Transpose" and user.axes == (0, 1) for user in reshape.users)
+    return is_transposed and len(before) == len(after) == 3 and before[0] == after[0] and not before[2] % after[2]
 
 
 def _samples_of(graph: LossGraph) -> int | None:

@@ -14,6 +14,7 @@ from conformance.watching.checks._curves import (
     last_stretch,
     late_jump,
     late_start,
+    second_warm_up,
 )
 from conformance.watching.events import PassEnd, RunEnd, SchedulerMade, SchedulerStep, Update, Updater
 from conformance.watching.measures.course import Pulse
@@ -66,8 +67,8 @@ class ScheduleFits(Check):
     )
     sound = (
         "Cyclic schedules, an early stop. A rate that fades early or leaves 0 late is a note, as are a cosine that "
-        "climbs again, a run that never leaves its warm-up, a scheduler that is made anew for each step, a rate that "
-        "is taken for a factor, and a loss that is taken for the epoch"
+        "climbs again, a warm-up that never ends or comes again in each epoch, a scheduler that is made anew for each "
+        "step, a rate that is taken for a factor, and a loss that is taken for the epoch"
     )
     harm = "The run trains at other rates than were meant, or not at all for much of its time."
     fix = "Size the schedule in the unit in which it steps: epochs, or updates after accumulation and across ranks."
@@ -241,6 +242,10 @@ class ScheduleFits(Check):
         elif start := early_end_of_decay(points, highest):
             seen = f"the rate of {name} had done all its decay by this update, from {highest:.3g} to {start.value:.3g}"
             yield Finding(seen, start.when.at(place), is_note=True)
+        elif drop := second_warm_up(points):
+            seen = f"the rate of {name} drops back at each epoch, and warms up again"
+            fix = "Give the schedule the step of the whole run, and not the batch's number in its epoch."
+            yield Finding(seen, drop.when.at(place), is_note=True, fix=fix)
         elif jump := late_jump(points):
             seen = f"the rate of {name} has only ever jumped up, from {points[0].value:.3g} to {highest:.3g}"
             yield Finding(seen, jump.when.at(place), is_note=True)

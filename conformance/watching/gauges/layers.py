@@ -217,7 +217,9 @@ class LayerGauge:
         place = here()
         for key, account in call.suspects.items():
             if account.use is not Use.AS_A_HEAD:
-                account.use = Use.AS_A_HEAD if key in heads else Use.CUT_OFF
+                # An encoder of Transformers' hands out its pooler's result, also where that call is not seen.
+                is_a_head = key in heads or "pooler" in account.module.split(".")
+                account.use = Use.AS_A_HEAD if is_a_head else Use.CUT_OFF
                 account.used_at = place
 
 

@@ -4,10 +4,11 @@ import copy
 
 import numpy as np
 import pytest
+import pytorch_lightning as pl
 import torch
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, TensorDataset
 
 from tests.watch.outcomes.helpers import TRAINED, Programs, X, Y, adam, classifier, evaluate, shuffled, step, train
 
@@ -229,6 +230,105 @@ def a_sampler_does_so_and_claims_to_shuffle():
 @programs.fails("outcome/parameters_learn", "a single class", also={"outcome/loss_inputs": "note"})
 def a_cross_entropy_has_one_score_and_one_float_for_each_sample():
     train(nn.Linear(12, 1), loss=lambda scores, targets: F.cross_entropy(scores, targets[:, None] / 3))
+
+
+def train_at(rate_of):
+    optimizer = adam(model := classifier())
+    for epoch in range(6):
+        for number, (inputs, targets) in enumerate(shuffled()):
+            optimizer.param_groups[0]["lr"] = 0.01 * rate_of(number, 16 * epoch + number)
+            step(optimizer, F.cross_entropy(model(inputs), targets))
+
+
+def warm_up_and_decay(position):
+    return min((position + 1) / 8, 1 - position / 200)
+
+
+@programs.notes("outcome/schedule_fits", "warms up again")
+def the_schedule_is_given_the_batchs_number():
+    train_at(lambda number, _: warm_up_and_decay(number))
+
+
+@programs.sound
+def the_schedule_is_given_the_step():
+    train_at(lambda _, position: warm_up_and_decay(position))
+
+
+@programs.sound
+def each_epoch_is_a_triangle():
+    train_at(lambda number, _: 1.1 - abs(number - 8) / 8)
+
+
+@programs.sound
+def each_epoch_restarts_high_and_falls():
+    train_at(lambda number, _: 1 - number / 16)
+
+
+class Attending(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding = nn.Linear(3, 32)
+        self.attention = nn.MultiheadAttention(32, 2, batch_first=True)
+        self.head = nn.Linear(32, 4)
+
+    def forward(self, inputs):
+        states = self.embedding(inputs.view(-1, 4, 3))
+        return self.head(self.attention(states, states, states)[0].mean(1))
+
+
+@programs.sound
+def a_head_of_attention_is_as_wide_as_the_batch_is_long():
+    train(Attending(), epochs=1)
+
+
+def drop_the_result_of(name):
+    class Encoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.body = classifier()
+            self.add_module(name, nn.Linear(4, 4))
+
+        def forward(self, inputs):
+            states = self.body(inputs)
+            getattr(self, name)(states)
+            return states
+
+    train(Encoder())
+
+
+@programs.sound
+def an_encoders_pooler_is_left_alone():
+    drop_the_result_of("pooler")
+
+
+@programs.notes("outcome/parameters_learn", "refiner ran and never got a gradient")
+def another_layers_result_is_dropped():
+    drop_the_result_of("refiner")
+
+
+@programs.sound
+def the_first_validation_is_the_best_and_a_sanity_check_came_before():
+    class Task(pl.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = classifier()
+
+        def training_step(self, batch):
+            return F.cross_entropy(self.net(batch[0]), batch[1])
+
+        def validation_step(self, batch):
+            self.log("val_acc", (self.net(batch[0]).argmax(1) == batch[1]).float().mean())
+
+        def configure_optimizers(self):
+            return adam(self)
+
+    def easy_samples(count):
+        targets = torch.arange(count) % 4
+        return DataLoader(TensorDataset(3 * torch.eye(12)[targets] + torch.randn(count, 12) / 10, targets), 32)
+
+    best = pl.callbacks.ModelCheckpoint(monitor="val_acc", mode="max")
+    trainer = pl.Trainer(accelerator="cpu", max_epochs=6, callbacks=best, logger=False, enable_progress_bar=False)
+    trainer.fit(Task(), easy_samples(640), easy_samples(160))
 
 
 @pytest.mark.parametrize("name", programs)
