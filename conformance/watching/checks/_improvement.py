@@ -13,8 +13,11 @@ class Improvement:
     def __init__(self) -> None:
         self._means: dict[tuple[object, Quantity, int], list[float]] = {}
         """By a set, a quantity and its place among the set's. The gauge measures only a few passes of each."""
+        self._has_torchs_loss = False
+        """Without one, the model's results may be features, whose largest entry is no prediction."""
 
     def note_stretch(self, stretch: Stretch) -> None:
+        self._has_torchs_loss |= any(sums.quantity is Quantity.LOSS for sums in stretch.sums)
         is_sanity_check = stretch.loader is not None and stretch.loader.stage == "sanity"  # Its end may show late.
         if stretch.is_trained or not stretch.updates or is_sanity_check:
             return
@@ -35,4 +38,4 @@ class Improvement:
                 told = f"its loss fell from {means[0]:.3g} to {min(means):.3g}"
             else:
                 return ""
-        return told
+        return told if self._has_torchs_loss else ""
