@@ -296,6 +296,29 @@ def all_ranks_make_rollouts_from_the_same_prompts(model, rank):
     train(lambda x: model(x) + torch.randn(1), SGD(model.parameters(), 0.1), data.DataLoader(samples(32), 2))
 
 
+def split_and_train(model, seed):
+    trained, held_out = data.random_split(samples(64), [48, 16], torch.Generator().manual_seed(seed))
+    train(model, loader=data.DataLoader(trained, 4, sampler=data.DistributedSampler(trained)))
+    with torch.no_grad():
+        for x, _ in data.DataLoader(held_out, 8):
+            model.eval().module(x)
+
+
+@finds("fetch/samples_once")
+def each_rank_splits_with_its_own_seed(model, rank):
+    split_and_train(model, rank)
+
+
+@finds()
+def all_ranks_split_with_one_seed(model, rank):
+    split_and_train(model, 0)
+
+
+@finds()
+def each_rank_is_given_its_own_subset(model, rank):
+    train(model, loader=own_rows(rank))
+
+
 def is_about_ranks(result):
     return "the same inputs" in result.message or (result.has_note and result.id == "effects/replicas_equal")
 

@@ -15,6 +15,7 @@ from conformance.watching.checks._likeness import (
     labels_of,
     overlap_of,
 )
+from conformance.watching.checks._rank_splits import Part
 from conformance.watching.checks._replicas import are_replicas, share_nothing
 from conformance.watching.events import Replica, When
 from conformance.watching.measures.samples import StepInput
@@ -49,6 +50,7 @@ class RankSamples(NamedTuple):
     """The program's name for what each rank has of its own, such as `fold`."""
     name_of_method: str = ""
     """Its name for a method in which all ranks take the same prompts."""
+    parts: tuple[Part, ...] = ()
 
 
 def compare_ranks(shares: Mapping[int, RankSamples]) -> Iterator[Finding | None]:

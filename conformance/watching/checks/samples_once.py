@@ -17,12 +17,13 @@ from conformance.watching.checks._likeness import (
     overlap_of,
 )
 from conformance.watching.checks._rank_samples import RankSamples, TrainedOn, compare_ranks
+from conformance.watching.checks._rank_splits import Part, compare_splits
 from conformance.watching.checks._reach import SampleReach
 from conformance.watching.checks._restarts import Restarts
 from conformance.watching.events import Aspect, BatchMade, BatchSplit, Draw, Pass, PassEnd, Replica
 from conformance.watching.measures.course import Epoch
 from conformance.watching.measures.intents import Intent
-from conformance.watching.measures.samples import SamplesGiven, ShortLength, StepInput
+from conformance.watching.measures.samples import SamplesGiven, ShortLength, StepInput, SubsetRead
 from conformance.watching.words import has_word
 
 _LARGEST = 50_000_000
@@ -52,7 +53,8 @@ class SamplesOnce(RankCheck[RankSamples]):
     needs = "a sampler, or a stream that several workers or ranks read"
     fails_when = (
         "Workers or ranks give mostly the same samples; a sampler of a whole dataset repeats some and misses the same "
-        "others in two epochs; each step takes `next(iter(loader))` without shuffling"
+        "others in two epochs; each step takes `next(iter(loader))` without shuffling; ranks split a dataset in "
+        "different ways"
     )
     sound = (
         "Equal samples, replacement, oversampling, a subset, padding, ranks that take turns or split each layer or "
@@ -77,6 +79,8 @@ class SamplesOnce(RankCheck[RankSamples]):
         self._splits_batches = False
         self._inputs: list[StepInput] = []
         self._reach = SampleReach()
+        self._subsets: dict[Pass, Part] = {}
+        """Their gauge reads only a few."""
 
     def findings(self) -> Iterator[Finding]:
         reported = list(super().findings())
@@ -134,6 +138,8 @@ class SamplesOnce(RankCheck[RankSamples]):
         if restart := self._restarts.judge(event):
             self.keep(restart.excused_by(self.name_for(Intent.OVERFITTING)))
         self._reach.note_pass(event)
+        if loader in self._subsets:
+            self._subsets[loader] = self._subsets[loader]._replace(is_trained=event.is_trained)
         # Torch's own samplers draw each sample once, or with replacement on request.
         self.observed |= event.pulled > 0 and not (loader.is_stream or loader.sampler)
         drawn = self._drawn.pop(loader, None)
@@ -214,6 +220,10 @@ class SamplesOnce(RankCheck[RankSamples]):
     def _split(self, event: BatchSplit) -> None:
         self._splits_batches = True
 
+    @on(SubsetRead)
+    def _subset(self, event: SubsetRead) -> None:
+        self._subsets[event.loader] = Part.of(event)
+
     @on(StepInput)
     def _keep_input(self, event: StepInput) -> None:
         self._inputs.append(event)
@@ -233,9 +243,12 @@ class SamplesOnce(RankCheck[RankSamples]):
             batches,
             name_of_run=self.name_for(Intent.SEPARATE_RUNS),
             name_of_method=self.name_for(Intent.SHARED_PROMPTS),
+            parts=tuple(self._subsets.values()),
         )
 
     def compare(self, shares: Mapping[int, RankSamples]) -> None:
+        if split := compare_splits({rank: share.parts for rank, share in shares.items()}):
+            self.keep(split)
         for finding in compare_ranks(shares):
             self.observed = True
             if finding is not None:

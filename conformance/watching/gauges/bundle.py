@@ -37,6 +37,7 @@ from conformance.watching.gauges.search import SearchGauge
 from conformance.watching.gauges.seeds import SeedGauge
 from conformance.watching.gauges.settings import SettingGauge
 from conformance.watching.gauges.sources import SourceGauge
+from conformance.watching.gauges.subsets import SubsetGauge
 from conformance.watching.gauges.teachers import TeacherGauge
 from conformance.watching.gauges.updates import UpdateGauge
 from conformance.watching.gauges.waits import steps_on_a_condition
@@ -87,6 +88,7 @@ class Gauges(Listener):
         self._saves = SaveGauge(context, courier, ledger, loads, sensors.updaters)
         self._seeds = SeedGauge(context)
         self._progress = ProgressGauge(context, sensors, self._given.program)
+        self._subsets = SubsetGauge(context)
         self._intents = IntentGauge(context)
         self._search = SearchGauge(context, courier, loads)
         self._fixtures = FixtureGauge(context, sensors.models)
@@ -260,6 +262,7 @@ class Gauges(Listener):
 
     def pass_begun(self, opened: OpenPass, loader: Any) -> None:
         self._contents.note_begin(opened, loader)
+        self._subsets.note_begin(opened, loader)
         self._metrics.note_begin(opened)
         self._sources.note_begin(opened)
         self._progress.note_begin()

@@ -29,15 +29,15 @@ class Splits:
         """Return `None` unless the loader reads known rows of a dataset. `size` is that of its own."""
         dataset = attributes_of(loader).get("dataset")
         sampler = attributes_of(loader).get("sampler")
-        indices = _indices_of(sampler) if type(sampler) is SubsetRandomSampler else None
+        indices = indices_of(sampler) if type(sampler) is SubsetRandomSampler else None
         if indices is None and not _reads_all(loader):
             return None
-        if indices is None and (inner := _subset_inside(dataset, size)) is not None:
+        if indices is None and (inner := subset_inside(dataset, size)) is not None:
             dataset = inner
         for _ in range(_DEEPEST):
-            if not _is_a_subset(dataset):
+            if not is_a_subset(dataset):
                 break
-            own = _indices_of(dataset)
+            own = indices_of(dataset)
             if own is None or (indices is not None and not all(0 <= index < len(own) for index in indices)):
                 return None
             indices = own if indices is None else [own[index] for index in indices]
@@ -70,19 +70,19 @@ def _reads_all(loader: Any) -> bool:
     return is_torchs and settings.get("batch_size") is not None
 
 
-def _is_a_subset(dataset: Any) -> bool:
+def is_a_subset(dataset: Any) -> bool:
     return defining_class(type(dataset), "__getitem__") is Subset
 
 
-def _subset_inside(dataset: Any, size: int | None) -> Any:
+def subset_inside(dataset: Any, size: int | None) -> Any:
     """Return the one subset that a dataset of the same length wraps, as to give it a transform."""
-    held = [value for value in attributes_of(dataset).values() if _is_a_subset(value)]
-    if _is_a_subset(dataset) or len(held) != 1:
+    held = [value for value in attributes_of(dataset).values() if is_a_subset(value)]
+    if is_a_subset(dataset) or len(held) != 1:
         return None
-    return held[0] if len(_indices_of(held[0]) or ()) == size else None
+    return held[0] if len(indices_of(held[0]) or ()) == size else None
 
 
-def _indices_of(holder: Any) -> list[int] | None:
+def indices_of(holder: Any) -> list[int] | None:
     indices: Any = attributes_of(holder).get("indices")
     if type(indices) is torch.Tensor:
         with unseen():

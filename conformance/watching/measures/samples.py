@@ -91,6 +91,17 @@ class Cycled(Event):
 
 
 @dataclass(frozen=True, slots=True)
+class SubsetRead(Event):
+    """One of several ranks begins its first pass over a `Subset`."""
+
+    loader: Pass
+    whole: int
+    """The id of the dataset that it is a part of."""
+    checksum: int
+    """Of its indices, in their order."""
+
+
+@dataclass(frozen=True, slots=True)
 class StepInput(Event):
     """What one of the first steps on several ranks gives its model: a sum of some values of each tensor."""
 
