@@ -1,7 +1,8 @@
 """Scoring the training set is sound. A set that is partly trained on, or that is meant to be held out, is not."""
 
 from functools import reduce
-from math import hypot
+from itertools import pairwise
+from math import hypot, inf
 from operator import or_
 
 from conformance.watching.bounds import forget_oldest
@@ -12,9 +13,11 @@ from conformance.watching.measures.samples import InputScale, SamplesGiven, Unus
 
 _FEWEST_ROWS = 16
 _FEWEST_SHARED = 4
+_MANY_CLASSES = 10
 _NOTICEABLE = 0.01
 _SOME = 0.05
 _MUCH = 0.1
+_HALF = 0.5
 _NEARLY_ALL = 0.9
 _OTHER_SPREAD = 2.5
 _OTHER_UNITS = 30
@@ -85,11 +88,13 @@ class HeldOut(Check):
             self._trained_passes[event.loader] = None
             forget_oldest(self._trained_passes)
             return
+        read = [self._evaluated.get(event.loader.source), *self._trained.values()]
+        are_typical = not any(_opens_untypically(samples) for samples in read if samples is not None)
         for (_, position, _), given in self._given.items():
             trained = [scale for scale in given if scale.has_grad and scale.loader in self._trained_passes]
             evaluated = [scale for scale in given if scale.loader is event.loader]
             # A further input may be a mask, a level of noise or a target, and those differ on purpose.
-            differ = _has_other_units if position else _has_other_scale
+            differ = _has_other_scale if are_typical and not position else _has_other_units
             are_apart = all(differ(one, other) for one in trained for other in evaluated)
             if len(trained) > 1 and len(evaluated) > 1 and are_apart and event.loader.stage != "predict":
                 seen = f"{evaluated[0].name} is given {_scale(evaluated[0])} in evaluation"
@@ -166,12 +171,14 @@ class HeldOut(Check):
         # Whole numbers, and few values, are equal by chance about as often between the sets as within one.
         is_fine = latest.spread is not None and not latest.is_coarse
         by_chance = 0.0 if is_fine and len(own) > _NEARLY_ALL * len(evaluated.rows) else 10 * repeats
+        is_held_out = evaluated.is_named_held_out or evaluated.loader.stage in ("val", "test")
+        if is_held_out and _shares_long_rows(evaluated, known):
+            by_chance = 0.0
         if shared < _FEWEST_SHARED or shared / len(own) < by_chance:
             return
         covered = min(1.0, len(latest.rows) / (latest.loader.size or len(latest.rows)))
         is_exact = covered >= _NEARLY_ALL and latest.loader.size is not None
         share = shared / len(own) if is_exact else min(1.0, shared / len(own) / covered)
-        is_held_out = evaluated.is_named_held_out or evaluated.loader.stage in ("val", "test")
         is_partial = is_exact and share < _NEARLY_ALL and shared < _NEARLY_ALL * len(known)
         is_of_an_earlier_fold = share >= _NEARLY_ALL and own.isdisjoint(trained[-1].rows) and _overlap_as_folds(trained)
         if share < _SOME or not (is_held_out or is_partial or is_of_an_earlier_fold):
@@ -194,13 +201,17 @@ class HeldOut(Check):
         known = reduce(or_, (other.rows for other in others), 0)
         shared = (own.rows & known).bit_count()
         size = own.rows.bit_count()
+        listings = [samples.split.listing for samples in trained if samples.split]
+        if own.listing is not None and any(map(own.listing.is_part_of, listings)):
+            shared = size
         if shared >= max(_FEWEST_SHARED, _SOME * size):
             seen = f"{shared:,} of the {size:,} samples of {evaluated.loader.name} are rows of its dataset"
             self._tell("overlap", f"{seen} that training reads too", evaluated, is_note=True)
 
     def _judge_scale(self, evaluated: SamplesGiven, trained: list[SamplesGiven]) -> None:
         alike = [samples for samples in trained if samples.axes == evaluated.axes and len(samples.rows) >= _FEWEST_ROWS]
-        if alike and all(_has_other_scale(evaluated, samples) for samples in alike):
+        differ = _has_other_units if any(map(_misses_classes, [evaluated, *alike])) else _has_other_scale
+        if alike and all(differ(evaluated, samples) for samples in alike):
             seen = f"the inputs from {evaluated.loader.name} have {_scale(evaluated)} in evaluation"
             self._tell("scale", f"{seen}, and had {_scale(alike[-1])} in training", evaluated, is_note=True)
 
@@ -211,6 +222,33 @@ def _overlap_as_folds(trained: list[SamplesGiven]) -> bool:
     return len(latest.intersection(trained[0].rows)) >= _MUCH * len(latest)
 
 
+def _shares_long_rows(evaluated: SamplesGiven, known: set[int]) -> bool:
+    """Return whether trained rows of many tokens recur, in a set that is not just a few rows again and again."""
+    distinct = len(set(evaluated.rows))
+    shared = len(evaluated.long_rows & known)
+    return distinct > _HALF * len(evaluated.rows) and shared >= max(_FEWEST_SHARED, _SOME * distinct)
+
+
+def _is_in_class_order(samples: SamplesGiven) -> bool:
+    labels = samples.labels[: len(samples.rows)]
+    changes = sum(first != second for first, second in pairwise(labels))
+    return changes < len(set(labels)) <= _HALF * len(labels) and not samples.loader.is_shuffled
+
+
+def _misses_classes(samples: SamplesGiven) -> bool:
+    """Return whether only the first few classes of a set in class order were measured."""
+    is_whole = len(samples.rows) >= _NEARLY_ALL * (samples.loader.size or inf)
+    classes = set(samples.labels[: len(samples.rows)])
+    return not is_whole and len(classes) < _MANY_CLASSES and _is_in_class_order(samples)
+
+
+def _opens_untypically(samples: SamplesGiven) -> bool:
+    """Return whether the scale of the first batches may not be that of the whole set."""
+    if samples.spread is None:
+        return _is_in_class_order(samples)
+    return _misses_classes(samples) or not (samples.opens_typically or samples.loader.is_shuffled)
+
+
 def _has_other_scale(first: SamplesGiven | InputScale, second: SamplesGiven | InputScale) -> bool:
     if first.mean is None or second.mean is None or not first.spread or not second.spread:
         return False
@@ -218,9 +256,9 @@ def _has_other_scale(first: SamplesGiven | InputScale, second: SamplesGiven | In
     return wide >= _OTHER_SPREAD * narrow or abs(first.mean - second.mean) >= _OTHER_MEAN * wide
 
 
-def _has_other_units(first: InputScale, second: InputScale) -> bool:
+def _has_other_units(first: SamplesGiven | InputScale, second: SamplesGiven | InputScale) -> bool:
     """Return whether one is in raw units, such as pixels up to 255, and the other normalized."""
-    small, large = sorted(hypot(scale.mean, scale.spread) for scale in (first, second))
+    small, large = sorted(hypot(scale.mean or 0, scale.spread or 0) for scale in (first, second))
     return bool(first.spread and second.spread) and _OTHER_UNITS * small <= large < _MASKING and large > _RAW
 
 

@@ -6,11 +6,14 @@ from zlib import crc32
 import torch
 
 from conformance.watching.runtime.tensors import readable, tensors_in
-from conformance.watching.runtime.values import bytes_on_host
+from conformance.watching.runtime.values import bytes_on_host, numbers_on_host
 
 MOST_ROWS = 4096
 _VALUES_OF_A_ROW = 4096
 _MOST_FEATURES = 4
+_SMALLEST_VOCABULARY = 32
+_FEWEST_TOKENS = 8
+_TOKENS_OF_A_ROW = 256
 
 
 class BatchParts(NamedTuple):
@@ -45,3 +48,17 @@ def row_checksums(batch: BatchParts) -> list[int]:
         width = len(contents) // len(sums)
         sums = [crc32(contents[row * width : (row + 1) * width], so_far) for row, so_far in enumerate(sums)]
     return sums
+
+
+def are_long(batch: BatchParts) -> list[bool]:
+    """Return for each sample whether it has many different tokens, out of more than a few flags or categories."""
+    if batch.inputs.is_floating_point():
+        return []
+    for tensor in batch.features:
+        if tensor.dtype in (torch.int32, torch.int64) and tensor.dim() > 1:
+            rows = some_columns(tensor[:MOST_ROWS])
+            tokens = rows[:, :: rows.shape[1] // _TOKENS_OF_A_ROW | 1].sort().values
+            if numbers_on_host(tokens[:, -1].max())[0] >= _SMALLEST_VOCABULARY:
+                changes = (tokens[:, 1:] != tokens[:, :-1]).sum(1)
+                return [count + 1 >= _FEWEST_TOKENS for count in numbers_on_host(changes)]
+    return []

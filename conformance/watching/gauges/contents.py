@@ -3,7 +3,7 @@
 import linecache
 import re
 from dataclasses import dataclass, field
-from itertools import count
+from itertools import compress, count
 from math import sqrt
 from typing import Any
 from weakref import ref
@@ -14,8 +14,16 @@ from torch.utils.data import DataLoader
 
 from conformance.watching.bounds import forget_oldest
 from conformance.watching.events import Pass
-from conformance.watching.gauges.batches import MOST_ROWS, BatchParts, row_checksums, some_columns, taken_apart
+from conformance.watching.gauges.batches import (
+    MOST_ROWS,
+    BatchParts,
+    are_long,
+    row_checksums,
+    some_columns,
+    taken_apart,
+)
 from conformance.watching.gauges.draws import OwnDrawGauge
+from conformance.watching.gauges.graph_batches import graphs_apart
 from conformance.watching.gauges.lineage import Lineages
 from conformance.watching.gauges.splits import Splits
 from conformance.watching.gauges.tables import rows_beyond
@@ -38,6 +46,10 @@ _MOST_DIRECT_LOOKS = 64
 _FEWEST_DIRECT_ROWS = 32
 _OPENINGS = 4
 _COARSE = 32
+_OPENING_BATCHES = 2
+_LIKE_SPREAD = 1.5
+_LIKE_MEAN = 0.5
+"""In standard deviations."""
 _HELD_OUT = re.compile(
     r"""^\s*(?![^=:]*train)[\w.\["']*?(?<![a-z])"""
     r"""(val|valid|validation|test)(?=loader|data|dl|[^a-z])[\w.\]"']*\s*[=:][^=]""",
@@ -63,6 +75,7 @@ class _Reading:
     is_taken_in_eval_mode: bool = False
     batches: int = 0
     rows: list[int] = field(default_factory=list)
+    long_rows: set[int] = field(default_factory=set)
     labels: list[int] = field(default_factory=list)
     batch_size: int = 0
     moments: list[tuple[float, float]] = field(default_factory=list)
@@ -161,7 +174,7 @@ class ContentsGauge:
         if reading is None and not is_opening and (opened.pulled > 1 or facts.batch_size):
             return False
         with unseen():
-            parts = taken_apart(batch, facts.batch_size)
+            parts = graphs_apart(batch) or taken_apart(batch, facts.batch_size)
             if parts is None:
                 return False
             self._first_rows.setdefault(opened, len(parts.inputs))
@@ -170,7 +183,7 @@ class ContentsGauge:
                 forget_oldest(self._openings)
                 self._context.emit(FirstBatch(facts, tuple(row_checksums(parts))))
             if reading is not None:
-                _read(reading, parts)
+                _read(reading, parts, is_shuffled=facts.is_shuffled)
         return reading is not None and reading.batches < _MOST_BATCHES
 
     def note_end(self, opened: OpenPass) -> None:
@@ -207,8 +220,7 @@ class ContentsGauge:
         self._has_trained_rows |= opened.is_trained
         mean = spread = None
         if reading.moments:
-            mean, mean_square = (sum(column) / len(column) for column in zip(*reading.moments, strict=True))
-            spread = sqrt(max(0.0, mean_square - mean * mean))
+            mean, spread = _scale_of(reading.moments)
         event = SamplesGiven(
             opened.loader,
             reading.weights,
@@ -223,6 +235,8 @@ class ContentsGauge:
             when=opened.began,
             split=reading.split,
             is_coarse=reading.is_coarse,
+            opens_typically=_opens_typically(reading.moments),
+            long_rows=frozenset(reading.long_rows),
         )
         self._context.emit(event)
 
@@ -239,13 +253,31 @@ def _has_held_out_name(loader: Any) -> bool:
     return any(_HELD_OUT.match(f"{name} = loader") for name in names)
 
 
-def _read(reading: _Reading, batch: BatchParts) -> None:
+def _scale_of(moments: list[tuple[float, float]]) -> tuple[float, float]:
+    """Return the mean and the standard deviation of some batches together."""
+    mean, mean_square = (sum(column) / len(column) for column in zip(*moments, strict=True))
+    return mean, sqrt(max(0.0, mean_square - mean * mean))
+
+
+def _opens_typically(moments: list[tuple[float, float]]) -> bool:
+    if not moments:
+        return True
+    mean, spread = _scale_of(moments)
+    first_mean, first_spread = _scale_of(moments[:_OPENING_BATCHES])
+    narrow, wide = sorted((spread, first_spread))
+    return wide <= _LIKE_SPREAD * narrow and abs(first_mean - mean) <= _LIKE_MEAN * spread
+
+
+def _read(reading: _Reading, batch: BatchParts, *, is_shuffled: bool) -> None:
     reading.batches += 1
     reading.batch_size = max(reading.batch_size, len(batch.inputs))
     reading.axes = batch.inputs.dim()
     if len(reading.rows) < MOST_ROWS:
-        reading.rows += row_checksums(batch)
-        wanted = _BATCHES_FOR_SCALE * max(1, 32 // len(batch.inputs))
+        rows = row_checksums(batch)
+        reading.rows += rows
+        reading.long_rows.update(compress(rows, are_long(batch)))
+        # Only after a shuffle do the first batches stand for the others.
+        wanted = _BATCHES_FOR_SCALE * max(1, 32 // len(batch.inputs)) if is_shuffled else _MOST_BATCHES
         if batch.inputs.is_floating_point() and len(reading.moments) < wanted:
             values = some_columns(batch.inputs[:MOST_ROWS]).double()
             rest = (values - values.round().clamp(-_COARSE, _COARSE)).abs().max()

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import RandomSampler, SequentialSampler, Subset, SubsetRandomSampler
 
 from conformance.watching.bounds import forget_oldest
+from conformance.watching.gauges.listings import listing_of
 from conformance.watching.gauges.twins import contents_of
 from conformance.watching.measures.samples import Split
 from conformance.watching.runtime.reading import length_of
@@ -44,7 +45,8 @@ class Splits:
             dataset = attributes_of(dataset).get("dataset")
         whole = self._number_of(dataset)
         if whole is not None and indices is None and size and size <= _MOST_INDICES:
-            return Split(whole, 2**size - 1, is_all=True, contents=contents_of(dataset, size))
+            contents = contents_of(dataset, size)
+            return Split(whole, 2**size - 1, is_all=True, contents=contents, listing=listing_of(dataset, size))
         if whole is None or not indices or min(indices) < 0 or max(indices) >= _MOST_INDICES:
             return None
         is_read = np.zeros(max(indices) + 1, dtype=bool)

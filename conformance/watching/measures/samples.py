@@ -7,6 +7,19 @@ from typing import NamedTuple
 from conformance.watching.events import START, Event, Pass, Shape, When
 
 
+class Listing(NamedTuple):
+    """The table in which a dataset lists its samples by their names."""
+
+    kind: Hashable
+    """Is equal for datasets that find the same sample under the same row."""
+    rows: frozenset[int]
+    """A hash of each."""
+
+    def is_part_of(self, other: "Listing | None") -> bool:
+        """Return whether the other has all of these rows, and more. Two views of one table may be other samples."""
+        return other is not None and self.kind == other.kind and self.rows < other.rows
+
+
 class Split(NamedTuple):
     """Some rows of a dataset."""
 
@@ -17,6 +30,8 @@ class Split(NamedTuple):
     is_all: bool = False
     contents: Hashable = None
     """Is equal for datasets with the same samples. `None` where that cannot be told."""
+    listing: Listing | None = None
+    """Only where the rows are all of the dataset's."""
 
     def has_rows_of(self, other: "Split") -> bool:
         """Return whether equal rows of the two are the same samples."""
@@ -48,6 +63,10 @@ class SamplesGiven(Event):
     split: Split | None = None
     is_coarse: bool = False
     """Whether its floats are a few whole numbers, such as flags or categories."""
+    opens_typically: bool = True
+    """Whether its first batches have about the mean and the deviation of all that were measured."""
+    long_rows: frozenset[int] = frozenset()
+    """Those of `rows` that have so many different tokens that no other sample equals them by chance."""
 
 
 @dataclass(frozen=True, slots=True)
