@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
@@ -59,6 +60,13 @@ class RankHistory:
     @property
     def evaluates(self) -> bool:
         return any(feed.fed is not None and feed.fed.evaluated for feed in self.feeds)
+
+    @property
+    def fewest_feeds_between_evaluations(self) -> int:
+        """The start and the end count as evaluations too."""
+        evaluated = [index for index, feed in enumerate(self.feeds) if feed.fed is not None and feed.fed.evaluated]
+        moments = sorted({0, *evaluated, self.fed})
+        return min((later - earlier for earlier, later in pairwise(moments)), default=0)
 
     def feed_at(self, index: int) -> Feed | None:
         return self.feeds[index] if 0 <= index < len(self.feeds) else None

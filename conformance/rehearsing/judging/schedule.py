@@ -123,7 +123,10 @@ def judge_progress(trial: RestartTrial) -> Iterator[Finding]:
         return
     last = list(trial.pairs(run))[-1:]
     is_same_course = all(pair.expected.opening.weights == pair.seen.opening.weights for pair in last)
-    if not (counter or is_same_course or not trial.reference.evaluates):
+    have_both_ended = run.has_finished and trial.uninterrupted.has_finished
+    # A score can end a run only at an evaluation, so it explains no smaller difference than lies between two.
+    is_slight = have_both_ended and abs(seen - expected) < trial.reference.fewest_feeds_between_evaluations
+    if trial.reference.evaluates and not (counter or is_same_course or is_slight):
         return  # Other scores may rightly have stopped it at another time.
     seen_words = f"{seen}" if run.has_finished else f"at least {seen}"
     expected_words = f"{expected}" if trial.uninterrupted.has_finished else f"at least {expected}"
