@@ -186,6 +186,8 @@ class Gauges(Listener):
         if whole is not None and current is not None:
             self._inputs.note_model(model, current, inputs)
             self._contents.note_model(current, whole)
+        elif current is not None:
+            self._inputs.note_fixed_module(model, current)
         elif whole is not None and not torch.is_grad_enabled():
             self._contents.note_evaluation_without_loader(whole, inputs)
 

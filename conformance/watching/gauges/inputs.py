@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from conformance.watching.bounds import forget_oldest
+from conformance.watching.events import Pass
 from conformance.watching.measures.samples import InputScale, StepInput
 from conformance.watching.runtime.context import Context
 from conformance.watching.runtime.courier import Courier
@@ -15,6 +17,7 @@ from conformance.watching.runtime.static import class_name
 from conformance.watching.runtime.tensors import copy_some_values, shape_of, tensors_in
 from conformance.watching.runtime.values import unseen
 from conformance.watching.sensors.loaders import OpenPass
+from conformance.watching.sensors.models import keeps_statistics, modules_of
 
 _LOOKS = 12
 """With gradients, and as many without."""
@@ -30,6 +33,8 @@ class InputGauge:
         self._context = context
         self._courier = courier
         self._looks_left = {True: _LOOKS, False: _LOOKS}
+        self._first_models: dict[Pass, int] = {}
+        """The id of the module that takes a pass's batches. Later ones may be given features, which follow the mode."""
         self.steps_left = _COMPARED_STEPS
         """For so many more, call `note_step` with the inputs of their first forward pass."""
 
@@ -50,9 +55,21 @@ class InputGauge:
         has_grad = torch.is_grad_enabled()
         if not self._looks_left[has_grad] or (opened.is_trained and not has_grad):
             return
+        if not self._is_first(model, opened):
+            return
         self._looks_left[has_grad] -= 1
         for position, tensor in enumerate(tensors_in(inputs)[:_MOST_INPUTS]):
             self._measure(model, opened, position, tensor)
+
+    def note_fixed_module(self, module: nn.Module, opened: OpenPass) -> None:
+        """Say that a module that does not learn is about to run. One with batch statistics makes features."""
+        if any(self._looks_left.values()) and any(keeps_statistics(inner) for _, inner in modules_of(module)):
+            self._is_first(module, opened)
+
+    def _is_first(self, model: nn.Module, opened: OpenPass) -> bool:
+        first = self._first_models.setdefault(opened.loader, id(model))
+        forget_oldest(self._first_models)
+        return first == id(model)
 
     def _measure(self, model: nn.Module, opened: OpenPass, position: int, tensor: torch.Tensor) -> None:
         has_grad = torch.is_grad_enabled()

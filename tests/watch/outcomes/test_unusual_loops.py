@@ -10,7 +10,19 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader, Dataset, DistributedSampler, Sampler, TensorDataset
 
-from tests.watch.outcomes.helpers import TRAINED, Programs, X, Y, adam, classifier, evaluate, shuffled, step, train
+from tests.watch.outcomes.helpers import (
+    HELD_OUT,
+    TRAINED,
+    Programs,
+    X,
+    Y,
+    adam,
+    classifier,
+    evaluate,
+    shuffled,
+    step,
+    train,
+)
 
 programs = Programs()
 
@@ -329,6 +341,22 @@ def the_first_validation_is_the_best_and_a_sanity_check_came_before():
     best = pl.callbacks.ModelCheckpoint(monitor="val_acc", mode="max")
     trainer = pl.Trainer(accelerator="cpu", max_epochs=6, callbacks=best, logger=False, enable_progress_bar=False)
     trainer.fit(Task(), easy_samples(640), easy_samples(160))
+
+
+@programs.sound
+def a_head_is_given_features_whose_batch_statistics_lag_behind():
+    body = nn.Sequential(nn.Linear(12, 12), nn.BatchNorm1d(12, momentum=0.001)).requires_grad_(False)
+    model = nn.ModuleList([body, classifier()])
+    body[0].weight *= 0.1
+    optimizer = adam(model)
+    for _ in range(3):
+        model.train()
+        for inputs, targets in shuffled():
+            step(optimizer, F.cross_entropy(model[1](body(inputs)), targets))
+        model.eval()
+        with torch.no_grad():
+            for inputs, _ in DataLoader(HELD_OUT, 32):
+                model[1](body(inputs))
 
 
 @pytest.mark.parametrize("name", programs)
