@@ -49,7 +49,8 @@ def test_an_unseeded_job_is_judged_all_the_same():
     mistakes = ["loses_position", "sorts_by_name", "refreezes", "stays_in_eval", "labels_from_set", "loses_calls"]
     found = rehearse(PLAIN, "--out", "{dir}", "--epochs", "3", "--every", "4", "unseeded", *mistakes)
 
-    names = ("latest", "trainability", "modes", "data", "hidden_state")
+    # A job that begins its epoch again repeats updates, and so trains for longer too.
+    names = ("latest", "trainability", "modes", "data", "progress", "hidden_state")
     assert found.ids("fail", "must") == {f"resume/{name}" for name in names} | {"repeat/labels"}
     assert "torch.manual_seed" in found.message("repeat/same_run")
     assert "PYTHONHASHSEED" in found.message("repeat/same_run")
