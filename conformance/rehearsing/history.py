@@ -63,7 +63,7 @@ class RankHistory:
 
     @property
     def fewest_feeds_between_evaluations(self) -> int:
-        """The start and the end count as evaluations too."""
+        """The shortest stretch of training without an evaluation. The start and the end count as evaluations too."""
         evaluated = [index for index, feed in enumerate(self.feeds) if feed.fed is not None and feed.fed.evaluated]
         moments = sorted({0, *evaluated, self.fed})
         return min((later - earlier for earlier, later in pairwise(moments)), default=0)

@@ -110,7 +110,7 @@ class Check:
         return self._intents.get(intent, "")
 
     def keep(self, finding: Finding, *, times: int = 1) -> None:
-        """As `report`."""
+        """Report a finding that is already made, such as one from `excused_by`."""
         self.report(finding.seen, finding.when, is_note=finding.is_note, times=times, fix=finding.fix)
 
     def alarm_now(self) -> None:

@@ -202,7 +202,10 @@ class Axes(Check):
 
 
 def _splits_heads(before: Shape, after: Shape, reshape: Operation) -> bool:
-    """Know how `nn.MultiheadAttention` moves its heads into the batch, which looks like a swap if those sizes agree."""
+    """Return whether a reshape moves heads into the batch, as `nn.MultiheadAttention` does.
+
+    That looks like a swap of two axes if a head is as wide as the batch is long.
+    """
     is_transposed = any(user.kind == "Transpose" and user.axes == (0, 1) for user in reshape.users)
     return is_transposed and len(before) == len(after) == 3 and before[0] == after[0] and not before[2] % after[2]
 

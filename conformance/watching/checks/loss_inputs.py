@@ -24,6 +24,7 @@ _NARROW = 2
 _REPEATS = {"Softmax": "Softmax", "LogSoftmax": "Softmax", "Logsumexp": "Softmax", "Sigmoid": "Sigmoid"}
 """By an operation that takes scores, the one whose result it is not to be given."""
 _LOGARITHMS = ("LogSoftmax", "Log", "Logsumexp", "Sum")
+_SINGLE_CLASS = "a cross-entropy chooses among a single class, so it is always 0"
 _NEARLY_ALL = 0.9
 _FEWEST_STEPS = 4
 _SLACK = 0.1
@@ -148,7 +149,7 @@ class LossInputs(Check):
             self._judge_scores(source)
             shape = operands(loss)[0].shape or ()
             if classes_of(loss) == 1 and len(shape) > 1 and shape[0] > 1:
-                self._tell("a cross-entropy chooses among a single class, so it is always 0", is_note=not is_whole)
+                self._tell(_SINGLE_CLASS, is_note=not is_whole)
         elif loss.is_reduced and (source.kind == "Softmax" or takes_probabilities(loss)):
             self._tell("`nll_loss` was given probabilities, and not their logarithms", is_note=not is_whole)
         elif loss.is_reduced and source.kind in _RAW and len(source.users) == 1:
@@ -188,7 +189,7 @@ class LossInputs(Check):
             self.observed = True
             self._judge_scores(source)
             if source.shape is not None and source.shape[1:] == (1,) and source.axis == 1:
-                self._tell("a cross-entropy chooses among a single class, so it is always 0", is_note=True)
+                self._tell(_SINGLE_CLASS, is_note=True)
             elif not is_in_range:
                 self._tell(
                     "`cross_entropy` takes float targets for probabilities, and these are outside 0 to 1", is_note=True

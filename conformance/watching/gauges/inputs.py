@@ -55,7 +55,8 @@ class InputGauge:
         has_grad = torch.is_grad_enabled()
         if not self._looks_left[has_grad] or (opened.is_trained and not has_grad):
             return
-        if not self._is_first(model, opened):
+        self._note_call(model, opened)
+        if self._first_models[opened.loader] != id(model):
             return
         self._looks_left[has_grad] -= 1
         for position, tensor in enumerate(tensors_in(inputs)[:_MOST_INPUTS]):
@@ -64,12 +65,11 @@ class InputGauge:
     def note_fixed_module(self, module: nn.Module, opened: OpenPass) -> None:
         """Say that a module that does not learn is about to run. One with batch statistics makes features."""
         if any(self._looks_left.values()) and any(keeps_statistics(inner) for _, inner in modules_of(module)):
-            self._is_first(module, opened)
+            self._note_call(module, opened)
 
-    def _is_first(self, model: nn.Module, opened: OpenPass) -> bool:
-        first = self._first_models.setdefault(opened.loader, id(model))
+    def _note_call(self, module: nn.Module, opened: OpenPass) -> None:
+        self._first_models.setdefault(opened.loader, id(module))
         forget_oldest(self._first_models)
-        return first == id(model)
 
     def _measure(self, model: nn.Module, opened: OpenPass, position: int, tensor: torch.Tensor) -> None:
         has_grad = torch.is_grad_enabled()

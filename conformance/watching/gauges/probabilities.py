@@ -44,7 +44,10 @@ class ProbabilityGauge:
         """Return the verdicts on these nodes' results, and forget all."""
         verdicts = self._verdicts
         self._verdicts = {}
-        return {node: verdicts[number] for node in nodes if verdicts and (number := number_of(node)) in verdicts}
+        if not verdicts:
+            return {}
+        numbers = {node: number_of(node) for node in nodes}
+        return {node: verdicts[number] for node, number in numbers.items() if number in verdicts}
 
 
 def _has_rows(values: torch.Tensor) -> bool:
@@ -52,7 +55,7 @@ def _has_rows(values: torch.Tensor) -> bool:
 
 
 def _are_probabilities(values: torch.Tensor) -> torch.Tensor:
-    """The classes may be along the second axis, as a loss takes them, or along the last."""
+    """Return whether the values are uneven shares that add up to 1, along the second axis or along the last."""
     lowest, highest = torch.aminmax(values)
     errors = [(values.sum(axis).float() - 1).abs().amax() for axis in {1, values.dim() - 1}]
     return (lowest >= 0) & (lowest < highest) & (torch.stack(errors).amin() < _ROUNDING[values.dtype])
